@@ -1,0 +1,3 @@
+from ddpjobs.cli.app import main
+
+main()

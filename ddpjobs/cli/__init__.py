@@ -1,0 +1,1 @@
+"""The `ddpjobs` command: it parses, calls the library and prints."""

@@ -1,0 +1,1 @@
+"""What every other part shares: settings, templates, durations, states and errors."""

@@ -1,0 +1,39 @@
+"""The environment variables by which launchers speak to their processes, and which must not reach another job."""
+
+import re
+from collections.abc import Mapping
+
+RANK_MARK = "DDPJOBS_RANK"
+"""Set by a rank to facts about itself, for its child processes."""
+EXPORTED = "DDPJOBS_EXPORTED"
+"""The variables that a rank set for its script, separated by commas."""
+
+_MPI_WIRING = re.compile(
+    r"PMI_|PMIX_(?!MCA_)|HYDI_|MPI_LOCAL|OMPI_(?!MCA_|ALLOW_RUN_AS_ROOT)|OMPI_MCA_(ess|orte_|pmix$|initial_wdir)"
+)
+_TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$|TORCHELASTIC_")
+# The exceptions say how to reach Slurm, and belong to no job.
+_SLURM_JOB = re.compile(r"SLURM_(?!CONF$|CONF_SERVER$|JWT$)|SLURMD_|SRUN_|SUBMITIT_")
+
+
+def is_mpi_wiring(name: str) -> bool:
+    """Whether a variable ties a process to an MPI launcher. A user's tuning of MPI does not."""
+    return bool(_MPI_WIRING.match(name))
+
+
+def is_slurm_job(name: str) -> bool:
+    return bool(_SLURM_JOB.match(name))
+
+
+def without_rank(env: Mapping[str, str]) -> dict[str, str]:
+    """`env` without what makes a process a rank of some job."""
+    ours = {RANK_MARK, EXPORTED, *env.get(EXPORTED, "").split(",")} - {"CUDA_VISIBLE_DEVICES"}
+    return {k: v for k, v in env.items() if not (k in ours or is_mpi_wiring(k) or _TORCHRUN.match(k))}
+
+
+def without_job(env: Mapping[str, str]) -> dict[str, str]:
+    """`env` for sbatch, without the job that this process may be in and without this host's GPUs."""
+    in_job = "SLURM_JOB_ID" in env
+    return {
+        k: v for k, v in without_rank(env).items() if k != "CUDA_VISIBLE_DEVICES" and not (in_job and is_slurm_job(k))
+    }

@@ -1,0 +1,52 @@
+"""Which GPU a rank gets. Pure functions over the entries of CUDA_VISIBLE_DEVICES."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ddpjobs.config.errors import UsageError
+
+_ENTRY = re.compile(r"\d+|(GPU|MIG)-\S+", re.ASCII)
+
+
+class Pin(NamedTuple):
+    gpu: str
+    """The rank's own entry."""
+    visible: tuple[str, ...]
+    """The entries that the rank sees."""
+    shared: bool
+    """Whether ranks outnumber these GPUs."""
+
+    @property
+    def index(self) -> int:
+        """The number by which CUDA knows the rank's GPU."""
+        return self.visible.index(self.gpu)
+
+
+def parse_visible(value: str) -> tuple[str, ...]:
+    """The GPUs that CUDA would see. An invalid entry ends the list, so `-1` and `NoDevFiles` are none."""
+    entries = (entry.strip() for entry in value.split(","))
+    return tuple(dict.fromkeys(itertools.takewhile(_ENTRY.fullmatch, entries)))
+
+
+def check_enough_gpus(ranks: int, gpus: int, share_gpus: bool) -> None:
+    if 0 < gpus < ranks and not share_gpus:
+        raise UsageError(
+            f"{ranks} ranks on one node would share {gpus} GPU{'s' * (gpus > 1)}. Start one rank per GPU,"
+            " or allow it with --share-gpus (share_gpus = true), or use none with --gpus-per-node 0."
+        )
+
+
+def choose_gpu(granted: Sequence[tuple[str, ...]], local_rank: int, *, pin: str, share_gpus: bool) -> Pin | None:
+    """The GPU of one rank, from the list that each rank of its node inherited. None if it inherited none.
+
+    Ranks with the same list take its entries in turn. A rank with a list of its own was bound by Slurm.
+    """
+    mine = granted[local_rank]
+    if not mine:
+        return None
+    peers = [rank for rank, theirs in enumerate(granted) if theirs == mine]
+    check_enough_gpus(len(peers), len(mine), share_gpus)
+    gpu = mine[peers.index(local_rank) % len(mine)]
+    return Pin(gpu, (gpu,) if pin == "rank" else mine, shared=len(peers) > len(mine))

@@ -1,0 +1,95 @@
+"""The template keys. Flags, keyword arguments and the checks on all three follow from this one table."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ddpjobs.config import values
+from ddpjobs.config.durations import parse_limit
+from ddpjobs.config.errors import UsageError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Key:
+    read: Callable[[object], object]
+    help: str
+    metavar: str
+    short_flag: str | None
+
+
+def _key(read: Callable[[object], object], help: str, metavar: str, short: str | None = None, default: Any = None) -> Any:
+    metadata = {"key": Key(read, help, metavar, short)}
+    if callable(default):
+        return dataclasses.field(default_factory=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a template and the flags asked for. None leaves the choice to ddpjobs or to Slurm."""
+
+    name: str | None = _key(values.text, "The run's name. Default: the script's.", "NAME", "-J")
+    nodes: int | None = _key(values.count, "Nodes. Default: 1, or all of an allocation.", "N", "-N")
+    ntasks_per_node: int | None = _key(values.count, "Ranks on each node. Default: one per GPU, else 1.", "N")
+    gpus_per_node: str | None = _key(values.gpus, "GPUs on each node, as 4 or a100:4.", "[TYPE:]N")
+    cpus_per_task: int | None = _key(values.count, "Cores for each rank.", "N", "-c")
+    mem: str | None = _key(values.memory, "Memory on each node, as 64G.", "SIZE")
+    time: str | None = _key(values.limit, "Time limit: 90s, 1h30m, or any Slurm form.", "LIMIT", "-t")
+    partition: str | None = _key(values.text, "Slurm partition.", "NAME", "-p")
+    account: str | None = _key(values.text, "Slurm account.", "NAME", "-A")
+    qos: str | None = _key(values.text, "Slurm quality of service.", "NAME", "-q")
+    constraint: str | None = _key(values.text, "Features that the nodes must have.", "LIST", "-C")
+    dependency: str | None = _key(values.text, "Jobs to wait for, as afterok:123.", "LIST", "-d")
+    setup: tuple[str, ...] = _key(values.shell_lines, "A shell line to run before the ranks.", "LINE", default=())
+    pin: str = _key(
+        values.choice("node", "rank"), "Which GPUs a rank sees: its node's, or its own.", "node|rank", default="node"
+    )
+    mpi: str = _key(values.mpi, "auto, openmpi (the site's), or srun's MPI plugin.", "NAME", default="auto")
+    device: str = _key(
+        values.choice("auto", "cuda", "cpu"), "Where to train. auto: on GPUs if any.", "auto|cuda|cpu", default="auto"
+    )
+    share_gpus: bool = _key(values.switch, "Allow more ranks than GPUs.", "", default=False)
+    env: dict[str, str] = _key(values.variables, "An environment variable for the ranks.", "NAME=VALUE", default=dict)
+    sbatch: dict[str, str | bool] = _key(values.sbatch_options, "Any other sbatch option.", "NAME[=VALUE]", default=dict)
+
+    @property
+    def limit_seconds(self) -> float:
+        return parse_limit(self.time) if self.time else math.inf
+
+    @property
+    def gpu_count(self) -> int | None:
+        """The GPUs asked for on each node, by the key or, as some sites require, by sbatch's `gres`."""
+        if self.gpus_per_node:
+            return int(self.gpus_per_node.rpartition(":")[2])
+        counts = re.findall(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d+))?(?=,|$)", str(self.sbatch.get("gres", "")))
+        return sum(int(count or 1) for count in counts) if counts else None
+
+    def overridden(self, keys: Mapping[str, object], source: str = "") -> "Settings":
+        """These settings with `keys` on top. Tables merge by entry; any other value replaces the old one."""
+        changes: dict[str, Any] = {}
+        where = f"{source}: " if source else ""
+        for spelling, value in keys.items():
+            name = key_name(spelling)
+            if name not in KEYS:
+                hint = did_you_mean(name, [*KEYS, "extends"]) or " Other sbatch options go in the [sbatch] table."
+                raise UsageError(f"{where}unknown key {spelling!r}.{hint}")
+            if name in changes:
+                raise UsageError(f"{where}the key {name} is given twice. Keep one.")
+            if value is None:
+                continue
+            try:
+                read = KEYS[name].read(value)
+            except UsageError as error:
+                raise UsageError(f"{where}{name}: {error}") from None
+            changes[name] = getattr(self, name) | read if isinstance(read, dict) else read
+        return dataclasses.replace(self, **changes)
+
+
+KEYS: dict[str, Key] = {field.name: field.metadata["key"] for field in dataclasses.fields(Settings)}
+
+
+def key_name(spelling: str) -> str:
+    return spelling.strip().lower().replace("-", "_")

@@ -1,0 +1,1 @@
+"""What only watches a rank, and never communicates."""

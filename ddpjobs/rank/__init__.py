@@ -1,0 +1,1 @@
+"""One process of a job: start-up, pinning, `Job` and failures."""

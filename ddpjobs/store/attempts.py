@@ -1,0 +1,96 @@
+"""The start and the end of an attempt, as the run folder records them."""
+
+import math
+import os
+import sys
+import time
+
+import msgspec
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.states import State, Verdict
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.holder import Holder
+from ddpjobs.store.manifest import Attempt, Manifest, editing_manifest
+from ddpjobs.store.notes import read_progress
+
+UNSEEN_END = "it was killed outright, and could not record its end"
+
+
+def begin_attempt(folder: RunFolder, job_id: str | None, world_size: int | None = None) -> Manifest:
+    """Makes this process the run's holder, and adds an attempt. Only one attempt at a time may hold a run."""
+    me = Holder.of(os.getpid())
+    with editing_manifest(folder) as manifest:
+        if manifest.attempts and manifest.attempts[-1].state is State.RUNNING:
+            # Slurm starts a job again only once it has given up on the last start.
+            requeued = manifest.launcher == "sbatch" and job_id == manifest.job_id
+            if not requeued and manifest.holder and manifest.holder.is_alive(folder):
+                raise UsageError(
+                    f"{folder.path} is in use by process {manifest.holder.pid} on {manifest.holder.host}."
+                    " Wait for that run, or end it with ddpjobs cancel."
+                )
+            manifest.attempts[-1].state, manifest.attempts[-1].reason = State.FAILED, UNSEEN_END
+        manifest.ranks = world_size or manifest.ranks
+        limit = manifest.settings.limit_seconds
+        manifest.attempts.append(
+            Attempt(job_id=job_id, world_size=manifest.ranks, start=time.time(), limit=limit if limit < math.inf else None)
+        )
+        manifest.state, manifest.reason, manifest.job_id, manifest.holder = State.RUNNING, "", job_id, me
+        folder.attempt_logs(len(manifest.attempts) - 1).mkdir(parents=True, exist_ok=True)
+    return manifest
+
+
+def end_attempt(folder: RunFolder, verdict: Verdict, *, requeued: bool = False) -> None:
+    """Records how the attempt ended, and then finalises the run."""
+    with editing_manifest(folder) as manifest:
+        attempt = manifest.attempts[-1]
+        attempt.end, (attempt.state, attempt.reason) = time.time(), verdict
+    finalise(folder, manifest, Verdict(State.PENDING, verdict.reason) if requeued else verdict)
+
+
+def concluded(manifest: Manifest, verdict: Verdict) -> Manifest:
+    """A copy of the manifest in which the run has this state, and no attempt is still open."""
+    attempts = [
+        msgspec.structs.replace(attempt, state=verdict.state, reason=verdict.reason)
+        if attempt.state is State.RUNNING
+        else attempt
+        for attempt in manifest.attempts
+    ]
+    return msgspec.structs.replace(manifest, state=verdict.state, reason=verdict.reason, attempts=attempts)
+
+
+def finalise(folder: RunFolder, seen: Manifest, verdict: Verdict) -> Manifest:
+    """Builds results.h5 and then gives the run its state, so that whoever sees the state finds the file.
+
+    If the manifest is no longer the one that was `seen`, someone knew better, and theirs stands.
+    """
+    final = concluded(seen, verdict)
+    steps = _rebuild(folder, final)
+    with editing_manifest(folder) as manifest:
+        if manifest == seen:
+            manifest.state, manifest.reason, manifest.attempts = final.state, final.reason, final.attempts
+            manifest.step = step_count(folder, seen) if steps is None else steps
+    if steps is not None:
+        _rebuild(folder, manifest, only_if_stale=True)  # A reader may have renamed an older build over ours.
+    return manifest
+
+
+def step_count(folder: RunFolder, manifest: Manifest) -> int:
+    """The finished steps, without reading the journals."""
+    progress = read_progress(folder, len(manifest.attempts) - 1) if manifest.state is State.RUNNING else None
+    return progress.step if progress else manifest.step
+
+
+def _rebuild(folder: RunFolder, manifest: Manifest, *, only_if_stale: bool = False) -> int | None:
+    from ddpjobs.store.hdf5 import build_results, is_current  # h5py is slow to import, and `status` seldom needs it.
+
+    if only_if_stale and is_current(folder, manifest):
+        return None
+    try:
+        return build_results(folder, manifest, folder.results)
+    except (OSError, RuntimeError) as error:  # h5py raises either for a full disk.
+        print(
+            f"ddpjobs: could not write {folder.results}: {error}. The journals are kept, and ddpjobs.load builds it.",
+            file=sys.stderr,
+        )
+        return None

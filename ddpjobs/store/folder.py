@@ -1,0 +1,127 @@
+"""Every path in a run folder, and the making of a new one."""
+
+import itertools
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddpjobs.config.errors import UsageError
+
+DEFAULT_PARENT = Path("runs")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        return cls(Path(os.path.realpath(os.path.expanduser(path))))
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def cancel_request(self) -> Path:
+        return self.path / "cancel"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.h5"
+
+    @property
+    def journals(self) -> Path:
+        return self.path / "journal"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def launcher_log(self) -> Path:
+        return self.logs / "launcher.log"
+
+    @property
+    def progress(self) -> Path:
+        return self.logs / "progress.json"
+
+    def batch_script(self, run_id: str) -> Path:
+        return self.logs / f"ddpjobs-{run_id}.sbatch"
+
+    def attempt_logs(self, attempt: int) -> Path:
+        return self.logs / f"attempt-{attempt}"
+
+    def rank_log(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.log"
+
+    def failure(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.failure.json"
+
+    def failures(self, attempt: int) -> list[Path]:
+        return sorted(self.attempt_logs(attempt).glob("rank-*.failure.json"))
+
+    def journal(self, attempt: int, rank: int, pid: int) -> Path:
+        return self.journals / f"attempt-{attempt}.rank-{rank}.pid-{pid}.journal"
+
+    def list_journals(self) -> list[tuple[int, int, Path]]:
+        """The attempt, rank and path of each journal, in that order."""
+        pattern = re.compile(r"attempt-(\d+)\.rank-(\d+)\.pid-\d+\.journal")
+        matches = ((pattern.fullmatch(path.name), path) for path in self.journals.glob("*"))
+        return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
+
+    def holds_run(self) -> bool:
+        return os.path.isfile(self.manifest)
+
+
+def propose_folder(wanted: str | os.PathLike[str] | None, name: str) -> RunFolder:
+    """Where a new run would go: `wanted` if it is free, else a new name under ./runs. Writes nothing."""
+    if wanted is None:
+        stem = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:60] or "run"
+        stem += time.strftime("-%Y%m%d-%H%M%S")
+        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        return RunFolder.at(next(DEFAULT_PARENT / n for n in names if not os.path.lexists(DEFAULT_PARENT / n)))
+    folder = RunFolder.at(wanted)
+    if folder.holds_run():
+        raise UsageError(f"{wanted} holds another run. Name a new folder, or leave it out to get one under ./runs.")
+    if os.path.exists(folder.path) and (not os.path.isdir(folder.path) or any(folder.path.glob("*"))):
+        raise UsageError(f"{wanted} exists and is not an empty folder. Name a new folder for the run.")
+    return folder
+
+
+@contextmanager
+def new_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[RunFolder]:
+    """Makes a run folder that no one else has. If the block fails, it takes away all that it made."""
+    while True:
+        folder = propose_folder(wanted, name)
+        made = [path for path in (folder.path, *folder.path.parents) if not os.path.exists(path)]
+        try:
+            folder.logs.mkdir(parents=True)  # Of several processes that want this folder, one gets past here.
+            break
+        except OSError as error:
+            if not (isinstance(error, FileExistsError) and os.path.isdir(folder.logs)):
+                raise UsageError(f"cannot make {folder.path}: {error.strerror}. Choose another with --dir.") from None
+    try:
+        folder.journals.mkdir()
+        yield folder
+    except BaseException:
+        for part in (folder.code, folder.journals, folder.logs):
+            shutil.rmtree(part, ignore_errors=True)
+        with suppress(OSError):
+            folder.manifest.unlink(missing_ok=True)
+            for path in made:
+                path.rmdir()
+        raise

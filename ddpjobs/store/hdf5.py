@@ -1,0 +1,115 @@
+"""Writes results.h5, so that h5py, h5dump and xarray read it with no help."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import msgspec
+import numpy as np
+import numpy.typing as npt
+
+from ddpjobs.store.files import replacing
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.manifest import FORMAT, Manifest
+from ddpjobs.store.merge import Array, merge, number_labels
+from ddpjobs.store.schema import STEPS
+
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+# The name by which netCDF readers know a dimension that has no coordinate.
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
+
+
+@contextmanager
+def open_results(path: Path) -> Iterator[h5py.File]:
+    """Opens it through a Python file, which needs no lock and does not clash with a user's own h5py.File."""
+    with path.open("rb") as stream, h5py.File(stream, "r") as file:
+        yield file
+
+
+def is_current(folder: RunFolder, manifest: Manifest) -> bool:
+    """Whether results.h5 was built from this manifest and these journals."""
+    try:
+        with open_results(folder.results) as file:
+            return bool(file.attrs["built_from"] == _fingerprint(folder, manifest))
+    except (OSError, KeyError):
+        return False
+
+
+def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
+    """Builds the file beside `target` and renames it into place. Returns the number of finished steps."""
+    fingerprint = _fingerprint(folder, manifest)  # Taken first: records that come in meanwhile leave the file stale.
+    groups = merge(folder, manifest.attempts)
+    # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
+    with replacing(target) as draft, h5py.File(draft, "w", locking=False, rdcc_nbytes=0) as file:
+        for name, value in _attributes(manifest).items():
+            if value is not None:
+                file.attrs[name] = _storable(value) if isinstance(value, str) else value
+        file.attrs["built_from"] = fingerprint
+        for name, arrays in groups.items():
+            _write_group(file.create_group(name, track_order=True), arrays)
+    steps = next(array.values for array in groups[STEPS.name] if array.column.name == "step")
+    return int(steps.max(initial=-1)) + 1
+
+
+def _fingerprint(folder: RunFolder, manifest: Manifest) -> str:
+    """Journals only grow, so their sizes tell what modification times on several hosts cannot."""
+    sizes = [(path.name, path.stat().st_size) for _, _, path in folder.list_journals()]
+    return hashlib.sha256(msgspec.json.encode([_attributes(manifest), manifest.attempts, sizes])).hexdigest()[:16]
+
+
+def _attributes(manifest: Manifest) -> dict[str, str | int | None]:
+    settings = msgspec.to_builtins(manifest.settings)
+    # People pass this file around. run.json keeps the values.
+    settings["env"] = {name: "(hidden)" if _SECRET.search(name) else value for name, value in settings["env"].items()}
+    return {
+        "format": FORMAT,
+        "name": manifest.name,
+        "state": str(manifest.state),
+        "reason": manifest.reason,
+        "script": manifest.script.given,
+        "arguments": json.dumps(manifest.args),
+        "template": manifest.template,
+        "settings": json.dumps(settings),
+        "git_commit": manifest.git_commit,
+        "versions": json.dumps(manifest.versions),
+    }
+
+
+def _write_group(group: h5py.Group, arrays: list[Array]) -> None:
+    for array in arrays:
+        column, values = array.column, array.values
+        if column.kind == "label":
+            names, values = number_labels(values)
+            _write_dataset(group, "names", np.array(names, object)).make_scale("names")
+        dataset = _write_dataset(group, column.name, values)
+        dataset.attrs["long_name"] = column.doc
+        if column.units:
+            dataset.attrs["units"] = column.units
+        if array.dimensions == (column.name,):
+            dataset.make_scale(column.name)
+    for array in arrays:
+        dataset = group[array.column.name]
+        for axis, dimension, length in zip(dataset.dims, array.dimensions, dataset.shape, strict=True):
+            axis.label = dimension
+            if dimension not in group:
+                group.create_dataset(dimension, (length,), "int8").make_scale(_BARE_DIMENSION)
+            if not dataset.is_scale:
+                axis.attach_scale(group[dimension])
+
+
+def _write_dataset(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5py.Dataset:
+    if values.dtype == object:
+        texts = np.array([_storable(text) for text in values.flat], object).reshape(values.shape)
+        return group.create_dataset(name, data=texts, dtype=h5py.string_dtype())
+    filters = {"compression": "gzip", "shuffle": True} if values.size else {}
+    return group.create_dataset(name, data=values, **filters)
+
+
+def _storable(text: str) -> str:
+    """HDF5 strings are UTF-8 without NUL."""
+    return text.encode(errors="replace").decode().replace("\0", "\N{REPLACEMENT CHARACTER}")

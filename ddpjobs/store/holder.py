@@ -1,0 +1,58 @@
+"""The process that answers for a run, and whether it is still there."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+
+import msgspec
+import psutil
+
+from ddpjobs.store.folder import RunFolder
+
+HEARTBEAT_SECONDS = 10.0
+# Covers a minute of NFS attribute caching, and as much again of clock skew.
+SILENCE_SECONDS = 150.0
+
+
+class Holder(msgspec.Struct, frozen=True):
+    host: str
+    pid: int
+    started: float
+    """Seconds after boot, which tell the process from a later one with its id."""
+
+    @classmethod
+    def of(cls, pid: int) -> "Holder":
+        return cls(socket.gethostname(), pid, _started(psutil.Process(pid)))
+
+    @property
+    def is_here(self) -> bool:
+        return self.host == socket.gethostname()
+
+    def is_alive(self, folder: RunFolder) -> bool:
+        """On its own host, the process table tells. Elsewhere, its heartbeat does."""
+        if not self.is_here:
+            return time.time() - folder.manifest.stat().st_mtime < SILENCE_SECONDS
+        try:
+            process = psutil.Process(self.pid)
+            return abs(_started(process) - self.started) < 1.5 and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+
+def _started(process: psutil.Process) -> float:
+    return round(process.create_time() - psutil.boot_time(), 2)
+
+
+class Heartbeat:
+    """Touches run.json now and then. Call `beat` as often as is convenient."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._last = time.monotonic()
+
+    def beat(self) -> None:
+        if time.monotonic() - self._last >= HEARTBEAT_SECONDS:
+            self._last = time.monotonic()
+            with suppress(OSError):
+                os.utime(self._folder.manifest)

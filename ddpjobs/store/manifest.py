@@ -1,0 +1,105 @@
+"""run.json: what was asked, and each attempt."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import msgspec
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.settings import Settings
+from ddpjobs.config.states import State
+from ddpjobs.store.files import locked, replacing
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.holder import Holder
+
+FORMAT = 1
+"""The version of the whole run folder: this file, the journals and results.h5."""
+
+Launcher = Literal["sbatch", "srun", "mpiexec", "none"]
+"""How ddpjobs started the run. `none`: it did not, and the script's `ddpjobs.init()` made the folder."""
+
+
+class Script(msgspec.Struct, frozen=True, kw_only=True):
+    given: str
+    """As the user named it."""
+    path: str | None = None
+    """The file to run, relative to code/."""
+    module: str | None = None
+    """The module to run, in place of a file."""
+    source: str | None = None
+    """The folder that code/ is a copy of."""
+
+
+class Attempt(msgspec.Struct, kw_only=True):
+    job_id: str | None
+    world_size: int
+    start: float
+    end: float | None = None
+    """None while it runs, and for ever if nothing saw it end."""
+    limit: float | None = None
+    state: State = State.RUNNING
+    reason: str = ""
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    id: str = msgspec.field(default_factory=lambda: os.urandom(4).hex())
+    name: str
+    state: State = State.PENDING
+    reason: str = ""
+    step: int = 0
+    """The steps on record when the last attempt ended."""
+    job_id: str | None = None
+    created: float = msgspec.field(default_factory=time.time)
+    launcher: Launcher
+    script: Script
+    args: list[str]
+    cwd: str
+    nodes: int
+    ranks: int
+    template: str | None = None
+    settings: Settings = msgspec.field(default_factory=Settings)
+    git_commit: str | None = None
+    versions: dict[str, str] = {}
+    holder: Holder | None = None
+    attempts: list[Attempt] = []
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def check_format(found: int, path: os.PathLike[str]) -> None:
+    if found > FORMAT:
+        raise UsageError(f"{path} has format {found}, and this ddpjobs reads up to {FORMAT}. Upgrade ddpjobs.")
+
+
+def read_manifest(folder: RunFolder) -> Manifest:
+    try:
+        data = folder.manifest.read_bytes()
+        check_format(msgspec.json.decode(data, type=_Header).format, folder.manifest)
+        return msgspec.json.decode(data, type=Manifest)
+    except OSError as error:
+        raise UsageError(f"cannot read {folder.manifest}: {error.strerror}. Check the run's folder.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(
+            f"{folder.manifest} is damaged or was not written by ddpjobs ({error})."
+            " If the run has a results.h5, that file opens by itself."
+        ) from None
+
+
+def write_manifest(folder: RunFolder, manifest: Manifest) -> None:
+    with replacing(folder.manifest) as draft:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+
+@contextmanager
+def editing_manifest(folder: RunFolder) -> Iterator[Manifest]:
+    """The present manifest, written back after the block. Several hosts may edit, one at a time."""
+    with locked(folder.lock):
+        manifest = read_manifest(folder)
+        yield manifest
+        write_manifest(folder, manifest)

@@ -1,0 +1,84 @@
+"""Small files by which ranks and users tell the rest how a run is going: progress, failures, a wish to cancel."""
+
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from ddpjobs.store.files import replacing
+from ddpjobs.store.folder import RunFolder
+
+_Note = TypeVar("_Note")
+Cancel = Literal["now", "gently"]
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    """Where rank 0 stands."""
+
+    attempt: int
+    step: int = 0
+    total_steps: int | None = None
+    epoch: int | None = None
+    metrics: dict[str, float | None] = {}
+    """The last value of each. None stands for one that is not finite, which JSON cannot hold."""
+
+
+class Failure(msgspec.Struct, kw_only=True):
+    """Why one rank ended badly."""
+
+    rank: int
+    summary: str
+    """What follows "rank 3 on node7", or a whole message if the rank refused to start."""
+    kind: Literal["own", "refusal", "consequence"] = "own"
+    """`consequence`: it lost a connection or was told to end, which another rank's failure explains."""
+    host: str = msgspec.field(default_factory=socket.gethostname)
+    time: float = msgspec.field(default_factory=time.time)
+
+
+def _write(path: Path, note: object) -> None:
+    with replacing(path, durable=False) as draft:
+        draft.write_bytes(msgspec.json.encode(note))
+
+
+def _read(path: Path, kind: type[_Note]) -> _Note | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def write_progress(folder: RunFolder, progress: Progress) -> None:
+    _write(folder.progress, progress)
+
+
+def read_progress(folder: RunFolder, attempt: int) -> Progress | None:
+    progress = _read(folder.progress, Progress)
+    return progress if progress and progress.attempt == attempt else None
+
+
+def write_failure(folder: RunFolder, attempt: int, failure: Failure) -> None:
+    """Keeps a rank's first failure. It never raises: the rank has an error to report already."""
+    with suppress(OSError):
+        if not folder.failure(attempt, failure.rank).exists():
+            _write(folder.failure(attempt, failure.rank), failure)
+
+
+def blame(folder: RunFolder, attempt: int) -> str | None:
+    """What ended an attempt: the earliest failure that is not the consequence of another."""
+    failures = [failure for path in folder.failures(attempt) if (failure := _read(path, Failure))]
+    if not failures:
+        return None
+    first = min(failures, key=lambda failure: (failure.kind == "consequence", failure.time))
+    return first.summary if first.kind == "refusal" else f"rank {first.rank} on {first.host} {first.summary}"
+
+
+def request_cancel(folder: RunFolder, how: Cancel) -> None:
+    _write(folder.cancel_request, how)
+
+
+def cancel_requested(folder: RunFolder) -> Cancel | None:
+    how = _read(folder.cancel_request, str)
+    return None if how is None else "now" if how == "now" else "gently"

@@ -1,0 +1,25 @@
+"""Which code and libraries made a run."""
+
+import importlib.metadata
+import platform
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from ddpjobs.config.version import __version__
+
+
+def versions() -> dict[str, str]:
+    found = {"ddpjobs": __version__, "python": platform.python_version()}
+    for package in ("torch", "mpi4py", "numpy"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def git_commit(folder: Path) -> str | None:
+    command = ["git", "-C", str(folder), "rev-parse", "--verify", "HEAD"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -1,0 +1,1 @@
+"""What changes the training itself: loaders, shares of a batch and gradients."""

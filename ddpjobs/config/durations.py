@@ -9,7 +9,8 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _WITH_UNITS = re.compile("".join(rf"(?:(?P<{unit}>\d{{1,9}}(?:\.\d+)?) *{unit} *)?" for unit in _SECONDS))
 # Slurm's six forms: m, m:s, h:m:s, d-h, d-h:m and d-h:m:s.
 _SLURM_FORMS = [
-    re.compile(re.sub("([dhms])", r"(?P<\1>\\d{1,9})", form)) for form in ("m", "m:s", "h:m:s", "d-h", "d-h:m", "d-h:m:s")
+    re.compile(re.sub("([dhms])", r"(?P<\1>\\d{1,9})", form))
+    for form in ("m", "m:s", "h:m:s", "d-h", "d-h:m", "d-h:m:s")
 ]
 
 

@@ -20,7 +20,9 @@ class Key:
     short_flag: str | None
 
 
-def _key(read: Callable[[object], object], help: str, metavar: str, short: str | None = None, default: Any = None) -> Any:
+def _key(
+    read: Callable[[object], object], help: str, metavar: str, short: str | None = None, default: Any = None
+) -> Any:
     metadata = {"key": Key(read, help, metavar, short)}
     if callable(default):
         return dataclasses.field(default_factory=default, metadata=metadata)
@@ -53,7 +55,9 @@ class Settings:
     )
     share_gpus: bool = _key(values.switch, "Allow more ranks than GPUs.", "", default=False)
     env: dict[str, str] = _key(values.variables, "An environment variable for the ranks.", "NAME=VALUE", default=dict)
-    sbatch: dict[str, str | bool] = _key(values.sbatch_options, "Any other sbatch option.", "NAME[=VALUE]", default=dict)
+    sbatch: dict[str, str | bool] = _key(
+        values.sbatch_options, "Any other sbatch option.", "NAME[=VALUE]", default=dict
+    )
 
     @property
     def limit_seconds(self) -> float:

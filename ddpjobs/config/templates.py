@@ -51,7 +51,11 @@ def _parse(path: Path) -> dict[str, object]:
 def _refuse_misplaced_keys(keys: dict[str, object], path: Path) -> None:
     """A key added at the end of a file lands in the last table, where it would do nothing."""
     for table, entries in keys.items():
-        if key_name(table) == "env" and isinstance(entries, dict) and (misplaced := entries.keys() & {*KEYS, "extends"}):
+        if (
+            key_name(table) == "env"
+            and isinstance(entries, dict)
+            and (misplaced := entries.keys() & {*KEYS, "extends"})
+        ):
             raise UsageError(f"{path}: the key {min(misplaced)} stands under [env]. Move it above that line.")
 
 

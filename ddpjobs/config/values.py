@@ -16,8 +16,10 @@ _RESERVED = {
     "ntasks": "Use the keys nodes and ntasks_per_node.",
     **{
         key.replace("_", "-"): f"Set the key {key}, above the [sbatch] table."
-        for key in ("nodes", "ntasks_per_node", "gpus_per_node", "cpus_per_task", "mem", "time")
-        + ("partition", "account", "qos", "constraint", "dependency")
+        for key in (
+            *("nodes", "ntasks_per_node", "gpus_per_node", "cpus_per_task", "mem", "time"),
+            *("partition", "account", "qos", "constraint", "dependency"),
+        )
     },
     **dict.fromkeys(("output", "error", "open-mode"), "Logs go to the run folder; choose that with --dir."),
     "array": "Submit each run by itself.",
@@ -69,7 +71,9 @@ def gpus(value: object) -> str:
 
 
 def memory(value: object) -> str:
-    return _matching(r"\d+ ?([KMGT]B?)?", value, "a whole size such as 64G or 500M").upper().replace(" ", "").rstrip("B")
+    return (
+        _matching(r"\d+ ?([KMGT]B?)?", value, "a whole size such as 64G or 500M").upper().replace(" ", "").rstrip("B")
+    )
 
 
 def limit(value: object) -> str:

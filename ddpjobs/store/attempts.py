@@ -15,11 +15,12 @@ from ddpjobs.store.manifest import Attempt, Manifest, editing_manifest
 from ddpjobs.store.notes import read_progress
 
 UNSEEN_END = "it was killed outright, and could not record its end"
+CANCELLED = Verdict(State.CANCELLED, "by ddpjobs cancel or an interrupt")
 
 
-def begin_attempt(folder: RunFolder, job_id: str | None, world_size: int | None = None) -> Manifest:
+def begin_attempt(folder: RunFolder, world_size: int | None = None) -> Manifest:
     """Makes this process the run's holder, and adds an attempt. Only one attempt at a time may hold a run."""
-    me = Holder.of(os.getpid())
+    me, job_id = Holder.of(os.getpid()), os.environ.get("SLURM_JOB_ID")
     with editing_manifest(folder) as manifest:
         if manifest.attempts and manifest.attempts[-1].state is State.RUNNING:
             # Slurm starts a job again only once it has given up on the last start.
@@ -33,9 +34,12 @@ def begin_attempt(folder: RunFolder, job_id: str | None, world_size: int | None 
         manifest.ranks = world_size or manifest.ranks
         limit = manifest.settings.limit_seconds
         manifest.attempts.append(
-            Attempt(job_id=job_id, world_size=manifest.ranks, start=time.time(), limit=limit if limit < math.inf else None)
+            Attempt(
+                job_id=job_id, world_size=manifest.ranks, start=time.time(), limit=limit if limit < math.inf else None
+            )
         )
         manifest.state, manifest.reason, manifest.job_id, manifest.holder = State.RUNNING, "", job_id, me
+        manifest.cluster = os.environ.get("SLURM_CLUSTER_NAME", manifest.cluster)
         folder.attempt_logs(len(manifest.attempts) - 1).mkdir(parents=True, exist_ok=True)
     return manifest
 

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +68,10 @@ class RunFolder:
     def rank_log(self, attempt: int, rank: int) -> Path:
         return self.attempt_logs(attempt) / f"rank-{rank}.log"
 
+    def list_rank_logs(self) -> list[tuple[int, int, Path]]:
+        """The attempt, rank and path of each rank's log, in that order."""
+        return _numbered(self.logs.glob("attempt-*/rank-*.log"), r"attempt-(\d+)/rank-(\d+)\.log$")
+
     def failure(self, attempt: int, rank: int) -> Path:
         return self.attempt_logs(attempt) / f"rank-{rank}.failure.json"
 
@@ -79,12 +83,15 @@ class RunFolder:
 
     def list_journals(self) -> list[tuple[int, int, Path]]:
         """The attempt, rank and path of each journal, in that order."""
-        pattern = re.compile(r"attempt-(\d+)\.rank-(\d+)\.pid-\d+\.journal")
-        matches = ((pattern.fullmatch(path.name), path) for path in self.journals.glob("*"))
-        return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
+        return _numbered(self.journals.glob("*"), r"/attempt-(\d+)\.rank-(\d+)\.pid-\d+\.journal$")
 
     def holds_run(self) -> bool:
         return os.path.isfile(self.manifest)
+
+
+def _numbered(paths: Iterable[Path], pattern: str) -> list[tuple[int, int, Path]]:
+    matches = ((re.search(pattern, str(path)), path) for path in paths)
+    return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
 
 
 def propose_folder(wanted: str | os.PathLike[str] | None, name: str) -> RunFolder:

@@ -53,6 +53,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     step: int = 0
     """The steps on record when the last attempt ended."""
     job_id: str | None = None
+    cluster: str | None = None
+    """Slurm's name for the cluster on which that id means this run."""
     created: float = msgspec.field(default_factory=time.time)
     launcher: Launcher
     script: Script

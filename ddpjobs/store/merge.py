@@ -31,7 +31,8 @@ def merge(folder: RunFolder, attempts: list[Attempt]) -> dict[str, list[Array]]:
     journals = [
         _Journal(attempt, rank, read_journal(path))
         for attempt, rank, path in folder.list_journals()
-        if attempt < len(attempts) and rank < attempts[attempt].world_size  # One may have begun since run.json was read.
+        if attempt < len(attempts)
+        and rank < attempts[attempt].world_size  # One may have begun since run.json was read.
     ]
     world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
     return {

@@ -32,8 +32,8 @@ class Failure(msgspec.Struct, kw_only=True):
     rank: int
     summary: str
     """What follows "rank 3 on node7", or a whole message if the rank refused to start."""
-    kind: Literal["own", "refusal", "consequence"] = "own"
-    """`consequence`: it lost a connection or was told to end, which another rank's failure explains."""
+    kind: Literal["own", "refusal", "disconnected", "told"] = "own"
+    """A rank that was `disconnected` from another, or `told` by its launcher to end, is seldom the cause."""
     host: str = msgspec.field(default_factory=socket.gethostname)
     time: float = msgspec.field(default_factory=time.time)
 
@@ -66,13 +66,27 @@ def write_failure(folder: RunFolder, attempt: int, failure: Failure) -> None:
             _write(folder.failure(attempt, failure.rank), failure)
 
 
+def _failures(folder: RunFolder, attempt: int) -> list[Failure]:
+    return [failure for path in folder.failures(attempt) if (failure := _read(path, Failure))]
+
+
+def first_failure(folder: RunFolder, attempt: int) -> Failure | None:
+    """The earliest failure that is not the consequence of another."""
+    order = {"own": 0, "refusal": 0, "told": 1, "disconnected": 1}
+    return min(_failures(folder, attempt), key=lambda failure: (order[failure.kind], failure.time), default=None)
+
+
 def blame(folder: RunFolder, attempt: int) -> str | None:
-    """What ended an attempt: the earliest failure that is not the consequence of another."""
-    failures = [failure for path in folder.failures(attempt) if (failure := _read(path, Failure))]
-    if not failures:
+    """What ended an attempt, in words."""
+    if (first := first_failure(folder, attempt)) is None:
         return None
-    first = min(failures, key=lambda failure: (failure.kind == "consequence", failure.time))
     return first.summary if first.kind == "refusal" else f"rank {first.rank} on {first.host} {first.summary}"
+
+
+def ended_from_outside(folder: RunFolder, attempt: int) -> bool:
+    """Whether the launcher told ranks to end, though none had failed by itself."""
+    kinds = {failure.kind for failure in _failures(folder, attempt)}
+    return "told" in kinds and not kinds & {"own", "refusal"}
 
 
 def request_cancel(folder: RunFolder, how: Cancel) -> None:

@@ -1,0 +1,55 @@
+"""The `ddpjobs` command."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from ddpjobs.cli import inspecting, starting
+from ddpjobs.cli.text import note
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.states import WRONG_REQUEST
+from ddpjobs.config.version import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+# These two refuse unknown flags themselves, with advice.
+_STARTS_A_SCRIPT = {"ignore_unknown_options": True, "token_normalize_func": lambda flag: flag.replace("_", "-")}
+app.command(context_settings=_STARTS_A_SCRIPT)(starting.run)
+app.command(context_settings=_STARTS_A_SCRIPT)(starting.submit)
+for _command in (inspecting.status, inspecting.logs, inspecting.cancel, starting.new):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ddpjobs {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Launch PyTorch DDP jobs on Slurm, and record each run in one HDF5 file."""
+
+
+def main() -> NoReturn:
+    words, script_args = sys.argv[1:], []
+    if words[:1] in (["run"], ["submit"]) and "--" in words:
+        words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    try:
+        app(words, prog_name="ddpjobs", obj=script_args)
+    except UsageError as error:
+        note(f"ddpjobs: {error}")
+        sys.exit(WRONG_REQUEST)
+    sys.exit(0)

@@ -1,0 +1,72 @@
+"""A flag for each template key, made from the table of keys."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from ddpjobs.config.errors import UsageError, did_you_mean
+from ddpjobs.config.settings import KEYS
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+_REPEATABLE = ("setup", "env", "sbatch")
+_OTHER_SPELLINGS = {"name": ["--job-name"]}
+_TORCHRUNS = {"--nproc-per-node": "--ntasks-per-node", "--nnodes": "--nodes"}
+
+
+def with_key_flags(command: _Command) -> _Command:
+    """Shows typer one parameter for each template key, in place of the command's `**flags`."""
+    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_option(name)) for name in KEYS
+    ]
+    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return command
+
+
+def _option(name: str) -> Any:
+    key, flag = KEYS[name], _flag(name)
+    if not key.metavar:
+        return Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=key.help, show_default=False)]
+    spellings = [flag, *_OTHER_SPELLINGS.get(name, []), *filter(None, [key.short_flag])]
+    if name in _REPEATABLE:
+        return Annotated[
+            list[str] | None, typer.Option(*spellings, help=f"{key.help} Repeatable.", metavar=key.metavar)
+        ]
+    return Annotated[str | None, typer.Option(*spellings, help=key.help, metavar=key.metavar)]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def keys_from(flags: Mapping[str, Any]) -> dict[str, object]:
+    keys = {name: flags[name] for name in KEYS if flags[name] not in (None, [], ())}
+    for name in keys.keys() & {"env", "sbatch"}:
+        entries = [entry.partition("=") for entry in keys[name]]
+        if name == "env" and (bare := [variable for variable, equals, _ in entries if not equals]):
+            raise UsageError(f"--env takes NAME=VALUE, and {bare[0]!r} has no value. Add one.")
+        keys[name] = {entry: value if equals else True for entry, equals, value in entries}
+    return keys
+
+
+def script_from(words: list[str], module: str | None, known: list[str]) -> str:
+    """SCRIPT, from the words that were no known flag. Any other word is a mistake."""
+    for word in (word for word in words if word.startswith("-")):
+        flag = word.partition("=")[0].replace("_", "-")
+        hint = did_you_mean(_TORCHRUNS.get(flag, flag), known, cutoff=0.75)
+        raise UsageError(
+            f"unknown option {word.partition('=')[0]}.{hint} The script's own arguments go after --,"
+            " and any other sbatch option is --sbatch NAME=VALUE."
+        )
+    scripts = [f"-m {module}", *words] if module is not None else words
+    if not scripts:
+        raise UsageError("no script was named. Give a Python file, -m MODULE, or a shipped job such as uneven-mnist.")
+    if len(scripts) > 1:
+        if scripts[0] in ("python", "python3", "torchrun"):
+            raise UsageError(f"leave out {scripts[0]}: ddpjobs starts Python itself. Name the script alone.")
+        raise UsageError(f"{scripts[1]!r} follows the script. The script's own arguments go after --.")
+    return scripts[0]

@@ -1,0 +1,153 @@
+"""The live view of a run: its ranks' output, a progress bar, and at the end its verdict."""
+
+import sys
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Column
+from rich.text import Text
+
+from ddpjobs.cli.text import note, pasteable, plain, say, short_path
+from ddpjobs.config.durations import format_duration
+from ddpjobs.config.states import State
+from ddpjobs.launch.handle import Run
+from ddpjobs.launch.logs import Line, LogReader, labelled
+from ddpjobs.store import notes
+from ddpjobs.store.manifest import Manifest, read_manifest
+
+SHOWN_RANKS = 16
+"""A larger job shows rank 0 alone."""
+POLL_SECONDS = 0.2
+_BAR_WIDTH = 20
+
+
+class Viewer:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._shows_all = read_manifest(run.folder).ranks <= SHOWN_RANKS
+        self._logs = LogReader(run.folder, None if self._shows_all else [0])
+        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self._bar = _LiveBar(self._console) if self._console.is_interactive else _PrintedBar()
+        self._last_poll = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def update(self, manifest: Manifest) -> None:
+        over = not manifest.state.active
+        if not over and time.monotonic() - self._last_poll < POLL_SECONDS:
+            return
+        self._last_poll = time.monotonic()
+        attempt = len(manifest.attempts) - 1
+        lines = list(self._logs.read(to_the_end=over))
+        if lines and (guilty := notes.first_failure(self._run.folder, attempt)):
+            lines.sort(key=lambda line: line.rank != guilty.rank)  # Its traceback before the broken connections.
+        self._print(lines)
+        if manifest.state is State.PENDING:
+            self._bar.show(None, manifest.reason or "waits to start")
+        elif progress := notes.read_progress(self._run.folder, attempt):
+            self._bar.show(progress, _details(progress))
+        elif not over:
+            self._bar.show(None, Text.from_ansi(self._logs.unfinished(attempt, 0)).plain, fleeting=True)
+
+    def announce(self, text: str) -> None:
+        self._console.print(Text(text))
+
+    def conclude(self) -> int:
+        """Prints the verdict, and returns the exit code."""
+        status, folder = self._run.status(), self._run.folder
+        if not self._shows_all and (guilty := notes.first_failure(folder, status.attempts - 1)) and guilty.rank:
+            for line in list(LogReader(folder, [guilty.rank]).read(to_the_end=True))[-40:]:
+                print(labelled(line))
+        took = f" in {format_duration(status.seconds)}" if status.seconds else ""
+        steps = f" after {status.step} step{'s' * (status.step > 1)}" if status.step else ""
+        verdict = f"{status.name}: {status.state}{steps}{took}"
+        if status.state.exit_code:
+            note(f"{verdict}: {status.reason}")
+            say(f"Logs: ddpjobs logs {pasteable(folder.path)}")
+        else:
+            say(verdict)
+        if folder.results.exists():
+            say(f"Results: {short_path(folder.results)}")
+        return status.state.exit_code
+
+    def _print(self, lines: list[Line]) -> None:
+        if not lines:
+            return
+        text = "\n".join(map(labelled, lines))
+        if self._console.is_interactive and sys.stdout.isatty():
+            self._console.print(Text.from_ansi(text))  # Above the bar.
+        else:
+            print(text, flush=True)
+
+
+def _details(progress: notes.Progress) -> str:
+    metrics = [f"{name} {'not finite' if v is None else format(v, '.4g')}" for name, v in progress.metrics.items()]
+    return "  ".join(([] if progress.epoch is None else [f"epoch {progress.epoch}"]) + metrics[:4])
+
+
+def _count(progress: notes.Progress) -> str:
+    return f"step {progress.step}" + (f"/{progress.total_steps}" if progress.total_steps else "")
+
+
+class _LiveBar:
+    """For a terminal."""
+
+    def __init__(self, console: Console) -> None:
+        self._display = Progress(
+            SpinnerColumn(),
+            BarColumn(_BAR_WIDTH),
+            TextColumn("{task.fields[count]}", markup=False),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(compact=True),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            console=console,
+            expand=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._display.add_task("", total=None, count="")
+        self._display.start()
+
+    def show(self, progress: notes.Progress | None, text: str, *, fleeting: bool = False) -> None:
+        self._display.live.transient = progress is None
+        self._display.update(self._task, description=plain(text))
+        if progress:
+            self._display.update(
+                self._task, completed=progress.step, total=progress.total_steps, count=_count(progress)
+            )
+
+    def close(self) -> None:
+        self._display.stop()
+
+
+class _PrintedBar:
+    """For a file or a pipe: a line now and then, less often as the run goes on."""
+
+    def __init__(self) -> None:
+        self._start = self._next = time.monotonic()
+        self._printed = self._latest = ""
+
+    def show(self, progress: notes.Progress | None, text: str, *, fleeting: bool = False) -> None:
+        if fleeting or (progress and not progress.step):
+            self._latest = self._printed
+            return
+        if progress:
+            filled = min(_BAR_WIDTH * progress.step // (progress.total_steps or sys.maxsize), _BAR_WIDTH)
+            bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] " if progress.total_steps else ""
+            text = f"{bar}{_count(progress)}  {text}"
+        self._latest = text
+        if (now := time.monotonic()) >= max(self._next, self._start + 1):
+            self._next = now + max(2.0, (now - self._start) / 10)
+            self.close()
+
+    def close(self) -> None:
+        if self._latest != self._printed:
+            note(self._latest)
+            self._printed = self._latest

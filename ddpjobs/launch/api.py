@@ -1,0 +1,78 @@
+"""What login-node scripts call."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.launch import local
+from ddpjobs.launch.handle import Run
+from ddpjobs.launch.request import PathLike, make_request
+from ddpjobs.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from ddpjobs.store.results import Results
+
+
+def run(
+    script: PathLike,
+    args: Iterable[object] = (),
+    template: PathLike | None = None,
+    *,
+    ranks: int | None = None,
+    dir: PathLike | None = None,
+    wait: bool = True,
+    **keys: object,
+) -> Run:
+    """Runs a script here and now: under mpiexec, or under srun inside an allocation.
+
+    `script` is a file, `"-m package.module"` or a shipped job, and `keys` are template keys, which beat `template`.
+    A wrong request raises UsageError. A script that fails raises nothing: see the `Run`'s state and reason.
+    With `wait=False` it returns at once, and the run goes on even if this process ends.
+    """
+    request = make_request(script, args, queue=False, ranks=ranks, template=template, dir=dir, keys=keys)
+    started = Run(local.start(request, attached=wait).path)
+    if wait:
+        try:
+            started.wait()
+        except KeyboardInterrupt:
+            started.cancel(now=True)
+            raise
+    return started
+
+
+def submit(
+    script: PathLike,
+    args: Iterable[object] = (),
+    template: PathLike | None = None,
+    *,
+    ranks: int | None = None,
+    dir: PathLike | None = None,
+    wait: bool = False,
+    **keys: object,
+) -> Run:
+    """Puts a script in Slurm's queue. The arguments are those of `run`."""
+    from ddpjobs.launch import batch  # submitit is slow to import.
+
+    request = make_request(script, args, queue=True, ranks=ranks, template=template, dir=dir, keys=keys)
+    submitted = Run(batch.submit(request).path)
+    if wait:
+        submitted.wait()
+    return submitted
+
+
+def load(run: PathLike | int) -> "Results":
+    """What a run has recorded so far. `run` is its folder, its job id, its `Run`, or a results file."""
+    from ddpjobs.store.results import Results  # pandas is slow to import.
+
+    if isinstance(run, int) or not os.path.isfile(path := Path(os.path.realpath(os.path.expanduser(run)))):
+        return Run(run).results()
+    folder = RunFolder(path.parent)
+    if path in (folder.results, folder.manifest) and folder.holds_run():
+        try:
+            return Run(path).results()
+        except UsageError:
+            if path == folder.manifest:
+                raise
+    return Results(path)

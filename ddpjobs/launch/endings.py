@@ -1,0 +1,81 @@
+"""Why a run ended, from the evidence that it left: Slurm's notices, a wish to cancel, and the ranks' failures."""
+
+import re
+from dataclasses import dataclass
+
+from ddpjobs.config.states import State, Verdict
+from ddpjobs.launch.shell import SETUP_FAILED
+from ddpjobs.store.attempts import CANCELLED, UNSEEN_END
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.notes import blame, cancel_requested
+
+ATTEMPT_BEGINS = "ddpjobs: starting attempt"
+PREEMPTED = Verdict(State.FAILED, "Slurm preempted it")
+REQUEUED = Verdict(State.FAILED, "Slurm requeued it")
+
+_LOG_TAIL_BYTES = 1 << 20
+_NOTICE = re.compile(r"\*\*\* (?P<what>JOB|STEP) \S+ ON \S+ CANCELLED AT (?P<why>.*?)\*\*\*")
+_SCANCEL = Verdict(State.CANCELLED, "by scancel")
+_TIME_LIMIT = Verdict(State.TIMEOUT, "it reached Slurm's time limit")
+_NODE_FAILURE = Verdict(State.FAILED, "one of its nodes failed")
+_BY_NOTICE = {"TIME LIMIT": _TIME_LIMIT, "PREEMPTION": PREEMPTED, "REQUEUE": REQUEUED, "NODE FAILURE": _NODE_FAILURE}
+_BY_SLURM_STATE = {
+    "TIMEOUT": _TIME_LIMIT,
+    "DEADLINE": Verdict(State.TIMEOUT, "it reached its deadline in Slurm"),
+    "PREEMPTED": PREEMPTED,
+    "NODE_FAIL": _NODE_FAILURE,
+    "BOOT_FAIL": _NODE_FAILURE,
+    "OUT_OF_MEMORY": Verdict(State.FAILED, "Slurm killed it for lack of memory. Raise mem."),
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    log: str | None
+    """The launcher's log, from the start of the last attempt. None if it was never opened."""
+    cancel_requested: bool
+    blame: str | None
+
+    @classmethod
+    def gather(cls, folder: RunFolder, attempt: int) -> "Evidence":
+        try:
+            with folder.launcher_log.open("rb") as file:
+                file.seek(max(0, folder.launcher_log.stat().st_size - _LOG_TAIL_BYTES))
+                before, begins, after = file.read().decode(errors="replace").rpartition(ATTEMPT_BEGINS)
+            log = after.partition("\n")[2] if begins else before + after
+        except OSError:
+            log = None
+        return cls(log, cancel_requested(folder) is not None, blame(folder, attempt))
+
+    def from_outside(self) -> Verdict | None:
+        """The verdict, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""
+        if self.cancel_requested:
+            return CANCELLED
+        notices = list(_NOTICE.finditer(self.log or ""))
+        for phrase, verdict in _BY_NOTICE.items():
+            if any(phrase in notice["why"] for notice in notices):
+                return verdict
+        # A step gets the plain notice whenever one of its tasks fails.
+        return _SCANCEL if any(notice["what"] == "JOB" for notice in notices) else None
+
+    def last_words(self) -> str:
+        lines = [line.strip() for line in (self.log or "").splitlines() if line.strip("=- \t")]
+        return lines[-1][:300] if lines else ""
+
+
+def judge_unseen(evidence: Evidence, *, started: bool, slurm_state: str | None) -> Verdict:
+    """The verdict on a run whose supervisor is gone and gave none."""
+    if verdict := _BY_SLURM_STATE.get(slurm_state or "") or evidence.from_outside():
+        return verdict
+    if slurm_state == "CANCELLED" and not started:
+        return _SCANCEL
+    if started:
+        return Verdict(State.FAILED, evidence.blame or UNSEEN_END)
+    if evidence.log is None and slurm_state is None:
+        return Verdict(State.CANCELLED, "it left the queue without a trace: by scancel, or its node lacks this folder")
+    if evidence.log is None:
+        return Verdict(State.FAILED, "Slurm could not write its log. Choose a --dir that the nodes share.")
+    words = evidence.last_words()
+    if words.startswith(SETUP_FAILED):
+        return Verdict(State.FAILED, words.removeprefix("ddpjobs: "))
+    return Verdict(State.FAILED, f"it ended before its ranks began: {words}" if words else UNSEEN_END)

@@ -1,0 +1,122 @@
+"""`Run`: the handle on a run, for login-node scripts and for the command."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.states import State
+from ddpjobs.launch import slurm
+from ddpjobs.launch.locate import find_run
+from ddpjobs.launch.status import Queue, Status, describe, refresh
+from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.notes import request_cancel
+
+if TYPE_CHECKING:
+    from ddpjobs.store.results import Results
+
+SLOWEST_POLL_SECONDS = 30.0
+
+
+class Run:
+    """A run, by its folder or its job id. Each property tells how things stand at that moment."""
+
+    def __init__(self, run: str | int | os.PathLike[str]) -> None:
+        self.folder = find_run(run)
+
+    @property
+    def dir(self) -> Path:
+        return self.folder.path
+
+    @property
+    def state(self) -> State:
+        return self.status().state
+
+    @property
+    def reason(self) -> str:
+        return self.status().reason
+
+    @property
+    def job_id(self) -> str | None:
+        return read_manifest(self.folder).job_id
+
+    def status(self) -> Status:
+        return describe(self.folder, self._refresh())
+
+    def watch(self) -> Iterator[Manifest]:
+        """Yields the manifest every moment, until one in which the run is over.
+
+        It reads run.json often, and asks Slurm less often the longer that file stays the same.
+        """
+        written, since, next_check = None, 0.0, 0.0
+        while True:
+            now = time.monotonic()
+            if (latest := read_manifest(self.folder)) != written:
+                written, since, next_check = latest, now, now
+            if now >= next_check:
+                manifest = self._refresh()
+                pause = min(max(1.0, (now - since) / 10), SLOWEST_POLL_SECONDS) if manifest.job_id else 0.0
+                next_check = time.monotonic() + pause
+            yield manifest
+            if not manifest.state.active:
+                return
+            time.sleep(0.05 if now - since < 60 else 0.25)
+
+    def wait(self, timeout: float | None = None) -> State:
+        """Waits until the run is over, and returns its state. After `timeout` seconds it raises TimeoutError."""
+        start = time.monotonic()
+        for manifest in self.watch():
+            if manifest.state.active and timeout is not None and time.monotonic() - start >= timeout:
+                raise TimeoutError(f"{self.dir} is still {manifest.state} after {timeout:g} s")
+        return manifest.state
+
+    def cancel(self, now: bool = False, *, wait: bool = True) -> None:
+        """Ends the run, if it is not over. The script gets SIGTERM and time to save, unless `now`."""
+        manifest = self._refresh()
+        if not manifest.state.active:
+            return
+        try:
+            request_cancel(self.folder, "now" if now else "gently")
+        except OSError as error:
+            raise UsageError(f"cannot write in {self.dir}: {error.strerror}. Ask its owner, or use scancel.") from None
+        # A supervisor acts on the request. If it is running none, the run is in the queue or in its set-up lines.
+        written = read_manifest(self.folder)
+        supervised = written.state is State.RUNNING and manifest.state is State.RUNNING and not manifest.reason
+        if manifest.launcher == "sbatch" and (now or not supervised):
+            self._cancel_job(manifest, needed=not supervised)
+        elif not supervised and (holder := written.holder) and holder.is_here and holder.is_alive(self.folder):
+            with suppress(ProcessLookupError):
+                os.killpg(holder.pid, signal.SIGTERM)
+        if wait:
+            self.wait()
+
+    def results(self) -> "Results":
+        """What the run has recorded so far. It does not wait."""
+        from ddpjobs.store.results import Results  # pandas is slow to import.
+
+        manifest = self._refresh()
+        return Results.of_run(self.folder, read_manifest(self.folder) if manifest.state.active else manifest)
+
+    def _refresh(self) -> Manifest:
+        return refresh([self.folder])[0]
+
+    def _cancel_job(self, manifest: Manifest, *, needed: bool) -> None:
+        try:
+            if manifest.job_id and Queue([manifest]).job_of(self.folder, manifest):
+                slurm.cancel_job(manifest.job_id)
+        except slurm.SlurmError as error:
+            if needed:
+                raise UsageError(
+                    f"job {manifest.job_id} stays in the queue, since {error}. It will end as soon as it starts;"
+                    " to remove it now, cancel it from its cluster's login node."
+                ) from None
+
+    def __fspath__(self) -> str:
+        return str(self.dir)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.dir)!r})"

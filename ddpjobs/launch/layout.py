@@ -1,0 +1,77 @@
+"""How many nodes and ranks a request comes to. Pure functions over the settings and the environment."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.gpus import check_enough_gpus, parse_visible
+from ddpjobs.config.settings import Settings
+
+
+class Layout(NamedTuple):
+    nodes: int
+    ranks: int
+
+
+def for_queue(settings: Settings, ranks: int | None) -> Layout:
+    nodes = settings.nodes or 1
+    if ranks and ranks % nodes:
+        raise UsageError(f"{ranks} ranks do not divide over {nodes} nodes. Give --ntasks-per-node in place of -n.")
+    return _fill(settings, nodes, ranks, settings.gpu_count or 0)
+
+
+def for_this_machine(settings: Settings, ranks: int | None, env: Mapping[str, str], installed_gpus: int) -> Layout:
+    if (settings.nodes or 1) > 1:
+        raise UsageError(
+            f"{settings.nodes} nodes were asked for, and outside a Slurm allocation `run` has only this machine."
+            " Use ddpjobs submit, or add -N 1."
+        )
+    if "CUDA_VISIBLE_DEVICES" in env:
+        gpus = len(parse_visible(env["CUDA_VISIBLE_DEVICES"]))
+    else:
+        gpus = 0 if settings.device == "cpu" and not settings.gpu_count else installed_gpus
+    return _fill(settings, 1, ranks, _gpus_to_use(settings, gpus, "this machine shows"))
+
+
+def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]) -> Layout:
+    held = int(env.get("SLURM_JOB_NUM_NODES") or 1)
+    nodes = settings.nodes or min(held, ranks or held)
+    if nodes > held:
+        raise UsageError(f"{nodes} nodes were asked for, and this allocation has {held}. Lower -N, or use submit.")
+    if ranks and ranks < nodes:
+        raise UsageError(f"{ranks} ranks cannot fill {nodes} nodes. Lower -N, or raise -n.")
+    # The shell of salloc may be on the login node, where only the request is known, and that only in one spelling.
+    known = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
+    gpus = _gpus_to_use(settings, int(known), "this allocation has") if known.isdigit() else settings.gpu_count or 0
+    if not ranks and not settings.ntasks_per_node:
+        tasks = int(env.get("SLURM_NTASKS_PER_NODE") or 0) * held or int(env.get("SLURM_NTASKS") or 0)
+        if tasks > held:  # One task on a node is usually the shell, or a default.
+            ranks = max(nodes, tasks * nodes // held)
+    layout = _fill(settings, nodes, ranks, gpus)
+    cpus, each = allocated_cpus(env), settings.cpus_per_task or 1
+    if cpus and layout.ranks * each > cpus:
+        raise UsageError(
+            f"{layout.ranks} ranks need {layout.ranks * each} CPUs, and this allocation has {cpus}."
+            " Lower -n or -c, or ask Slurm for a larger one."
+        )
+    return layout
+
+
+def allocated_cpus(env: Mapping[str, str]) -> int:
+    """The sum of Slurm's list, such as `2(x3),1`. Zero if it is not known."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    return sum(int(cpus) * int(nodes or 1) for cpus, nodes in groups)
+
+
+def _gpus_to_use(settings: Settings, available: int, where: str) -> int:
+    asked = settings.gpu_count
+    if asked and asked > available:
+        raise UsageError(f"gpus_per_node is {asked}, and {where} {available}. Lower --gpus-per-node, or use submit.")
+    return available if asked is None else asked
+
+
+def _fill(settings: Settings, nodes: int, ranks: int | None, gpus: int) -> Layout:
+    ranks = ranks or nodes * (settings.ntasks_per_node or gpus or 1)
+    check_enough_gpus(-(-ranks // nodes), gpus, settings.share_gpus)
+    return Layout(nodes, ranks)

@@ -1,0 +1,75 @@
+"""Reads the logs of a run, also while they grow."""
+
+import os
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ddpjobs.store.folder import RunFolder
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Line(NamedTuple):
+    attempt: int | None
+    rank: int | None
+    """Both are None in the launcher's log."""
+    text: str
+
+
+def labelled(line: Line) -> str:
+    if line.rank is None:
+        return f"[launcher] {line.text}"
+    return f"[rank {line.rank}{f', attempt {line.attempt}' if line.attempt else ''}] {line.text}"
+
+
+@dataclass
+class _Place:
+    offset: int = 0
+    unfinished: bytes = b""
+
+
+class LogReader:
+    """Each call of `read` yields the lines that are new since the last."""
+
+    def __init__(self, folder: RunFolder, ranks: Container[int] | None = None, *, launcher: bool = False) -> None:
+        """`ranks`: whose logs to read; None is all. `launcher`: read the launcher's log too, first."""
+        self._folder, self._ranks, self._launcher = folder, ranks, launcher
+        self._places: dict[Path, _Place] = {}
+
+    def read(self, *, to_the_end: bool = False) -> Iterator[Line]:
+        """`to_the_end` also yields a last line that has no line break yet."""
+        logs: list[tuple[int | None, int | None, Path]] = [(None, None, self._folder.launcher_log)] * self._launcher
+        logs += [log for log in self._folder.list_rank_logs() if self._ranks is None or log[1] in self._ranks]
+        for attempt, rank, path in logs:
+            for text in self._new_lines(path, to_the_end):
+                yield Line(attempt, rank, text)
+
+    def unfinished(self, attempt: int, rank: int) -> str:
+        """The line that a rank is still writing, such as its own progress bar."""
+        return _shown(self._places.get(self._folder.rank_log(attempt, rank), _Place()).unfinished)
+
+    def _new_lines(self, path: Path, to_the_end: bool) -> Iterator[str]:
+        place = self._places.setdefault(path, _Place())
+        try:
+            file = path.open("rb")
+        except OSError:
+            return
+        with file:
+            end = os.fstat(file.fileno()).st_size  # A rank may write faster than anyone reads.
+            file.seek(place.offset)
+            while place.offset < end and (chunk := file.read(_CHUNK_BYTES)):
+                place.offset += len(chunk)
+                *lines, rest = (place.unfinished + chunk).split(b"\n")
+                place.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
+                yield from map(_shown, lines)
+        if to_the_end and place.unfinished:
+            yield _shown(place.unfinished)
+            place.unfinished = b""
+
+
+def _shown(line: bytes) -> str:
+    """What a terminal would be left showing: a progress bar redraws itself after each carriage return."""
+    return re.sub(r"(?s)^.*\r", "", line.rstrip(b"\r").decode(errors="replace"))

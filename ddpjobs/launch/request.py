@@ -1,0 +1,112 @@
+"""A request to run a script: checked in full before anything is written, and then made into a run folder."""
+
+import dataclasses
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddpjobs.config import values
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.settings import Settings
+from ddpjobs.config.templates import load_template
+from ddpjobs.launch import layout, slurm
+from ddpjobs.launch.scripts import default_name, find_script
+from ddpjobs.launch.snapshot import copy_code, list_code
+from ddpjobs.store import provenance
+from ddpjobs.store.folder import RunFolder, new_folder, propose_folder
+from ddpjobs.store.holder import Holder
+from ddpjobs.store.manifest import Launcher, Manifest, write_manifest
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    manifest: Manifest
+    wanted_dir: PathLike | None
+    code: list[Path]
+
+    def proposed_folder(self) -> RunFolder:
+        return propose_folder(self.wanted_dir, self.manifest.name)
+
+    @contextmanager
+    def new_run(self) -> Iterator[RunFolder]:
+        """Makes the run's folder, with this process as its holder. If the block fails, nothing is left."""
+        manifest = self.manifest
+        with new_folder(self.wanted_dir, manifest.name) as folder:
+            source = Path(manifest.script.source or manifest.cwd)
+            copy_code(source, self.code, folder.code)
+            manifest.git_commit, manifest.versions = provenance.git_commit(source), provenance.versions()
+            manifest.holder = Holder.of(os.getpid())
+            write_manifest(folder, manifest)
+            yield folder
+
+
+def make_request(
+    script: PathLike,
+    args: Iterable[object],
+    *,
+    queue: bool,
+    ranks: int | str | None,
+    template: PathLike | None,
+    dir: PathLike | None,
+    keys: Mapping[str, object],
+) -> Request:
+    """`queue` asks for sbatch. Otherwise the run is for this allocation, or for this machine if there is none."""
+    if isinstance(args, str | bytes):
+        raise UsageError(f"the script's arguments must be a list, as in ['--epochs', '3'], not {args!r}.")
+    arguments = [str(arg) for arg in args]
+    for text in (os.fspath(script), os.getcwd(), os.fspath(dir or ""), *arguments):
+        if re.search("[\0\ud800-\udfff]", text):
+            raise UsageError(f"{text!r} is not UTF-8 text, so run.json cannot hold it. Rename or retype it.")
+
+    keys = dict(keys)
+    if (extends := keys.pop("extends", None)) is not None:
+        if template is not None:
+            raise UsageError("both template and extends were given. Keep one; a template file can extend another.")
+        template = values.text(extends)
+    settings = (load_template(template) if template is not None else Settings()).overridden(keys)
+    found = find_script(os.fspath(script), path_may_change=bool(settings.setup or "PYTHONPATH" in settings.env))
+    try:
+        count = None if ranks is None else values.count(ranks)
+    except UsageError as error:
+        raise UsageError(f"ranks (-n): {error}") from None
+    launcher, shape = _place(settings, count, queue)
+    if launcher == "srun" and not settings.cpus_per_task:
+        settings = _with_inherited_cpus(settings, shape.ranks)
+
+    manifest = Manifest(
+        name=settings.name or default_name(found),
+        launcher=launcher,
+        script=found,
+        args=arguments,
+        cwd=os.getcwd(),
+        nodes=shape.nodes,
+        ranks=shape.ranks,
+        template=None if template is None else os.fspath(template),
+        settings=settings,
+    )
+    if launcher == "srun":
+        manifest.job_id, manifest.cluster = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_CLUSTER_NAME")
+    propose_folder(dir, manifest.name)
+    return Request(manifest, dir, list_code(Path(found.source), found.path) if found.source else [])
+
+
+def _place(settings: Settings, ranks: int | None, queue: bool) -> tuple[Launcher, layout.Layout]:
+    if queue:
+        return "sbatch", layout.for_queue(settings, ranks)
+    if slurm.in_allocation() and shutil.which("srun"):  # A container in a job has its variables, and no srun.
+        return "srun", layout.for_allocation(settings, ranks, os.environ)
+    env = {**os.environ, **settings.env}
+    return "mpiexec", layout.for_this_machine(settings, ranks, env, len(glob.glob("/dev/nvidia[0-9]*")))
+
+
+def _with_inherited_cpus(settings: Settings, ranks: int) -> Settings:
+    """srun does not take over the allocation's --cpus-per-task in Slurm 22.05 and 23.02."""
+    each = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or 0), layout.allocated_cpus(os.environ) // ranks)
+    return dataclasses.replace(settings, cpus_per_task=each or None)

@@ -1,0 +1,88 @@
+"""Questions and orders to Slurm. None needs accounting, which many clusters lack."""
+
+import os
+import re
+import subprocess
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+PATIENCE_SECONDS = 30
+
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_OVER = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "LAUNCH_FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
+}
+
+
+class SlurmError(Exception):
+    """Slurm did not answer, or refused. That says nothing about any job."""
+
+
+class QueuedJob(NamedTuple):
+    state: str
+    reason: str
+    command: str
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in _OVER
+
+
+def in_allocation() -> bool:
+    return bool(os.environ.get("SLURM_JOB_ID"))
+
+
+def jobs(ids: Collection[str]) -> dict[str, QueuedJob]:
+    """Those of the jobs that Slurm still knows, in one call. It forgets a job some minutes after its end."""
+    try:
+        listing = _call("squeue", "--noheader", "--all", "--states=all", f"--jobs={','.join(ids)}", "-o%A|%T|%r|%o")
+    except SlurmError as error:
+        if "Invalid job id" in str(error):  # Its answer when the only job asked for is unknown.
+            return {}
+        raise
+    rows = (line.split("|", 3) for line in listing.splitlines())
+    return {row[0]: QueuedJob(*row[1:]) for row in rows if len(row) == 4}
+
+
+def cluster_name() -> str | None:
+    with suppress(SlurmError):
+        if match := re.search(r"^ClusterName\s*=\s*(\S+)", _call("scontrol", "show", "config"), re.MULTILINE):
+            return match[1]
+    return None
+
+
+def cancel_job(job_id: str) -> None:
+    _call("scancel", job_id)
+
+
+def terminate_step(job_id: str, name: str) -> bool:
+    """Sends SIGTERM to the tasks of the step with that name. False if there is none, or Slurm does not answer."""
+    with suppress(SlurmError):
+        for line in _call("squeue", "--noheader", "--all", "--steps", f"--jobs={job_id}", "-o%i|%j").splitlines():
+            step, _, step_name = line.strip().partition("|")
+            if step_name == name:
+                _call("scancel", "--signal=TERM", step)
+                return True
+    return False
+
+
+def _call(*command: str) -> str:
+    # These variables are filters, and a job that they hide would look dead.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=PATIENCE_SECONDS
+        )
+    except OSError:
+        raise SlurmError(f"there is no {command[0]} on this host") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} did not answer in {PATIENCE_SECONDS} s") from None
+    if done.returncode:
+        raise SlurmError(done.stderr.strip().rpartition("\n")[2] or f"{command[0]} exited with code {done.returncode}")
+    return done.stdout

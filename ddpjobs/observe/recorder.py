@@ -1,0 +1,112 @@
+"""Collects a rank's records, and writes them to its journal from a thread, so that training never waits for a disk."""
+
+import os
+import sys
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from ddpjobs.store.journal import JournalWriter, Row
+from ddpjobs.store.schema import SPANS, Table
+
+FLUSH_SECONDS = 0.5
+CLOSE_PATIENCE_SECONDS = 10.0
+
+
+class LateRow(Protocol):
+    """A row with a value that the GPU has yet to deliver."""
+
+    def is_ready(self) -> bool: ...
+    def read(self) -> Row: ...
+
+
+class Recorder:
+    """It never raises into the job: a fault costs records, and one warning."""
+
+    def __init__(self, journal: Path | None) -> None:
+        """Without a journal it records nothing."""
+        self.after_flush: list[Callable[[], None]] = []
+        """Chores for the recorder's thread."""
+        self._rows: deque[tuple[Table, Row]] = deque()
+        self._late: deque[tuple[Table, LateRow]] = deque()
+        self._warned: set[str] = set()
+        self._closing = threading.Event()
+        self._writer = JournalWriter(journal) if journal else None
+        self._thread = threading.Thread(target=self._work, name="ddpjobs-recorder", daemon=True)
+        if journal:
+            self._thread.start()
+            os.register_at_fork(after_in_child=self._disable)  # A forked worker has no thread to drain its rows.
+
+    def add(self, table: Table, row: Row) -> None:
+        if self._writer:
+            self._rows.append((table, row))
+
+    def add_late(self, table: Table, row: LateRow) -> None:
+        if self._writer:
+            self._late.append((table, row))
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            with suppress(OSError, ValueError):
+                print(f"ddpjobs: {message}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        """Writes what is left. It gives up on a disk or a GPU that does not answer."""
+        self._closing.set()
+        if self._writer and threading.current_thread() is not self._thread:
+            self._thread.join(CLOSE_PATIENCE_SECONDS)
+
+    def _disable(self) -> None:
+        self._writer = None
+
+    def _work(self) -> None:
+        while not self._closing.wait(FLUSH_SECONDS):
+            self._flush()
+        self._flush()
+        end = time.monotonic() + CLOSE_PATIENCE_SECONDS
+        while self._late and time.monotonic() < end:
+            time.sleep(0.01)
+            self._flush()
+
+    def _flush(self) -> None:
+        for chore in (self._collect_late, self._write, *self.after_flush):
+            try:
+                chore()
+            except Exception as error:
+                self.warn_once("journal", f"some records are lost ({error}). The job goes on.")
+
+    def _collect_late(self) -> None:
+        while self._late:
+            table, row = self._late.popleft()
+            if not row.is_ready():
+                self._late.appendleft((table, row))
+                return
+            self._rows.append((table, row.read()))
+
+    def _write(self) -> None:
+        tables: dict[Table, list[Row]] = defaultdict(list)
+        for _ in range(len(self._rows)):
+            table, row = self._rows.popleft()
+            tables[table].append(row)
+        if tables and self._writer:
+            self._writer.append(tables)
+
+
+class Span:
+    """Times a block on the host."""
+
+    __slots__ = ("_began", "_fields", "_recorder", "_start")
+
+    def __init__(self, recorder: Recorder, name: str, step: int, *, barrier: bool = False) -> None:
+        self._recorder, self._fields = recorder, (str(name), int(barrier), step)
+
+    def __enter__(self) -> None:
+        self._start, self._began = time.time(), time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._recorder.add(SPANS, (*self._fields, self._start, time.perf_counter() - self._began))

@@ -1,0 +1,3 @@
+from ddpjobs.rank.entry import main
+
+main()

@@ -1,0 +1,95 @@
+"""What each process runs under `ddpjobs run` and `submit`: it becomes a rank, and then runs the script."""
+
+import atexit
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.rank.failures import exit_failure, failure_of, print_mistake, users_traceback
+from ddpjobs.rank.keeper import fork_rank
+from ddpjobs.rank.origin import Origin, find_origin
+from ddpjobs.rank.script import missing_from_snapshot, run_script
+from ddpjobs.rank.session import Session
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.notes import Failure, write_failure
+
+LAST_WORDS_SECONDS = 20
+"""The time that a failed script has for its exit handlers and threads, while the other ranks wait for it."""
+
+
+def main() -> None:
+    folder, attempt = RunFolder.at(os.environ.pop("DDPJOBS_DIR")), int(sys.argv[1])
+    if not folder.holds_run():
+        sys.exit(f"ddpjobs: {os.uname().nodename} does not see {folder.path}. Choose a --dir that all nodes share.")
+    manifest, origin = read_manifest(folder), find_origin(os.environ)
+    mpi_started = fork_rank(folder, attempt, origin.rank)
+    _Rank(folder, manifest, attempt, origin).run(mpi_started)
+
+
+class _Rank:
+    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, origin: Origin) -> None:
+        self._folder, self._manifest, self._attempt, self._origin = folder, manifest, attempt, origin
+        self._pid = os.getpid()
+        self._failed = False
+
+    def run(self, mpi_started: Callable[[], None]) -> None:
+        atexit.register(self._leave)  # The first to be registered is the last to run.
+        try:
+            self._start(mpi_started)
+        except UsageError as error:  # Every rank has the same one. The run's reason says it once.
+            self._fail(failure_of(self._origin.rank, error))
+            sys.exit(1)
+        try:
+            run_script(self._manifest.script, self._manifest.args, self._folder.code)
+        except SystemExit as request:
+            if failure := exit_failure(self._origin.rank, request.code):
+                self._fail(failure)
+            raise
+        except BaseException as error:
+            self._report(error)
+            sys.exit(1)
+
+    def _start(self, mpi_started: Callable[[], None]) -> None:
+        from ddpjobs.rank.placement import place  # MPI is loaded after the fork.
+        from ddpjobs.rank.world import World
+
+        manifest, origin = self._manifest, self._origin
+        if origin.size != manifest.ranks:
+            raise UsageError(
+                f"{manifest.ranks} ranks were asked for, but {origin.launcher} started {origin.size} tasks."
+                " Remove what else sets the number of tasks, in [sbatch], setup or the environment."
+            )
+        world = World(origin)
+        mpi_started()
+        Session(world, place(world, manifest.settings), self._folder, manifest.id, self._attempt)
+
+    def _report(self, error: BaseException) -> None:
+        failure = failure_of(self._origin.rank, error)
+        if hint := missing_from_snapshot(error, self._manifest.script, self._folder.code):
+            failure.summary += f". {hint}"
+        self._fail(failure)
+        with suppress(OSError, ValueError):
+            if isinstance(error, UsageError):
+                print_mistake(error)
+            else:
+                frames = users_traceback(error)
+                sys.excepthook(type(error), error.with_traceback(frames), frames)
+
+    def _fail(self, failure: Failure) -> None:
+        if os.getpid() != self._pid:  # The script forked, and this is its child.
+            return
+        self._failed = True
+        write_failure(self._folder, self._attempt, failure)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(LAST_WORDS_SECONDS)
+
+    def _leave(self) -> None:
+        if os.getpid() == self._pid and (session := Session.current):
+            if self._failed:
+                session.recorder.close()
+            else:
+                session.close()

@@ -1,0 +1,51 @@
+"""How a rank reports the exception that ends it."""
+
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.store.notes import Failure
+
+_PACKAGE = Path(__file__).parents[1]
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv", re.IGNORECASE)
+
+
+def failure_of(rank: int, error: BaseException) -> Failure:
+    if isinstance(error, UsageError):
+        return Failure(rank=rank, summary=str(error), kind="refusal")
+    line = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0]
+    line = line.strip().partition("\n")[0][:300]
+    lost_peer = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+    return Failure(rank=rank, summary=f"exited with code 1: {line}", kind="disconnected" if lost_peer else "own")
+
+
+def exit_failure(rank: int, code: object) -> Failure | None:
+    """For the argument of `sys.exit`, which Python prints unless it is a number. None if it means success."""
+    if code is None or (isinstance(code, int) and code % 256 == 0):
+        return None
+    detail = f"{code % 256}" if isinstance(code, int) else f"1: {str(code).strip().partition(chr(10))[0][:300]}"
+    return Failure(rank=rank, summary=f"exited with code {detail}")
+
+
+def print_mistake(error: UsageError) -> None:
+    """One message, and the user's own line in place of a traceback."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not _is_ours(frame.filename)]
+    print(
+        f"ddpjobs: {error}" + (f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""), file=sys.stderr
+    )
+
+
+def users_traceback(error: BaseException) -> TracebackType | None:
+    """The traceback from the script's own first frame on, as plain Python would show it."""
+    frames = error.__traceback__
+    while frames and _is_ours(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    return frames
+
+
+def _is_ours(filename: str) -> bool:
+    return Path(filename).is_relative_to(_PACKAGE) or filename.startswith("<frozen")

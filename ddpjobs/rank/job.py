@@ -1,0 +1,237 @@
+"""`Job`: what a training script holds. It is a thin front for the parts that do the work."""
+
+import math
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.observe.metrics import Metrics
+from ddpjobs.observe.recorder import Recorder, Span
+from ddpjobs.rank.loops import Loops
+from ddpjobs.rank.means import Means
+from ddpjobs.rank.session import Facts, Session
+from ddpjobs.rank.standalone import Standalone
+from ddpjobs.store.notes import Progress, write_progress
+from ddpjobs.training.evaluation import evaluating, share_buffers
+from ddpjobs.training.loader import Loader
+from ddpjobs.training.shares import loss_weight
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+    from ddpjobs.rank.world import World
+
+_job: "Job | None" = None
+
+
+def init(
+    dir: str | os.PathLike[str] | None = None, *, device: str | None = None, share_gpus: bool | None = None
+) -> "Job":
+    """Joins this process to its job, and starts torch.distributed. A second call returns the same `Job`.
+
+    The arguments count only where ddpjobs did not launch the script: `dir` is the run's folder, to make or to
+    continue, and the others are the template keys of those names.
+    """
+    global _job
+    if _job is None:
+        if Session.current is None and (facts := Facts.of_parent()):  # A spawned worker imports the script again.
+            _job = Job(facts, None)
+        else:
+            session = Session.current or Standalone().start(dir, {"device": device, "share_gpus": share_gpus})
+            _start_data_plane(session)
+            _job = Job(session.facts, session)
+    return _job
+
+
+def _start_data_plane(session: Session) -> None:
+    device = torch.device(session.facts.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        dist.init_process_group(session.placement.backend)
+
+
+class Job:
+    """One rank's view of the job. `ddpjobs.init()` makes it."""
+
+    def __init__(self, facts: Facts, session: Session | None) -> None:
+        self.rank, self.world_size, self.local_rank = facts.rank, facts.world_size, facts.local_rank
+        self.is_main = facts.rank == 0
+        self.device = torch.device(facts.device)
+        self.dir = Path(facts.dir)
+        self._session = session
+        self._recorder = session.recorder if session else Recorder(None)
+        self._loops = Loops(self._recorder)
+        self._metrics = Metrics(self._recorder)
+        self._models: list[weakref.ref[DistributedDataParallel]] = []
+        self._checked: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._reported: Progress | None = None
+        if session and self.is_main:
+            self._recorder.after_flush.append(lambda: self._report_progress(session))
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps."""
+        return self._loops.step
+
+    @property
+    def epoch(self) -> int:
+        """The number of finished epochs, which inside `epochs` is the present one's."""
+        return self._loops.epoch
+
+    @property
+    def comm(self) -> "MPI.Intracomm":
+        """An mpi4py communicator over all ranks, for the script alone."""
+        return self._world.users_comm
+
+    def ddp(self, module: torch.nn.Module, **ddp_kwargs: Any) -> DistributedDataParallel:
+        """Moves the module to `device`, and wraps it in DistributedDataParallel."""
+        self._world.barrier()  # It sleeps, where NCCL would spin while a rank loads its data.
+        device_ids = [self.device] if self.device.type == "cuda" else None
+        model = DistributedDataParallel(module.to(self.device), **{"device_ids": device_ids, **ddp_kwargs})
+        self._models.append(weakref.ref(model))
+        return model
+
+    def loader(
+        self,
+        dataset: Any,
+        *,
+        global_batch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        **dataloader_kwargs: Any,
+    ) -> Loader:
+        """This rank's share of each global batch. Every rank passes the same data set.
+
+        Each sample counts once in a pass, and the global batches are the same on any number of ranks.
+        """
+        return Loader(
+            dataset,
+            rank=self.rank,
+            world_size=self.world_size,
+            epoch=self._loops.open_epoch,
+            global_batch_size=global_batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            options=dataloader_kwargs,
+        )
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Counts from 0 to n - 1. A `loader` shuffles anew in each."""
+        return self._loops.epochs(n)
+
+    def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        """Marks each item as one training step. Any iterable but a `loader` must be equally long on every rank."""
+        self._check_alike(iterable)
+        return self._loops.steps(iterable)
+
+    def backward(self, loss: torch.Tensor, count: int | torch.Tensor | None = None, scaler: Any = None) -> None:
+        """Takes this rank's mean loss over `count` items, and gives the gradient of the mean over all ranks' items.
+
+        `count` defaults to the rank's samples. Give it on every rank or on none. `scaler` is a GradScaler.
+        """
+        step = self._loops.current
+        if step is None:
+            raise UsageError("job.backward belongs inside a step. Write the loop as: for batch in job.steps(loader)")
+        if count is None and step.samples is not None and step.total is not None:
+            mine, total = float(step.samples), float(step.total)
+        else:
+            mine = 0.0 if step.is_filler else float(count if count is not None else step.samples or 1)
+            (total,) = self._world.sum([mine])
+        if (weight := loss_weight(mine, total, self.world_size)) != 1:
+            loss = loss * weight
+        (loss if scaler is None else scaler.scale(loss)).backward()
+        step.worked = True
+
+    def evaluate(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """This rank's batches, with gradients off and the models of `ddp` in eval mode. It counts no steps.
+
+        With a `loader`, every rank must run the loop, and each sample comes once. Their shares may differ.
+        """
+        together = isinstance(loader, Loader)
+        models = [model for reference in self._models if (model := reference()) is not None]
+        if together:
+            self._check_alike(loader)
+            share_buffers(models)
+        taken = self._means.taken
+        with self.span("evaluate"), self._loops.between_steps(), evaluating(models):
+            try:
+                yield from loader
+            finally:
+                if together or self._means.taken > taken:
+                    self._means.stand_by()
+
+    def mean(self, value: float | torch.Tensor, count: int | torch.Tensor = 1) -> float:
+        """The mean over all ranks' items, from each rank's mean `value` over its `count`. Every rank calls it."""
+        filler = self._loops.current is not None and self._loops.current.is_filler
+        return self._means.mean(_number(value), 0 if filler else _number(count))
+
+    def log(self, /, **metrics: float | torch.Tensor) -> None:
+        """Records numbers or one-element tensors at the present step. It never waits for the GPU."""
+        step = self._loops.current
+        if step is None or step.samples is None:
+            self._metrics.log(metrics, self.step, -1)
+        elif not step.is_filler:
+            self._metrics.log(metrics, self.step, step.samples)
+        if step is not None:
+            step.worked = True
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        """Times a block: `with job.span("augment"):`."""
+        return Span(self._recorder, name, self.step)
+
+    def barrier(self, name: str = "barrier") -> None:
+        """Sleeps until every rank is here, and records how long this one waited."""
+        with Span(self._recorder, name, self.step, barrier=True):
+            self._world.barrier()
+
+    @property
+    def _world(self) -> "World":
+        if self._session is None or self._session.pid != os.getpid():
+            raise UsageError(
+                "this process is a rank's child, and cannot speak to the other ranks."
+                ' Put the training under `if __name__ == "__main__":`.'
+            )
+        return self._session.world
+
+    @cached_property
+    def _means(self) -> Means:
+        return Means(self._world)
+
+    def _check_alike(self, loader: object) -> None:
+        if isinstance(loader, Loader) and loader not in self._checked:
+            first, *others = self._world.gather(loader.recipe())
+            for rank, recipe in enumerate(others, 1):
+                for name in (name for name in recipe if recipe[name] != first[name]):
+                    raise UsageError(
+                        f"job.loader differs between ranks: {name} is {first[name]} on rank 0 and {recipe[name]} on"
+                        f" rank {rank}. Give every rank the whole data set and the same arguments."
+                    )
+            self._checked.add(loader)
+
+    def _report_progress(self, session: Session) -> None:
+        progress = Progress(
+            attempt=session.attempt,
+            step=self.step,
+            total_steps=self._loops.expected_steps,
+            epoch=self._loops.open_epoch(),
+            metrics={name: v if math.isfinite(v) else None for name, v in self._metrics.latest.copy().items()},
+        )
+        if progress != self._reported:
+            write_progress(session.folder, progress)
+            self._reported = progress
+
+
+def _number(value: float | torch.Tensor) -> float:
+    return float(value.detach() if isinstance(value, torch.Tensor) else value)

@@ -1,0 +1,41 @@
+"""What started this process, told from its environment before MPI starts."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+import psutil
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps have ids from here up.
+
+
+class Origin(NamedTuple):
+    launcher: Literal["mpiexec", "srun", "none"]
+    rank: int
+    size: int
+    """The number of processes that the launcher says it started."""
+
+
+def find_origin(env: Mapping[str, str]) -> Origin:
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        return Origin("mpiexec", int(env["OMPI_COMM_WORLD_RANK"]), int(env["OMPI_COMM_WORLD_SIZE"]))
+    if "MPI_LOCALNRANKS" in env and "PMI_SIZE" in env:
+        return Origin("mpiexec", int(env["PMI_RANK"]), int(env["PMI_SIZE"]))
+    step = env.get("SLURM_STEP_ID", "")
+    is_task = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_STEP_NUM_TASKS" in env
+    if is_task and not _typed_in_a_shell(env):
+        return Origin("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]))
+    return Origin("none", 0, 1)
+
+
+def _typed_in_a_shell(env: Mapping[str, str]) -> bool:
+    """In `srun --pty bash`, the step's other tasks are idle shells that will never join.
+
+    A further srun from that shell hands the variable on, but its tasks have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in env:
+        return False
+    with suppress(psutil.Error, KeyError, ValueError):
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        return task.terminal() is not None and task != psutil.Process()
+    return True

@@ -1,0 +1,69 @@
+"""What a process has once it is a rank: its world, its place, its run and its recorder."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from ddpjobs.config.environment import EXPORTED, RANK_MARK
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.schema import RANKS
+
+if TYPE_CHECKING:
+    from ddpjobs.rank.placement import Placement
+    from ddpjobs.rank.world import World
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a rank's child processes may know of it."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    device: str
+    dir: str
+
+    @classmethod
+    def of_parent(cls) -> "Facts | None":
+        return cls(**json.loads(os.environ[RANK_MARK])) if RANK_MARK in os.environ else None
+
+
+class Session:
+    current: ClassVar["Session | None"] = None
+
+    def __init__(self, world: "World", placement: "Placement", folder: RunFolder, run_id: str, attempt: int) -> None:
+        # These import numpy and torch, which must not come before the placement.
+        import torch
+
+        from ddpjobs.observe.recorder import Recorder
+        from ddpjobs.rank.rendezvous import meet
+
+        self.world, self.placement, self.folder, self.attempt = world, placement, folder, attempt
+        self.pid = os.getpid()
+        self.facts = Facts(world.rank, world.size, placement.local_rank, placement.device, str(folder.path))
+        if torch.get_num_threads() != placement.threads:
+            torch.set_num_threads(placement.threads)
+
+        self._store, variables = meet(world, placement, run_id, attempt)
+        variables[RANK_MARK] = json.dumps(vars(self.facts))
+        os.environ.update(variables)
+        os.environ[EXPORTED] = ",".join([*variables, *placement.exported])
+
+        self.recorder: Recorder = Recorder(folder.journal(attempt, world.rank, self.pid))
+        pin = placement.pin
+        gpus = (pin.gpu, ",".join(pin.visible)) if pin else ("", "")
+        self.recorder.add(
+            RANKS, (placement.host, self.pid, placement.local_rank, *gpus, placement.device, placement.threads)
+        )
+        Session.current = self
+
+    def close(self) -> None:
+        """The last act of a rank whose script ended well. It waits for the others, since rank 0 keeps their store."""
+        import torch.distributed as dist
+
+        self.recorder.close()
+        # Drop the connections, as the end of the process would. A rank that still needs this one then fails at once.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self.world.leave()

@@ -1,0 +1,159 @@
+"""A rank that ddpjobs did not launch: under plain python, or bare srun or mpiexec. It keeps its own run folder."""
+
+import atexit
+import builtins
+import os
+import sys
+import threading
+from pathlib import Path
+from types import TracebackType
+from typing import NoReturn
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.settings import Settings
+from ddpjobs.config.states import WRONG_REQUEST, State, Verdict
+from ddpjobs.rank.failures import exit_failure, failure_of, print_mistake
+from ddpjobs.rank.origin import find_origin
+from ddpjobs.rank.session import Session
+from ddpjobs.store import provenance
+from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
+from ddpjobs.store.folder import RunFolder, new_folder
+from ddpjobs.store.holder import Heartbeat, Holder
+from ddpjobs.store.manifest import Manifest, Script, read_manifest, write_manifest
+from ddpjobs.store.notes import Failure, blame, cancel_requested, write_failure
+
+
+class Standalone:
+    """Does for its own process what the supervisor does for launched ranks."""
+
+    def __init__(self) -> None:
+        self._session: Session | None = None
+        self._rank = find_origin(os.environ).rank
+        self._failed = self._interrupted = False
+        self._ending = threading.Lock()
+        self._pythons_hook = sys.excepthook
+        sys.excepthook = self._on_exception
+
+    def start(self, dir: str | os.PathLike[str] | None, keys: dict[str, object]) -> Session:
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            self._rank = int(os.environ.get("LOCAL_RANK", 0))
+            raise UsageError(
+                "torchrun starts no MPI, which a script that uses ddpjobs.init() needs."
+                f" Start it with: ddpjobs run {sys.argv[0]} -n {os.environ.get('WORLD_SIZE', 'RANKS')}"
+            )
+        from ddpjobs.rank.placement import place
+        from ddpjobs.rank.world import World
+
+        settings = Settings().overridden(keys, source="ddpjobs.init")
+        world = World(find_origin(os.environ))
+        try:
+            placement = place(world, settings)
+            folder, manifest = world.from_main(lambda: _open_run(dir, settings, len(placement.hosts), world.size))
+        except UsageError:
+            atexit.register(lambda: self._session or world.leave())
+            raise
+        session = self._session = Session(world, placement, folder, manifest.id, len(manifest.attempts) - 1)
+        if world.rank == 0:
+            session.recorder.after_flush += [Heartbeat(folder).beat, lambda: self._obey_cancel(session)]
+        self._watch_exit_code()
+        atexit.register(self._at_exit, session)
+        return session
+
+    def _on_exception(self, kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        interactive = hasattr(sys, "ps1")
+        if not interactive:
+            self._fail(failure_of(self._rank, error), interrupted=isinstance(error, KeyboardInterrupt))
+        if not isinstance(error, UsageError):
+            self._pythons_hook(kind, error, frames)
+            return
+        if self._session or self._rank == 0:  # At the start, every rank has the same message.
+            print_mistake(error)
+        if not interactive:
+            raise SystemExit(WRONG_REQUEST if self._session is None else 1)
+
+    def _fail(self, failure: Failure | None, *, interrupted: bool = False) -> None:
+        if failure and (session := self._session) and session.pid == os.getpid():
+            self._failed, self._interrupted = True, interrupted
+            write_failure(session.folder, session.attempt, failure)
+
+    def _watch_exit_code(self) -> None:
+        """Python tells exit handlers nothing of the exit code. It does read the exception's, and only if it exits."""
+        rank, fail = self._rank, self._fail
+
+        class Exit(SystemExit):
+            def __getattribute__(self, name: str) -> object:
+                value = super().__getattribute__(name)
+                if name == "code" and sys._getframe().f_back is None:  # The reader is the interpreter itself.
+                    fail(exit_failure(rank, value))
+                return value
+
+        def exit(code: object = None) -> NoReturn:
+            raise (Exit if threading.current_thread() is threading.main_thread() else SystemExit)(code)
+
+        if not hasattr(sys, "ps1"):
+            sys.exit = builtins.exit = builtins.quit = exit  # type: ignore[assignment]
+
+    def _obey_cancel(self, session: Session) -> None:
+        if cancel_requested(session.folder) and self._ending.acquire(blocking=False):
+            self._end_early(session, CANCELLED)
+            os._exit(State.CANCELLED.exit_code)
+
+    def _at_exit(self, session: Session) -> None:
+        if session.pid != os.getpid():
+            return
+        self._ending.acquire()
+        if self._failed:
+            session.recorder.close()
+            failed = Verdict(State.FAILED, blame(session.folder, session.attempt) or "")
+            self._end_early(session, CANCELLED if self._interrupted else failed)
+            return
+        session.close()
+        if session.world.rank == 0:
+            end_attempt(session.folder, Verdict(State.COMPLETED))
+
+    def _end_early(self, session: Session, verdict: Verdict) -> None:
+        """Any rank may come here, while the others wait for it. Bare srun would leave them waiting."""
+        try:
+            end_attempt(session.folder, verdict)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            if session.world.size > 1:
+                session.world.abort()
+            session.world.leave()
+
+
+def _open_run(
+    dir: str | os.PathLike[str] | None, settings: Settings, nodes: int, ranks: int
+) -> tuple[RunFolder, Manifest]:
+    """Makes a run folder, or continues one that this script made."""
+    script = Path(sys.argv[0] if sys.argv[0] not in ("", "-", "-c") else "python")
+    if dir is not None and (folder := RunFolder.at(dir)).holds_run():
+        earlier = read_manifest(folder)
+        if earlier.launcher != "none" or Path(earlier.script.given).name != script.name:
+            raise UsageError(f"{dir} holds another run, of {earlier.script.given}. Give ddpjobs.init a new folder.")
+        if not earlier.state.active:
+            folder.cancel_request.unlink(missing_ok=True)
+    else:
+        with new_folder(dir, script.stem) as folder:
+            manifest = Manifest(
+                name=script.stem,
+                launcher="none",
+                script=Script(given=_storable(str(script))),
+                args=[_storable(arg) for arg in sys.argv[1:]],
+                cwd=_storable(os.getcwd()),
+                nodes=nodes,
+                ranks=ranks,
+                settings=settings,
+                git_commit=provenance.git_commit(script.parent),
+                versions=provenance.versions(),
+                holder=Holder.of(os.getpid()),
+            )
+            write_manifest(folder, manifest)
+    manifest = begin_attempt(folder, ranks)
+    print(f"ddpjobs: this run is recorded in {folder.path}", file=sys.stderr)
+    return folder, manifest
+
+
+def _storable(text: str) -> str:
+    return os.fsencode(text).decode(errors="replace")

@@ -1,0 +1,33 @@
+"""How many threads a rank computes with. Left alone, each would start one for every core of its node."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+
+def choose_threads(
+    cores: Sequence[frozenset[int]], local_rank: int, *, cpus_per_task: int | None, node_cpus: int | None
+) -> int:
+    """`cores`: those that each rank of the node may run on. `node_cpus`: a limit on all these ranks together."""
+    mine = cores[local_rank]
+    if cpus_per_task:
+        return min(cpus_per_task, len(mine))
+    share = len(mine) // sum(not mine.isdisjoint(theirs) for theirs in cores)
+    return max(1, min(share, node_cpus // len(cores)) if node_cpus else share)
+
+
+def users_threads(env: Mapping[str, str]) -> int | None:
+    """OMP_NUM_THREADS, which may be a list for nested regions."""
+    first = env.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(first) or None if first.isdecimal() else None
+
+
+def node_cpus() -> int | None:
+    """The CPUs that Slurm granted on this node, or that a container may use. Neither need show in the affinity."""
+    limits = [int(os.environ["SLURM_CPUS_ON_NODE"])] if os.environ.get("SLURM_CPUS_ON_NODE", "").isdecimal() else []
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits, default=None)

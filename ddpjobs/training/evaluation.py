@@ -1,0 +1,36 @@
+"""Evaluation that needs no lockstep, so that ranks may have different numbers of batches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def share_buffers(models: Sequence[DistributedDataParallel]) -> None:
+    """Gives every rank the BatchNorm statistics of the first, as DDP would in its next forward pass."""
+    for model in models:
+        if model.will_sync_module_buffers():
+            group = model.process_group
+            for buffer in model.modules_buffers:
+                dist.broadcast(buffer, dist.get_global_rank(group, 0), group)
+
+
+@contextmanager
+def evaluating(models: Sequence[DistributedDataParallel]) -> Iterator[None]:
+    """Turns off gradients, dropout and DDP's broadcast before a forward pass, and puts each back as it was."""
+    modes = [(module, module.training) for model in models for module in model.modules()]
+    broadcasts = [(model, model.require_forward_param_sync) for model in models]
+    for model in models:
+        model.eval()
+        model.require_forward_param_sync = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:  # Parents come first, and `train` may be a module's own.
+            if module.training != training:
+                module.train(training)
+        for model, broadcast in broadcasts:
+            model.require_forward_param_sync = broadcast

@@ -1,9 +1,10 @@
 """The `ddpjobs` command."""
 
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from ddpjobs.cli import inspecting, starting
 from ddpjobs.cli.text import note
@@ -19,12 +20,25 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
+
+class _Command(TyperCommand):
+    """A command whose usage line is written out, since typer's own cannot show what follows `--`."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [self.options_metavar or ""]
+
+
 # These two refuse unknown flags themselves, with advice.
 _STARTS_A_SCRIPT = {"ignore_unknown_options": True, "token_normalize_func": lambda flag: flag.replace("_", "-")}
-app.command(context_settings=_STARTS_A_SCRIPT)(starting.run)
-app.command(context_settings=_STARTS_A_SCRIPT)(starting.submit)
-for _command in (inspecting.status, inspecting.logs, inspecting.cancel, starting.new):
-    app.command()(_command)
+for _function, _usage, _settings in (
+    (starting.run, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (starting.submit, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (inspecting.status, "[RUN...] [OPTIONS]", None),
+    (inspecting.logs, "RUN [OPTIONS]", None),
+    (inspecting.cancel, "RUN... [OPTIONS]", None),
+    (starting.new, "[DIR]", None),
+):
+    app.command(cls=_Command, options_metavar=_usage, context_settings=_settings)(_function)
 
 
 def _print_version(wanted: bool) -> None:

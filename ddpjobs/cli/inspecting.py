@@ -19,17 +19,18 @@ from ddpjobs.launch.status import Status, describe, describe_file, refresh
 from ddpjobs.store.folder import DEFAULT_PARENT, RunFolder
 from ddpjobs.store.manifest import read_manifest
 
-_RUN_HELP = "A run's folder or its job id."
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def status(
-    runs: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN...]", help=f"{_RUN_HELP} Default: all under ./runs.")
-    ] = None,
+    runs: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until all are over.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print a JSON list; with --watch, the last.")] = False,
 ) -> None:
-    """Tell the state of runs. It needs no Slurm accounting."""
+    """Tell the state of runs.
+
+    RUN is a run's folder, its job id, a results file or a folder of runs. Default: all under ./runs.
+    """
     files = [run for run in runs or () if os.path.isfile(run) and not RunFolder.at(os.path.dirname(run)).holds_run()]
     copies = [describe_file(file) for file in files]
     named = [folder for run in runs or () if run not in files for folder in find_runs(run)]
@@ -42,7 +43,7 @@ def status(
         going_on = watch and any(entry.state.active for entry in statuses[: len(readable)])
         if not json and (news := [(entry.state, entry.reason, entry.step) for entry in statuses]) != shown:
             if watch and sys.stdout.isatty():
-                typer.clear()
+                print(_CLEAR_SCREEN, end="")
             print(_table(statuses) if statuses else f"There are no runs under ./{DEFAULT_PARENT}.", flush=True)
             shown = None if sys.stdout.isatty() else news
         if not going_on:
@@ -74,11 +75,14 @@ def _table(statuses: list[Status]) -> str:
 
 
 def logs(
-    run: Annotated[str, typer.Argument(metavar="RUN", help=_RUN_HELP)],
+    run: Annotated[str, typer.Argument(metavar="RUN", hidden=True)],
     rank: Annotated[int | None, typer.Option("--rank", "-r", metavar="R", help="That rank's output alone.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run is over.")] = False,
 ) -> None:
-    """Print what a run's launcher and ranks printed."""
+    """Print what a run's launcher and ranks printed.
+
+    RUN is the run's folder or its job id.
+    """
     found = Run(run)
     manifest = read_manifest(found.folder)
     if manifest.launcher == "none":
@@ -103,10 +107,13 @@ def logs(
 
 
 def cancel(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help=_RUN_HELP)],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", hidden=True)],
     now: Annotated[bool, typer.Option("--now", help="Do not wait for the script to save.")] = False,
 ) -> None:
-    """End runs. Each script gets SIGTERM and 30 s to save, unless --now."""
+    """End runs.
+
+    Each script gets SIGTERM and 30 s to save, unless --now. RUN is a run's folder, its job id or a folder of runs.
+    """
     found = [Run(folder.path) for folder in dict.fromkeys(folder for run in runs for folder in find_runs(run))]
     active = []
     for run in found:

@@ -15,7 +15,7 @@ from ddpjobs.launch.starter import copy_starter
 
 INTERRUPTED = 130
 
-Words = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [-- ARGS...]", help="A file, or a shipped job.")]
+Words = Annotated[list[str] | None, typer.Argument(hidden=True)]
 Module = Annotated[
     str | None, typer.Option("--module", "-m", metavar="MODULE", help="Run a module, as python -m does.")
 ]
@@ -36,7 +36,11 @@ def run(
     dir: Dir = None,
     **flags: Any,
 ) -> None:
-    """Run a script here and now: under mpiexec, or under srun inside an allocation."""
+    """Run a script here and now.
+
+    It runs under mpiexec, or under srun inside an allocation. SCRIPT is a Python file, -m MODULE, or a shipped job
+    such as uneven-mnist. It gets the ARGS.
+    """
     request = _request(context, queue=False)
     interrupts: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -70,7 +74,10 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and write nothing.")] = False,
     **flags: Any,
 ) -> None:
-    """Put a script in Slurm's queue."""
+    """Put a script in Slurm's queue.
+
+    SCRIPT is a Python file, -m MODULE, or a shipped job such as uneven-mnist. It gets the ARGS.
+    """
     from ddpjobs.launch import batch  # submitit is slow to import.
 
     request = _request(context, queue=True)
@@ -98,8 +105,11 @@ def submit(
     raise typer.Exit(viewer.conclude())
 
 
-def new(dir: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to put them.")] = Path()) -> None:
-    """Copy the templates and the example jobs, to edit. It overwrites nothing."""
+def new(dir: Annotated[Path, typer.Argument(hidden=True)] = Path()) -> None:
+    """Copy the templates and the example jobs, to edit.
+
+    They go to templates/ and jobs/ under DIR, which is the working directory by default. It overwrites nothing.
+    """
     copies = copy_starter(dir)
     for path in copies.made:
         say(f"made {path}")

@@ -19,7 +19,7 @@ class Pin(NamedTuple):
     """Whether ranks outnumber these GPUs."""
 
     @property
-    def index(self) -> int:
+    def ordinal(self) -> int:
         """The number by which CUDA knows the rank's GPU."""
         return self.visible.index(self.gpu)
 

@@ -78,6 +78,7 @@ class _Executor(SlurmExecutor):
             additional_parameters=self._options,
             setup=shell.preamble(manifest.settings, manifest.cwd),
             use_srun=False,  # The supervisor runs srun, so that it outlives the ranks.
+            job_name=None,  # It would stand beside ours.
             time=None,  # submitit's default is five minutes; ours is the partition's.
             wckey=None,  # Some sites reject any.
         )

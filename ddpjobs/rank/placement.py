@@ -57,7 +57,7 @@ def place(world: World, settings: Settings) -> Placement:
         hosts=tuple(dict.fromkeys(seat.host for seat in seats)),
         host=host,
         local_rank=local_rank,
-        scripts_local_rank=pin.index if pin and settings.pin == "node" else local_rank,
+        scripts_local_rank=pin.ordinal if pin and settings.pin == "node" else local_rank,
         local_size=len(neighbours),
         threads=threads,
         pin=pin,
@@ -93,10 +93,10 @@ def _take_gpu(granted: list[tuple[str, ...]], local_rank: int, settings: Setting
 
     import torch
 
-    if not torch.cuda.is_available() or torch.cuda.device_count() <= pin.index:
+    if not torch.cuda.is_available() or torch.cuda.device_count() <= pin.ordinal:
         cause = "finds no usable CUDA device" if torch.version.cuda or torch.version.hip else "is built without CUDA"
         raise UsageError(
             f"GPU {pin.gpu} on {host} was granted, but torch {torch.__version__} {cause}. Install a torch that fits"
             ' the driver, or train on the CPU: device = "cpu" in the template, or --device cpu.'
         )
-    return pin, f"cuda:{pin.index}"
+    return pin, f"cuda:{pin.ordinal}"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 import psutil
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.rank.placement import Placement

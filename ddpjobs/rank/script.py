@@ -5,9 +5,9 @@ import os
 import pkgutil
 import sys
 import types
-from importlib.abc import PathEntryFinder
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import Any
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.store.manifest import Script
@@ -58,7 +58,7 @@ def _import_from_snapshot(source: Path, code: Path) -> None:
         copy = code / folder.relative_to(source)
         return str(copy) if os.path.isdir(copy) else None
 
-    def hook(entry: str) -> PathEntryFinder:
+    def hook(entry: str) -> Any:
         if (copy := copy_of(entry)) is None or (finder := pkgutil.get_importer(copy)) is None:
             raise ImportError(entry)  # The next hook's turn.
         return finder

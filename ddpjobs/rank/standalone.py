@@ -50,7 +50,7 @@ class Standalone:
             placement = place(world, settings)
             folder, manifest = world.from_main(lambda: _open_run(dir, settings, len(placement.hosts), world.size))
         except UsageError:
-            atexit.register(lambda: self._session or world.leave())
+            atexit.register(lambda: None if self._session else world.leave())
             raise
         session = self._session = Session(world, placement, folder, manifest.id, len(manifest.attempts) - 1)
         if world.rank == 0:

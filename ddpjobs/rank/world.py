@@ -67,7 +67,7 @@ class World:
 
     def from_main(self, work: Callable[[], _T]) -> _T:
         """Rank 0 does the work, and every rank gets its result or its UsageError."""
-        result: _T = self._comm.bcast(self.agree(work if self.rank == 0 else lambda: None))  # type: ignore[arg-type]
+        result: _T = self._comm.bcast(self.agree(work if self.rank == 0 else lambda: None))
         return result
 
     def leave(self) -> None:

@@ -91,7 +91,8 @@ class JournalWriter:
 
 def read_journal(path: Path) -> dict[str, Columns]:
     """Every intact row, as columns by table name. A column that the writer did not know is filled as missing."""
-    layout, texts = _LAYOUT, {}
+    layout = _LAYOUT
+    texts: dict[int, str] = {}
     payloads = defaultdict(list)
     for kind, payload in frames(path.read_bytes()):
         if kind == LAYOUT:
@@ -107,7 +108,8 @@ def read_journal(path: Path) -> dict[str, Columns]:
 
 def _unpack(table: Table, layout: list[tuple[str, Kind]], payloads: list[memoryview], texts: dict[int, str]) -> Columns:
     row = np.dtype([(name, "<" + _CODES[kind]) for name, kind in layout])
-    rows = np.frombuffer(b"".join(p for p in payloads if len(p) % row.itemsize == 0), row) if payloads else np.empty(0)
+    data = b"".join(payload for payload in payloads if len(payload) % row.itemsize == 0)
+    rows: npt.NDArray[Any] = np.frombuffer(data, row) if data else np.empty(0)
     columns = {column.name: missing(column.kind, len(rows)) for column in table.columns}
     for name, kind in layout if len(rows) else ():
         if kind in _STRINGS:

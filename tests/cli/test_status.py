@@ -1,0 +1,73 @@
+import json
+import os
+import shutil
+import sys
+
+from ddpjobs import State
+from ddpjobs.store.holder import Holder
+from ddpjobs.store.manifest import editing_manifest
+from tests.support import made_run, record_attempt
+
+NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
+
+
+def test_status_lists_the_runs_here_without_torch_pandas_or_mpi(here):
+    record_attempt(made_run("runs/a"), range(3))
+    record_attempt(made_run("runs/b"), range(2), state=State.FAILED)
+    done = here.run("python", "-X", "importtime", "-m", "ddpjobs", "status", "--json")
+    keys = "dir", "state", "reason", "job_id", "step", "attempts"
+    assert [[status[key] for key in keys] for status in json.loads(done.stdout)] == [
+        [str(here.folder / "runs/a"), "completed", "", None, 3, 1],
+        [str(here.folder / "runs/b"), "failed", "", None, 2, 1],
+    ]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "msgspec" in imported
+    assert not imported & {"torch", "pandas", "numpy", "mpi4py", "h5py", "submitit"}
+
+
+def test_with_no_runs_the_list_is_empty(here):
+    assert json.loads(here.ddpjobs("status", "--json").stdout) == []
+    assert "no runs" in here.ddpjobs("status").stdout
+
+
+def test_a_copied_results_file_tells_its_own_status(here):
+    record_attempt(folder := made_run("run"), range(3))
+    status = here.status(shutil.copy(folder.results, "copy.h5"))
+    assert status | {"dir": ""} == here.status() | {"dir": ""}
+
+
+def test_a_damaged_run_does_not_hide_the_others(here):
+    record_attempt(made_run("runs/good"), range(3))
+    made_run("runs/bad").manifest.write_text("{")
+    done = here.ddpjobs("status", code=2)
+    assert "runs/good" in done.stdout
+    assert "runs/bad/run.json is damaged" in done.stderr
+
+
+def test_users_text_stays_text_in_the_table(here):
+    made_run("runs/[bold]a", state=State.FAILED, reason="one\ntwo \x1b[2J")
+    _, row = here.ddpjobs("status").stdout.splitlines()
+    assert row.startswith("runs/[bold]a")
+    assert row.endswith(r"one\ntwo \x1b[2J")
+
+
+def test_watching_in_a_terminal_ends_when_the_runs_have(here):
+    record_attempt(made_run("runs/a"), range(3))
+    code, drawn = here.in_terminal("ddpjobs", "status", "--watch")
+    assert code == 0
+    assert "completed" in drawn
+
+
+def test_where_slurm_cannot_be_asked_a_queued_run_is_not_called_dead(here):
+    made_run("run", launcher="sbatch", job_id="7")
+    (status,) = json.loads(here.ddpjobs("status", "run", "--json", env=NO_SLURM).stdout)
+    assert (status["state"], status["reason"]) == ("pending", "last known state, since there is no squeue on this host")
+
+
+def test_a_run_on_another_host_lives_as_long_as_its_heartbeat(here):
+    record_attempt(folder := made_run("run"), range(3), state=State.RUNNING)
+    with editing_manifest(folder) as manifest:
+        manifest.holder = Holder("another-host", 1, 0.0)
+    assert here.status()["state"] == "running"
+    os.utime(folder.manifest, (0, 0))
+    assert [here.status()[key] for key in ("state", "step", "seconds")] == ["failed", 3, None]

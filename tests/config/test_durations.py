@@ -1,0 +1,44 @@
+import math
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpjobs import UsageError
+from ddpjobs.config.durations import format_duration, parse_limit, slurm_limit
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        *[("30", 1800), ("30:00", 1800), ("10:30", 630), ("1:30:00", 5400), ("48:00:00", 172_800)],
+        *[("1-12", 129_600), ("1-0:30", 88_200), ("2-00:00:01", 172_801)],
+        *[("90s", 90), ("45m", 2700), ("1h30m", 5400), (" 1H 30M ", 5400), ("1.5h", 5400), ("2d", 172_800)],
+        *[("UNLIMITED", math.inf), ("infinite", math.inf), ("0", math.inf)],
+    ],
+)
+def test_limits_mean_what_they_mean_to_slurm(text, seconds):
+    assert parse_limit(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "soon", "-5", "1:2:3:4", "1.5", "30m1h", "Partition_Limit"])
+def test_other_text_is_refused_with_examples(text):
+    with pytest.raises(UsageError, match="1h30m"):
+        parse_limit(text)
+
+
+@given(st.integers(1, 10**7))
+def test_slurm_is_asked_for_the_next_whole_minute(seconds):
+    assert 0 <= parse_limit(slurm_limit(seconds)) - seconds < 60
+
+
+@given(st.integers(1, 10**7))
+def test_a_printed_duration_reads_back_within_its_last_unit(seconds):
+    assert parse_limit(format_duration(seconds)) == pytest.approx(seconds, rel=1 / 24)
+
+
+@given(st.text("0123456789:-.dhms ", max_size=12))
+def test_any_text_is_a_positive_limit_or_a_refusal(text):
+    with suppress(UsageError):
+        assert parse_limit(text) > 0

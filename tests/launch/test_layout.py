@@ -1,0 +1,39 @@
+import pytest
+
+from ddpjobs import UsageError
+from ddpjobs.config.settings import Settings
+from ddpjobs.launch.layout import allocated_cpus, for_allocation, for_queue, for_this_machine
+
+ALLOCATION = {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_CPUS_PER_NODE": "4(x2)"}
+
+
+def test_the_default_is_one_rank_for_each_gpu_or_node():
+    assert for_queue(Settings(nodes=3), None) == (3, 3)
+    assert for_queue(Settings(nodes=3, gpus_per_node="a100:4"), None) == (3, 12)
+    assert for_this_machine(Settings(), None, {}, 4) == (1, 4)
+    assert for_this_machine(Settings(), None, {"CUDA_VISIBLE_DEVICES": "4,6"}, 8) == (1, 2)
+    assert for_this_machine(Settings(device="cpu"), None, {}, 4) == (1, 1)
+    assert for_allocation(Settings(), None, ALLOCATION) == (2, 2)
+    assert for_allocation(Settings(), None, ALLOCATION | {"SLURM_GPUS_PER_NODE": "a100:2"}) == (2, 4)
+
+
+def test_an_allocation_gives_its_tasks_unless_told_otherwise():
+    assert for_allocation(Settings(), None, ALLOCATION | {"SLURM_NTASKS": "6"}) == (2, 6)
+    assert for_allocation(Settings(), 1, ALLOCATION | {"SLURM_NTASKS": "6"}) == (1, 1)
+    assert allocated_cpus({"SLURM_JOB_CPUS_PER_NODE": "2(x3),1"}) == 7
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        (lambda: for_queue(Settings(nodes=2), 3), "3 ranks do not divide over 2 nodes"),
+        (lambda: for_queue(Settings(gpus_per_node="2"), 4), "4 ranks on one node would share 2 GPUs"),
+        (lambda: for_this_machine(Settings(nodes=2), None, {}, 0), "Use ddpjobs submit"),
+        (lambda: for_this_machine(Settings(gpus_per_node="2"), None, {}, 1), "this machine shows 1"),
+        (lambda: for_allocation(Settings(nodes=3), None, ALLOCATION), "this allocation has 2"),
+        (lambda: for_allocation(Settings(), 9, ALLOCATION), "need 9 CPUs, and this allocation has 8"),
+    ],
+)
+def test_a_shape_that_cannot_be_is_refused_with_both_numbers(request_, message):
+    with pytest.raises(UsageError, match=message):
+        request_()

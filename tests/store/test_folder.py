@@ -1,0 +1,57 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from ddpjobs import State, UsageError
+from ddpjobs.store import files
+from ddpjobs.store.attempts import begin_attempt
+from ddpjobs.store.folder import new_folder
+from ddpjobs.store.manifest import editing_manifest, read_manifest
+from tests.support import made_run, record_attempt
+
+
+def test_runs_made_at_the_same_moment_get_folders_of_their_own():
+    with ThreadPoolExecutor(8) as pool:
+        folders = set(pool.map(lambda _: made_run(None).path, range(16)))
+    assert len(folders) == 16
+    assert {folder.parent for folder in folders} == {Path.cwd() / "runs"}
+
+
+def test_a_name_cannot_lead_out_of_the_runs_folder():
+    with new_folder(None, "../../a b/c") as folder:
+        assert folder.path.parent == Path.cwd() / "runs"
+
+
+def test_a_failed_start_leaves_nothing_that_it_made():
+    Path("mine").mkdir()
+    for wanted in ("mine", "deep/er/run", None):
+        with pytest.raises(RuntimeError), new_folder(wanted, "name"):
+            raise RuntimeError
+    assert list(Path().rglob("*")) == [Path("mine")]
+
+
+def test_edits_from_many_hands_all_count():
+    folder = made_run("run")
+
+    def edit(_):
+        with editing_manifest(folder) as manifest:
+            manifest.step += 1
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(edit, range(20)))
+    assert read_manifest(folder).step == 20
+
+
+def test_the_lock_of_a_killed_process_is_broken(monkeypatch):
+    monkeypatch.setattr(files, "LOCK_PATIENCE_SECONDS", 0.05)
+    folder = made_run("run")
+    folder.lock.mkdir()
+    assert len(begin_attempt(folder).attempts) == 1
+
+
+def test_only_one_attempt_holds_a_run():
+    folder = made_run("run")
+    record_attempt(folder, range(2), state=State.RUNNING)
+    with pytest.raises(UsageError, match="in use by process"):
+        begin_attempt(folder)

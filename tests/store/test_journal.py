@@ -1,0 +1,65 @@
+import json
+import struct
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpjobs.store.journal import FIRST_TABLE, LAYOUT, JournalWriter, frame, read_journal
+from ddpjobs.store.schema import METRICS
+
+ROWS = st.tuples(st.text(max_size=5), st.integers(0, 2**40), st.floats(allow_nan=False), st.integers(-1, 99))
+APPENDS = st.lists(st.lists(ROWS, min_size=1, max_size=4), min_size=1, max_size=6)
+
+
+def journal_of(appends):
+    """Its bytes, and its length after each append."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path, ends = Path(scratch, "journal"), []
+        writer = JournalWriter(path)
+        for rows in appends:
+            writer.append({METRICS: rows})
+            ends.append(path.stat().st_size)
+        writer.close()
+        return path.read_bytes(), ends
+
+
+def read(data):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(data)
+        return read_journal(Path(file.name))
+
+
+def rows_in(data):
+    return list(zip(*read(data)["metrics"].values(), strict=True))
+
+
+@given(APPENDS, st.data())
+def test_a_journal_cut_anywhere_keeps_every_finished_append(appends, data):
+    journal, ends = journal_of(appends)
+    for cut in (len(journal), data.draw(st.integers(0, len(journal)))):
+        finished = [row for rows, end in zip(appends, ends, strict=True) if end <= cut for row in rows]
+        assert rows_in(journal[:cut]) == finished
+
+
+@given(APPENDS, st.data())
+def test_a_damaged_byte_costs_one_append_at_most_and_invents_nothing(appends, data):
+    journal, ends = journal_of(appends)
+    damaged, at = bytearray(journal), data.draw(st.integers(0, len(journal) - 1))
+    damaged[at] ^= data.draw(st.integers(1, 255))
+    hit = next(number for number, end in enumerate(ends) if at < end)
+
+    def numbers(appends):
+        return [row[1:] for rows in appends for row in rows]
+
+    assert numbers([rows_in(bytes(damaged))]) in (numbers(appends), numbers(appends[:hit] + appends[hit + 1 :]))
+
+
+def test_a_journal_with_other_columns_and_tables_still_reads():
+    layout = [["later", [["x", "int32"]]], ["steps", [["seconds", "float64"], ["step", "int64"]]]]
+    data = frame(LAYOUT, json.dumps(layout).encode()) + frame(FIRST_TABLE, b"1234")
+    steps = read(data + frame(FIRST_TABLE + 1, struct.pack("<dq", 0.5, 7)))["steps"]
+    assert (steps["step"][0], steps["seconds"][0], steps["samples"][0]) == (7, 0.5, -1)
+    assert np.isnan(steps["start"][0])

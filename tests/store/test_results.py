@@ -1,0 +1,142 @@
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import xarray
+
+import ddpjobs
+from ddpjobs import State, UsageError
+from ddpjobs.config.settings import Settings
+from ddpjobs.store import results
+from ddpjobs.store.journal import JournalWriter
+from ddpjobs.store.schema import METRICS, RECORDED
+from tests.support import made_run, record_attempt
+
+
+@pytest.fixture
+def run():
+    """Steps 0 to 3 on two ranks, and then 2 to 5 on one."""
+    folder = made_run("run", args=["--lr", "0.1"], settings=Settings(env={"HF_TOKEN": "hunter2", "A": "1"}))
+    record_attempt(folder, range(4), state=State.FAILED)
+    record_attempt(folder, range(2, 6), ranks=1)
+    return folder
+
+
+def test_a_step_done_again_keeps_the_last_attempts_row(run):
+    with h5py.File(run.results) as file:
+        steps = file["steps"]
+        assert steps["step"][:].tolist() == [0, 1, 2, 3, 4, 5]
+        assert steps["attempt"][:].tolist() == [0, 0, 1, 1, 1, 1]
+        assert steps["world_size"][:].tolist() == [2, 2, 1, 1, 1, 1]
+        np.testing.assert_array_equal(steps["seconds"], [[0, 1, 2, 3, 4, 5], [0.1, 1.1, *[np.nan] * 4]])
+        assert steps["samples"][1].tolist() == [8, 8, -1, -1, -1, -1]
+        assert file["ranks/host"].asstr()[:].tolist() == [["node0", "node1"], ["node0", ""]]
+
+
+def test_dataframes_are_long_and_named_as_the_file_is(run):
+    loaded = ddpjobs.load("run")
+    assert loaded.steps[["step", "rank"]].values.tolist() == [[0, 0], [0, 1], [1, 0], [1, 1]] + [
+        [step, 0] for step in range(2, 6)
+    ]
+    assert loaded.metrics.query("name == 'loss' and rank == 0")["value"].tolist() == [0, 0, 1, 1, 1, 1]
+    assert loaded.attempts[["first_step", "last_step", "state"]].values.tolist() == [
+        [0, 3, "failed"],
+        [2, 5, "completed"],
+    ]
+    assert loaded.ranks["host"].tolist() == ["node0", "node1", "node0"]
+    assert loaded.spans.empty
+    assert (loaded.state, loaded.attrs["format"], loaded.attrs["arguments"]) == ("completed", 1, ["--lr", "0.1"])
+
+
+def test_measured_data_has_units_dimensions_and_gzip(run):
+    with h5py.File(run.results) as file:
+        seconds = file["steps/seconds"]
+        assert [axis.label for axis in seconds.dims] == ["rank", "step"]
+        assert (seconds.compression, seconds.shuffle) == ("gzip", True)
+        measured = [f"{table.name}/{c.name}" for table in RECORDED for c in table.columns if c.kind == "float64"]
+        assert all("units" in file[name].attrs for name in measured)
+
+
+def test_xarray_opens_every_group(run):
+    with xarray.open_datatree(run.results, engine="h5netcdf") as tree:
+        assert tree["steps"]["seconds"].sel(rank=1, step=1) == 1.1
+        assert tree["metrics"]["value"].dims == ("row",)
+
+
+def test_h5dump_prints_the_values(run, h5dump):
+    assert "0.1, 1.1, nan" in h5dump("-d", "/steps/seconds", run.results)
+    assert '"loss"' in h5dump(run.results)
+
+
+def test_a_secret_stays_out_of_the_file_that_people_pass_around(run):
+    assert b"hunter2" not in run.results.read_bytes()
+    assert ddpjobs.load("run").attrs["settings"]["env"] == {"HF_TOKEN": "(hidden)", "A": "1"}
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:3000])])
+def test_a_missing_or_torn_file_is_built_again(run, damage):
+    damage(run.results)
+    assert len(ddpjobs.load(run.results.parent).steps) == 8
+
+
+def test_newer_journals_are_read_even_while_the_user_has_the_file_open(run):
+    writer = JournalWriter(run.journal(1, 0, 999))
+    writer.append({METRICS: [("late \0 <b>", 6, 1.0, -1)]})
+    writer.close()
+    with h5py.File(run.results):
+        assert ddpjobs.load(run.results).metrics["name"].iloc[-1] == "late \N{REPLACEMENT CHARACTER} <b>"
+
+
+def test_a_folder_that_cannot_be_written_is_read_through_a_temporary_file(run, monkeypatch):
+    build = results.build_results
+
+    def read_only(folder, manifest, target):  # Permissions do not bind root.
+        if target.is_relative_to(run.path):
+            raise PermissionError
+        return build(folder, manifest, target)
+
+    monkeypatch.setattr(results, "build_results", read_only)
+    run.results.unlink()
+    assert len(ddpjobs.load("run").steps) == 8
+    assert not run.results.exists()
+
+
+def test_results_outlive_their_journals_and_their_folder(run):
+    shutil.rmtree(run.journals)
+    assert len(ddpjobs.load("run").steps) == 8
+    assert len(ddpjobs.load(shutil.copy(run.results, "copy.h5")).steps) == 8
+
+
+def test_a_run_that_never_started_has_empty_results():
+    made_run("run", state=State.CANCELLED)
+    loaded = ddpjobs.load("run")
+    assert [len(table) for table in (loaded.steps, loaded.metrics, loaded.ranks, loaded.attempts)] == [0] * 4
+
+
+def test_foreign_and_newer_files_are_named_as_such(run):
+    h5py.File("foreign.h5", "w").close()
+    with pytest.raises(UsageError, match="not a results file"):
+        ddpjobs.load("foreign.h5")
+    with h5py.File(shutil.copy(run.results, "newer.h5"), "r+") as file:
+        file.attrs["format"] = 2
+    run.manifest.write_text(json.dumps({"format": 2}))
+    for newer in ("newer.h5", "run"):
+        with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
+            ddpjobs.load(newer)
+
+
+def test_a_file_system_that_refuses_locks_is_written_and_read(here):
+    source = "#include <errno.h>\nint flock(int file, int how) { errno = ENOLCK; return -1; }"
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    Path("nolock.c").write_text(source)
+    here.run("cc", "-shared", "-fPIC", "-o", "nolock.so", "nolock.c")
+    env = {"LD_PRELOAD": str(here.folder / "nolock.so")}
+    assert "lock" in here.run("python", "-c", "import h5py; h5py.File('x.h5', 'w')", env=env, code=1).stderr
+    record_attempt(folder := made_run("run"), range(3))
+    folder.results.unlink()
+    loaded = here.run("python", "-c", "import ddpjobs; print(len(ddpjobs.load('run').steps))", env=env)
+    assert (loaded.stdout, folder.results.exists()) == ("6\n", True)

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpjobs import UsageError
+from ddpjobs.training.loader import Loader, count_samples
+from ddpjobs.training.shares import loss_weight
+
+
+def make_loader(dataset, rank=0, world_size=1, epoch=0, options=None, **keys):
+    keys = {"global_batch_size": 4, "shuffle": True, "seed": 0, "drop_last": False} | keys
+    return Loader(dataset, rank=rank, world_size=world_size, epoch=lambda: epoch, options=options or {}, **keys)
+
+
+def global_batches(samples, ranks, **keys):
+    passes = [make_loader(range(samples), rank, ranks, **keys).one_pass(filler=True) for rank in range(ranks)]
+    batches = []
+    for step in zip(*passes, strict=True):  # Every rank takes every step.
+        assert sum(loss_weight(share.size, share.total, ranks) for _, share in step) == pytest.approx(ranks)
+        assert max(share.size for _, share in step) - min(share.size for _, share in step) <= 1
+        batches.append([sample for batch, share in step for sample in batch.tolist()[: share.size]])
+    return batches
+
+
+@given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 5), st.booleans(), st.integers(0, 3))
+def test_each_sample_counts_once_and_the_batches_do_not_depend_on_the_ranks(samples, batch, ranks, shuffle, epoch):
+    keys = {"global_batch_size": batch, "shuffle": shuffle, "epoch": epoch}
+    batches = global_batches(samples, ranks, **keys)
+    assert sorted(sample for batch in batches for sample in batch) == list(range(samples))
+    assert batches == global_batches(samples, 1, **keys)
+
+
+def test_drop_last_drops_the_short_batch():
+    assert [len(batch) for batch in global_batches(10, 3, drop_last=True)] == [4, 4]
+
+
+def test_the_order_follows_the_seed_and_the_epoch():
+    orders = [global_batches(20, 1, seed=seed, epoch=epoch) for seed, epoch in [(0, 0), (0, 1), (1, 0)]]
+    assert len(set(map(str, orders))) == 3
+
+
+def test_outside_epochs_each_pass_shuffles_anew():
+    loader = make_loader(range(20), epoch=None, global_batch_size=20)
+    first, second = (next(loader.one_pass(filler=True))[0].tolist() for _ in range(2))
+    assert first != second
+
+
+def test_a_plain_loop_gets_no_filler_and_leaves_the_scripts_random_state_alone():
+    state = torch.get_rng_state()
+    shares = [[batch.tolist() for batch in make_loader(range(5), rank, 2, shuffle=False)] for rank in range(2)]
+    assert shares == [[[0, 1], [4]], [[2, 3]]]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "keys", "message"),
+    [
+        ([], {}, "empty data set"),
+        (iter(range(3)), {}, "straight to job.steps"),
+        (range(3), {"global_batch_size": 0}, "global_batch_size must be a whole number"),
+        (range(3), {"drop_last": True}, "leaves no batch"),
+        (range(3), {"options": {"batch_size": 2}}, "Give global_batch_size"),
+    ],
+)
+def test_a_loader_that_cannot_work_is_refused(dataset, keys, message):
+    with pytest.raises(UsageError, match=message):
+        make_loader(dataset, **keys)
+
+
+def test_samples_are_counted_in_any_batch_that_holds_a_tensor():
+    batches = [torch.ones(3, 2), (np.ones(3), 1), {"step": torch.tensor(1), "x": [torch.ones(3)]}, "text"]
+    assert list(map(count_samples, batches)) == [3, 3, 3, None]

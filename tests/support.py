@@ -18,29 +18,11 @@ from ddpjobs.store.folder import new_folder
 from ddpjobs.store.journal import JournalWriter
 from ddpjobs.store.manifest import Manifest, Script, write_manifest
 from ddpjobs.store.schema import METRICS, RANKS, STEPS
+from tests.scripts import REPORT
 
 ROOT = Path(__file__).resolve().parents[1]
 CLUSTER = ROOT / "scripts" / "cluster"
 PATIENCE_SECONDS = 120
-
-REPORT = """\
-import json, os, sys
-def report(**facts):
-    with open(f"report-{os.environ['RANK']}.tmp", "w") as file:
-        json.dump(facts, file)
-    os.rename(file.name, f"report-{os.environ['RANK']}.json")
-"""
-
-ENDLESS = """\
-import itertools, time
-import ddpjobs
-job = ddpjobs.init()
-for number in job.steps(itertools.count()):
-    job.log(number=number)
-    if number == 5:
-        report(pid=os.getpid())
-    time.sleep(0.01)
-"""
 
 
 def wait_until(condition):

@@ -1,0 +1,105 @@
+"""The life of a run on this machine."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+import ddpjobs
+from ddpjobs.store.manifest import read_manifest
+from tests.scripts import ENDLESS, SLEEPER, TORCHRUN_SCRIPT
+from tests.support import is_gone, wait_until
+
+
+def all_gone(reports):
+    return wait_until(lambda: all(is_gone(rank["pid"]) for rank in reports))
+
+
+def test_a_running_job_can_be_read_and_one_killed_outright_keeps_its_records(here):
+    script = here.script(
+        """
+        import time, ddpjobs
+        job = ddpjobs.init()
+        for number in job.steps(range(50)):
+            job.log(number=number)
+        report(pid=os.getpid())
+        time.sleep(600)
+        """
+    )
+    run = ddpjobs.run(script, ranks=2, dir="run", wait=False)
+    reports = here.reports(2)
+    wait_until(lambda: len(run.results().metrics) == 100 and run.status().step == 50)
+    assert run.results().state == run.state == "running"
+    with pytest.raises(TimeoutError):
+        run.wait(timeout=0)
+
+    supervisor = psutil.Process(read_manifest(run.folder).holder.pid)
+    for process in (supervisor, *supervisor.children(recursive=True)):
+        if not is_gone(process.pid):
+            os.kill(process.pid, signal.SIGKILL)
+    all_gone(reports)
+    assert run.wait() == "failed"
+    assert (here.status()["step"], len(ddpjobs.load("run").steps)) == (50, 100)
+
+
+@pytest.mark.parametrize("victim", ["command", "supervisor"])
+def test_no_rank_outlives_what_started_it(here, victim):
+    command = here.start("ddpjobs", "run", here.script(ENDLESS), "-n", 2, "--dir", "run")
+    reports = here.reports(2)
+    run = ddpjobs.Run("run")
+    os.kill(command.pid if victim == "command" else read_manifest(run.folder).holder.pid, signal.SIGKILL)
+    all_gone(reports)
+    assert run.wait() == "failed"
+    assert "killed" in run.reason
+
+
+def test_ctrl_c_lets_the_script_save_and_a_second_one_kills_it(here):
+    command = here.start("ddpjobs", "run", here.script(SLEEPER), "-n", 2, "--dir", "run", "--", "stubborn")
+    reports = here.reports(2)
+    command.send_signal(signal.SIGINT)
+    wait_until(lambda: len(list(here.folder.glob("saved-*"))) == 2)
+    command.send_signal(signal.SIGINT)
+    assert command.wait() == 1
+    assert here.status()["state"] == "cancelled"
+    all_gone(reports)
+
+
+def test_cancel_now_does_not_wait_for_a_save(here):
+    run = ddpjobs.run(here.script(SLEEPER), ranks=2, dir="run", wait=False)
+    reports = here.reports(2)
+    follower = here.start("ddpjobs", "logs", "run", "--follow")
+    assert here.ddpjobs("cancel", "run", "--now").stdout == "run: cancelled\n"
+    all_gone(reports)
+    assert not list(here.folder.glob("saved-*"))
+    assert "attempt 0 cancelled" in follower.communicate()[0]
+    assert run.results().state == "cancelled"
+    assert here.ddpjobs("cancel", "run").stdout == "run: already cancelled\n"
+
+
+def test_a_run_can_be_cancelled_in_its_setup_lines(here):
+    run = ddpjobs.run(here.script("report()"), setup=["touch began", "sleep 600"], wait=False)
+    wait_until((here.folder / "began").exists)
+    run.cancel()
+    assert run.state == "cancelled"
+
+
+def test_the_time_limit_holds_without_slurm(here):
+    here.ddpjobs("run", here.script("import time; time.sleep(600)"), "-t", "1s", "--dir", "run", code=1)
+    assert [here.status()[key] for key in ("state", "reason")] == ["timeout", "it reached its time limit of 1s"]
+
+
+def test_two_runs_share_a_machine_and_one_may_use_open_mpi(here, open_mpi):
+    script = here.script(TORCHRUN_SCRIPT)
+    runs = [ddpjobs.run(script, ranks=2, mpi=mpi, wait=False) for mpi in ("auto", "openmpi")]
+    assert [run.wait() for run in runs] == ["completed"] * 2
+    assert "--oversubscribe" in runs[1].folder.launcher_log.read_text()
+
+
+def test_a_wrong_request_from_python_raises_and_makes_nothing(here):
+    script = here.script("")
+    with pytest.raises(ddpjobs.UsageError, match="Did you mean nodes"):
+        ddpjobs.run(script, node=1)
+    with pytest.raises(ddpjobs.UsageError, match="must be a list"):
+        ddpjobs.submit(script, "--epochs 3")
+    assert not (here.folder / "runs").exists()

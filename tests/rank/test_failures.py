@@ -1,0 +1,63 @@
+import pytest
+
+import ddpjobs
+from tests.support import is_gone, write
+
+IN_A_COLLECTIVE = """
+    import ctypes, signal, threading, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    report(pid=os.getpid())
+    dist.barrier()
+    if dist.get_rank() == 1:
+        {}
+    model(torch.ones(1)).backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("1 / 0", "exited with code 1: ZeroDivisionError: division by zero"),
+        ("sys.exit(3)", "exited with code 3"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed by SIGKILL (signal 9)"),
+        ("ctypes.string_at(0)", "was killed by SIGSEGV (signal 11)"),
+    ],
+)
+def test_one_ranks_fault_ends_the_job_and_is_named(here, fault, reason):
+    done = here.ddpjobs("run", here.script(IN_A_COLLECTIVE.format(fault)), "-n", 2, "--dir", "run", code=1)
+    status = here.status()
+    assert status["state"] == "failed"
+    assert status["reason"].startswith("rank 1 on ")
+    assert status["reason"].endswith(reason)
+    assert status["reason"] in done.stderr
+    assert ddpjobs.load("run").reason == status["reason"]
+    assert all(is_gone(rank["pid"]) for rank in here.reports(2))
+    if "Error" in reason:
+        first, second, *_ = (line for line in done.stdout.splitlines() if line.startswith("[rank"))
+        assert "[rank 1]" in first
+        assert "Traceback" in first
+        assert "train.py" in second
+
+
+def test_a_rank_that_leaves_quietly_does_not_hang_one_that_still_needs_it(here):
+    here.ddpjobs("run", here.script(IN_A_COLLECTIVE.format("sys.exit(0)")), "-n", 2, "--dir", "run", code=1)
+    assert "rank 1 had already left" in here.status()["reason"]
+
+
+def test_a_file_that_the_snapshot_lacks_gets_a_hint(here):
+    write("weights.bin")
+    run = ddpjobs.run(here.script("open(os.path.join(os.path.dirname(__file__), 'weights.bin'))"))
+    assert run.state == "failed"
+    assert f"Open {here.folder / 'weights.bin'} by that path" in run.reason
+
+
+def test_a_setup_line_that_fails_is_named(here):
+    done = here.ddpjobs("run", here.script("report()"), "--setup", "true", "--setup", "module load x", code=1)
+    assert "a setup line failed with code 127: module load x" in done.stderr
+
+
+def test_an_mpi_that_cannot_be_loaded_is_named(here):
+    run = ddpjobs.run(here.script(""), env={"MPI4PY_LIBMPI": "libnothing.so"})
+    assert run.state == "failed"
+    assert "cannot load libnothing.so" in run.reason

@@ -1,0 +1,42 @@
+"""GPUs that Slurm hands out, and that CUDA cannot use."""
+
+import pytest
+
+import ddpjobs
+from tests.scripts import TORCHRUN_SCRIPT
+
+
+@pytest.mark.parametrize(("pin", "visible"), [("node", ["0,1"] * 4), ("rank", ["0", "1"] * 2)])
+def test_four_ranks_on_two_nodes_each_get_another_granted_gpu(login, pin, visible):
+    options = "--template", "gpu-nodes", "--pin", pin, "--device", "cpu", "--dir", "run", "--wait"
+    login.ddpjobs("submit", login.script(TORCHRUN_SCRIPT), *options)
+    reports = login.reports(4)
+    assert [rank["gpus"] for rank in reports] == visible
+    assert [(rank["env"]["GROUP_RANK"], rank["env"]["LOCAL_RANK"]) for rank in reports] == [
+        (0, 0),
+        (0, 1),
+        (1, 0),
+        (1, 1),
+    ]
+    assert all(rank["weights"] == reports[0]["weights"] for rank in reports)
+    pins = ddpjobs.load("run").ranks[["host", "gpu"]].values.tolist()
+    assert pins == [["node1", "0"], ["node1", "1"], ["node2", "0"], ["node2", "1"]]
+
+
+def test_granted_gpus_that_torch_cannot_use_fail_the_job(login):
+    done = login.ddpjobs("submit", login.script("report()"), "--template", "gpu-nodes", "--wait", code=1)
+    assert (done.stdout + done.stderr).count("was granted, but torch") == 1
+    assert "--device cpu" in done.stderr
+    assert not list(login.folder.glob("report-*"))
+
+
+def test_gpus_are_chosen_from_the_inherited_list(here):
+    script = here.script("report(gpus=os.environ['CUDA_VISIBLE_DEVICES'])")
+    here.ddpjobs("run", script, "--pin", "rank", "--device", "cpu", env={"CUDA_VISIBLE_DEVICES": "6,GPU-4f"})
+    assert here.reports(2) == [{"gpus": "6"}, {"gpus": "GPU-4f"}]
+
+
+def test_asking_for_cuda_where_there_is_none_fails(here):
+    run = ddpjobs.run(here.script(""), device="cuda", env={"CUDA_VISIBLE_DEVICES": "NoDevFiles"})
+    assert run.state == "failed"
+    assert "shows none" in run.reason

@@ -1,0 +1,46 @@
+"""Users' scripts that several tests run."""
+
+REPORT = """\
+import json, os, sys
+def report(**facts):
+    with open(f"report-{os.getpid()}.tmp", "w") as file:
+        json.dump(facts, file)
+    os.rename(file.name, f"report-{os.environ['RANK']}.json")
+"""
+
+ENDLESS = """\
+import itertools, time
+import ddpjobs
+job = ddpjobs.init()
+for number in job.steps(itertools.count()):
+    job.log(number=number)
+    if number == 5:
+        report(pid=os.getpid())
+    time.sleep(0.01)
+"""
+
+SLEEPER = """\
+import signal, time
+def save(*_):
+    open(f"saved-{os.environ['RANK']}", "w").close()
+    sys.exit(0) if sys.argv[1:] != ["stubborn"] else None
+signal.signal(signal.SIGTERM, save)
+report(pid=os.getpid())
+time.sleep(600)
+"""
+
+TORCHRUN_SCRIPT = """\
+import socket, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(5):
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE".split()
+report(weights=model.module.weight.tolist(), env={name: int(os.environ[name]) for name in names},
+       pid=os.getpid(), host=socket.gethostname(), gpus=os.environ["CUDA_VISIBLE_DEVICES"])
+dist.destroy_process_group()
+"""

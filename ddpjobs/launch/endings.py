@@ -7,7 +7,7 @@ from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.shell import SETUP_FAILED
 from ddpjobs.store.attempts import CANCELLED, UNSEEN_END
 from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.notes import blame, cancel_requested
+from ddpjobs.store.notes import blame, cancel_requested, ended_from_outside
 
 ATTEMPT_BEGINS = "ddpjobs: starting attempt"
 PREEMPTED = Verdict(State.FAILED, "Slurm preempted it")
@@ -35,6 +35,8 @@ class Evidence:
     """The launcher's log, from the start of the last attempt. None if it was never opened."""
     cancel_requested: bool
     blame: str | None
+    ranks_were_told: bool = False
+    """Whether the launcher ended the ranks, though none had failed."""
 
     @classmethod
     def gather(cls, folder: RunFolder, attempt: int) -> "Evidence":
@@ -45,7 +47,8 @@ class Evidence:
             log = after.partition("\n")[2] if begins else before + after
         except OSError:
             log = None
-        return cls(log, cancel_requested(folder) is not None, blame(folder, attempt))
+        told = ended_from_outside(folder, attempt)
+        return cls(log, cancel_requested(folder) is not None, blame(folder, attempt), told)
 
     def from_outside(self) -> Verdict | None:
         """The verdict, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""
@@ -70,7 +73,7 @@ def judge_unseen(evidence: Evidence, *, started: bool, slurm_state: str | None) 
     if slurm_state == "CANCELLED" and not started:
         return _SCANCEL
     if started:
-        return Verdict(State.FAILED, evidence.blame or UNSEEN_END)
+        return Verdict(State.FAILED, UNSEEN_END if evidence.ranks_were_told else evidence.blame or UNSEEN_END)
     if evidence.log is None and slurm_state is None:
         return Verdict(State.CANCELLED, "it left the queue without a trace: by scancel, or its node lacks this folder")
     if evidence.log is None:

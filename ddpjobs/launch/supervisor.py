@@ -25,7 +25,7 @@ from ddpjobs.launch.mpi import launch_command, step_name
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Heartbeat
-from ddpjobs.store.notes import cancel_requested, ended_from_outside
+from ddpjobs.store.notes import cancel_requested
 
 POLL_SECONDS = 0.25
 GRACE_SECONDS = 30.0
@@ -129,9 +129,9 @@ class Supervisor:
 
     def _judge(self, code: int, stop: Verdict | None, launcher: str) -> Verdict:
         evidence = Evidence.gather(self._folder, self._attempt)
-        if code == 0 and not stop and not evidence.blame and not ended_from_outside(self._folder, self._attempt):
+        if code == 0 and not stop and not evidence.blame:
             return Verdict(State.COMPLETED)
-        if launcher == "srun" and (self._signal or (not stop and ended_from_outside(self._folder, self._attempt))):
+        if launcher == "srun" and (self._signal or (not stop and evidence.ranks_were_told)):
             end = time.monotonic() + NOTICE_SECONDS
             while not evidence.from_outside() and time.monotonic() < end:
                 time.sleep(0.05)

@@ -4,12 +4,12 @@ import atexit
 import os
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.rank.failures import exit_failure, failure_of, print_mistake, users_traceback
-from ddpjobs.rank.keeper import fork_rank
+from ddpjobs.rank.keeper import MAY_EXIT, MPI_STARTED, Keeper, fork_rank
+from ddpjobs.rank.leaving import before_hard_exit, leave
 from ddpjobs.rank.origin import Origin, find_origin
 from ddpjobs.rank.script import missing_from_snapshot, run_script
 from ddpjobs.rank.session import Session
@@ -26,20 +26,21 @@ def main() -> None:
     if not folder.holds_run():
         sys.exit(f"ddpjobs: {os.uname().nodename} does not see {folder.path}. Choose a --dir that all nodes share.")
     manifest, origin = read_manifest(folder), find_origin(os.environ)
-    mpi_started = fork_rank(folder, attempt, origin.rank)
-    _Rank(folder, manifest, attempt, origin).run(mpi_started)
+    keeper = fork_rank(folder, attempt, origin.rank)
+    _Rank(folder, manifest, attempt, origin, keeper).run()
 
 
 class _Rank:
-    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, origin: Origin) -> None:
+    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, origin: Origin, keeper: Keeper) -> None:
         self._folder, self._manifest, self._attempt, self._origin = folder, manifest, attempt, origin
-        self._pid = os.getpid()
-        self._failed = False
+        self._keeper, self._pid = keeper, os.getpid()
+        self._failed = self._leaving = False
 
-    def run(self, mpi_started: Callable[[], None]) -> None:
+    def run(self) -> None:
         atexit.register(self._leave)  # The first to be registered is the last to run.
+        before_hard_exit(self._on_hard_exit)
         try:
-            self._start(mpi_started)
+            self._start()
         except UsageError as error:  # Every rank has the same one. The run's reason says it once.
             self._fail(failure_of(self._origin.rank, error))
             sys.exit(1)
@@ -53,7 +54,7 @@ class _Rank:
             self._report(error)
             sys.exit(1)
 
-    def _start(self, mpi_started: Callable[[], None]) -> None:
+    def _start(self) -> None:
         from ddpjobs.rank.placement import place  # MPI is loaded after the fork.
         from ddpjobs.rank.world import World
 
@@ -64,7 +65,7 @@ class _Rank:
                 " Remove what else sets the number of tasks, in [sbatch], setup or the environment."
             )
         world = World(origin)
-        mpi_started()
+        self._keeper.tell(MPI_STARTED + (MAY_EXIT if world.size == 1 else b""))
         Session(world, place(world, manifest.settings), self._folder, manifest.id, self._attempt)
 
     def _report(self, error: BaseException) -> None:
@@ -87,9 +88,17 @@ class _Rank:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(LAST_WORDS_SECONDS)
 
-    def _leave(self) -> None:
-        if os.getpid() == self._pid and (session := Session.current):
+    def _on_hard_exit(self, code: int) -> None:
+        if failure := exit_failure(self._origin.rank, code):
+            self._failed = True
+            write_failure(self._folder, self._attempt, failure)
+        self._leave(hard=True)
+
+    def _leave(self, *, hard: bool = False) -> None:
+        if os.getpid() == self._pid and (session := Session.current) and not self._leaving:
+            self._leaving = True
             if self._failed:
                 session.recorder.close()
             else:
-                session.close()
+                leave(session, hard=hard)
+                self._keeper.tell(MAY_EXIT)

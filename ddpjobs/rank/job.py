@@ -1,9 +1,10 @@
 """`Job`: what a training script holds. It is a thin front for the parts that do the work."""
 
+import inspect
 import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -74,6 +75,7 @@ class Job:
         self._metrics = Metrics(self._recorder)
         self._models: list[weakref.ref[DistributedDataParallel]] = []
         self._checked: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._evaluations: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._reported: Progress | None = None
         if session and self.is_main:
             self._recorder.after_flush.append(lambda: self._report_progress(session))
@@ -133,6 +135,9 @@ class Job:
 
     def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """Marks each item as one training step. Any iterable but a `loader` must be equally long on every rank."""
+        for evaluation in list(self._evaluations):  # One that was left by `break` still has gradients off.
+            if inspect.getgeneratorstate(evaluation) == inspect.GEN_SUSPENDED:
+                evaluation.close()
         self._check_alike(iterable)
         return self._loops.steps(iterable)
 
@@ -159,6 +164,10 @@ class Job:
 
         With a `loader`, every rank must run the loop, and each sample comes once. Their shares may differ.
         """
+        self._evaluations.add(evaluation := self._evaluate(loader))
+        return evaluation
+
+    def _evaluate(self, loader: Iterable[Any]) -> Generator[Any, None, None]:
         together = isinstance(loader, Loader)
         models = [model for reference in self._models if (model := reference()) is not None]
         if together:

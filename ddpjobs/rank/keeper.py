@@ -2,19 +2,32 @@
 
 import os
 import signal
-from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from ddpjobs.config.linux import describe_exit, die_with_parent
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.notes import Failure, write_failure
 
+MPI_STARTED, MAY_EXIT = b"s", b"e"
+
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _WATCHED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
 
 
-def fork_rank(folder: RunFolder, attempt: int, rank: int) -> Callable[[], None]:
-    """Returns in a new process, whose output goes to the rank's log. Call the result once MPI has started."""
+class Keeper:
+    """A rank's line to its keeper, by which it says how far it came."""
+
+    def __init__(self, pipe: int) -> None:
+        self._pipe = pipe
+
+    def tell(self, milestone: bytes) -> None:
+        with suppress(OSError):
+            os.write(self._pipe, milestone)
+
+
+def fork_rank(folder: RunFolder, attempt: int, rank: int) -> Keeper:
+    """Returns in a new process, whose output goes to the rank's log."""
     folder.attempt_logs(attempt).mkdir(exist_ok=True)  # NFS may not show the supervisor's yet.
     log = os.open(folder.rank_log(attempt, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
@@ -28,12 +41,7 @@ def fork_rank(folder: RunFolder, attempt: int, rank: int) -> Callable[[], None]:
     die_with_parent(signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     os.close(hear)
-
-    def mpi_started() -> None:
-        os.write(tell, b".")
-        os.close(tell)
-
-    return mpi_started
+    return Keeper(tell)
 
 
 def _keep(child: int, hear: int, folder: RunFolder, attempt: int, rank: int) -> NoReturn:
@@ -49,12 +57,15 @@ def _keep(child: int, hear: int, folder: RunFolder, attempt: int, rank: int) -> 
             told = f"was told to end, by {signal.Signals(info.si_signo).name}"
             write_failure(folder, attempt, Failure(rank=rank, summary=told, kind="told"))
 
-    code = os.waitstatus_to_exitcode(status)
-    if code:
-        summary = describe_exit(code)
-        try:
-            os.read(hear, 1)
-        except BlockingIOError:
-            summary += ' while MPI started. Set mpi to the plugin that fits: "pmi2" for MPICH, "pmix" for Open MPI.'
-        write_failure(folder, attempt, Failure(rank=rank, summary=summary))
-    os._exit(code if code >= 0 else 128 - code)
+    code, milestones = os.waitstatus_to_exitcode(status), b""
+    with suppress(BlockingIOError):
+        milestones = os.read(hear, 16)
+    if code == 0 and MAY_EXIT in milestones:
+        os._exit(0)
+    summary = describe_exit(code)
+    if MPI_STARTED not in milestones:
+        summary += ' while MPI started. Set mpi to the plugin that fits: "pmi2" for MPICH, "pmix" for Open MPI.'
+    elif code == 0:  # MPICH's mpiexec would kill the other ranks and call that success, and srun would hang.
+        summary += " by exec or from C code, which MPI takes for a crash. End the script with sys.exit."
+    write_failure(folder, attempt, Failure(rank=rank, summary=summary))
+    os._exit(128 - code if code < 0 else code or 1)

@@ -1,12 +1,14 @@
 """Weighted means over ranks, also from inside an evaluation in which the ranks have unequal numbers of batches."""
 
 import math
+from typing import TYPE_CHECKING
 
-from ddpjobs.rank.world import World
+if TYPE_CHECKING:  # A rank's child process imports this too, and must not load MPI.
+    from ddpjobs.rank.world import World
 
 
 class Means:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: "World") -> None:
         self._world = world
         self.taken = 0
 

@@ -57,13 +57,3 @@ class Session:
             RANKS, (placement.host, self.pid, placement.local_rank, *gpus, placement.device, placement.threads)
         )
         Session.current = self
-
-    def close(self) -> None:
-        """The last act of a rank whose script ended well. It waits for the others, since rank 0 keeps their store."""
-        import torch.distributed as dist
-
-        self.recorder.close()
-        # Drop the connections, as the end of the process would. A rank that still needs this one then fails at once.
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        self.world.leave()

@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import importlib
 import os
 import sys
 import threading
@@ -13,6 +14,7 @@ from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import WRONG_REQUEST, State, Verdict
 from ddpjobs.rank.failures import exit_failure, failure_of, print_mistake
+from ddpjobs.rank.leaving import before_hard_exit, exit_at_once, leave
 from ddpjobs.rank.origin import find_origin
 from ddpjobs.rank.session import Session
 from ddpjobs.store import provenance
@@ -56,7 +58,9 @@ class Standalone:
         if world.rank == 0:
             session.recorder.after_flush += [Heartbeat(folder).beat, lambda: self._obey_cancel(session)]
         self._watch_exit_code()
+        importlib.import_module("ddpjobs.store.hdf5")  # h5py crashes the exit if an exit handler first imports it.
         atexit.register(self._at_exit, session)
+        before_hard_exit(lambda code: self._on_hard_exit(session, code))
         return session
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
@@ -96,9 +100,14 @@ class Standalone:
     def _obey_cancel(self, session: Session) -> None:
         if cancel_requested(session.folder) and self._ending.acquire(blocking=False):
             self._end_early(session, CANCELLED)
-            os._exit(State.CANCELLED.exit_code)
+            exit_at_once(State.CANCELLED.exit_code)
 
-    def _at_exit(self, session: Session) -> None:
+    def _on_hard_exit(self, session: Session, code: int) -> None:
+        if not self._ending.locked():
+            self._fail(exit_failure(self._rank, code))
+            self._at_exit(session, hard=True)
+
+    def _at_exit(self, session: Session, *, hard: bool = False) -> None:
         if session.pid != os.getpid():
             return
         self._ending.acquire()
@@ -107,7 +116,7 @@ class Standalone:
             failed = Verdict(State.FAILED, blame(session.folder, session.attempt) or "")
             self._end_early(session, CANCELLED if self._interrupted else failed)
             return
-        session.close()
+        leave(session, hard=hard)
         if session.world.rank == 0:
             end_attempt(session.folder, Verdict(State.COMPLETED))
 

@@ -1,5 +1,6 @@
 """The control plane: this job's ranks, over MPI. Every wait here sleeps, where MPI's own would spin."""
 
+import math
 import os
 import sys
 import time
@@ -21,6 +22,7 @@ from mpi4py import MPI  # noqa: E402
 
 SPIN_SECONDS = 0.0005
 LONGEST_NAP_SECONDS = 0.002
+FAREWELL_PATIENCE_SECONDS = 2.0
 
 _T = TypeVar("_T")
 
@@ -70,10 +72,13 @@ class World:
         result: _T = self._comm.bcast(self.agree(work if self.rank == 0 else lambda: None))
         return result
 
-    def leave(self) -> None:
+    def leave(self, if_kept_waiting: Callable[[], None] = lambda: None) -> None:
         """Waits until every rank is leaving, and ends MPI."""
         if not MPI.Is_finalized():
-            _wait(self._farewell.Ibarrier())
+            farewell = self._farewell.Ibarrier()
+            if not _wait(farewell, FAREWELL_PATIENCE_SECONDS):
+                if_kept_waiting()
+                _wait(farewell)
             MPI.Finalize()
 
     def abort(self) -> None:
@@ -82,11 +87,14 @@ class World:
             MPI.COMM_WORLD.Abort(1)
 
 
-def _wait(request: MPI.Request) -> None:
+def _wait(request: MPI.Request, patience: float = math.inf) -> bool:
     start = time.perf_counter()
     while not request.Test():
-        if (waited := time.perf_counter() - start) > SPIN_SECONDS:
+        if (waited := time.perf_counter() - start) > patience:
+            return False
+        if waited > SPIN_SECONDS:
             time.sleep(min(waited / 10, LONGEST_NAP_SECONDS))
+    return True
 
 
 def _start_mpi(origin: Origin) -> None:

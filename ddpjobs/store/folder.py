@@ -78,6 +78,13 @@ class RunFolder:
     def failures(self, attempt: int) -> list[Path]:
         return sorted(self.attempt_logs(attempt).glob("rank-*.failure.json"))
 
+    def finished(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.finished"
+
+    def finished_ranks(self, attempt: int) -> list[int]:
+        marks = self.attempt_logs(attempt).glob("rank-*.finished")
+        return [rank for _, rank, _ in _numbered(marks, r"attempt-(\d+)/rank-(\d+)\.finished$")]
+
     def journal(self, attempt: int, rank: int, pid: int) -> Path:
         return self.journals / f"attempt-{attempt}.rank-{rank}.pid-{pid}.journal"
 

@@ -66,6 +66,12 @@ def write_failure(folder: RunFolder, attempt: int, failure: Failure) -> None:
             _write(folder.failure(attempt, failure.rank), failure)
 
 
+def write_finished(folder: RunFolder, attempt: int, rank: int) -> None:
+    """Notes that a rank's script ended well."""
+    with suppress(OSError):
+        folder.finished(attempt, rank).touch()
+
+
 def _failures(folder: RunFolder, attempt: int) -> list[Failure]:
     return [failure for path in folder.failures(attempt) if (failure := _read(path, Failure))]
 
@@ -80,7 +86,14 @@ def blame(folder: RunFolder, attempt: int) -> str | None:
     """What ended an attempt, in words."""
     if (first := first_failure(folder, attempt)) is None:
         return None
-    return first.summary if first.kind == "refusal" else f"rank {first.rank} on {first.host} {first.summary}"
+    if first.kind == "refusal":
+        return first.summary
+    if first.kind == "disconnected" and (finished := folder.finished_ranks(attempt)):
+        return (
+            f"rank {finished[0]} had already left its script when rank {first.rank} on {first.host} needed it."
+            " Make every rank take the same steps and collectives."
+        )
+    return f"rank {first.rank} on {first.host} {first.summary}"
 
 
 def ended_from_outside(folder: RunFolder, attempt: int) -> bool:

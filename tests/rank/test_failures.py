@@ -21,6 +21,7 @@ IN_A_COLLECTIVE = """
         ("1 / 0", "exited with code 1: ZeroDivisionError: division by zero"),
         ("sys.exit(3)", "exited with code 3"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "was killed by SIGKILL (signal 9)"),
+        ("ctypes.CDLL(None)._exit(0)", "which MPI takes for a crash. End the script with sys.exit."),
         ("ctypes.string_at(0)", "was killed by SIGSEGV (signal 11)"),
     ],
 )
@@ -40,8 +41,9 @@ def test_one_ranks_fault_ends_the_job_and_is_named(here, fault, reason):
         assert "train.py" in second
 
 
-def test_a_rank_that_leaves_quietly_does_not_hang_one_that_still_needs_it(here):
-    here.ddpjobs("run", here.script(IN_A_COLLECTIVE.format("sys.exit(0)")), "-n", 2, "--dir", "run", code=1)
+@pytest.mark.parametrize("ending", ["dist.destroy_process_group(); sys.exit(0)", "os._exit(0)"])
+def test_a_rank_that_leaves_quietly_does_not_hang_one_that_still_needs_it(here, ending):
+    here.ddpjobs("run", here.script(IN_A_COLLECTIVE.format(ending)), "-n", 2, "--dir", "run", code=1)
     assert "rank 1 had already left" in here.status()["reason"]
 
 

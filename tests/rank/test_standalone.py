@@ -17,8 +17,9 @@ SCRIPT = """
 """
 
 
-def test_plain_python_is_one_rank_with_a_run_of_its_own(here):
-    done = here.run("python", here.script(SCRIPT))
+@pytest.mark.parametrize("ending", ["", "os._exit(0)"])
+def test_plain_python_is_one_rank_with_a_run_of_its_own(here, ending):
+    done = here.run("python", here.script(SCRIPT), env={"LAST_ACT": ending})
     (folder,) = (here.folder / "runs").iterdir()
     assert str(folder) in done.stderr
     results = ddpjobs.load(folder / "results.h5")

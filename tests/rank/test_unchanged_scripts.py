@@ -3,7 +3,10 @@
 import socket
 import sys
 
+import pytest
+
 import ddpjobs
+from ddpjobs.rank.world import FAREWELL_PATIENCE_SECONDS
 from tests.scripts import TORCHRUN_SCRIPT
 from tests.support import write
 
@@ -22,13 +25,13 @@ def test_a_torchrun_script_ends_on_the_weights_that_torchrun_gives(here):
 
 def test_a_script_sees_what_plain_python_would_show_it(here):
     write("helper.py", "VALUE = 7")
-    write("logging.py.d/data.csv", "1,2")
+    write("data/table.csv", "1,2")
     script = here.script(
         """
         import helper, torch
         print("to stdout")
         print("to stderr", file=sys.stderr)
-        report(name=__name__, args=sys.argv[1:], helper=helper.__file__, data=open("logging.py.d/data.csv").read(),
+        report(name=__name__, args=sys.argv[1:], helper=helper.__file__, data=open("data/table.csv").read(),
                threads=[torch.get_num_threads(), os.environ["OMP_NUM_THREADS"]], text=os.environ["TEXT"],
                setup=os.environ["FROM_SETUP"], mpi=[name for name in os.environ if name.startswith("PMI")])
         """
@@ -69,19 +72,21 @@ def test_a_users_file_named_like_a_library_does_not_break_the_launcher(here):
     assert ddpjobs.run(here.script(""), ranks=1).state == "completed"
 
 
-def test_a_rank_that_ends_early_is_waited_for_and_a_hard_exit_with_zero_is_success(here):
+@pytest.mark.parametrize("ending", ["sys.exit(0)", "os._exit(0)"])
+def test_a_rank_that_ends_early_does_not_cost_another_its_last_work(here, ending):
     script = here.script(
-        """
-        import torch.distributed as dist
+        f"""
+        import time, torch, torch.distributed as dist
         dist.init_process_group("gloo")
-        dist.barrier()
-        report()
-        while os.environ["RANK"] == "1" and not os.path.exists("report-0.json"):
-            pass
-        os._exit(0) if sys.argv[1] == "hard" else sys.exit(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        if dist.get_rank() == 1:
+            {ending}
+        time.sleep({FAREWELL_PATIENCE_SECONDS + 1})
+        torch.save(model.state_dict(), "last.pt")
         """
     )
-    assert [ddpjobs.run(script, [how], ranks=2).state for how in ("soft", "hard")] == ["completed"] * 2
+    assert ddpjobs.run(script, ranks=2).state == "completed"
+    assert (here.folder / "last.pt").exists()
 
 
 def test_importing_ddpjobs_loads_neither_torch_nor_mpi(here):

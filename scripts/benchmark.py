@@ -1,19 +1,25 @@
-"""Measures start-up beside torchrun, and `status` beside a bare Python. Run it alone, on an idle machine.
+"""Measures start-up beside torchrun, `status` beside a bare Python, and the records that SIGKILL costs.
 
-.venv/bin/python scripts/benchmark.py [--rounds N]
+Run it alone, on an idle machine: .venv/bin/python scripts/benchmark.py [--rounds N]
 """
 
 import argparse
 import json
 import os
 import platform
+import random
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
+
+import ddpjobs
 
 BIN = Path(sys.executable).parent
 FINISHED_RUNS = 100
@@ -26,6 +32,17 @@ dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 dist.barrier()
 dist.destroy_process_group()
+"""
+
+ENDLESS_SCRIPT = """\
+import itertools
+import torch
+import ddpjobs
+
+job = ddpjobs.init()
+model = job.ddp(torch.nn.Linear(64, 1))
+for _ in job.steps(itertools.count()):
+    job.backward(model(torch.ones(64)).sum())
 """
 
 
@@ -76,13 +93,34 @@ def status(folder: Path, rounds: int) -> bool:
     return ours < 0.5 and not heavy and completed >= FINISHED_RUNS
 
 
+def loss_at_a_kill(folder: Path, rounds: int) -> bool:
+    print("Records lost when every process of a two-rank job gets SIGKILL")
+    (script := folder / "endless.py").write_text(ENDLESS_SCRIPT)
+    moments, lost = random.Random(0), []
+    for number in range(rounds):
+        run = ddpjobs.run(script, ranks=2, device="cpu", dir=folder / f"killed-{number}", wait=False)
+        while not run.status().step and run.state.active:
+            time.sleep(0.1)
+        processes = psutil.Process().children(recursive=True)
+        time.sleep(moments.uniform(0, 2))
+        killed = time.time()
+        for process in reversed(processes):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        run.wait()
+        steps = run.results().steps
+        lost.append(killed - (steps["start"] + steps["seconds"]).groupby(steps["rank"]).max().min())
+    print(f"  {statistics.median(lost):.2f} s   ({min(lost):.2f} to {max(lost):.2f}); the target is 2 s at most")
+    return bool(max(lost) <= 2)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
     print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}; medians of {rounds} rounds")
     with tempfile.TemporaryDirectory() as scratch:
-        met = [start_up(Path(scratch), rounds), status(Path(scratch), rounds)]
+        met = [measure(Path(scratch), rounds) for measure in (start_up, status, loss_at_a_kill)]
     return 0 if all(met) else 1
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import textwrap
 import threading
@@ -38,6 +39,12 @@ def is_gone(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     return True
+
+
+def kill(*pids):
+    for pid in pids:
+        with suppress(ProcessLookupError):  # It may have followed one before it.
+            os.kill(pid, signal.SIGKILL)
 
 
 def write(path, text=""):

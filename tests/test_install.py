@@ -35,7 +35,7 @@ def test_a_wheel_and_a_git_url_both_give_a_working_command(here):
     assert "ddpjobs[jobs]" in run("uneven-mnist", "-n", 2, code=2).stderr
 
     here.run(venv / "bin/pip", "uninstall", "--yes", "ddpjobs")
-    here.run(*pip, f"ddpjobs[jobs] @ git+{source.as_uri()}")
+    here.run(*pip, f"ddpjobs[jobs] @ git+file://localhost{source}")
     shutil.rmtree(source)
     assert f"[rank 1] {venv}" in run(script, "-n", 2).stdout
     assert "completed after 20 steps" in run("uneven-mnist", "-n", 2, "--", "--epochs", 1).stdout

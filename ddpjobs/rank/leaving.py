@@ -47,7 +47,8 @@ def _live_groups() -> list[Any]:
     """Destroyed ones too, which torch no longer lists. The collector tracks only what refers to them."""
     from torch.distributed import ProcessGroup
 
-    found, holders = {}, gc.get_objects()
+    found: dict[int, Any] = {}
+    holders = gc.get_objects()
     while holders:
         held = gc.get_referents(*holders)
         found |= {id(thing): thing for thing in held if type(thing) is ProcessGroup}

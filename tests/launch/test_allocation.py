@@ -12,7 +12,7 @@ def test_run_fills_the_nodes_of_salloc_evenly(login):
 
 def test_in_a_terminal_on_a_node_python_is_one_rank_and_run_takes_the_allocation(login):
     script = login.script("import ddpjobs; ddpjobs.init('alone')")
-    typed = f"python {script} && ddpjobs run {script} --dir together; exit $?"
+    typed = f"if [ -t 0 ]; then python {script} && ddpjobs run {script} --dir together; exit $?; fi"
     code, drawn = login.in_terminal("srun", "-N", 2, "--pty", "bash", "-c", typed)
     assert code == 0, drawn
     assert ddpjobs.load("alone").ranks["host"].tolist() == ["node1"]

@@ -1,6 +1,5 @@
 """The life of a run on this machine."""
 
-import os
 import signal
 
 import psutil
@@ -9,7 +8,7 @@ import pytest
 import ddpjobs
 from ddpjobs.store.manifest import read_manifest
 from tests.scripts import ENDLESS, SLEEPER, TORCHRUN_SCRIPT
-from tests.support import is_gone, wait_until
+from tests.support import is_gone, kill, wait_until
 
 
 def all_gone(reports):
@@ -35,9 +34,7 @@ def test_a_running_job_can_be_read_and_one_killed_outright_keeps_its_records(her
         run.wait(timeout=0)
 
     supervisor = psutil.Process(read_manifest(run.folder).holder.pid)
-    for process in (supervisor, *supervisor.children(recursive=True)):
-        if not is_gone(process.pid):
-            os.kill(process.pid, signal.SIGKILL)
+    kill(supervisor.pid, *(process.pid for process in supervisor.children(recursive=True)))
     all_gone(reports)
     assert run.wait() == "failed"
     assert (here.status()["step"], len(ddpjobs.load("run").steps)) == (50, 100)
@@ -48,7 +45,7 @@ def test_no_rank_outlives_what_started_it(here, victim):
     command = here.start("ddpjobs", "run", here.script(ENDLESS), "-n", 2, "--dir", "run")
     reports = here.reports(2)
     run = ddpjobs.Run("run")
-    os.kill(command.pid if victim == "command" else read_manifest(run.folder).holder.pid, signal.SIGKILL)
+    kill(command.pid if victim == "command" else read_manifest(run.folder).holder.pid)
     all_gone(reports)
     assert run.wait() == "failed"
     assert "killed" in run.reason

@@ -1,17 +1,13 @@
 """The life of a run on the test cluster, which has no accounting."""
 
 import json
-import os
-import signal
 from pathlib import Path
-
-import psutil
 
 import ddpjobs
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import editing_manifest, read_manifest
 from tests.scripts import ENDLESS, SLEEPER, TORCHRUN_SCRIPT
-from tests.support import is_gone, wait_until, write
+from tests.support import is_gone, kill, wait_until, write
 
 
 def submit(login, script, *options, run="run"):
@@ -97,10 +93,7 @@ def test_a_job_killed_outright_is_failed_and_waiting_for_it_ends(login):
     waiting = login.start("ddpjobs", "submit", login.script(ENDLESS), "-N", 2, "--dir", "run", "--wait")
     reports = login.reports(2)
     seen = wait_until(lambda: login.status()["step"])
-    supervisor = psutil.Process(read_manifest(RunFolder.at("run")).holder.pid)
-    for pid in (supervisor.pid, *(rank["pid"] for rank in reports)):
-        if not is_gone(pid):
-            os.kill(pid, signal.SIGKILL)
+    kill(read_manifest(RunFolder.at("run")).holder.pid, *(rank["pid"] for rank in reports))
     waiting.communicate()
     status = login.status()
     assert (waiting.returncode, status["state"]) == (1, "failed")

@@ -35,16 +35,19 @@ def _load(path: Path, children: tuple[Path, ...]) -> Settings:
 
 def _parse(path: Path) -> dict[str, object]:
     text = read_text(path)
+    if not text.strip():
+        raise UsageError(f"{path} is empty. Save it again, or leave the template out.")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
-        remedy = (
-            "Set each key once."
-            if re.search("overwrite|twice", str(error))
-            else 'Write key = value, with text in straight quotes, as in time = "48:00:00".'
-        )
+        if re.search("overwrite|twice", str(error)):
+            remedy = "Set each key once."
+        elif re.search(r"[^\S \t]", line):
+            remedy = "It holds a special space, as text pasted from a web page can. Type the line again."
+        else:
+            remedy = 'Write key = value, with text in straight quotes, as in time = "48:00:00".'
         raise UsageError(f"{path} is not valid TOML: {error}, in {line.strip()[:80]!r}. {remedy}") from None
 
 

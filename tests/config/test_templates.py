@@ -69,6 +69,8 @@ def test_a_template_is_read_as_meant_however_it_was_saved(data):
         ("mem = '1.5G'", "64G"),
         ("time = 48:00:00", 'time = "48:00:00"'),
         ("nodes = 1\nnodes = 2", "Set each key once"),
+        ("nodes =\N{NO-BREAK SPACE}1", "special space"),
+        ("\n", "is empty"),
         ("nodes = 1\nNodes = 2", "given twice"),
         ('name = "a\\nrm x"', "line break"),
         ("[env]\nA = '1'\nnodes = 2", r"nodes stands under \[env\]"),

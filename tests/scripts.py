@@ -22,9 +22,12 @@ for number in job.steps(itertools.count()):
 SLEEPER = """\
 import signal, time
 def save(*_):
+    if os.environ["RANK"] == "0":
+        time.sleep(2 * ("slow" in sys.argv))
     open(f"saved-{os.environ['RANK']}", "w").close()
-    sys.exit(0) if sys.argv[1:] != ["stubborn"] else None
+    sys.exit(143) if "stubborn" not in sys.argv else None
 signal.signal(signal.SIGTERM, save)
+signal.signal(signal.SIGUSR1, lambda *_: open(f"warned-{os.environ['RANK']}", "w").close())
 report(pid=os.getpid())
 time.sleep(600)
 """

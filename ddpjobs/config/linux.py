@@ -3,6 +3,9 @@
 import ctypes
 import signal
 
+GRACE_SECONDS = 30.0
+"""From SIGTERM to SIGKILL, for a script that saves in a handler of its own. It is Slurm's default too."""
+
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 

@@ -65,9 +65,11 @@ class Settings:
 
     @property
     def gpu_count(self) -> int | None:
-        """The GPUs asked for on each node, by the key or, as some sites require, by sbatch's `gres`."""
+        """The GPUs asked for on each node, by the key or, as some sites require, by sbatch's `gres` or `gpus`."""
         if self.gpus_per_node:
             return int(self.gpus_per_node.rpartition(":")[2])
+        if (self.nodes or 1) == 1 and (total := str(self.sbatch.get("gpus", "")).rpartition(":")[2]).isdecimal():
+            return int(total)
         counts = re.findall(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d+))?(?=,|$)", str(self.sbatch.get("gres", "")))
         return sum(int(count or 1) for count in counts) if counts else None
 

@@ -113,5 +113,5 @@ def sbatch_options(value: object) -> dict[str, str | bool]:
         _matching(r"[a-z][a-z0-9-]+", option, "the long name of an sbatch option, such as mail-type")
         if option in _RESERVED:
             raise UsageError(f"{option} cannot be set here. {_RESERVED[option]}")
-        found[option] = item if isinstance(item, bool) else text(item)
+        found[option] = switch(item) if str(item).lower() in ("true", "false") else text(item)
     return found

@@ -72,7 +72,7 @@ class _Executor(SlurmExecutor):
     def __init__(self, manifest: Manifest, folder: RunFolder, scratch: Path) -> None:
         super().__init__(scratch)
         self._options = sbatch_options(manifest, folder)
-        self._command = shell.start_supervisor(folder)
+        self._command = shell.start_supervisor(folder, manifest.settings)
         self._script_file = folder.batch_script(manifest.id)
         self.update_parameters(
             additional_parameters=self._options,

@@ -15,7 +15,7 @@ REQUEUED = Verdict(State.FAILED, "Slurm requeued it")
 
 _LOG_TAIL_BYTES = 1 << 20
 _NOTICE = re.compile(r"\*\*\* (?P<what>JOB|STEP) \S+ ON \S+ CANCELLED AT (?P<why>.*?)\*\*\*")
-_SCANCEL = Verdict(State.CANCELLED, "by scancel")
+SCANCEL = Verdict(State.CANCELLED, "by scancel")
 _TIME_LIMIT = Verdict(State.TIMEOUT, "it reached Slurm's time limit")
 _NODE_FAILURE = Verdict(State.FAILED, "one of its nodes failed")
 _BY_NOTICE = {"TIME LIMIT": _TIME_LIMIT, "PREEMPTION": PREEMPTED, "REQUEUE": REQUEUED, "NODE FAILURE": _NODE_FAILURE}
@@ -59,7 +59,7 @@ class Evidence:
             if any(phrase in notice["why"] for notice in notices):
                 return verdict
         # A step gets the plain notice whenever one of its tasks fails.
-        return _SCANCEL if any(notice["what"] == "JOB" for notice in notices) else None
+        return SCANCEL if any(notice["what"] == "JOB" for notice in notices) else None
 
     def last_words(self) -> str:
         lines = [line.strip() for line in (self.log or "").splitlines() if line.strip("=- \t")]
@@ -68,17 +68,20 @@ class Evidence:
 
 def judge_unseen(evidence: Evidence, *, started: bool, slurm_state: str | None) -> Verdict:
     """The verdict on a run whose supervisor is gone and gave none."""
-    if verdict := _BY_SLURM_STATE.get(slurm_state or "") or evidence.from_outside():
+    if verdict := _BY_SLURM_STATE.get(slurm_state or ""):
         return verdict
-    if slurm_state == "CANCELLED" and not started:
-        return _SCANCEL
+    words = evidence.last_words()
+    if not evidence.cancel_requested:  # These two are newer than any notice from before a requeue.
+        if slurm_state == "CANCELLED":
+            return SCANCEL
+        if not started and words.startswith(SETUP_FAILED):
+            return Verdict(State.FAILED, words.removeprefix("ddpjobs: "))
+    if verdict := evidence.from_outside():
+        return verdict
     if started:
         return Verdict(State.FAILED, UNSEEN_END if evidence.ranks_were_told else evidence.blame or UNSEEN_END)
     if evidence.log is None and slurm_state is None:
         return Verdict(State.CANCELLED, "it left the queue without a trace: by scancel, or its node lacks this folder")
     if evidence.log is None:
         return Verdict(State.FAILED, "Slurm could not write its log. Choose a --dir that the nodes share.")
-    words = evidence.last_words()
-    if words.startswith(SETUP_FAILED):
-        return Verdict(State.FAILED, words.removeprefix("ddpjobs: "))
-    return Verdict(State.FAILED, f"it ended before its ranks began: {words}" if words else UNSEEN_END)
+    return Verdict(State.FAILED, f"it ended before its ranks began{': ' * bool(words)}{words}")

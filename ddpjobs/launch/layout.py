@@ -41,7 +41,7 @@ def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]
         raise UsageError(f"{nodes} nodes were asked for, and this allocation has {held}. Lower -N, or use submit.")
     if ranks and ranks < nodes:
         raise UsageError(f"{ranks} ranks cannot fill {nodes} nodes. Lower -N, or raise -n.")
-    # The shell of salloc may be on the login node, where only the request is known, and that only in one spelling.
+    # The shell of salloc may be on the login node, where only the request is known.
     known = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
     gpus = _gpus_to_use(settings, int(known), "this allocation has") if known.isdigit() else settings.gpu_count or 0
     if not ranks and not settings.ntasks_per_node:
@@ -49,19 +49,20 @@ def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]
         if tasks > held:  # One task on a node is usually the shell, or a default.
             ranks = max(nodes, tasks * nodes // held)
     layout = _fill(settings, nodes, ranks, gpus)
-    cpus, each = allocated_cpus(env), settings.cpus_per_task or 1
+    cpus, each = allocated_cpus(env, nodes), settings.cpus_per_task or 1
     if cpus and layout.ranks * each > cpus:
         raise UsageError(
-            f"{layout.ranks} ranks need {layout.ranks * each} CPUs, and this allocation has {cpus}."
+            f"{layout.ranks} ranks need {layout.ranks * each} CPUs, and this allocation has {cpus}"
+            f" on {nodes} node{'s' * (nodes > 1)}."
             " Lower -n or -c, or ask Slurm for a larger one."
         )
     return layout
 
 
-def allocated_cpus(env: Mapping[str, str]) -> int:
-    """The sum of Slurm's list, such as `2(x3),1`. Zero if it is not known."""
+def allocated_cpus(env: Mapping[str, str], nodes: int) -> int:
+    """The most that so many nodes have, from Slurm's list, such as `2(x3),1`. Zero if it is not known."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_JOB_CPUS_PER_NODE", ""))
-    return sum(int(cpus) * int(nodes or 1) for cpus, nodes in groups)
+    return sum(sorted(int(cpus) for cpus, times in groups for _ in range(int(times or 1)))[-nodes:])
 
 
 def _gpus_to_use(settings: Settings, available: int, where: str) -> int:

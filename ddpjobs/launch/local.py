@@ -15,11 +15,12 @@ from ddpjobs.store.manifest import editing_manifest
 def start(request: Request, *, attached: bool) -> RunFolder:
     """An `attached` run ends if this process is killed. Any other goes on without it."""
     with request.new_run() as folder, folder.launcher_log.open("ab") as log:
-        lines = shell.preamble(request.manifest.settings, request.manifest.cwd)
-        lines.append(shell.start_supervisor(folder, *([f"--parent={os.getpid()}"] if attached else [])))
+        settings = request.manifest.settings
+        lines = shell.preamble(settings, request.manifest.cwd)
+        lines.append(shell.start_supervisor(folder, settings, *([f"--parent={os.getpid()}"] if attached else [])))
         with editing_manifest(folder) as manifest:
             process = subprocess.Popen(
-                ["bash", "-c", "\n".join(lines)],
+                [shell.BASH, "-c", "\n".join(lines)],
                 env=without_rank(os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -78,7 +78,7 @@ def make_request(
         raise UsageError(f"ranks (-n): {error}") from None
     launcher, shape = _place(settings, count, queue)
     if launcher == "srun" and not settings.cpus_per_task:
-        settings = _with_inherited_cpus(settings, shape.ranks)
+        settings = _with_inherited_cpus(settings, shape)
 
     manifest = Manifest(
         name=settings.name or default_name(found),
@@ -101,12 +101,16 @@ def _place(settings: Settings, ranks: int | None, queue: bool) -> tuple[Launcher
     if queue:
         return "sbatch", layout.for_queue(settings, ranks)
     if slurm.in_allocation() and shutil.which("srun"):  # A container in a job has its variables, and no srun.
-        return "srun", layout.for_allocation(settings, ranks, os.environ)
+        env = dict(os.environ)
+        if not env.keys() & {"SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"}:
+            env["SLURM_GPUS_PER_NODE"] = str(slurm.gpus_per_node(env["SLURM_JOB_ID"]) or "")
+        return "srun", layout.for_allocation(settings, ranks, env)
     env = {**os.environ, **settings.env}
     return "mpiexec", layout.for_this_machine(settings, ranks, env, len(glob.glob("/dev/nvidia[0-9]*")))
 
 
-def _with_inherited_cpus(settings: Settings, ranks: int) -> Settings:
+def _with_inherited_cpus(settings: Settings, shape: layout.Layout) -> Settings:
     """srun does not take over the allocation's --cpus-per-task in Slurm 22.05 and 23.02."""
-    each = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or 0), layout.allocated_cpus(os.environ) // ranks)
+    cpus = layout.allocated_cpus(os.environ, shape.nodes)
+    each = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or 0), cpus // shape.ranks)
     return dataclasses.replace(settings, cpus_per_task=each or None)

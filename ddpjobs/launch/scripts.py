@@ -56,7 +56,7 @@ def _check_extra(job: str) -> None:
 
 
 def _find_module(name: str, path_may_change: bool) -> Script:
-    if not all(part.isidentifier() for part in name.split(".")):
+    if name.startswith("__main__") or not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{name!r} is not a module's name. Write it as for import: -m package.train.")
     spec = _find_spec(name)
     if spec is None and not path_may_change:

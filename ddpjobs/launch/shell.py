@@ -1,11 +1,15 @@
 """The shell lines that lead up to a run's supervisor: the same under sbatch and on this machine."""
 
 import shlex
+import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 
+from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.store.folder import RunFolder
 
+BASH = "/bin/bash"  # As in the sbatch script.
 SETUP_FAILED = "ddpjobs: a setup line failed"
 
 
@@ -13,13 +17,35 @@ def preamble(settings: Settings, cwd: str) -> list[str]:
     """`setup` is shell code by design. Everything else from the user is quoted."""
     lines = []
     if settings.setup:
-        report = f'echo "{SETUP_FAILED} with code $?: $BASH_COMMAND" >&2'
-        lines += ["set -e", f"trap {shlex.quote(report)} ERR", *settings.setup]
+        # Not `set -e`, which misses the first half of `a && b`, and trips inside the files that a line sources.
+        lines.append(
+            f'ddpjobs_check() {{ [ "$1" = 0 ] || {{ echo "{SETUP_FAILED} with code $1: $2" >&2; exit 1; }}; }}'
+        )
+        for command in _whole_commands(settings.setup):
+            lines += [*command, f"ddpjobs_check $? {shlex.quote(command[0].strip())}"]
     # Slurm starts a job in /tmp if its folder is missing on the node, and a set-up line may have left it.
     lines.append(f"cd {shlex.quote(cwd)} || exit 1")
     return lines + [f"export {name}={shlex.quote(value)}" for name, value in settings.env.items()]
 
 
-def start_supervisor(folder: RunFolder, *options: str) -> str:
+def _whole_commands(lines: Iterable[str]) -> Iterator[list[str]]:
+    """Groups the lines of an `if`, a here-document or the like. bash says when one is whole, without running it."""
+    command: list[str] = []
+    for line in lines:
+        if not command and line.strip()[:1] in ("", "#"):
+            continue
+        command.append(line)
+        parsed = subprocess.run([BASH, "-n"], input="\n".join(command), capture_output=True, text=True, env={})
+        if not (parsed.returncode or parsed.stderr or line.endswith("\\")):
+            yield command
+            command = []
+    if command:
+        raise UsageError(
+            f"setup: bash cannot read the command that begins {command[0]!r}. Check its quotes and its end."
+        )
+
+
+def start_supervisor(folder: RunFolder, settings: Settings, *options: str) -> str:
     # -P keeps a user's file, such as a logging.py in the working directory, out of ddpjobs's own imports.
-    return "exec " + shlex.join([sys.executable, "-P", "-m", "ddpjobs.launch.supervisor", str(folder.path), *options])
+    words = [sys.executable, "-P", "-m", "ddpjobs.launch.supervisor", str(folder.path), *options]
+    return f"exec {shlex.join(words)}" + (' --spent="$SECONDS"' if settings.setup else "")

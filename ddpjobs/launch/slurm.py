@@ -61,13 +61,22 @@ def cancel_job(job_id: str) -> None:
     _call("scancel", job_id)
 
 
-def terminate_step(job_id: str, name: str) -> bool:
-    """Sends SIGTERM to the tasks of the step with that name. False if there is none, or Slurm does not answer."""
+def gpus_per_node(job_id: str) -> int | None:
+    """What a job asked for with --gres, of which a shell on the login node has no variable."""
+    with suppress(SlurmError):
+        listing = _call("squeue", "--noheader", "--all", f"--jobs={job_id}", "-o%b")
+        if match := re.search(r"gpu(?::[^:=,]+)?[:=](\d+)(?:,|$)", listing.strip()):
+            return int(match[1])
+    return None
+
+
+def signal_step(job_id: str, name: str, number: int) -> bool:
+    """Signals the tasks of the step with that name. False if there is none, or Slurm does not answer."""
     with suppress(SlurmError):
         for line in _call("squeue", "--noheader", "--all", "--steps", f"--jobs={job_id}", "-o%i|%j").splitlines():
             step, _, step_name = line.strip().partition("|")
             if step_name == name:
-                _call("scancel", "--signal=TERM", step)
+                _call("scancel", f"--signal={int(number)}", step)
                 return True
     return False
 

@@ -20,7 +20,8 @@ _CODE = {".py", ".pyi", ".pyx", ".pxd", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh
 _CONFIG = {".toml", ".yaml", ".yml", ".json", ".jsonnet", ".cfg", ".conf", ".ini", ".gin", ".txt", ".jinja", ".j2"}
 _ROOT_MARKS = (IGNORE_FILE, ".git", "pyproject.toml")
 _SKIPPED_FOLDERS = {"__pycache__", "site-packages", "node_modules", "wandb", "mlruns", "lightning_logs"}
-# A folder without code is a data set once it has this many configuration files, or subfolders.
+_MAYBE_DATA = {".json", ".txt"}
+# A folder without code is a data set once it has this many such files, or subfolders.
 _DATA_FILES, _DATA_FOLDERS = 500, 100
 
 
@@ -91,13 +92,13 @@ class _Walk:
         kept = [entries[name] for name in sorted(entries) if not self._is_ignored(folder / name)]
         has_code = not above or any(_suffix(entry) in _CODE for entry in kept)
         files = [entry for entry in kept if _suffix(entry) in _CODE or _suffix(entry) in _CONFIG]
-        if sum(_suffix(entry) in _CONFIG for entry in files) > _DATA_FILES:
-            files = [entry for entry in files if _suffix(entry) in _CODE]
+        if sum(_suffix(entry) in _MAYBE_DATA for entry in files) > _DATA_FILES:
+            files = [entry for entry in files if _suffix(entry) not in _MAYBE_DATA]
         sizes = {folder / entry.name: entry.stat().st_size for entry in files if os.path.isfile(entry)}
         sizes = {file: size for file, size in sizes.items() if file.suffix in _CODE or size <= MAX_CONFIG_BYTES}
 
         for number, entry in enumerate(entry for entry in kept if _is_folder(entry)):
-            if not has_code and (number >= _DATA_FOLDERS or len(sizes) > _DATA_FILES):
+            if not has_code and number >= _DATA_FOLDERS:
                 return {}, False
             below, code_below = self.collect(folder / entry.name, (*above, real))
             if code_below or not entry.is_symlink():  # A link without code leads to data or to outputs.
@@ -105,6 +106,8 @@ class _Walk:
             has_code |= code_below
             if has_code:
                 _check_size(self._root, sizes)
+        if not has_code and sum(file.suffix in _MAYBE_DATA for file in sizes) > _DATA_FILES:
+            return {}, False
         return sizes, has_code
 
     def _is_foreign(self, names: Container[str], *, top: bool) -> bool:
@@ -114,7 +117,9 @@ class _Walk:
         return top and self._packages_only and "__init__.py" not in names
 
     def _is_ignored(self, path: Path) -> bool:
-        if path.name.startswith(".") or path.name in _SKIPPED_FOLDERS:
+        if path.name.startswith("."):
+            return True
+        if path.name in _SKIPPED_FOLDERS and not os.path.exists(self._root / path / "__init__.py"):
             return True
         return any(
             fnmatch.fnmatch(str(path) if "/" in pattern else path.name, pattern.lstrip("/"))

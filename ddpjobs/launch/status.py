@@ -11,7 +11,7 @@ import msgspec
 
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch import slurm
-from ddpjobs.launch.endings import Evidence, judge_unseen
+from ddpjobs.launch.endings import SCANCEL, Evidence, judge_unseen
 from ddpjobs.store.attempts import concluded, finalise, step_count
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest, read_manifest
@@ -128,6 +128,12 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
         if manifest.launcher != "sbatch":
             return manifest if holder_lives() else _conclude(folder, manifest, None)
         return msgspec.structs.replace(manifest, reason=f"last known state, since {error}")
+    if job is None and manifest.state is State.RUNNING and holder_lives():  # A site may hide other people's jobs.
+        return manifest
+    if job is None and manifest.state is State.PENDING and folder.manifest.stat().st_uid != os.getuid():
+        return msgspec.structs.replace(
+            manifest, reason="last known state, since Slurm may show its job to its owner alone"
+        )
     if job is None or job.is_over:
         return _conclude(folder, manifest, job.state if job else None)
     if manifest.launcher != "sbatch":
@@ -146,7 +152,9 @@ def _conclude(folder: RunFolder, seen: Manifest, slurm_state: str | None) -> Man
     if (latest := read_manifest(folder)) != seen:  # It moved on between our two looks.
         return latest
     evidence = Evidence.gather(folder, len(seen.attempts) - 1)
-    verdict = judge_unseen(evidence, started=bool(seen.attempts), slurm_state=slurm_state)
+    verdict = judge_unseen(evidence, started=seen.state is State.RUNNING, slurm_state=slurm_state)
+    if verdict == SCANCEL and seen.settings.dependency and not seen.attempts:
+        verdict = Verdict(State.CANCELLED, "by scancel, or by Slurm for a dependency that failed")
     if seen.state is State.RUNNING and seen.attempts[-1].end:  # It was killed while it finalised.
         verdict = Verdict(seen.attempts[-1].state, seen.attempts[-1].reason)
     with suppress(OSError):

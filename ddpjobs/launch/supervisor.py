@@ -17,7 +17,7 @@ import psutil
 
 from ddpjobs.config.durations import format_duration
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import describe_exit, die_with_parent
+from ddpjobs.config.linux import GRACE_SECONDS, describe_exit, die_with_parent
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch import slurm
 from ddpjobs.launch.endings import ATTEMPT_BEGINS, PREEMPTED, REQUEUED, Evidence
@@ -28,23 +28,26 @@ from ddpjobs.store.holder import Heartbeat
 from ddpjobs.store.notes import cancel_requested
 
 POLL_SECONDS = 0.25
-GRACE_SECONDS = 30.0
-"""From SIGTERM to SIGKILL, for a script that saves in a handler of its own. It is Slurm's default too."""
+LONGEST_TICK_SECONDS = 2.0
+"""A longer gap between two polls means that Slurm had suspended the job, which does not count against its limit."""
 NOTICE_SECONDS = 2.0
 """Slurm signals a job's ranks first, and its batch script a moment later."""
 
+_RANK = [sys.executable, "-u", "-P", "-m", "ddpjobs.rank"]
+
 
 class Supervisor:
-    def __init__(self, folder: RunFolder, parent: int | None) -> None:
+    def __init__(self, folder: RunFolder, parent: int | None, spent_seconds: float) -> None:
         self._folder, self._parent = folder, parent
         self._signal: signal.Signals | None = None
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note_signal)
-        for number in (signal.SIGUSR1, signal.SIGUSR2):  # Meant for the script, by sbatch's --signal.
-            signal.signal(number, lambda *_: None)
+        self._for_the_script: list[signal.Signals] = []
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # As from sbatch's --signal=B:USR1.
+            signal.signal(number, lambda number, _: self._for_the_script.append(signal.Signals(number)))
         self._manifest = begin_attempt(folder)
         self._attempt = len(self._manifest.attempts) - 1
-        self._deadline = time.monotonic() + self._manifest.settings.limit_seconds
+        self._spent, self._tick = spent_seconds, time.monotonic()
         self._heartbeat = Heartbeat(folder)
 
     def _note_signal(self, number: int, _frame: object) -> None:
@@ -62,7 +65,7 @@ class Supervisor:
 
     def _run_ranks(self) -> Verdict:
         launcher, env = launch_command(self._manifest, os.environ)
-        command = [*launcher, sys.executable, "-u", "-P", "-m", "ddpjobs.rank", str(self._attempt)]
+        command = [*launcher, *_RANK, str(self._attempt)]
         env["DDPJOBS_DIR"] = str(self._folder.path)
         _say(f"{ATTEMPT_BEGINS} {self._attempt}: {shlex.join(command)}")
         try:
@@ -82,6 +85,8 @@ class Supervisor:
 
     def _has_ended(self, process: subprocess.Popen[bytes]) -> bool:
         self._heartbeat.beat()
+        while self._for_the_script:
+            self._signal_ranks(self._for_the_script.pop(0))
         with suppress(subprocess.TimeoutExpired):
             process.wait(POLL_SECONDS)
         return process.returncode is not None
@@ -91,7 +96,9 @@ class Supervisor:
             return CANCELLED
         if self._signal:
             return Verdict(State.CANCELLED, f"by {self._signal.name}")
-        if time.monotonic() >= self._deadline:
+        last, self._tick = self._tick, time.monotonic()
+        self._spent += min(self._tick - last, LONGEST_TICK_SECONDS)
+        if self._spent >= self._manifest.settings.limit_seconds:
             limit = format_duration(self._manifest.settings.limit_seconds)
             return Verdict(State.TIMEOUT, f"it reached its time limit of {limit}")
         return Verdict(State.FAILED, "the command that ran it was killed") if self._orphaned() else None
@@ -106,8 +113,9 @@ class Supervisor:
         def hurried() -> bool:
             return cancel_requested(self._folder) == "now" or self._orphaned()
 
-        if not hurried():
-            self._terminate_ranks(process)
+        by_slurm = self._signal and self._manifest.launcher == "sbatch"  # It is signalling the ranks itself.
+        if not (hurried() or self._signal_ranks(signal.SIGTERM) or by_slurm):
+            process.terminate()
         end = time.monotonic() + GRACE_SECONDS
         while not hurried() and time.monotonic() < end and not self._has_ended(process):
             pass
@@ -119,13 +127,15 @@ class Supervisor:
             with suppress(psutil.Error):
                 member.kill()
 
-    def _terminate_ranks(self, process: subprocess.Popen[bytes]) -> None:
-        """mpiexec passes SIGTERM on. srun would make it a SIGKILL, so Slurm sends it, unless it is doing so already."""
+    def _signal_ranks(self, number: signal.Signals) -> bool:
+        """False if there are none yet. It goes round the launcher, which would follow a SIGTERM with SIGKILL."""
         if self._manifest.launcher != "mpiexec":
-            sent = slurm.terminate_step(self._manifest.job_id or "", step_name(self._manifest))
-            if sent or self._signal:
-                return
-        process.terminate()
+            return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest), number)
+        keepers = _keepers_below(psutil.Process())
+        for keeper in keepers:
+            with suppress(psutil.Error):
+                keeper.send_signal(number)
+        return len(keepers) == self._manifest.ranks
 
     def _judge(self, code: int, stop: Verdict | None, launcher: str) -> Verdict:
         evidence = Evidence.gather(self._folder, self._attempt)
@@ -142,6 +152,15 @@ class Supervisor:
         return Verdict(State.FAILED, evidence.blame or f"{launcher} {describe_exit(code)}{': ' * bool(words)}{words}")
 
 
+def _keepers_below(process: psutil.Process) -> list[psutil.Process]:
+    """The first processes on each branch that run the ranks' command."""
+    found = []
+    with suppress(psutil.Error):
+        for child in process.children():
+            found += [child] if child.cmdline()[: len(_RANK)] == _RANK else _keepers_below(child)
+    return found
+
+
 def _say(line: str) -> None:
     with suppress(OSError):  # A full disk must not keep the run from its end.
         os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="replace"))
@@ -151,9 +170,10 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=RunFolder.at)
     parser.add_argument("--parent", type=int, help="the process without which the run must not go on")
+    parser.add_argument("--spent", type=float, default=0, help="the seconds that the set-up lines took")
     options = parser.parse_args()
     try:
-        return Supervisor(options.folder, options.parent).run().exit_code
+        return Supervisor(options.folder, options.parent, options.spent).run().exit_code
     except UsageError as error:
         _say(f"ddpjobs: {error}")
         return State.FAILED.exit_code

@@ -26,7 +26,7 @@ def main() -> None:
     if not folder.holds_run():
         sys.exit(f"ddpjobs: {os.uname().nodename} does not see {folder.path}. Choose a --dir that all nodes share.")
     manifest, origin = read_manifest(folder), find_origin(os.environ)
-    keeper = fork_rank(folder, attempt, origin.rank)
+    keeper = fork_rank(folder, attempt, origin)
     _Rank(folder, manifest, attempt, origin, keeper).run()
 
 

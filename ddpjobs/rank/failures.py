@@ -9,8 +9,12 @@ from types import TracebackType
 from ddpjobs.config.errors import UsageError
 from ddpjobs.store.notes import Failure
 
+RANK_LEFT = "another rank has left its script"
+
 _PACKAGE = Path(__file__).parents[1]
-_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv", re.IGNORECASE)
+_LOST_PEER = re.compile(
+    f"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|{RANK_LEFT}", re.IGNORECASE
+)
 
 
 def failure_of(rank: int, error: BaseException) -> Failure:

@@ -1,12 +1,10 @@
 """`Job`: what a training script holds. It is a thin front for the parts that do the work."""
 
-import inspect
 import math
 import os
 import weakref
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import AbstractContextManager
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjobs.config.errors import UsageError
 from ddpjobs.observe.metrics import Metrics
 from ddpjobs.observe.recorder import Recorder, Span
+from ddpjobs.rank.evaluations import Evaluations
 from ddpjobs.rank.loops import Loops
-from ddpjobs.rank.means import Means
 from ddpjobs.rank.session import Facts, Session
 from ddpjobs.rank.standalone import Standalone
 from ddpjobs.store.notes import Progress, write_progress
-from ddpjobs.training.evaluation import evaluating, share_buffers
+from ddpjobs.training.gradients import zeroed_gradients
 from ddpjobs.training.loader import Loader
 from ddpjobs.training.shares import loss_weight
 
@@ -75,7 +73,7 @@ class Job:
         self._metrics = Metrics(self._recorder)
         self._models: list[weakref.ref[DistributedDataParallel]] = []
         self._checked: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._evaluations: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._evaluations = Evaluations(self._loops, self._recorder)
         self._reported: Progress | None = None
         if session and self.is_main:
             self._recorder.after_flush.append(lambda: self._report_progress(session))
@@ -135,9 +133,7 @@ class Job:
 
     def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """Marks each item as one training step. Any iterable but a `loader` must be equally long on every rank."""
-        for evaluation in list(self._evaluations):  # One that was left by `break` still has gradients off.
-            if inspect.getgeneratorstate(evaluation) == inspect.GEN_SUSPENDED:
-                evaluation.close()
+        self._evaluations.close_abandoned()
         self._check_alike(iterable)
         return self._loops.steps(iterable)
 
@@ -153,10 +149,12 @@ class Job:
             mine, total = float(step.samples), float(step.total)
         else:
             mine = 0.0 if step.is_filler else float(count if count is not None else step.samples or 1)
-            (total,) = self._world.sum([mine])
+            total = self._world.sum(mine)
         if (weight := loss_weight(mine, total, self.world_size)) != 1:
             loss = loss * weight
-        (loss if scaler is None else scaler.scale(loss)).backward()
+        parameters = (parameter for model in self._live_models() for parameter in model.parameters())
+        with nullcontext() if weight else zeroed_gradients(loss, parameters):
+            (loss if scaler is None else scaler.scale(loss)).backward()
         step.worked = True
 
     def evaluate(self, loader: Iterable[Any]) -> Iterator[Any]:
@@ -164,27 +162,13 @@ class Job:
 
         With a `loader`, every rank must run the loop, and each sample comes once. Their shares may differ.
         """
-        self._evaluations.add(evaluation := self._evaluate(loader))
-        return evaluation
-
-    def _evaluate(self, loader: Iterable[Any]) -> Generator[Any, None, None]:
-        together = isinstance(loader, Loader)
-        models = [model for reference in self._models if (model := reference()) is not None]
-        if together:
-            self._check_alike(loader)
-            share_buffers(models)
-        taken = self._means.taken
-        with self.span("evaluate"), self._loops.between_steps(), evaluating(models):
-            try:
-                yield from loader
-            finally:
-                if together or self._means.taken > taken:
-                    self._means.stand_by()
+        self._check_alike(loader)
+        return self._evaluations.over(loader, self._live_models(), self._world)
 
     def mean(self, value: float | torch.Tensor, count: int | torch.Tensor = 1) -> float:
         """The mean over all ranks' items, from each rank's mean `value` over its `count`. Every rank calls it."""
         filler = self._loops.current is not None and self._loops.current.is_filler
-        return self._means.mean(_number(value), 0 if filler else _number(count))
+        return self._world.mean(_number(value), 0 if filler else _number(count))
 
     def log(self, /, **metrics: float | torch.Tensor) -> None:
         """Records numbers or one-element tensors at the present step. It never waits for the GPU."""
@@ -214,9 +198,8 @@ class Job:
             )
         return self._session.world
 
-    @cached_property
-    def _means(self) -> Means:
-        return Means(self._world)
+    def _live_models(self) -> list[DistributedDataParallel]:
+        return [model for reference in self._models if (model := reference()) is not None]
 
     def _check_alike(self, loader: object) -> None:
         if isinstance(loader, Loader) and loader not in self._checked:

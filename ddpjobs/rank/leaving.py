@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any, NoReturn
 
 from ddpjobs.rank.session import Session
-from ddpjobs.store.notes import write_finished
+from ddpjobs.store.notes import write_mark
 
 exit_at_once = os._exit
 _UNUSED_TAG = 2**31 - 1
@@ -23,7 +23,7 @@ def leave(session: Session, *, hard: bool = False) -> None:
     import torch.distributed as dist  # The entry point imports this module before it may import torch.
 
     session.recorder.close()
-    write_finished(session.folder, session.attempt, session.world.rank)
+    write_mark(session.folder, session.attempt, session.world.rank, "finished")
     if dist.is_initialized() and not hard:
         dist.destroy_process_group()
     session.world.leave(if_kept_waiting=_drop_connections)

@@ -70,7 +70,16 @@ def _import_from_snapshot(source: Path, code: Path) -> None:
 
 
 def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> str | None:
-    """A hint, if the script looked beside itself for a file that is not code."""
+    """A hint, if the script looked beside itself for a file that is not code, or for a module above its tree."""
+    if script.source and isinstance(error, ModuleNotFoundError) and error.name:
+        entries = [entry for entry in sys.path if Path(entry).is_absolute() and _is_near(Path(entry), code)]
+        for entry in entries:
+            live = Path(os.path.normpath(Path(script.source, os.path.relpath(entry, code), *error.name.split("."))))
+            if os.path.isdir(live) or os.path.isfile(f"{live}.py"):
+                return (
+                    f"The snapshot of {script.source} lacks {live}."
+                    " Put a .ddpjobsignore that does not list it, even an empty one, at the top of the project."
+                )
     name = error.filename if isinstance(error, FileNotFoundError) else None
     if not script.source or not isinstance(name, str | os.PathLike):
         return None
@@ -78,3 +87,8 @@ def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> s
     if wanted.is_relative_to(code) and os.path.exists(original := Path(script.source, wanted.relative_to(code))):
         return f"The snapshot holds code alone. Open {original} by that path, or relative to the working directory."
     return None
+
+
+def _is_near(entry: Path, code: Path) -> bool:
+    """Whether a script could have made this path from its own `__file__`."""
+    return entry.is_relative_to(code) or code.is_relative_to(entry)

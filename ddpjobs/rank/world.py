@@ -3,9 +3,11 @@
 import math
 import os
 import sys
+import threading
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from enum import Enum
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +15,7 @@ import mpi4py
 
 from ddpjobs.config.environment import is_mpi_wiring, is_slurm_job
 from ddpjobs.config.errors import UsageError
+from ddpjobs.rank.failures import RANK_LEFT
 from ddpjobs.rank.origin import Origin
 
 # ddpjobs starts MPI when it has checked the launcher, and must not finalise it on the way out of a failure.
@@ -22,9 +25,18 @@ from mpi4py import MPI  # noqa: E402
 
 SPIN_SECONDS = 0.0005
 LONGEST_NAP_SECONDS = 0.002
-FAREWELL_PATIENCE_SECONDS = 2.0
+PATIENCE_SECONDS = 2.0
 
 _T = TypeVar("_T")
+
+
+class _Call(Enum):
+    BARRIER = "job.barrier or job.ddp"
+    GATHER = "the first pass over a job.loader"
+    SUM = "job.backward"
+    MEAN = "job.mean"
+    STAND_BY = "the end of job.evaluate"
+    LEAVE = "the end of the script"
 
 
 class World:
@@ -42,20 +54,41 @@ class World:
             del os.environ[name]
         self.users_comm = MPI.COMM_WORLD
         self._comm = MPI.COMM_WORLD.Dup()
-        self._farewell = MPI.COMM_WORLD.Dup()  # Apart, so that a rank that leaves early passes no one's barrier.
+        self._background: threading.Thread | None = None
+        self.means_taken = 0
 
     def barrier(self) -> None:
-        _wait(self._comm.Ibarrier())
+        self._together(_Call.BARRIER)
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's value, on every rank."""
-        self.barrier()
+        self._together(_Call.GATHER)
         return self._comm.allgather(value)
 
-    def sum(self, values: Sequence[float]) -> list[float]:
-        sums = array("d", values)  # Not numpy: its BLAS must not load before the thread count is set.
-        _wait(self._comm.Iallreduce(MPI.IN_PLACE, sums))
-        return sums.tolist()
+    def sum(self, value: float) -> float:
+        return self._together(_Call.SUM, value)[0]
+
+    def mean(self, value: float, count: float) -> float:
+        self.means_taken += 1
+        # The mean over no items is often NaN, and must not spoil the others'.
+        weighted, total = self._together(_Call.MEAN, value * count if count else 0.0, count)
+        return weighted / total if total else math.nan
+
+    def stand_by(self) -> None:
+        """For a rank that has run out of batches: joins the others' means with no weight, until all have run out."""
+        while (calls := self._meet(_Call.STAND_BY)[0])[_Call.MEAN] or calls[_Call.BARRIER]:
+            if calls[_Call.LEAVE]:
+                break
+
+    def stand_by_in_background(self) -> None:
+        if sys.is_finalizing() or MPI.Is_finalized():
+            return
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            self.stand_by()
+            return
+        self._await_background()
+        self._background = threading.Thread(target=self.stand_by, name="ddpjobs-stand-by", daemon=True)
+        self._background.start()
 
     def agree(self, work: Callable[[], _T]) -> _T:
         """Each rank does the work. If any raises UsageError, all raise the first, so that none is left waiting."""
@@ -75,16 +108,45 @@ class World:
     def leave(self, if_kept_waiting: Callable[[], None] = lambda: None) -> None:
         """Waits until every rank is leaving, and ends MPI."""
         if not MPI.Is_finalized():
-            farewell = self._farewell.Ibarrier()
-            if not _wait(farewell, FAREWELL_PATIENCE_SECONDS):
-                if_kept_waiting()
-                _wait(farewell)
+            while self._meet(_Call.LEAVE, if_kept_waiting=if_kept_waiting)[0][_Call.LEAVE] < self.size:
+                pass
             MPI.Finalize()
 
     def abort(self) -> None:
         """Ends every rank, whatever it is waiting for."""
         if not MPI.Is_finalized():
             MPI.COMM_WORLD.Abort(1)
+
+    def _together(self, call: _Call, first: float = 0.0, second: float = 0.0) -> list[float]:
+        calls, sums = self._meet(call, first, second)
+        if calls[_Call.LEAVE]:
+            raise RuntimeError(f"{RANK_LEFT}, so this call can never finish.")
+        may_stand_by = call in (_Call.MEAN, _Call.BARRIER)
+        if calls[call] + may_stand_by * calls[_Call.STAND_BY] < self.size:
+            places = " and ".join(f"{calls[other]:.0f} in {other.value}" for other in _Call if calls[other])
+            raise UsageError(f"the ranks are out of step: {places}. Make each such call on every rank, in one order.")
+        return sums
+
+    def _meet(
+        self, call: _Call, first: float = 0.0, second: float = 0.0, if_kept_waiting: Callable[[], None] = lambda: None
+    ) -> tuple[dict[_Call, float], list[float]]:
+        """How many ranks came with each call, and the sums of their two numbers.
+
+        Every call is this one reduction, so ranks that make different ones learn of it, and do not hang.
+        """
+        self._await_background()
+        # Not numpy: its BLAS must not load before the thread count is set.
+        sums = array("d", [first, second, *(other is call for other in _Call)])
+        request = self._comm.Iallreduce(MPI.IN_PLACE, sums)
+        if not _wait(request, PATIENCE_SECONDS):
+            if_kept_waiting()
+            _wait(request)
+        return dict(zip(_Call, sums[2:], strict=True)), sums[:2].tolist()
+
+    def _await_background(self) -> None:
+        if self._background and self._background is not threading.current_thread():
+            self._background.join()
+            self._background = None
 
 
 def _wait(request: MPI.Request, patience: float = math.inf) -> bool:

@@ -9,10 +9,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ddpjobs.config.errors import UsageError
 
 DEFAULT_PARENT = Path("runs")
+
+Mark = Literal["finished", "dead"]
+"""An empty file that says that a rank's script ended well, or that its process ended badly."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +82,12 @@ class RunFolder:
     def failures(self, attempt: int) -> list[Path]:
         return sorted(self.attempt_logs(attempt).glob("rank-*.failure.json"))
 
-    def finished(self, attempt: int, rank: int) -> Path:
-        return self.attempt_logs(attempt) / f"rank-{rank}.finished"
+    def mark(self, attempt: int, rank: int, kind: Mark) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.{kind}"
 
-    def finished_ranks(self, attempt: int) -> list[int]:
-        marks = self.attempt_logs(attempt).glob("rank-*.finished")
-        return [rank for _, rank, _ in _numbered(marks, r"attempt-(\d+)/rank-(\d+)\.finished$")]
+    def marked_ranks(self, attempt: int, kind: Mark) -> list[int]:
+        marks = self.attempt_logs(attempt).glob(f"rank-*.{kind}")
+        return [rank for _, rank, _ in _numbered(marks, rf"attempt-(\d+)/rank-(\d+)\.{kind}$")]
 
     def journal(self, attempt: int, rank: int, pid: int) -> Path:
         return self.journals / f"attempt-{attempt}.rank-{rank}.pid-{pid}.journal"

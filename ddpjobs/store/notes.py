@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from ddpjobs.store.files import replacing
-from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.folder import Mark, RunFolder
 
 _Note = TypeVar("_Note")
 Cancel = Literal["now", "gently"]
@@ -66,10 +66,13 @@ def write_failure(folder: RunFolder, attempt: int, failure: Failure) -> None:
             _write(folder.failure(attempt, failure.rank), failure)
 
 
-def write_finished(folder: RunFolder, attempt: int, rank: int) -> None:
-    """Notes that a rank's script ended well."""
+def write_mark(folder: RunFolder, attempt: int, rank: int, kind: Mark) -> None:
     with suppress(OSError):
-        folder.finished(attempt, rank).touch()
+        folder.mark(attempt, rank, kind).touch()
+
+
+def all_ranks_ended(folder: RunFolder, attempt: int, ranks: int) -> bool:
+    return len({*folder.marked_ranks(attempt, "finished"), *folder.marked_ranks(attempt, "dead")}) >= ranks
 
 
 def _failures(folder: RunFolder, attempt: int) -> list[Failure]:
@@ -88,7 +91,7 @@ def blame(folder: RunFolder, attempt: int) -> str | None:
         return None
     if first.kind == "refusal":
         return first.summary
-    if first.kind == "disconnected" and (finished := folder.finished_ranks(attempt)):
+    if first.kind == "disconnected" and (finished := folder.marked_ranks(attempt, "finished")):
         return (
             f"rank {finished[0]} had already left its script when rank {first.rank} on {first.host} needed it."
             " Make every rank take the same steps and collectives."

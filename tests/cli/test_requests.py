@@ -26,6 +26,8 @@ NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
         ("submit train.py -t soon", ["time", "1h30m"]),
         ("submit train.py --template typo.toml", ["typo.toml", "'gpu_per_node'", "Did you mean gpus_per_node?"]),
         ("run train.py --template nope", ["no template 'nope'", "laptop"]),
+        ("run train.py --setup if", ["setup", "'if'"]),
+        ("run -m __main__", ["not a module's name"]),
         ("run train.py --env A", ["NAME=VALUE"]),
         ("submit train.py", ["no sbatch here", "ddpjobs run"]),
         ("run train.py --dir taken", ["holds another run", "new folder"]),
@@ -59,10 +61,10 @@ def dry_run(here, *words):
 
 
 def test_a_dry_run_prints_what_the_template_and_the_flags_ask_for_and_no_more(here):
-    write("site.toml", 'extends = "gpu-nodes"\naccount = "old"\n[sbatch]\nexclusive = true\nrequeue = false')
+    write("site.toml", 'extends = "gpu-nodes"\naccount = "old"\n[sbatch]\nexclusive = true\nrequeue = true')
     flags = "--template site.toml -N 3 -t 90s -A lab --gpus-per-node a100:4 --sbatch mail-type=END --dir run"
     log = str(here.folder / "run/logs/launcher.log")
-    assert dry_run(here, *flags.split(), "-J", "my 'job' $(x)") == {
+    assert dry_run(here, *flags.split(), "--sbatch", "requeue=false", "-J", "my 'job' $(x)") == {
         "--job-name": "my 'job' $(x)",
         "--nodes": "3",
         "--ntasks-per-node": "4",

@@ -94,6 +94,7 @@ def test_a_mistake_is_named(text, message):
         ({}, None),
         ({"gpus_per_node": 4}, 4),
         ({"gpus_per_node": "a100:4"}, 4),
+        ({"sbatch": {"gpus": "a100:2"}}, 2),
         ({"sbatch": {"gres": "gpu"}}, 1),
         ({"sbatch": {"gres": "gpu:2"}}, 2),
         ({"sbatch": {"gres": "tmp:10G,gpu:a100:3"}}, 3),

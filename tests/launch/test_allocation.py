@@ -1,12 +1,15 @@
 """`ddpjobs run` inside an allocation that the user holds."""
 
+import pytest
+
 import ddpjobs
 from tests.scripts import SLEEPER, TORCHRUN_SCRIPT
 from tests.support import write
 
 
-def test_run_fills_the_nodes_of_salloc_evenly(login):
-    login.run("salloc", "-N", 2, "--ntasks-per-node", 2, "ddpjobs", "run", login.script(TORCHRUN_SCRIPT))
+@pytest.mark.parametrize("ask", [["--ntasks-per-node=2"], ["--gres=gpu:2"]], ids=["tasks", "gpus"])
+def test_run_fills_the_nodes_of_salloc_evenly(login, ask):
+    login.run("salloc", "-N", 2, "-c", 2, *ask, "ddpjobs", "run", login.script(TORCHRUN_SCRIPT), "--device", "cpu")
     assert [rank["host"] for rank in login.reports(4)] == ["node1", "node1", "node2", "node2"]
 
 

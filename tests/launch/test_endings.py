@@ -13,6 +13,13 @@ NOTICE = "slurmstepd-node1: error: *** {} 7 ON node1 CANCELLED AT 2026-01-01T00:
         (NOTICE.format("JOB", "DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS "), True, None, "failed", "nodes"),
         (NOTICE.format("JOB", ""), True, None, "cancelled", "scancel"),
         (NOTICE.format("STEP", ""), True, None, "failed", "killed outright"),
+        (
+            NOTICE.format("JOB", "DUE TO JOB REQUEUE ") + "\nddpjobs: a setup line failed",
+            False,
+            None,
+            "failed",
+            "setup",
+        ),
         ("", True, "OUT_OF_MEMORY", "failed", "Raise mem"),
         ("", True, "COMPLETED", "failed", "killed outright"),
         (None, False, "CANCELLED", "cancelled", "scancel"),

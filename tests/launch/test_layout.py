@@ -20,7 +20,7 @@ def test_the_default_is_one_rank_for_each_gpu_or_node():
 def test_an_allocation_gives_its_tasks_unless_told_otherwise():
     assert for_allocation(Settings(), None, ALLOCATION | {"SLURM_NTASKS": "6"}) == (2, 6)
     assert for_allocation(Settings(), 1, ALLOCATION | {"SLURM_NTASKS": "6"}) == (1, 1)
-    assert allocated_cpus({"SLURM_JOB_CPUS_PER_NODE": "2(x3),1"}) == 7
+    assert allocated_cpus({"SLURM_JOB_CPUS_PER_NODE": "2(x3),1"}, 4) == 7
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,7 @@ def test_an_allocation_gives_its_tasks_unless_told_otherwise():
         (lambda: for_this_machine(Settings(nodes=2), None, {}, 0), "Use ddpjobs submit"),
         (lambda: for_this_machine(Settings(gpus_per_node="2"), None, {}, 1), "this machine shows 1"),
         (lambda: for_allocation(Settings(nodes=3), None, ALLOCATION), "this allocation has 2"),
+        (lambda: for_allocation(Settings(nodes=1), 5, ALLOCATION), "has 4 on 1 node"),
         (lambda: for_allocation(Settings(), 9, ALLOCATION), "need 9 CPUs, and this allocation has 8"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 import ddpjobs
 from ddpjobs.store.manifest import read_manifest
 from tests.scripts import ENDLESS, SLEEPER, TORCHRUN_SCRIPT
-from tests.support import is_gone, kill, wait_until
+from tests.support import is_gone, kill, wait_until, write
 
 
 def all_gone(reports):
@@ -100,3 +100,21 @@ def test_a_wrong_request_from_python_raises_and_makes_nothing(here):
     with pytest.raises(ddpjobs.UsageError, match="must be a list"):
         ddpjobs.submit(script, "--epochs 3")
     assert not (here.folder / "runs").exists()
+
+
+@pytest.mark.parametrize("mpi", ["auto", "openmpi"])
+def test_a_rank_that_is_saving_outlives_one_that_has_obeyed_sigterm(here, request, mpi):
+    if mpi == "openmpi":
+        request.getfixturevalue("open_mpi")
+    run = ddpjobs.run(here.script(SLEEPER), ["slow"], ranks=2, mpi=mpi, wait=False)
+    here.reports(2)
+    run.cancel()
+    assert (run.state, len(list(here.folder.glob("saved-*")))) == ("cancelled", 2)
+
+
+def test_setup_is_judged_by_each_whole_command(here):
+    write("site.sh", "grep -q absent /dev/null\nexport SITE=yes")
+    setup = ["# modules", "source site.sh", "if true; then", "  echo $SITE \\", ">seen", "fi", "cd nowhere && true"]
+    run = ddpjobs.run(here.script(""), setup=setup)
+    assert run.reason == "a setup line failed with code 1: cd nowhere && true"
+    assert (here.folder / "seen").read_text() == "yes\n"

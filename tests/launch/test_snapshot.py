@@ -70,3 +70,10 @@ def test_a_module_is_found_without_importing_it_and_an_installed_one_is_not_copi
     write("package/train.py")
     assert find_script("-m package.train", path_may_change=False).source == str(tmp_path)
     assert find_script("-m json.tool", path_may_change=False).source is None
+
+
+def test_a_package_named_like_a_logger_and_many_configurations_are_still_code():
+    names = [f"src/conf/{number}.yaml" for number in range(600)] + ["src/loggers/wandb/__init__.py"]
+    for name in (*names, *(f"src/data/{number % 2}/{number}.json" for number in range(600))):
+        write(name)
+    assert copied() == sorted(names)

@@ -65,9 +65,11 @@ def test_a_pending_job_is_cancelled_by_either_command(login):
 
 
 def test_cancel_lets_a_running_script_save(login):
-    submit(login, login.script(SLEEPER), "-N", 2)
+    job = submit(login, login.script(SLEEPER), "-N", 2, "--", "slow")
     login.reports(2)
     assert login.status()["state"] == "running"
+    login.run("scancel", "--batch", "--signal=USR1", job)  # As sbatch's --signal=B:USR1 does.
+    wait_until(lambda: len(list(login.folder.glob("warned-*"))) == 2)
     assert login.ddpjobs("cancel", "run").stdout == "run: cancelled\n"
     assert len(list(login.folder.glob("saved-*"))) == 2
 
@@ -170,3 +172,20 @@ def test_nodes_whose_names_resolve_to_loopback_still_meet(login):
             file.write_text(original)
     first, second = login.reports(2)
     assert first["weights"] == second["weights"]
+
+
+def test_a_requeued_job_that_is_cancelled_in_the_queue_is_cancelled(login):
+    job = submit(login, login.script(SLEEPER))
+    login.reports(1)
+    login.run("scontrol", "requeuehold", job)
+    wait_until(lambda: "held" in login.status()["reason"].lower())
+    login.run("scancel", job)
+    assert [login.final_status()[key] for key in ("state", "reason")] == ["cancelled", "by scancel"]
+
+
+def test_a_running_job_that_slurm_hides_is_not_called_dead(login):
+    submit(login, login.script(SLEEPER))
+    login.reports(1)
+    write("private/squeue", "#!/bin/sh").chmod(0o755)
+    shown = login.run("sh", "-c", "PATH=$PWD/private:$PATH ddpjobs status run --json").stdout
+    assert json.loads(shown)[0]["state"] == login.status()["state"] == "running"

@@ -63,3 +63,27 @@ def test_an_mpi_that_cannot_be_loaded_is_named(here):
     run = ddpjobs.run(here.script(""), env={"MPI4PY_LIBMPI": "libnothing.so"})
     assert run.state == "failed"
     assert "cannot load libnothing.so" in run.reason
+
+
+def test_a_module_above_the_snapshot_gets_a_hint(here, monkeypatch):
+    write("shared.py")
+    here.script("sys.path.append(os.path.dirname(os.path.dirname(__file__))); import shared", name="exp/train.py")
+    monkeypatch.chdir("exp")
+    assert f"lacks {here.folder / 'shared'}. Put a .ddpjobsignore" in ddpjobs.run("train.py").reason
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("for x in job.evaluate(loader): assert job.is_main, 'boom'; dist.barrier()", "AssertionError: boom"),
+        ("if job.is_main: job.mean(1.0)", "rank 1 had already left its script when rank 0"),
+        ("job.mean(1.0) if job.is_main else job.barrier()", "1 in job.barrier or job.ddp and 1 in job.mean"),
+    ],
+    ids=["an error in an evaluation", "a call on one rank", "different calls"],
+)
+def test_ranks_that_fall_out_of_step_fail_and_do_not_hang(here, body, reason):
+    head = "import ddpjobs, torch.distributed as dist; job = ddpjobs.init()\n"
+    script = here.script(head, "loader = job.loader(range(8), global_batch_size=2)\n", body)
+    run = ddpjobs.run(script, ranks=2)
+    assert run.state == "failed"
+    assert reason in run.reason

@@ -24,9 +24,9 @@ TRAINING = """
     for epoch in job.epochs(3):
         for x, y in job.steps(loader):
             losses = (model(x) - y).square()
-            if epoch == 1:  # As for tokens: only some items count.
+            if epoch == 1:  # As for tokens: only some items count, and on some ranks none.
                 counted = y > -0.5
-                job.backward(losses[counted].sum() / counted.sum().clamp(min=1), count=counted.sum())
+                job.backward((losses * counted).sum() / counted.sum(), count=counted.sum())
             else:
                 job.backward(losses.mean(), scaler=scaler if epoch == 2 else None)
             (scaler.step(optimizer), scaler.update()) if epoch == 2 else optimizer.step()
@@ -70,6 +70,7 @@ def trained(tmp_path_factory):
 @pytest.mark.parametrize("figure", ["weights", "held_out", "step_means", "batch_means"])
 def test_three_ranks_with_uneven_shares_compute_what_one_process_does(trained, figure):
     (alone,), ranks = trained[1][0], trained[3][0]
+    assert np.isfinite(alone[figure]).all()
     np.testing.assert_allclose(ranks[0][figure], alone[figure], rtol=0, atol=1e-9)
     assert ranks[1][figure] == ranks[0][figure]
 
@@ -139,6 +140,14 @@ def test_loops_that_are_left_early_and_mistakes_leave_the_ranks_in_step(here):
         for x in job.steps(loader):
             job.backward(model(x).mean())
             break
+        for pair in zip(job.evaluate(loader), job.evaluate(loader)):
+            assert not model.training
+        assert model.training and torch.is_grad_enabled()
+        for number, x in enumerate(job.evaluate(loader)):
+            if number == job.rank * 2:
+                break
+            assert job.mean(job.rank) == 1
+        torch.distributed.barrier()
         held = job.evaluate(loader)
         for x in held:
             break

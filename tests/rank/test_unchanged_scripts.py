@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import ddpjobs
-from ddpjobs.rank.world import FAREWELL_PATIENCE_SECONDS
+from ddpjobs.rank.world import PATIENCE_SECONDS
 from tests.scripts import TORCHRUN_SCRIPT
 from tests.support import write
 
@@ -81,7 +81,7 @@ def test_a_rank_that_ends_early_does_not_cost_another_its_last_work(here, ending
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         if dist.get_rank() == 1:
             {ending}
-        time.sleep({FAREWELL_PATIENCE_SECONDS + 1})
+        time.sleep({PATIENCE_SECONDS + 1})
         torch.save(model.state_dict(), "last.pt")
         """
     )

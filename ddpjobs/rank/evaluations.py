@@ -1,0 +1,59 @@
+"""The evaluation loops of one rank. They may overlap, as under `zip`, and be left at any point."""
+
+import inspect
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpjobs.observe.recorder import Recorder, Span
+from ddpjobs.rank.loops import Loops
+from ddpjobs.training.evaluation import evaluating, share_buffers
+from ddpjobs.training.loader import Loader
+
+if TYPE_CHECKING:  # A rank's child process imports this too, and must not load MPI.
+    from ddpjobs.rank.world import World
+
+
+class Evaluations:
+    def __init__(self, loops: Loops, recorder: Recorder) -> None:
+        self._loops, self._recorder = loops, recorder
+        self._made: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._open = 0
+        self._modes = ExitStack()
+
+    def over(self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "World") -> Iterator[Any]:
+        self._made.add(loop := self._loop(batches, models, world))
+        return loop
+
+    def close_abandoned(self) -> None:
+        """A loop that was left by `break`, and that the script still holds, keeps gradients off."""
+        for loop in list(self._made):
+            if inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED:
+                loop.close()
+
+    def _loop(
+        self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "World"
+    ) -> Generator[Any, None, None]:
+        together, means = isinstance(batches, Loader), world.means_taken
+        if together and not self._open:
+            share_buffers(models)
+        if not self._open:
+            self._modes.enter_context(Span(self._recorder, "evaluate", self._loops.step))
+            self._modes.enter_context(self._loops.between_steps())
+            self._modes.enter_context(evaluating(models))
+        self._open += 1
+        try:
+            yield from batches
+            if together or world.means_taken > means:
+                world.stand_by()
+        except GeneratorExit:  # `break`, or an exception in the loop's body, which must not wait for the others.
+            if together or world.means_taken > means:
+                world.stand_by_in_background()
+            raise
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._modes.close()

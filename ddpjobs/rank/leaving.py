@@ -27,6 +27,8 @@ def leave(session: Session, *, hard: bool = False) -> None:
     if dist.is_initialized() and not hard:
         dist.destroy_process_group()
     session.world.leave(if_kept_waiting=_drop_connections)
+    if hard:
+        session.world.sign_off()
 
 
 def before_hard_exit(last_act: Callable[[int], None]) -> None:

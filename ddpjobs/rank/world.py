@@ -2,11 +2,13 @@
 
 import math
 import os
+import socket
 import sys
 import threading
 import time
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import TypeVar
@@ -49,6 +51,8 @@ class World:
                 f"{origin.launcher} started {origin.size} tasks, but MPI has {self.size} rank{'s' * (self.size > 1)}. "
                 + (_plugin_advice() if origin.launcher == "srun" else "Use the mpiexec of the MPI that mpi4py loads.")
             )
+        is_hydra = origin.launcher == "mpiexec" and "PMI_FD" in os.environ
+        self._hydra = os.dup(int(os.environ["PMI_FD"])) if is_hydra else None
         # Libraries such as Accelerate would take these for an invitation, and a child process would try to join.
         for name in [name for name in os.environ if is_mpi_wiring(name)]:
             del os.environ[name]
@@ -111,6 +115,17 @@ class World:
             while self._meet(_Call.LEAVE, if_kept_waiting=if_kept_waiting)[0][_Call.LEAVE] < self.size:
                 pass
             MPI.Finalize()
+
+    def sign_off(self) -> None:
+        """For a process that will skip C's exit handlers, in one of which MPICH tells its mpiexec that it is done.
+
+        Without that, mpiexec kills the other ranks. The line is that of the PMI-1 protocol.
+        """
+        if self._hydra is not None:
+            with suppress(OSError), socket.socket(fileno=self._hydra) as launcher:
+                launcher.settimeout(PATIENCE_SECONDS)
+                launcher.sendall(b"cmd=finalize\n")
+                launcher.recv(64)
 
     def abort(self) -> None:
         """Ends every rank, whatever it is waiting for."""

@@ -82,11 +82,15 @@ def test_a_rank_that_ends_early_does_not_cost_another_its_last_work(here, ending
         if dist.get_rank() == 1:
             {ending}
         time.sleep({PATIENCE_SECONDS + 1})
-        torch.save(model.state_dict(), "last.pt")
+        class Slow:
+            def __del__(self, sleep=time.sleep, file=open("last", "w", buffering=1)):
+                sleep(0.5)
+                file.write("while Python shuts down\\n")
+        slow = Slow()
         """
     )
     assert ddpjobs.run(script, ranks=2).state == "completed"
-    assert (here.folder / "last.pt").exists()
+    assert (here.folder / "last").read_text() == "while Python shuts down\n"
 
 
 def test_importing_ddpjobs_loads_neither_torch_nor_mpi(here):

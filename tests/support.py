@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 import textwrap
 import threading
 import time
@@ -24,6 +25,7 @@ from tests.scripts import REPORT
 ROOT = Path(__file__).resolve().parents[1]
 CLUSTER = ROOT / "scripts" / "cluster"
 PATIENCE_SECONDS = 120
+NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
 
 
 def wait_until(condition):
@@ -39,6 +41,10 @@ def is_gone(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     return True
+
+
+def all_gone(reports):
+    return wait_until(lambda: all(is_gone(rank["pid"]) for rank in reports))
 
 
 def kill(*pids):

@@ -1,4 +1,4 @@
-"""A flag for each template key, made from the table of keys."""
+"""What a command that starts a script takes: the script, a few options, and a flag for each template key."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,17 +14,35 @@ _Command = TypeVar("_Command", bound=Callable[..., None])
 _REPEATABLE = ("setup", "env", "sbatch")
 _OTHER_SPELLINGS = {"name": ["--job-name"]}
 _TORCHRUNS = {"--nproc-per-node": "--ntasks-per-node", "--nnodes": "--nodes"}
+_REQUEST = {
+    "words": Annotated[list[str] | None, typer.Argument(hidden=True)],
+    "module": Annotated[
+        str | None, typer.Option("--module", "-m", metavar="MODULE", help="Run a module, as python -m does.")
+    ],
+    "ranks": Annotated[
+        str | None, typer.Option("--ranks", "--ntasks", "-n", metavar="N", help="Ranks over all nodes.")
+    ],
+    "template": Annotated[
+        str | None, typer.Option("--template", "--extends", metavar="FILE|NAME", help="Settings, which flags beat.")
+    ],
+    "dir": Annotated[
+        str | None, typer.Option("--dir", metavar="RUN", help="The run's folder. Default: new, under ./runs.")
+    ],
+}
 
 
-def with_key_flags(command: _Command) -> _Command:
-    """Shows typer one parameter for each template key, in place of the command's `**flags`."""
-    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_option(name)) for name in KEYS
-    ]
-    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+def with_request_flags(command: _Command) -> _Command:
+    """Shows typer those parameters, around the command's own, in place of its `**flags`."""
+    context, *own, _flags = inspect.signature(command).parameters.values()
+    parameters = [context, *_parameters(_REQUEST), *own, *_parameters({name: _option(name) for name in KEYS})]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+def _parameters(annotations: Mapping[str, Any]) -> list[inspect.Parameter]:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return [inspect.Parameter(name, kind, default=None, annotation=hint) for name, hint in annotations.items()]
 
 
 def _option(name: str) -> Any:

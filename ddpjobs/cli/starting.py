@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ddpjobs.cli.flags import keys_from, script_from, with_key_flags
+from ddpjobs.cli.flags import keys_from, script_from, with_request_flags
 from ddpjobs.cli.text import note, pasteable, say, short_path
 from ddpjobs.launch import local
 from ddpjobs.launch.handle import Run
@@ -15,27 +15,9 @@ from ddpjobs.launch.starter import copy_starter
 
 INTERRUPTED = 130
 
-Words = Annotated[list[str] | None, typer.Argument(hidden=True)]
-Module = Annotated[
-    str | None, typer.Option("--module", "-m", metavar="MODULE", help="Run a module, as python -m does.")
-]
-Ranks = Annotated[str | None, typer.Option("--ranks", "--ntasks", "-n", metavar="N", help="Ranks over all nodes.")]
-Template = Annotated[
-    str | None, typer.Option("--template", "--extends", metavar="FILE|NAME", help="Settings, which flags beat.")
-]
-Dir = Annotated[str | None, typer.Option("--dir", metavar="RUN", help="The run's folder. Default: new, under ./runs.")]
 
-
-@with_key_flags
-def run(
-    context: typer.Context,
-    words: Words = None,
-    module: Module = None,
-    ranks: Ranks = None,
-    template: Template = None,
-    dir: Dir = None,
-    **flags: Any,
-) -> None:
+@with_request_flags
+def run(context: typer.Context, **flags: Any) -> None:
     """Run a script here and now.
 
     It runs under mpiexec, or under srun inside an allocation. SCRIPT is a Python file, -m MODULE, or a shipped job
@@ -62,14 +44,9 @@ def run(
     raise typer.Exit(viewer.conclude())
 
 
-@with_key_flags
+@with_request_flags
 def submit(
     context: typer.Context,
-    words: Words = None,
-    module: Module = None,
-    ranks: Ranks = None,
-    template: Template = None,
-    dir: Dir = None,
     wait: Annotated[bool, typer.Option("--wait", help="Show its output, and exit with its code.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and write nothing.")] = False,
     **flags: Any,

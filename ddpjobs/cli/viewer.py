@@ -45,7 +45,7 @@ class Viewer:
         self._last_poll = time.monotonic()
         attempt = len(manifest.attempts) - 1
         lines = list(self._logs.read(to_the_end=over))
-        if lines and (guilty := notes.first_failure(self._run.folder, attempt)):
+        if lines and (guilty := notes.Failures(self._run.folder, attempt).first):
             lines.sort(key=lambda line: line.rank != guilty.rank)  # Its traceback before the broken connections.
         self._print(lines)
         if manifest.state is State.PENDING:
@@ -61,7 +61,7 @@ class Viewer:
     def conclude(self) -> int:
         """Prints the verdict, and returns the exit code."""
         status, folder = self._run.status(), self._run.folder
-        if not self._shows_all and (guilty := notes.first_failure(folder, status.attempts - 1)) and guilty.rank:
+        if not self._shows_all and (guilty := notes.Failures(folder, status.attempts - 1).first) and guilty.rank:
             for line in list(LogReader(folder, [guilty.rank]).read(to_the_end=True))[-40:]:
                 print(labelled(line))
         took = f" in {format_duration(status.seconds)}" if status.seconds else ""

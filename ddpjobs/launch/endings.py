@@ -7,7 +7,7 @@ from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.shell import SETUP_FAILED
 from ddpjobs.store.attempts import CANCELLED, UNSEEN_END
 from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.notes import blame, cancel_requested, ended_from_outside
+from ddpjobs.store.notes import Failures, cancel_requested
 
 ATTEMPT_BEGINS = "ddpjobs: starting attempt"
 PREEMPTED = Verdict(State.FAILED, "Slurm preempted it")
@@ -47,8 +47,8 @@ class Evidence:
             log = after.partition("\n")[2] if begins else before + after
         except OSError:
             log = None
-        told = ended_from_outside(folder, attempt)
-        return cls(log, cancel_requested(folder) is not None, blame(folder, attempt), told)
+        failures = Failures(folder, attempt)
+        return cls(log, cancel_requested(folder) is not None, failures.blame(), failures.ranks_were_told)
 
     def from_outside(self) -> Verdict | None:
         """The verdict, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""

@@ -115,21 +115,18 @@ def _needs_slurm(manifest: Manifest) -> bool:
 
 
 def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
-    def holder_lives() -> bool:
-        return manifest.holder is not None and manifest.holder.is_alive(folder)
-
     if not _needs_slurm(manifest):
-        return manifest if holder_lives() else _conclude(folder, manifest, None)
+        return _check_holder(folder, manifest)
     try:
         job = queue.job_of(folder, manifest)
     except slurm.SlurmError as error:
-        if manifest.state is State.RUNNING and holder_lives():
-            return manifest
         if manifest.launcher != "sbatch":
-            return manifest if holder_lives() else _conclude(folder, manifest, None)
+            return _check_holder(folder, manifest)
+        if manifest.state is State.RUNNING and _holder_lives(folder, manifest):
+            return manifest
         return msgspec.structs.replace(manifest, reason=f"last known state, since {error}")
-    if job is None and manifest.state is State.RUNNING and holder_lives():  # A site may hide other people's jobs.
-        return manifest
+    if job is None and manifest.state is State.RUNNING:  # A site may hide other people's jobs.
+        return _check_holder(folder, manifest)
     if job is None and manifest.state is State.PENDING and folder.manifest.stat().st_uid != os.getuid():
         return msgspec.structs.replace(
             manifest, reason="last known state, since Slurm may show its job to its owner alone"
@@ -137,7 +134,7 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
     if job is None or job.is_over:
         return _conclude(folder, manifest, job.state if job else None)
     if manifest.launcher != "sbatch":
-        return manifest if holder_lives() else _conclude(folder, manifest, None)
+        return _check_holder(folder, manifest)
     if job.is_waiting:
         reason = "" if job.reason == "None" else f"waits in the queue: {job.reason}"
         return msgspec.structs.replace(manifest, state=State.PENDING, reason=reason)
@@ -146,6 +143,15 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
     if job.state == "RUNNING" and manifest.state is State.PENDING:  # It is in its set-up lines.
         return msgspec.structs.replace(manifest, state=State.RUNNING, reason="")
     return manifest
+
+
+def _holder_lives(folder: RunFolder, manifest: Manifest) -> bool:
+    return manifest.holder is not None and manifest.holder.is_alive(folder)
+
+
+def _check_holder(folder: RunFolder, manifest: Manifest) -> Manifest:
+    """For a run of which Slurm cannot tell: it lives as long as its holder does."""
+    return manifest if _holder_lives(folder, manifest) else _conclude(folder, manifest, None)
 
 
 def _conclude(folder: RunFolder, seen: Manifest, slurm_state: str | None) -> Manifest:

@@ -38,9 +38,9 @@ class Evaluations:
         self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "World"
     ) -> Generator[Any, None, None]:
         together, means = isinstance(batches, Loader), world.means_taken
-        if together and not self._open:
-            share_buffers(models)
         if not self._open:
+            if together:
+                share_buffers(models)
             self._modes.enter_context(Span(self._recorder, "evaluate", self._loops.step))
             self._modes.enter_context(self._loops.between_steps())
             self._modes.enter_context(evaluating(models))

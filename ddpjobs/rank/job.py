@@ -152,8 +152,7 @@ class Job:
             total = self._world.sum(mine)
         if (weight := loss_weight(mine, total, self.world_size)) != 1:
             loss = loss * weight
-        parameters = (parameter for model in self._live_models() for parameter in model.parameters())
-        with nullcontext() if weight else zeroed_gradients(loss, parameters):
+        with nullcontext() if weight else zeroed_gradients(loss, self._live_models()):
             (loss if scaler is None else scaler.scale(loss)).backward()
         step.worked = True
 

@@ -22,7 +22,7 @@ from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
 from ddpjobs.store.folder import RunFolder, new_folder
 from ddpjobs.store.holder import Heartbeat, Holder
 from ddpjobs.store.manifest import Manifest, Script, read_manifest, write_manifest
-from ddpjobs.store.notes import Failure, blame, cancel_requested, write_failure
+from ddpjobs.store.notes import Failure, Failures, cancel_requested, write_failure
 
 
 class Standalone:
@@ -113,7 +113,7 @@ class Standalone:
         self._ending.acquire()
         if self._failed:
             session.recorder.close()
-            failed = Verdict(State.FAILED, blame(session.folder, session.attempt) or "")
+            failed = Verdict(State.FAILED, Failures(session.folder, session.attempt).blame() or "")
             self._end_early(session, CANCELLED if self._interrupted else failed)
             return
         leave(session, hard=hard)

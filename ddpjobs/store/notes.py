@@ -75,34 +75,37 @@ def all_ranks_ended(folder: RunFolder, attempt: int, ranks: int) -> bool:
     return len({*folder.marked_ranks(attempt, "finished"), *folder.marked_ranks(attempt, "dead")}) >= ranks
 
 
-def _failures(folder: RunFolder, attempt: int) -> list[Failure]:
-    return [failure for path in folder.failures(attempt) if (failure := _read(path, Failure))]
+class Failures:
+    """The failures of one attempt, as they stood when this was made."""
 
+    def __init__(self, folder: RunFolder, attempt: int) -> None:
+        self._folder, self._attempt = folder, attempt
+        self._all = [failure for path in folder.failures(attempt) if (failure := _read(path, Failure))]
 
-def first_failure(folder: RunFolder, attempt: int) -> Failure | None:
-    """The earliest failure that is not the consequence of another."""
-    order = {"own": 0, "refusal": 0, "told": 1, "disconnected": 1}
-    return min(_failures(folder, attempt), key=lambda failure: (order[failure.kind], failure.time), default=None)
+    @property
+    def first(self) -> Failure | None:
+        """The earliest that is not the consequence of another."""
+        order = {"own": 0, "refusal": 0, "told": 1, "disconnected": 1}
+        return min(self._all, key=lambda failure: (order[failure.kind], failure.time), default=None)
 
+    @property
+    def ranks_were_told(self) -> bool:
+        """Whether the launcher told ranks to end, though none had failed by itself."""
+        kinds = {failure.kind for failure in self._all}
+        return "told" in kinds and not kinds & {"own", "refusal"}
 
-def blame(folder: RunFolder, attempt: int) -> str | None:
-    """What ended an attempt, in words."""
-    if (first := first_failure(folder, attempt)) is None:
-        return None
-    if first.kind == "refusal":
-        return first.summary
-    if first.kind == "disconnected" and (finished := folder.marked_ranks(attempt, "finished")):
-        return (
-            f"rank {finished[0]} had already left its script when rank {first.rank} on {first.host} needed it."
-            " Make every rank take the same steps and collectives."
-        )
-    return f"rank {first.rank} on {first.host} {first.summary}"
-
-
-def ended_from_outside(folder: RunFolder, attempt: int) -> bool:
-    """Whether the launcher told ranks to end, though none had failed by itself."""
-    kinds = {failure.kind for failure in _failures(folder, attempt)}
-    return "told" in kinds and not kinds & {"own", "refusal"}
+    def blame(self) -> str | None:
+        """What ended the attempt, in words."""
+        if (first := self.first) is None:
+            return None
+        if first.kind == "refusal":
+            return first.summary
+        if first.kind == "disconnected" and (finished := self._folder.marked_ranks(self._attempt, "finished")):
+            return (
+                f"rank {finished[0]} had already left its script when rank {first.rank} on {first.host} needed it."
+                " Make every rank take the same steps and collectives."
+            )
+        return f"rank {first.rank} on {first.host} {first.summary}"
 
 
 def request_cancel(folder: RunFolder, how: Cancel) -> None:

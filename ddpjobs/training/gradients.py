@@ -7,13 +7,13 @@ import torch
 
 
 @contextmanager
-def zeroed_gradients(loss: torch.Tensor, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+def zeroed_gradients(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> Iterator[None]:
     """A weight of zero is not enough: the mean over no items is NaN, and zero times that would reach every rank.
 
-    `parameters` adds those that the loss's graph does not show, as under reentrant checkpointing.
+    `models` adds the parameters that the loss's graph does not show, as under reentrant checkpointing.
     """
     with ExitStack() as hooks:
-        for leaf in {*_leaves(loss), *parameters}:
+        for leaf in {*_leaves(loss), *(parameter for model in models for parameter in model.parameters())}:
             if leaf.requires_grad:
                 hooks.callback(leaf.register_hook(lambda g: None if g is None else torch.zeros_like(g)).remove)
         yield

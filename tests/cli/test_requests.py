@@ -1,14 +1,10 @@
-import os
 import shlex
-import sys
 from pathlib import Path
 
 import pytest
 
 from ddpjobs.config.settings import KEYS
-from tests.support import contents, made_run, write
-
-NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
+from tests.support import NO_SLURM, contents, made_run, write
 
 
 @pytest.mark.parametrize(

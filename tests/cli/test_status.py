@@ -1,14 +1,11 @@
 import json
 import os
 import shutil
-import sys
 
 from ddpjobs import State
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import editing_manifest
-from tests.support import made_run, record_attempt
-
-NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
+from tests.support import NO_SLURM, made_run, record_attempt
 
 
 def test_status_lists_the_runs_here_without_torch_pandas_or_mpi(here):

@@ -8,11 +8,7 @@ import pytest
 import ddpjobs
 from ddpjobs.store.manifest import read_manifest
 from tests.scripts import ENDLESS, SLEEPER, TORCHRUN_SCRIPT
-from tests.support import is_gone, kill, wait_until, write
-
-
-def all_gone(reports):
-    return wait_until(lambda: all(is_gone(rank["pid"]) for rank in reports))
+from tests.support import all_gone, kill, wait_until, write
 
 
 def test_a_running_job_can_be_read_and_one_killed_outright_keeps_its_records(here):

@@ -7,7 +7,7 @@ import ddpjobs
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import editing_manifest, read_manifest
 from tests.scripts import ENDLESS, SLEEPER, TORCHRUN_SCRIPT
-from tests.support import is_gone, kill, wait_until, write
+from tests.support import all_gone, kill, wait_until, write
 
 
 def submit(login, script, *options, run="run"):
@@ -78,7 +78,7 @@ def test_cancel_now_ends_a_script_that_will_not_end(login):
     submit(login, login.script(SLEEPER), "-N", 2, "--", "stubborn")
     reports = login.reports(2)
     assert login.ddpjobs("cancel", "run", "--now").stdout == "run: cancelled\n"
-    wait_until(lambda: all(is_gone(rank["pid"]) for rank in reports))
+    all_gone(reports)
 
 
 def test_scancel_is_told_from_a_failure_and_the_results_are_there(login):

@@ -11,12 +11,12 @@ from ddpjobs.config.states import State
 from ddpjobs.config.version import __version__
 
 if TYPE_CHECKING:
-    from ddpjobs.launch.api import load, run, submit
+    from ddpjobs.launch.api import load, resume, run, submit
     from ddpjobs.launch.handle import Run
     from ddpjobs.rank.job import Job, init
     from ddpjobs.store.results import Results
 
-__all__ = ["Job", "Results", "Run", "State", "UsageError", "__version__", "init", "load", "run", "submit"]
+__all__ = ["Job", "Results", "Run", "State", "UsageError", "__version__", "init", "load", "resume", "run", "submit"]
 
 _HOMES = {
     "Job": "rank.job",
@@ -24,6 +24,7 @@ _HOMES = {
     "Run": "launch.handle",
     "init": "rank.job",
     "load": "launch.api",
+    "resume": "launch.api",
     "run": "launch.api",
     "submit": "launch.api",
 }

@@ -28,11 +28,12 @@ class _Command(TyperCommand):
         return [self.options_metavar or ""]
 
 
-# These two refuse unknown flags themselves, with advice.
+# These refuse unknown flags themselves, with advice.
 _STARTS_A_SCRIPT = {"ignore_unknown_options": True, "token_normalize_func": lambda flag: flag.replace("_", "-")}
 for _function, _usage, _settings in (
     (starting.run, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
     (starting.submit, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (starting.resume, "RUN [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
     (inspecting.status, "[RUN...] [OPTIONS]", None),
     (inspecting.logs, "RUN [OPTIONS]", None),
     (inspecting.cancel, "RUN... [OPTIONS]", None),
@@ -55,8 +56,8 @@ def _common(
 
 
 def main() -> NoReturn:
-    words, script_args = sys.argv[1:], []
-    if words[:1] in (["run"], ["submit"]) and "--" in words:
+    words, script_args = sys.argv[1:], None
+    if words[:1] in (["run"], ["submit"], ["resume"]) and "--" in words:
         words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):

@@ -1,7 +1,7 @@
 """What a command that starts a script takes: the script, a few options, and a flag for each template key."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -31,13 +31,18 @@ _REQUEST = {
 }
 
 
-def with_request_flags(command: _Command) -> _Command:
+def with_request_flags(*, without: Collection[str] = ()) -> Callable[[_Command], _Command]:
     """Shows typer those parameters, around the command's own, in place of its `**flags`."""
-    context, *own, _flags = inspect.signature(command).parameters.values()
-    parameters = [context, *_parameters(_REQUEST), *own, *_parameters({name: _option(name) for name in KEYS})]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+
+    def decorate(command: _Command) -> _Command:
+        context, *own, _flags = inspect.signature(command).parameters.values()
+        request = _parameters({name: hint for name, hint in _REQUEST.items() if name not in without})
+        parameters = [context, *request, *own, *_parameters({name: _option(name) for name in KEYS})]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
 
 
 def _parameters(annotations: Mapping[str, Any]) -> list[inspect.Parameter]:
@@ -71,8 +76,10 @@ def keys_from(flags: Mapping[str, Any]) -> dict[str, object]:
     return keys
 
 
-def script_from(words: list[str], module: str | None, known: list[str]) -> str:
-    """SCRIPT, from the words that were no known flag. Any other word is a mistake."""
+def plain_words(context: typer.Context) -> list[str]:
+    """The words that were no known flag. One that looks like a flag is a mistake."""
+    words = list(context.params["words"] or [])
+    known = [flag for parameter in context.command.params for flag in parameter.opts if flag.startswith("--")]
     for word in (word for word in words if word.startswith("-")):
         flag = word.partition("=")[0].replace("_", "-")
         hint = did_you_mean(_TORCHRUNS.get(flag, flag), known, cutoff=0.75)
@@ -80,6 +87,10 @@ def script_from(words: list[str], module: str | None, known: list[str]) -> str:
             f"unknown option {word.partition('=')[0]}.{hint} The script's own arguments go after --,"
             " and any other sbatch option is --sbatch NAME=VALUE."
         )
+    return words
+
+
+def script_from(words: list[str], module: str | None) -> str:
     scripts = [f"-m {module}", *words] if module is not None else words
     if not scripts:
         raise UsageError("no script was named. Give a Python file, -m MODULE, or a shipped job such as uneven-mnist.")

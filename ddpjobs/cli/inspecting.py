@@ -19,6 +19,7 @@ from ddpjobs.launch.status import Status, describe, describe_file, refresh
 from ddpjobs.store.folder import DEFAULT_PARENT, RunFolder
 from ddpjobs.store.manifest import read_manifest
 
+_HINT_SECONDS = 10.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -87,8 +88,9 @@ def logs(
     manifest = read_manifest(found.folder)
     if manifest.launcher == "none":
         raise UsageError(f"{run} was not started by ddpjobs, so its output went to its own terminal or Slurm log.")
-    if rank is not None and not 0 <= rank < manifest.ranks:
-        raise UsageError(f"{run} has no rank {rank}. Give a rank from 0 to {manifest.ranks - 1}.")
+    ranks = max([manifest.ranks, *(attempt.world_size for attempt in manifest.attempts)])
+    if rank is not None and not 0 <= rank < ranks:
+        raise UsageError(f"{run} has no rank {rank}. Give a rank from 0 to {ranks - 1}.")
     reader = LogReader(found.folder, None if rank is None else [rank], launcher=rank is None)
 
     def show(line: Line) -> None:
@@ -112,7 +114,7 @@ def cancel(
 ) -> None:
     """End runs.
 
-    Each script gets SIGTERM and 30 s to save, unless --now. RUN is a run's folder, its job id or a folder of runs.
+    Each first saves, unless --now. RUN is a run's folder, its job id or a folder of runs.
     """
     found = [Run(folder.path) for folder in dict.fromkeys(folder for run in runs for folder in find_runs(run))]
     active = []
@@ -123,4 +125,12 @@ def cancel(
         else:
             say(f"{short_path(run.dir)}: already {state}")
     for run in active:
-        say(f"{short_path(run.dir)}: {run.wait()}")
+        try:
+            run.wait(_HINT_SECONDS)
+        except TimeoutError:
+            note(f"{short_path(run.dir)}: waiting for it to save. To end it without that, add --now.")
+        state, checkpoints = run.wait(), run.folder.list_checkpoints()
+        say(
+            f"{short_path(run.dir)}: {state}"
+            + (f"; it can be resumed from step {checkpoints[-1][1]}" if checkpoints else "")
+        )

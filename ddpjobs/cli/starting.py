@@ -1,4 +1,4 @@
-"""The commands that make something: run, submit and new."""
+"""The commands that start or make something: run, submit, resume and new."""
 
 import signal
 from pathlib import Path
@@ -6,48 +6,35 @@ from typing import Annotated, Any
 
 import typer
 
-from ddpjobs.cli.flags import keys_from, script_from, with_request_flags
+from ddpjobs.cli.flags import keys_from, plain_words, script_from, with_request_flags
 from ddpjobs.cli.text import note, pasteable, say, short_path
+from ddpjobs.config.errors import UsageError
 from ddpjobs.launch import local
-from ddpjobs.launch.handle import Run
+from ddpjobs.launch.handle import Run, start
+from ddpjobs.launch.locate import find_run
 from ddpjobs.launch.request import Request, make_request
+from ddpjobs.launch.resume import Resumption, make_resumption
 from ddpjobs.launch.starter import copy_starter
 
 INTERRUPTED = 130
 
+_Wait = Annotated[bool, typer.Option("--wait", help="Show a queued job's output, and exit with its code.")]
 
-@with_request_flags
+
+@with_request_flags()
 def run(context: typer.Context, **flags: Any) -> None:
     """Run a script here and now.
 
     It runs under mpiexec, or under srun inside an allocation. SCRIPT is a Python file, -m MODULE, or a shipped job
     such as uneven-mnist. It gets the ARGS.
     """
-    request = _request(context, queue=False)
-    interrupts: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, lambda number, _: interrupts.append(number))
-    started = Run(local.start(request, attached=True).path)
-    say(f"Running {request.manifest.name} on {_size(request)}, in {short_path(started.dir)}")
-
-    from ddpjobs.cli.viewer import Viewer
-
-    obeyed = 0
-    with Viewer(started) as viewer:
-        for manifest in started.watch():
-            viewer.update(manifest)
-            if len(interrupts) > obeyed:
-                obeyed = len(interrupts)
-                started.cancel(now=interrupts.count(signal.SIGINT) > 1, wait=False)
-                viewer.announce("Cancelling. Press Ctrl-C again to kill the ranks.")
-    raise typer.Exit(viewer.conclude())
+    _run_here(_request(context, queue=False))
 
 
-@with_request_flags
+@with_request_flags()
 def submit(
     context: typer.Context,
-    wait: Annotated[bool, typer.Option("--wait", help="Show its output, and exit with its code.")] = False,
+    wait: _Wait = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and write nothing.")] = False,
     **flags: Any,
 ) -> None:
@@ -60,8 +47,69 @@ def submit(
     request = _request(context, queue=True)
     if dry_run:
         print(batch.batch_script(request), end="")
+    else:
+        _queue(request, wait)
+
+
+@with_request_flags(without=("module", "dir"))
+def resume(
+    context: typer.Context,
+    wait: _Wait = False,
+    refresh_code: Annotated[bool, typer.Option("--refresh-code", help="Run the code as it is now.")] = False,
+    **flags: Any,
+) -> None:
+    """Go on with a run, from its last checkpoint.
+
+    It is queued if it was submitted, and otherwise runs here. RUN is its folder or its job id. What is not given
+    stays as it was; ARGS replace the script's arguments.
+    """
+    words, given = plain_words(context), context.params
+    if len(words) != 1:
+        raise UsageError("name one run, by its folder or its job id. The script's own arguments go after --.")
+    folder = find_run(words[0])
+    request = make_resumption(
+        folder,
+        context.obj,
+        ranks=given["ranks"],
+        template=given["template"],
+        refresh_code=refresh_code,
+        keys=keys_from(given),
+    )
+    if request is None:
+        say(f"{short_path(folder.path)}: already completed. To train further, give new arguments or --refresh-code.")
         return
-    submitted = Run(batch.submit(request).path)
+    if request.before.attempts and not folder.list_checkpoints():
+        note("It has no checkpoint of ddpjobs, so the script starts from its beginning.")
+    if request.manifest.launcher == "sbatch":
+        _queue(request, wait)
+    else:
+        _run_here(request)
+
+
+def _run_here(request: Request | Resumption) -> None:
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: signals.append(number))
+    started = Run(local.start(request, attached=True).path)
+    say(f"Running {request.manifest.name} on {_size(request)}, in {short_path(started.dir)}")
+
+    from ddpjobs.cli.viewer import Viewer
+
+    obeyed = 0
+    with Viewer(started) as viewer:
+        for manifest in started.watch():
+            viewer.update(manifest)
+            if len(signals) > obeyed:
+                obeyed = len(signals)
+                if signal.SIGINT in signals or not local.interrupt(started.folder):
+                    started.cancel(now=signals.count(signal.SIGINT) > 1, wait=False)
+                    viewer.announce("Cancelling. Press Ctrl-C again to kill the ranks.")
+    raise typer.Exit(viewer.conclude())
+
+
+def _queue(request: Request | Resumption, wait: bool) -> None:
+    submitted = start(request, wait=False)
     where = pasteable(submitted.dir)
     say(
         f"Submitted job {submitted.job_id}: {request.manifest.name} on {_size(request)}, in {short_path(submitted.dir)}"
@@ -96,10 +144,9 @@ def new(dir: Annotated[Path, typer.Argument(hidden=True)] = Path()) -> None:
 
 def _request(context: typer.Context, *, queue: bool) -> Request:
     given = context.params
-    known = [flag for parameter in context.command.params for flag in parameter.opts if flag.startswith("--")]
     return make_request(
-        script_from(list(given["words"] or []), given["module"], known),
-        context.obj,
+        script_from(plain_words(context), given["module"]),
+        context.obj or [],
         queue=queue,
         ranks=given["ranks"],
         template=given["template"],
@@ -108,6 +155,6 @@ def _request(context: typer.Context, *, queue: bool) -> Request:
     )
 
 
-def _size(request: Request) -> str:
+def _size(request: Request | Resumption) -> str:
     ranks, nodes = request.manifest.ranks, request.manifest.nodes
     return f"{ranks} rank{'s' * (ranks > 1)}" + (f" over {nodes} nodes" if nodes > 1 else "")

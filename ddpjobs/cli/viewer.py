@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from typing import Self
 
 from rich.console import Console
@@ -26,8 +27,9 @@ _BAR_WIDTH = 20
 class Viewer:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._shows_all = read_manifest(run.folder).ranks <= SHOWN_RANKS
-        self._logs = LogReader(run.folder, None if self._shows_all else [0])
+        manifest = read_manifest(run.folder)
+        self._shows_all = manifest.ranks <= SHOWN_RANKS
+        self._logs = LogReader(run.folder, None if self._shows_all else [0], since=manifest.resumed_at)
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._bar = _LiveBar(self._console) if self._console.is_interactive else _PrintedBar()
         self._last_poll = 0.0
@@ -44,10 +46,7 @@ class Viewer:
             return
         self._last_poll = time.monotonic()
         attempt = len(manifest.attempts) - 1
-        lines = list(self._logs.read(to_the_end=over))
-        if lines and (guilty := notes.Failures(self._run.folder, attempt).first):
-            lines.sort(key=lambda line: line.rank != guilty.rank)  # Its traceback before the broken connections.
-        self._print(lines)
+        self._print(list(self._logs.read(to_the_end=over)))
         if manifest.state is State.PENDING:
             self._bar.show(None, manifest.reason or "waits to start")
         elif progress := notes.read_progress(self._run.folder, attempt):
@@ -61,17 +60,24 @@ class Viewer:
     def conclude(self) -> int:
         """Prints the verdict, and returns the exit code."""
         status, folder = self._run.status(), self._run.folder
-        if not self._shows_all and (guilty := notes.Failures(folder, status.attempts - 1).first) and guilty.rank:
-            for line in list(LogReader(folder, [guilty.rank]).read(to_the_end=True))[-40:]:
+        last = status.attempts - 1 if status.attempts > read_manifest(folder).resumed_at else -1
+        if not self._shows_all and (guilty := notes.Failures(folder, last).first) and guilty.rank:
+            for line in list(LogReader(folder, [guilty.rank], since=last).read(to_the_end=True))[-40:]:
                 print(labelled(line))
+        with suppress(OSError):
+            for text in folder.hang_report(last).read_text(errors="replace").splitlines():
+                say(text)
         took = f" in {format_duration(status.seconds)}" if status.seconds else ""
         steps = f" after {status.step} step{'s' * (status.step > 1)}" if status.step else ""
         verdict = f"{status.name}: {status.state}{steps}{took}"
-        if status.state.exit_code:
-            note(f"{verdict}: {status.reason}")
+        verdict += f" over {status.attempts} attempts" * (status.attempts > 1) + f": {status.reason}" * bool(
+            status.reason
+        )
+        (note if status.state.exit_code else say)(verdict)
+        if status.state.exit_code == 1:
             say(f"Logs: ddpjobs logs {pasteable(folder.path)}")
-        else:
-            say(verdict)
+        if status.state is not State.COMPLETED and (checkpoints := folder.list_checkpoints()):
+            say(f"Go on from step {checkpoints[-1][1]}: ddpjobs resume {pasteable(folder.path)}")
         if folder.results.exists():
             say(f"Results: {short_path(folder.results)}")
         return status.state.exit_code

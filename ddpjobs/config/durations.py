@@ -1,7 +1,9 @@
-"""Time limits as Slurm and people write them."""
+"""Time limits and other durations, as Slurm and people write them."""
 
 import math
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from ddpjobs.config.errors import UsageError
 
@@ -14,17 +16,60 @@ _SLURM_FORMS = [
 ]
 
 
+_CLOCK_FORM = _SLURM_FORMS[2]
+_NEVER = ("never", "off", "false", "none")
+
+
+class Interval(NamedTuple):
+    """How often something is due: by the time or by the steps, whichever is finite."""
+
+    seconds: float = math.inf
+    steps: float = math.inf
+
+
+def _seconds(word: str, forms: Iterable[re.Pattern[str]]) -> float | None:
+    for form in forms:
+        if word and (match := form.fullmatch(word)):
+            return sum(float(n) * _SECONDS[unit] for unit, n in match.groupdict().items() if n)
+    return None
+
+
 def parse_limit(text: str) -> float:
     """The seconds in a time limit. As in Slurm, `UNLIMITED` and zero mean none, which is infinity."""
     word = text.strip().lower()
     if word in ("unlimited", "infinite"):
         return math.inf
-    for form in (*_SLURM_FORMS, _WITH_UNITS):
-        if word and (match := form.fullmatch(word)):
-            return sum(float(n) * _SECONDS[unit] for unit, n in match.groupdict().items() if n) or math.inf
+    if (seconds := _seconds(word, [*_SLURM_FORMS, _WITH_UNITS])) is not None:
+        return seconds or math.inf
     raise UsageError(
         f"{text!r} is not a time limit. Write 90s, 45m or 1h30m, or as Slurm does: 30 (minutes), 1:30:00 or 2-12."
     )
+
+
+def parse_time_left(text: str) -> float | None:
+    """What squeue prints for `%L`. There, zero means zero. None for `NOT_SET` and `INVALID`."""
+    return math.inf if text == "UNLIMITED" else _seconds(text, _SLURM_FORMS)
+
+
+def parse_duration(text: str, other_forms: str = "") -> float:
+    """The seconds in any duration but the time limit. A bare number could mean seconds, minutes or steps."""
+    word = text.strip().lower()
+    if (seconds := 0.0 if word == "0" else _seconds(word, [_WITH_UNITS, _CLOCK_FORM])) is None:
+        raise UsageError(f"{text!r} is not a duration with a unit. Write 90s, 10m or 1h30m{other_forms}.")
+    return seconds
+
+
+def parse_timeout(text: str, other_forms: str = "") -> float:
+    """A duration that may be turned off, by a word or by zero. It is then infinite."""
+    if text.strip().lower() in _NEVER:
+        return math.inf
+    return parse_duration(text, f"{other_forms}, or never") or math.inf
+
+
+def parse_interval(text: str) -> Interval:
+    if match := re.fullmatch(r"(\d{1,12}) *steps?", text.strip().lower()):
+        return Interval(steps=int(match[1]) or math.inf)
+    return Interval(seconds=parse_timeout(text, ", 500steps"))
 
 
 def slurm_limit(seconds: float) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 RANK_MARK = "DDPJOBS_RANK"
 """Set by a rank to facts about itself, for its child processes."""
+TIME_LEFT = "DDPJOBS_TIME_LEFT"
+"""Set by the supervisor for the ranks: the seconds left of `time`, when that was, and on which host."""
 EXPORTED = "DDPJOBS_EXPORTED"
 """The variables that a rank set for its script, separated by commas."""
 

@@ -1,10 +1,19 @@
 """Process plumbing that both the launcher and the ranks need."""
 
 import ctypes
+import os
 import signal
+import time
+from pathlib import Path
 
 GRACE_SECONDS = 30.0
 """From SIGTERM to SIGKILL, for a script that saves in a handler of its own. It is Slurm's default too."""
+LONGEST_TICK_SECONDS = 2.0
+"""A longer gap between two polls means that Slurm had suspended the job, which counts against no limit."""
+ALIVE = b"ddpjobs-alive\n"
+"""What a keeper prints, through the launcher to the supervisor, while its rank makes progress."""
+STACKS_WANTED = signal.SIGURG
+"""Asks a keeper for its rank's stacks. Every other process that it may reach ignores it."""
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -21,3 +30,14 @@ def describe_exit(code: int) -> str:
         return f"exited with code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else "a real-time signal"
     return f"was killed by {name} (signal {-code})"
+
+
+def process_age() -> float:
+    """The seconds since this process began, also before an `exec`. psutil's figure is off by up to a second."""
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
+
+
+def pulse_seconds(hang_seconds: float) -> float:
+    """How often a keeper looks at its rank."""
+    return min(max(hang_seconds / 10, 0.1), 10.0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddpjobs.config import values
-from ddpjobs.config.durations import parse_limit
+from ddpjobs.config.durations import parse_duration, parse_interval, parse_limit, parse_timeout
 from ddpjobs.config.errors import UsageError, did_you_mean
 
 
@@ -39,7 +39,7 @@ class Settings:
     gpus_per_node: str | None = _key(values.gpus, "GPUs on each node, as 4 or a100:4.", "[TYPE:]N")
     cpus_per_task: int | None = _key(values.count, "Cores for each rank.", "N", "-c")
     mem: str | None = _key(values.memory, "Memory on each node, as 64G.", "SIZE")
-    time: str | None = _key(values.limit, "Time limit: 90s, 1h30m, or any Slurm form.", "LIMIT", "-t")
+    time: str | None = _key(values.duration(parse_limit), "Time limit: 90s, 1h30m, or any Slurm form.", "LIMIT", "-t")
     partition: str | None = _key(values.text, "Slurm partition.", "NAME", "-p")
     account: str | None = _key(values.text, "Slurm account.", "NAME", "-A")
     qos: str | None = _key(values.text, "Slurm quality of service.", "NAME", "-q")
@@ -54,6 +54,18 @@ class Settings:
         values.choice("auto", "cuda", "cpu"), "Where to train. auto: on GPUs if any.", "auto|cuda|cpu", default="auto"
     )
     share_gpus: bool = _key(values.switch, "Allow more ranks than GPUs.", "", default=False)
+    on_limit: str | None = _key(
+        values.choice("requeue", "stop"), "At the time limit. Default: requeue, if the script tracks.", "requeue|stop"
+    )
+    reserve: str | None = _key(values.duration(parse_duration), "Time to keep for the code after the loops.", "TIME")
+    max_attempts: int = _key(values.count, "The most starts without a resume. Default: 100.", "N", default=100)
+    checkpoint_every: str | None = _key(
+        values.duration(parse_interval), "As 30m or 500steps, or never. Default: 10m.", "INTERVAL"
+    )
+    keep_checkpoints: int = _key(values.count, "Checkpoints to keep, beside named ones. Default: 2.", "N", default=2)
+    hang_timeout: str = _key(
+        values.duration(parse_timeout), "Time without progress that is a hang. Default: 5m.", "TIME|never", default="5m"
+    )
     env: dict[str, str] = _key(values.variables, "An environment variable for the ranks.", "NAME=VALUE", default=dict)
     sbatch: dict[str, str | bool] = _key(
         values.sbatch_options, "Any other sbatch option.", "NAME[=VALUE]", default=dict
@@ -62,6 +74,15 @@ class Settings:
     @property
     def limit_seconds(self) -> float:
         return parse_limit(self.time) if self.time else math.inf
+
+    @property
+    def hang_seconds(self) -> float:
+        return parse_timeout(self.hang_timeout)
+
+    def check_together(self) -> None:
+        """Refuses keys that are each valid, and cannot all hold."""
+        if self.reserve and parse_duration(self.reserve) >= self.limit_seconds:
+            raise UsageError(f"a reserve of {self.reserve} leaves nothing of the time {self.time}. Lower the reserve.")
 
     @property
     def gpu_count(self) -> int | None:

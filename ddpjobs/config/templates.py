@@ -11,12 +11,12 @@ from ddpjobs.config.shipped import shipped
 from ddpjobs.config.textfiles import read_text
 
 
-def load_template(reference: str | os.PathLike[str]) -> Settings:
-    """The settings of a template, given as a file or a name, on top of those that it extends."""
-    return _load(_find(os.fspath(reference), None), ())
+def load_template(reference: str | os.PathLike[str], base: Settings | None = None) -> Settings:
+    """The settings of a template, given as a file or a name, on top of those that it extends and of `base`."""
+    return _load(_find(os.fspath(reference), None), (), base or Settings())
 
 
-def _load(path: Path, children: tuple[Path, ...]) -> Settings:
+def _load(path: Path, children: tuple[Path, ...], base: Settings) -> Settings:
     if path in children:
         circle = " -> ".join(link.name for link in (*children, path))
         raise UsageError(f"templates extend each other in a circle: {circle}. Remove one `extends`.")
@@ -24,9 +24,9 @@ def _load(path: Path, children: tuple[Path, ...]) -> Settings:
     parents = [keys.pop(spelling) for spelling in list(keys) if key_name(spelling) == "extends"]
     match parents:
         case []:
-            base = Settings()
+            pass
         case [str(parent)]:
-            base = _load(_find(parent, path), (*children, path))
+            base = _load(_find(parent, path), (*children, path), base)
         case _:
             raise UsageError(f'{path}: extends takes one name or file, as in extends = "gpu-node".')
     _refuse_misplaced_keys(keys, path)

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
-from ddpjobs.config.durations import parse_limit
 from ddpjobs.config.errors import UsageError
 
 _CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
@@ -76,11 +75,16 @@ def memory(value: object) -> str:
     )
 
 
-def limit(value: object) -> str:
-    if isinstance(value, datetime.timedelta):
-        value = f"{value.total_seconds():f}s"
-    parse_limit(str(value))  # TOML reads an unquoted 01:30:00 as a time of day, which prints as it was written.
-    return str(value).strip()
+def duration(parse: Callable[[str], object]) -> Callable[[object], str]:
+    """Keeps a duration as it was written, once `parse` has accepted it."""
+
+    def read(value: object) -> str:
+        if isinstance(value, datetime.timedelta):
+            value = f"{value.total_seconds():f}s"
+        parse(str(value))  # TOML reads an unquoted 01:30:00 as a time of day, which prints as it was written.
+        return str(value).strip()
+
+    return read
 
 
 def shell_lines(value: object) -> tuple[str, ...]:

@@ -3,11 +3,10 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.launch import local
-from ddpjobs.launch.handle import Run
+from ddpjobs.launch.handle import Run, start
 from ddpjobs.launch.request import PathLike, make_request
 from ddpjobs.store.folder import RunFolder
 
@@ -32,14 +31,7 @@ def run(
     With `wait=False` it returns at once, and the run goes on even if this process ends.
     """
     request = make_request(script, args, queue=False, ranks=ranks, template=template, dir=dir, keys=keys)
-    started = Run(local.start(request, attached=wait).path)
-    if wait:
-        try:
-            started.wait()
-        except KeyboardInterrupt:
-            started.cancel(now=True)
-            raise
-    return started
+    return start(request, wait=wait)
 
 
 def submit(
@@ -53,13 +45,13 @@ def submit(
     **keys: object,
 ) -> Run:
     """Puts a script in Slurm's queue. The arguments are those of `run`."""
-    from ddpjobs.launch import batch  # submitit is slow to import.
-
     request = make_request(script, args, queue=True, ranks=ranks, template=template, dir=dir, keys=keys)
-    submitted = Run(batch.submit(request).path)
-    if wait:
-        submitted.wait()
-    return submitted
+    return start(request, wait=wait)
+
+
+def resume(run: PathLike | int, *args: Any, **options: Any) -> Run:
+    """Goes on with a run, by its folder or its job id. The other arguments are those of `Run.resume`."""
+    return Run(run).resume(*args, **options)
 
 
 def load(run: PathLike | int) -> "Results":

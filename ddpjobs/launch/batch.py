@@ -11,12 +11,14 @@ from pathlib import Path
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.slurm.slurm import SlurmExecutor
 
+from ddpjobs.config import slurm
 from ddpjobs.config.durations import slurm_limit
 from ddpjobs.config.environment import without_job
 from ddpjobs.config.errors import UsageError
-from ddpjobs.launch import shell, slurm
+from ddpjobs.launch import shell
 from ddpjobs.launch.locate import remember_job
 from ddpjobs.launch.request import Request
+from ddpjobs.launch.resume import Resumption
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest, editing_manifest
 
@@ -26,14 +28,14 @@ def batch_script(request: Request) -> str:
     return _Executor(request.manifest, request.proposed_folder(), scratch=Path()).script()
 
 
-def submit(request: Request) -> RunFolder:
+def submit(request: Request | Resumption) -> RunFolder:
     if not shutil.which("sbatch"):
         raise UsageError("there is no sbatch here. Submit from a Slurm login node, or use ddpjobs run on this machine.")
     request.manifest.cluster = slurm.cluster_name()
-    with tempfile.TemporaryDirectory() as scratch, request.new_run() as folder:
+    with tempfile.TemporaryDirectory() as scratch, request.opened() as folder:
         job_id = _Executor(request.manifest, folder, Path(scratch)).queue()
     with editing_manifest(folder) as manifest:
-        if not manifest.attempts:  # A quick job has already named itself.
+        if len(manifest.attempts) == manifest.resumed_at:  # A quick job has already named itself.
             manifest.job_id, manifest.holder = job_id, None
     remember_job(job_id, folder)
     return folder
@@ -58,6 +60,7 @@ def sbatch_options(manifest: Manifest, folder: RunFolder) -> dict[str, str | boo
         "output": log,
         "error": log,
         "open-mode": "append",
+        "requeue": not settings.sbatch.get("no-requeue"),  # Some sites' default forbids it.
         **settings.sbatch,
     }
     return {name: value is True or str(value) for name, value in options.items() if value not in (None, False)}
@@ -72,7 +75,7 @@ class _Executor(SlurmExecutor):
     def __init__(self, manifest: Manifest, folder: RunFolder, scratch: Path) -> None:
         super().__init__(scratch)
         self._options = sbatch_options(manifest, folder)
-        self._command = shell.start_supervisor(folder, manifest.settings)
+        self._command = shell.start_supervisor(folder)
         self._script_file = folder.batch_script(manifest.id)
         self.update_parameters(
             additional_parameters=self._options,

@@ -3,29 +3,34 @@
 import re
 from dataclasses import dataclass
 
+from ddpjobs.config.linux import describe_exit
 from ddpjobs.config.states import State, Verdict
+from ddpjobs.launch.requeue import Ending
 from ddpjobs.launch.shell import SETUP_FAILED
 from ddpjobs.store.attempts import CANCELLED, UNSEEN_END
 from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.notes import Failures, cancel_requested
+from ddpjobs.store.notes import Failures, Halt, cancel_requested, read_halt
 
 ATTEMPT_BEGINS = "ddpjobs: starting attempt"
+RESUMED = "ddpjobs: resumed"
 PREEMPTED = Verdict(State.FAILED, "Slurm preempted it")
 REQUEUED = Verdict(State.FAILED, "Slurm requeued it")
 
 _LOG_TAIL_BYTES = 1 << 20
 _NOTICE = re.compile(r"\*\*\* (?P<what>JOB|STEP) \S+ ON \S+ CANCELLED AT (?P<why>.*?)\*\*\*")
 SCANCEL = Verdict(State.CANCELLED, "by scancel")
-_TIME_LIMIT = Verdict(State.TIMEOUT, "it reached Slurm's time limit")
+SLURMS_LIMIT = Verdict(State.TIMEOUT, "it reached Slurm's time limit")
 _NODE_FAILURE = Verdict(State.FAILED, "one of its nodes failed")
-_BY_NOTICE = {"TIME LIMIT": _TIME_LIMIT, "PREEMPTION": PREEMPTED, "REQUEUE": REQUEUED, "NODE FAILURE": _NODE_FAILURE}
+_OVER_MEMORY = re.compile("Exceeded (job|step) memory limit")
+_NO_MEMORY = Verdict(State.FAILED, "Slurm killed it for lack of memory. Raise mem.")
+_BY_NOTICE = {"TIME LIMIT": SLURMS_LIMIT, "PREEMPTION": PREEMPTED, "REQUEUE": REQUEUED, "NODE FAILURE": _NODE_FAILURE}
 _BY_SLURM_STATE = {
-    "TIMEOUT": _TIME_LIMIT,
+    "TIMEOUT": SLURMS_LIMIT,
     "DEADLINE": Verdict(State.TIMEOUT, "it reached its deadline in Slurm"),
     "PREEMPTED": PREEMPTED,
     "NODE_FAIL": _NODE_FAILURE,
     "BOOT_FAIL": _NODE_FAILURE,
-    "OUT_OF_MEMORY": Verdict(State.FAILED, "Slurm killed it for lack of memory. Raise mem."),
+    "OUT_OF_MEMORY": _NO_MEMORY,
 }
 
 
@@ -37,23 +42,41 @@ class Evidence:
     blame: str | None
     ranks_were_told: bool = False
     """Whether the launcher ended the ranks, though none had failed."""
+    peer_vanished: bool = False
+    halt: Halt | None = None
+    finished_ranks: int = 0
 
     @classmethod
     def gather(cls, folder: RunFolder, attempt: int) -> "Evidence":
         try:
             with folder.launcher_log.open("rb") as file:
                 file.seek(max(0, folder.launcher_log.stat().st_size - _LOG_TAIL_BYTES))
-                before, begins, after = file.read().decode(errors="replace").rpartition(ATTEMPT_BEGINS)
+                since_resume = file.read().decode(errors="replace").rpartition(RESUMED)[2]
+            before, begins, after = since_resume.rpartition(ATTEMPT_BEGINS)
             log = after.partition("\n")[2] if begins else before + after
         except OSError:
             log = None
         failures = Failures(folder, attempt)
-        return cls(log, cancel_requested(folder) is not None, failures.blame(), failures.ranks_were_told)
+        return cls(
+            log,
+            cancel_requested(folder) is not None,
+            failures.blame(),
+            failures.ranks_were_told,
+            failures.peer_vanished,
+            read_halt(folder, attempt),
+            len(folder.marked_ranks(attempt, "finished")),
+        )
+
+    @property
+    def ranks_were_signalled(self) -> bool:
+        return self.ranks_were_told or bool(self.halt and self.halt.cause == "signal")
 
     def from_outside(self) -> Verdict | None:
         """The verdict, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""
         if self.cancel_requested:
             return CANCELLED
+        if _OVER_MEMORY.search(self.log or ""):  # From a site that polls for it, and has no cgroups.
+            return _NO_MEMORY
         notices = list(_NOTICE.finditer(self.log or ""))
         for phrase, verdict in _BY_NOTICE.items():
             if any(phrase in notice["why"] for notice in notices):
@@ -64,6 +87,28 @@ class Evidence:
     def last_words(self) -> str:
         lines = [line.strip() for line in (self.log or "").splitlines() if line.strip("=- \t")]
         return lines[-1][:300] if lines else ""
+
+
+def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Verdict | None) -> Ending:
+    """The verdict on an attempt whose launcher has exited. `stop` is the supervisor's reason, if it ended the ranks."""
+    outside, halt = evidence.from_outside(), evidence.halt
+    clean = code == 0 and not evidence.blame and (not stop or evidence.finished_ranks >= ranks)
+    if outside in (CANCELLED, SCANCEL):
+        assert outside
+        saved = f"; saved at step {halt.step}" if halt and halt.paused else ""
+        return Ending(Verdict(outside.state, outside.reason + saved))
+    taken_away = outside in (PREEMPTED, REQUEUED, _NODE_FAILURE)
+    if halt and halt.paused:  # What happens to the ranks after their save costs nothing.
+        if outside and taken_away:
+            return Ending(Verdict(State.PAUSED, outside.reason), "slurm")
+        return Ending(halt.verdict, "limit" if halt.cause == "limit" or outside == SLURMS_LIMIT else "signal")
+    if clean and not (halt and halt.cause == "signal" and (outside or stop)):
+        return Ending(halt.verdict if halt else Verdict(State.COMPLETED))
+    if verdict := outside or stop:
+        return Ending(verdict, "slurm" if taken_away else "limit" if verdict.state is State.TIMEOUT else None)
+    words = evidence.last_words()
+    reason = evidence.blame or f"{launcher} {describe_exit(code)}{': ' * bool(words)}{words}"
+    return Ending(Verdict(State.FAILED, reason), "lost" if evidence.peer_vanished else None)
 
 
 def judge_unseen(evidence: Evidence, *, started: bool, slurm_state: str | None) -> Verdict:

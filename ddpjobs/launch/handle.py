@@ -3,15 +3,18 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ddpjobs.config import slurm
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State
-from ddpjobs.launch import slurm
+from ddpjobs.launch import local
 from ddpjobs.launch.locate import find_run
+from ddpjobs.launch.request import Request
+from ddpjobs.launch.resume import Resumption, make_resumption
 from ddpjobs.launch.status import Queue, Status, describe, refresh
 from ddpjobs.store.manifest import Manifest, read_manifest
 from ddpjobs.store.notes import request_cancel
@@ -75,7 +78,7 @@ class Run:
         return manifest.state
 
     def cancel(self, now: bool = False, *, wait: bool = True) -> None:
-        """Ends the run, if it is not over. The script gets SIGTERM and time to save, unless `now`."""
+        """Ends the run, if it is not over. It first saves, unless `now`."""
         manifest = self._refresh()
         if not manifest.state.active:
             return
@@ -93,6 +96,28 @@ class Run:
                 os.killpg(holder.pid, signal.SIGTERM)
         if wait:
             self.wait()
+
+    def resume(
+        self,
+        args: Iterable[object] | None = None,
+        template: str | os.PathLike[str] | None = None,
+        *,
+        ranks: int | None = None,
+        refresh_code: bool = False,
+        wait: bool | None = None,
+        **keys: object,
+    ) -> "Run":
+        """Goes on from the last checkpoint, in the way that the run was started. What is not given stays as it was.
+
+        By default it waits as `ddpjobs.run` or `ddpjobs.submit` did. A completed run stays so, unless it gets new
+        `args` or code.
+        """
+        request = make_resumption(
+            self.folder, args, ranks=ranks, template=template, refresh_code=refresh_code, keys=keys
+        )
+        if request is None:
+            return self
+        return start(request, wait=request.manifest.launcher != "sbatch" if wait is None else wait)
 
     def results(self) -> "Results":
         """What the run has recorded so far. It does not wait."""
@@ -120,3 +145,20 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.dir)!r})"
+
+
+def start(request: Request | Resumption, *, wait: bool) -> Run:
+    """Queues the run, or starts it here. One that is waited for here ends with this process, or at Ctrl-C."""
+    queued = request.manifest.launcher == "sbatch"
+    if queued:
+        from ddpjobs.launch import batch  # submitit is slow to import.
+
+    started = Run((batch.submit(request) if queued else local.start(request, attached=wait)).path)
+    try:
+        if wait:
+            started.wait()
+    except KeyboardInterrupt:
+        if not queued:
+            started.cancel(now=True)
+        raise
+    return started

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.notes import Failures
 
 _CHUNK_BYTES = 1 << 20
 
@@ -34,15 +35,23 @@ class _Place:
 class LogReader:
     """Each call of `read` yields the lines that are new since the last."""
 
-    def __init__(self, folder: RunFolder, ranks: Container[int] | None = None, *, launcher: bool = False) -> None:
-        """`ranks`: whose logs to read; None is all. `launcher`: read the launcher's log too, first."""
-        self._folder, self._ranks, self._launcher = folder, ranks, launcher
+    def __init__(
+        self, folder: RunFolder, ranks: Container[int] | None = None, *, launcher: bool = False, since: int = 0
+    ) -> None:
+        """`ranks`: whose logs to read; None is all. `launcher`: the launcher's too. `since`: the first attempt."""
+        self._folder, self._ranks, self._launcher, self._since = folder, ranks, launcher, since
+        self._culprits: dict[int, int] = {}
         self._places: dict[Path, _Place] = {}
 
     def read(self, *, to_the_end: bool = False) -> Iterator[Line]:
-        """`to_the_end` also yields a last line that has no line break yet."""
+        """`to_the_end` also yields a last line that has no line break yet. A rank that has failed comes first."""
         logs: list[tuple[int | None, int | None, Path]] = [(None, None, self._folder.launcher_log)] * self._launcher
-        logs += [log for log in self._folder.list_rank_logs() if self._ranks is None or log[1] in self._ranks]
+        found = [log for log in self._folder.list_rank_logs() if log[0] >= self._since]
+        for number in {log[0] for log in found} - self._culprits.keys():
+            if (first := Failures(self._folder, number).first) and first.kind in ("own", "refusal"):
+                self._culprits[number] = first.rank
+        found.sort(key=lambda log: (log[0], log[1] != self._culprits.get(log[0])))
+        logs += [log for log in found if self._ranks is None or log[1] in self._ranks]
         for attempt, rank, path in logs:
             for text in self._new_lines(path, to_the_end):
                 yield Line(attempt, rank, text)

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddpjobs.config import values
+from ddpjobs.config import slurm, values
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.templates import load_template
-from ddpjobs.launch import layout, slurm
+from ddpjobs.launch import layout
 from ddpjobs.launch.scripts import default_name, find_script
 from ddpjobs.launch.snapshot import copy_code, list_code
 from ddpjobs.store import provenance
@@ -35,7 +35,7 @@ class Request:
         return propose_folder(self.wanted_dir, self.manifest.name)
 
     @contextmanager
-    def new_run(self) -> Iterator[RunFolder]:
+    def opened(self) -> Iterator[RunFolder]:
         """Makes the run's folder, with this process as its holder. If the block fails, nothing is left."""
         manifest = self.manifest
         with new_folder(self.wanted_dir, manifest.name) as folder:
@@ -58,43 +58,62 @@ def make_request(
     keys: Mapping[str, object],
 ) -> Request:
     """`queue` asks for sbatch. Otherwise the run is for this allocation, or for this machine if there is none."""
+    arguments = checked_arguments(args)
+    checked_arguments([os.fspath(script), os.getcwd(), os.fspath(dir or "")])
+    settings, template = settings_from(template, keys, Settings())
+    found = find_script(os.fspath(script), path_may_change=bool(settings.setup or "PYTHONPATH" in settings.env))
+    manifest = Manifest(
+        name=settings.name or default_name(found),
+        launcher="none",
+        script=found,
+        args=arguments,
+        cwd=os.getcwd(),
+        nodes=0,
+        ranks=0,
+        template=None if template is None else os.fspath(template),
+        settings=settings,
+    )
+    place_run(manifest, ranks, queue=queue)
+    propose_folder(dir, manifest.name)
+    return Request(manifest, dir, list_code(Path(found.source), found.path) if found.source else [])
+
+
+def checked_arguments(args: Iterable[object]) -> list[str]:
     if isinstance(args, str | bytes):
         raise UsageError(f"the script's arguments must be a list, as in ['--epochs', '3'], not {args!r}.")
     arguments = [str(arg) for arg in args]
-    for text in (os.fspath(script), os.getcwd(), os.fspath(dir or ""), *arguments):
+    for text in arguments:
         if re.search("[\0\ud800-\udfff]", text):
             raise UsageError(f"{text!r} is not UTF-8 text, so run.json cannot hold it. Rename or retype it.")
+    return arguments
 
+
+def settings_from(
+    template: PathLike | None, keys: Mapping[str, object], base: Settings
+) -> tuple[Settings, PathLike | None]:
+    """`base`, with the template and then the keys on top. It also returns the template, which a key may name."""
     keys = dict(keys)
     if (extends := keys.pop("extends", None)) is not None:
         if template is not None:
             raise UsageError("both template and extends were given. Keep one; a template file can extend another.")
         template = values.text(extends)
-    settings = (load_template(template) if template is not None else Settings()).overridden(keys)
-    found = find_script(os.fspath(script), path_may_change=bool(settings.setup or "PYTHONPATH" in settings.env))
+    settings = (base if template is None else load_template(template, base)).overridden(keys)
+    settings.check_together()
+    return settings, template
+
+
+def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool) -> None:
+    """Fills in the launcher, the nodes and the ranks."""
     try:
         count = None if ranks is None else values.count(ranks)
     except UsageError as error:
         raise UsageError(f"ranks (-n): {error}") from None
-    launcher, shape = _place(settings, count, queue)
-    if launcher == "srun" and not settings.cpus_per_task:
-        settings = _with_inherited_cpus(settings, shape)
-
-    manifest = Manifest(
-        name=settings.name or default_name(found),
-        launcher=launcher,
-        script=found,
-        args=arguments,
-        cwd=os.getcwd(),
-        nodes=shape.nodes,
-        ranks=shape.ranks,
-        template=None if template is None else os.fspath(template),
-        settings=settings,
-    )
-    if launcher == "srun":
+    manifest.launcher, shape = _place(manifest.settings, count, queue)
+    manifest.nodes, manifest.ranks = shape
+    if manifest.launcher == "srun":
         manifest.job_id, manifest.cluster = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_CLUSTER_NAME")
-    propose_folder(dir, manifest.name)
-    return Request(manifest, dir, list_code(Path(found.source), found.path) if found.source else [])
+        if not manifest.settings.cpus_per_task:
+            manifest.settings = _with_inherited_cpus(manifest.settings, shape)
 
 
 def _place(settings: Settings, ranks: int | None, queue: bool) -> tuple[Launcher, layout.Layout]:

@@ -45,7 +45,7 @@ def _whole_commands(lines: Iterable[str]) -> Iterator[list[str]]:
         )
 
 
-def start_supervisor(folder: RunFolder, settings: Settings, *options: str) -> str:
+def start_supervisor(folder: RunFolder, *options: str) -> str:
     # -P keeps a user's file, such as a logging.py in the working directory, out of ddpjobs's own imports.
     words = [sys.executable, "-P", "-m", "ddpjobs.launch.supervisor", str(folder.path), *options]
-    return f"exec {shlex.join(words)}" + (' --spent="$SECONDS"' if settings.setup else "")
+    return f"exec {shlex.join(words)}"

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
+from ddpjobs.config import slurm
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.launch import slurm
-from ddpjobs.launch.endings import SCANCEL, Evidence, judge_unseen
+from ddpjobs.launch.endings import PREEMPTED, SCANCEL, SLURMS_LIMIT, Evidence, judge_unseen
 from ddpjobs.store.attempts import concluded, finalise, step_count
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest, read_manifest
@@ -62,7 +62,7 @@ def describe_file(path: str) -> Status:
         state=results.state,
         reason=results.reason,
         job_id=next(reversed(attempts["job_id"].tolist()), None) or None,
-        step=max(attempts["last_step"].tolist(), default=-1) + 1,
+        step=max(results.steps["step"].tolist(), default=-1) + 1,
         attempts=len(attempts),
         ranks=next(reversed(attempts["world_size"].tolist()), 0),
         seconds=round(float(seconds), 3) if seconds > 0 else None,
@@ -159,8 +159,11 @@ def _conclude(folder: RunFolder, seen: Manifest, slurm_state: str | None) -> Man
         return latest
     evidence = Evidence.gather(folder, len(seen.attempts) - 1)
     verdict = judge_unseen(evidence, started=seen.state is State.RUNNING, slurm_state=slurm_state)
-    if verdict == SCANCEL and seen.settings.dependency and not seen.attempts:
+    if verdict == SCANCEL and seen.settings.dependency and len(seen.attempts) == seen.resumed_at:
         verdict = Verdict(State.CANCELLED, "by scancel, or by Slurm for a dependency that failed")
+    last = seen.attempts[-1] if len(seen.attempts) > seen.resumed_at else None
+    if seen.state is State.PENDING and last and last.state is State.PAUSED and verdict in (PREEMPTED, SLURMS_LIMIT):
+        verdict = Verdict(State.PAUSED, f"{last.reason}, and did not requeue it")
     if seen.state is State.RUNNING and seen.attempts[-1].end:  # It was killed while it finalised.
         verdict = Verdict(seen.attempts[-1].state, seen.attempts[-1].reason)
     with suppress(OSError):

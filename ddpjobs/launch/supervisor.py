@@ -1,4 +1,4 @@
-"""The one process that sees an attempt through. It starts the ranks, outlives them, and finalises the run.
+"""The one process that sees an attempt through. It starts the ranks, outlives them, finalises the run and requeues it.
 
 Under `submit` it is the batch script's process, and under `run` a child of the command.
 """
@@ -6,9 +6,7 @@ Under `submit` it is the batch script's process, and under `run` a child of the 
 import argparse
 import importlib
 import os
-import shlex
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -17,27 +15,27 @@ import psutil
 
 from ddpjobs.config.durations import format_duration
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import GRACE_SECONDS, describe_exit, die_with_parent
+from ddpjobs.config.linux import GRACE_SECONDS, LONGEST_TICK_SECONDS, STACKS_WANTED, process_age, pulse_seconds
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.launch import slurm
-from ddpjobs.launch.endings import ATTEMPT_BEGINS, PREEMPTED, REQUEUED, Evidence
-from ddpjobs.launch.mpi import launch_command, step_name
-from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
+from ddpjobs.launch.endings import SLURMS_LIMIT, Evidence, judge
+from ddpjobs.launch.hangs import Hang
+from ddpjobs.launch.ranks import Ranks, say
+from ddpjobs.launch.requeue import Ending, attempts_used_up, plan_sequel, requeue
+from ddpjobs.store import notes
+from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt, finalise
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Heartbeat
-from ddpjobs.store.notes import cancel_requested
+from ddpjobs.store.manifest import read_manifest
 
-POLL_SECONDS = 0.25
-LONGEST_TICK_SECONDS = 2.0
-"""A longer gap between two polls means that Slurm had suspended the job, which does not count against its limit."""
+POLL_SECONDS = 0.1
 NOTICE_SECONDS = 2.0
 """Slurm signals a job's ranks first, and its batch script a moment later."""
-
-_RANK = [sys.executable, "-u", "-P", "-m", "ddpjobs.rank"]
+STACKS_SECONDS = 10.0
+"""The time that the keepers have to answer."""
 
 
 class Supervisor:
-    def __init__(self, folder: RunFolder, parent: int | None, spent_seconds: float) -> None:
+    def __init__(self, folder: RunFolder, parent: int | None) -> None:
         self._folder, self._parent = folder, parent
         self._signal: signal.Signals | None = None
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -45,60 +43,88 @@ class Supervisor:
         self._for_the_script: list[signal.Signals] = []
         for number in (signal.SIGUSR1, signal.SIGUSR2):  # As from sbatch's --signal=B:USR1.
             signal.signal(number, lambda number, _: self._for_the_script.append(signal.Signals(number)))
+        self._spent, self._tick = process_age(), time.monotonic()  # This process ran the set-up lines, as bash.
         self._manifest = begin_attempt(folder)
         self._attempt = len(self._manifest.attempts) - 1
-        self._spent, self._tick = spent_seconds, time.monotonic()
+        self._silence: float | None = None
+        """The seconds since a rank last showed progress. None until the keepers are heard at all."""
         self._heartbeat = Heartbeat(folder)
 
     def _note_signal(self, number: int, _frame: object) -> None:
         self._signal = signal.Signals(number)
 
     def run(self) -> State:
+        folder, before = self._folder, self._folder.list_checkpoints()
         try:
-            verdict = CANCELLED if cancel_requested(self._folder) else self._run_ranks()
+            ending = Ending(CANCELLED) if notes.cancel_requested(folder) else self._run_ranks()
         except UsageError as error:
-            verdict = Verdict(State.FAILED, str(error))
-        _say(f"ddpjobs: attempt {self._attempt} {verdict.state}" + (f": {verdict.reason}" if verdict.reason else ""))
-        requeued = self._manifest.launcher == "sbatch" and verdict in (PREEMPTED, REQUEUED)
-        end_attempt(self._folder, verdict, requeued=requeued)
+            ending = Ending(Verdict(State.FAILED, str(error)))
+        after = folder.list_checkpoints()
+        verdict, how = plan_sequel(
+            ending, self._manifest, has_checkpoint=bool(after), advanced=bool(after) and after[-1] not in before
+        )
+        say(f"ddpjobs: attempt {self._attempt} {verdict.state}" + (f": {verdict.reason}" if verdict.reason else ""))
+        end_attempt(folder, verdict, requeued=how is not None)
+        if how == "by us":
+            timed_out = Evidence.gather(folder, self._attempt).from_outside() == SLURMS_LIMIT
+            if notes.cancel_requested(folder):
+                verdict = CANCELLED
+            elif why_not := requeue(self._manifest.job_id or "", timed_out=timed_out):
+                verdict = Verdict(verdict.state, f"{verdict.reason.rstrip('.')}, and {why_not}")
+            else:
+                return State.PAUSED
+            finalise(folder, read_manifest(folder), verdict)
         return verdict.state
 
-    def _run_ranks(self) -> Verdict:
-        launcher, env = launch_command(self._manifest, os.environ)
-        command = [*launcher, *_RANK, str(self._attempt)]
-        env["DDPJOBS_DIR"] = str(self._folder.path)
-        _say(f"{ATTEMPT_BEGINS} {self._attempt}: {shlex.join(command)}")
-        try:
-            process = subprocess.Popen(
-                command, env=env, stdin=subprocess.DEVNULL, preexec_fn=lambda: die_with_parent(signal.SIGTERM)
-            )
-        except OSError as error:
-            raise UsageError(f"cannot start {command[0]}: {error.strerror}. Put it on the PATH, in setup.") from None
+    def _run_ranks(self) -> Ending:
+        self._count_time()
+        ranks = Ranks(self._folder, self._manifest, self._manifest.settings.limit_seconds - self._spent)
         importlib.import_module("ddpjobs.store.hdf5")  # Now, while the ranks start, and not after their end.
 
         stop = None
-        while not self._has_ended(process) and not (stop := self._reason_to_stop()):
-            pass
+        while self._goes_on(ranks) and not (stop := self._reason_to_stop()):
+            if self._hangs():
+                return self._end_hang(ranks)
         if stop:
-            self._stop(process)
-        return self._judge(process.wait(), stop, os.path.basename(command[0]))
+            self._stop(ranks)
+        evidence = Evidence.gather(self._folder, self._attempt)
+        if ranks.launcher == "srun" and (self._signal or (not stop and evidence.ranks_were_signalled)):
+            end = time.monotonic() + NOTICE_SECONDS
+            while not evidence.from_outside() and time.monotonic() < end:
+                time.sleep(0.05)
+                evidence = Evidence.gather(self._folder, self._attempt)
+        return judge(evidence, ranks=self._manifest.ranks, launcher=ranks.launcher, code=ranks.code or 0, stop=stop)
 
-    def _has_ended(self, process: subprocess.Popen[bytes]) -> bool:
+    def _goes_on(self, ranks: Ranks) -> bool:
         self._heartbeat.beat()
         while self._for_the_script:
-            self._signal_ranks(self._for_the_script.pop(0))
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(POLL_SECONDS)
-        return process.returncode is not None
+            ranks.signal(self._for_the_script.pop(0))
+        alive = ranks.listen(POLL_SECONDS)
+        self._count_time()
+        if alive:
+            self._silence = 0.0
+        return ranks.code is None
+
+    def _count_time(self) -> None:
+        last, self._tick = self._tick, time.monotonic()
+        seconds = min(self._tick - last, LONGEST_TICK_SECONDS)
+        self._spent += seconds
+        if self._silence is not None:
+            self._silence += seconds
+
+    def _hangs(self) -> bool:
+        timeout = self._manifest.settings.hang_seconds
+        return self._silence is not None and self._silence >= timeout + pulse_seconds(timeout)
+
+    def _is_overdue(self) -> bool:
+        return self._spent >= self._manifest.settings.limit_seconds
 
     def _reason_to_stop(self) -> Verdict | None:
-        if cancel_requested(self._folder):
+        if notes.cancel_requested(self._folder):
             return CANCELLED
         if self._signal:
             return Verdict(State.CANCELLED, f"by {self._signal.name}")
-        last, self._tick = self._tick, time.monotonic()
-        self._spent += min(self._tick - last, LONGEST_TICK_SECONDS)
-        if self._spent >= self._manifest.settings.limit_seconds:
+        if self._is_overdue():
             limit = format_duration(self._manifest.settings.limit_seconds)
             return Verdict(State.TIMEOUT, f"it reached its time limit of {limit}")
         return Verdict(State.FAILED, "the command that ran it was killed") if self._orphaned() else None
@@ -106,76 +132,61 @@ class Supervisor:
     def _orphaned(self) -> bool:
         return self._parent is not None and os.getppid() != self._parent
 
-    def _stop(self, process: subprocess.Popen[bytes]) -> None:
+    def _stop(self, ranks: Ranks) -> None:
         """Asks the ranks to end, and kills them when the grace is over or no one will wait for it."""
         family = psutil.Process().children(recursive=True)
 
         def hurried() -> bool:
-            return cancel_requested(self._folder) == "now" or self._orphaned()
+            return notes.cancel_requested(self._folder) == "now" or self._orphaned() or self._hangs()
 
         by_slurm = self._signal and self._manifest.launcher == "sbatch"  # It is signalling the ranks itself.
-        if not (hurried() or self._signal_ranks(signal.SIGTERM) or by_slurm):
-            process.terminate()
+        if not (hurried() or ranks.signal(signal.SIGTERM) or by_slurm):
+            ranks.terminate_launcher()
         end = time.monotonic() + GRACE_SECONDS
-        while not hurried() and time.monotonic() < end and not self._has_ended(process):
-            pass
-        if self._manifest.launcher != "mpiexec":
-            process.terminate()  # srun answers that by killing its tasks. Killed itself, it might leave them.
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(GRACE_SECONDS)
-        for member in {*family, *psutil.Process().children(recursive=True)}:
-            with suppress(psutil.Error):
-                member.kill()
+        while not hurried() and time.monotonic() < end and self._goes_on(ranks):
+            progress = notes.read_progress(self._folder, self._attempt)
+            if progress and progress.will_save and not self._is_overdue():  # A step, an epoch or a save may be long.
+                end = time.monotonic() + GRACE_SECONDS
+        ranks.kill(family)
 
-    def _signal_ranks(self, number: signal.Signals) -> bool:
-        """False if there are none yet. It goes round the launcher, which would follow a SIGTERM with SIGKILL."""
-        if self._manifest.launcher != "mpiexec":
-            return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest), number)
-        keepers = _keepers_below(psutil.Process())
-        for keeper in keepers:
-            with suppress(psutil.Error):
-                keeper.send_signal(number)
-        return len(keepers) == self._manifest.ranks
-
-    def _judge(self, code: int, stop: Verdict | None, launcher: str) -> Verdict:
-        evidence = Evidence.gather(self._folder, self._attempt)
-        if code == 0 and not stop and not evidence.blame:
-            return Verdict(State.COMPLETED)
-        if launcher == "srun" and (self._signal or (not stop and evidence.ranks_were_told)):
-            end = time.monotonic() + NOTICE_SECONDS
-            while not evidence.from_outside() and time.monotonic() < end:
-                time.sleep(0.05)
-                evidence = Evidence.gather(self._folder, self._attempt)
-        if verdict := evidence.from_outside() or stop:
-            return verdict
-        words = evidence.last_words()
-        return Verdict(State.FAILED, evidence.blame or f"{launcher} {describe_exit(code)}{': ' * bool(words)}{words}")
+    def _end_hang(self, ranks: Ranks) -> Ending:
+        folder, attempt = self._folder, self._attempt
+        ranks.signal(STACKS_WANTED)
+        answers: dict[int, notes.Stacks | None] = dict.fromkeys(range(self._manifest.ranks))
+        end = time.monotonic() + STACKS_SECONDS
+        while None in answers.values() and time.monotonic() < end and self._goes_on(ranks):
+            answers = {rank: answer or notes.read_stacks(folder, attempt, rank) for rank, answer in answers.items()}
+        hang = Hang(answers, folder.code, self._manifest.settings.hang_seconds)
+        with suppress(OSError):
+            folder.hang_report(attempt).write_text(hang.report() + "\n", errors="replace")
+        say(hang.report())
+        ranks.kill([])
+        return Ending(Verdict(State.FAILED, hang.reason()), "lost" if hang.node_is_lost else None)
 
 
-def _keepers_below(process: psutil.Process) -> list[psutil.Process]:
-    """The first processes on each branch that run the ranks' command."""
-    found = []
-    with suppress(psutil.Error):
-        for child in process.children():
-            found += [child] if child.cmdline()[: len(_RANK)] == _RANK else _keepers_below(child)
-    return found
-
-
-def _say(line: str) -> None:
-    with suppress(OSError):  # A full disk must not keep the run from its end.
-        os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="replace"))
+def _declined(folder: RunFolder) -> State | None:
+    """The state of a run that Slurm has started again, though it is over or has had all its attempts."""
+    manifest = read_manifest(folder)
+    if manifest.launcher != "sbatch" or not manifest.attempts:
+        return None
+    if manifest.state in (State.COMPLETED, State.STOPPED):
+        return manifest.state
+    if used_up := attempts_used_up(manifest):
+        return finalise(
+            folder, manifest, Verdict(State.PAUSED if folder.list_checkpoints() else State.FAILED, used_up)
+        ).state
+    return None
 
 
 def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=RunFolder.at)
     parser.add_argument("--parent", type=int, help="the process without which the run must not go on")
-    parser.add_argument("--spent", type=float, default=0, help="the seconds that the set-up lines took")
     options = parser.parse_args()
     try:
-        return Supervisor(options.folder, options.parent, options.spent).run().exit_code
+        return (_declined(options.folder) or Supervisor(options.folder, options.parent).run()).exit_code
     except UsageError as error:
-        _say(f"ddpjobs: {error}")
+        say(f"ddpjobs: {error}")
         return State.FAILED.exit_code
 
 

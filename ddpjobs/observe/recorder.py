@@ -1,5 +1,6 @@
 """Collects a rank's records, and writes them to its journal from a thread, so that training never waits for a disk."""
 
+import math
 import os
 import sys
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ddpjobs.store.journal import JournalWriter, Row
-from ddpjobs.store.schema import SPANS, Table
+from ddpjobs.store.schema import EVENTS, SPANS, Table
 
 FLUSH_SECONDS = 0.5
 CLOSE_PATIENCE_SECONDS = 10.0
@@ -34,7 +35,9 @@ class Recorder:
         self._rows: deque[tuple[Table, Row]] = deque()
         self._late: deque[tuple[Table, LateRow]] = deque()
         self._warned: set[str] = set()
-        self._closing = threading.Event()
+        self._closing = False
+        self._wake = threading.Event()
+        self._waiting: deque[threading.Event] = deque()
         self._writer = JournalWriter(journal) if journal else None
         self._thread = threading.Thread(target=self._work, name="ddpjobs-recorder", daemon=True)
         if journal:
@@ -44,6 +47,10 @@ class Recorder:
     def add(self, table: Table, row: Row) -> None:
         if self._writer:
             self._rows.append((table, row))
+
+    def event(self, name: str, step: int, detail: str, seconds: float = math.nan) -> None:
+        """Something that has just happened, or has just ended after `seconds`."""
+        self.add(EVENTS, (name, step, time.time() - (seconds if seconds > 0 else 0), seconds, detail))
 
     def add_late(self, table: Table, row: LateRow) -> None:
         if self._writer:
@@ -55,9 +62,17 @@ class Recorder:
             with suppress(OSError, ValueError):
                 print(f"ddpjobs: {message}", file=sys.stderr, flush=True)
 
+    def catch_up(self) -> None:
+        """Returns when the rows so far are in the journal. It gives up on a disk that does not answer."""
+        if self._writer and not self._closing:
+            self._waiting.append(written := threading.Event())
+            self._wake.set()
+            written.wait(CLOSE_PATIENCE_SECONDS)
+
     def close(self) -> None:
         """Writes what is left. It gives up on a disk or a GPU that does not answer."""
-        self._closing.set()
+        self._closing = True
+        self._wake.set()
         if self._writer and threading.current_thread() is not self._thread:
             self._thread.join(CLOSE_PATIENCE_SECONDS)
 
@@ -65,8 +80,13 @@ class Recorder:
         self._writer = None
 
     def _work(self) -> None:
-        while not self._closing.wait(FLUSH_SECONDS):
+        while not self._closing:
+            self._wake.wait(FLUSH_SECONDS)
+            self._wake.clear()
+            waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
             self._flush()
+            for written in waiting:
+                written.set()
         self._flush()
         end = time.monotonic() + CLOSE_PATIENCE_SECONDS
         while self._late and time.monotonic() < end:

@@ -1,24 +1,31 @@
 """What each process runs under `ddpjobs run` and `submit`: it becomes a rank, and then runs the script."""
 
 import atexit
+import math
 import os
 import signal
+import socket
 import sys
+import time
 from contextlib import suppress
 
+from ddpjobs.config.environment import TIME_LEFT
 from ddpjobs.config.errors import UsageError
-from ddpjobs.rank.failures import exit_failure, failure_of, print_mistake, users_traceback
-from ddpjobs.rank.keeper import MAY_EXIT, MPI_STARTED, Keeper, fork_rank
+from ddpjobs.rank.deadline import seconds_left_at_start
+from ddpjobs.rank.failures import Paused, exit_failure, failure_of, print_mistake, users_line, users_traceback
+from ddpjobs.rank.keeper import MAY_EXIT, MPI_STARTED, OUTLIVED_SIGNALS, Keeper, fork_rank
 from ddpjobs.rank.leaving import before_hard_exit, leave
 from ddpjobs.rank.origin import Origin, find_origin
 from ddpjobs.rank.script import missing_from_snapshot, run_script
 from ddpjobs.rank.session import Session
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest, read_manifest
-from ddpjobs.store.notes import Failure, write_failure
+from ddpjobs.store.notes import Failure, Failures, write_failure
 
 LAST_WORDS_SECONDS = 20
 """The time that a failed script has for its exit handlers and threads, while the other ranks wait for it."""
+PEERS_WORD_SECONDS = 1.0
+"""The time that a rank with a broken connection waits to learn whose failure broke it."""
 
 
 def main() -> None:
@@ -26,7 +33,7 @@ def main() -> None:
     if not folder.holds_run():
         sys.exit(f"ddpjobs: {os.uname().nodename} does not see {folder.path}. Choose a --dir that all nodes share.")
     manifest, origin = read_manifest(folder), find_origin(os.environ)
-    keeper = fork_rank(folder, attempt, origin)
+    keeper = fork_rank(folder, attempt, origin, manifest.settings.hang_seconds)
     _Rank(folder, manifest, attempt, origin, keeper).run()
 
 
@@ -34,7 +41,7 @@ class _Rank:
     def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, origin: Origin, keeper: Keeper) -> None:
         self._folder, self._manifest, self._attempt, self._origin = folder, manifest, attempt, origin
         self._keeper, self._pid = keeper, os.getpid()
-        self._failed = self._leaving = False
+        self._failed = self._leaving = self._outlived_signals = False
 
     def run(self) -> None:
         atexit.register(self._leave)  # The first to be registered is the last to run.
@@ -45,7 +52,7 @@ class _Rank:
             self._fail(failure_of(self._origin.rank, error))
             sys.exit(1)
         try:
-            run_script(self._manifest.script, self._manifest.args, self._folder.code)
+            self._run_script()
         except SystemExit as request:
             if failure := exit_failure(self._origin.rank, request.code):
                 self._fail(failure)
@@ -53,6 +60,17 @@ class _Rank:
         except BaseException as error:
             self._report(error)
             sys.exit(1)
+
+    def _run_script(self) -> None:
+        try:
+            run_script(self._manifest.script, self._manifest.args, self._folder.code)
+        except Paused:  # The supervisor learns of it from a note. A launcher would take any code but 0 for a crash.
+            pass
+        except SystemExit as request:
+            if exit_failure(self._origin.rank, request.code):
+                raise
+        if os.getpid() == self._pid and Session.current:
+            self._outlived_signals = Session.current.at_the_end()
 
     def _start(self) -> None:
         from ddpjobs.rank.placement import place  # MPI is loaded after the fork.
@@ -64,9 +82,17 @@ class _Rank:
                 f"{manifest.ranks} ranks were asked for, but {origin.launcher} started {origin.size} tasks."
                 " Remove what else sets the number of tasks, in [sbatch], setup or the environment."
             )
-        world = World(origin)
+        pulse = self._keeper.pulse
+        world = World(origin, pulse.beat)
         self._keeper.tell(MPI_STARTED + (MAY_EXIT if world.size == 1 else b""))
-        Session(world, place(world, manifest.settings), self._folder, manifest.id, self._attempt)
+        placement, left = place(world, manifest.settings), seconds_left_at_start(os.environ)
+        del os.environ[TIME_LEFT]
+        session = Session(world, placement, self._folder, manifest, self._attempt, pulse=pulse, seconds_left=left)
+        if manifest.settings.hang_seconds < math.inf:
+            from ddpjobs.observe.hooks import Patches
+
+            Patches().watch_progress(pulse)
+            session.recorder.after_flush.append(pulse.look)
 
     def _report(self, error: BaseException) -> None:
         failure = failure_of(self._origin.rank, error)
@@ -76,15 +102,27 @@ class _Rank:
         with suppress(OSError, ValueError):
             if isinstance(error, UsageError):
                 print_mistake(error)
+            elif failure.kind == "disconnected" and (cause := self._peers_failure()):
+                print(f"ddpjobs: lost its connection to rank {cause.rank}{users_line(error, ', ')}", file=sys.stderr)
             else:
+                print(f"ddpjobs: rank {failure.rank} on {socket.gethostname()} failed:", file=sys.stderr)
                 frames = users_traceback(error)
                 sys.excepthook(type(error), error.with_traceback(frames), frames)
+
+    def _peers_failure(self) -> Failure | None:
+        end = time.monotonic() + PEERS_WORD_SECONDS
+        while time.monotonic() < end:
+            if (first := Failures(self._folder, self._attempt).first) and first.kind != "disconnected":
+                return first
+            time.sleep(max(0.05, self._origin.size / 200))
+        return None
 
     def _fail(self, failure: Failure) -> None:
         if os.getpid() != self._pid:  # The script forked, and this is its child.
             return
         self._failed = True
-        write_failure(self._folder, self._attempt, failure)
+        # A save that was refused after SIGTERM says more than the keeper's note of the signal.
+        write_failure(self._folder, self._attempt, failure, overrule=failure.kind == "refusal")
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(LAST_WORDS_SECONDS)
 
@@ -101,4 +139,4 @@ class _Rank:
                 session.recorder.close()
             else:
                 leave(session, hard=hard)
-                self._keeper.tell(MAY_EXIT)
+                self._keeper.tell(MAY_EXIT + OUTLIVED_SIGNALS * self._outlived_signals)

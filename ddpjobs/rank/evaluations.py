@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.observe.recorder import Recorder, Span
-from ddpjobs.rank.loops import Loops
+from ddpjobs.rank.loops import Place
 from ddpjobs.training.evaluation import evaluating, share_buffers
 from ddpjobs.training.loader import Loader
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:  # A rank's child process imports this too, and must not load 
 
 
 class Evaluations:
-    def __init__(self, loops: Loops, recorder: Recorder) -> None:
-        self._loops, self._recorder = loops, recorder
+    def __init__(self, place: Place, recorder: Recorder) -> None:
+        self._place, self._recorder = place, recorder
         self._made: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._open = 0
         self._modes = ExitStack()
@@ -41,8 +41,8 @@ class Evaluations:
         if not self._open:
             if together:
                 share_buffers(models)
-            self._modes.enter_context(Span(self._recorder, "evaluate", self._loops.step))
-            self._modes.enter_context(self._loops.between_steps())
+            self._modes.enter_context(Span(self._recorder, "evaluate", self._place.step))
+            self._modes.enter_context(self._place.between_steps())
             self._modes.enter_context(evaluating(models))
         self._open += 1
         try:

@@ -7,14 +7,20 @@ from pathlib import Path
 from types import TracebackType
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.shipped import is_library
 from ddpjobs.store.notes import Failure
 
 RANK_LEFT = "another rank has left its script"
 
 _PACKAGE = Path(__file__).parents[1]
+_HOOKS = str(_PACKAGE / "observe" / "hooks.py")
 _LOST_PEER = re.compile(
     f"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|{RANK_LEFT}", re.IGNORECASE
 )
+
+
+class Paused(SystemExit):
+    """Leaves the script, so that no code after a loop takes the job for finished. `except Exception` lets it pass."""
 
 
 def failure_of(rank: int, error: BaseException) -> Failure:
@@ -36,11 +42,13 @@ def exit_failure(rank: int, code: object) -> Failure | None:
 
 def print_mistake(error: UsageError) -> None:
     """One message, and the user's own line in place of a traceback."""
+    print(f"ddpjobs: {error}" + users_line(error, "\n  "), file=sys.stderr)
+
+
+def users_line(error: BaseException, separator: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not _is_ours(frame.filename)]
-    print(
-        f"ddpjobs: {error}" + (f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""), file=sys.stderr
-    )
+    theirs = [frame for frame in frames if not (_is_ours(frame.filename) or is_library(frame.filename))]
+    return f"{separator}at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
 
 
 def users_traceback(error: BaseException) -> TracebackType | None:
@@ -48,6 +56,12 @@ def users_traceback(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
     while frames and _is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
+    kept = frames
+    while kept and kept.tb_next:  # Plain Python would not show the wrappers that watch for progress.
+        if kept.tb_next.tb_frame.f_code.co_filename == _HOOKS and kept.tb_next.tb_next:
+            kept.tb_next = kept.tb_next.tb_next
+        else:
+            kept = kept.tb_next
     return frames
 
 

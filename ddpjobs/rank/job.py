@@ -15,11 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjobs.config.errors import UsageError
 from ddpjobs.observe.metrics import Metrics
 from ddpjobs.observe.recorder import Recorder, Span
+from ddpjobs.rank.course import Course
 from ddpjobs.rank.evaluations import Evaluations
-from ddpjobs.rank.loops import Loops
+from ddpjobs.rank.loops import Place
 from ddpjobs.rank.session import Facts, Session
 from ddpjobs.rank.standalone import Standalone
 from ddpjobs.store.notes import Progress, write_progress
+from ddpjobs.training.buckets import settle_buckets
 from ddpjobs.training.gradients import zeroed_gradients
 from ddpjobs.training.loader import Loader
 from ddpjobs.training.shares import loss_weight
@@ -32,20 +34,18 @@ if TYPE_CHECKING:
 _job: "Job | None" = None
 
 
-def init(
-    dir: str | os.PathLike[str] | None = None, *, device: str | None = None, share_gpus: bool | None = None
-) -> "Job":
+def init(dir: str | os.PathLike[str] | None = None, **keys: object) -> "Job":
     """Joins this process to its job, and starts torch.distributed. A second call returns the same `Job`.
 
     The arguments count only where ddpjobs did not launch the script: `dir` is the run's folder, to make or to
-    continue, and the others are the template keys of those names.
+    continue, and `keys` are the template keys that concern a running job, such as `device` and `time`.
     """
     global _job
     if _job is None:
         if Session.current is None and (facts := Facts.of_parent()):  # A spawned worker imports the script again.
             _job = Job(facts, None)
         else:
-            session = Session.current or Standalone().start(dir, {"device": device, "share_gpus": share_gpus})
+            session = Session.current or Standalone().start(dir, keys)
             _start_data_plane(session)
             _job = Job(session.facts, session)
     return _job
@@ -67,26 +67,43 @@ class Job:
         self.is_main = facts.rank == 0
         self.device = torch.device(facts.device)
         self.dir = Path(facts.dir)
-        self._session = session
         self._recorder = session.recorder if session else Recorder(None)
-        self._loops = Loops(self._recorder)
+        self._course = Course(session) if session else None
+        self._place = self._course.place if self._course else Place(None)
+        self._state = self._course.saver.tracked.state if self._course else {}
         self._metrics = Metrics(self._recorder)
         self._models: list[weakref.ref[DistributedDataParallel]] = []
         self._checked: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._evaluations = Evaluations(self._loops, self._recorder)
+        self._evaluations = Evaluations(self._place, self._recorder)
         self._reported: Progress | None = None
         if session and self.is_main:
             self._recorder.after_flush.append(lambda: self._report_progress(session))
 
     @property
     def step(self) -> int:
-        """The number of finished steps."""
-        return self._loops.step
+        """The number of finished steps, over all attempts."""
+        return self._place.step
 
     @property
     def epoch(self) -> int:
         """The number of finished epochs, which inside `epochs` is the present one's."""
-        return self._loops.epoch
+        return self._place.epoch
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """This rank's own values, which are saved with what is tracked. They are back when `init` returns."""
+        return self._state
+
+    @property
+    def time_left(self) -> float:
+        """The seconds until the deadline, or infinity. Ranks read it at different moments, so act on it by `stop`."""
+        return self._own_course.pilot.time_left()
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the loops ended early. It is the same on every rank."""
+        halt = self._own_course.pilot.halt
+        return halt.reason if halt else None
 
     @property
     def comm(self) -> "MPI.Intracomm":
@@ -98,6 +115,7 @@ class Job:
         self._world.barrier()  # It sleeps, where NCCL would spin while a rank loads its data.
         device_ids = [self.device] if self.device.type == "cuda" else None
         model = DistributedDataParallel(module.to(self.device), **{"device_ids": device_ids, **ddp_kwargs})
+        settle_buckets(model)
         self._models.append(weakref.ref(model))
         return model
 
@@ -119,7 +137,7 @@ class Job:
             dataset,
             rank=self.rank,
             world_size=self.world_size,
-            epoch=self._loops.open_epoch,
+            place=self._place.as_numbers,
             global_batch_size=global_batch_size,
             shuffle=shuffle,
             seed=seed,
@@ -127,22 +145,40 @@ class Job:
             options=dataloader_kwargs,
         )
 
-    def epochs(self, n: int) -> Iterator[int]:
-        """Counts from 0 to n - 1. A `loader` shuffles anew in each."""
-        return self._loops.epochs(n)
+    def track(self, /, **stateful: Any) -> None:
+        """Saves these from now on, and restores them now if the run has a checkpoint. Every rank calls it.
+
+        Each needs `state_dict` and `load_state_dict`.
+        """
+        self._own_course.track(stateful)
+
+    def save(self, name: str) -> None:
+        """Writes what is tracked to `checkpoints/NAME.pt`, which is never pruned. Every rank calls it."""
+        self._own_course.save(name)
+
+    def stop(self, reason: str = "") -> None:
+        """Any one rank asks, and the loops end at the same step on all, a moment later."""
+        self._own_course.stop(str(reason) or f"rank {self.rank} called job.stop")
+
+    def epochs(self, n: int, interruptible: bool = True) -> Iterator[int]:
+        """Counts to n - 1, from 0 or from where the run was saved. A `loader` shuffles anew in each.
+
+        With `interruptible=False`, the job saves and stops only between epochs.
+        """
+        return self._own_course.loops.epochs(n, interruptible)
 
     def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """Marks each item as one training step. Any iterable but a `loader` must be equally long on every rank."""
         self._evaluations.close_abandoned()
         self._check_alike(iterable)
-        return self._loops.steps(iterable)
+        return self._own_course.loops.steps(iterable)
 
     def backward(self, loss: torch.Tensor, count: int | torch.Tensor | None = None, scaler: Any = None) -> None:
         """Takes this rank's mean loss over `count` items, and gives the gradient of the mean over all ranks' items.
 
         `count` defaults to the rank's samples. Give it on every rank or on none. `scaler` is a GradScaler.
         """
-        step = self._loops.current
+        step = self._place.current
         if step is None:
             raise UsageError("job.backward belongs inside a step. Write the loop as: for batch in job.steps(loader)")
         if count is None and step.samples is not None and step.total is not None:
@@ -166,12 +202,14 @@ class Job:
 
     def mean(self, value: float | torch.Tensor, count: int | torch.Tensor = 1) -> float:
         """The mean over all ranks' items, from each rank's mean `value` over its `count`. Every rank calls it."""
-        filler = self._loops.current is not None and self._loops.current.is_filler
+        filler = self._place.current is not None and self._place.current.is_filler
         return self._world.mean(_number(value), 0 if filler else _number(count))
 
     def log(self, /, **metrics: float | torch.Tensor) -> None:
         """Records numbers or one-element tensors at the present step. It never waits for the GPU."""
-        step = self._loops.current
+        step = self._place.current
+        if self._course and self._course.replay.under_way:  # An earlier attempt has logged it.
+            return
         if step is None or step.samples is None:
             self._metrics.log(metrics, self.step, -1)
         elif not step.is_filler:
@@ -190,12 +228,16 @@ class Job:
 
     @property
     def _world(self) -> "World":
-        if self._session is None or self._session.pid != os.getpid():
+        return self._own_course.session.world
+
+    @property
+    def _own_course(self) -> Course:
+        if self._course is None or self._course.session.pid != os.getpid():
             raise UsageError(
                 "this process is a rank's child, and cannot speak to the other ranks."
                 ' Put the training under `if __name__ == "__main__":`.'
             )
-        return self._session.world
+        return self._course
 
     def _live_models(self) -> list[DistributedDataParallel]:
         return [model for reference in self._models if (model := reference()) is not None]
@@ -215,9 +257,10 @@ class Job:
         progress = Progress(
             attempt=session.attempt,
             step=self.step,
-            total_steps=self._loops.expected_steps,
-            epoch=self._loops.open_epoch(),
+            total_steps=self._place.expected_steps,
+            epoch=self._place.open_epoch(),
             metrics={name: v if math.isfinite(v) else None for name, v in self._metrics.latest.copy().items()},
+            will_save=self._own_course.will_save,
         )
         if progress != self._reported:
             write_progress(session.folder, progress)

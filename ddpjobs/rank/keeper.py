@@ -1,89 +1,138 @@
-"""A small parent for each rank, which records how it ended. Launchers do not say which rank died, or of what."""
+"""A small parent for each rank. It tells the supervisor that the rank makes progress, and records how it ended.
+
+Launchers do not say which rank died, or of what.
+"""
 
 import os
 import signal
+import socket
 import time
 from contextlib import suppress
 from typing import NoReturn
 
-from ddpjobs.config.linux import GRACE_SECONDS, describe_exit, die_with_parent
-from ddpjobs.rank.origin import Origin
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.notes import Failure, all_ranks_ended, write_failure, write_mark
+import msgspec
 
-MPI_STARTED, MAY_EXIT = b"s", b"e"
+from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, STACKS_WANTED, describe_exit, die_with_parent, pulse_seconds
+from ddpjobs.observe.pulse import Pulse
+from ddpjobs.rank.origin import Origin
+from ddpjobs.rank.vitals import Vitals
+from ddpjobs.store import notes
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.notes import Failure
+
+MPI_STARTED, MAY_EXIT, OUTLIVED_SIGNALS = b"s", b"e", b"o"
 
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_WATCHED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
+_WATCHED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, STACKS_WANTED}
+_MORE_MEMORY = "Raise mem, or use a smaller batch or fewer loader workers."
 
 
 class Keeper:
     """A rank's line to its keeper, by which it says how far it came."""
 
-    def __init__(self, pipe: int) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: int, pulse: Pulse) -> None:
+        self._pipe, self.pulse = pipe, pulse
 
     def tell(self, milestone: bytes) -> None:
         with suppress(OSError):
             os.write(self._pipe, milestone)
 
 
-def fork_rank(folder: RunFolder, attempt: int, origin: Origin) -> Keeper:
+def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: float) -> Keeper:
     """Returns in a new process, whose output goes to the rank's log."""
     folder.attempt_logs(attempt).mkdir(exist_ok=True)  # NFS may not show the supervisor's yet.
+    supervisor = os.dup(1)
     log = os.open(folder.rank_log(attempt, origin.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
     hear, tell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    vitals = Vitals(hang_seconds)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     if child := os.fork():
-        _keep(child, hear, folder, attempt, origin)
+        vitals.watch(child)
+        keeping = _Keeping(folder, attempt, origin, vitals)
+        keeping.conclude(keeping.wait_for(child, supervisor, pulse_seconds(hang_seconds)), hear)
     die_with_parent(signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     os.close(hear)
-    return Keeper(tell)
+    os.close(supervisor)
+    vitals.enter_rank()
+    return Keeper(tell, vitals.pulse)
 
 
-def _keep(child: int, hear: int, folder: RunFolder, attempt: int, origin: Origin) -> NoReturn:
-    rank, told = origin.rank, False
+class _Keeping:
+    def __init__(self, folder: RunFolder, attempt: int, origin: Origin, vitals: Vitals) -> None:
+        self._folder, self._attempt, self._origin, self._vitals = folder, attempt, origin, vitals
+        self._told = False
 
-    def note(info: signal.struct_siginfo | None) -> bool:
-        if info is None or info.si_signo not in _ENDING:
-            return False
-        summary = f"was told to end, by {signal.Signals(info.si_signo).name}"
-        write_failure(folder, attempt, Failure(rank=rank, summary=summary, kind="told"))
-        return True
+    def wait_for(self, child: int, supervisor: int, look_seconds: float) -> int:
+        """Returns the rank's exit code, which is negative for a signal."""
+        os.set_blocking(supervisor, False)
+        next_look = time.monotonic()
+        while True:
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + look_seconds
+                with suppress(OSError):
+                    os.write(supervisor, ALIVE * self._vitals.is_alive())
+            info = signal.sigtimedwait(_WATCHED, max(0.0, next_look - time.monotonic()))
+            if info is None or info.si_signo not in _WATCHED:  # Python gives rubbish after SIGSTOP and SIGCONT.
+                continue
+            if info.si_signo == signal.SIGCHLD:
+                ended, status = os.waitpid(child, os.WNOHANG)
+                if ended:
+                    return os.waitstatus_to_exitcode(status)
+            elif info.si_signo == STACKS_WANTED:
+                notes.write_stacks(self._folder, self._attempt, self._origin.rank, self._vitals.stacks())
+            else:
+                self._note(info)
+                if info.si_pid != os.getppid():  # A launcher signals the rank itself as well.
+                    os.kill(child, info.si_signo)
 
-    while True:
-        info = signal.sigwaitinfo(_WATCHED)
-        told |= note(info)
-        if info.si_signo == signal.SIGCHLD:
-            ended, status = os.waitpid(child, os.WNOHANG)
-            if ended:
+    def _note(self, info: signal.struct_siginfo | None) -> None:
+        if info and info.si_signo in _ENDING:
+            self._told = True
+            summary = f"was told to end, by {signal.Signals(info.si_signo).name}"
+            self._record(Failure(rank=self._origin.rank, summary=summary, kind="told"))
+
+    def _record(self, failure: Failure, *, overrule: bool = False) -> None:
+        notes.write_failure(self._folder, self._attempt, failure, overrule=overrule)
+
+    def conclude(self, code: int, hear: int) -> NoReturn:
+        folder, attempt, rank, milestones = self._folder, self._attempt, self._origin.rank, b""
+        if -code in _ENDING and not self._told:  # The launcher may have signalled the rank first.
+            self._note(signal.sigtimedwait(_ENDING, 0.5))
+        with suppress(BlockingIOError):
+            milestones = os.read(hear, 16)
+        if code == 0 and MAY_EXIT in milestones:
+            if OUTLIVED_SIGNALS in milestones:
+                notes.withdraw_failure(folder, attempt, rank)
+            os._exit(0)
+        self._record_end(code, mpi_started=MPI_STARTED in milestones)
+        notes.write_mark(folder, attempt, rank, "dead")
+        # Once this process exits, the launcher kills every rank, and one of them may be saving.
+        end = time.monotonic() + GRACE_SECONDS
+        while self._told and MPI_STARTED in milestones and time.monotonic() < end:
+            if notes.all_ranks_ended(folder, attempt, self._origin.size):
                 break
-        elif info.si_pid != os.getppid():  # A launcher signals the rank itself as well.
-            os.kill(child, info.si_signo)
+            time.sleep(max(0.1, self._origin.size / 200))
+        os._exit(128 - code if code < 0 else code or 1)
 
-    code, milestones = os.waitstatus_to_exitcode(status), b""
-    if -code in _ENDING and not told:  # The launcher may have signalled the rank first.
-        told = note(signal.sigtimedwait(_ENDING, 0.5))
-    with suppress(BlockingIOError):
-        milestones = os.read(hear, 16)
-    if code == 0 and MAY_EXIT in milestones:
-        os._exit(0)
-    summary = describe_exit(code)
-    if MPI_STARTED not in milestones:
-        summary += ' while MPI started. Set mpi to the plugin that fits: "pmi2" for MPICH, "pmix" for Open MPI.'
-    elif code == 0:  # MPICH's mpiexec would kill the other ranks and call that success, and srun would hang.
-        summary += " by exec or from C code, which MPI takes for a crash. End the script with sys.exit."
-    write_failure(folder, attempt, Failure(rank=rank, summary=summary))
-    write_mark(folder, attempt, rank, "dead")
-    # Once this process exits, the launcher kills every rank, and one of them may be saving.
-    end = time.monotonic() + GRACE_SECONDS
-    while told and MPI_STARTED in milestones and time.monotonic() < end:
-        if all_ranks_ended(folder, attempt, origin.size):
-            break
-        time.sleep(max(0.1, origin.size / 200))
-    os._exit(128 - code if code < 0 else code or 1)
+    def _record_end(self, code: int, *, mpi_started: bool) -> None:
+        rank, summary = self._origin.rank, describe_exit(code)
+        earlier = notes.read_failure(self._folder, self._attempt, rank)
+        if self._vitals.ran_out_of_memory():
+            if code == -signal.SIGKILL:
+                summary, earlier = f"ran out of memory, and {summary}. {_MORE_MEMORY}", None
+            elif earlier and earlier.kind == "own":  # It may have lost a worker.
+                summary = f"{earlier.summary.rstrip('. ')}. Its node has just run out of memory. {_MORE_MEMORY}"
+                self._record(msgspec.structs.replace(earlier, summary=summary), overrule=True)
+        elif not mpi_started:
+            summary += ' while MPI started. Set mpi to the plugin that fits: "pmi2" for MPICH, "pmix" for Open MPI.'
+        elif code == 0:  # MPICH's mpiexec would kill the other ranks and call that success, and srun would hang.
+            summary += " by exec or from C code, which MPI takes for a crash. End the script with sys.exit."
+        if earlier is None:
+            self._record(Failure(rank=rank, summary=summary), overrule=True)
+            with suppress(OSError):
+                os.write(2, f"ddpjobs: rank {rank} on {socket.gethostname()} {summary}\n".encode())

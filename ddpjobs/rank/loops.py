@@ -1,72 +1,54 @@
-"""Where a rank stands in its epochs and steps, and the loops that move it on."""
+"""Where a rank stands in its epochs and steps, and the loops that move it on. They are where the job votes."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from ddpjobs.observe.recorder import Recorder
+import torch
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.observe.pulse import BEAT, TRAINED
+from ddpjobs.rank.pilot import Pilot
+from ddpjobs.rank.replay import Replay
+from ddpjobs.rank.saving import Bookmark
+from ddpjobs.rank.session import Session
+from ddpjobs.rank.vote import Decision
 from ddpjobs.store.schema import STEPS
-from ddpjobs.training.loader import Loader, count_samples
+from ddpjobs.training.loader import Loader
+from ddpjobs.training.passes import Pass, Step
+from ddpjobs.training.position import Position
+from ddpjobs.training.randomness import RandomState, random_state
 
 
-@dataclass(slots=True)
-class Step:
-    """The step that is under way."""
+class Place:
+    """Where the script is. Unlike its loops, it exists in a rank's child processes too."""
 
-    samples: int | None
-    """This rank's. None if the batch does not tell."""
-    total: int | None
-    """Those of all ranks, where that is known without asking them."""
-    worked: bool = False
-
-    @property
-    def is_filler(self) -> bool:
-        return self.samples == 0
-
-
-class Loops:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.step = 0
-        self.epoch = 0
+    def __init__(self, start: Position | None) -> None:
+        self.step = start.step if start else 0
+        self.epoch = (start and start.epoch) or 0
+        self.epochs: int | None = None
+        """The length of the `job.epochs` that is open."""
+        self.outer = 0
+        """The outermost loops that have begun."""
+        self.loops = 0
+        """The `job.steps` that have begun in this epoch."""
         self.current: Step | None = None
         self.expected_steps: int | None = None
         """The step at which training will end, if the loops go on as they are."""
-        self._epochs: int | None = None
 
     def open_epoch(self) -> int | None:
-        return None if self._epochs is None else self.epoch
+        return None if self.epochs is None else self.epoch
 
-    def epochs(self, n: int) -> Iterator[int]:
-        self._epochs = n
-        try:
-            for self.epoch in range(n):
-                yield self.epoch
-            self.epoch = n
-        finally:
-            self._epochs = None
+    def as_numbers(self) -> tuple[int, int, int]:
+        """For a loader to shuffle by."""
+        if self.epochs is None:
+            return 0, 0, max(0, self.outer - 1)
+        return self.epoch + 1, max(0, self.loops - 1), self.outer - 1
 
-    def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
-        self.expected_steps = self._forecast(iterable)
-        epoch = self.open_epoch()
-        start, began = time.time(), time.perf_counter()
-        for batch, step in _with_steps(iterable):
-            self.current, finished = step, False
-            try:
-                yield batch
-                finished = True
-            finally:
-                self.current = None
-                if finished or step.worked:  # A `break` may come before the step's work, or after it.
-                    ended = time.perf_counter()
-                    samples = -1 if step.samples is None else step.samples
-                    self._recorder.add(
-                        STEPS, (self.step, -1 if epoch is None else epoch, start, ended - began, samples)
-                    )
-                    self.step += 1
-                    start, began = time.time(), ended
+    def position(self, **in_loop: Any) -> Position:
+        return Position(step=self.step, outer=max(0, self.outer - 1), epoch=self.open_epoch(), **in_loop)
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -77,15 +59,148 @@ class Loops:
         finally:
             self.current = step
 
-    def _forecast(self, iterable: Iterable[Any]) -> int | None:
+
+class Loops:
+    def __init__(self, session: Session, place: Place, pilot: Pilot, replay: Replay) -> None:
+        self._session, self._place, self._pilot, self._replay = session, place, pilot, replay
+        self._device = torch.device(session.facts.device)
+        self._interruptible = True
+        self._epochs_done = 0
+        self._newest: object = None
+        """The `job.steps` that began last, while it is open."""
+
+    @property
+    def are_open(self) -> bool:
+        return self._place.epochs is not None or self._newest is not None
+
+    def epochs(self, n: int, interruptible: bool) -> Iterator[int]:
+        place, replay = self._place, self._replay
+        if self._pilot.voter.tracking and place.epochs is not None:
+            raise UsageError("job.epochs cannot run inside another, in a job that saves. Use range for the inner one.")
+        if not self._begin_outer(in_epochs=True):
+            return
+        self._pilot.voter.epochs_begin()
+        place.epochs, self._interruptible = n, interruptible
         try:
-            length = len(iterable)  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError):  # A DataLoader has the method even where its data set has none.
+            for epoch in itertools.count((replay.target and replay.target.epoch) or 0):
+                place.epoch, place.loops = epoch, 0
+                if replay.target and (replay.target.loop is None or epoch >= n):
+                    replay.arrive()
+                if not self._edge(place.position(), goes_on=epoch < n, last_epoch=epoch >= n) or epoch >= n:
+                    return
+                yield epoch
+                if replay.target:
+                    raise replay.lost()
+                if not self._pilot.may_go_on():
+                    return
+                self._epochs_done += 1
+        finally:
+            place.epochs, self._interruptible = None, True
+
+    def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        place, replay, outermost = self._place, self._replay, self._place.epochs is None
+        if not (self._begin_outer(in_epochs=False) if outermost else self._pilot.may_go_on()):
+            return
+        loop = 0 if outermost else place.loops
+        place.loops = loop + 1
+        if (target := replay.target) and target.loop is None:  # It was saved after this loop's end.
+            replay.arrive()
+            return
+        if target and target.loop != loop:
+            return
+        if outermost and not self._edge(place.position(loop=0), goes_on=True):
+            return
+        self._pilot.voter.loop_begins()
+        began = time.time(), time.perf_counter()
+        if target:
+            items, random = replay.rejoin(iterable)
+        else:
+            keeps_random = self._pilot.voter.tracking and not isinstance(iterable, Loader)
+            random = random_state(self._device) if keeps_random else None
+            items = Pass(iterable)
+        place.expected_steps = self._expected_steps(iterable, items)
+        self._newest = items
+        try:
+            yield from self._take_steps(items, loop, random, *began)
+        finally:
+            self._newest = None
+            self._pilot.voter.loop_ends(place.step)
+        if outermost and self._pilot.may_go_on():
+            self._edge(place.position(), goes_on=False)
+
+    def _take_steps(
+        self, items: Pass, loop: int, random: RandomState | None, start: float, began: float
+    ) -> Iterator[Any]:
+        place, recorder, voter, pulse = (
+            self._place,
+            self._session.recorder,
+            self._pilot.voter,
+            self._session.pulse.bytes,
+        )
+        epoch, first = -1 if place.epochs is None else place.epoch, True
+        for batch, step in items:
+            place.current, finished = step, False
+            try:
+                yield batch
+                finished = True
+            finally:
+                place.current = None
+                if finished or step.worked:  # A `break` may come before the step's work, or after it.
+                    ended = time.perf_counter()
+                    samples = -1 if step.samples is None else step.samples
+                    recorder.add(STEPS, (place.step, epoch, start, ended - began, samples))
+                    place.step += 1
+                    pulse[BEAT] = pulse[TRAINED] = 1
+                    start, began = time.time(), ended
+            if self._newest is not items and voter.tracking:
+                raise UsageError(
+                    "two job.steps overlap, and a job that saves can keep its place in one alone."
+                    " Loop plainly over the inner one, or join the two: job.steps(zip(a, b))."
+                )
+            decision = voter.after_step(place.step, items.remaining) if self._interruptible else None
+            if decision or first:
+                if decision and not self._obey_in_loop(decision, items, loop, random):
+                    return
+                self._pilot.check_once()
+                start, began, first = time.time(), time.perf_counter(), False
+
+    def _obey_in_loop(self, decision: Decision, items: Pass, loop: int, random: RandomState | None) -> bool:
+        position = self._place.position(loop=loop, offset=items.offset, length=items.length)
+        bookmark = Bookmark(position, random_state(self._device), random)
+        if not (self._replay.keeps_own_place(items.source) or items.has_more()):
+            return True  # The next edge decides again. Resumed here, the script would run a loop of no steps.
+        voter = self._pilot.voter
+        return self._pilot.obey(
+            decision, bookmark, self._epochs_done, lambda: voter.after_step(position.step, items.remaining)
+        )
+
+    def _begin_outer(self, *, in_epochs: bool) -> bool:
+        """Whether the loop is to run."""
+        self._pilot.wishes.catch_signals()
+        self._place.outer += 1
+        return self._pilot.may_go_on() and not self._replay.skips(self._place.outer - 1, in_epochs=in_epochs)
+
+    def _edge(self, position: Position, *, goes_on: bool, last_epoch: bool = False) -> bool:
+        """Whether the loops go on."""
+
+        def vote() -> Decision | None:
+            return self._pilot.voter.at_edge(position.step, goes_on=goes_on, last_epoch=last_epoch)
+
+        self._session.pulse.beat()
+        decision = vote()
+        if decision and not self._pilot.obey(
+            decision, Bookmark(position, random_state(self._device)), self._epochs_done, vote
+        ):
+            self._replay.arrive()
+            return False
+        if self._epochs_done:
+            self._pilot.check_once()
+        return True
+
+    def _expected_steps(self, iterable: Iterable[Any], items: Pass) -> int | None:
+        place = self._place
+        if items.remaining is None:
             return None
-        return self.step + length * (1 if self._epochs is None else self._epochs - self.epoch)
-
-
-def _with_steps(iterable: Iterable[Any]) -> Iterator[tuple[Any, Step]]:
-    if isinstance(iterable, Loader):
-        return ((batch, Step(share.size, share.total)) for batch, share in iterable.one_pass(filler=True))
-    return ((batch, Step(count_samples(batch), None)) for batch in iterable)
+        later_epochs = 0 if place.epochs is None else place.epochs - place.epoch - 1
+        each = len(iterable) if isinstance(iterable, Loader) else items.length or 0
+        return place.step + items.remaining + later_epochs * each

@@ -2,16 +2,25 @@
 
 import json
 import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from ddpjobs.config.environment import EXPORTED, RANK_MARK
+from ddpjobs.config.linux import process_age
+from ddpjobs.observe.pulse import Pulse
+from ddpjobs.rank.deadline import Deadline, JobClock
 from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.schema import RANKS
 
 if TYPE_CHECKING:
     from ddpjobs.rank.placement import Placement
     from ddpjobs.rank.world import World
+
+_SLOWEST_STARTUP_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,19 @@ class Facts:
 class Session:
     current: ClassVar["Session | None"] = None
 
-    def __init__(self, world: "World", placement: "Placement", folder: RunFolder, run_id: str, attempt: int) -> None:
+    def __init__(
+        self,
+        world: "World",
+        placement: "Placement",
+        folder: RunFolder,
+        manifest: Manifest,
+        attempt: int,
+        *,
+        pulse: Pulse,
+        seconds_left: float,
+    ) -> None:
+        self.clock = JobClock()
+        self.deadline = Deadline(self.clock, seconds_left)
         # These import numpy and torch, which must not come before the placement.
         import torch
 
@@ -40,12 +61,14 @@ class Session:
         from ddpjobs.rank.rendezvous import meet
 
         self.world, self.placement, self.folder, self.attempt = world, placement, folder, attempt
-        self.pid = os.getpid()
+        self.settings, self.pulse, self.pid = manifest.settings, pulse, os.getpid()
+        self.at_the_end: Callable[[], bool] = lambda: False
+        """Called when the script has ended well. It returns whether a stop signal could not have been the cause."""
         self.facts = Facts(world.rank, world.size, placement.local_rank, placement.device, str(folder.path))
         if torch.get_num_threads() != placement.threads:
             torch.set_num_threads(placement.threads)
 
-        self._store, variables = meet(world, placement, run_id, attempt)
+        self._store, variables = meet(world, placement, manifest.id, attempt)
         variables[RANK_MARK] = json.dumps(vars(self.facts))
         os.environ.update(variables)
         os.environ[EXPORTED] = ",".join([*variables, *placement.exported])
@@ -56,4 +79,11 @@ class Session:
         self.recorder.add(
             RANKS, (placement.host, self.pid, placement.local_rank, *gpus, placement.device, placement.threads)
         )
+        self.startup_seconds = min(process_age(), _SLOWEST_STARTUP_SECONDS)
         Session.current = self
+
+    def say(self, message: str) -> None:
+        """For what every rank knows. Rank 0 prints it."""
+        if not self.world.rank:
+            with suppress(OSError, ValueError):
+                print(f"ddpjobs: {message}", file=sys.stderr, flush=True)

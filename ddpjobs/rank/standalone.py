@@ -6,13 +6,16 @@ import importlib
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.settings import Settings
+from ddpjobs.config.linux import GRACE_SECONDS, process_age
+from ddpjobs.config.settings import Settings, key_name
 from ddpjobs.config.states import WRONG_REQUEST, State, Verdict
+from ddpjobs.observe.pulse import Pulse
 from ddpjobs.rank.failures import exit_failure, failure_of, print_mistake
 from ddpjobs.rank.leaving import before_hard_exit, exit_at_once, leave
 from ddpjobs.rank.origin import find_origin
@@ -22,7 +25,9 @@ from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
 from ddpjobs.store.folder import RunFolder, new_folder
 from ddpjobs.store.holder import Heartbeat, Holder
 from ddpjobs.store.manifest import Manifest, Script, read_manifest, write_manifest
-from ddpjobs.store.notes import Failure, Failures, cancel_requested, write_failure
+from ddpjobs.store.notes import Failure, Failures, cancel_requested, read_halt, read_progress, write_failure
+
+_KEYS = {"device", "share_gpus", "time", "on_limit", "reserve", "checkpoint_every", "keep_checkpoints"}
 
 
 class Standalone:
@@ -33,6 +38,7 @@ class Standalone:
         self._rank = find_origin(os.environ).rank
         self._failed = self._interrupted = False
         self._ending = threading.Lock()
+        self._spared_until = 0.0
         self._pythons_hook = sys.excepthook
         sys.excepthook = self._on_exception
 
@@ -46,15 +52,20 @@ class Standalone:
         from ddpjobs.rank.placement import place
         from ddpjobs.rank.world import World
 
-        settings = Settings().overridden(keys, source="ddpjobs.init")
-        world = World(find_origin(os.environ))
+        settings, pulse = Settings().overridden(keys, source="ddpjobs.init"), Pulse()
+        settings.check_together()
+        for name in sorted(set(map(key_name, keys)) - _KEYS):
+            raise UsageError(f"ddpjobs.init takes no {name}, which only ddpjobs run and submit can keep to. Use those.")
+        world = World(find_origin(os.environ), pulse.beat)
         try:
             placement = place(world, settings)
             folder, manifest = world.from_main(lambda: _open_run(dir, settings, len(placement.hosts), world.size))
         except UsageError:
             atexit.register(lambda: None if self._session else world.leave())
             raise
-        session = self._session = Session(world, placement, folder, manifest.id, len(manifest.attempts) - 1)
+        attempt = len(manifest.attempts) - 1
+        left = settings.limit_seconds - (0 if _is_interactive() else process_age())
+        session = self._session = Session(world, placement, folder, manifest, attempt, pulse=pulse, seconds_left=left)
         if world.rank == 0:
             session.recorder.after_flush += [Heartbeat(folder).beat, lambda: self._obey_cancel(session)]
         self._watch_exit_code()
@@ -64,7 +75,7 @@ class Standalone:
         return session
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        interactive = hasattr(sys, "ps1")
+        interactive = _is_interactive()
         if not interactive:
             self._fail(failure_of(self._rank, error), interrupted=isinstance(error, KeyboardInterrupt))
         if not isinstance(error, UsageError):
@@ -94,11 +105,16 @@ class Standalone:
         def exit(code: object = None) -> NoReturn:
             raise (Exit if threading.current_thread() is threading.main_thread() else SystemExit)(code)
 
-        if not hasattr(sys, "ps1"):
+        if not _is_interactive():
             sys.exit = builtins.exit = builtins.quit = exit  # type: ignore[assignment]
 
     def _obey_cancel(self, session: Session) -> None:
-        if cancel_requested(session.folder) and self._ending.acquire(blocking=False):
+        """A job that will save is left to do so, and then has the usual grace to end."""
+        how, progress = cancel_requested(session.folder), read_progress(session.folder, session.attempt)
+        if how == "gently" and progress and progress.will_save:
+            self._spared_until = time.monotonic() + GRACE_SECONDS
+        due = how == "now" or (how and time.monotonic() > self._spared_until)
+        if due and self._ending.acquire(blocking=False):
             self._end_early(session, CANCELLED)
             exit_at_once(State.CANCELLED.exit_code)
 
@@ -111,6 +127,11 @@ class Standalone:
         if session.pid != os.getpid():
             return
         self._ending.acquire()
+        try:
+            self._failed or session.at_the_end()
+        except UsageError as error:
+            print_mistake(error)
+            self._fail(failure_of(self._rank, error))
         if self._failed:
             session.recorder.close()
             failed = Verdict(State.FAILED, Failures(session.folder, session.attempt).blame() or "")
@@ -118,7 +139,8 @@ class Standalone:
             return
         leave(session, hard=hard)
         if session.world.rank == 0:
-            end_attempt(session.folder, Verdict(State.COMPLETED))
+            halt = read_halt(session.folder, session.attempt)
+            end_attempt(session.folder, halt.verdict if halt else Verdict(State.COMPLETED))
 
     def _end_early(self, session: Session, verdict: Verdict) -> None:
         """Any rank may come here, while the others wait for it. Bare srun would leave them waiting."""
@@ -140,7 +162,10 @@ def _open_run(
     if dir is not None and (folder := RunFolder.at(dir)).holds_run():
         earlier = read_manifest(folder)
         if earlier.launcher != "none" or Path(earlier.script.given).name != script.name:
-            raise UsageError(f"{dir} holds another run, of {earlier.script.given}. Give ddpjobs.init a new folder.")
+            raise UsageError(
+                f"{dir} holds another run, of {earlier.script.given}."
+                " Give ddpjobs.init a new folder, or go on with that run: ddpjobs resume."
+            )
         if not earlier.state.active:
             folder.cancel_request.unlink(missing_ok=True)
     else:
@@ -159,10 +184,14 @@ def _open_run(
                 holder=Holder.of(os.getpid()),
             )
             write_manifest(folder, manifest)
-    manifest = begin_attempt(folder, ranks)
+    manifest = begin_attempt(folder, ranks, settings)
     print(f"ddpjobs: this run is recorded in {folder.path}", file=sys.stderr)
     return folder, manifest
 
 
 def _storable(text: str) -> str:
     return os.fsencode(text).decode(errors="replace")
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1")

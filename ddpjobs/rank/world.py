@@ -17,6 +17,7 @@ import mpi4py
 
 from ddpjobs.config.environment import is_mpi_wiring, is_slurm_job
 from ddpjobs.config.errors import UsageError
+from ddpjobs.rank.ballot_box import BallotBox
 from ddpjobs.rank.failures import RANK_LEFT
 from ddpjobs.rank.origin import Origin
 
@@ -34,15 +35,17 @@ _T = TypeVar("_T")
 
 class _Call(Enum):
     BARRIER = "job.barrier or job.ddp"
-    GATHER = "the first pass over a job.loader"
+    GATHER = "ddpjobs.init or the first pass over a job.loader"
     SUM = "job.backward"
     MEAN = "job.mean"
+    SAVE = "a save, such as job.save"
     STAND_BY = "the end of job.evaluate"
     LEAVE = "the end of the script"
 
 
 class World:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, on_progress: Callable[[], None]) -> None:
+        self._on_progress = on_progress
         if not MPI.Is_initialized():
             _start_mpi(origin)
         self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
@@ -56,8 +59,9 @@ class World:
         # Libraries such as Accelerate would take these for an invitation, and a child process would try to join.
         for name in [name for name in os.environ if is_mpi_wiring(name)]:
             del os.environ[name]
-        self.users_comm = MPI.COMM_WORLD
+        self.users_comm = _watched(MPI.COMM_WORLD, on_progress)
         self._comm = MPI.COMM_WORLD.Dup()
+        self.ballot_box = BallotBox(MPI.COMM_WORLD.Dup(), _wait)
         self._background: threading.Thread | None = None
         self.means_taken = 0
 
@@ -68,6 +72,14 @@ class World:
         """Every rank's value, on every rank."""
         self._together(_Call.GATHER)
         return self._comm.allgather(value)
+
+    def collect(self, value: _T) -> list[_T]:
+        """Every rank's value, on rank 0 alone."""
+        self._together(_Call.GATHER)
+        return self._comm.gather(value) or []
+
+    def before_save(self) -> None:
+        self._together(_Call.SAVE)
 
     def sum(self, value: float) -> float:
         return self._together(_Call.SUM, value)[0]
@@ -114,6 +126,7 @@ class World:
         if not MPI.Is_finalized():
             while self._meet(_Call.LEAVE, if_kept_waiting=if_kept_waiting)[0][_Call.LEAVE] < self.size:
                 pass
+            _wait_until(self.ballot_box.retire)
             MPI.Finalize()
 
     def sign_off(self) -> None:
@@ -153,9 +166,17 @@ class World:
         # Not numpy: its BLAS must not load before the thread count is set.
         sums = array("d", [first, second, *(other is call for other in _Call)])
         request = self._comm.Iallreduce(MPI.IN_PLACE, sums)
-        if not _wait(request, PATIENCE_SECONDS):
+
+        def is_done() -> bool:
+            if call is _Call.LEAVE:  # The others may be waiting for this rank's ballot.
+                self.ballot_box.retire()
+            return request.Test()
+
+        if not _wait_until(is_done, PATIENCE_SECONDS):
             if_kept_waiting()
-            _wait(request)
+            _wait_until(is_done)
+        if call is not _Call.GATHER:  # Those are part of every start.
+            self._on_progress()
         return dict(zip(_Call, sums[2:], strict=True)), sums[:2].tolist()
 
     def _await_background(self) -> None:
@@ -164,9 +185,30 @@ class World:
             self._background = None
 
 
-def _wait(request: MPI.Request, patience: float = math.inf) -> bool:
+def _watched(comm: MPI.Intracomm, on_progress: Callable[[], None]) -> MPI.Intracomm:
+    """The same communicator, whose blocking collectives count as progress."""
+
+    def watch(name: str) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
+            result = getattr(MPI.Intracomm, name)(*args, **kwargs)
+            on_progress()
+            return result
+
+        return call
+
+    names = ("barrier", "bcast", "reduce", "allreduce", "gather", "allgather", "scatter", "alltoall")
+    methods = {spelling: watch(spelling) for name in names for spelling in (name, name.title())}
+    watched: MPI.Intracomm = type("Intracomm", (MPI.Intracomm,), methods)(comm)
+    return watched
+
+
+def _wait(request: MPI.Request) -> None:
+    _wait_until(request.Test)
+
+
+def _wait_until(is_done: Callable[[], bool], patience: float = math.inf) -> bool:
     start = time.perf_counter()
-    while not request.Test():
+    while not is_done():
         if (waited := time.perf_counter() - start) > patience:
             return False
         if waited > SPIN_SECONDS:

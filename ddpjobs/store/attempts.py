@@ -8,17 +8,18 @@ import time
 import msgspec
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Attempt, Manifest, editing_manifest
-from ddpjobs.store.notes import read_progress
+from ddpjobs.store.notes import drop_ballast, lay_ballast, read_progress
 
 UNSEEN_END = "it was killed outright, and could not record its end"
 CANCELLED = Verdict(State.CANCELLED, "by ddpjobs cancel or an interrupt")
 
 
-def begin_attempt(folder: RunFolder, world_size: int | None = None) -> Manifest:
+def begin_attempt(folder: RunFolder, world_size: int | None = None, settings: Settings | None = None) -> Manifest:
     """Makes this process the run's holder, and adds an attempt. Only one attempt at a time may hold a run."""
     me, job_id = Holder.of(os.getpid()), os.environ.get("SLURM_JOB_ID")
     with editing_manifest(folder) as manifest:
@@ -31,7 +32,7 @@ def begin_attempt(folder: RunFolder, world_size: int | None = None) -> Manifest:
                     " Wait for that run, or end it with ddpjobs cancel."
                 )
             manifest.attempts[-1].state, manifest.attempts[-1].reason = State.FAILED, UNSEEN_END
-        manifest.ranks = world_size or manifest.ranks
+        manifest.ranks, manifest.settings = world_size or manifest.ranks, settings or manifest.settings
         limit = manifest.settings.limit_seconds
         manifest.attempts.append(
             Attempt(
@@ -41,11 +42,13 @@ def begin_attempt(folder: RunFolder, world_size: int | None = None) -> Manifest:
         manifest.state, manifest.reason, manifest.job_id, manifest.holder = State.RUNNING, "", job_id, me
         manifest.cluster = os.environ.get("SLURM_CLUSTER_NAME", manifest.cluster)
         folder.attempt_logs(len(manifest.attempts) - 1).mkdir(parents=True, exist_ok=True)
+    lay_ballast(folder)
     return manifest
 
 
 def end_attempt(folder: RunFolder, verdict: Verdict, *, requeued: bool = False) -> None:
     """Records how the attempt ended, and then finalises the run."""
+    drop_ballast(folder)
     with editing_manifest(folder) as manifest:
         attempt = manifest.attempts[-1]
         attempt.end, (attempt.state, attempt.reason) = time.time(), verdict

@@ -44,6 +44,26 @@ class RunFolder:
         return self.path / "code"
 
     @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def checkpoint(self, number: int, step: int) -> Path:
+        return self.checkpoints / f"resume-{number:06d}-step-{step}.pt"
+
+    def list_checkpoints(self) -> list[tuple[int, int, Path]]:
+        """The number, step and path of each checkpoint that a run can go on from. The newest is the last."""
+        return _numbered(self.checkpoints.glob("*.pt"), r"/resume-(\d+)-step-(\d+)\.pt$")
+
+    def named_checkpoint(self, name: object) -> Path:
+        stem = name.removesuffix(".pt") if isinstance(name, str) else ""
+        if (
+            not re.fullmatch(r"(?!\.|resume-\d+-step-\d+$)[^/\x00-\x1f\ud800-\udfff]+", stem)
+            or len(stem.encode()) > 200
+        ):
+            raise UsageError(f'{name!r} cannot name a checkpoint. Give a short file name with no folder, as "best".')
+        return self.checkpoints / f"{stem}.pt"
+
+    @property
     def results(self) -> Path:
         return self.path / "results.h5"
 
@@ -63,6 +83,14 @@ class RunFolder:
     def progress(self) -> Path:
         return self.logs / "progress.json"
 
+    @property
+    def timings(self) -> Path:
+        return self.logs / "timings.json"
+
+    @property
+    def ballast(self) -> Path:
+        return self.logs / ".ballast"
+
     def batch_script(self, run_id: str) -> Path:
         return self.logs / f"ddpjobs-{run_id}.sbatch"
 
@@ -75,6 +103,15 @@ class RunFolder:
     def list_rank_logs(self) -> list[tuple[int, int, Path]]:
         """The attempt, rank and path of each rank's log, in that order."""
         return _numbered(self.logs.glob("attempt-*/rank-*.log"), r"attempt-(\d+)/rank-(\d+)\.log$")
+
+    def halt(self, attempt: int) -> Path:
+        return self.attempt_logs(attempt) / "halt.json"
+
+    def stacks(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.stacks.json"
+
+    def hang_report(self, attempt: int) -> Path:
+        return self.attempt_logs(attempt) / "hang.txt"
 
     def failure(self, attempt: int, rank: int) -> Path:
         return self.attempt_logs(attempt) / f"rank-{rank}.failure.json"
@@ -114,7 +151,7 @@ def propose_folder(wanted: str | os.PathLike[str] | None, name: str) -> RunFolde
         return RunFolder.at(next(DEFAULT_PARENT / n for n in names if not os.path.lexists(DEFAULT_PARENT / n)))
     folder = RunFolder.at(wanted)
     if folder.holds_run():
-        raise UsageError(f"{wanted} holds another run. Name a new folder, or leave it out to get one under ./runs.")
+        raise UsageError(f"{wanted} holds another run. Name a new folder, or go on with that run: ddpjobs resume.")
     if os.path.exists(folder.path) and (not os.path.isdir(folder.path) or any(folder.path.glob("*"))):
         raise UsageError(f"{wanted} exists and is not an empty folder. Name a new folder for the run.")
     return folder

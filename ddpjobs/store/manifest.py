@@ -68,6 +68,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     versions: dict[str, str] = {}
     holder: Holder | None = None
     attempts: list[Attempt] = []
+    resumed_at: int = 0
+    """The attempts that had been made when a user last resumed it. `max_attempts` counts from there."""
 
 
 class _Header(msgspec.Struct):

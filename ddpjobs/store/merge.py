@@ -1,15 +1,29 @@
 """Merges the journals of every rank and attempt into the arrays of results.h5."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from ddpjobs.config.states import State
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.journal import Columns, missing, read_journal
 from ddpjobs.store.manifest import Attempt
-from ddpjobs.store.schema import ATTEMPT, ATTEMPTS, METRICS, RANK, RANKS, SPANS, STEPS, WORLD_SIZE, Column, Table
+from ddpjobs.store.schema import (
+    ATTEMPT,
+    ATTEMPTS,
+    EVENTS,
+    METRICS,
+    RANK,
+    RANKS,
+    SPANS,
+    STEPS,
+    WORLD_SIZE,
+    Column,
+    Table,
+)
 
 
 @dataclass(frozen=True)
@@ -35,13 +49,49 @@ def merge(folder: RunFolder, attempts: list[Attempt]) -> dict[str, list[Array]]:
         and rank < attempts[attempt].world_size  # One may have begun since run.json was read.
     ]
     world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
+    standing = _without_undone_work(journals)
     return {
         ATTEMPTS.name: _attempts(journals, attempts),
         RANKS.name: _ranks(journals, world_sizes),
-        STEPS.name: _steps(journals, world_sizes),
-        METRICS.name: _as_rows(METRICS, _latest_metrics(_stack(METRICS, journals))),
+        STEPS.name: _steps(standing, world_sizes),
+        METRICS.name: _as_rows(METRICS, _latest_metrics(_stack(METRICS, standing))),
         SPANS.name: _as_rows(SPANS, _stack(SPANS, journals)),
+        EVENTS.name: _as_rows(EVENTS, _stack(EVENTS, [*journals, *_failures(attempts)]), by="attempt"),
     }
+
+
+def _without_undone_work(journals: list[_Journal]) -> list[_Journal]:
+    """An attempt that goes on from step s undoes the earlier ones' steps from s on, however far it gets itself."""
+    starts: dict[int, int] = {}
+    for journal in journals:
+        events = journal.tables[EVENTS.name]
+        for step in (*events["step"][events["name"] == "resume"], *journal.tables[STEPS.name]["step"][:1]):
+            starts[journal.attempt] = min(int(step), starts.get(journal.attempt, int(step)))
+    standing = []
+    for journal in journals:
+        if later := [start for attempt, start in starts.items() if attempt > journal.attempt]:
+            steps, metrics = journal.tables[STEPS.name], journal.tables[METRICS.name]
+            # What was logged between steps s - 1 and s, such as an epoch's accuracy, came before the save.
+            kept = {
+                STEPS.name: _where(steps, steps["step"] < min(later)),
+                METRICS.name: _where(metrics, metrics["step"] < min(later) + (metrics["count"] < 0)),
+            }
+            journal = replace(journal, tables=journal.tables | kept)
+        standing.append(journal)
+    return standing
+
+
+def _where(columns: Columns, kept: npt.NDArray[np.bool_]) -> Columns:
+    return {name: values[kept] for name, values in columns.items()}
+
+
+def _failures(attempts: list[Attempt]) -> Iterator[_Journal]:
+    """As events of no rank: one that was killed or that hung could not record its own."""
+    for number, attempt in enumerate(attempts):
+        if attempt.state is State.FAILED:
+            row = {column.name: missing(column.kind, 1) for column in EVENTS.columns}
+            row["name"][0], row["start"][0], row["detail"][0] = "failure", attempt.end or np.nan, attempt.reason
+            yield _Journal(number, -1, {EVENTS.name: row})
 
 
 def _axis(column: Column, length: int) -> Array:
@@ -72,11 +122,11 @@ def _ranks(journals: list[_Journal], world_sizes: npt.NDArray[np.int32]) -> list
 
 
 def _steps(journals: list[_Journal], world_sizes: npt.NDArray[np.int32]) -> list[Array]:
-    """One column for each step. A step that was done again belongs to the last attempt that recorded it."""
+    """One column for each step."""
     recorded = [(journal, journal.tables[STEPS.name]) for journal in journals]
     step = np.unique(np.concatenate([missing("int64", 0), *(rows["step"] for _, rows in recorded)]))
     attempt, epoch = missing("int32", len(step)), missing("int32", len(step))
-    for journal, rows in recorded:  # In the order of the attempts.
+    for journal, rows in recorded:
         places = np.searchsorted(step, rows["step"])
         attempt[places], epoch[places] = journal.attempt, rows["epoch"]
 
@@ -88,9 +138,8 @@ def _steps(journals: list[_Journal], world_sizes: npt.NDArray[np.int32]) -> list
     ]
     for journal, rows in recorded:
         places = np.searchsorted(step, rows["step"])
-        kept = attempt[places] == journal.attempt
         for array in by_rank:
-            array.values[journal.rank, places[kept]] = rows[array.column.name][kept]
+            array.values[journal.rank, places] = rows[array.column.name]
     by_step = {STEPS["step"]: step, STEPS["epoch"]: epoch, ATTEMPT: attempt, WORLD_SIZE: world_sizes[attempt]}
     return [_axis(RANK, shape[0]), *(Array(column, ("step",), values) for column, values in by_step.items()), *by_rank]
 
@@ -110,15 +159,14 @@ def _latest_metrics(columns: Columns) -> Columns:
     if len(np.unique(columns["attempt"])) < 2:
         return columns
     names, name = number_labels(columns["name"])
-    keys, key = np.unique(columns["step"] * len(names) + name, return_inverse=True)
+    keys, key = np.unique((columns["step"] * len(names) + name) * 2 + (columns["count"] < 0), return_inverse=True)
     latest = np.zeros(len(keys), "int32")
     np.maximum.at(latest, key, columns["attempt"])
-    kept = columns["attempt"] == latest[key]
-    return {name: values[kept] for name, values in columns.items()}
+    return _where(columns, columns["attempt"] == latest[key])
 
 
-def _as_rows(table: Table, columns: Columns) -> list[Array]:
-    order = np.argsort(columns["step"], kind="stable")
+def _as_rows(table: Table, columns: Columns, by: str = "step") -> list[Array]:
+    order = np.argsort(columns[by], kind="stable")
     return [Array(column, ("row",), columns[column.name][order]) for column in (*table.columns, RANK, ATTEMPT)]
 
 

@@ -1,5 +1,6 @@
-"""Small files by which ranks and users tell the rest how a run is going: progress, failures, a wish to cancel."""
+"""Small files by which ranks and users tell the rest how a run is going: progress, halts, failures and the like."""
 
+import os
 import socket
 import time
 from contextlib import suppress
@@ -8,8 +9,11 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from ddpjobs.config.states import State, Verdict
 from ddpjobs.store.files import replacing
 from ddpjobs.store.folder import Mark, RunFolder
+
+BALLAST_BYTES = 1 << 18
 
 _Note = TypeVar("_Note")
 Cancel = Literal["now", "gently"]
@@ -24,6 +28,41 @@ class Progress(msgspec.Struct, kw_only=True):
     epoch: int | None = None
     metrics: dict[str, float | None] = {}
     """The last value of each. None stands for one that is not finite, which JSON cannot hold."""
+    will_save: bool = False
+    """Whether the ranks would save if they were asked to stop: they track something, and are in a loop."""
+
+
+class Halt(msgspec.Struct, kw_only=True):
+    """Why the ranks agreed to end their loops early."""
+
+    cause: Literal["limit", "asked", "signal", "cancel"]
+    reason: str
+    paused: bool
+    """Whether they left the script there. Otherwise it went on after its loops."""
+    step: int
+    time: float = msgspec.field(default_factory=time.time)
+
+    @property
+    def verdict(self) -> Verdict:
+        state = State.CANCELLED if self.cause == "cancel" else State.PAUSED if self.paused else State.STOPPED
+        return Verdict(state, self.reason)
+
+
+class Measured(msgspec.Struct, kw_only=True):
+    """What one attempt hands on to the next one's forecast, in seconds. Zero was not measured."""
+
+    save: float = 0.0
+    gap: float = 0.0
+
+
+class Stacks(msgspec.Struct, kw_only=True):
+    """What a keeper found in a rank that hangs. Each stack is faulthandler's text."""
+
+    host: str = msgspec.field(default_factory=socket.gethostname)
+    status: str
+    """The kernel's state of the process, as psutil names it."""
+    own: str
+    children: list[str] = []
 
 
 class Failure(msgspec.Struct, kw_only=True):
@@ -59,11 +98,58 @@ def read_progress(folder: RunFolder, attempt: int) -> Progress | None:
     return progress if progress and progress.attempt == attempt else None
 
 
-def write_failure(folder: RunFolder, attempt: int, failure: Failure) -> None:
-    """Keeps a rank's first failure. It never raises: the rank has an error to report already."""
+def write_halt(folder: RunFolder, attempt: int, halt: Halt) -> None:
+    _write(folder.halt(attempt), halt)
+
+
+def read_halt(folder: RunFolder, attempt: int) -> Halt | None:
+    return _read(folder.halt(attempt), Halt)
+
+
+def write_measured(folder: RunFolder, measured: Measured) -> None:
     with suppress(OSError):
-        if not folder.failure(attempt, failure.rank).exists():
+        _write(folder.timings, measured)
+
+
+def read_measured(folder: RunFolder) -> Measured:
+    return _read(folder.timings, Measured) or Measured()
+
+
+def write_stacks(folder: RunFolder, attempt: int, rank: int, stacks: Stacks) -> None:
+    with suppress(OSError):
+        _write(folder.stacks(attempt, rank), stacks)
+
+
+def read_stacks(folder: RunFolder, attempt: int, rank: int) -> Stacks | None:
+    return _read(folder.stacks(attempt, rank), Stacks)
+
+
+def read_failure(folder: RunFolder, attempt: int, rank: int) -> Failure | None:
+    return _read(folder.failure(attempt, rank), Failure)
+
+
+def write_failure(folder: RunFolder, attempt: int, failure: Failure, *, overrule: bool = False) -> None:
+    """Keeps a rank's first failure, unless it is to `overrule` that. It never raises: there is an error already."""
+    with suppress(OSError):
+        if overrule or not folder.failure(attempt, failure.rank).exists():
+            drop_ballast(folder)
             _write(folder.failure(attempt, failure.rank), failure)
+
+
+def withdraw_failure(folder: RunFolder, attempt: int, rank: int) -> None:
+    with suppress(OSError):
+        folder.failure(attempt, rank).unlink()
+
+
+def lay_ballast(folder: RunFolder) -> None:
+    """Takes a little of the disk, and `drop_ballast` gives it back, so that a full one leaves room to say so."""
+    with suppress(OSError):
+        folder.ballast.write_bytes(os.urandom(BALLAST_BYTES))
+
+
+def drop_ballast(folder: RunFolder) -> None:
+    with suppress(OSError):
+        folder.ballast.unlink()
 
 
 def write_mark(folder: RunFolder, attempt: int, rank: int, kind: Mark) -> None:
@@ -93,6 +179,12 @@ class Failures:
         """Whether the launcher told ranks to end, though none had failed by itself."""
         kinds = {failure.kind for failure in self._all}
         return "told" in kinds and not kinds & {"own", "refusal"}
+
+    @property
+    def peer_vanished(self) -> bool:
+        """Whether ranks lost a peer that left no word, as when its node or the network goes down."""
+        first = self.first
+        return bool(first and first.kind == "disconnected" and not self._folder.marked_ranks(self._attempt, "finished"))
 
     def blame(self) -> str | None:
         """What ended the attempt, in words."""

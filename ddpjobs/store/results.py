@@ -15,9 +15,9 @@ from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.hdf5 import build_results, is_current, open_results
-from ddpjobs.store.journal import Columns
+from ddpjobs.store.journal import Columns, missing
 from ddpjobs.store.manifest import Manifest, check_format
-from ddpjobs.store.schema import ATTEMPTS, METRICS, RANKS, RECORDED, SPANS, STEPS
+from ddpjobs.store.schema import ATTEMPT, ATTEMPTS, EVENTS, METRICS, RANK, RANKS, SPANS, STEPS, Table
 
 _JSON_ATTRIBUTES = ("arguments", "settings", "versions")
 
@@ -36,7 +36,8 @@ class Results:
                 check_format(int(file.attrs["format"]), path)
                 self.attrs: dict[str, Any] = {name: _attribute(name, value) for name, value in file.attrs.items()}
                 """The file's attributes: name, state, reason, script, arguments, settings, versions and so on."""
-                self._groups = {table.name: _read_group(file[table.name]) for table in (ATTEMPTS, *RECORDED)}
+                self._groups = {table.name: _read_group(file[table.name]) for table in (ATTEMPTS, RANKS, STEPS)}
+                self._groups |= {table.name: _read_rows(file, table) for table in (METRICS, SPANS, EVENTS)}
         except UsageError:
             raise
         except (OSError, KeyError, TypeError, ValueError) as error:
@@ -98,6 +99,11 @@ class Results:
         return pd.DataFrame(self._groups[SPANS.name])
 
     @cached_property
+    def events(self) -> pd.DataFrame:
+        """One row for each resume, save, signal, halt and failure."""
+        return pd.DataFrame(self._groups[EVENTS.name])
+
+    @cached_property
     def attempts(self) -> pd.DataFrame:
         return pd.DataFrame(self._groups[ATTEMPTS.name])
 
@@ -109,6 +115,13 @@ def _attribute(name: str, value: Any) -> Any:
     if name in _JSON_ATTRIBUTES:
         return json.loads(value)
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _read_rows(file: h5py.File, table: Table) -> Columns:
+    """A table that the file's writer did not know has no rows."""
+    if table.name in file:
+        return _read_group(file[table.name])
+    return {column.name: missing(column.kind, 0) for column in (*table.columns, RANK, ATTEMPT)}
 
 
 def _read_group(group: h5py.Group) -> Columns:

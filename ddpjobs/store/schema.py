@@ -72,7 +72,17 @@ SPANS = Table(
         Column("seconds", "float64", "how long it took", "s"),
     ),
 )
-RECORDED = (RANKS, STEPS, METRICS, SPANS)
+EVENTS = Table(
+    "events",
+    (
+        Column("name", "label", "`resume`, `save`, `signal`, `halt` or `failure`"),
+        Column("step", "int64", "`job.step` when it happened"),
+        Column("start", "float64", "when it began, on the rank's own clock", UNIX_SECONDS),
+        Column("seconds", "float64", "how long a save took", "s"),
+        Column("detail", "text", "the checkpoint's file, the signal's name, or the reason"),
+    ),
+)
+RECORDED = (RANKS, STEPS, METRICS, SPANS, EVENTS)
 
 # This one comes from run.json.
 ATTEMPTS = Table(

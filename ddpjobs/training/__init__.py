@@ -1,1 +1,1 @@
-"""What changes the training itself: loaders, shares of a batch and gradients."""
+"""What changes the training itself: loaders, shares of a batch, gradients and checkpoints."""

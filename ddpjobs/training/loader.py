@@ -1,6 +1,6 @@
 """The loader behind `job.loader`: the same global batches on any number of ranks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.training.randomness import Seeded, only_looks_up, random_state_kept
 from ddpjobs.training.shares import Share, count_batches, share_of
 
 _OURS = {
@@ -24,11 +25,14 @@ class _Batches:
     def __init__(self) -> None:
         self.order: np.ndarray[Any, Any] = np.empty(0, "int64")
         self.shares: list[Share] = []
+        self.seed: int | None = None
+        """For a `Seeded` data set. It travels with each batch, since workers may outlive a pass."""
 
-    def __iter__(self) -> Iterator[list[int]]:
-        order = self.order
+    def __iter__(self) -> Iterator[Any]:
+        order, seed = self.order, self.seed
         # DDP needs every rank in every step, so an empty share gets one sample as filler.
-        return iter(order[share.start : share.stop].tolist() or [int(order[0])] for share in self.shares)
+        batches = (order[share.start : share.stop].tolist() or [int(order[0])] for share in self.shares)
+        return batches if seed is None else ((seed, batch) for batch in batches)
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -43,26 +47,31 @@ class Loader:
         *,
         rank: int,
         world_size: int,
-        epoch: Callable[[], int | None],
+        place: Callable[[], Sequence[int]],
         global_batch_size: int,
         shuffle: bool,
         seed: int,
         drop_last: bool,
         options: Mapping[str, Any],
     ) -> None:
+        """`place` tells where the script is in its loops, by numbers that are the same in a resumed run."""
         _check(dataset, global_batch_size, seed, drop_last, options)
         self.dataset, self.global_batch_size = dataset, int(global_batch_size)
-        self._rank, self._world_size, self._epoch = rank, world_size, epoch
+        self._rank, self._world_size, self._place = rank, world_size, place
         self._shuffle, self._seed, self._drop_last = bool(shuffle), int(seed), bool(drop_last)
-        self._passes = 0
-        self._last_epoch: int | None = None
+        self._may_draw = not only_looks_up(dataset) or options.get("collate_fn") is not None
         self._batches = _Batches()
         # With a generator of its own, a DataLoader draws its workers' seeds without touching the script's.
         self._generator = torch.Generator()
-        self._loader = DataLoader(dataset, batch_sampler=self._batches, **{"generator": self._generator, **options})
+        source: Any = Seeded(dataset) if self._may_draw else dataset
+        self._loader = DataLoader(source, batch_sampler=self._batches, **{"generator": self._generator, **options})
 
     def __len__(self) -> int:
-        return count_batches(len(self.dataset), self.global_batch_size, self._drop_last)
+        return self.count_from(0)
+
+    def count_from(self, offset: int) -> int:
+        """The global batches that follow so many samples."""
+        return count_batches(max(0, len(self.dataset) - offset), self.global_batch_size, self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's batches, without filler. So the ranks may get different numbers of them."""
@@ -78,20 +87,30 @@ class Loader:
             "drop_last": self._drop_last,
         }
 
-    def one_pass(self, *, filler: bool) -> Iterator[tuple[Any, Share]]:
-        """The order follows from the seed, the epoch, and the passes made in that epoch."""
-        if (epoch := self._epoch()) != self._last_epoch:
-            self._last_epoch, self._passes = epoch, 0
-        entropy = [self._seed, 0 if epoch is None else epoch + 1, self._passes]
-        self._passes += filler  # One rank alone may have looked at a batch, and all must stay in step.
-        samples = len(self.dataset)
-        shares = [share_of(n, samples, self.global_batch_size, self._rank, self._world_size) for n in range(len(self))]
+    def one_pass(self, *, filler: bool, offset: int = 0) -> Iterator[tuple[Any, Share]]:
+        """The batches after the first `offset` samples. Their order follows from the seed and the place alone."""
+        entropy = [self._seed, *self._place()]
+        samples, size = len(self.dataset), self.global_batch_size
+        shares = [
+            share_of(n, samples - offset, size, self._rank, self._world_size) for n in range(self.count_from(offset))
+        ]
         self._batches.shares = shares = [share for share in shares if filler or share.size]
-        self._batches.order = (
-            np.random.default_rng(entropy).permutation(samples) if self._shuffle else np.arange(samples)
-        )
+        draws = np.random.default_rng(entropy)
+        self._batches.order = (draws.permutation(samples) if self._shuffle else np.arange(samples))[offset:]
+        self._batches.seed = int(draws.integers(2**32)) if self._may_draw else None
         self._generator.manual_seed(int(np.random.default_rng([*entropy, self._rank + 1]).integers(2**63)))
-        yield from zip(self._loader, shares, strict=True)
+        in_process = self._may_draw and not self._loader.num_workers
+        yield from zip(_keeping_random_state(self._loader) if in_process else self._loader, shares, strict=True)
+
+
+def _keeping_random_state(loader: DataLoader[Any]) -> Iterator[Any]:
+    batches, end = iter(loader), object()
+    while True:
+        with random_state_kept():
+            batch = next(batches, end)
+        if batch is end:
+            return
+        yield batch
 
 
 def _check(dataset: object, batch_size: object, seed: object, drop_last: bool, options: Mapping[str, Any]) -> None:

@@ -1,8 +1,11 @@
+import random
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import Subset
 
 from ddpjobs import UsageError
 from ddpjobs.training.loader import Loader, count_samples
@@ -11,11 +14,12 @@ from ddpjobs.training.shares import loss_weight
 
 def make_loader(dataset, rank=0, world_size=1, epoch=0, options=None, **keys):
     keys = {"global_batch_size": 4, "shuffle": True, "seed": 0, "drop_last": False} | keys
-    return Loader(dataset, rank=rank, world_size=world_size, epoch=lambda: epoch, options=options or {}, **keys)
+    return Loader(dataset, rank=rank, world_size=world_size, place=lambda: (epoch,), options=options or {}, **keys)
 
 
-def global_batches(samples, ranks, **keys):
-    passes = [make_loader(range(samples), rank, ranks, **keys).one_pass(filler=True) for rank in range(ranks)]
+def global_batches(samples, ranks, offset=0, **keys):
+    loaders = [make_loader(range(samples), rank, ranks, **keys) for rank in range(ranks)]
+    passes = [loader.one_pass(filler=True, offset=offset) for loader in loaders]
     batches = []
     for step in zip(*passes, strict=True):  # Every rank takes every step.
         assert sum(loss_weight(share.size, share.total, ranks) for _, share in step) == pytest.approx(ranks)
@@ -41,10 +45,45 @@ def test_the_order_follows_the_seed_and_the_epoch():
     assert len(set(map(str, orders))) == 3
 
 
-def test_outside_epochs_each_pass_shuffles_anew():
-    loader = make_loader(range(20), epoch=None, global_batch_size=20)
-    first, second = (next(loader.one_pass(filler=True))[0].tolist() for _ in range(2))
-    assert first != second
+@given(st.integers(1, 30), st.integers(1, 8), st.integers(1, 8), st.integers(1, 4), st.data())
+def test_a_pass_goes_on_from_any_offset_with_any_batch_size_and_ranks(samples, batch, new_batch, ranks, data):
+    whole = [sample for batch in global_batches(samples, 1, global_batch_size=batch) for sample in batch]
+    offset = data.draw(st.integers(0, samples))
+    rest = global_batches(samples, ranks, offset, global_batch_size=new_batch)
+    assert [sample for batch in rest for sample in batch] == whole[offset:]
+
+
+class Noisy:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.tensor([index, torch.rand(()), random.random(), np.random.rand()], dtype=torch.float64)
+
+
+def noise(dataset, ranks=1, epoch=0, **options):
+    loaders = [make_loader(dataset, rank, ranks, epoch, options) for rank in range(ranks)]
+    return sorted(row for loader in loaders for batch in loader for row in batch.tolist())
+
+
+@pytest.mark.parametrize("dataset", [Noisy(), Subset(Subset(Noisy(), range(6)), range(6))], ids=["plain", "subsets"])
+def test_a_samples_augmentation_follows_from_the_seed_the_epoch_and_its_index_alone(dataset):
+    states = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+    alone = noise(dataset)
+    assert (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()) == states
+    assert alone == noise(dataset, ranks=3) == noise(dataset, num_workers=2)
+    assert len({number for row in alone + noise(dataset, epoch=1) for number in row[1:]}) == 2 * 6 * 3
+
+
+def test_a_worker_init_fn_still_reaches_the_data_set():
+    class Lazy(Noisy):
+        def __getitem__(self, index):
+            return torch.tensor([self.opened])
+
+    def open_it(_):
+        torch.utils.data.get_worker_info().dataset.opened = 7
+
+    assert noise(Lazy(), num_workers=1, worker_init_fn=open_it) == [[7]] * 6
 
 
 def test_a_plain_loop_gets_no_filler_and_leaves_the_scripts_random_state_alone():

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
+from ddpjobs.config.durations import parse_time_left
+
 PATIENCE_SECONDS = 30
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -59,6 +61,19 @@ def cluster_name() -> str | None:
 
 def cancel_job(job_id: str) -> None:
     _call("scancel", job_id)
+
+
+def requeue_job(job_id: str) -> None:
+    _call("scontrol", "requeue", job_id)
+
+
+def seconds_left(job_id: str) -> float | None:
+    """Until Slurm ends the job. Infinite without a limit, and None where Slurm does not say."""
+    for line in _call("squeue", "--noheader", "--all", f"--jobs={job_id}", "-o%A|%L").splitlines():
+        found, _, left = line.strip().partition("|")
+        if found == job_id:
+            return parse_time_left(left)
+    return None
 
 
 def gpus_per_node(job_id: str) -> int | None:

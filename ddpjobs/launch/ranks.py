@@ -1,0 +1,104 @@
+"""The supervisor's hold on the ranks: the srun or mpiexec that runs them, their signals, and their signs of life."""
+
+import os
+import select
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from ddpjobs.config import slurm
+from ddpjobs.config.environment import TIME_LEFT
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, die_with_parent
+from ddpjobs.launch.endings import ATTEMPT_BEGINS
+from ddpjobs.launch.mpi import launch_command, step_name
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.manifest import Manifest
+
+_RANK = [sys.executable, "-u", "-P", "-m", "ddpjobs.rank"]
+
+
+def say(line: str) -> None:
+    """Writes in the launcher's log."""
+    with suppress(OSError):  # A full disk must not keep the run from its end.
+        os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="replace"))
+
+
+class Ranks:
+    def __init__(self, folder: RunFolder, manifest: Manifest, seconds_left: float) -> None:
+        self._manifest, attempt, now = manifest, len(manifest.attempts) - 1, time.time()
+        launcher, env = launch_command(manifest, os.environ)
+        command = [*launcher, *_RANK, str(attempt)]
+        env |= {"DDPJOBS_DIR": str(folder.path), TIME_LEFT: f"{seconds_left} {now} {socket.gethostname()}"}
+        self.launcher = os.path.basename(command[0])
+        say(f"{ATTEMPT_BEGINS} {attempt}: {shlex.join(command)}")
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                preexec_fn=lambda: die_with_parent(signal.SIGTERM),
+            )
+        except OSError as error:
+            raise UsageError(f"cannot start {command[0]}: {error.strerror}. Put it on the PATH, in setup.") from None
+        self._output, self._unfinished = self._process.stdout, b""
+
+    @property
+    def code(self) -> int | None:
+        """The launcher's, once it has ended."""
+        return self._process.poll()
+
+    def listen(self, seconds: float) -> bool:
+        """Waits so long, or until the launcher ends. Returns whether a keeper said that its rank is alive."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        while self._output and select.select([self._output], [], [], 0)[0]:
+            if chunk := os.read(self._output.fileno(), 1 << 16):
+                self._unfinished += chunk
+            else:
+                self._output = None
+        *lines, self._unfinished = self._unfinished.split(b"\n")
+        others = [line for line in lines if ALIVE.strip() not in line]
+        for line in others:
+            say(line.decode(errors="replace"))
+        return len(others) < len(lines)
+
+    def signal(self, number: signal.Signals) -> bool:
+        """False if there are none yet. It goes round the launcher, which would follow a SIGTERM with SIGKILL."""
+        if self._manifest.launcher != "mpiexec":
+            return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest), number)
+        keepers = _keepers_below(psutil.Process())
+        for keeper in keepers:
+            with suppress(psutil.Error):
+                keeper.send_signal(number)
+        return len(keepers) == self._manifest.ranks
+
+    def terminate_launcher(self) -> None:
+        self._process.terminate()
+
+    def kill(self, earlier_family: list[psutil.Process]) -> None:
+        """`earlier_family` may hold processes that have since lost their parents."""
+        if self._manifest.launcher != "mpiexec":
+            self._process.terminate()  # srun answers that by killing its tasks. Killed itself, it might leave them.
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(GRACE_SECONDS)
+        for member in {*earlier_family, *psutil.Process().children(recursive=True)}:
+            with suppress(psutil.Error):
+                member.kill()
+        self._process.wait()
+
+
+def _keepers_below(process: psutil.Process) -> list[psutil.Process]:
+    """The first processes on each branch that run the ranks' command."""
+    found = []
+    with suppress(psutil.Error):
+        for child in process.children():
+            found += [child] if child.cmdline()[: len(_RANK)] == _RANK else _keepers_below(child)
+    return found

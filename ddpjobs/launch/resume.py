@@ -1,0 +1,134 @@
+"""A request to go on with a run, in its own folder and in the way that it was started."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.settings import key_name
+from ddpjobs.config.states import State
+from ddpjobs.launch.endings import RESUMED
+from ddpjobs.launch.request import PathLike, checked_arguments, place_run, settings_from
+from ddpjobs.launch.scripts import find_script
+from ddpjobs.launch.snapshot import copy_code, list_code
+from ddpjobs.launch.status import refresh
+from ddpjobs.store import provenance
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.holder import Holder
+from ddpjobs.store.manifest import Manifest, editing_manifest, write_manifest
+
+_SIZE_KEYS = {"nodes", "ntasks_per_node", "gpus_per_node"}
+
+
+@dataclass(frozen=True)
+class Resumption:
+    folder: RunFolder
+    before: Manifest
+    manifest: Manifest
+    code: list[Path] | None
+    """The files of a new snapshot, if one is to be taken."""
+
+    @contextmanager
+    def opened(self) -> Iterator[RunFolder]:
+        """Takes hold of the run. If the block fails, the run is as it was."""
+        folder = self.folder
+        try:
+            with editing_manifest(folder) as manifest:
+                if manifest != self.before:
+                    raise UsageError(f"{folder.path} has just been resumed by someone else. See ddpjobs status.")
+                for field in msgspec.structs.fields(manifest):
+                    setattr(manifest, field.name, getattr(self.manifest, field.name))
+                manifest.holder = Holder.of(os.getpid())
+                folder.cancel_request.unlink(missing_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot write in {folder.path}: {error.strerror}. Mend that, and resume again.") from None
+        try:
+            with suppress(OSError), folder.launcher_log.open("a") as log:
+                print(RESUMED, file=log)
+            with self._fresh_code():
+                yield folder
+        except BaseException:
+            write_manifest(folder, self.before)
+            raise
+
+    @contextmanager
+    def _fresh_code(self) -> Iterator[None]:
+        """The earlier snapshot is kept among the logs of the last attempt that ran it."""
+        if self.code is None:
+            yield
+            return
+        folder, attempts = self.folder, len(self.before.attempts)
+        kept = folder.attempt_logs(max(0, attempts - 1)) / "code"
+        aside = folder.logs / ".code" if kept.exists() else kept  # Then no attempt has run the present one.
+        aside.parent.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):
+            folder.code.rename(aside)
+        try:
+            copy_code(Path(self.manifest.script.source or self.manifest.cwd), self.code, folder.code)
+            yield
+        except BaseException:
+            shutil.rmtree(folder.code, ignore_errors=True)
+            with suppress(FileNotFoundError):
+                aside.rename(folder.code)
+            raise
+        shutil.rmtree(folder.logs / ".code", ignore_errors=True)
+
+
+def make_resumption(
+    folder: RunFolder,
+    args: Iterable[object] | None,
+    *,
+    ranks: int | str | None,
+    template: PathLike | None,
+    refresh_code: bool,
+    keys: Mapping[str, object],
+) -> Resumption | None:
+    """None for a run that has completed, and has no new code or arguments to go further with."""
+    (before,) = refresh([folder])
+    if before.state.active:
+        raise UsageError(f"{folder.path} is {before.state}, so there is nothing to resume. Wait for it, or cancel it.")
+    if before.state is State.COMPLETED and args is None and not refresh_code:
+        return None
+    if not os.path.isdir(before.cwd):
+        raise UsageError(f"the run's working directory, {before.cwd}, is gone. Make it again, and resume.")
+
+    # The jobs that it once waited for are over, and Slurm refuses a dependency on one that it has forgotten.
+    earlier = dataclasses.replace(before.settings, dependency=None)
+    settings, template = settings_from(template, keys, earlier)
+    resized = any(getattr(settings, key) != getattr(earlier, key) for key in _SIZE_KEYS)
+    resized |= any(key_name(key) in _SIZE_KEYS and keys[key] is not None for key in keys)
+    manifest = msgspec.structs.replace(
+        before,
+        name=settings.name or before.name,
+        state=State.PENDING,
+        reason="",
+        job_id=None,
+        args=before.args if args is None else checked_arguments(args),
+        template=before.template if template is None else os.fspath(template),
+        settings=settings,
+        resumed_at=len(before.attempts),
+        versions=provenance.versions(),
+    )
+    place_run(manifest, ranks if ranks is not None or resized else before.ranks, queue=before.launcher == "sbatch")
+    return Resumption(
+        folder, before, manifest, _code_to_copy(manifest, before) if refresh_code or before.launcher == "none" else None
+    )
+
+
+def _code_to_copy(manifest: Manifest, before: Manifest) -> list[Path] | None:
+    if before.launcher == "none":  # It ran from its own file, with no snapshot.
+        script = find_script(os.path.join(before.cwd, before.script.given), path_may_change=False)
+        manifest.script = msgspec.structs.replace(script, given=before.script.given)
+    script = manifest.script
+    if script.source is None:
+        return None
+    if not os.path.exists(original := Path(script.source, script.path or "")):
+        raise UsageError(f"{original} is gone, so there is no code to take. Leave out --refresh-code.")
+    manifest.git_commit = provenance.git_commit(Path(script.source))
+    return list_code(Path(script.source), script.path)

@@ -1,0 +1,64 @@
+"""Wires together what takes a `Job` through its attempts: the saver, the way back to a checkpoint, and the vote."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.rank.loops import Loops, Place
+from ddpjobs.rank.pilot import Pilot
+from ddpjobs.rank.replay import Replay
+from ddpjobs.rank.saving import Bookmark, Saver
+from ddpjobs.rank.session import Session
+from ddpjobs.rank.vote import Cause
+from ddpjobs.training.buckets import settle_buckets
+from ddpjobs.training.randomness import random_state
+
+
+class Course:
+    def __init__(self, session: Session) -> None:
+        self.session, self.saver = session, Saver(session)
+        self._device = torch.device(session.facts.device)
+        bookmark = self.saver.restore()
+        self.place = Place(bookmark.position if bookmark else None)
+        self.replay = Replay(bookmark, self.saver.tracked, self._device, session.say)
+        self.pilot = Pilot(session, self.saver, lambda: self.place.step)
+        self.loops = Loops(session, self.place, self.pilot, self.replay)
+        session.at_the_end = self._end
+
+    @property
+    def will_save(self) -> bool:
+        return self.pilot.voter.tracking and self.loops.are_open
+
+    def track(self, things: Mapping[str, Any]) -> None:
+        with self.session.pulse.saving():
+            lacking = self.saver.tracked.add(things, self.place.outer)
+        for name in lacking:
+            self.session.say(f"the checkpoint holds no {name}, which so starts afresh.")
+        self.pilot.voter.tracking = True
+        for name, thing in things.items():
+            modules = thing.modules() if isinstance(thing, torch.nn.Module) else ()
+            if not all(settle_buckets(module) for module in modules if isinstance(module, DistributedDataParallel)):
+                self.session.say(
+                    f"with these options, such as static_graph, DDP sums the first steps of {name} in another order."
+                    " A resumed run will differ from an unbroken one in the last bits."
+                )
+
+    def save(self, name: str) -> None:
+        path = self.session.folder.named_checkpoint(name)
+        if not self.pilot.voter.tracking:
+            raise UsageError("job.save writes what is tracked, and nothing is. First call job.track(model=model).")
+        if not self.replay.under_way:  # Otherwise it would overwrite an earlier attempt's with later weights.
+            self.saver.save(Bookmark(self.place.position(), random_state(self._device)), path)
+
+    def stop(self, reason: str) -> None:
+        if not self.replay.under_way:
+            self.pilot.wishes.add(Cause.ASKED, reason)
+
+    def _end(self) -> bool:
+        signals_were_flags = self.pilot.wishes.ignore_signals()
+        if self.replay.under_way and not self.pilot.halt:
+            raise self.replay.lost()
+        return signals_were_flags

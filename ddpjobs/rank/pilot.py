@@ -1,0 +1,132 @@
+"""Carries out what the vote decides: it saves, and then ends the loops or leaves the script."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Literal
+
+from ddpjobs.config.durations import format_duration
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.states import State
+from ddpjobs.rank.deadline import Deadline
+from ddpjobs.rank.failures import Paused
+from ddpjobs.rank.forecast import Policy, Timings
+from ddpjobs.rank.saving import Bookmark, Saver
+from ddpjobs.rank.session import Session
+from ddpjobs.rank.vote import Cause, Decision, Voter
+from ddpjobs.rank.wishes import Wishes
+from ddpjobs.store import notes
+from ddpjobs.store.manifest import read_manifest
+
+_CAUSES: dict[Cause, Literal["limit", "asked", "signal", "cancel"]] = {
+    Cause.LIMIT: "limit",
+    Cause.ASKED: "asked",
+    Cause.SIGNAL: "signal",
+    Cause.CANCEL: "cancel",
+}
+_SLOWEST_SHUTDOWN_SECONDS = 120.0
+
+
+class Pilot:
+    def __init__(self, session: Session, saver: Saver, step: Callable[[], int]) -> None:
+        self._session, self._saver = session, saver
+        self.wishes = Wishes(session.world.rank, lambda name: session.recorder.event("signal", step(), name))
+        self.halt: notes.Halt | None = None
+        self._work_saved, self._checked = (step(), 0), False
+
+        session.clock.notice_suspensions()
+        session.recorder.after_flush.append(session.clock.tick)
+        self.deadline: Deadline = session.deadline
+        limit, measured, shutdown = session.world.from_main(self._survey)
+        if session.world.rank:
+            self.deadline.follow(limit)
+        else:
+            session.recorder.after_flush.append(self._look_for_cancel)
+        self.voter = Voter(
+            session.world.ballot_box,
+            Policy.of(session.settings, limit, shutdown),
+            Timings(measured.save, measured.gap),
+            clock=session.clock,
+            time_left=self._time_left_to_declare,
+            wish=self.wishes.strongest,
+            step=step(),
+        )
+        self._followed = self.voter.tally
+
+    def _survey(self) -> tuple[float, notes.Measured, float]:
+        """The time left, what earlier attempts measured, and how long a shut-down takes."""
+        session = self._session
+        if job_id := os.environ.get("SLURM_JOB_ID"):
+            self.deadline.watch_slurm(job_id)
+        shutdown = session.startup_seconds / 2  # It loads the same libraries on the same machine.
+        if session.attempt and (halt := notes.read_halt(session.folder, session.attempt - 1)) and halt.paused:
+            end = read_manifest(session.folder).attempts[session.attempt - 1].end
+            shutdown = end - halt.time if end and 0 < end - halt.time < _SLOWEST_SHUTDOWN_SECONDS else shutdown
+        return self.deadline.left(), notes.read_measured(session.folder), shutdown
+
+    def _time_left_to_declare(self) -> float:
+        return math.inf if self._session.world.rank else self.deadline.left()
+
+    def time_left(self) -> float:
+        if self._session.world.rank and (tally := self.voter.tally) is not self._followed and not tally.gone:
+            self._followed = tally
+            self.deadline.follow(-tally.lateness - (self._session.clock() - self.voter.tallied_at))
+        return max(0.0, self.deadline.left())
+
+    def _look_for_cancel(self) -> None:
+        if notes.cancel_requested(self._session.folder):
+            self.wishes.add(Cause.CANCEL, "it was cancelled")
+
+    def check_once(self) -> None:
+        """After the attempt's first step or epoch, whether or not a save is due there."""
+        if not self._checked:
+            self._checked = True
+            self._saver.tracked.check_all_claimed()
+            if self.voter.tracking and not self.voter.tally.save and not self.voter.tally.gone:
+                self._saver.check()
+
+    def obey(
+        self, decision: Decision | None, bookmark: Bookmark, epochs: int, vote_again: Callable[[], Decision | None]
+    ) -> bool:
+        """Returns whether the loops go on. `epochs` counts those that this attempt has finished."""
+        work = bookmark.position.step, epochs
+        while decision:
+            saves = decision.save and work != self._work_saved
+            if saves:
+                self._work_saved, self._checked = work, True
+                self.voter.saved(work[0], seconds := self._saver.save(bookmark))
+                if not self._session.world.rank:
+                    notes.write_measured(self._session.folder, notes.Measured(save=seconds, gap=self.voter.tally.gap))
+            if decision.halt:
+                self._halt(decision.halt, work[0])
+                return self.may_go_on()
+            decision = vote_again() if saves else None  # The save may have taken longer than was thought.
+        return True
+
+    def may_go_on(self) -> bool:
+        if self.halt and self.halt.paused:
+            # Bare srun and mpiexec report one rank's code, and might kill rank 0 for another's before it has finalised.
+            raise Paused(0 if self._session.world.rank else self.halt.verdict.state.exit_code)
+        return self.halt is None
+
+    def _halt(self, cause: Cause, step: int) -> None:
+        session, tracking = self._session, self.voter.tracking
+        reasons = session.world.gather(self.wishes.reasons.get(cause))
+        reason = next(filter(None, reasons), "it reached its time limit")
+        paused = self.voter.policy.pauses(tracking) if cause is Cause.LIMIT else tracking and cause is not Cause.ASKED
+        halt = notes.Halt(cause=_CAUSES[cause], reason=reason, paused=paused, step=step)
+        session.world.from_main(lambda: self._announce(halt))
+        session.recorder.event("halt", step, reason)
+        self.halt = halt
+
+    def _announce(self, halt: notes.Halt) -> None:
+        session = self._session
+        try:
+            notes.write_halt(session.folder, session.attempt, halt)
+        except OSError as error:  # Without the note, the run would count as completed.
+            raise UsageError(
+                f"cannot write in {session.folder.logs}: {error.strerror}. Mend that, and resume."
+            ) from None
+        left = f", with {format_duration(self.time_left())} left" if self.time_left() < math.inf else ""
+        what = State.PAUSED if halt.paused else "the loops end"
+        session.say(f"{what} at step {halt.step}{left}: {halt.reason}")

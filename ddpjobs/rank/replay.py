@@ -1,0 +1,79 @@
+"""The way from a script's first line back to the position at which it was saved."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.rank.saving import Bookmark
+from ddpjobs.training.loader import Loader
+from ddpjobs.training.passes import Pass, length_of
+from ddpjobs.training.position import Position
+from ddpjobs.training.randomness import RandomState, set_random_state
+from ddpjobs.training.tracked import Tracked
+
+
+class Replay:
+    """Loops before the position yield nothing. The code between them runs again, and its effects are undone."""
+
+    def __init__(
+        self, bookmark: Bookmark | None, tracked: Tracked, device: torch.device, say: Callable[[str], None]
+    ) -> None:
+        self._bookmark, self._tracked, self._device, self._say = bookmark, tracked, device, say
+        self.target: Position | None = bookmark.position if bookmark else None
+        """None once it has been reached."""
+        self.under_way = False
+        """Whether the script is running code that the saved run had behind it."""
+
+    def skips(self, outer: int, *, in_epochs: bool) -> bool:
+        """For the start of an outermost loop: whether the saved run had finished it."""
+        if (target := self.target) is None:
+            return False
+        if not self.under_way and (target.outer or (target.epoch is not None and target.loop is not None)):
+            self._tracked.remember()
+        self.under_way = True
+        if outer == target.outer and in_epochs != (target.epoch is not None):
+            raise self.lost()
+        return outer < target.outer
+
+    def rejoin(self, iterable: Iterable[Any]) -> tuple[Pass, RandomState | None]:
+        """The loop that was saved, from its next batch, and the random state with which it began."""
+        assert self._bookmark
+        position, _, at_start, saved_ranks = self._bookmark
+        offset, length = position.offset, length_of(iterable)
+        shortened = False
+        if length and position.length and length != position.length:
+            # As range(job.step, n) is.
+            shortened = length == position.length - offset and not (saved_ranks or isinstance(iterable, Loader))
+            if saved_ranks and not isinstance(iterable, Loader):
+                offset = offset * length // position.length
+            if not shortened:
+                self._say(
+                    f"the loop had a length of {position.length} when it was saved, and has {length} now."
+                    " Its first pass may repeat or miss samples."
+                )
+        self._tracked.arrive()
+        if at_start:
+            set_random_state(at_start, self._device)
+        moved_on = shortened or self.keeps_own_place(iterable)
+        resumed = Pass(iterable, offset, moved_on=moved_on, length=position.length if shortened else None)
+        self.arrive()
+        return resumed, at_start
+
+    def keeps_own_place(self, iterable: Iterable[Any]) -> bool:
+        return any(iterable is thing for thing in self._tracked.things.values())
+
+    def arrive(self) -> None:
+        if self._bookmark and self.target:
+            self._tracked.arrive()
+            if self._bookmark.random:
+                set_random_state(self._bookmark.random, self._device)
+        self._bookmark, self.target, self.under_way = None, None, False
+
+    def lost(self) -> UsageError:
+        return UsageError(
+            f"the checkpoint was saved at {self.target}, in a loop that the script has not come to. It must begin the"
+            " same job.epochs and job.steps in every attempt, whatever job.step and job.state are: those that are"
+            " done yield nothing. Mend the script and resume with --refresh-code."
+        )

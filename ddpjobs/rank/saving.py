@@ -1,0 +1,100 @@
+"""Saving and restoring, which all ranks do together. Rank 0 writes the one file."""
+
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from ddpjobs.rank.session import Session
+from ddpjobs.store.manifest import FORMAT
+from ddpjobs.training import checkpoints
+from ddpjobs.training.checkpoints import OWN_KEY
+from ddpjobs.training.position import Position
+from ddpjobs.training.randomness import RandomState
+from ddpjobs.training.states import from_bytes, to_bytes
+from ddpjobs.training.tracked import Tracked, pack
+
+
+class Bookmark(NamedTuple):
+    """What one rank needs to go on, beside its tracked state."""
+
+    position: Position
+    random: RandomState | None
+    """None for a rank that the saved run did not have."""
+    random_at_loop_start: RandomState | None = None
+    """A DataLoader of the script's own draws its order from that."""
+    on_other_ranks: int | None = None
+    """The number of ranks that saved it, if that is not the present one."""
+
+
+class Saver:
+    def __init__(self, session: Session) -> None:
+        self._session, self._world = session, session.world
+        self.tracked = Tracked(torch.device(session.facts.device))
+
+    def restore(self) -> Bookmark | None:
+        """Finds the checkpoint to go on from. Each tracked object gets its state when the script hands it in."""
+        session, world = self._session, self._world
+        with session.pulse.saving():
+            path = world.from_main(lambda: checkpoints.newest_whole(session.folder, session.say))
+            if path is None:
+                return None
+            contents = world.agree(lambda: checkpoints.read_checkpoint(path))
+        own = contents.pop(OWN_KEY)
+        position, ranks = msgspec.convert(own["position"], Position), own["ranks"]
+        same_ranks = len(ranks) == world.size
+        mine = ranks[world.rank if same_ranks else 0]
+        parts = {name: {"value": state, "on_gpu": own["on_gpu"][name]} for name, state in contents.items()}
+        self.tracked.resume_from(path, parts | mine["differing"], own["since"], mine["state"])
+        session.recorder.event("resume", position.step, path.name)
+        others = "" if same_ranks else f" It was saved on {len(ranks)}, and every rank gets rank 0's job.state."
+        session.say(f"going on from {position}, on {world.size} rank{'s' * (world.size > 1)}.{others}")
+        randoms = ranks[world.rank] if world.rank < len(ranks) else {}
+        return Bookmark(
+            position, randoms.get("random"), randoms.get("random_at_loop_start"), None if same_ranks else len(ranks)
+        )
+
+    def check(self) -> None:
+        """Refuses now what a save would refuse later."""
+        with self._session.pulse.saving():
+            self._world.before_save()
+            self._world.agree(self.tracked.states)
+
+    def save(self, bookmark: Bookmark, path: Path | None = None) -> float:
+        """Returns the seconds that it took. Without a `path`, it is a checkpoint for the run to go on from."""
+        session, world = self._session, self._world
+        with session.pulse.saving():
+            world.before_save()
+            start = time.perf_counter()
+            states = world.agree(self.tracked.states)
+            digests = self.tracked.digests(states) if world.size > 1 else {}
+            mains = world.from_main(lambda: digests)
+            mine = {
+                "state": pack(self.tracked.state),
+                "differing": {name: pack(states[name]) for name in digests if digests[name] != mains.get(name)},
+                "random": bookmark.random,
+                "random_at_loop_start": bookmark.random_at_loop_start,
+            }
+            session.recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
+            ranks = world.collect(to_bytes(mine))
+            name = world.from_main(lambda: self._write(path, states, bookmark.position, ranks))
+        seconds = time.perf_counter() - start
+        session.recorder.event("save", bookmark.position.step, name, seconds)
+        return seconds
+
+    def _write(self, named: Path | None, states: dict[str, Any], position: Position, ranks: list[bytes]) -> str:
+        folder = self._session.folder
+        parts = {name: pack(state) for name, state in states.items()}
+        own = {
+            "format": FORMAT,
+            "position": msgspec.to_builtins(position),
+            "since": self.tracked.since,
+            "on_gpu": {name: part["on_gpu"] for name, part in parts.items()},
+            "ranks": list(map(from_bytes, ranks)),
+        }
+        path = named or checkpoints.next_checkpoint(folder, position.step)
+        checkpoints.write_checkpoint(folder, path, {name: p["value"] for name, p in parts.items()} | {OWN_KEY: own})
+        checkpoints.prune(folder, self._session.settings.keep_checkpoints)
+        return path.name

@@ -1,0 +1,39 @@
+"""Makes DDP sum its gradients in the same order in every process, which an exact resume needs from three ranks up."""
+
+import torch
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+
+def settle_buckets(model: DistributedDataParallel) -> bool:
+    """DDP rebuilds its buckets after a process's first step, so a resumed job would sum one step in another order.
+
+    This has it do so now, for the price of one all-reduce. torch has no public call for that. Every rank must come
+    here. Returns False where the order cannot be fixed.
+    """
+    if model.process_group.size() < 3:  # a + b is b + a.
+        return True
+    if model.static_graph or model._delay_all_reduce_params or getattr(model, "_use_python_reducer", False):
+        return False
+    if model.find_unused_parameters or model._has_rebuilt_buckets:  # The first never rebuilds.
+        return True
+    sparse = {id(module.weight) for module in model.modules() if _has_sparse_gradient(module)}
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = [parameter.grad for parameter in parameters]
+    model.zero_grad()
+    model.reducer.prepare_for_backward([])
+    with torch.enable_grad():  # The gradients come last to first, much as in a real backward pass.
+        sums = [(_first_row(p) if id(p) in sparse else p).sum().real for p in parameters]
+        torch.autograd.backward(sums, [torch.zeros_like(total) for total in sums])
+    model._has_rebuilt_buckets = model.reducer._rebuild_buckets()
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    return True
+
+
+def _has_sparse_gradient(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+
+
+def _first_row(weight: torch.Tensor) -> torch.Tensor:
+    return F.embedding(torch.zeros(1, dtype=torch.long, device=weight.device), weight, sparse=True)

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
@@ -69,10 +70,13 @@ def requeue_job(job_id: str) -> None:
 
 def seconds_left(job_id: str) -> float | None:
     """Until Slurm ends the job. Infinite without a limit, and None where Slurm does not say."""
-    for line in _call("squeue", "--noheader", "--all", f"--jobs={job_id}", "-o%A|%L").splitlines():
-        found, _, left = line.strip().partition("|")
-        if found == job_id:
-            return parse_time_left(left)
+    for line in _call("squeue", "--noheader", "--all", f"--jobs={job_id}", "-o%A|%L|%e").splitlines():
+        match line.strip().split("|"):
+            # The time left is counted from a limit in whole minutes, and so misses a change of EndTime.
+            case [found, left, end] if found == job_id and left != "UNLIMITED" and end.isdecimal():
+                return int(end) - time.clock_gettime(time.CLOCK_REALTIME)
+            case [found, left, *_] if found == job_id:
+                return parse_time_left(left)
     return None
 
 
@@ -99,6 +103,7 @@ def signal_step(job_id: str, name: str, number: int) -> bool:
 def _call(*command: str) -> str:
     # These variables are filters, and a job that they hide would look dead.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    env["SLURM_TIME_FORMAT"] = "%s"
     try:
         done = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=PATIENCE_SECONDS

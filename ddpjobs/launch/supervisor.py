@@ -5,6 +5,7 @@ Under `submit` it is the batch script's process, and under `run` a child of the 
 
 import argparse
 import importlib
+import math
 import os
 import signal
 import sys
@@ -20,7 +21,7 @@ from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.endings import SLURMS_LIMIT, Evidence, judge
 from ddpjobs.launch.hangs import Hang
 from ddpjobs.launch.ranks import Ranks, say
-from ddpjobs.launch.requeue import Ending, attempts_used_up, plan_sequel, requeue
+from ddpjobs.launch.requeue import Ending, Sequel, attempts_used_up, plan_sequel, requeue
 from ddpjobs.store import notes
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt, finalise
 from ddpjobs.store.folder import RunFolder
@@ -49,32 +50,42 @@ class Supervisor:
         self._silence: float | None = None
         """The seconds since a rank last showed progress. None until the keepers are heard at all."""
         self._heartbeat = Heartbeat(folder)
+        self._checkpoints_at_start, self._requeued = folder.list_checkpoints(), False
 
     def _note_signal(self, number: int, _frame: object) -> None:
         self._signal = signal.Signals(number)
 
     def run(self) -> State:
-        folder, before = self._folder, self._folder.list_checkpoints()
+        folder = self._folder
         try:
             ending = Ending(CANCELLED) if notes.cancel_requested(folder) else self._run_ranks()
         except UsageError as error:
             ending = Ending(Verdict(State.FAILED, str(error)))
-        after = folder.list_checkpoints()
-        verdict, how = plan_sequel(
-            ending, self._manifest, has_checkpoint=bool(after), advanced=bool(after) and after[-1] not in before
-        )
+        verdict, how = self._sequel(ending)
         say(f"ddpjobs: attempt {self._attempt} {verdict.state}" + (f": {verdict.reason}" if verdict.reason else ""))
-        end_attempt(folder, verdict, requeued=how is not None)
-        if how == "by us":
-            timed_out = Evidence.gather(folder, self._attempt).from_outside() == SLURMS_LIMIT
+        end_attempt(folder, verdict, requeued=self._requeued or how is not None)
+        if how == "by us" and not self._requeued:
             if notes.cancel_requested(folder):
                 verdict = CANCELLED
-            elif why_not := requeue(self._manifest.job_id or "", timed_out=timed_out):
+            elif why_not := requeue(self._manifest.job_id or "", timed_out=self._timed_out()):
                 verdict = Verdict(verdict.state, f"{verdict.reason.rstrip('.')}, and {why_not}")
             else:
                 return State.PAUSED
             finalise(folder, read_manifest(folder), verdict)
         return verdict.state
+
+    def _sequel(self, ending: Ending) -> Sequel:
+        newest = self._folder.list_checkpoints()[-1:]
+        advanced = bool(newest) and newest[0] not in self._checkpoints_at_start
+        return plan_sequel(ending, self._manifest, has_checkpoint=bool(newest), advanced=advanced)
+
+    def _timed_out(self) -> bool:
+        return Evidence.gather(self._folder, self._attempt).from_outside() == SLURMS_LIMIT
+
+    def _requeue_before_the_kill(self) -> None:
+        """At its own limit, Slurm kills this process together with any ranks that are still at work."""
+        if self._timed_out() and self._sequel(Ending(SLURMS_LIMIT, "limit")).requeue:
+            self._requeued = requeue(self._manifest.job_id or "", timed_out=True) is None
 
     def _run_ranks(self) -> Ending:
         self._count_time()
@@ -142,8 +153,13 @@ class Supervisor:
         by_slurm = self._signal and self._manifest.launcher == "sbatch"  # It is signalling the ranks itself.
         if not (hurried() or ranks.signal(signal.SIGTERM) or by_slurm):
             ranks.terminate_launcher()
-        end = time.monotonic() + GRACE_SECONDS
+        end, signalled = time.monotonic() + GRACE_SECONDS, None
         while not hurried() and time.monotonic() < end and self._goes_on(ranks):
+            if self._signal and signalled is None:
+                signalled = time.monotonic()
+            if signalled and time.monotonic() - signalled > NOTICE_SECONDS:
+                signalled = math.inf
+                self._requeue_before_the_kill()
             progress = notes.read_progress(self._folder, self._attempt)
             if progress and progress.will_save and not self._is_overdue():  # A step, an epoch or a save may be long.
                 end = time.monotonic() + GRACE_SECONDS

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing import resource_tracker
@@ -20,6 +21,9 @@ from ddpjobs.observe.pulse import BEAT, TRAINED, Pulse
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
+_DISMISSAL = signal.SIGRTMIN + 6
+"""By which torch and multiprocessing end a worker, in place of SIGTERM."""
+_BLOCKED = {*STOP_SIGNALS, _DISMISSAL}
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "allgather", "_allgather_base", "all_gather_single", "alltoall"),
     *("alltoall_base", "all_to_all_single", "barrier", "broadcast", "gather", "recv", "reduce", "reduce_scatter"),
@@ -71,15 +75,17 @@ class Patches:
         """
 
         def with_signals_blocked(original: _Function) -> _Function:
-            def start(self: object, loader: dataloader.DataLoader[Any]) -> None:
+            def start(self: Any, loader: dataloader.DataLoader[Any]) -> None:
                 context = loader.multiprocessing_context or multiprocessing
                 if context.get_start_method() != "fork":
                     resource_tracker.ensure_running()  # Its start unblocks SIGTERM.
-                before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Workers are born with the mask.
+                before = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # Workers are born with the mask.
                 try:
                     original(self, loader)
                 finally:
                     signal.pthread_sigmask(signal.SIG_SETMASK, before)
+                for handle in (process._popen for process in self._workers):
+                    handle.terminate = functools.partial(type(handle)._send_signal, weakref.proxy(handle), _DISMISSAL)
 
             return start
 
@@ -107,14 +113,11 @@ def _uncompiled(function: _Function) -> _Function:
 
 
 def _shielded_worker_loop(*args: Any, **kwargs: Any) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    threading.Thread(target=_obey_the_rank_alone, name="ddpjobs-signals", daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+    threading.Thread(target=_await_dismissal, name="ddpjobs-dismissal", daemon=True).start()
     _torchs_worker_loop(*args, **kwargs)
 
 
-def _obey_the_rank_alone() -> None:
-    """SIGTERM is also how a rank ends its workers."""
-    rank = multiprocessing.parent_process()
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != (rank and rank.pid):
-        pass
+def _await_dismissal() -> None:
+    signal.sigwait({_DISMISSAL})
     os._exit(0)

@@ -29,8 +29,10 @@ class Costs(NamedTuple):
     """Seconds. Zero was not measured."""
 
     step: float = 0.0
+    """The latest steps', or the usual one if that is longer."""
+    usual_step: float = 0.0
     spike: float = 0.0
-    """What may come on top of some steps, such as an evaluation inside the loop."""
+    """What may come on top of the usual steps, such as an evaluation inside the loop."""
     gap: float = 0.0
     lead: float = 0.0
     save: float = 0.0
@@ -89,10 +91,11 @@ class Timings:
         self._saves.append(max(seconds, 1e-6))
 
     def costs(self) -> Costs:
-        step = max(self._steps[-1], statistics.median_low(self._steps)) if self._steps else 0.0
-        leads = self._last_leads
+        steps, leads = self._steps or [0.0], self._last_leads
+        usual = statistics.median_low(steps)
         growth = max(0.0, min(leads[2] - leads[1], leads[1] - leads[0])) if len(leads) == 3 else 0.0
-        return Costs(step, self._spikes.value, self._gaps.value, self._leads.value + growth, max(self._saves))
+        lead = self._leads.value + growth
+        return Costs(max(steps[-1], usual), usual, self._spikes.value, self._gaps.value, lead, max(self._saves))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +141,8 @@ class Policy:
     def seconds_for_steps(self, costs: Costs, tracking: bool, steps: int, *, may_end_loop: bool) -> float:
         """For so many more steps and a stop after them. After a loop's last step, that waits for the next edge."""
         gap = costs.gap * (may_end_loop and self.pauses(tracking))
-        return SLACK * (steps * costs.step + gap) + costs.spike + self.seconds_to_stop(costs, tracking)
+        ahead = max(SLACK * steps * costs.step, SLACK * steps * costs.usual_step + costs.spike)
+        return ahead + SLACK * gap + self.seconds_to_stop(costs, tracking)
 
     def seconds_for_lead(self, costs: Costs, tracking: bool) -> float:
         """For going on from an edge to the next vote, and a stop there."""

@@ -21,6 +21,8 @@ VOTE_SECONDS = 0.4
 """The time between two votes. A step that takes longer is long."""
 LONGEST_STRIDE = 64
 """The most steps between two votes, which bounds the delay if steps suddenly turn slow."""
+SUDDEN_SLOWDOWN = 64
+"""Votes come oftener near the deadline, so that it holds if steps turn this many times as slow at once."""
 _STRIDE_GROWTH = 8
 _STEPS_PER_LAG = 4
 
@@ -50,6 +52,7 @@ class Ballot(NamedTuple):
     tracking: float = 0.0
     not_tracking: float = 0.0
     step: float = 0.0
+    usual_step: float = 0.0
     spike: float = 0.0
     gap: float = 0.0
     lead: float = 0.0
@@ -179,7 +182,8 @@ class Voter:
     def _decide_in_loop(self, step: int, posted: int) -> Decision | None:
         tally = self.tally
         self._blocks = tally.step >= VOTE_SECONDS
-        fitting = VOTE_SECONDS / tally.step if tally.step else math.inf
+        spare = -tally.lateness - self.policy.seconds_to_stop(tally.costs, self.tracking)
+        fitting = max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN)) / tally.step if tally.step else math.inf
         self._stride = max(1, int(min(fitting, self._stride * _STRIDE_GROWTH, LONGEST_STRIDE)))
         post_at = step + 1 if self._blocks else max(posted + self._stride, step + (posted == step))
         ahead = post_at - posted + (0 if self._blocks else _lag(self._stride))

@@ -1,0 +1,63 @@
+import math
+import os
+import signal
+import socket
+import time
+
+import pytest
+
+from ddpjobs.config import slurm
+from ddpjobs.config.environment import TIME_LEFT
+from ddpjobs.rank import deadline
+from ddpjobs.rank.deadline import Deadline, JobClock, seconds_left_at_start
+from tests.support import write
+
+
+@pytest.mark.parametrize(
+    ("line", "left"),
+    [
+        ("7|1-02:00:00|N/A", 93600),
+        ("7|0:00|N/A", 0),
+        ("7|UNLIMITED|4000000000", math.inf),
+        ("7|NOT_SET|N/A", None),
+        ("7|INVALID|Unknown", None),
+        ("8|5:00|N/A", None),
+    ],
+)
+def test_slurms_words_for_the_time_left(monkeypatch, line, left):
+    write("bin/squeue", f"#!/bin/sh\necho '{line}'").chmod(0o755)
+    monkeypatch.setenv("PATH", os.path.abspath("bin"))
+    assert slurm.seconds_left("7") == left
+
+
+@pytest.mark.parametrize(("own", "slurms", "left"), [(100, 50, 49), (100, 500, 100), (math.inf, None, math.inf)])
+def test_the_deadline_is_the_earlier_of_the_two(monkeypatch, own, slurms, left):
+    monkeypatch.setattr(slurm, "seconds_left", lambda job: slurms)
+    monkeypatch.setattr(deadline, "ASK_SLURM_SECONDS", (1e6, 1e6))
+    monkeypatch.setattr(deadline, "FIRST_ANSWER_SECONDS", 100)
+    watched = Deadline(lambda: 0.0, own)
+    watched.watch_slurm("7")
+    assert watched.left() == left
+
+
+@pytest.mark.parametrize(("host", "skew", "spent"), [(socket.gethostname(), 9, 9), ("far", 3600, 2), ("far", -3600, 2)])
+def test_another_hosts_clock_is_not_trusted_with_the_time_of_the_launch(monkeypatch, host, skew, spent):
+    monkeypatch.setattr(deadline, "process_age", lambda: 2)
+    monkeypatch.setattr(time, "time", lambda: 1000.0 + skew)
+    assert seconds_left_at_start({TIME_LEFT: f"60 1000.0 {host}"}) == 60 - spent
+
+
+def test_the_clock_leaves_out_a_suspension_and_not_a_call_that_holds_the_gil(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    clock = JobClock()
+    clock.notice_suspensions()
+    try:
+        now[0] += 100
+        clock.tick()
+        assert clock() == 100
+        now[0] += 3600
+        signal.raise_signal(signal.SIGCONT)
+        assert clock() == 101
+    finally:
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)

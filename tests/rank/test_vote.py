@@ -1,0 +1,210 @@
+"""The vote and the forecast, on simulated ranks and clocks."""
+
+import math
+import random
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpjobs.config.settings import Settings
+from ddpjobs.rank.forecast import Policy, Timings
+from ddpjobs.rank.vote import Ballot, Cause, Voter
+
+HOUR = 3600
+
+
+class Exchange:
+    """Matches each rank's n-th ballot with the others', as MPI does."""
+
+    def __init__(self, ranks):
+        self.ranks, self.rounds, self.changed = ranks, defaultdict(dict), threading.Condition()
+
+
+class Rank:
+    """Runs the loops of a script, and is its own ballot box. `wishes` maps a step to the cause that arises in it."""
+
+    def __init__(self, exchange, rank=0, *, limit=math.inf, skew=0.0, tracking=True, wishes=None, **keys):
+        self.exchange, self.rank, self.wishes = exchange, rank, wishes or {}
+        self.now = self.trained_until = 0.0
+        self.step = self.epoch = self.ballots = self.waits = 0
+        self.history, self.halt, self.saved = [], None, (0, 0)
+        self.voter = Voter(
+            self,
+            Policy.of(Settings().overridden(keys), limit, shutdown=1.0),
+            Timings(),
+            clock=lambda: self.now + skew,
+            time_left=lambda: math.inf if rank else limit - self.now,
+            wish=lambda: max((cause for step, cause in self.wishes.items() if step < self.step), default=Cause.NONE),
+            step=0,
+        )
+        self.voter.tracking = tracking
+
+    def post(self, ballot):
+        self.ballots, self.posted_at = self.ballots + 1, self.step
+        self.history.append(("post", self.step))
+        with self.exchange.changed:
+            self.exchange.rounds[self.ballots][self.rank] = ballot
+            self.exchange.changed.notify_all()
+
+    def nudge(self):
+        pass
+
+    def read(self):
+        self.waits += self.posted_at == self.step
+        self.history.append(("read", self.step))
+        with self.exchange.changed:
+            ballots = self.exchange.rounds[self.ballots]
+            assert self.exchange.changed.wait_for(lambda: len(ballots) == self.exchange.ranks, 20), "a rank never voted"
+        return Ballot(*map(max, zip(*ballots.values(), strict=True)))
+
+    def obeys(self, vote):
+        while decision := vote():
+            saves = decision.save and self.saved != (self.step, self.epoch)
+            if saves:
+                self.now, self.saved = self.now + self.save_seconds, (self.step, self.epoch)
+                self.voter.saved(self.step, self.save_seconds)
+                self.history.append(("save", self.step))
+            if decision.halt or not saves:
+                self.halt = decision.halt or None
+                break
+        return not self.halt
+
+    def train(self, step_seconds, *, steps, epochs=10**9, gap=0.0, save=0.1, startup=0.0, interruptible=True):
+        self.now, self.save_seconds, voter = startup, save, self.voter
+        while self.obeys(lambda: voter.at_edge(self.step, goes_on=self.epoch < epochs, last_epoch=self.epoch == epochs)):
+            if self.epoch == epochs:
+                break
+            voter.loop_begins()
+            for left in reversed(range(steps)):
+                self.now += step_seconds(self)
+                self.step, self.trained_until = self.step + 1, self.now
+                if interruptible and not self.obeys(lambda left=left: voter.after_step(self.step, left)):
+                    return self
+            voter.loop_ends(self.step)
+            self.now, self.epoch = self.now + gap, self.epoch + 1
+        return self
+
+    def steps_of(self, kind):
+        return [step for what, step in self.history if what == kind]
+
+
+def alone(**keys):
+    return Rank(Exchange(1), **keys)
+
+
+@given(
+    ranks=st.integers(2, 5),
+    seed=st.integers(0, 10**6),
+    pace=st.sampled_from([0.001, 0.02, 0.15, 0.39, 2.0]),
+    steps=st.integers(1, 120),
+    limit=st.sampled_from([math.inf, 5, 12, 60]),
+    every=st.sampled_from([None, "never", "1s", "7steps"]),
+    wish=st.none() | st.tuples(st.integers(0, 4), st.integers(0, 300), st.sampled_from(list(Cause)[1:])),
+    interruptible=st.booleans(),
+)
+def test_ranks_with_clocks_and_wishes_of_their_own_vote_save_and_stop_at_the_same_steps(
+    ranks, seed, pace, steps, limit, every, wish, interruptible
+):
+    exchange = Exchange(ranks)
+
+    def run(number):
+        draws = random.Random(seed + number)
+        speed, skew = draws.uniform(0.3, 3), draws.uniform(-1e9, 1e9)
+        wishes = {wish[1]: wish[2]} if wish and wish[0] % ranks == number else {}
+        rank = Rank(exchange, number, limit=limit, skew=skew, wishes=wishes, checkpoint_every=every)
+        return rank.train(
+            lambda _: pace * speed * draws.choice([0.5, 1, 1, 1, 8]),
+            steps=steps,
+            epochs=3,
+            gap=draws.random(),
+            save=draws.uniform(0.01, 1),
+            interruptible=interruptible,
+        )
+
+    with ThreadPoolExecutor(ranks) as pool:
+        first, *others = pool.map(run, range(ranks))
+    assert all((rank.history, rank.step, rank.halt) == (first.history, first.step, first.halt) for rank in others)
+    assert len(set(first.steps_of("save"))) == len(first.steps_of("save"))
+    if wish and wish[1] < 3 * steps and wish[2] is not Cause.LIMIT:
+        assert first.halt
+    if first.halt and first.step:
+        assert first.steps_of("save")[-1] == first.step
+    assert interruptible or first.step % steps == 0
+
+
+@given(st.floats(0.001, 3), st.integers(0, 400))
+def test_a_wish_takes_effect_within_a_second_or_two_steps(pace, step):
+    rank = alone(wishes={step: Cause.ASKED}).train(lambda _: pace, steps=10**6)
+    assert rank.halt is Cause.ASKED
+    assert 1 <= rank.step - step <= max(2, 0.7 / pace)
+
+
+def test_short_steps_seldom_vote_and_never_wait():
+    rank = alone(tracking=False).train(lambda _: 0.005, steps=6400, epochs=1)
+    assert rank.ballots < 110
+    assert rank.waits == 3  # At the two edges, and after the first step.
+
+
+def drifting(pace, seed):
+    """Between half and twice the pace over the hours, with noise and a stall now and then."""
+    draws = random.Random(seed)
+    phase = draws.uniform(0, 2 * math.pi)
+
+    def seconds(rank):
+        stall = 20 * draws.random() if draws.random() < pace / 1800 else 0
+        return pace * 2 ** math.sin(phase + rank.now / 3000) * draws.lognormvariate(0, 0.1) + stall
+
+    return seconds
+
+
+@pytest.mark.parametrize(("pace", "steps"), [(0.05, 20000), (0.3, 1000), (1, 10**6), (4, 300), (15, 40)])
+def test_four_hours_are_used_to_99_percent_under_drifting_step_times(pace, steps):
+    for seed in range(3):
+        rank = alone(limit=4 * HOUR).train(drifting(pace, seed), steps=steps, gap=20, save=15, startup=60)
+        print(f"trained until {rank.trained_until / (4 * HOUR):.2%} of the limit")
+        assert rank.trained_until >= 0.99 * 4 * HOUR
+        assert rank.now < 4 * HOUR - 2
+        assert max(b - a for a, b in zip(rank.steps_of("save"), rank.steps_of("save")[1:], strict=False)) * pace < 1500
+
+
+@given(st.floats(0.01, 0.5), st.floats(0.01, 20), st.floats(0, 4), st.integers(2, 400), st.sampled_from(["requeue", "stop"]))
+def test_a_minute_is_not_overrun_whatever_the_steps_the_save_and_the_evaluation_take(pace, save, gap, steps, mode):
+    gap *= steps * pace < 10  # One that was never measured cannot be foreseen.
+    rank = alone(limit=60, on_limit=mode).train(lambda _: pace, steps=steps, gap=gap, save=save, startup=5)
+    assert rank.halt is Cause.LIMIT
+    assert rank.now + gap * (mode == "stop") <= 59
+
+
+@given(st.floats(20, 58))
+def test_steps_that_turn_fifty_times_as_slow_at_once_do_not_overrun(when):
+    rank = alone(limit=60).train(lambda rank: 0.01 if rank.now < when else 0.5, steps=10**6, save=1)
+    assert rank.now <= 59
+
+
+def test_an_evaluation_inside_the_loop_is_foreseen():
+    for limit in range(600, 700, 7):
+        rank = alone(limit=limit).train(lambda rank: 0.1 + 40 * (rank.step % 500 == 499), steps=10**6)
+        assert limit - 60 < rank.now < limit
+
+
+@pytest.mark.parametrize("epoch", [7, 45, 600, 3500])
+def test_whole_epochs_stop_after_the_last_that_fits(epoch):
+    limit = 4.4 * epoch + 5
+    rank = alone(limit=limit, tracking=False).train(lambda _: 0, steps=0, gap=epoch, interruptible=False)
+    assert (rank.epoch, rank.halt) == (4, Cause.LIMIT)
+
+
+def test_the_reserve_is_kept():
+    rank = alone(limit=HOUR, tracking=False, reserve="10m").train(lambda _: 1, steps=10**6)
+    assert 600 < HOUR - rank.now < 615
+
+
+@pytest.mark.parametrize(
+    ("every", "saves"), [("4steps", [4, 8, 12, 16, 18]), ("never", []), ("5m", [5, 10, 15, 18]), (None, [1, 11, 18])]
+)
+def test_saves_come_as_often_as_asked_and_after_the_last_epoch(every, saves):
+    assert alone(checkpoint_every=every).train(lambda _: 61, steps=6, epochs=3).steps_of("save") == saves

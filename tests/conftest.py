@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from ddpjobs.config.environment import without_job  # noqa: E402
-from tests.support import CLUSTER, Host, wait_until  # noqa: E402
+from tests.support import CLUSTER, Host, outcome, wait_until  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -80,6 +81,19 @@ def login(cluster, tmp_path):
     if left := own_jobs():
         host.run("scancel", *left, code=None)
         wait_until(lambda: not own_jobs())
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The outcome of tests/resumable.py with no mishap, by the number of ranks."""
+
+    @functools.cache
+    def on(ranks):
+        with Host(tmp_path_factory.mktemp("unbroken")) as host:
+            host.ddpjobs("run", host.resumable(), "-n", ranks, "--dir", "run")
+            return outcome(host.folder / "run")
+
+    return on
 
 
 @pytest.fixture

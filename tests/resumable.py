@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -49,6 +48,8 @@ def meet_mishap():
     if mishap == "sigterm" and is_last:  # As Slurm sends it: twice, and to the workers too.
         for process in [psutil.Process(), *psutil.Process().children()] * 2:
             process.terminate()
+    elif mishap == "warning" and is_last:  # As from sbatch's --signal, before the limit.
+        signal.raise_signal(signal.SIGUSR1)
     elif mishap == "sigkill" and is_last:
         os.kill(os.getpid(), signal.SIGKILL)
     elif mishap == "limit":
@@ -62,11 +63,11 @@ def meet_mishap():
         ours = signal.getsignal(signal.SIGTERM)
         came = []
         signal.signal(signal.SIGTERM, lambda *args: came.append(ours(*args)))
-        Path(f"waiting-{attempt}").write_text(str(os.getpid()))
+        (job.dir / f"waiting-{attempt}").touch()
         while not came:
             time.sleep(0.05)
         signal.signal(signal.SIGTERM, ours)
-        time.sleep(3)  # A save must outlast whatever follows the signal.
+        time.sleep(2)  # A save must outlast whatever follows the signal.
 
 
 if mishap == "torn":

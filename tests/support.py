@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+import ddpjobs
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.store.attempts import begin_attempt, end_attempt
 from ddpjobs.store.folder import new_folder
@@ -63,6 +65,16 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
+def outcome(run):
+    """All that a run of tests/resumable.py must end with, however often it was interrupted."""
+    results = ddpjobs.load(run)
+    return {
+        "ranks": [json.loads(path.read_text()) for path in sorted(Path(run).glob("end-*.json"))],
+        "steps": results.steps[["step", "rank", "epoch", "samples"]].values.tolist(),
+        "metrics": sorted(results.metrics[["step", "rank", "name", "value", "count"]].values.tolist()),
+    }
+
+
 class Host:
     """A folder on this machine, or on a host of the test cluster."""
 
@@ -82,6 +94,9 @@ class Host:
         """Writes a script, which can call `report(**facts)`."""
         write(self.folder / name, REPORT + "".join(map(textwrap.dedent, parts)))
         return name
+
+    def resumable(self):
+        return Path(shutil.copy(ROOT / "tests" / "resumable.py", self.folder)).name
 
     def reports(self, ranks):
         """What each rank has reported. It waits for them."""

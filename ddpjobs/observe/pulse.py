@@ -4,14 +4,15 @@ import gc
 import mmap
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-BEAT, TRAINED, SAVING, BUSY = range(4)
-"""The bytes. The rank sets BEAT at any progress, and the keeper clears it. TRAINED is set by the first optimizer
-step. SAVING and BUSY say that the main thread is in a save, or is moving through ever new lines."""
+BEAT, TRAINED, OWN_SAVE, SCRIPTS_SAVE, BUSY, BEATS_TAKEN = range(6)
+"""The bytes. The rank sets BEAT at any progress, and TRAINED at a finished step. The next three say that its main
+thread is in a save, or is moving through ever new lines. The keeper takes each beat, and counts them."""
 
 _SAVERS = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
 _LOOKS, _BUSY_LINES = 20, 5
@@ -23,31 +24,41 @@ class Pulse:
     def __init__(self) -> None:
         self.bytes = mmap.mmap(-1, mmap.PAGESIZE)
         self._lines: deque[tuple[str, int]] = deque(maxlen=_LOOKS)
-        self._in_own_save = False
+        self._beats_taken = 0
 
     def beat(self) -> None:
         self.bytes[BEAT] = 1
 
+    def take_beat(self) -> bool:
+        """For the keeper. What `look` saw before the beat is over, even if the GIL never lets it look again."""
+        if beaten := bool(self.bytes[BEAT]):
+            self.bytes[BEAT] = self.bytes[SCRIPTS_SAVE] = self.bytes[BUSY] = 0
+            self.bytes[BEATS_TAKEN] = (self.bytes[BEATS_TAKEN] + 1) % 256
+        return beaten
+
+    def phases(self) -> dict[str, bool]:
+        saving = self.bytes[OWN_SAVE] or self.bytes[SCRIPTS_SAVE]
+        return {"trained": bool(self.bytes[TRAINED]), "saving": bool(saving), "busy": bool(self.bytes[BUSY])}
+
     @contextmanager
     def saving(self) -> Iterator[None]:
-        self._in_own_save, self.bytes[SAVING] = True, 1
+        self.bytes[OWN_SAVE] = 1
         try:
             yield
         finally:
-            self._in_own_save, self.bytes[SAVING] = False, 0
-            self.bytes[BEAT] |= self.bytes[TRAINED]
+            self.bytes[BEAT] |= self.bytes[TRAINED]  # A restore is part of the start.
+            self.bytes[OWN_SAVE] = 0
 
     def look(self) -> None:
         """A chore for another thread. It tells slow work from a hang, by where the main thread is."""
-        frame = None if self.bytes[BEAT] else _main_frame()
-        if frame is None:
+        last, self._beats_taken = self._beats_taken, self.bytes[BEATS_TAKEN]
+        if self.bytes[BEAT] or last != self._beats_taken or not (frame := _main_frame()):
             self._lines.clear()
-        else:
-            self._lines.append((frame.f_code.co_filename, frame.f_lineno))
-        while frame and not any(part in frame.f_code.co_filename for part in _SAVERS):
-            frame = frame.f_back
-        self.bytes[SAVING] = self._in_own_save or frame is not None
-        self.bytes[BUSY] = len(set(self._lines)) >= _BUSY_LINES
+            return
+        self._lines.append((frame.f_code.co_filename, frame.f_lineno))
+        files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
+        saving = any(part in file for file in files for part in _SAVERS)
+        self.bytes[SCRIPTS_SAVE], self.bytes[BUSY] = saving, len(set(self._lines)) >= _BUSY_LINES
 
 
 def _main_frame() -> FrameType | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from ddpjobs.config.linux import LONGEST_TICK_SECONDS
-from ddpjobs.observe.pulse import BEAT, BUSY, SAVING, TRAINED, Pulse
+from ddpjobs.observe.pulse import Pulse
 from ddpjobs.store.notes import Stacks
 
 SLOW_WORK_FACTOR, SLOW_WORK_SECONDS = 6, 60.0
@@ -55,16 +55,14 @@ class Vitals:
     def is_alive(self) -> bool:
         """Whether the rank has made progress since the last call, or is at work that may take long."""
         last, self._looked = self._looked, time.monotonic()
-        shared, seconds = self.pulse.bytes, self._looked - last
+        seconds, beaten = self._looked - last, self.pulse.take_beat()
         self._oom_kills = [self._oom_kills[1], _oom_kills()]
-        if beaten := bool(shared[BEAT]):
-            shared[BEAT], self._has_beaten = 0, True
+        self._has_beaten |= beaten
         if beaten or self._is_at_work(seconds):
             self._quiet = 0.0
             return True
         self._quiet += min(seconds, max(self._hang_seconds / 5, LONGEST_TICK_SECONDS))
-        flags = {"trained": bool(shared[TRAINED]), "saving": bool(shared[SAVING]), "busy": bool(shared[BUSY])}
-        return self._quiet < extra_patience(self._hang_seconds, **flags)
+        return self._quiet < extra_patience(self._hang_seconds, **self.pulse.phases())
 
     def _is_at_work(self, seconds: float) -> bool:
         """It reads or writes files, or computes and has yet to use torch. Later, a rank that spins may be waiting."""

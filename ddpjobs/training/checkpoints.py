@@ -18,6 +18,8 @@ from ddpjobs.store.manifest import check_format
 OWN_KEY = "ddpjobs"
 """A checkpoint is a dict of each tracked object's state by its name, and of all the rest under this key."""
 
+_FOLDER_FLAG = 0x10
+
 
 def write_checkpoint(folder: RunFolder, path: Path, contents: Mapping[str, Any]) -> None:
     try:
@@ -103,7 +105,11 @@ def _damage(path: Path) -> str | None:
         raise UsageError(f"cannot read the checkpoint {path}: {error.strerror}. Mend that, and resume.") from None
     try:
         with file, zipfile.ZipFile(file) as archive:
-            return "a checksum is wrong" if archive.testzip() else None
+            # torch would read a record that is flagged as a folder without an error, and get rubbish.
+            if archive.testzip() or any(record.external_attr & _FOLDER_FLAG for record in archive.infolist()):
+                return "a checksum is wrong"
+        torch._C.PyTorchFileReader(str(path))  # torch reads some header fields that zipfile does not.
+        return None
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return "it is cut short or overwritten"
 

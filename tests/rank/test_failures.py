@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 import ddpjobs
@@ -35,10 +37,14 @@ def test_one_ranks_fault_ends_the_job_and_is_named(here, fault, reason):
     assert ddpjobs.load("run").reason == status["reason"]
     assert all(is_gone(rank["pid"]) for rank in here.reports(2))
     if "Error" in reason:
-        first, second, *_ = (line for line in done.stdout.splitlines() if line.startswith("[rank"))
-        assert "[rank 1]" in first
-        assert "Traceback" in first
-        assert "train.py" in second
+        for shown in (done.stdout, here.ddpjobs("logs", "run").stdout):
+            first, second, third, *_ = (line for line in shown.splitlines() if line.startswith("[rank"))
+            assert first == f"[rank 1] ddpjobs: rank 1 on {socket.gethostname()} failed:"
+            assert "Traceback" in second
+            assert "train.py" in third
+            assert shown.count("Traceback") == 1
+    if "SEGV" in reason:
+        assert 'train.py", line 13' in done.stdout
 
 
 @pytest.mark.parametrize("ending", ["dist.destroy_process_group(); sys.exit(0)", "os._exit(0)"])

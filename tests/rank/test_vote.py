@@ -75,7 +75,9 @@ class Rank:
 
     def train(self, step_seconds, *, steps, epochs=10**9, gap=0.0, save=0.1, startup=0.0, interruptible=True):
         self.now, self.save_seconds, voter = startup, save, self.voter
-        while self.obeys(lambda: voter.at_edge(self.step, goes_on=self.epoch < epochs, last_epoch=self.epoch == epochs)):
+        while self.obeys(
+            lambda: voter.at_edge(self.step, goes_on=self.epoch < epochs, last_epoch=self.epoch == epochs)
+        ):
             if self.epoch == epochs:
                 break
             voter.loop_begins()
@@ -171,7 +173,13 @@ def test_four_hours_are_used_to_99_percent_under_drifting_step_times(pace, steps
         assert max(b - a for a, b in zip(rank.steps_of("save"), rank.steps_of("save")[1:], strict=False)) * pace < 1500
 
 
-@given(st.floats(0.01, 0.5), st.floats(0.01, 20), st.floats(0, 4), st.integers(2, 400), st.sampled_from(["requeue", "stop"]))
+@given(
+    st.floats(0.01, 0.5),
+    st.floats(0.01, 20),
+    st.floats(0, 4),
+    st.integers(2, 400),
+    st.sampled_from(["requeue", "stop"]),
+)
 def test_a_minute_is_not_overrun_whatever_the_steps_the_save_and_the_evaluation_take(pace, save, gap, steps, mode):
     gap *= steps * pace < 10  # One that was never measured cannot be foreseen.
     rank = alone(limit=60, on_limit=mode).train(lambda _: pace, steps=steps, gap=gap, save=save, startup=5)

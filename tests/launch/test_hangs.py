@@ -1,0 +1,156 @@
+import socket
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ddpjobs
+from ddpjobs.launch.hangs import Hang, name_ranks
+from ddpjobs.rank.vitals import extra_patience
+from ddpjobs.store.notes import Stacks
+from tests.support import all_gone
+
+UNCHANGED = """
+    import ctypes, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    def step():
+        model(torch.ones(1)).sum().backward()
+        optimizer.step()
+    def for_seconds(seconds, work):
+        for _ in range(seconds * 5):
+            work()
+            time.sleep(0.2)
+    report(pid=os.getpid())
+"""
+
+
+def line_of(text):
+    return next(n for n, line in enumerate(Path("train.py").read_text().splitlines(), 1) if text in line)
+
+
+def test_a_rank_that_hangs_with_the_gil_held_is_named_with_its_line(here):
+    body = """
+        step()
+        while rank == 1:
+            ctypes.PyDLL(None).sleep(600)
+        step()
+    """
+    done = here.ddpjobs("run", here.script(UNCHANGED, body), "-n", 3, "--hang-timeout", "3s", "--dir", "a é", code=1)
+    host, status = socket.gethostname(), here.status("a é")
+    assert status["state"] == "failed"
+    assert f"rank 1 on {host} hangs at train.py:{line_of('PyDLL')} (ctypes.PyDLL(None).sleep(600))" in status["reason"]
+    assert done.stdout.index(f"rank 1 on {host}:") < done.stdout.index(f"ranks 0, 2 on {host}, waiting")
+    assert ddpjobs.load("a é").events["detail"].tolist() == [status["reason"]]
+    all_gone(here.reports(3))
+
+
+def test_a_hang_in_a_loaders_worker_on_another_node_shows_the_workers_line(login):
+    body = """
+        class Data:
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                time.sleep(600 * (rank == 1 and index == 2))
+                return index
+        for _ in torch.utils.data.DataLoader(Data(), num_workers=1):
+            step()
+    """
+    script = login.script(UNCHANGED, body)
+    done = login.ddpjobs("submit", script, "-N", 2, "--hang-timeout", "3s", "--dir", "run", "--wait", code=1)
+    assert f"rank 1 on node2 hangs at train.py:{line_of('for _ in torch')}" in login.status()["reason"]
+    assert f'"train.py", line {line_of("600 *")}, in __getitem__' in done.stdout
+
+
+def test_a_slow_start_a_long_evaluation_a_long_save_and_bare_collectives_are_no_hang(here):
+    body = """
+        class Slow:
+            def __reduce__(self):
+                time.sleep(4)
+                return int, ()
+        time.sleep(4)
+        step()
+        if rank == 0:
+            for_seconds(4, lambda: model.module(torch.ones(1)))
+            torch.save(Slow(), "slow.pt")
+        for_seconds(4, dist.barrier)
+    """
+    run = ddpjobs.run(here.script(UNCHANGED, body), ranks=2, hang_timeout="3s")
+    assert (run.state, run.reason) == ("completed", "")
+
+
+def test_watching_adds_no_graph_to_a_compiled_model(here):
+    script = here.script(
+        """
+        import torch
+        graphs = []
+        class Broken(torch.nn.Module):
+            def forward(self, x):
+                torch._dynamo.graph_break()
+                return x + 1
+        def backend(graph, inputs):
+            graphs.append(len(graph.graph.nodes))
+            return graph
+        whole = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
+        whole[0].register_forward_hook(lambda module, inputs, output: output * 2)
+        optimizer = torch.optim.SGD(whole.parameters(), lr=0.1)
+        models = torch.compile(whole, backend=backend, fullgraph=True), torch.compile(torch.nn.Sequential(whole, Broken()), backend=backend)
+        step = torch.compile(lambda: optimizer.step(), backend=backend)
+        for model in models * 2:
+            model(torch.ones(2)).sum().backward()
+            step()
+        print(graphs)
+        """
+    )
+    assert f"[rank 0] {here.run('python', script).stdout}" in here.ddpjobs("run", script).stdout
+
+
+def dump(*frames):
+    lines = [f'  File "{file}", line {line} in f' for file, line in reversed(frames)]
+    return 'Thread 0x1 (most recent call first):\n  File "x.py", line 1 in g\n\nCurrent thread 0x2:\n' + "\n".join(
+        lines
+    )
+
+
+def at(line, *below):
+    return Stacks(host="n", status="sleeping", own=dump(("/run/code/train.py", line), *below))
+
+
+COLLECTIVE = "/env/site-packages/torch/distributed/distributed_c10d.py", 9
+
+
+@pytest.mark.parametrize(
+    ("answers", "words"),
+    [
+        ([at(5, COLLECTIVE), at(7)], "rank 1 on n hangs at train.py:7"),
+        ([at(7), at(7), at(5, COLLECTIVE)], "ranks 0-1 on n hang at train.py:7"),
+        ([at(5), at(7), at(5)], "rank 1 on n hangs at train.py:7"),
+        ([at(5, COLLECTIVE), at(7, COLLECTIVE)], "different collectives, rank 0 on n at train.py:5 and rank 1"),
+        (
+            [at(5), Stacks(host="n", status="disk-sleep", own="")],
+            "rank 1 on n gave no stack: it is stuck in the kernel",
+        ),
+        ([at(5), None], "rank 1 gave no stack: the node does not answer"),
+    ],
+)
+def test_the_odd_rank_is_the_silent_one_or_the_one_that_waits_for_no_other_or_the_rare_one(answers, words):
+    hang = Hang(dict(enumerate(answers)), Path("/run/code"), 300)
+    assert words in hang.reason()
+    assert hang.node_is_lost == (None in answers)
+    assert "x.py" not in hang.report()
+
+
+@given(st.sets(st.integers(0, 14), min_size=1))
+def test_a_list_of_ranks_reads_back(ranks):
+    runs = [[int(end) for end in run.split("-")] for run in name_ranks(sorted(ranks)).partition(" ")[2].split(", ")]
+    assert [rank for run in runs for rank in range(run[0], run[-1] + 1)] == sorted(ranks)
+
+
+def test_the_default_catches_a_hang_in_minutes_and_gives_slow_work_half_an_hour():
+    timeout = ddpjobs.config.settings.Settings().hang_seconds
+    phases = [(True, False, False), (False, False, False), (True, True, False), (True, False, True)]
+    minutes = [(timeout + extra_patience(timeout, trained=t, saving=s, busy=b)) / 60 for t, s, b in phases]
+    assert minutes == [5, 30, 30, 30]

@@ -1,0 +1,93 @@
+"""Runs that take several allocations, on the test cluster."""
+
+import pytest
+
+import ddpjobs
+from ddpjobs.config.settings import Settings
+from ddpjobs.config.states import State, Verdict
+from ddpjobs.launch.requeue import Ending, plan_sequel
+from ddpjobs.store.manifest import Attempt, Manifest, Script
+from tests.support import outcome, wait_until
+
+
+def test_a_job_that_needs_three_allocations_finishes_untouched(login, unbroken):
+    """Its own limit ends the first, and Slurm's end, brought forward, the second."""
+    options = "-N", 2, "-t", "20s", "--dir", "run", "--wait"
+    login.ddpjobs("submit", login.resumable(), *options, "--", "limit@1", "shorten@12")
+    attempts = ddpjobs.load("run").attempts
+    assert attempts["state"].tolist() == ["paused", "paused", "completed"]
+    assert attempts["job_id"].nunique() == 1
+    assert outcome("run") == unbroken(2)
+
+
+def test_a_job_outlives_preemption_a_lost_node_and_scancel_with_identical_weights(login, unbroken):
+    mishaps = "wait@1", "wait@8", "wait@18"
+    login.ddpjobs("submit", login.resumable(), "-N", 2, "-p", "preemptible", "--dir", "run", "--", *mishaps)
+    wait_until((login.folder / "run/waiting-0").exists)
+    login.run("srun", "-N", 2, "--exclusive", "true")
+    wait_until((login.folder / "run/waiting-1").exists)
+    try:
+        login.run("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
+    finally:
+        login.run("scontrol", "update", "NodeName=node2", "State=RESUME", code=None)
+    wait_until((login.folder / "run/waiting-2").exists)
+    login.run("scancel", first_job := login.status()["job_id"])
+    assert login.final_status()["reason"].startswith("by scancel; saved at step")
+
+    login.ddpjobs("resume", first_job, "--wait")
+    attempts = ddpjobs.load("run").attempts
+    assert attempts["reason"].tolist()[:2] == ["Slurm preempted it", "one of its nodes failed"]
+    assert attempts["state"].tolist()[2:] == ["cancelled", "completed"]
+    assert attempts["state"][0] == "paused"
+    assert outcome("run") == unbroken(2)
+
+
+def test_a_resume_that_sbatch_refuses_leaves_the_run_as_it_was(login):
+    options = "--max-attempts", 1, "--dir", "run", "--wait"
+    login.ddpjobs("submit", login.resumable(), *options, "--", "warning@0", code=75)
+    before = login.status()
+    assert before["reason"].endswith("got SIGUSR1, and it has had its 1 attempt (max_attempts)")
+    assert "invalid partition" in login.ddpjobs("resume", "run", "-p", "nope", "--refresh-code", code=2).stderr
+    assert login.status() == before
+    assert (login.folder / "run/code/resumable.py").exists()
+
+
+PAUSED, TIMEOUT, FAILED = (Verdict(state, "why") for state in (State.PAUSED, State.TIMEOUT, State.FAILED))
+
+
+@pytest.mark.parametrize(
+    ("ending", "facts", "state", "requeue"),
+    [
+        (Ending(PAUSED, "limit"), {}, "paused", "by us"),
+        (Ending(PAUSED, "limit"), {"launcher": "mpiexec"}, "paused", None),
+        (Ending(PAUSED, "limit"), {"advanced": False}, "timeout", None),
+        (Ending(PAUSED, "limit"), {"max_attempts": 2}, "paused", None),
+        (Ending(PAUSED, "limit"), {"max_attempts": 2, "resumed_at": 1}, "paused", "by us"),
+        (Ending(PAUSED, "signal"), {"advanced": False}, "paused", "by us"),
+        (Ending(TIMEOUT, "limit"), {}, "timeout", "by us"),
+        (Ending(TIMEOUT, "limit"), {"on_limit": "stop"}, "timeout", None),
+        (Ending(TIMEOUT, "limit"), {"has_checkpoint": False, "advanced": False}, "timeout", None),
+        (Ending(FAILED, "lost"), {"advanced": False}, "failed", "by us"),
+        (Ending(FAILED, "lost"), {"advanced": False, "earlier": State.FAILED}, "failed", None),
+        (Ending(FAILED, "slurm"), {"has_checkpoint": False}, "failed", "by slurm"),
+        (Ending(FAILED), {}, "failed", None),
+    ],
+)
+def test_a_run_is_requeued_only_while_that_can_get_it_further(ending, facts, state, requeue):
+    earlier = Attempt(job_id="1", world_size=1, start=0, state=facts.get("earlier", State.PAUSED))
+    manifest = Manifest(
+        name="x",
+        script=Script(given="x"),
+        args=[],
+        cwd="/",
+        nodes=1,
+        ranks=1,
+        launcher=facts.get("launcher", "sbatch"),
+        settings=Settings(on_limit=facts.get("on_limit"), max_attempts=facts.get("max_attempts", 9)),
+        attempts=[earlier, Attempt(job_id="1", world_size=1, start=0)],
+        resumed_at=facts.get("resumed_at", 0),
+    )
+    sequel = plan_sequel(
+        ending, manifest, has_checkpoint=facts.get("has_checkpoint", True), advanced=facts.get("advanced", True)
+    )
+    assert (sequel.verdict.state, sequel.requeue) == (state, requeue)

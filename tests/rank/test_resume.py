@@ -1,0 +1,191 @@
+"""Checkpoints and exact resume, on real ranks."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import ddpjobs
+from tests.support import outcome, write
+
+STATE_AFTER = {"sigterm": "paused", "warning": "paused", "sigkill": "failed", "torn": "failed"}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "mishaps"),
+    [
+        (1, ["sigterm@1", "torn@15"]),
+        (2, ["sigkill@9"]),
+        (3, ["sigterm@1", "sigkill@13", "torn@20"]),
+        (4, ["warning@6"]),
+    ],
+)
+def test_an_interrupted_job_ends_with_identical_weights_and_records(here, unbroken, ranks, mishaps):
+    run = ddpjobs.run(here.resumable(), mishaps, ranks=ranks, dir="run", checkpoint_every="4steps")
+    for mishap in mishaps:
+        assert run.state == STATE_AFTER[mishap.partition("@")[0]], run.reason
+        assert not list(run.dir.glob("end-*"))
+        run.resume()
+    assert (run.state, run.status().attempts) == ("completed", len(mishaps) + 1)
+    assert outcome("run") == unbroken(ranks)
+    assert len(run.results().events.query("name == 'resume' and rank == 0")) == len(mishaps)
+    assert len(run.folder.list_checkpoints()) == 2 == len(list(run.folder.checkpoints.iterdir())) - 1
+
+
+COUNTER = """
+    import signal, torch, ddpjobs
+    job = ddpjobs.init(os.environ.get("DIR"))
+    model = job.ddp(torch.nn.Linear(1, int(os.environ.get("WIDTH", 1))))
+    job.track(model=model)
+    seen = job.state.setdefault("seen", [])
+    job.state.setdefault("rank", job.rank)
+    loader = job.loader(range(48), global_batch_size=4 * job.world_size)
+    for epoch in job.epochs(2):
+        for batch in job.steps(loader):
+            seen += sum(job.comm.allgather(batch.tolist()), [])
+            exec(os.environ.get("EACH_STEP", ""))
+    job.save("final")
+    report(state=job.state, step=job.step)
+"""
+PAUSE_AT_FIRST = {"EACH_STEP": "job.step or signal.raise_signal(signal.SIGTERM)"}
+
+
+def test_a_paused_run_goes_on_with_other_ranks_and_new_code_and_misses_no_sample(here):
+    script = here.script(COUNTER)
+    paused = here.ddpjobs("run", script, "-n", 2, "--dir", "run", env=PAUSE_AT_FIRST, code=75)
+    assert "Go on from step 1: ddpjobs resume run" in paused.stdout
+    assert [here.status()[key] for key in ("state", "step")] == ["paused", 1]
+    assert "unknown option" in here.refusal("resume", "run", "--tim", "1h")
+    assert "not a duration" in here.refusal("resume", "run", "--checkpoint-every", "10")
+
+    here.script(COUNTER, "print('new code', sys.argv[1:])")
+    resumed = here.ddpjobs("resume", "run", "-n", 3, "--refresh-code", "--", "a b")
+    assert "new code ['a b']" in resumed.stdout
+    assert "paused at step" not in resumed.stdout
+    for rank in here.reports(3):
+        assert rank["state"]["rank"] == 0
+        assert sorted(rank["state"]["seen"][:48]) == sorted(rank["state"]["seen"][48:]) == list(range(48))
+    results = ddpjobs.load("run")
+    assert results.steps.groupby("step")["world_size"].first().tolist() == [2] + [3] * 8
+    assert "new code" not in Path("run/logs/attempt-0/code/train.py").read_text()
+    torch.nn.Linear(1, 1).load_state_dict(torch.load("run/checkpoints/final.pt", weights_only=True)["model"])
+    assert "already completed" in here.ddpjobs("resume", "run").stdout
+
+
+def test_a_torn_or_unfitting_checkpoint_gets_a_clear_message_and_the_good_one_stays(here):
+    script = here.script(COUNTER)
+    each_step = {"EACH_STEP": "assert job.step < 5"}
+    run = ddpjobs.run(script, dir="run", checkpoint_every="2steps", env=each_step)
+    (_, _, older), (_, _, newest) = run.folder.list_checkpoints()
+    newest.write_bytes(newest.read_bytes()[:-100])
+    good = older.read_bytes()
+
+    done = here.ddpjobs("resume", "run", "--env", "WIDTH=2", code=1)
+    assert (
+        f"{newest.name} is damaged (it is cut short or overwritten), so the run goes on from {older.name}"
+        in done.stdout
+    )
+    assert "does not fit model" in run.reason
+    assert "size mismatch" in run.reason
+    assert "Traceback" not in done.stdout
+    assert older.read_bytes() == good
+    assert run.status().step == 2
+    assert run.resume(env={"WIDTH": 1, "EACH_STEP": ""}).state == "completed"
+
+
+def test_a_full_disk_gets_a_clear_message_and_keeps_the_last_checkpoint(here):
+    if not shutil.which("unshare") or here.run("unshare", "-rm", "true", code=None).returncode:
+        pytest.skip("this machine allows no mount namespace")
+    fill = "job.is_main and job.step == 4 and os.system('cat /dev/zero >disk/junk 2>/dev/null')"
+    Path("disk").mkdir()
+    lines = f"""
+        mount -t tmpfs -o size=2m tmpfs disk
+        ddpjobs run {here.script(COUNTER)} -n 2 --dir disk/run --checkpoint-every 2steps
+        ddpjobs status disk/run --json >full.json
+        rm disk/junk
+        EACH_STEP= ddpjobs resume disk/run
+    """
+    done = here.run("unshare", "-rm", "sh", write("steps.sh", lines), env={"EACH_STEP": fill})
+    (status,) = json.loads(Path("full.json").read_text())
+    assert status["state"] == "failed"
+    assert "No space left on device. The last checkpoint, resume-000002-step-4.pt, is intact" in status["reason"]
+    assert "going on from step 4" in done.stdout
+    assert here.reports(2)[0]["step"] == 12
+
+
+def test_a_value_that_could_not_be_loaded_is_refused_by_its_key_at_the_first_step(here):
+    spoil = "import numpy; job.state['best'] = {'loss': numpy.float32(1) if job.rank else 1.0}"
+    run = ddpjobs.run(here.script(COUNTER), ranks=2, checkpoint_every="1h", env={"EACH_STEP": spoil})
+    assert run.reason.startswith("job.state['best']['loss'] is a numpy.float32")
+    assert (run.state, run.status().step) == ("failed", 1)
+
+
+def test_plain_python_pauses_and_goes_on_in_its_folder_and_so_does_resume(here):
+    script, env = here.script(COUNTER), {"DIR": "run", "EACH_STEP": "signal.raise_signal(signal.SIGTERM)"}
+    for step in (1, 2):
+        here.run("python", script, env=env, code=75)
+        assert [here.status()[key] for key in ("state", "step")] == ["paused", step]
+    here.ddpjobs("resume", "run")
+    assert len(here.reports(1)[0]["state"]["seen"]) == 96
+
+
+PHASES = """
+    import random, signal, torch, ddpjobs
+    from torch.utils.data import DataLoader
+    from ddpjobs.rank import job as front
+
+    class Sum:
+        def __init__(self): self.total = torch.zeros(())
+        def state_dict(self): return {"total": self.total}
+        def load_state_dict(self, state): self.total = state["total"]
+
+    def train(job, stop_at):
+        torch.manual_seed(job.rank), random.seed(job.rank)
+        job.track(own=(own := Sum()))
+        trace = job.state.setdefault("trace", [])
+
+        def loop(iterable):
+            own.total += 1
+            trace.append("begins")
+            for item in job.steps(iterable):
+                own.total = own.total * 1.1 + torch.rand(())
+                trace.append([job.step, torch.as_tensor(item).tolist(), random.random()])
+                assert job.step != stop_at
+
+        loader = job.loader(range(8), global_batch_size=4)
+        list(job.steps([]))  # What comes before the first loop is set-up, and takes effect in every attempt.
+        for _ in range(2):
+            loop(loader)
+        job.save("warm")
+        loop(range(job.step, 7))
+        for epoch in job.epochs(2):
+            loop(DataLoader(range(6), batch_size=2, shuffle=True))
+            loop(random.random() for _ in range(2))
+        for epoch in job.epochs(2, interruptible=False):
+            loop(loader)
+        warm = torch.load(job.dir / "checkpoints/warm.pt")["own"]["total"].item()
+        return trace, own.total.item(), warm, job.step
+
+    session, outcomes = front.Session.current, []
+    ddpjobs.init()
+    for stop_at in [None, *range(21)]:  # Each new Job stands for a new process.
+        if session.world.rank == 0:
+            for _, _, path in session.folder.list_checkpoints():
+                path.unlink()
+        try:
+            outcomes.append(train(front.Job(session.facts, session), stop_at))
+        except AssertionError:
+            outcomes.append(train(front.Job(session.facts, session), None))
+        session.world.barrier()
+    report(outcomes=outcomes)
+"""
+
+
+def test_a_script_of_many_loops_over_any_iterables_resumes_exactly_from_every_step(here):
+    here.ddpjobs("run", here.script(PHASES), "-n", 2, "--checkpoint-every", "1step")
+    for rank in here.reports(2):
+        unbroken, *resumed = rank["outcomes"]
+        assert unbroken[-1] == 21
+        assert [step for step, outcome in enumerate(resumed) if outcome != unbroken] == []

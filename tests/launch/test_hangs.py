@@ -97,7 +97,8 @@ def test_watching_adds_no_graph_to_a_compiled_model(here):
         whole = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
         whole[0].register_forward_hook(lambda module, inputs, output: output * 2)
         optimizer = torch.optim.SGD(whole.parameters(), lr=0.1)
-        models = torch.compile(whole, backend=backend, fullgraph=True), torch.compile(torch.nn.Sequential(whole, Broken()), backend=backend)
+        broken = torch.compile(torch.nn.Sequential(whole, Broken()), backend=backend)
+        models = torch.compile(whole, backend=backend, fullgraph=True), broken
         step = torch.compile(lambda: optimizer.step(), backend=backend)
         for model in models * 2:
             model(torch.ones(2)).sum().backward()

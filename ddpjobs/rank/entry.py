@@ -1,6 +1,7 @@
 """What each process runs under `ddpjobs run` and `submit`: it becomes a rank, and then runs the script."""
 
 import atexit
+import gc
 import math
 import os
 import signal
@@ -93,6 +94,7 @@ class _Rank:
 
             Patches().watch_progress(pulse)
             session.recorder.after_flush.append(pulse.look)
+        gc.freeze()  # Python spends half of its exit on looking for garbage among torch's objects, which hold none.
 
     def _report(self, error: BaseException) -> None:
         failure = failure_of(self._origin.rank, error)

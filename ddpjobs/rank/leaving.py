@@ -50,6 +50,7 @@ def _live_groups() -> list[Any]:
     from torch.distributed import ProcessGroup
 
     found: dict[int, Any] = {}
+    gc.unfreeze()
     holders = gc.get_objects()
     while holders:
         held = gc.get_referents(*holders)

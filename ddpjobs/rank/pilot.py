@@ -58,10 +58,11 @@ class Pilot:
         session = self._session
         if job_id := os.environ.get("SLURM_JOB_ID"):
             self.deadline.watch_slurm(job_id)
-        shutdown = session.startup_seconds / 2  # It loads the same libraries on the same machine.
+        shutdown = session.startup_seconds  # It unloads the same libraries, on the same machine.
         if session.attempt and (halt := notes.read_halt(session.folder, session.attempt - 1)) and halt.paused:
             end = read_manifest(session.folder).attempts[session.attempt - 1].end
-            shutdown = end - halt.time if end and 0 < end - halt.time < _SLOWEST_SHUTDOWN_SECONDS else shutdown
+            if end and end - halt.time < _SLOWEST_SHUTDOWN_SECONDS:
+                shutdown = max(shutdown, end - halt.time)
         return self.deadline.left(), notes.read_measured(session.folder), shutdown
 
     def _time_left_to_declare(self) -> float:

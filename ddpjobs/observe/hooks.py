@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 from torch.utils.data._utils import worker
 
-from ddpjobs.observe.pulse import BEAT, TRAINED, Pulse
+from ddpjobs.observe.pulse import BEAT, STARTED, Pulse
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
@@ -45,21 +45,21 @@ class Patches:
         """Sets the pulse after each forward pass, optimizer step, batch and collective."""
         shared, is_compiling = pulse.bytes, torch.compiler.is_compiling
 
-        def beating(original: _Function) -> _Function:
+        def beating(original: _Function, also: int = BEAT) -> _Function:
             def call(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
                 if not is_compiling():
-                    shared[BEAT] = 1
+                    shared[BEAT] = shared[also] = 1
                 return result
 
             return _uncompiled(call)
 
         def stepped(*_: object) -> None:
             if not is_compiling():
-                shared[BEAT] = shared[TRAINED] = 1
+                shared[BEAT] = shared[STARTED] = 1
 
         # The global module hooks put every module on a slow path, and break torch.compile(fullgraph=True).
-        self._wrap(torch.nn.Module, "__call__", beating)
+        self._wrap(torch.nn.Module, "__call__", functools.partial(beating, also=STARTED))
         # Loaders and collectives have no hooks. A blocking collective ends in Work.wait, or on NCCL in its own call.
         self._wrap(dataloader._BaseDataLoaderIter, "__next__", beating)
         self._wrap(dist.Work, "wait", beating)

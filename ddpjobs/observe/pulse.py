@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-BEAT, TRAINED, OWN_SAVE, SCRIPTS_SAVE, BUSY, BEATS_TAKEN = range(6)
-"""The bytes. The rank sets BEAT at any progress, and TRAINED at a finished step. The next three say that its main
-thread is in a save, or is moving through ever new lines. The keeper takes each beat, and counts them."""
+BEAT, STARTED, OWN_SAVE, SCRIPTS_SAVE, BUSY, BEATS_TAKEN = range(6)
+"""The bytes. The rank sets BEAT at any progress, and STARTED at a forward pass or a step. The next three say that
+its main thread is in a save, or is moving through ever new lines. The keeper takes each beat, and counts them."""
 
 _SAVERS = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
 _LOOKS, _BUSY_LINES = 20, 5
@@ -29,6 +29,10 @@ class Pulse:
     def beat(self) -> None:
         self.bytes[BEAT] = 1
 
+    def set_ending(self, ending: bool) -> None:
+        """A script's exit handlers, such as one that uploads its logs, get as much time as its start."""
+        self.bytes[STARTED] = not ending
+
     def take_beat(self) -> bool:
         """For the keeper. What `look` saw before the beat is over, even if the GIL never lets it look again."""
         if beaten := bool(self.bytes[BEAT]):
@@ -38,7 +42,7 @@ class Pulse:
 
     def phases(self) -> dict[str, bool]:
         saving = self.bytes[OWN_SAVE] or self.bytes[SCRIPTS_SAVE]
-        return {"trained": bool(self.bytes[TRAINED]), "saving": bool(saving), "busy": bool(self.bytes[BUSY])}
+        return {"started": bool(self.bytes[STARTED]), "saving": bool(saving), "busy": bool(self.bytes[BUSY])}
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -46,7 +50,7 @@ class Pulse:
         try:
             yield
         finally:
-            self.bytes[BEAT] |= self.bytes[TRAINED]  # A restore is part of the start.
+            self.bytes[BEAT] |= self.bytes[STARTED]  # A restore is part of the start.
             self.bytes[OWN_SAVE] = 0
 
     def look(self) -> None:

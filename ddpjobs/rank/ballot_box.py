@@ -15,11 +15,11 @@ class BallotBox:
         from mpi4py import MPI
 
         self._comm, self._wait, self._in_place, self._largest = comm, wait, MPI.IN_PLACE, MPI.MAX
-        self._fields = array("d", Ballot())
+        self._fields = array("d", Ballot().as_numbers())
         self._request: MPI.Request | None = None
 
     def post(self, ballot: Ballot) -> None:
-        self._fields = array("d", ballot)
+        self._fields = array("d", ballot.as_numbers())
         self._request = self._comm.Iallreduce(self._in_place, self._fields, self._largest)
 
     def nudge(self) -> None:
@@ -31,7 +31,7 @@ class BallotBox:
         if self._request:
             self._wait(self._request)
             self._request = None
-        return Ballot(*self._fields)
+        return Ballot.of_numbers(self._fields)
 
     def retire(self) -> bool:
         """For a rank that has left its script, to call until it returns True. It never waits.
@@ -39,6 +39,6 @@ class BallotBox:
         The rank hands in one last ballot that says so. No rank votes again after that tally, so none waits for it.
         """
         self.nudge()
-        if not self._request and not Ballot(*self._fields).gone:
+        if not self._request and not Ballot.of_numbers(self._fields).gone:
             self.post(Ballot(gone=1))
         return not self._request

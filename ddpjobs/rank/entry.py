@@ -71,6 +71,7 @@ class _Rank:
             if exit_failure(self._origin.rank, request.code):
                 raise
         if os.getpid() == self._pid and Session.current:
+            self._keeper.pulse.set_ending(True)
             self._outlived_signals = Session.current.at_the_end()
 
     def _start(self) -> None:
@@ -137,6 +138,7 @@ class _Rank:
     def _leave(self, *, hard: bool = False) -> None:
         if os.getpid() == self._pid and (session := Session.current) and not self._leaving:
             self._leaving = True
+            session.pulse.set_ending(False)
             if self._failed:
                 session.recorder.close()
             else:

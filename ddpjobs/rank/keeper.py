@@ -23,7 +23,7 @@ from ddpjobs.store.notes import Failure
 MPI_STARTED, MAY_EXIT, OUTLIVED_SIGNALS = b"s", b"e", b"o"
 
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_WATCHED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, STACKS_WANTED}
+_WATCHED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGALRM, STACKS_WANTED}
 _MORE_MEMORY = "Raise mem, or use a smaller batch or fewer loader workers."
 
 
@@ -70,16 +70,14 @@ class _Keeping:
     def wait_for(self, child: int, supervisor: int, look_seconds: float) -> int:
         """Returns the rank's exit code, which is negative for a signal."""
         os.set_blocking(supervisor, False)
-        next_look = time.monotonic()
+        # Not sigtimedwait, which in Python returns rubbish if its time runs out while the job is suspended.
+        signal.setitimer(signal.ITIMER_REAL, 0.01, look_seconds)
         while True:
-            if time.monotonic() >= next_look:
-                next_look = time.monotonic() + look_seconds
+            info = signal.sigwaitinfo(_WATCHED)
+            if info.si_signo == signal.SIGALRM:
                 with suppress(OSError):
                     os.write(supervisor, ALIVE * self._vitals.is_alive())
-            info = signal.sigtimedwait(_WATCHED, max(0.0, next_look - time.monotonic()))
-            if info is None or info.si_signo not in _WATCHED:  # Python gives rubbish after SIGSTOP and SIGCONT.
-                continue
-            if info.si_signo == signal.SIGCHLD:
+            elif info.si_signo == signal.SIGCHLD:
                 ended, status = os.waitpid(child, os.WNOHANG)
                 if ended:
                     return os.waitstatus_to_exitcode(status)

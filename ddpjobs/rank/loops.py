@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.observe.pulse import BEAT, TRAINED
+from ddpjobs.observe.pulse import BEAT, STARTED
 from ddpjobs.rank.pilot import Pilot
 from ddpjobs.rank.replay import Replay
 from ddpjobs.rank.saving import Bookmark
@@ -150,7 +150,7 @@ class Loops:
                     samples = -1 if step.samples is None else step.samples
                     recorder.add(STEPS, (place.step, epoch, start, ended - began, samples))
                     place.step += 1
-                    pulse[BEAT] = pulse[TRAINED] = 1
+                    pulse[BEAT] = pulse[STARTED] = 1
                     start, began = time.time(), ended
             if self._newest is not items and voter.tracking:
                 raise UsageError(

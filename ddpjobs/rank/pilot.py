@@ -83,7 +83,7 @@ class Pilot:
         if not self._checked:
             self._checked = True
             self._saver.tracked.check_all_claimed()
-            if self.voter.tracking and not self.voter.tally.save and not self.voter.tally.gone:
+            if self.voter.tracking and not self.voter.tally.costs.save and not self.voter.tally.gone:
                 self._saver.check()
 
     def obey(
@@ -97,7 +97,9 @@ class Pilot:
                 self._work_saved, self._checked = work, True
                 self.voter.saved(work[0], seconds := self._saver.save(bookmark))
                 if not self._session.world.rank:
-                    notes.write_measured(self._session.folder, notes.Measured(save=seconds, gap=self.voter.tally.gap))
+                    notes.write_measured(
+                        self._session.folder, notes.Measured(save=seconds, gap=self.voter.tally.costs.gap)
+                    )
             if decision.halt:
                 self._halt(decision.halt, work[0])
                 return self.may_go_on()

@@ -15,7 +15,7 @@ from ddpjobs.config.linux import LONGEST_TICK_SECONDS
 from ddpjobs.observe.pulse import Pulse
 from ddpjobs.store.notes import Stacks
 
-SLOW_WORK_FACTOR, SLOW_WORK_SECONDS = 6, 60.0
+SLOW_WORK_FACTOR, SLOW_WORK_SECONDS = 6, 30.0
 """A start, or Python code that keeps moving, may go so many `hang_timeout`s without progress, and at least this."""
 SLOW_SAVE_SECONDS = 1800.0
 MOVING_BYTES_PER_SECOND = 1e6
@@ -26,10 +26,10 @@ _DUMP_PATIENCE_SECONDS = 1.5
 _MOST_CHILDREN = 4
 
 
-def extra_patience(hang_seconds: float, *, trained: bool, saving: bool, busy: bool) -> float:
+def extra_patience(hang_seconds: float, *, started: bool, saving: bool, busy: bool) -> float:
     """How long after its last progress a rank still counts as alive. `hang_timeout` runs from there."""
     patience = max(SLOW_WORK_FACTOR * hang_seconds, SLOW_SAVE_SECONDS if saving else SLOW_WORK_SECONDS)
-    return patience - hang_seconds if saving or busy or not trained else 0.0
+    return patience - hang_seconds if saving or busy or not started else 0.0
 
 
 class Vitals:

@@ -9,7 +9,7 @@ of a loop that is in none.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -41,7 +41,7 @@ class Ballot(NamedTuple):
     """Durations and flags, never a clock's reading."""
 
     gone: float = 0.0
-    """The rank has left its script. This field comes first."""
+    """The rank has left its script."""
     wish: float = 0.0
     lateness: float = -math.inf
     """The time left, negated. Rank 0 alone gives it."""
@@ -51,16 +51,15 @@ class Ballot(NamedTuple):
     """The seconds since the last save."""
     tracking: float = 0.0
     not_tracking: float = 0.0
-    step: float = 0.0
-    usual_step: float = 0.0
-    spike: float = 0.0
-    gap: float = 0.0
-    lead: float = 0.0
-    save: float = 0.0
+    costs: Costs = Costs()
 
-    @property
-    def costs(self) -> Costs:
-        return Costs(*self[-len(Costs._fields) :])
+    def as_numbers(self) -> list[float]:
+        return [*self[:-1], *self.costs]
+
+    @classmethod
+    def of_numbers(cls, numbers: Sequence[float]) -> "Ballot":
+        plain = len(cls._fields) - 1
+        return cls._make([*numbers[:plain], Costs(*numbers[plain:])])
 
 
 class Decision(NamedTuple):
@@ -146,8 +145,8 @@ class Voter:
         if last_epoch:  # The code after the loops may fail or run out of time, and that must not cost the training.
             worth_it = policy.every != Interval()
         else:
-            worth_it = policy.every is None and tally.unsaved >= WORK_PER_SAVE * tally.save
-        decision = self._decide(step, needed + tally.gap, worth_it)
+            worth_it = policy.every is None and tally.unsaved >= WORK_PER_SAVE * tally.costs.save
+        decision = self._decide(step, needed + tally.costs.gap, worth_it)
         return Decision(self.tracking, Cause.NONE) if decision and decision.halt is Cause.LIMIT else decision
 
     def epochs_begin(self) -> None:
@@ -168,7 +167,7 @@ class Voter:
         self._leg = leg and (leg, now, step)
         if not self.tally.gone:
             facts = self._wish(), -self._time_left(), -(remaining or 0), now - self._saved_at
-            self._box.post(Ballot(0, *facts, self.tracking, not self.tracking, *self._timings.costs()))
+            self._box.post(Ballot(0, *facts, self.tracking, not self.tracking, self._timings.costs()))
             self._posted, self._posted_at = step, now
 
     def _read(self) -> int | None:
@@ -181,9 +180,11 @@ class Voter:
 
     def _decide_in_loop(self, step: int, posted: int) -> Decision | None:
         tally = self.tally
-        self._blocks = tally.step >= VOTE_SECONDS
+        self._blocks = tally.costs.step >= VOTE_SECONDS
         spare = -tally.lateness - self.policy.seconds_to_stop(tally.costs, self.tracking)
-        fitting = max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN)) / tally.step if tally.step else math.inf
+        fitting = (
+            max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN)) / tally.costs.step if tally.costs.step else math.inf
+        )
         self._stride = max(1, int(min(fitting, self._stride * _STRIDE_GROWTH, LONGEST_STRIDE)))
         post_at = step + 1 if self._blocks else max(posted + self._stride, step + (posted == step))
         ahead = post_at - posted + (0 if self._blocks else _lag(self._stride))
@@ -205,7 +206,7 @@ class Voter:
         ):  # It is the supervisor's or Slurm's, for the limit.
             halt = Cause.LIMIT
         # The first save comes at once. It shows that saving works, and tells the forecast how long it takes.
-        first = not tally.save and (policy.every is None or tally.lateness > -math.inf)
+        first = not tally.costs.save and (policy.every is None or tally.lateness > -math.inf)
         due = first or self._steps_are_due(step) or tally.unsaved >= policy.save_seconds(tally.costs)
         save = self.tracking and bool(halt or due or worth_saving)
         return Decision(save, halt) if save or halt else None

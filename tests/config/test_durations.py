@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
-from ddpjobs.config.durations import format_duration, parse_limit, slurm_limit
+from ddpjobs.config.durations import Interval, format_duration, parse_interval, parse_limit, slurm_limit
 
 
 @pytest.mark.parametrize(
@@ -42,3 +42,24 @@ def test_a_printed_duration_reads_back_within_its_last_unit(seconds):
 def test_any_text_is_a_positive_limit_or_a_refusal(text):
     with suppress(UsageError):
         assert parse_limit(text) > 0
+
+
+@pytest.mark.parametrize(
+    ("text", "interval"),
+    [
+        ("10m", Interval(seconds=600)),
+        (" 0.5S", Interval(seconds=0.5)),
+        ("00:10:00", Interval(seconds=600)),
+        ("500 Steps", Interval(steps=500)),
+        ("1step", Interval(steps=1)),
+        *((word, Interval()) for word in ("never", "Off", "False", "0")),
+    ],
+)
+def test_an_interval_is_a_time_or_steps_or_never(text, interval):
+    assert parse_interval(text) == interval
+
+
+@pytest.mark.parametrize("text", ["10", "10:30", "", "-5m", "1.5steps", "2epochs"])
+def test_an_interval_that_could_mean_several_things_is_refused(text):
+    with pytest.raises(UsageError, match="Write 90s, 10m or 1h30m, 500steps, or never"):
+        parse_interval(text)

@@ -19,7 +19,7 @@ def test_the_shipped_templates_say_what_their_names_say():
     assert (cpu.device, cpu.nodes) == ("cpu", 2)
     assert (one.nodes, several.nodes) == (1, 2)
     assert one.gpu_count == several.gpu_count == preemptible.gpu_count == 2
-    assert preemptible.sbatch == {"requeue": True}
+    assert (preemptible.partition, preemptible.checkpoint_every) == ("preemptible", "5m")
 
 
 def test_extends_replaces_keys_and_merges_tables():

@@ -1,4 +1,7 @@
+import os
 import socket
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -93,3 +96,27 @@ def test_ranks_that_fall_out_of_step_fail_and_do_not_hang(here, body, reason):
     run = ddpjobs.run(script, ranks=2)
     assert run.state == "failed"
     assert reason in run.reason
+
+
+@pytest.fixture
+def small_memory():
+    """The file by which a process joins a cgroup of 1 GB, below this process's own."""
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    parent, limit = (f"memory{own['memory']}", "limit_in_bytes") if "memory" in own else (f".{own['']}", "max")
+    group = Path("/sys/fs/cgroup", parent, f"ddpjobs-test-{os.getpid()}")
+    try:
+        try:
+            group.mkdir()
+            (group / f"memory.{limit}").write_text(str(2**30))
+        except OSError as error:
+            pytest.skip(f"a memory cgroup cannot be made here: {error}")
+        yield group / "cgroup.procs"
+    finally:
+        with suppress(OSError):
+            group.rmdir()
+
+
+def test_a_rank_that_is_killed_for_memory_is_named_as_such(here, small_memory):
+    fault = f"print(0, file=open({str(small_memory)!r}, 'w'), flush=True); hog = [torch.ones(2**26) for _ in range(16)]"
+    run = ddpjobs.run(here.script(IN_A_COLLECTIVE.format(fault)), ranks=2)
+    assert run.reason.startswith(f"rank 1 on {socket.gethostname()} ran out of memory, and was killed by SIGKILL")

@@ -47,7 +47,7 @@ class Rank:
         self.ballots, self.posted_at = self.ballots + 1, self.step
         self.history.append(("post", self.step))
         with self.exchange.changed:
-            self.exchange.rounds[self.ballots][self.rank] = ballot
+            self.exchange.rounds[self.ballots][self.rank] = ballot.as_numbers()
             self.exchange.changed.notify_all()
 
     def nudge(self):
@@ -59,7 +59,7 @@ class Rank:
         with self.exchange.changed:
             ballots = self.exchange.rounds[self.ballots]
             assert self.exchange.changed.wait_for(lambda: len(ballots) == self.exchange.ranks, 20), "a rank never voted"
-        return Ballot(*map(max, zip(*ballots.values(), strict=True)))
+        return Ballot.of_numbers(list(map(max, zip(*ballots.values(), strict=True))))
 
     def obeys(self, vote):
         while decision := vote():

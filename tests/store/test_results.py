@@ -12,7 +12,7 @@ from ddpjobs import State, UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.store import results
 from ddpjobs.store.journal import JournalWriter
-from ddpjobs.store.schema import METRICS, RECORDED
+from ddpjobs.store.schema import EVENTS, METRICS, RECORDED
 from tests.support import made_run, record_attempt
 
 
@@ -140,3 +140,20 @@ def test_a_file_system_that_refuses_locks_is_written_and_read(here):
     folder.results.unlink()
     loaded = here.run("python", "-c", "import ddpjobs; print(len(ddpjobs.load('run').steps))", env=env)
     assert (loaded.stdout, folder.results.exists()) == ("6\n", True)
+
+
+def test_an_attempt_that_went_back_undoes_the_later_steps_even_if_it_took_none():
+    record_attempt(folder := made_run("run"), range(9), state=State.FAILED)
+    record_attempt(folder, [], state=State.PAUSED)
+    writer = JournalWriter(folder.journal(1, 0, 999))
+    writer.append({EVENTS: [("resume", 4, 0.0, np.nan, "a.pt")]})
+    writer.close()
+    loaded = ddpjobs.load("run")
+    assert loaded.steps["step"].max() == loaded.metrics["step"].max() == 3
+    assert loaded.events[["name", "attempt"]].values.tolist() == [["failure", 0], ["resume", 1]]
+
+
+def test_a_file_without_events_opens(run):
+    with h5py.File(shutil.copy(run.results, "copy.h5"), "r+") as file:
+        del file["events"]
+    assert ddpjobs.load("copy.h5").events.empty

@@ -1,0 +1,41 @@
+import os
+import signal
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from ddpjobs.observe.hooks import Patches
+from ddpjobs.observe.pulse import Pulse
+
+
+@pytest.fixture
+def patches():
+    yield (patches := Patches())
+    patches.undo()
+
+
+def test_each_kind_of_progress_sets_the_pulse_until_the_patches_are_undone(patches):
+    model, pulse = torch.nn.Linear(1, 1), Pulse()
+    works = [lambda: model(torch.ones(1)), torch.optim.SGD(model.parameters()).step, lambda: list(DataLoader([1]))]
+
+    def beats():
+        return [(work(), pulse.take_beat())[1] for work in works]
+
+    patches.watch_progress(pulse)
+    assert beats() == [True] * 3
+    patches.undo()
+    assert beats() == [False] * 3
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_outlives_stop_signals_and_can_still_be_ended_by_its_rank(patches, method):
+    patches.shield_workers()
+    batches = iter(DataLoader(range(9), num_workers=1, multiprocessing_context=method, persistent_workers=True))
+    (worker,) = batches._workers
+    for number in batches:
+        os.kill(worker.pid, signal.SIGTERM if number % 2 else signal.SIGUSR1)
+    assert number == 8
+    worker.terminate()
+    worker.join()
+    assert worker.exitcode == 0

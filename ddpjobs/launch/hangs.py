@@ -18,6 +18,8 @@ _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _COLLECTIVES = re.compile(
     r"/torch/(distributed/|nn/parallel/|autograd/(graph|__init__)\.py)|/ddpjobs/(rank/(world|ballot_box)|observe/hooks)\.py"
 )
+# These wait in C, for MPI or for a GPU that may be in a collective, and so leave no frame.
+_WAITING_CALL = re.compile(r"\b(MPI|comm)\.|\.(item|cpu|tolist)\(\)|synchronize\(")
 _MACHINERY = re.compile(r"/ddpjobs/(observe/hooks|rank/(__main__|entry|script))\.py$|^<frozen runpy")
 _MODULE_CALLS = ("_call_impl", "_wrapped_call_impl")
 _SHOWN_GROUPS = 8
@@ -50,7 +52,12 @@ class _Group:
     @property
     def suspicion(self) -> tuple[int, int]:
         """The least is the odd one: a rank that cannot answer, or else one that waits for no other, or else the few."""
-        return 0 if not self.stack else 2 if _COLLECTIVES.search(self.stack[-1].file) else 1, len(self.ranks)
+        return 0 if not self.stack else 2 if self.waits else 1, len(self.ranks)
+
+    @property
+    def waits(self) -> bool:
+        file, line, _ = self.stack[-1]
+        return bool(_COLLECTIVES.search(file) or _WAITING_CALL.search(linecache.getline(file, line)))
 
 
 class Hang:
@@ -69,15 +76,17 @@ class Hang:
 
     def reason(self) -> str:
         odd, *others = self._groups
-        if others and odd.suspicion == others[0].suspicion and odd.suspicion[0] == 2:
-            what = f"the ranks wait in different collectives, {self._who(odd)} at {self._where(odd.stack)}"
-            what += f" and {self._who(others[0])} at {self._where(others[0].stack)}"
+        remedy = "If it is only slow, raise hang_timeout."
+        if others and odd.stack and (odd.waits or odd.suspicion == others[0].suspicion):
+            pair = " and ".join(f"{self._who(group)} at {self._where(group.stack)}" for group in (odd, others[0]))
+            what = f"the ranks {'wait in different collectives' if odd.waits else 'stand at different lines'}, {pair}"
+            remedy = "Make each such call, job.save too, on every rank and in one order." if odd.waits else remedy
         elif not odd.stack:
             what = f"{self._who(odd)} gave no stack: {self._why_silent(odd)}"
         else:
             verb = "hangs" if len(odd.ranks) == 1 else "hang"
             what = f"{self._who(odd)} {verb} at {self._where(odd.stack)}"
-        return f"no progress for {format_duration(self._seconds)}: {what}. If it is only slow, raise hang_timeout."
+        return f"no progress for {format_duration(self._seconds)}: {what}. {remedy}"
 
     def report(self) -> str:
         """Each distinct stack once, the odd one first."""
@@ -86,7 +95,7 @@ class Hang:
             if not group.stack:
                 lines.append(f"{self._who(group)} gave no stack: {self._why_silent(group)}")
                 continue
-            waits = ", waiting for other ranks" * (group.suspicion[0] == 2)
+            waits = ", waiting for other ranks" * group.waits
             lines += [f"{self._who(group)}{waits}:", *self._listing(group.stack)]
             if group is self._groups[0] and (answer := self._answers[group.ranks[0]]):
                 for child in dict.fromkeys(map(main_stack, answer.children)):

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import signal_handling, worker
 
 from ddpjobs.observe.pulse import BEAT, STARTED, Pulse
 
@@ -92,6 +92,27 @@ class Patches:
         self._wrap(dataloader._MultiProcessingDataLoaderIter, "__init__", with_signals_blocked)
         self._replace(worker, "_worker_loop", _shielded_worker_loop)
 
+    def steady_persistent_loaders(self) -> None:
+        """A DataLoader with persistent workers takes their seed from the global generator, in its first pass alone.
+
+        A resumed process would do so in a later epoch, and all its random numbers would shift. So it gets a copy.
+        """
+
+        def from_a_copy(original: _Function) -> _Function:
+            def start(self: object, loader: dataloader.DataLoader[Any]) -> None:
+                if not loader.persistent_workers or loader.generator is not None:
+                    original(self, loader)
+                    return
+                loader.generator = torch.Generator().set_state(torch.get_rng_state())
+                try:
+                    original(self, loader)
+                finally:
+                    loader.generator = None
+
+            return start
+
+        self._wrap(dataloader._BaseDataLoaderIter, "__init__", from_a_copy)
+
     def _wrap(self, owner: type, name: str, wrap: Callable[[_Function], _Function]) -> None:
         original = getattr(owner, name)
         self._replace(owner, name, functools.wraps(original)(wrap(original)))
@@ -113,6 +134,17 @@ def _uncompiled(function: _Function) -> _Function:
 
 
 def _shielded_worker_loop(*args: Any, **kwargs: Any) -> None:
+    torchs_handlers = vars(signal_handling)["_set_worker_signal_handlers"]
+
+    def set_handlers() -> None:
+        """Unlike a mask or SIG_IGN, a handler is not passed on to a program that the worker starts."""
+        torchs_handlers()
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: None)
+            signal.siginterrupt(number, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    vars(signal_handling)["_set_worker_signal_handlers"] = set_handlers
     signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
     threading.Thread(target=_await_dismissal, name="ddpjobs-dismissal", daemon=True).start()
     _torchs_worker_loop(*args, **kwargs)

@@ -8,14 +8,17 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from types import FrameType
 
 BEAT, STARTED, OWN_SAVE, SCRIPTS_SAVE, BUSY, BEATS_TAKEN = range(6)
 """The bytes. The rank sets BEAT at any progress, and STARTED at a forward pass or a step. The next three say that
-its main thread is in a save, or is moving through ever new lines. The keeper takes each beat, and counts them."""
+its main thread is in a save, or keeps moving from call to call. The keeper takes each beat, and counts them."""
 
 _SAVERS = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
-_LOOKS, _BUSY_LINES = 20, 5
+_OWN_WAITS = "/ddpjobs/rank/world.py"
+_LOOKS, _BUSY_MOVES = 20, 3
+"""The main thread is busy if it has moved so often between the last looks. One that polls or spins stays put."""
 
 
 class Pulse:
@@ -23,7 +26,7 @@ class Pulse:
 
     def __init__(self) -> None:
         self.bytes = mmap.mmap(-1, mmap.PAGESIZE)
-        self._lines: deque[tuple[str, int]] = deque(maxlen=_LOOKS)
+        self._places: deque[tuple[str, int]] = deque(maxlen=_LOOKS)
         self._beats_taken = 0
 
     def beat(self) -> None:
@@ -57,12 +60,16 @@ class Pulse:
         """A chore for another thread. It tells slow work from a hang, by where the main thread is."""
         last, self._beats_taken = self._beats_taken, self.bytes[BEATS_TAKEN]
         if self.bytes[BEAT] or last != self._beats_taken or not (frame := _main_frame()):
-            self._lines.clear()
+            self._places.clear()
             return
-        self._lines.append((frame.f_code.co_filename, frame.f_lineno))
+        file = frame.f_code.co_filename
+        self._places.append((file, 0 if file.endswith(_OWN_WAITS) else frame.f_lasti))
         files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
         saving = any(part in file for file in files for part in _SAVERS)
-        self.bytes[SCRIPTS_SAVE], self.bytes[BUSY] = saving, len(set(self._lines)) >= _BUSY_LINES
+        self.bytes[SCRIPTS_SAVE], self.bytes[BUSY] = (
+            saving,
+            sum(a != b for a, b in pairwise(self._places)) >= _BUSY_MOVES,
+        )
 
 
 def _main_frame() -> FrameType | None:

@@ -7,25 +7,26 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.observe.hooks import Patches
 from ddpjobs.rank.loops import Loops, Place
 from ddpjobs.rank.pilot import Pilot
 from ddpjobs.rank.replay import Replay
-from ddpjobs.rank.saving import Bookmark, Saver
+from ddpjobs.rank.saving import Saver
 from ddpjobs.rank.session import Session
 from ddpjobs.rank.vote import Cause
 from ddpjobs.training.buckets import settle_buckets
-from ddpjobs.training.randomness import random_state
 
 
 class Course:
     def __init__(self, session: Session) -> None:
         self.session, self.saver = session, Saver(session)
-        self._device = torch.device(session.facts.device)
         bookmark = self.saver.restore()
         self.place = Place(bookmark.position if bookmark else None)
-        self.replay = Replay(bookmark, self.saver.tracked, self._device, session.say)
+        self.replay = Replay(bookmark, self.saver.tracked, torch.device(session.facts.device), session.say)
         self.pilot = Pilot(session, self.saver, lambda: self.place.step)
         self.loops = Loops(session, self.place, self.pilot, self.replay)
+        if bookmark and bookmark.asked:
+            self.pilot.wishes.add(Cause.ASKED, bookmark.asked)
         session.at_the_end = self._end
 
     @property
@@ -37,6 +38,8 @@ class Course:
             lacking = self.saver.tracked.add(things, self.place.outer)
         for name in lacking:
             self.session.say(f"the checkpoint holds no {name}, which so starts afresh.")
+        if not self.pilot.voter.tracking:
+            Patches().steady_persistent_loaders()
         self.pilot.voter.tracking = True
         for name, thing in things.items():
             modules = thing.modules() if isinstance(thing, torch.nn.Module) else ()
@@ -51,11 +54,20 @@ class Course:
         if not self.pilot.voter.tracking:
             raise UsageError("job.save writes what is tracked, and nothing is. First call job.track(model=model).")
         if not self.replay.under_way:  # Otherwise it would overwrite an earlier attempt's with later weights.
-            self.saver.save(Bookmark(self.place.position(), random_state(self._device)), path)
+            self.saver.save(self.replay.bookmark(self.place.position()), path)
 
     def stop(self, reason: str) -> None:
         if not self.replay.under_way:
             self.pilot.wishes.add(Cause.ASKED, reason)
+
+    def note_plain_pass(self) -> None:
+        """For a shuffling `job.loader` that the script iterates by itself."""
+        if self.pilot.voter.tracking and self.place.current and not self.session.world.rank:
+            self.session.recorder.warn_once(
+                "plain pass",
+                "a job.loader is read inside a step, where its place is not saved, so a resumed run would start it"
+                " again. Give the batches to job.steps, as in job.steps(itertools.islice(batches, n)).",
+            )
 
     def _end(self) -> bool:
         signals_were_flags = self.pilot.wishes.ignore_signals()

@@ -17,6 +17,8 @@ FIRST_ANSWER_SECONDS = 3.0
 ASK_SLURM_SECONDS = (3.0, 60.0)
 """The least and the most between two questions. They come oftener near the job's start and near its end."""
 _SLOWEST_LAUNCH_SECONDS = 120.0
+_AS_GOOD_AS_NEVER_SECONDS = 300 * 86400
+"""Slurm gives a job with no limit a year."""
 
 Clock = Callable[[], float]
 
@@ -74,7 +76,7 @@ class Deadline:
     def watch_slurm(self, job_id: str) -> None:
         """Slurm's end can change while the job runs, so a thread keeps asking."""
         with suppress(KeyError, ValueError):  # For a container with no squeue. It exists from Slurm 23.02.
-            if (left := int(os.environ["SLURM_JOB_END_TIME"]) - time.time()) > 0:
+            if 0 < (left := int(os.environ["SLURM_JOB_END_TIME"]) - time.time()) < _AS_GOOD_AS_NEVER_SECONDS:
                 self._slurms_end = self._clock() + left
         answered = threading.Event()
         threading.Thread(target=self._keep_asking, args=(job_id, answered), name="ddpjobs-slurm", daemon=True).start()
@@ -86,6 +88,7 @@ class Deadline:
             asked = self._clock()
             with suppress(slurm.SlurmError):
                 if (left := slurm.seconds_left(job_id)) is not None:
-                    self._slurms_end = asked + left - 1  # It counts in whole seconds.
+                    # It counts in whole seconds.
+                    self._slurms_end = asked + left - 1 if left < _AS_GOOD_AS_NEVER_SECONDS else math.inf
             answered.set()
             time.sleep(min(max(min(asked - start, self.left()) / 10, least), most))

@@ -46,7 +46,7 @@ class Evaluations:
             self._modes.enter_context(evaluating(models))
         self._open += 1
         try:
-            yield from batches
+            yield from batches.without_filler() if isinstance(batches, Loader) else batches
             if together or world.means_taken > means:
                 world.stand_by()
         except GeneratorExit:  # `break`, or an exception in the loop's body, which must not wait for the others.

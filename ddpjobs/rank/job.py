@@ -143,6 +143,7 @@ class Job:
             seed=seed,
             drop_last=drop_last,
             options=dataloader_kwargs,
+            on_plain_pass=self._course.note_plain_pass if self._course else lambda: None,
         )
 
     def track(self, /, **stateful: Any) -> None:

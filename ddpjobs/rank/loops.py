@@ -1,25 +1,23 @@
 """Where a rank stands in its epochs and steps, and the loops that move it on. They are where the job votes."""
 
 import itertools
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from ddpjobs.config.errors import UsageError
 from ddpjobs.observe.pulse import BEAT, STARTED
 from ddpjobs.rank.pilot import Pilot
 from ddpjobs.rank.replay import Replay
-from ddpjobs.rank.saving import Bookmark
 from ddpjobs.rank.session import Session
 from ddpjobs.rank.vote import Decision
 from ddpjobs.store.schema import STEPS
 from ddpjobs.training.loader import Loader
 from ddpjobs.training.passes import Pass, Step
 from ddpjobs.training.position import Position
-from ddpjobs.training.randomness import RandomState, random_state
+from ddpjobs.training.randomness import Stage
 
 
 class Place:
@@ -63,7 +61,6 @@ class Place:
 class Loops:
     def __init__(self, session: Session, place: Place, pilot: Pilot, replay: Replay) -> None:
         self._session, self._place, self._pilot, self._replay = session, place, pilot, replay
-        self._device = torch.device(session.facts.device)
         self._interruptible = True
         self._epochs_done = 0
         self._newest: object = None
@@ -74,11 +71,36 @@ class Loops:
         return self._place.epochs is not None or self._newest is not None
 
     def epochs(self, n: int, interruptible: bool) -> Iterator[int]:
-        place, replay = self._place, self._replay
-        if self._pilot.voter.tracking and place.epochs is not None:
+        if self._pilot.voter.tracking and self._place.epochs is not None:
             raise UsageError("job.epochs cannot run inside another, in a job that saves. Use range for the inner one.")
-        if not self._begin_outer(in_epochs=True):
-            return
+        return self._as_outermost(self._epochs(n, interruptible), in_epochs=True)
+
+    def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        place = self._place
+        if place.epochs is None:
+            yield from self._as_outermost(self._steps(iterable, 0), in_epochs=False)
+        elif self._pilot.may_begin():
+            loop, place.loops = place.loops, place.loops + 1
+            try:
+                yield from self._steps(iterable, loop)
+            finally:
+                self._passes("after-loop", loop)
+
+    def _as_outermost(self, loop: Iterator[Any], *, in_epochs: bool) -> Iterator[Any]:
+        self._pilot.wishes.catch_signals()
+        outer, self._place.outer = self._place.outer, self._place.outer + 1
+        try:
+            if self._pilot.may_begin() and not self._replay.skips(outer, in_epochs=in_epochs):
+                yield from loop
+        finally:
+            self._passes("after-outer", outer)
+
+    def _passes(self, stage: Stage, number: int = 0) -> None:
+        if self._pilot.voter.tracking and not (self._pilot.halt or sys.is_finalizing()):
+            self._replay.passes(stage, number)
+
+    def _epochs(self, n: int, interruptible: bool) -> Iterator[int]:
+        place, replay = self._place, self._replay
         self._pilot.voter.epochs_begin()
         place.epochs, self._interruptible = n, interruptible
         try:
@@ -86,8 +108,11 @@ class Loops:
                 place.epoch, place.loops = epoch, 0
                 if replay.target and (replay.target.loop is None or epoch >= n):
                     replay.arrive()
+                if not replay.target:
+                    replay.trail.forget("epoch", "after-loop", "loop")
                 if not self._edge(place.position(), goes_on=epoch < n, last_epoch=epoch >= n) or epoch >= n:
                     return
+                self._passes("epoch")
                 yield epoch
                 if replay.target:
                     raise replay.lost()
@@ -97,40 +122,31 @@ class Loops:
         finally:
             place.epochs, self._interruptible = None, True
 
-    def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
+    def _steps(self, iterable: Iterable[Any], loop: int) -> Iterator[Any]:
         place, replay, outermost = self._place, self._replay, self._place.epochs is None
-        if not (self._begin_outer(in_epochs=False) if outermost else self._pilot.may_go_on()):
-            return
-        loop = 0 if outermost else place.loops
-        place.loops = loop + 1
         if (target := replay.target) and target.loop is None:  # It was saved after this loop's end.
             replay.arrive()
             return
         if target and target.loop != loop:
             return
+        if not target and (outermost or not isinstance(iterable, Loader)):
+            self._passes("loop")
         if outermost and not self._edge(place.position(loop=0), goes_on=True):
             return
         self._pilot.voter.loop_begins()
         began = time.time(), time.perf_counter()
-        if target:
-            items, random = replay.rejoin(iterable)
-        else:
-            keeps_random = self._pilot.voter.tracking and not isinstance(iterable, Loader)
-            random = random_state(self._device) if keeps_random else None
-            items = Pass(iterable)
+        items = replay.rejoin(iterable) if target else Pass(iterable)
         place.expected_steps = self._expected_steps(iterable, items)
         self._newest = items
         try:
-            yield from self._take_steps(items, loop, random, *began)
+            yield from self._take_steps(items, loop, *began)
         finally:
             self._newest = None
             self._pilot.voter.loop_ends(place.step)
         if outermost and self._pilot.may_go_on():
             self._edge(place.position(), goes_on=False)
 
-    def _take_steps(
-        self, items: Pass, loop: int, random: RandomState | None, start: float, began: float
-    ) -> Iterator[Any]:
+    def _take_steps(self, items: Pass, loop: int, start: float, began: float) -> Iterator[Any]:
         place, recorder, voter, pulse = (
             self._place,
             self._session.recorder,
@@ -159,26 +175,20 @@ class Loops:
                 )
             decision = voter.after_step(place.step, items.remaining) if self._interruptible else None
             if decision or first:
-                if decision and not self._obey_in_loop(decision, items, loop, random):
+                if decision and not self._obey_in_loop(decision, items, loop):
                     return
                 self._pilot.check_once()
                 start, began, first = time.time(), time.perf_counter(), False
 
-    def _obey_in_loop(self, decision: Decision, items: Pass, loop: int, random: RandomState | None) -> bool:
+    def _obey_in_loop(self, decision: Decision, items: Pass, loop: int) -> bool:
         position = self._place.position(loop=loop, offset=items.offset, length=items.length)
-        bookmark = Bookmark(position, random_state(self._device), random)
+        bookmark = self._replay.bookmark(position)
         if not (self._replay.keeps_own_place(items.source) or items.has_more()):
             return True  # The next edge decides again. Resumed here, the script would run a loop of no steps.
         voter = self._pilot.voter
         return self._pilot.obey(
             decision, bookmark, self._epochs_done, lambda: voter.after_step(position.step, items.remaining)
         )
-
-    def _begin_outer(self, *, in_epochs: bool) -> bool:
-        """Whether the loop is to run."""
-        self._pilot.wishes.catch_signals()
-        self._place.outer += 1
-        return self._pilot.may_go_on() and not self._replay.skips(self._place.outer - 1, in_epochs=in_epochs)
 
     def _edge(self, position: Position, *, goes_on: bool, last_epoch: bool = False) -> bool:
         """Whether the loops go on."""
@@ -188,9 +198,7 @@ class Loops:
 
         self._session.pulse.beat()
         decision = vote()
-        if decision and not self._pilot.obey(
-            decision, Bookmark(position, random_state(self._device)), self._epochs_done, vote
-        ):
+        if decision and not self._pilot.obey(decision, self._replay.bookmark(position), self._epochs_done, vote):
             self._replay.arrive()
             return False
         if self._epochs_done:

@@ -25,6 +25,7 @@ _CAUSES: dict[Cause, Literal["limit", "asked", "signal", "cancel"]] = {
     Cause.CANCEL: "cancel",
 }
 _SLOWEST_SHUTDOWN_SECONDS = 120.0
+_EMPTY_LOOPS_TO_WARN, _MOST_EMPTY_LOOPS = 3, 100_000
 
 
 class Pilot:
@@ -32,6 +33,7 @@ class Pilot:
         self._session, self._saver = session, saver
         self.wishes = Wishes(session.world.rank, lambda name: session.recorder.event("signal", step(), name))
         self.halt: notes.Halt | None = None
+        self._empty_loops = 0
         self._work_saved, self._checked = (step(), 0), False
 
         session.clock.notice_suspensions()
@@ -95,7 +97,9 @@ class Pilot:
             saves = decision.save and work != self._work_saved
             if saves:
                 self._work_saved, self._checked = work, True
-                self.voter.saved(work[0], seconds := self._saver.save(bookmark))
+                self.voter.saved(
+                    work[0], seconds := self._saver.save(bookmark._replace(asked=self.wishes.reasons.get(Cause.ASKED)))
+                )
                 if not self._session.world.rank:
                     notes.write_measured(
                         self._session.folder, notes.Measured(save=seconds, gap=self.voter.tally.costs.gap)
@@ -105,6 +109,18 @@ class Pilot:
                 return self.may_go_on()
             decision = vote_again() if saves else None  # The save may have taken longer than was thought.
         return True
+
+    def may_begin(self) -> bool:
+        """For a new loop. Around it may be one of the script's own, which waits for a step that will never come."""
+        if self.may_go_on():
+            return True
+        self._empty_loops += 1
+        advice = "the job has stopped, and its loops yield nothing. Leave yours with: if job.stop_reason: break"
+        if self._empty_loops == _EMPTY_LOOPS_TO_WARN:
+            self._session.say(advice)
+        if self._empty_loops > _MOST_EMPTY_LOOPS:
+            raise UsageError(advice)
+        return False
 
     def may_go_on(self) -> bool:
         if self.halt and self.halt.paused:

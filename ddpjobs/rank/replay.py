@@ -10,7 +10,7 @@ from ddpjobs.rank.saving import Bookmark
 from ddpjobs.training.loader import Loader
 from ddpjobs.training.passes import Pass, length_of
 from ddpjobs.training.position import Position
-from ddpjobs.training.randomness import RandomState, set_random_state
+from ddpjobs.training.randomness import Stage, Trail, random_state, set_random_state
 from ddpjobs.training.tracked import Tracked
 
 
@@ -25,6 +25,15 @@ class Replay:
         """None once it has been reached."""
         self.under_way = False
         """Whether the script is running code that the saved run had behind it."""
+        self.trail = Trail(device, bookmark.trail if bookmark else {})
+        self.passes("init")
+
+    def passes(self, stage: Stage, number: int = 0) -> None:
+        """For a place from which the script may draw something that its next loops depend on."""
+        (self.trail.revisit if self.target else self.trail.note)(stage, number)
+
+    def bookmark(self, position: Position) -> Bookmark:
+        return Bookmark(position, random_state(self._device), self.trail.states)
 
     def skips(self, outer: int, *, in_epochs: bool) -> bool:
         """For the start of an outermost loop: whether the saved run had finished it."""
@@ -37,10 +46,10 @@ class Replay:
             raise self.lost()
         return outer < target.outer
 
-    def rejoin(self, iterable: Iterable[Any]) -> tuple[Pass, RandomState | None]:
-        """The loop that was saved, from its next batch, and the random state with which it began."""
+    def rejoin(self, iterable: Iterable[Any]) -> Pass:
+        """The loop that was saved, from its next batch."""
         assert self._bookmark
-        position, _, at_start, saved_ranks = self._bookmark
+        position, saved_ranks = self._bookmark.position, self._bookmark.on_other_ranks
         offset, length = position.offset, length_of(iterable)
         shortened = False
         if length and position.length and length != position.length:
@@ -54,12 +63,11 @@ class Replay:
                     " Its first pass may repeat or miss samples."
                 )
         self._tracked.arrive()
-        if at_start:
-            set_random_state(at_start, self._device)
+        self.trail.revisit("loop")  # A DataLoader of the script's own draws its order from there.
         moved_on = shortened or self.keeps_own_place(iterable)
         resumed = Pass(iterable, offset, moved_on=moved_on, length=position.length if shortened else None)
         self.arrive()
-        return resumed, at_start
+        return resumed
 
     def keeps_own_place(self, iterable: Iterable[Any]) -> bool:
         return any(iterable is thing for thing in self._tracked.things.values())

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from ddpjobs.config.states import State
 from ddpjobs.rank.session import Session
-from ddpjobs.store.manifest import FORMAT
+from ddpjobs.store.manifest import FORMAT, read_manifest
 from ddpjobs.training import checkpoints
 from ddpjobs.training.checkpoints import OWN_KEY
 from ddpjobs.training.position import Position
@@ -23,8 +24,9 @@ class Bookmark(NamedTuple):
     position: Position
     random: RandomState | None
     """None for a rank that the saved run did not have."""
-    random_at_loop_start: RandomState | None = None
-    """A DataLoader of the script's own draws its order from that."""
+    trail: dict[str, RandomState]
+    asked: str | None = None
+    """The reason, if the script had called `job.stop`."""
     on_other_ranks: int | None = None
     """The number of ranks that saved it, if that is not the present one."""
 
@@ -51,22 +53,24 @@ class Saver:
         session.recorder.event("resume", position.step, path.name)
         others = "" if same_ranks else f" It was saved on {len(ranks)}, and every rank gets rank 0's job.state."
         session.say(f"going on from {position}, on {world.size} rank{'s' * (world.size > 1)}.{others}")
-        randoms = ranks[world.rank] if world.rank < len(ranks) else {}
-        return Bookmark(
-            position, randoms.get("random"), randoms.get("random_at_loop_start"), None if same_ranks else len(ranks)
-        )
+        randoms = ranks[world.rank] if world.rank < len(ranks) else {"random": None, "trail": {}}
+        # A stop stands until the run has ended by it. Whoever resumes it after that wants it to go on.
+        since = world.from_main(lambda: read_manifest(session.folder).attempts[own["attempt"] :])
+        stands = all(attempt.state is not State.STOPPED for attempt in since)
+        asked = next(filter(None, (rank["asked"] for rank in ranks)), None) if stands else None
+        return Bookmark(position, randoms["random"], randoms["trail"], asked, None if same_ranks else len(ranks))
 
     def check(self) -> None:
         """Refuses now what a save would refuse later."""
+        self._world.before_save()
         with self._session.pulse.saving():
-            self._world.before_save()
             self._world.agree(self.tracked.states)
 
     def save(self, bookmark: Bookmark, path: Path | None = None) -> float:
         """Returns the seconds that it took. Without a `path`, it is a checkpoint for the run to go on from."""
         session, world = self._session, self._world
+        world.before_save()  # Waiting for a rank that hangs must not count as saving.
         with session.pulse.saving():
-            world.before_save()
             start = time.perf_counter()
             states = world.agree(self.tracked.states)
             digests = self.tracked.digests(states) if world.size > 1 else {}
@@ -75,7 +79,8 @@ class Saver:
                 "state": pack(self.tracked.state),
                 "differing": {name: pack(states[name]) for name in digests if digests[name] != mains.get(name)},
                 "random": bookmark.random,
-                "random_at_loop_start": bookmark.random_at_loop_start,
+                "trail": bookmark.trail,
+                "asked": bookmark.asked,
             }
             session.recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
             ranks = world.collect(to_bytes(mine))
@@ -89,6 +94,7 @@ class Saver:
         parts = {name: pack(state) for name, state in states.items()}
         own = {
             "format": FORMAT,
+            "attempt": self._session.attempt,
             "position": msgspec.to_builtins(position),
             "since": self.tracked.since,
             "on_gpu": {name: part["on_gpu"] for name, part in parts.items()},

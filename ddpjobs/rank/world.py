@@ -186,7 +186,7 @@ class World:
 
 
 def _watched(comm: MPI.Intracomm, on_progress: Callable[[], None]) -> MPI.Intracomm:
-    """The same communicator, whose blocking collectives count as progress."""
+    """The same communicator, whose blocking calls count as progress."""
 
     def watch(name: str) -> Callable[..., object]:
         def call(*args: object, **kwargs: object) -> object:
@@ -196,8 +196,9 @@ def _watched(comm: MPI.Intracomm, on_progress: Callable[[], None]) -> MPI.Intrac
 
         return call
 
-    names = ("barrier", "bcast", "reduce", "allreduce", "gather", "allgather", "scatter", "alltoall")
-    methods = {spelling: watch(spelling) for name in names for spelling in (name, name.title())}
+    names: tuple[str, ...] = ("barrier", "bcast", "reduce", "allreduce", "gather", "allgather", "scatter", "alltoall")
+    names += ("gatherv", "allgatherv", "scatterv", "alltoallv", "reduce_scatter", "scan", "send", "recv", "sendrecv")
+    methods = {name: watch(name) for name in dir(MPI.Intracomm) if name.lower() in names}
     watched: MPI.Intracomm = type("Intracomm", (MPI.Intracomm,), methods)(comm)
     return watched
 

@@ -53,6 +53,7 @@ class Loader:
         seed: int,
         drop_last: bool,
         options: Mapping[str, Any],
+        on_plain_pass: Callable[[], None] = lambda: None,
     ) -> None:
         """`place` tells where the script is in its loops, by numbers that are the same in a resumed run."""
         _check(dataset, global_batch_size, seed, drop_last, options)
@@ -60,6 +61,9 @@ class Loader:
         self._rank, self._world_size, self._place = rank, world_size, place
         self._shuffle, self._seed, self._drop_last = bool(shuffle), int(seed), bool(drop_last)
         self._may_draw = not only_looks_up(dataset) or options.get("collate_fn") is not None
+        self._on_plain_pass = on_plain_pass
+        self._laps: tuple[Sequence[int], int] = (), 0
+        """The whole passes that the script has made by itself at one place."""
         self._batches = _Batches()
         # With a generator of its own, a DataLoader draws its workers' seeds without touching the script's.
         self._generator = torch.Generator()
@@ -75,7 +79,15 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's batches, without filler. So the ranks may get different numbers of them."""
-        return (batch for batch, _ in self.one_pass(filler=False))
+        place = self._place()
+        lap = self._laps[1] if self._laps[0] == place else 0
+        if self._shuffle:
+            self._on_plain_pass()
+        yield from self.without_filler(lap)
+        self._laps = place, lap + self._shuffle
+
+    def without_filler(self, lap: int = 0) -> Iterator[Any]:
+        return (batch for batch, _ in self.one_pass(filler=False, lap=lap))
 
     def recipe(self) -> dict[str, int]:
         """What the ranks must agree on, if their shares are to fit together."""
@@ -87,9 +99,9 @@ class Loader:
             "drop_last": self._drop_last,
         }
 
-    def one_pass(self, *, filler: bool, offset: int = 0) -> Iterator[tuple[Any, Share]]:
-        """The batches after the first `offset` samples. Their order follows from the seed and the place alone."""
-        entropy = [self._seed, *self._place()]
+    def one_pass(self, *, filler: bool, offset: int = 0, lap: int = 0) -> Iterator[tuple[Any, Share]]:
+        """The batches after the first `offset` samples. Their order follows from the seed, the place and the lap."""
+        entropy = [self._seed, *self._place(), *[lap] * bool(lap)]
         samples, size = len(self.dataset), self.global_batch_size
         shares = [
             share_of(n, samples - offset, size, self._rank, self._world_size) for n in range(self.count_from(offset))

@@ -3,14 +3,16 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 RandomState = dict[str, Any]
+Stage = Literal["init", "after-outer", "epoch", "after-loop", "loop"]
 
+_KEPT_AT_EACH_END = 3
 _ODD = 0x9E3779B1  # Times an odd number, distinct indices stay distinct in the 32 bits that the generators take.
 
 
@@ -32,6 +34,29 @@ def set_random_state(state: RandomState, device: torch.device) -> None:
     np.random.set_state(state["numpy"])
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"].clone(), device)
+
+
+class Trail:
+    """The random state at the places that a resumed script passes on its way back, such as the top of the epoch.
+
+    With each put back there, the script draws what it drew before: a shuffle, a split, a subset.
+    """
+
+    def __init__(self, device: torch.device, saved: dict[str, RandomState]) -> None:
+        self._device, self.states = device, saved
+
+    def note(self, kind: Stage, number: int = 0) -> None:
+        self.states[f"{kind} {number}"] = random_state(self._device)
+        same_kind = [key for key in self.states if key.startswith(f"{kind} ")]
+        for key in same_kind[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]:
+            del self.states[key]
+
+    def revisit(self, kind: Stage, number: int = 0) -> None:
+        if state := self.states.get(f"{kind} {number}"):
+            set_random_state(state, self._device)
+
+    def forget(self, *kinds: Stage) -> None:
+        self.states = {key: state for key, state in self.states.items() if key.partition(" ")[0] not in kinds}
 
 
 def _without_arrays(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """What a script tracks, and its `job.state`: their way into a checkpoint and back."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from ddpjobs.training.states import check_loadable, load_state, map_tensors, sta
 
 COMPARED_BYTES = 1 << 20
 """A module or an optimizer with a larger state is taken to be the same on every rank."""
+COPIED_BYTES = 1 << 27
+"""To undo changes to a larger state, its tensors are read from the checkpoint again."""
 
 Part = dict[str, Any]
 """A `value` whose tensors are all on the CPU, and as `on_gpu` the numbers of those that came from the GPU."""
@@ -47,7 +50,7 @@ class Tracked:
         self._path = Path()
         self._saved: dict[str, Part] = {}
         self._saved_since: Mapping[str, int] = {}
-        self._undo: dict[str | None, Callable[[], None]] = {}
+        self._undo: dict[str | None, Callable[[], object]] = {}
         self._resuming = False
 
     def resume_from(self, path: Path, parts: dict[str, Part], since: Mapping[str, int], state: Part) -> None:
@@ -76,19 +79,24 @@ class Tracked:
 
     def remember(self) -> None:
         """On its way to the saved position, a script runs code in its loops that the saved state has behind it."""
-        containers = list(_shallow_copies(self.state))
-        self._undo[None] = lambda: _put_back(containers)
-        for name, thing in self.things.items():
-            self._undo[name] = self._way_back(name, map_tensors(state_of(thing), lambda tensor: tensor))
+        state = map_tensors(self.state, torch.clone)
+        self._undo[None] = lambda: _refill(self.state, state, set())
+        for name in self.things:
+            self._undo[name] = self._way_back(name)
 
-    def _way_back(self, name: str, state: Any) -> Callable[[], None]:
-        versions = [tensor._version for tensor in tensors_in(state)]  # Copies could be too large.
+    def _way_back(self, name: str) -> Callable[[], None]:
+        thing = self.things[name]
+        state = state_of(thing)
+        if _size(state) <= COPIED_BYTES or name not in self._saved:
+            copy = pack(state)
+            copy["value"] = map_tensors(copy["value"], lambda tensor: tensor.detach().clone())
+            return lambda: self._load(thing, copy)
+        groups = [dict(group) for group in thing.param_groups] if isinstance(thing, torch.optim.Optimizer) else []
 
         def go_back() -> None:
-            if versions == [tensor._version for tensor in tensors_in(state)]:
-                load_state(self.things[name], state)
-            else:
-                self._restore(name)
+            self._restore(name)
+            for number, group in enumerate(groups):
+                thing.param_groups[number].update(group)
 
         return go_back
 
@@ -123,17 +131,19 @@ class Tracked:
         found = {}
         for name, state in states.items():
             replicated = isinstance(self.things[name], torch.nn.Module | torch.optim.Optimizer)
-            if not replicated or sum(t.numel() * t.element_size() for t in tensors_in(state)) <= COMPARED_BYTES:
+            if not replicated or _size(state) <= COMPARED_BYTES:
                 data = to_bytes(map_tensors(state, lambda tensor: tensor.detach().to("cpu", copy=True)))
                 found[name] = hashlib.sha256(data).digest()
         return found
 
+    def _load(self, thing: Any, part: Part) -> None:
+        load_state(thing, part["value"] if isinstance(thing, torch.nn.Module) else unpack(part, self._device))
+
     def _restore(self, name: str) -> None:
         if (part := self._saved.get(name)) is None:
             return
-        thing = self.things[name]
         try:
-            load_state(thing, part["value"] if isinstance(thing, torch.nn.Module) else unpack(part, self._device))
+            self._load(self.things[name], part)
         except (RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             detail = " ".join(str(error).split()).removeprefix("Error(s) in loading state_dict for ")
             raise UsageError(
@@ -142,24 +152,27 @@ class Tracked:
             ) from None
 
 
-def _shallow_copies(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, torch.Tensor):
-        yield value, value.clone()
-    if isinstance(value, dict | list | set):
-        yield value, value.copy()
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _shallow_copies(item)
+def _size(state: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(state))
 
 
-def _put_back(copies: list[tuple[Any, Any]]) -> None:
-    """In place, since the script may hold a list that it took from `job.state`."""
-    for value, copy in copies:
-        if isinstance(value, torch.Tensor):
-            value.data = copy.data
-        elif isinstance(value, list):
-            value[:] = copy
-        else:
-            value.clear()
-            for key in copy:
-                value.add(key) if isinstance(value, set) else value.__setitem__(key, copy[key])
+def _refill(present: Any, wanted: Any, used: set[int]) -> Any:
+    """`wanted`, in the containers of `present` where it has them: the script may hold a list of `job.state`."""
+    if type(present) is not type(wanted) or id(present) in used:
+        return wanted
+    used.add(id(present))
+    if isinstance(wanted, dict):
+        items = {key: _refill(present.get(key), item, used) for key, item in wanted.items()}
+        present.clear()
+        for key, item in items.items():
+            present[key] = item
+    elif isinstance(wanted, list):
+        present[:] = [_refill(old, item, used) for old, item in zip(chain(present, repeat(None)), wanted, strict=False)]
+    elif isinstance(wanted, set):
+        present.clear()
+        present.update(wanted)
+    elif type(wanted) is torch.Tensor and (present.dtype, present.device) == (wanted.dtype, wanted.device):
+        present.data = wanted.data
+    else:
+        return wanted
+    return present

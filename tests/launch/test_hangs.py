@@ -65,6 +65,21 @@ def test_a_hang_in_a_loaders_worker_on_another_node_shows_the_workers_line(login
     assert f'"train.py", line {line_of("600 *")}, in __getitem__' in done.stdout
 
 
+def test_a_save_on_one_rank_alone_is_a_hang_and_no_long_save(here):
+    body = """
+        import torch, ddpjobs
+        job = ddpjobs.init()
+        job.track(model=(model := job.ddp(torch.nn.Linear(1, 1))))
+        for step in job.steps(range(9)):
+            model(torch.ones(1)).sum().backward()
+            if job.is_main and step == 3:
+                job.save("best")
+    """
+    run = ddpjobs.run(here.script(body), ranks=2, hang_timeout="3s", checkpoint_every="never")
+    assert f"train.py:{line_of('job.save')}" in run.reason
+    assert "job.save too, on every rank" in run.reason
+
+
 def test_a_slow_start_a_long_evaluation_a_long_save_and_bare_collectives_are_no_hang(here):
     body = """
         class Slow:
@@ -134,6 +149,7 @@ COLLECTIVE = "/env/site-packages/torch/distributed/distributed_c10d.py", 9
             [at(5), Stacks(host="n", status="disk-sleep", own="")],
             "rank 1 on n gave no stack: it is stuck in the kernel",
         ),
+        ([at(5), at(7)], "stand at different lines, rank 0 on n at train.py:5 and rank 1 on n at train.py:7"),
         ([at(5), None], "rank 1 gave no stack: the node does not answer"),
     ],
 )

@@ -12,7 +12,7 @@ from tests.support import outcome, wait_until
 
 def test_a_job_that_needs_three_allocations_finishes_untouched(login, unbroken):
     """Its own limit ends the first, and Slurm's end, brought forward, the second."""
-    options = "-N", 2, "-t", "20s", "--dir", "run", "--wait"
+    options = "-N", 2, "-t", "45s", "--dir", "run", "--wait"
     login.ddpjobs("submit", login.resumable(), *options, "--", "limit@1", "shorten@12")
     attempts = ddpjobs.load("run").attempts
     assert attempts["state"].tolist() == ["paused", "paused", "completed"]

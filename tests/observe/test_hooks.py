@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 
 import pytest
 import torch
@@ -39,3 +40,13 @@ def test_a_worker_outlives_stop_signals_and_can_still_be_ended_by_its_rank(patch
     worker.terminate()
     worker.join()
     assert worker.exitcode == 0
+
+
+def test_a_program_that_a_worker_starts_can_be_terminated(patches):
+    def run_and_end(_):
+        program = subprocess.Popen(["sleep", "20"])
+        program.terminate()
+        return program.wait()
+
+    patches.shield_workers()
+    assert list(DataLoader([0], num_workers=1, collate_fn=run_and_end)) == [-signal.SIGTERM]

@@ -30,7 +30,10 @@ def test_slurms_words_for_the_time_left(monkeypatch, line, left):
     assert slurm.seconds_left("7") == left
 
 
-@pytest.mark.parametrize(("own", "slurms", "left"), [(100, 50, 49), (100, 500, 100), (math.inf, None, math.inf)])
+@pytest.mark.parametrize(
+    ("own", "slurms", "left"),
+    [(100, 50, 49), (100, 500, 100), (math.inf, None, math.inf), (math.inf, 365 * 86400, math.inf)],
+)
 def test_the_deadline_is_the_earlier_of_the_two(monkeypatch, own, slurms, left):
     monkeypatch.setattr(slurm, "seconds_left", lambda job: slurms)
     monkeypatch.setattr(deadline, "ASK_SLURM_SECONDS", (1e6, 1e6))

@@ -147,12 +147,15 @@ PHASES = """
         trace = job.state.setdefault("trace", [])
 
         def loop(iterable):
-            own.total += 1
+            own.total.data += 1
             trace.append("begins")
+            items = job.state["items"] = []
             for item in job.steps(iterable):
                 own.total = own.total * 1.1 + torch.rand(())
                 trace.append([job.step, torch.as_tensor(item).tolist(), random.random()])
+                items.append(job.step)
                 assert job.step != stop_at
+            trace.append(list(job.state["items"]))
 
         loader = job.loader(range(8), global_batch_size=4)
         list(job.steps([]))  # What comes before the first loop is set-up, and takes effect in every attempt.
@@ -160,9 +163,12 @@ PHASES = """
             loop(loader)
         job.save("warm")
         loop(range(job.step, 7))
+        split = torch.randperm(20)[:6].tolist()
+        own_loader = DataLoader(split, batch_size=2, shuffle=True, num_workers=1, persistent_workers=True)
         for epoch in job.epochs(2):
-            loop(DataLoader(range(6), batch_size=2, shuffle=True))
-            loop(random.random() for _ in range(2))
+            drawn = torch.randperm(9)
+            loop(own_loader)
+            loop(drawn[random.randrange(9)] for _ in torch.rand(2))
         for epoch in job.epochs(2, interruptible=False):
             loop(loader)
         warm = torch.load(job.dir / "checkpoints/warm.pt")["own"]["total"].item()
@@ -177,6 +183,7 @@ PHASES = """
         try:
             outcomes.append(train(front.Job(session.facts, session), stop_at))
         except AssertionError:
+            torch.rand(3)
             outcomes.append(train(front.Job(session.facts, session), None))
         session.world.barrier()
     report(outcomes=outcomes)
@@ -189,3 +196,11 @@ def test_a_script_of_many_loops_over_any_iterables_resumes_exactly_from_every_st
         unbroken, *resumed = rank["outcomes"]
         assert unbroken[-1] == 21
         assert [step for step, outcome in enumerate(resumed) if outcome != unbroken] == []
+
+
+def test_a_stop_outlasts_an_interruption_and_only_a_resume_after_it_goes_on(here):
+    ask = "job.step or (job.stop('converged'), signal.raise_signal(signal.SIGTERM))"
+    run = ddpjobs.run(here.script(COUNTER), env={"EACH_STEP": ask})
+    seen = [(run.state, run.status().step), *((run.resume().state, run.status().step) for _ in range(2))]
+    assert seen == [("paused", 1), ("stopped", 1), ("completed", 24)]
+    assert run.results().attempts["reason"][1] == "converged"

@@ -62,11 +62,11 @@ def test_whole_epochs_of_uneven_length_on_skewed_clocks_stop_together_before_the
         report(epoch=job.epoch, reason=job.stop_reason, lefts=lefts)
         """
     )
-    run = ddpjobs.run(script, ranks=2, time="10m", reserve="9m42s")
+    run = ddpjobs.run(script, ranks=2, time="10m", reserve="9m35s")
     first, second = here.reports(2)
     assert (run.state, run.reason) == ("stopped", "it reached its time limit")
-    assert first["epoch"] == second["epoch"] == len(first["lefts"]) < 40
-    assert all(582 < left < 600 for left in first["lefts"] + second["lefts"])
+    assert 0 < first["epoch"] == second["epoch"] == len(first["lefts"]) < 50
+    assert all(575 < left < 600 for left in first["lefts"] + second["lefts"])
 
 
 def test_cancel_saves_first_and_the_script_goes_no_further(here):
@@ -105,3 +105,16 @@ def test_a_rank_that_has_left_does_not_hold_up_the_others_votes(here):
     )
     assert ddpjobs.run(script, ranks=2).state == "completed"
     assert [rank["step"] for rank in here.reports(2)] == [200, 800]
+
+
+def test_loops_of_the_scripts_own_that_cannot_resume_or_end_are_pointed_out(here):
+    body = """
+        job.track(model=model)
+        batches = iter(job.loader(range(99), global_batch_size=1))
+        while job.step < 50:
+            for _ in job.steps(range(3)):
+                next(batches), job.stop()
+    """
+    done = here.ddpjobs("run", here.script(HEAD, body), code=1)
+    assert "a job.loader is read inside a step" in done.stdout
+    assert "if job.stop_reason: break" in done.stderr

@@ -110,7 +110,9 @@ def test_another_kind_of_optimizer_and_a_forgotten_object_are_refused():
         tracked.add({"best": 1.0}, 0)
 
 
-def test_a_change_before_the_loops_stays_and_one_on_the_way_to_the_position_is_undone():
+@pytest.mark.parametrize("copied", [-1, 2**20], ids=["large", "small"])
+def test_a_change_before_the_loops_stays_and_one_on_the_way_to_the_position_is_undone(monkeypatch, copied):
+    monkeypatch.setattr("ddpjobs.training.tracked.COPIED_BYTES", copied)
     model = nn.Linear(1, 1)
     optimizer, weight = torch.optim.SGD(model.parameters(), lr=1), model.weight.item()
     tracked = resuming(model=nn.Linear(1, 1), optimizer=optimizer)
@@ -118,7 +120,7 @@ def test_a_change_before_the_loops_stays_and_one_on_the_way_to_the_position_is_u
     restored, optimizer.param_groups[0]["lr"] = model.weight.item(), 0.5
     tracked.remember()
     optimizer.param_groups[0]["lr"], tracked.state["new"] = 0.25, 1
-    nn.init.zeros_(model.weight)
+    model.weight.data.zero_()
     tracked.arrive()
     assert (optimizer.param_groups[0]["lr"], model.weight.item(), tracked.state) == (0.5, restored, {})
     assert restored != weight

@@ -111,3 +111,10 @@ def test_a_loader_that_cannot_work_is_refused(dataset, keys, message):
 def test_samples_are_counted_in_any_batch_that_holds_a_tensor():
     batches = [torch.ones(3, 2), (np.ones(3), 1), {"step": torch.tensor(1), "x": [torch.ones(3)]}, "text"]
     assert list(map(count_samples, batches)) == [3, 3, 3, None]
+
+
+def test_a_loader_that_the_script_goes_round_and_round_shuffles_anew():
+    loader = make_loader(range(20), global_batch_size=20)
+    first, second = ([batch.tolist() for batch in loader] for _ in range(2))
+    assert first != second
+    assert [batch.tolist() for batch in loader.without_filler()] == first

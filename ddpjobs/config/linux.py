@@ -15,13 +15,18 @@ ALIVE = b"ddpjobs-alive\n"
 STACKS_WANTED = signal.SIGURG
 """Asks a keeper for its rank's stacks. Every other process that it may reach ignores it."""
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
 
 def die_with_parent(by: signal.Signals) -> None:
     """Has the kernel send this process a signal when the thread that started it ends, even by SIGKILL."""
     _prctl(_PR_SET_PDEATHSIG, int(by), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of each descendant whose own parent ends."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def describe_exit(code: int) -> str:

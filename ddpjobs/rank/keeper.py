@@ -11,8 +11,17 @@ from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
+import psutil
 
-from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, STACKS_WANTED, describe_exit, die_with_parent, pulse_seconds
+from ddpjobs.config.linux import (
+    ALIVE,
+    GRACE_SECONDS,
+    STACKS_WANTED,
+    adopt_orphans,
+    describe_exit,
+    die_with_parent,
+    pulse_seconds,
+)
 from ddpjobs.observe.pulse import Pulse
 from ddpjobs.rank.origin import Origin
 from ddpjobs.rank.vitals import Vitals
@@ -50,6 +59,7 @@ def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: flo
     vitals = Vitals(hang_seconds)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    adopt_orphans()
     if child := os.fork():
         vitals.watch(child)
         keeping = _Keeping(folder, attempt, origin, vitals)
@@ -78,9 +88,9 @@ class _Keeping:
                 with suppress(OSError):
                     os.write(supervisor, ALIVE * self._vitals.is_alive())
             elif info.si_signo == signal.SIGCHLD:
-                ended, status = os.waitpid(child, os.WNOHANG)
-                if ended:
-                    return os.waitstatus_to_exitcode(status)
+                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    if ended[0] == child:
+                        return os.waitstatus_to_exitcode(ended[1])
             elif info.si_signo == STACKS_WANTED:
                 notes.write_stacks(self._folder, self._attempt, self._origin.rank, self._vitals.stacks())
             else:
@@ -115,6 +125,10 @@ class _Keeping:
             if notes.all_ranks_ended(folder, attempt, self._origin.size):
                 break
             time.sleep(max(0.1, self._origin.size / 200))
+        # The rank's forked workers hold its connections open, so neither its peers nor mpiexec would see it gone.
+        for orphan in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                orphan.kill()
         os._exit(128 - code if code < 0 else code or 1)
 
     def _record_end(self, code: int, *, mpi_started: bool) -> None:

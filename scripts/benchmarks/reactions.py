@@ -14,7 +14,7 @@ import torch, torch.distributed as dist
 
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
-for step in range(100):
+for step in torch.utils.data.DataLoader(range(100), num_workers=1):
     if step == 20 and dist.get_rank() == 1:
         with open("crashed", "w") as file:
             file.write(str(time.time()))

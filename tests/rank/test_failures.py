@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ddpjobs
-from tests.support import is_gone, write
+from tests.support import all_gone, is_gone, write
 
 IN_A_COLLECTIVE = """
     import ctypes, signal, threading, time, torch, torch.distributed as dist
@@ -120,3 +120,10 @@ def test_a_rank_that_is_killed_for_memory_is_named_as_such(here, small_memory):
     fault = f"print(0, file=open({str(small_memory)!r}, 'w'), flush=True); hog = [torch.ones(2**26) for _ in range(16)]"
     run = ddpjobs.run(here.script(IN_A_COLLECTIVE.format(fault)), ranks=2)
     assert run.reason.startswith(f"rank 1 on {socket.gethostname()} ran out of memory, and was killed by SIGKILL")
+
+
+def test_a_dead_ranks_child_does_not_keep_the_job_alive(here):
+    fault = "os.kill(os.getpid(), 9) if os.fork() else (report(pid=os.getpid()), time.sleep(600))"
+    run = ddpjobs.run(here.script(IN_A_COLLECTIVE.format(fault)), ranks=2, hang_timeout="never")
+    assert run.reason.endswith("was killed by SIGKILL (signal 9)")
+    all_gone(here.reports(2))

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,7 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session", autouse=True)
 def plain_environment(tmp_path_factory):
     """The same on a laptop, on a GPU machine and inside someone's Slurm job."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # After a shell's `&` it is ignored, in children too.
     home = tmp_path_factory.mktemp("home")
     kept = {name for name in without_job(os.environ) if not name.startswith(("SLURM_", "SBATCH_", "PYTHON"))}
     with pytest.MonkeyPatch.context() as patch:

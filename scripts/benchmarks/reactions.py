@@ -120,7 +120,7 @@ def stop_request(folder: Path, rounds: int) -> bool:
 
 
 def vote(folder: Path, rounds: int) -> bool:
-    print("Time in the vote for each step, on two ranks; the target is under 20 us with short steps")
+    print("Time in the vote for each step, on two ranks; the target is under 20 us")
     met = True
     for step, steps in ((0.002, 2000), (0.01, 1000), (0.1, 100)):
         runs = [_logged(folder, VOTING, step, steps) for _ in range(max(1, rounds // 3))]
@@ -130,5 +130,5 @@ def vote(folder: Path, rounds: int) -> bool:
             f" a blocking Allreduce {spread(theirs, '.0f', ' us')};"
             f" ratio {statistics.median(ours) / statistics.median(theirs):.2f}"
         )
-        met &= statistics.median(ours) < 20 or step > 0.01  # A vote in each second is the price of a quick stop.
+        met &= statistics.median(ours) < 20
     return met

@@ -9,6 +9,7 @@ import typer
 from ddpjobs.cli.flags import keys_from, plain_words, script_from, with_request_flags
 from ddpjobs.cli.text import note, pasteable, say, short_path
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.words import counted
 from ddpjobs.launch import local
 from ddpjobs.launch.handle import Run, start
 from ddpjobs.launch.locate import find_run
@@ -157,4 +158,4 @@ def _request(context: typer.Context, *, queue: bool) -> Request:
 
 def _size(request: Request | Resumption) -> str:
     ranks, nodes = request.manifest.ranks, request.manifest.nodes
-    return f"{ranks} rank{'s' * (ranks > 1)}" + (f" over {nodes} nodes" if nodes > 1 else "")
+    return counted(ranks, "rank") + (f" over {nodes} nodes" if nodes > 1 else "")

@@ -13,6 +13,7 @@ from rich.text import Text
 from ddpjobs.cli.text import note, pasteable, plain, say, short_path
 from ddpjobs.config.durations import format_duration
 from ddpjobs.config.states import State
+from ddpjobs.config.words import counted
 from ddpjobs.launch.handle import Run
 from ddpjobs.launch.logs import Line, LogReader, labelled
 from ddpjobs.store import notes
@@ -68,12 +69,10 @@ class Viewer:
             for text in folder.hang_report(last).read_text(errors="replace").splitlines():
                 say(text)
         took = f" in {format_duration(status.seconds)}" if status.seconds else ""
-        steps = f" after {status.step} step{'s' * (status.step > 1)}" if status.step else ""
-        verdict = f"{status.name}: {status.state}{steps}{took}"
-        verdict += f" over {status.attempts} attempts" * (status.attempts > 1) + f": {status.reason}" * bool(
-            status.reason
-        )
-        (note if status.state.exit_code else say)(verdict)
+        steps = f" after {counted(status.step, 'step')}" if status.step else ""
+        attempts = f" over {status.attempts} attempts" if status.attempts > 1 else ""
+        reason = f": {status.reason}" if status.reason else ""
+        (note if status.state.exit_code else say)(f"{status.name}: {status.state}{steps}{took}{attempts}{reason}")
         if status.state.exit_code == 1:
             say(f"Logs: ddpjobs logs {pasteable(folder.path)}")
         if status.state is not State.COMPLETED and (checkpoints := folder.list_checkpoints()):

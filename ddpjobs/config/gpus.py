@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.words import counted
 
 _ENTRY = re.compile(r"\d+|(GPU|MIG)-\S+", re.ASCII)
 
@@ -33,7 +34,7 @@ def parse_visible(value: str) -> tuple[str, ...]:
 def check_enough_gpus(ranks: int, gpus: int, share_gpus: bool) -> None:
     if 0 < gpus < ranks and not share_gpus:
         raise UsageError(
-            f"{ranks} ranks on one node would share {gpus} GPU{'s' * (gpus > 1)}. Start one rank per GPU,"
+            f"{ranks} ranks on one node would share {counted(gpus, 'GPU')}. Start one rank per GPU,"
             " or allow it with --share-gpus (share_gpus = true), or use none with --gpus-per-node 0."
         )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.gpus import check_enough_gpus, parse_visible
 from ddpjobs.config.settings import Settings
+from ddpjobs.config.words import counted
 
 
 class Layout(NamedTuple):
@@ -53,7 +54,7 @@ def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]
     if cpus and layout.ranks * each > cpus:
         raise UsageError(
             f"{layout.ranks} ranks need {layout.ranks * each} CPUs, and this allocation has {cpus}"
-            f" on {nodes} node{'s' * (nodes > 1)}."
+            f" on {counted(nodes, 'node')}."
             " Lower -n or -c, or ask Slurm for a larger one."
         )
     return layout

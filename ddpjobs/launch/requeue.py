@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from ddpjobs.config import slurm
 from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.words import counted
 from ddpjobs.store.manifest import Manifest
 
 Interruption = Literal["limit", "signal", "lost", "slurm"]
@@ -25,7 +26,7 @@ def attempts_used_up(manifest: Manifest) -> str | None:
     """The reason, if the run may not start again by itself."""
     if len(manifest.attempts) - manifest.resumed_at < (most := manifest.settings.max_attempts):
         return None
-    return f"it has had its {most} attempt{'s' * (most > 1)} (max_attempts)"
+    return f"it has had its {counted(most, 'attempt')} (max_attempts)"
 
 
 def plan_sequel(ending: Ending, manifest: Manifest, *, has_checkpoint: bool, advanced: bool) -> Sequel:

@@ -2,15 +2,14 @@
 
 import math
 import os
-import sys
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from ddpjobs.config.words import tell_user
 from ddpjobs.store.journal import JournalWriter, Row
 from ddpjobs.store.schema import EVENTS, SPANS, Table
 
@@ -59,8 +58,7 @@ class Recorder:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            with suppress(OSError, ValueError):
-                print(f"ddpjobs: {message}", file=sys.stderr, flush=True)
+            tell_user(message)
 
     def catch_up(self) -> None:
         """Returns when the rows so far are in the journal. It gives up on a disk that does not answer."""

@@ -47,7 +47,7 @@ def print_mistake(error: UsageError) -> None:
 
 def users_line(error: BaseException, separator: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not (_is_ours(frame.filename) or is_library(frame.filename))]
+    theirs = [frame for frame in frames if not is_library(frame.filename)]
     return f"{separator}at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
 
 

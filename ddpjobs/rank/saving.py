@@ -8,6 +8,7 @@ import msgspec
 import torch
 
 from ddpjobs.config.states import State
+from ddpjobs.config.words import counted
 from ddpjobs.rank.session import Session
 from ddpjobs.store.manifest import FORMAT, read_manifest
 from ddpjobs.training import checkpoints
@@ -52,7 +53,7 @@ class Saver:
         self.tracked.resume_from(path, parts | mine["differing"], own["since"], mine["state"])
         session.recorder.event("resume", position.step, path.name)
         others = "" if same_ranks else f" It was saved on {len(ranks)}, and every rank gets rank 0's job.state."
-        session.say(f"going on from {position}, on {world.size} rank{'s' * (world.size > 1)}.{others}")
+        session.say(f"going on from {position}, on {counted(world.size, 'rank')}.{others}")
         randoms = ranks[world.rank] if world.rank < len(ranks) else {"random": None, "trail": {}}
         # A stop stands until the run has ended by it. Whoever resumes it after that wants it to go on.
         since = world.from_main(lambda: read_manifest(session.folder).attempts[own["attempt"] :])

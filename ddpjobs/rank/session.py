@@ -2,14 +2,13 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from ddpjobs.config.environment import EXPORTED, RANK_MARK
 from ddpjobs.config.linux import process_age
+from ddpjobs.config.words import tell_user
 from ddpjobs.observe.pulse import Pulse
 from ddpjobs.rank.deadline import Deadline, JobClock
 from ddpjobs.store.folder import RunFolder
@@ -85,5 +84,4 @@ class Session:
     def say(self, message: str) -> None:
         """For what every rank knows. Rank 0 prints it."""
         if not self.world.rank:
-            with suppress(OSError, ValueError):
-                print(f"ddpjobs: {message}", file=sys.stderr, flush=True)
+            tell_user(message)

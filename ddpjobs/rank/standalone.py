@@ -110,8 +110,8 @@ class Standalone:
 
     def _obey_cancel(self, session: Session) -> None:
         """A job that will save is left to do so, and then has the usual grace to end."""
-        how, progress = cancel_requested(session.folder), read_progress(session.folder, session.attempt)
-        if how == "gently" and progress and progress.will_save:
+        how = cancel_requested(session.folder)
+        if how == "gently" and (progress := read_progress(session.folder, session.attempt)) and progress.will_save:
             self._spared_until = time.monotonic() + GRACE_SECONDS
         due = how == "now" or (how and time.monotonic() > self._spared_until)
         if due and self._ending.acquire(blocking=False):

@@ -201,9 +201,8 @@ class Voter:
         if tally.gone:  # No save could finish.
             return None
         halt = Cause(int(tally.wish))
-        if (halt is Cause.SIGNAL and tally.lateness > -1) or (
-            not halt and -tally.lateness < needed
-        ):  # It is the supervisor's or Slurm's, for the limit.
+        signalled_for_limit = halt is Cause.SIGNAL and tally.lateness > -1  # By the supervisor or by Slurm.
+        if signalled_for_limit or (not halt and -tally.lateness < needed):
             halt = Cause.LIMIT
         # The first save comes at once. It shows that saving works, and tells the forecast how long it takes.
         first = not tally.costs.save and (policy.every is None or tally.lateness > -math.inf)

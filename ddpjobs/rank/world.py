@@ -17,6 +17,7 @@ import mpi4py
 
 from ddpjobs.config.environment import is_mpi_wiring, is_slurm_job
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.words import counted
 from ddpjobs.rank.ballot_box import BallotBox
 from ddpjobs.rank.failures import RANK_LEFT
 from ddpjobs.rank.origin import Origin
@@ -51,7 +52,7 @@ class World:
         self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
         if self.size != origin.size:
             raise UsageError(
-                f"{origin.launcher} started {origin.size} tasks, but MPI has {self.size} rank{'s' * (self.size > 1)}. "
+                f"{origin.launcher} started {origin.size} tasks, but MPI has {counted(self.size, 'rank')}. "
                 + (_plugin_advice() if origin.launcher == "srun" else "Use the mpiexec of the MPI that mpi4py loads.")
             )
         is_hydra = origin.launcher == "mpiexec" and "PMI_FD" in os.environ

@@ -30,6 +30,7 @@ class Table:
 ATTEMPT = Column("attempt", "int32", "the attempt, from 0")
 RANK = Column("rank", "int32", "the global rank")
 WORLD_SIZE = Column("world_size", "int32", "the number of ranks")
+_BEGAN = Column("start", "float64", "when it began, on the rank's own clock", UNIX_SECONDS)
 
 RANKS = Table(
     "ranks",
@@ -68,7 +69,7 @@ SPANS = Table(
         Column("name", "label", "the name given to `job.span` or `job.barrier`"),
         Column("barrier", "int32", "1 for the wait at a barrier, 0 for a span"),
         Column("step", "int64", "`job.step` when it began"),
-        Column("start", "float64", "when it began, on the rank's own clock", UNIX_SECONDS),
+        _BEGAN,
         Column("seconds", "float64", "how long it took", "s"),
     ),
 )
@@ -77,7 +78,7 @@ EVENTS = Table(
     (
         Column("name", "label", "`resume`, `save`, `signal`, `halt` or `failure`"),
         Column("step", "int64", "`job.step` when it happened"),
-        Column("start", "float64", "when it began, on the rank's own clock", UNIX_SECONDS),
+        _BEGAN,
         Column("seconds", "float64", "how long a save took", "s"),
         Column("detail", "text", "the checkpoint's file, the signal's name, or the reason"),
     ),

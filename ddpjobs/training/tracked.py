@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ def pack(value: Any) -> Part:
 
 def unpack(part: Part, device: torch.device) -> Any:
     """Its tensors are copies, since the file that they are mapped from will be deleted."""
-    on_gpu, numbers = set(part["on_gpu"]), iter(range(len(tensors_in(part["value"]))))
+    on_gpu, numbers = set(part["on_gpu"]), count()
     return map_tensors(part["value"], lambda tensor: tensor.to(device if next(numbers) in on_gpu else "cpu", copy=True))
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 import ddpjobs
-from benchmarks.common import BIN
+from benchmarks.common import BIN, TORCHRUN, spread
 
 FINISHED_RUNS = 100
 
@@ -48,7 +48,7 @@ def time_in_turn(commands: dict[str, list[str | Path]], folder: Path, rounds: in
             subprocess.run(command, cwd=folder, check=True, capture_output=True)
             seconds[name].append(time.perf_counter() - start)
     for name, (_, *times) in seconds.items():
-        print(f"  {name:<16} {statistics.median(times):.3f} s   ({min(times):.3f} to {max(times):.3f})")
+        print(f"  {name:<16} {spread(times, '.3f')}")
     return [statistics.median(times[1:]) for times in seconds.values()]
 
 
@@ -58,7 +58,7 @@ def start_up(folder: Path, rounds: int) -> bool:
     ours, theirs = time_in_turn(
         {
             "ddpjobs run": [BIN / "ddpjobs", "run", "empty.py", "-n", "2", "--device", "cpu"],
-            "torchrun": [BIN / "torchrun", "--standalone", "--nproc-per-node", "2", "empty.py"],
+            "torchrun": [*TORCHRUN, "empty.py"],
         },
         folder,
         rounds,
@@ -105,5 +105,5 @@ def loss_at_a_kill(folder: Path, rounds: int) -> bool:
         run.wait()
         steps = run.results().steps
         lost.append(killed - (steps["start"] + steps["seconds"]).groupby(steps["rank"]).max().min())
-    print(f"  {statistics.median(lost):.2f} s   ({min(lost):.2f} to {max(lost):.2f}); the target is 2 s at most")
+    print(f"  {spread(lost)}; the target is 2 s at most")
     return bool(max(lost) <= 2)

@@ -13,10 +13,24 @@ from ddpjobs.config.version import __version__
 if TYPE_CHECKING:
     from ddpjobs.launch.api import load, resume, run, submit
     from ddpjobs.launch.handle import Run
+    from ddpjobs.observe.spans import span
     from ddpjobs.rank.job import Job, init
     from ddpjobs.store.results import Results
 
-__all__ = ["Job", "Results", "Run", "State", "UsageError", "__version__", "init", "load", "resume", "run", "submit"]
+__all__ = [
+    "Job",
+    "Results",
+    "Run",
+    "State",
+    "UsageError",
+    "__version__",
+    "init",
+    "load",
+    "resume",
+    "run",
+    "span",
+    "submit",
+]
 
 _HOMES = {
     "Job": "rank.job",
@@ -26,6 +40,7 @@ _HOMES = {
     "load": "launch.api",
     "resume": "launch.api",
     "run": "launch.api",
+    "span": "observe.spans",
     "submit": "launch.api",
 }
 

@@ -179,8 +179,10 @@ def record_attempt(folder, steps, *, ranks=2, state=State.COMPLETED):
         writer = JournalWriter(folder.journal(attempt, rank, 100 + rank))
         writer.append(
             {
-                RANKS: [(f"node{rank}", 100 + rank, 0, "", "", "cpu", 1)],
-                STEPS: [(step, 0, 1000.0 + step, step + rank / 10, 8) for step in steps],
+                RANKS: [(f"node{rank}", 100 + rank, 0, "", "", "cpu", 1, 2, "")],
+                STEPS: [
+                    (step, 0, 1000.0 + step, step + rank / 10, 8, 0, 0, 0, 0, 0, step + rank / 10) for step in steps
+                ],
                 METRICS: [("loss", step, float(attempt), 8) for step in steps],
             }
         )

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 RANK_MARK = "DDPJOBS_RANK"
 """Set by a rank to facts about itself, for its child processes."""
+INBOX = "DDPJOBS_INBOX"
+"""Set by a rank to where its child processes send their records."""
 TIME_LEFT = "DDPJOBS_TIME_LEFT"
 """Set by the supervisor for the ranks: the seconds left of `time`, when that was, and on which host."""
 EXPORTED = "DDPJOBS_EXPORTED"
@@ -29,7 +31,7 @@ def is_slurm_job(name: str) -> bool:
 
 def without_rank(env: Mapping[str, str]) -> dict[str, str]:
     """`env` without what makes a process a rank of some job."""
-    ours = {RANK_MARK, EXPORTED, *env.get(EXPORTED, "").split(",")} - {"CUDA_VISIBLE_DEVICES"}
+    ours = {RANK_MARK, INBOX, EXPORTED, *env.get(EXPORTED, "").split(",")} - {"CUDA_VISIBLE_DEVICES"}
     return {k: v for k, v in env.items() if not (k in ours or is_mpi_wiring(k) or _TORCHRUN.match(k))}
 
 

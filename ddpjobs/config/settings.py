@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddpjobs.config import values
-from ddpjobs.config.durations import parse_duration, parse_interval, parse_limit, parse_timeout
+from ddpjobs.config.durations import parse_duration, parse_interval, parse_limit, parse_period, parse_timeout
 from ddpjobs.config.errors import UsageError, did_you_mean
 
 
@@ -65,6 +65,10 @@ class Settings:
     keep_checkpoints: int = _key(values.count, "Checkpoints to keep, beside named ones. Default: 2.", "N", default=2)
     hang_timeout: str = _key(
         values.duration(parse_timeout), "Time without progress that is a hang. Default: 5m.", "TIME|never", default="5m"
+    )
+    watch: bool = _key(values.switch, "Record phases, processes, GPUs and the network. Default: on.", "", default=True)
+    sample_every: str = _key(
+        values.duration(parse_period), "How often to sample processes and GPUs. Default: 1s.", "TIME", default="1s"
     )
     env: dict[str, str] = _key(values.variables, "An environment variable for the ranks.", "NAME=VALUE", default=dict)
     sbatch: dict[str, str | bool] = _key(

@@ -4,20 +4,29 @@ import functools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing import resource_tracker
+from threading import get_ident
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 from torch.utils.data._utils import signal_handling, worker
 
+from ddpjobs.observe.compiling import never_traced, passed_over
+from ddpjobs.observe.marks import DATA, FORWARD, OPTIMIZER, SAVE, SYNC, Note
 from ddpjobs.observe.pulse import BEAT, STARTED, Pulse
+from ddpjobs.observe.signs import Signs
+from ddpjobs.observe.timeline import Timeline
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
@@ -29,6 +38,14 @@ _COLLECTIVES = (
     *("alltoall_base", "all_to_all_single", "barrier", "broadcast", "gather", "recv", "reduce", "reduce_scatter"),
     *("_reduce_scatter_base", "reduce_scatter_single", "scatter", "send"),
 )
+_SAVERS = {
+    "torch.serialization": "save",
+    "torch.distributed.checkpoint.state_dict_saver": "_save_state_dict",
+    "safetensors.torch": "serialize_file",
+    "lightning.fabric.plugins.io.torch_io": "_atomic_save",
+    "lightning_fabric.plugins.io.torch_io": "_atomic_save",
+}
+"""By module. Those of other packages are names that a script has not bound by the time that they are patched."""
 _torchs_worker_loop = worker._worker_loop
 
 _Function = Callable[..., Any]
@@ -41,32 +58,187 @@ class Patches:
     def undo(self) -> None:
         self._undo.close()
 
-    def watch_progress(self, pulse: Pulse) -> None:
-        """Sets the pulse after each forward pass, optimizer step, batch and collective."""
-        shared, is_compiling = pulse.bytes, torch.compiler.is_compiling
+    def watch_progress(self, pulse: Pulse, signs: Signs) -> None:
+        """Sets the pulse after each forward pass, optimizer step, batch and collective, and marks their phases."""
+        shared, timeline = pulse.bytes, signs.timeline
 
-        def beating(original: _Function, also: int = BEAT) -> _Function:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                result = original(*args, **kwargs)
-                if not is_compiling():
-                    shared[BEAT] = shared[also] = 1
+        def call_module(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """It does the work of torch's own `__call__` too, so that a submodule pays for no further frame."""
+            call = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
+            if is_dynamo_compiling():
+                return call(*args, **kwargs)
+            if timeline.phase > OPTIMIZER or get_ident() != timeline.thread:
+                result = call(*args, **kwargs)
+            else:
+                before = signs.call(self, args, kwargs)
+                try:
+                    result = call(*args, **kwargs)
+                finally:
+                    timeline.enter(before)
+            shared[BEAT] = shared[STARTED] = 1
+            return result
+
+        def fetching(original: _Function) -> _Function:
+            def fetch(self: Any) -> Any:
+                if is_dynamo_compiling():
+                    return original(self)
+                if get_ident() != timeline.thread:
+                    batch = original(self)
+                else:
+                    before = signs.ask(self)
+                    try:
+                        batch = original(self)
+                    except BaseException as error:
+                        signs.got_none(self, error, before)
+                        raise
+                    signs.got(self, batch, before)
+                shared[BEAT] = 1
+                return batch
+
+            return passed_over(fetch)
+
+        def waiting(original: _Function) -> _Function:
+            def wait(*args: Any, **kwargs: Any) -> Any:
+                if is_dynamo_compiling():
+                    return original(*args, **kwargs)
+                before = timeline.enter(SYNC) if signs.is_training_thread() else None
+                try:
+                    result = original(*args, **kwargs)
+                finally:
+                    if before is not None:
+                        timeline.enter(before)
+                shared[BEAT] = 1
                 return result
 
-            return _uncompiled(call)
+            return passed_over(wait)
 
-        def stepped(*_: object) -> None:
-            if not is_compiling():
-                shared[BEAT] = shared[STARTED] = 1
+        @never_traced
+        def before_step(optimizer: Any, *_: object) -> None:
+            if signs.is_training_thread():
+                signs.begin_update(optimizer)
+
+        @never_traced
+        def after_step(optimizer: Any, *_: object) -> None:
+            signs.end_update(optimizer)
+            shared[BEAT] = shared[STARTED] = 1
 
         # The global module hooks put every module on a slow path, and break torch.compile(fullgraph=True).
-        self._wrap(torch.nn.Module, "__call__", functools.partial(beating, also=STARTED))
+        self._wrap(torch.nn.Module, "__call__", lambda _: passed_over(call_module))
         # Loaders and collectives have no hooks. A blocking collective ends in Work.wait, or on NCCL in its own call.
-        self._wrap(dataloader._BaseDataLoaderIter, "__next__", beating)
-        self._wrap(dist.Work, "wait", beating)
+        self._wrap(dataloader._BaseDataLoaderIter, "__next__", fetching)
+        self._wrap(dist.Work, "wait", waiting)
+        self._wrap(dist, "_broadcast_coalesced", waiting)  # DDP's, of buffers.
         for name in _COLLECTIVES:
             if name in vars(dist.ProcessGroup):
-                self._wrap(dist.ProcessGroup, name, beating)
-        self._undo.callback(register_optimizer_step_post_hook(_uncompiled(stepped)).remove)
+                self._wrap(dist.ProcessGroup, name, waiting)
+        self._undo.callback(register_optimizer_step_pre_hook(before_step).remove)
+        self._undo.callback(register_optimizer_step_post_hook(after_step).remove)
+
+    def watch_steps(self, signs: Signs) -> None:
+        """The rest of what tells steps and phases apart. torch has a hook for none of it."""
+        timeline = signs.timeline
+
+        def propagating(original: _Function) -> _Function:
+            def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+                if is_compiling() or timeline.phase == FORWARD or not signs.is_training_thread():
+                    return original(outputs, *args, **kwargs)
+                accumulates = kwargs.get("accumulate_grad", False)
+                before, handle = signs.begin_backward(outputs, accumulates)
+                try:
+                    return original(outputs, *args, **kwargs)
+                finally:
+                    signs.end_backward(before, handle, accumulates)
+
+            return passed_over(run_backward)
+
+        def arming(original: _Function) -> _Function:
+            def pre_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if is_compiling() or get_ident() != timeline.thread or not signs.arm(self):
+                    return original(self, *args, **kwargs)
+                before = timeline.enter(SYNC)
+                try:
+                    return original(self, *args, **kwargs)
+                finally:
+                    timeline.enter(before)
+
+            return passed_over(pre_forward)
+
+        def scaling(original: _Function) -> _Function:
+            """A step that a GradScaler skips calls no hook."""
+
+            def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+                if is_compiling() or get_ident() != timeline.thread:
+                    return original(self, optimizer, *args, **kwargs)
+                signs.begin_update(optimizer)
+                try:
+                    return original(self, optimizer, *args, **kwargs)
+                finally:
+                    signs.end_update(optimizer)
+
+            return passed_over(step)
+
+        def drawing(original: _Function) -> _Function:
+            def next_index(self: Any) -> Any:
+                signs.drew(self, indices := original(self))
+                return indices
+
+            return passed_over(next_index)
+
+        def resetting(original: _Function) -> _Function:
+            def reset(self: Any, *args: Any, **kwargs: Any) -> None:
+                signs.forget_drawn(self)
+                original(self, *args, **kwargs)
+
+            return passed_over(reset)
+
+        self._wrap(torch.autograd, "_engine_run_backward", propagating)
+        self._wrap(DistributedDataParallel, "_pre_forward", arming)
+        self._wrap(torch.amp.grad_scaler.GradScaler, "step", scaling)
+        self._wrap(dataloader._BaseDataLoaderIter, "_next_index", drawing)
+        self._wrap(dataloader._BaseDataLoaderIter, "_reset", resetting)
+        self._wrap(dataloader.DataLoader, "__iter__", _in_phase(timeline, DATA, ("ask", None)))
+        self._wrap(Join, "__exit__", _in_phase(timeline, SYNC, ("join",)))
+        self._after(DistributedDataParallel, "_match_all_reduce_for_bwd_pass", timeline, lambda _: signs.shadowed())
+        self._after(DistributedDataParallel, "__init__", timeline, signs.made_ddp)
+        self._after(torch.optim.Optimizer, "__init__", timeline, signs.made_optimizer)
+
+    def watch_saves(self, signs: Signs) -> None:
+        timeline, waiting = signs.timeline, dict(_SAVERS)
+
+        def saving(original: _Function) -> _Function:
+            def save(*args: Any, **kwargs: Any) -> Any:
+                is_pickling = kwargs.get("_use_new_zipfile_serialization") is False  # A tensor, on its way to a rank.
+                if is_compiling() or is_pickling or get_ident() != timeline.thread or timeline.phase == SAVE:
+                    return original(*args, **kwargs)
+                before = timeline.enter(SAVE)
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    signs.saved([*args[1:], *kwargs.values()], before)
+
+            return passed_over(save)
+
+        def patch_what_is_imported() -> None:
+            for name in waiting.keys() & sys.modules.keys():
+                if hasattr(sys.modules[name], waiting[name]):
+                    self._wrap(sys.modules[name], waiting.pop(name), saving)
+
+        patch_what_is_imported()
+        self._replace(torch, "save", torch.serialization.save)
+        signs.now_and_then.append(patch_what_is_imported)
+
+    def after_ddp_is_made(self, work: Callable[[DistributedDataParallel], None]) -> None:
+        self._after(DistributedDataParallel, "__init__", None, work)
+
+    def before_a_group_is_made(self, work: Callable[[], None]) -> None:
+        def preparing(original: _Function) -> _Function:
+            def make(*args: Any, **kwargs: Any) -> Any:
+                work()
+                return original(*args, **kwargs)
+
+            return make
+
+        self._wrap(dist.distributed_c10d, "_new_process_group_helper", preparing)
 
     def shield_workers(self) -> None:
         """Slurm signals a DataLoader's workers too. If one died of that, torch would raise before the save.
@@ -113,24 +285,44 @@ class Patches:
 
         self._wrap(dataloader._BaseDataLoaderIter, "__init__", from_a_copy)
 
-    def _wrap(self, owner: type, name: str, wrap: Callable[[_Function], _Function]) -> None:
-        original = getattr(owner, name)
-        self._replace(owner, name, functools.wraps(original)(wrap(original)))
+    def _after(self, owner: type, name: str, timeline: Timeline | None, work: Callable[[Any], None]) -> None:
+        """`work` gets the object after each call of its method. With a timeline, only that one's thread counts."""
+
+        def followed(original: _Function) -> _Function:
+            def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+                result = original(self, *args, **kwargs)
+                if not is_compiling() and (timeline is None or get_ident() == timeline.thread):
+                    work(self)
+                return result
+
+            return passed_over(call)
+
+        self._wrap(owner, name, followed)
+
+    def _wrap(self, owner: object, name: str, wrap: Callable[[_Function], _Function]) -> None:
+        """What another release of torch lacks is not watched."""
+        if original := getattr(owner, name, None):
+            self._replace(owner, name, functools.wraps(original)(wrap(original)))
 
     def _replace(self, owner: object, name: str, new: object) -> None:
         self._undo.callback(setattr, owner, name, vars(owner)[name])
         setattr(owner, name, new)
 
 
-def _uncompiled(function: _Function) -> _Function:
-    """Has torch.compile pass over the function's own frame. `torch.compiler.disable` takes seconds to import."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    elif hasattr(frames, "skip_code"):  # Before torch 2.7.
-        frames.skip_code(function.__code__)
-    return function
+def _in_phase(timeline: Timeline, phase: int, note: Note) -> Callable[[_Function], _Function]:
+    def wrap(original: _Function) -> _Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or get_ident() != timeline.thread:
+                return original(*args, **kwargs)
+            before = timeline.enter(phase, note)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                timeline.enter(before)
+
+        return passed_over(call)
+
+    return wrap
 
 
 def _shielded_worker_loop(*args: Any, **kwargs: Any) -> None:

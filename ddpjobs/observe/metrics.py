@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ddpjobs.observe.gpu_clock import prepare_reading_thread
 from ddpjobs.observe.recorder import Recorder
-from ddpjobs.store.journal import Row
-from ddpjobs.store.schema import METRICS
+from ddpjobs.store.schema import METRICS, Row
 
 
 class Metrics:
@@ -39,11 +39,13 @@ class _OnItsWay:
     """A copy to pinned memory, queued behind the GPU's work. An event tells when it has arrived."""
 
     def __init__(self, value: torch.Tensor, name: str, step: int, count: int, latest: dict[str, float]) -> None:
+        self._device = value.device
         self._copy = value.to("cpu", non_blocking=True)
         self._arrived = torch.cuda.current_stream(value.device).record_event()
         self._name, self._step, self._count, self._latest = name, step, count, latest
 
     def is_ready(self) -> bool:
+        prepare_reading_thread(self._device)
         return bool(self._arrived.query())
 
     def read(self) -> Row:

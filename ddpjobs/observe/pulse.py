@@ -1,15 +1,13 @@
 """A few bytes that a rank shares with its keeper, by which it shows that it makes progress."""
 
-import gc
 import mmap
-import sys
-import threading
 import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from types import FrameType
+
+from ddpjobs.observe.frames import main_frame
 
 BEAT, STARTED, OWN_SAVE, SCRIPTS_SAVE, BUSY, BEATS_TAKEN = range(6)
 """The bytes. The rank sets BEAT at any progress, and STARTED at a forward pass or a step. The next three say that
@@ -59,7 +57,7 @@ class Pulse:
     def look(self) -> None:
         """A chore for another thread. It tells slow work from a hang, by where the main thread is."""
         last, self._beats_taken = self._beats_taken, self.bytes[BEATS_TAKEN]
-        if self.bytes[BEAT] or last != self._beats_taken or not (frame := _main_frame()):
+        if self.bytes[BEAT] or last != self._beats_taken or not (frame := main_frame()):
             self._places.clear()
             return
         file = frame.f_code.co_filename
@@ -70,13 +68,3 @@ class Pulse:
             saving,
             sum(a != b for a, b in pairwise(self._places)) >= _BUSY_MOVES,
         )
-
-
-def _main_frame() -> FrameType | None:
-    collecting = gc.isenabled()
-    gc.disable()  # Before Python 3.11.8, a collection inside this call can deadlock.
-    try:
-        return sys._current_frames().get(threading.main_thread().ident or 0)
-    finally:
-        if collecting:
-            gc.enable()

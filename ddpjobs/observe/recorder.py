@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import threading
 import time
 from collections import defaultdict, deque
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import Protocol
 
 from ddpjobs.config.words import tell_user
-from ddpjobs.store.journal import JournalWriter, Row
-from ddpjobs.store.schema import EVENTS, SPANS, Table
+from ddpjobs.store.journal import JournalWriter
+from ddpjobs.store.schema import EVENTS, Row, Table
 
 FLUSH_SECONDS = 0.5
 CLOSE_PATIENCE_SECONDS = 10.0
+MOST_WAITING = 1_000_000
+"""While the disk does not answer, older rows give way to newer ones."""
 
 
 class LateRow(Protocol):
@@ -24,6 +27,13 @@ class LateRow(Protocol):
     def read(self) -> Row: ...
 
 
+class Source(Protocol):
+    """Something from which the recorder's thread fetches rows before each write."""
+
+    def collect(self, *, wait: bool, last: bool) -> None:
+        """`wait`: someone needs all that has happened so far, so a short wait for the GPU is in order."""
+
+
 class Recorder:
     """It never raises into the job: a fault costs records, and one warning."""
 
@@ -31,7 +41,8 @@ class Recorder:
         """Without a journal it records nothing."""
         self.after_flush: list[Callable[[], None]] = []
         """Chores for the recorder's thread."""
-        self._rows: deque[tuple[Table, Row]] = deque()
+        self.sources: list[Source] = []
+        self._rows: deque[tuple[Table, Row]] = deque(maxlen=MOST_WAITING)
         self._late: deque[tuple[Table, LateRow]] = deque()
         self._warned: set[str] = set()
         self._closing = False
@@ -78,18 +89,28 @@ class Recorder:
         self._writer = None
 
     def _work(self) -> None:
+        jitter = random.Random()
         while not self._closing:
-            self._wake.wait(FLUSH_SECONDS)
+            self._wake.wait(FLUSH_SECONDS * jitter.uniform(0.9, 1.1))  # Stack samples must not fall in with a loop.
             self._wake.clear()
             waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            self._collect(wait=bool(waiting) or self._closing, last=False)
             self._flush()
             for written in waiting:
                 written.set()
+        self._collect(wait=True, last=True)
         self._flush()
         end = time.monotonic() + CLOSE_PATIENCE_SECONDS
         while self._late and time.monotonic() < end:
             time.sleep(0.01)
             self._flush()
+
+    def _collect(self, *, wait: bool, last: bool) -> None:
+        for source in self.sources:
+            try:
+                source.collect(wait=wait, last=last)
+            except Exception as error:
+                self.warn_once("source", f"some records are lost ({error!r}). The job goes on.")
 
     def _flush(self) -> None:
         for chore in (self._collect_late, self._write, *self.after_flush):
@@ -113,18 +134,3 @@ class Recorder:
             tables[table].append(row)
         if tables and self._writer:
             self._writer.append(tables)
-
-
-class Span:
-    """Times a block on the host."""
-
-    __slots__ = ("_began", "_fields", "_recorder", "_start")
-
-    def __init__(self, recorder: Recorder, name: str, step: int, *, barrier: bool = False) -> None:
-        self._recorder, self._fields = recorder, (str(name), int(barrier), step)
-
-    def __enter__(self) -> None:
-        self._start, self._began = time.time(), time.perf_counter()
-
-    def __exit__(self, *_: object) -> None:
-        self._recorder.add(SPANS, (*self._fields, self._start, time.perf_counter() - self._began))

@@ -89,11 +89,10 @@ class _Rank:
         self._keeper.tell(MPI_STARTED + (MAY_EXIT if world.size == 1 else b""))
         placement, left = place(world, manifest.settings), seconds_left_at_start(os.environ)
         del os.environ[TIME_LEFT]
-        session = Session(world, placement, self._folder, manifest, self._attempt, pulse=pulse, seconds_left=left)
+        session = Session(
+            world, placement, self._folder, manifest, self._attempt, pulse=pulse, seconds_left=left, keeper=os.getppid()
+        )
         if manifest.settings.hang_seconds < math.inf:
-            from ddpjobs.observe.hooks import Patches
-
-            Patches().watch_progress(pulse)
             session.recorder.after_flush.append(pulse.look)
         gc.freeze()  # Python spends half of its exit on looking for garbage among torch's objects, which hold none.
 
@@ -140,7 +139,7 @@ class _Rank:
             self._leaving = True
             session.pulse.set_ending(False)
             if self._failed:
-                session.recorder.close()
+                session.watch.close()
             else:
                 leave(session, hard=hard)
                 self._keeper.tell(MAY_EXIT + OUTLIVED_SIGNALS * self._outlived_signals)

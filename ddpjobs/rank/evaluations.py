@@ -2,13 +2,13 @@
 
 import inspect
 import weakref
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpjobs.observe.recorder import Recorder, Span
+from ddpjobs.observe.spans import Span
 from ddpjobs.rank.loops import Place
 from ddpjobs.training.evaluation import evaluating, share_buffers
 from ddpjobs.training.loader import Loader
@@ -18,8 +18,8 @@ if TYPE_CHECKING:  # A rank's child process imports this too, and must not load 
 
 
 class Evaluations:
-    def __init__(self, place: Place, recorder: Recorder) -> None:
-        self._place, self._recorder = place, recorder
+    def __init__(self, place: Place, pause_steps: Callable[[], AbstractContextManager[None]]) -> None:
+        self._place, self._pause_steps = place, pause_steps
         self._made: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._open = 0
         self._modes = ExitStack()
@@ -41,7 +41,8 @@ class Evaluations:
         if not self._open:
             if together:
                 share_buffers(models)
-            self._modes.enter_context(Span(self._recorder, "evaluate", self._place.step))
+            self._modes.enter_context(Span("evaluate", self._place.step))
+            self._modes.enter_context(self._pause_steps())
             self._modes.enter_context(self._place.between_steps())
             self._modes.enter_context(evaluating(models))
         self._open += 1

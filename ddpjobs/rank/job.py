@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.observe.metrics import Metrics
-from ddpjobs.observe.recorder import Recorder, Span
+from ddpjobs.observe.recorder import Recorder
+from ddpjobs.observe.spans import Span
 from ddpjobs.rank.course import Course
 from ddpjobs.rank.evaluations import Evaluations
 from ddpjobs.rank.loops import Place
@@ -46,6 +47,7 @@ def init(dir: str | os.PathLike[str] | None = None, **keys: object) -> "Job":
             _job = Job(facts, None)
         else:
             session = Session.current or Standalone().start(dir, keys)
+            session.watch.timeline.steps.infers = False
             _start_data_plane(session)
             _job = Job(session.facts, session)
     return _job
@@ -74,7 +76,7 @@ class Job:
         self._metrics = Metrics(self._recorder)
         self._models: list[weakref.ref[DistributedDataParallel]] = []
         self._checked: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._evaluations = Evaluations(self._place, self._recorder)
+        self._evaluations = Evaluations(self._place, session.watch.timeline.paused if session else nullcontext)
         self._reported: Progress | None = None
         if session and self.is_main:
             self._recorder.after_flush.append(lambda: self._report_progress(session))
@@ -220,11 +222,12 @@ class Job:
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Times a block: `with job.span("augment"):`."""
-        return Span(self._recorder, name, self.step)
+        is_rank = self._course and self._course.session.pid == os.getpid()
+        return Span(name, self.step if is_rank else -1)
 
     def barrier(self, name: str = "barrier") -> None:
         """Sleeps until every rank is here, and records how long this one waited."""
-        with Span(self._recorder, name, self.step, barrier=True):
+        with Span(name, self.step, barrier=True):
             self._world.barrier()
 
     @property

@@ -22,11 +22,12 @@ def leave(session: Session, *, hard: bool = False) -> None:
     """`hard`: the script called `os._exit`, as people do where torch's own clean-up hangs."""
     import torch.distributed as dist  # The entry point imports this module before it may import torch.
 
-    session.recorder.close()
+    session.watch.script_has_ended()
     write_mark(session.folder, session.attempt, session.world.rank, "finished")
     if dist.is_initialized() and not hard:
         dist.destroy_process_group()
-    session.world.leave(if_kept_waiting=_drop_connections)
+    session.world.leave(if_kept_waiting=_drop_connections, last_act=session.watch.measure_clock)
+    session.watch.close()
     if hard:
         session.world.sign_off()
 

@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,6 @@ from ddpjobs.rank.pilot import Pilot
 from ddpjobs.rank.replay import Replay
 from ddpjobs.rank.session import Session
 from ddpjobs.rank.vote import Decision
-from ddpjobs.store.schema import STEPS
 from ddpjobs.training.loader import Loader
 from ddpjobs.training.passes import Pass, Step
 from ddpjobs.training.position import Position
@@ -61,6 +59,7 @@ class Place:
 class Loops:
     def __init__(self, session: Session, place: Place, pilot: Pilot, replay: Replay) -> None:
         self._session, self._place, self._pilot, self._replay = session, place, pilot, replay
+        self._timeline, self._keys = session.watch.timeline, itertools.count()
         self._interruptible = True
         self._epochs_done = 0
         self._newest: object = None
@@ -134,27 +133,23 @@ class Loops:
         if outermost and not self._edge(place.position(loop=0), goes_on=True):
             return
         self._pilot.voter.loop_begins()
-        began = time.time(), time.perf_counter()
-        items = replay.rejoin(iterable) if target else Pass(iterable)
-        place.expected_steps = self._expected_steps(iterable, items)
-        self._newest = items
+        self._timeline.note("begin", key := next(self._keys))
         try:
-            yield from self._take_steps(items, loop, *began)
+            items = replay.rejoin(iterable) if target else Pass(iterable)
+            place.expected_steps = self._expected_steps(iterable, items)
+            self._newest = items
+            yield from self._take_steps(items, loop, key)
         finally:
+            self._timeline.note("leave", key)
             self._newest = None
             self._pilot.voter.loop_ends(place.step)
         if outermost and self._pilot.may_go_on():
             self._edge(place.position(), goes_on=False)
 
-    def _take_steps(self, items: Pass, loop: int, start: float, began: float) -> Iterator[Any]:
-        place, recorder, voter, pulse = (
-            self._place,
-            self._session.recorder,
-            self._pilot.voter,
-            self._session.pulse.bytes,
-        )
+    def _take_steps(self, items: Pass, loop: int, key: int) -> Iterator[Any]:
+        place, timeline, voter, pulse = self._place, self._timeline, self._pilot.voter, self._session.pulse.bytes
         epoch, first = -1 if place.epochs is None else place.epoch, True
-        for batch, step in items:
+        for batch, step in timeline.fetching(items):
             place.current, finished = step, False
             try:
                 yield batch
@@ -162,12 +157,9 @@ class Loops:
             finally:
                 place.current = None
                 if finished or step.worked:  # A `break` may come before the step's work, or after it.
-                    ended = time.perf_counter()
-                    samples = -1 if step.samples is None else step.samples
-                    recorder.add(STEPS, (place.step, epoch, start, ended - began, samples))
+                    timeline.note("end", key, place.step, epoch, -1 if step.samples is None else step.samples)
                     place.step += 1
                     pulse[BEAT] = pulse[STARTED] = 1
-                    start, began = time.time(), ended
             if self._newest is not items and voter.tracking:
                 raise UsageError(
                     "two job.steps overlap, and a job that saves can keep its place in one alone."
@@ -178,7 +170,8 @@ class Loops:
                 if decision and not self._obey_in_loop(decision, items, loop):
                     return
                 self._pilot.check_once()
-                start, began, first = time.time(), time.perf_counter(), False
+                timeline.note("begin", key)
+                first = False
 
     def _obey_in_loop(self, decision: Decision, items: Pass, loop: int) -> bool:
         position = self._place.position(loop=loop, offset=items.offset, length=items.length)

@@ -29,6 +29,8 @@ class Placement:
     local_size: int
     threads: int
     pin: Pin | None
+    granted: tuple[str, ...]
+    """The GPUs that are the job's, of those that the rank inherited. On a workstation that names none, its own."""
     device: str
     backend: str
     exported: tuple[str, ...]
@@ -49,6 +51,7 @@ def place(world: World, settings: Settings) -> Placement:
     exported = {} if users_threads(os.environ) else {"OMP_NUM_THREADS": str(threads)}
     os.environ.update(exported)
 
+    were_named = "CUDA_VISIBLE_DEVICES" in os.environ or bool(settings.gpu_count)
     granted = world.gather(_granted_gpus(settings))
     pin, device = world.agree(lambda: _take_gpu([granted[rank] for rank in neighbours], local_rank, settings))
     # NCCL refuses two ranks on one GPU.
@@ -61,6 +64,7 @@ def place(world: World, settings: Settings) -> Placement:
         local_size=len(neighbours),
         threads=threads,
         pin=pin,
+        granted=granted[world.rank] if were_named or not pin else (pin.gpu,),
         device=device,
         backend=backend,
         exported=tuple(exported),

@@ -71,7 +71,7 @@ class Saver:
         """Returns the seconds that it took. Without a `path`, it is a checkpoint for the run to go on from."""
         session, world = self._session, self._world
         world.before_save()  # Waiting for a rank that hangs must not count as saving.
-        with session.pulse.saving():
+        with session.pulse.saving(), session.watch.timeline.paused():
             start = time.perf_counter()
             states = world.agree(self.tracked.states)
             digests = self.tracked.digests(states) if world.size > 1 else {}

@@ -1,4 +1,4 @@
-"""What a process has once it is a rank: its world, its place, its run and its recorder."""
+"""What a process has once it is a rank: its world, its place, its run, its recorder and its watch."""
 
 import json
 import os
@@ -13,7 +13,6 @@ from ddpjobs.observe.pulse import Pulse
 from ddpjobs.rank.deadline import Deadline, JobClock
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest
-from ddpjobs.store.schema import RANKS
 
 if TYPE_CHECKING:
     from ddpjobs.rank.placement import Placement
@@ -50,7 +49,9 @@ class Session:
         *,
         pulse: Pulse,
         seconds_left: float,
+        keeper: int = 0,
     ) -> None:
+        """`keeper` is the process id of the rank's, if it has one."""
         self.clock = JobClock()
         self.deadline = Deadline(self.clock, seconds_left)
         # These import numpy and torch, which must not come before the placement.
@@ -58,6 +59,7 @@ class Session:
 
         from ddpjobs.observe.recorder import Recorder
         from ddpjobs.rank.rendezvous import meet
+        from ddpjobs.rank.watch import Watch
 
         self.world, self.placement, self.folder, self.attempt = world, placement, folder, attempt
         self.settings, self.pulse, self.pid = manifest.settings, pulse, os.getpid()
@@ -73,11 +75,7 @@ class Session:
         os.environ[EXPORTED] = ",".join([*variables, *placement.exported])
 
         self.recorder: Recorder = Recorder(folder.journal(attempt, world.rank, self.pid))
-        pin = placement.pin
-        gpus = (pin.gpu, ",".join(pin.visible)) if pin else ("", "")
-        self.recorder.add(
-            RANKS, (placement.host, self.pid, placement.local_rank, *gpus, placement.device, placement.threads)
-        )
+        self.watch: Watch = Watch(self, keeper)
         self.startup_seconds = min(process_age(), _SLOWEST_STARTUP_SECONDS)
         Session.current = self
 

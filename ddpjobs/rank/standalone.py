@@ -27,7 +27,17 @@ from ddpjobs.store.holder import Heartbeat, Holder
 from ddpjobs.store.manifest import Manifest, Script, read_manifest, write_manifest
 from ddpjobs.store.notes import Failure, Failures, cancel_requested, read_halt, read_progress, write_failure
 
-_KEYS = {"device", "share_gpus", "time", "on_limit", "reserve", "checkpoint_every", "keep_checkpoints"}
+_KEYS = {
+    "device",
+    "share_gpus",
+    "time",
+    "on_limit",
+    "reserve",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "watch",
+    "sample_every",
+}
 
 
 class Standalone:
@@ -133,7 +143,7 @@ class Standalone:
             print_mistake(error)
             self._fail(failure_of(self._rank, error))
         if self._failed:
-            session.recorder.close()
+            session.watch.close()
             failed = Verdict(State.FAILED, Failures(session.folder, session.attempt).blame() or "")
             self._end_early(session, CANCELLED if self._interrupted else failed)
             return

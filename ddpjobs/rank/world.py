@@ -8,7 +8,7 @@ import threading
 import time
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum
 from pathlib import Path
 from typing import TypeVar
@@ -60,9 +60,11 @@ class World:
         # Libraries such as Accelerate would take these for an invitation, and a child process would try to join.
         for name in [name for name in os.environ if is_mpi_wiring(name)]:
             del os.environ[name]
-        self.users_comm = _watched(MPI.COMM_WORLD, on_progress)
+        self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+        """What is put around each wait for other ranks."""
+        self.users_comm = _watched(MPI.COMM_WORLD, on_progress, lambda: self.waiting())
         self._comm = MPI.COMM_WORLD.Dup()
-        self.ballot_box = BallotBox(MPI.COMM_WORLD.Dup(), _wait)
+        self.ballot_box = BallotBox(MPI.COMM_WORLD.Dup(), self._wait)
         self._background: threading.Thread | None = None
         self.means_taken = 0
 
@@ -122,12 +124,28 @@ class World:
         result: _T = self._comm.bcast(self.agree(work if self.rank == 0 else lambda: None))
         return result
 
-    def leave(self, if_kept_waiting: Callable[[], None] = lambda: None) -> None:
-        """Waits until every rank is leaving, and ends MPI."""
+    def read_main_clock(self, rounds: int) -> list[tuple[float, float, float]]:
+        """In each round, rank 0's time between two barriers, and this rank's own before and after them."""
+        _wait_until(self._comm.Ibarrier().Test)
+        brackets, between = [], []
+        for _ in range(rounds):
+            before = time.time()
+            _wait_until(self._comm.Ibarrier().Test)
+            between.append(time.time())
+            _wait_until(self._comm.Ibarrier().Test)
+            brackets.append((before, time.time()))
+        mains = self._comm.bcast(between)
+        return [(before, main, after) for (before, after), main in zip(brackets, mains, strict=True)]
+
+    def leave(
+        self, if_kept_waiting: Callable[[], None] = lambda: None, last_act: Callable[[], None] = lambda: None
+    ) -> None:
+        """Waits until every rank is leaving, and ends MPI. In between, the ranks do their `last_act` together."""
         if not MPI.Is_finalized():
             while self._meet(_Call.LEAVE, if_kept_waiting=if_kept_waiting)[0][_Call.LEAVE] < self.size:
                 pass
             _wait_until(self.ballot_box.retire)
+            last_act()
             MPI.Finalize()
 
     def sign_off(self) -> None:
@@ -173,12 +191,17 @@ class World:
                 self.ballot_box.retire()
             return request.Test()
 
-        if not _wait_until(is_done, PATIENCE_SECONDS):
-            if_kept_waiting()
-            _wait_until(is_done)
+        with self.waiting():
+            if not _wait_until(is_done, PATIENCE_SECONDS):
+                if_kept_waiting()
+                _wait_until(is_done)
         if call is not _Call.GATHER:  # Those are part of every start.
             self._on_progress()
         return dict(zip(_Call, sums[2:], strict=True)), sums[:2].tolist()
+
+    def _wait(self, request: MPI.Request) -> None:
+        with self.waiting():
+            _wait_until(request.Test)
 
     def _await_background(self) -> None:
         if self._background and self._background is not threading.current_thread():
@@ -186,12 +209,15 @@ class World:
             self._background = None
 
 
-def _watched(comm: MPI.Intracomm, on_progress: Callable[[], None]) -> MPI.Intracomm:
-    """The same communicator, whose blocking calls count as progress."""
+def _watched(
+    comm: MPI.Intracomm, on_progress: Callable[[], None], waiting: Callable[[], AbstractContextManager[None]]
+) -> MPI.Intracomm:
+    """The same communicator, whose blocking calls count as progress and as `sync`."""
 
     def watch(name: str) -> Callable[..., object]:
         def call(*args: object, **kwargs: object) -> object:
-            result = getattr(MPI.Intracomm, name)(*args, **kwargs)
+            with waiting():
+                result = getattr(MPI.Intracomm, name)(*args, **kwargs)
             on_progress()
             return result
 
@@ -202,10 +228,6 @@ def _watched(comm: MPI.Intracomm, on_progress: Callable[[], None]) -> MPI.Intrac
     methods = {name: watch(name) for name in dir(MPI.Intracomm) if name.lower() in names}
     watched: MPI.Intracomm = type("Intracomm", (MPI.Intracomm,), methods)(comm)
     return watched
-
-
-def _wait(request: MPI.Request) -> None:
-    _wait_until(request.Test)
 
 
 def _wait_until(is_done: Callable[[], bool], patience: float = math.inf) -> bool:

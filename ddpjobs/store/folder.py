@@ -104,6 +104,9 @@ class RunFolder:
         """The attempt, rank and path of each rank's log, in that order."""
         return _numbered(self.logs.glob("attempt-*/rank-*.log"), r"attempt-(\d+)/rank-(\d+)\.log$")
 
+    def nccl_log(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.nccl.txt"
+
     def halt(self, attempt: int) -> Path:
         return self.attempt_logs(attempt) / "halt.json"
 

@@ -85,7 +85,7 @@ def _write_group(group: h5py.Group, arrays: list[Array]) -> None:
         column, values = array.column, array.values
         if column.kind == "label":
             names, values = number_labels(values)
-            _write_dataset(group, "names", np.array(names, object)).make_scale("names")
+            _write_dataset(group, f"{column.name}s", np.array(names, object)).make_scale(f"{column.name}s")
         dataset = _write_dataset(group, column.name, values)
         dataset.attrs["long_name"] = column.doc
         if column.units:

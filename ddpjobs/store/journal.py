@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ddpjobs.store.schema import RECORDED, Kind, Table
+from ddpjobs.store.schema import RECORDED, Kind, Row, Table
 
 MARKER = b"\xd9DJ\x1e"
 LAYOUT, TEXTS, FIRST_TABLE = 0, 1, 2
@@ -30,7 +30,6 @@ _STRINGS = ("text", "label")
 _LAYOUT = [(table.name, [(column.name, column.kind) for column in table.columns]) for table in RECORDED]
 
 Columns = dict[str, npt.NDArray[Any]]
-Row = tuple[Any, ...]
 
 
 def frame(kind: int, payload: bytes) -> bytes:

@@ -14,12 +14,16 @@ from ddpjobs.store.manifest import Attempt
 from ddpjobs.store.schema import (
     ATTEMPT,
     ATTEMPTS,
+    CLOCKS,
     EVENTS,
     METRICS,
     RANK,
     RANKS,
+    RECORDED,
+    ROW_TABLES,
     SPANS,
     STEPS,
+    UNIX_SECONDS,
     WORLD_SIZE,
     Column,
     Table,
@@ -43,21 +47,44 @@ class _Journal:
 def merge(folder: RunFolder, attempts: list[Attempt]) -> dict[str, list[Array]]:
     """The arrays of each group of results.h5."""
     journals = [
-        _Journal(attempt, rank, read_journal(path))
+        _Journal(attempt, rank, _on_the_common_clock(_with_steps_of_spans(read_journal(path))))
         for attempt, rank, path in folder.list_journals()
         if attempt < len(attempts)
         and rank < attempts[attempt].world_size  # One may have begun since run.json was read.
     ]
     world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
     standing = _without_undone_work(journals)
+    special = {METRICS: standing, EVENTS: [*journals, *_failures(attempts)]}
+    rows = {table: _stack(table, special.get(table, journals)) for table in ROW_TABLES}
+    rows[METRICS] = _latest_metrics(rows[METRICS])
     return {
         ATTEMPTS.name: _attempts(journals, attempts),
         RANKS.name: _ranks(journals, world_sizes),
         STEPS.name: _steps(standing, world_sizes),
-        METRICS.name: _as_rows(METRICS, _latest_metrics(_stack(METRICS, standing))),
-        SPANS.name: _as_rows(SPANS, _stack(SPANS, journals)),
-        EVENTS.name: _as_rows(EVENTS, _stack(EVENTS, [*journals, *_failures(attempts)]), by="attempt"),
+        **{table.name: _as_rows(table, columns) for table, columns in rows.items()},
     }
+
+
+def _with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:
+    """A child process does not know the step, so its spans get theirs from their times."""
+    spans, steps, events = tables[SPANS.name], tables[STEPS.name], tables[EVENTS.name]
+    if len(steps["step"]):
+        latest = np.maximum(np.searchsorted(steps["start"], spans["start"], side="right") - 1, 0)
+        is_over = spans["start"] >= steps["start"][latest] + steps["seconds"][latest]
+        found = steps["step"][latest] + is_over
+    else:
+        found = events["step"][events["name"] == "resume"].max(initial=0)
+    return tables | {SPANS.name: spans | {"step": np.where(spans["step"] < 0, found, spans["step"])}}
+
+
+def _on_the_common_clock(tables: dict[str, Columns]) -> dict[str, Columns]:
+    """Between the offsets that were measured at the start and at the end, a clock is taken to drift evenly."""
+    times, offsets = tables[CLOCKS.name]["time"], tables[CLOCKS.name]["offset"]
+    for table in RECORDED if offsets.any() else ():
+        for name in (column.name for column in table.columns if column.units == UNIX_SECONDS):
+            own = tables[table.name][name]
+            tables[table.name][name] = own + np.interp(own, times, offsets)
+    return tables
 
 
 def _without_undone_work(journals: list[_Journal]) -> list[_Journal]:
@@ -148,8 +175,8 @@ def _stack(table: Table, journals: list[_Journal]) -> Columns:
     """The table's rows from all journals, each with its rank and attempt."""
     parts = [journal.tables[table.name] for journal in journals]
     columns = {c.name: np.concatenate([missing(c.kind, 0), *(part[c.name] for part in parts)]) for c in table.columns}
-    lengths = [len(part["step"]) for part in parts]
-    columns["rank"] = np.repeat(np.array([journal.rank for journal in journals], "int32"), lengths)
+    lengths = [len(part[table.columns[0].name]) for part in parts]
+    columns.setdefault("rank", np.repeat(np.array([journal.rank for journal in journals], "int32"), lengths))
     columns["attempt"] = np.repeat(np.array([journal.attempt for journal in journals], "int32"), lengths)
     return columns
 
@@ -165,9 +192,10 @@ def _latest_metrics(columns: Columns) -> Columns:
     return _where(columns, columns["attempt"] == latest[key])
 
 
-def _as_rows(table: Table, columns: Columns, by: str = "step") -> list[Array]:
+def _as_rows(table: Table, columns: Columns) -> list[Array]:
+    by = "attempt" if table is EVENTS else next(name for name in ("step", "time", "start") if name in table)
     order = np.argsort(columns[by], kind="stable")
-    return [Array(column, ("row",), columns[column.name][order]) for column in (*table.columns, RANK, ATTEMPT)]
+    return [Array(column, ("row",), columns[column.name][order]) for column in table.stored]
 
 
 def number_labels(labels: npt.NDArray[Any]) -> tuple[list[str], npt.NDArray[np.int32]]:

@@ -98,6 +98,12 @@ def read_progress(folder: RunFolder, attempt: int) -> Progress | None:
     return progress if progress and progress.attempt == attempt else None
 
 
+def steps_before(folder: RunFolder, attempt: int) -> int:
+    """How far the earlier attempts came."""
+    progress = _read(folder.progress, Progress)
+    return progress.step if progress and progress.attempt < attempt else 0
+
+
 def write_halt(folder: RunFolder, attempt: int, halt: Halt) -> None:
     _write(folder.halt(attempt), halt)
 

@@ -17,7 +17,7 @@ from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.hdf5 import build_results, is_current, open_results
 from ddpjobs.store.journal import Columns, missing
 from ddpjobs.store.manifest import Manifest, check_format
-from ddpjobs.store.schema import ATTEMPT, ATTEMPTS, EVENTS, METRICS, RANK, RANKS, SPANS, STEPS, Table
+from ddpjobs.store.schema import ATTEMPTS, RANKS, RECORDED, ROW_TABLES, STEPS, Table
 
 _JSON_ATTRIBUTES = ("arguments", "settings", "versions")
 
@@ -36,8 +36,7 @@ class Results:
                 check_format(int(file.attrs["format"]), path)
                 self.attrs: dict[str, Any] = {name: _attribute(name, value) for name, value in file.attrs.items()}
                 """The file's attributes: name, state, reason, script, arguments, settings, versions and so on."""
-                self._groups = {table.name: _read_group(file[table.name]) for table in (ATTEMPTS, RANKS, STEPS)}
-                self._groups |= {table.name: _read_rows(file, table) for table in (METRICS, SPANS, EVENTS)}
+                self._groups = {table.name: _read_table(file, table) for table in (ATTEMPTS, *RECORDED)}
         except UsageError:
             raise
         except (OSError, KeyError, TypeError, ValueError) as error:
@@ -91,21 +90,76 @@ class Results:
     @cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each logged value."""
-        return pd.DataFrame(self._groups[METRICS.name])
+        return pd.DataFrame(self._groups["metrics"])
 
     @cached_property
     def spans(self) -> pd.DataFrame:
-        """One row for each span, and for each rank's wait at each barrier."""
-        return pd.DataFrame(self._groups[SPANS.name])
+        """One row for each span of any process, each evaluation, and each rank's wait at each barrier."""
+        return pd.DataFrame(self._groups["spans"])
 
     @cached_property
     def events(self) -> pd.DataFrame:
         """One row for each resume, save, signal, halt and failure."""
-        return pd.DataFrame(self._groups[EVENTS.name])
+        return pd.DataFrame(self._groups["events"])
+
+    @cached_property
+    def clocks(self) -> pd.DataFrame:
+        """One row for each measurement of a rank's clock against rank 0's."""
+        return pd.DataFrame(self._groups["clocks"])
+
+    @cached_property
+    def processes(self) -> pd.DataFrame:
+        """One row for each sample of each process."""
+        return pd.DataFrame(self._groups["processes"])
+
+    @cached_property
+    def lines(self) -> pd.DataFrame:
+        """Where the stack sampler saw each process. Sum `seconds` by `name`."""
+        return pd.DataFrame(self._groups["lines"])
+
+    @cached_property
+    def nodes(self) -> pd.DataFrame:
+        """One row for each sample of each node."""
+        return pd.DataFrame(self._groups["nodes"])
+
+    @cached_property
+    def gpus(self) -> pd.DataFrame:
+        """One row for each sample of each GPU."""
+        return pd.DataFrame(self._groups["gpus"])
+
+    @cached_property
+    def gpu_processes(self) -> pd.DataFrame:
+        """One row for each process that a sample found on a GPU."""
+        return pd.DataFrame(self._groups["gpu_processes"])
+
+    @cached_property
+    def host_syncs(self) -> pd.DataFrame:
+        """One row for each rank and line at which the host waited for the GPU."""
+        return pd.DataFrame(self._groups["host_syncs"])
+
+    @cached_property
+    def network(self) -> pd.DataFrame:
+        """The probe's results, the gradient bytes of a step, and the transports."""
+        return pd.DataFrame(self._groups["network"])
+
+    @cached_property
+    def checksums(self) -> pd.DataFrame:
+        """Of each rank's weights, and of the samples that it drew."""
+        return pd.DataFrame(self._groups["checksums"])
 
     @cached_property
     def attempts(self) -> pd.DataFrame:
         return pd.DataFrame(self._groups[ATTEMPTS.name])
+
+    @property
+    def gpu_joules(self) -> float | None:
+        """What the job's GPUs used, over all attempts. None if that was not measured."""
+        return _total(self.gpus, "uuid", "energy")
+
+    @property
+    def cpu_joules(self) -> float | None:
+        """What the CPUs of the job's nodes used, for other jobs too. None if that was not measured."""
+        return _total(self.nodes, "host", "cpu_energy")
 
     def __repr__(self) -> str:
         return f"<Results of {self.name!r}: {self.state}, {len(self._groups[STEPS.name]['step'])} steps>"
@@ -117,19 +171,24 @@ def _attribute(name: str, value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _read_rows(file: h5py.File, table: Table) -> Columns:
-    """A table that the file's writer did not know has no rows."""
-    if table.name in file:
-        return _read_group(file[table.name])
-    return {column.name: missing(column.kind, 0) for column in (*table.columns, RANK, ATTEMPT)}
+def _total(samples: pd.DataFrame, meter: str, counter: str) -> float | None:
+    readings = samples.groupby(["attempt", meter])[counter].max().dropna()
+    return float(readings.sum()) if len(readings) else None
 
 
-def _read_group(group: h5py.Group) -> Columns:
+def _read_table(file: h5py.File, table: Table) -> Columns:
+    """A table or a column that the file's writer did not know is empty, or not measured."""
+    if table in ROW_TABLES and table.name not in file:
+        return {column.name: missing(column.kind, 0) for column in table.stored}
     columns = {
         name: dataset.asstr()[...] if h5py.check_string_dtype(dataset.dtype) else dataset[...]
-        for name, dataset in group.items()
+        for name, dataset in file[table.name].items()
         if name != "row"
     }
-    if "names" in columns:
-        columns["name"] = columns.pop("names")[columns["name"]]
+    shape = max((values.shape for values in columns.values()), key=len) if table in (RANKS, STEPS) else None
+    for column in table.columns:
+        if column.name not in columns:
+            columns[column.name] = missing(column.kind, shape or columns["attempt"].shape)
+        elif column.kind == "label":
+            columns[column.name] = columns.pop(f"{column.name}s")[columns[column.name]]
     return columns

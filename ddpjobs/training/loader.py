@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.training.randomness import Seeded, only_looks_up, random_state_kept
+from ddpjobs.training.randomness import Seeded, SeededIndices, only_looks_up, random_state_kept
 from ddpjobs.training.shares import Share, count_batches, share_of
 
 _OURS = {
@@ -32,7 +32,7 @@ class _Batches:
         order, seed = self.order, self.seed
         # DDP needs every rank in every step, so an empty share gets one sample as filler.
         batches = (order[share.start : share.stop].tolist() or [int(order[0])] for share in self.shares)
-        return batches if seed is None else ((seed, batch) for batch in batches)
+        return batches if seed is None else (SeededIndices(batch, seed) for batch in batches)
 
     def __len__(self) -> int:
         return len(self.shares)

@@ -99,6 +99,14 @@ def _takes_batches(dataset: object) -> bool:
     return bool(getattr(dataset, "__getitems__", None))
 
 
+class SeededIndices(list[int]):
+    """A batch's indices, with the seed of their pass."""
+
+    def __init__(self, indices: Sequence[int], seed: int) -> None:
+        super().__init__(indices)
+        self.seed = seed
+
+
 class Seeded:
     """A data set whose samples do not depend on which worker loads them, or on what it loaded before.
 
@@ -110,8 +118,8 @@ class Seeded:
     def __init__(self, dataset: object) -> None:
         vars(self)["_inner"] = dataset
 
-    def __getitems__(self, batch: tuple[int, Sequence[int]]) -> Any:
-        base, indices = batch
+    def __getitems__(self, batch: SeededIndices) -> Any:
+        base, indices = batch.seed, list(batch)
         if _takes_batches(self._inner):
             _seed(base, indices[0])
             return self._inner.__getitems__(indices)

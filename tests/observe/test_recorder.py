@@ -55,6 +55,7 @@ def test_a_value_on_a_gpu_is_read_only_once_it_has_arrived(monkeypatch):
             raise AssertionError("the host waited for the GPU")
 
     event = SimpleNamespace(query=lambda: asked.append(1) or bool(arrived))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(record_event=lambda: event))
     recorder = Recorder(JOURNAL)
     Metrics(recorder).log({"loss": torch.tensor(0.25).as_subclass(OnGpu)}, 0, 1)

@@ -1,0 +1,34 @@
+"""Keeps torch.compile away from the code that watches. `torch.compiler.disable` would take seconds to import."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def passed_over(function: _F) -> _F:
+    """For a wrapper: its own frame is not compiled, and what it calls may be."""
+    return _skip(function, "DEFAULT")
+
+
+def never_compiled(function: _F) -> _F:
+    """Neither the function's frame is compiled, nor any that it calls."""
+    return _skip(function, "SKIP")
+
+
+def never_traced(function: _F) -> _F:
+    """Compiled code ends its graph at a call of this function, and then makes the call for real."""
+    vars(function)["_torchdynamo_disable"] = True
+    return never_compiled(function)
+
+
+def _skip(function: _F, callees: str) -> _F:
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(frames, "skip_code"):  # Before torch 2.7.
+        frames.skip_code(function.__code__)
+    return function

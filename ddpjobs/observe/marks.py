@@ -1,0 +1,34 @@
+"""What the training thread leaves behind for the recorder's: marks, which are cheap to make and are read later.
+
+A mark says that from a moment on the rank is in a phase. It may carry a note: a tuple of a name and some values.
+
+| Note | Said when |
+|---|---|
+| ask, PASS | a batch is asked for. PASS is None while the DataLoader starts |
+| got, PASS, SAMPLES / ran_out | the answer has come |
+| call, KIND, SAMPLES | an outermost module is called |
+| backward, EXCHANGES, BYTES | a backward pass begins, in which so many DDP models exchange so many bytes |
+| optimize / update, KEY | an optimizer's step begins, and ends |
+| join / shadow | the rank begins to wait in `Join`, and has matched one of the others' exchanges |
+| saved, FILE | the script has saved |
+| set_up | a DDP model or an optimizer has been made |
+| attach, ROWS | there are rows that need the number of this step |
+| begin, LOOP / end, LOOP, STEP, EPOCH, SAMPLES / leave, LOOP | `job.steps` begins a step, ends one, and is over |
+| pause / resume | `Job` evaluates or saves, and records that itself |
+| finish, ROWS | the script has ended |
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ddpjobs.store.schema import Row, Table
+
+OTHER, OPTIMIZER, DATA, FORWARD, BACKWARD, SYNC, SAVE = range(7)
+"""Only in the first two is a module's call a forward pass. Lightning makes it from inside the optimizer's step."""
+
+TRAINS, WATCHES, TESTS, IDLES = range(4)
+"""The kinds of a module's call. TRAINS: in training mode, with gradients. TESTS: in eval mode, without gradients,
+and an optimizer has its weights. WATCHES: any other, such as a teacher's. IDLES: it has no weights, as a loss."""
+
+Note = tuple[Any, ...]
+Attachment = Callable[[int], Iterable[tuple[Table, Row]]]

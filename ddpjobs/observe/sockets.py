@@ -1,0 +1,84 @@
+"""The bytes that processes have sent and received over TCP. Linux counts them by socket, and tells as it tells `ss`."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+# From linux/netlink.h, inet_diag.h and tcp.h.
+_SOCK_DIAG, _BY_FAMILY, _DUMP, _ERROR, _DONE, _TCP_INFO = 4, 20, 0x301, 2, 3, 2
+_CONNECTED = 0xFFF & ~(1 << 6 | 1 << 10)
+_REQUEST = struct.Struct("=IHHIIBBBxI48x")
+_HEAD, _ATTRIBUTE, _INODE, _BYTES = map(struct.Struct, ("=IH", "=HH", "=84xI", "=120xQQ"))
+_FAMILIES = {b"TCP\0": socket.AF_INET, b"TCPv6\0": socket.AF_INET6}
+
+
+class Traffic:
+    """A socket belongs to the process in which it was first seen. What a closed one last showed is kept."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, tuple[int, int | None]] = {}
+        """Each socket's process and TCP family, by inode."""
+        self._seen: dict[int, tuple[int, int]] = {}
+        self._totals: dict[int, tuple[int, int]] = {}
+
+    def update(self, pids: Iterable[int]) -> dict[int, tuple[int, int]]:
+        """The bytes sent and received so far. Parents must come before their children. It may raise OSError."""
+        self._totals = {pid: self._totals.get(pid, (0, 0)) for pid in pids}
+        earlier, self._open = self._open, {}
+        for pid in self._totals:
+            for inode, path in _sockets_of(pid):
+                if inode not in self._open:
+                    known = earlier.get(inode)
+                    self._open[inode] = known if known and known[0] in self._totals else (pid, _family_of(path))
+        self._seen = {inode: seen for inode, seen in self._seen.items() if inode in self._open}
+        for family in {family for _, family in self._open.values() if family}:
+            for inode, sent, received in _counters(family):
+                if inode in self._open:
+                    pid, seen = self._open[inode][0], self._seen.get(inode, (0, 0))
+                    total = self._totals[pid]
+                    self._totals[pid] = total[0] + sent - seen[0], total[1] + received - seen[1]
+                    self._seen[inode] = sent, received
+        return self._totals
+
+
+def _sockets_of(pid: int) -> Iterator[tuple[int, str]]:
+    with suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                if (target := os.readlink(path := f"/proc/{pid}/fd/{name}")).startswith("socket:["):
+                    yield int(target[8:-1]), path
+
+
+def _family_of(path: str) -> int | None:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return _FAMILIES.get(os.getxattr(path, "system.sockprotoname"))
+    return None
+
+
+def _counters(family: int) -> Iterator[tuple[int, int, int]]:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _SOCK_DIAG) as kernel:
+        kernel.settimeout(1)
+        wanted = 1 << (_TCP_INFO - 1)
+        kernel.send(
+            _REQUEST.pack(_REQUEST.size, _BY_FAMILY, _DUMP, 0, 0, family, socket.IPPROTO_TCP, wanted, _CONNECTED)
+        )
+        while data := kernel.recv(1 << 16):
+            while data:
+                length, kind = _HEAD.unpack_from(data)
+                if kind == _DONE:
+                    return
+                if kind == _ERROR:
+                    raise OSError("the kernel does not report on sockets")
+                yield from _counters_in(data[:length])
+                data = data[(length + 3) & ~3 :]
+
+
+def _counters_in(message: bytes) -> Iterator[tuple[int, int, int]]:
+    at = _INODE.size
+    while at + _ATTRIBUTE.size <= len(message):
+        length, kind = _ATTRIBUTE.unpack_from(message, at)
+        if kind == _TCP_INFO and length >= _ATTRIBUTE.size + _BYTES.size:
+            yield *_INODE.unpack_from(message), *_BYTES.unpack_from(message, at + _ATTRIBUTE.size)
+        at += max((length + 3) & ~3, _ATTRIBUTE.size)

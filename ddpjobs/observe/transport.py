@@ -1,0 +1,56 @@
+"""Finds out which transports NCCL chose. It tells only its log, so one is asked for."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ddpjobs.config.words import tell_user
+from ddpjobs.store.nccl import transports_in
+from ddpjobs.store.schema import NETWORK, Row, Table
+
+_MOST_BYTES = 32 << 20
+"""The connections are made early. A log of every collective would cost more to read than it could tell."""
+_PIECE_BYTES = 1 << 20
+
+
+class NcclLog:
+    def __init__(self, ours: Path, output: Path, host: str, add: Callable[[Table, Row], None]) -> None:
+        """`ours` is where to have the log written, and `output` is where the rank's own output goes."""
+        self._ours, self._output, self._host, self._add = ours, output, host, add
+        self._path: Path | None = None
+        self._echoes = False
+        self._read = 0
+        self._known: set[str] = set()
+
+    def ask_for_it(self) -> None:
+        """Just before NCCL starts, so that what the script has set is respected."""
+        if self._path:
+            return
+        level, file = os.environ.get("NCCL_DEBUG", "").upper(), os.environ.get("NCCL_DEBUG_FILE")
+        if file:
+            self._path = Path(file.replace("%h", self._host.partition(".")[0]).replace("%p", str(os.getpid())))
+        elif level in ("INFO", "TRACE"):
+            self._path = self._output
+        elif "%" not in str(self._ours):
+            with suppress(OSError):
+                self._ours.parent.mkdir(exist_ok=True)
+                self._ours.touch()  # If NCCL could not open it, it would print the log.
+                self._path, self._echoes = self._ours, level == "WARN"
+                os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(self._ours))
+
+    def collect(self, *, wait: bool, last: bool) -> None:
+        if not self._path or self._read > _MOST_BYTES or not os.path.isfile(self._path):
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._read)
+            piece = file.read(_PIECE_BYTES)
+        self._read += len(whole := piece[: piece.rfind(b"\n") + 1] or piece * (len(piece) == _PIECE_BYTES))
+        text = whole.decode(errors="replace")
+        for transport in transports_in(text):
+            if transport not in self._known:
+                self._known.add(transport)
+                self._add(NETWORK, ("transport", -1, float("nan"), -1, transport))
+        for warning in re.findall(r"NCCL WARN .*", text) if self._echoes else ():
+            tell_user(warning)

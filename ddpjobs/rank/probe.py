@@ -1,0 +1,60 @@
+"""A short probe of the script's own process group: the latency and the bandwidth of an all-reduce."""
+
+import statistics
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from ddpjobs.store.schema import Row
+
+LATENCY_ROUNDS, BANDWIDTH_ROUNDS = 7, 3
+SMALLEST_BYTES, LARGEST_BYTES = 1 << 18, 1 << 26
+LONG_ENOUGH_SECONDS = 0.01
+"""The message grows until an all-reduce takes so long. One that takes ten times that is not repeated."""
+
+
+def probe(group: dist.ProcessGroup, device: torch.device) -> Iterator[Row]:
+    """Rows of /network. Every rank of the group must come here, and each decision is taken from shared figures."""
+    ranks, backend = group.size(), _backend(group, device)
+
+    def largest(value: float) -> float:
+        shared = torch.tensor([value], dtype=torch.float32, device=device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+        return shared.item()
+
+    def timed(message: torch.Tensor) -> float:
+        """The rank that came last has waited for no other."""
+        start = time.perf_counter()
+        dist.all_reduce(message, group=group)
+        message[0].item()
+        return -largest(start - time.perf_counter())
+
+    if backend == "gloo":
+        yield "transport", -1, float("nan"), -1, "gloo/TCP"
+    word = torch.zeros(1, dtype=torch.float32, device=device)
+    yield "latency", -1, statistics.median(timed(word) for _ in range(LATENCY_ROUNDS)), word.nbytes, backend
+
+    size, times = SMALLEST_BYTES // 4, [0.0]
+    while size < LARGEST_BYTES and times[0] < LONG_ENOUGH_SECONDS:
+        size *= 4
+        try:
+            message = torch.zeros(size // 4, dtype=torch.float32, device=device)
+        except RuntimeError:
+            message = word
+        if largest(message is word):  # A rank has no memory to spare.
+            return
+        times = [timed(message)]
+        if times[0] >= LONG_ENOUGH_SECONDS and times[0] < 10 * LONG_ENOUGH_SECONDS:
+            times = [min(times[0], timed(message))]  # The first of a size may have set up buffers.
+    if times[0] < 10 * LONG_ENOUGH_SECONDS:
+        times = [timed(message) for _ in range(BANDWIDTH_ROUNDS)]
+    # As nccl-tests' bus bandwidth: what each link carries, whatever the number of ranks.
+    yield "bandwidth", -1, size / statistics.median(times) * 2 * (ranks - 1) / ranks, size, backend
+
+
+def _backend(group: dist.ProcessGroup, device: torch.device) -> str:
+    """A group may have one for each kind of device, as in `cpu:gloo,cuda:nccl`."""
+    pairs = (pair.rpartition(":") for pair in dist.get_backend_config(group).split(","))
+    return next((name for kind, _, name in pairs if kind in ("", device.type)), "")

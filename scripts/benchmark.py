@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import exactness, launching, limits, reactions
+from benchmarks import exactness, launching, limits, reactions, watching
 
 BENCHMARKS = {
     "start-up": launching.start_up,
@@ -22,6 +22,9 @@ BENCHMARKS = {
     "stop": reactions.stop_request,
     "vote": reactions.vote,
     "exact": exactness.exact_resume,
+    "overhead": watching.overhead,
+    "empty-step": watching.empty_step,
+    "memory": watching.memory,
 }
 
 

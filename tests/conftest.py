@@ -12,6 +12,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from ddpjobs.config.environment import without_job  # noqa: E402
+from tests.doubles import nvml  # noqa: E402
 from tests.support import CLUSTER, Host, outcome, wait_until  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -104,6 +105,17 @@ def unbroken(tmp_path_factory):
             return outcome(host.folder / "run")
 
     return on
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def driver(nvml_library, tmp_path):
+    """A double of NVIDIA's driver, for the processes that get its `env`."""
+    return nvml.Driver(nvml_library, tmp_path / "driver")
 
 
 @pytest.fixture

@@ -57,6 +57,10 @@ class Sampler:
             command = [*_DETACHED, sys.executable, "-P", "-c", _PROGRAM, *words]
             subprocess.run(command, pass_fds=[theirs.fileno()], stdout=subprocess.DEVNULL, check=True)
 
+    @property
+    def has_died(self) -> bool:
+        return (line := self._line.fileno()) >= 0 and _is_readable(line, 0)
+
     def stop(self) -> None:
         """Returns when the last sample has been sent."""
         with suppress(OSError), self._line:
@@ -94,7 +98,7 @@ class _Sampling:
         """Whether the rank has asked for the last sample."""
         from_power = [gpu for gpu in self._gpus if gpu.needs_power_readings]
         while (left := due - time.monotonic()) > 0:
-            if select.select([line], [], [], min(left, POWER_PERIOD_SECONDS) if from_power else left)[0]:
+            if _is_readable(line, min(left, POWER_PERIOD_SECONDS) if from_power else left):
                 return True
             for gpu in from_power:
                 self._try("the GPUs", gpu.read_power)
@@ -127,6 +131,12 @@ class _Sampling:
         if name not in self._warned:
             self._warned.add(name)
             tell_user(f"{what}, so some samples are missing. The job goes on.")
+
+
+def _is_readable(descriptor: int, patience: float) -> bool:
+    waiting = select.poll()
+    waiting.register(descriptor, select.POLLIN)
+    return bool(waiting.poll(min(patience, 3600) * 1000))
 
 
 def main() -> None:

@@ -95,7 +95,10 @@ class Signs:
             indices = drawn.popleft() if drawn else None
             if not (isinstance(indices, list) and indices and type(indices[0]) is int and own.get("_in_order", True)):
                 indices = None
-            samples = len(indices) if indices and iterator._auto_collation else self._count_samples(batch)
+            # One index may stand for a batch that was made beforehand.
+            samples = (
+                len(indices) if indices and len(indices) > 1 else self._count_samples(batch) or (1 if indices else None)
+            )
             source.take(batch, -1 if samples is None else samples, indices)
         except Exception as error:
             self._warn("samples", f"the samples get no checksum ({error!r}). The job goes on.")

@@ -47,6 +47,7 @@ class _Rank:
     def run(self) -> None:
         atexit.register(self._leave)  # The first to be registered is the last to run.
         before_hard_exit(self._on_hard_exit)
+        gc.disable()  # Python would spend a quarter of the start on looking for garbage among torch's objects.
         try:
             self._start()
         except UsageError as error:  # Every rank has the same one. The run's reason says it once.
@@ -94,7 +95,8 @@ class _Rank:
         )
         if manifest.settings.hang_seconds < math.inf:
             session.recorder.after_flush.append(pulse.look)
-        gc.freeze()  # Python spends half of its exit on looking for garbage among torch's objects, which hold none.
+        gc.freeze()  # Python would spend half of its exit on looking among them again.
+        gc.enable()
 
     def _report(self, error: BaseException) -> None:
         failure = failure_of(self._origin.rank, error)

@@ -68,8 +68,9 @@ class Watch:
 
     def close(self) -> None:
         self._end_timeline()
-        if self._sampler:
-            self._sampler.stop()
+        sampler, self._sampler = self._sampler, None
+        if sampler:
+            sampler.stop()
         self._recorder.close()
 
     def _end_timeline(self) -> None:
@@ -90,6 +91,7 @@ class Watch:
             log = NcclLog(folder.nccl_log(*where), folder.rank_log(*where), session.placement.host, recorder.add)
             patches.before_a_group_is_made(log.ask_for_it)
             recorder.sources.append(log)
+        recorder.after_flush.append(self._check_sampler)
         if world.rank == 0:
             recorder.after_flush.append(self._report_progress)
 
@@ -112,6 +114,12 @@ class Watch:
         except (OSError, subprocess.SubprocessError) as error:
             self._recorder.warn_once("sampler", f"processes and GPUs are not sampled ({error}). The job goes on.")
         return own
+
+    def _check_sampler(self) -> None:
+        if (sampler := self._sampler) and sampler.has_died and self._sampler:
+            self._recorder.warn_once(
+                "sampler", "the sampler has ended, so processes and GPUs go unsampled. The job goes on."
+            )
 
     def _record_place(self, gpu_uuid: str) -> None:
         place = self._session.placement

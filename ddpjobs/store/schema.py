@@ -97,7 +97,7 @@ SPANS = Table(
     (
         Column("name", "label", "the name given to `span` or `job.barrier`, or `evaluate`"),
         Column("barrier", "int32", "1 for the wait at a barrier, 0 for a span"),
-        Column("step", "int64", "the steps that the rank had finished when it began"),
+        Column("step", "int64", "the step in which it began; between two steps, the later one"),
         _BEGAN,
         Column("seconds", "float64", "how long it took", "s"),
         _PID,

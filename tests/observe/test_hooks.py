@@ -6,24 +6,14 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from ddpjobs.observe.hooks import Patches
-from ddpjobs.observe.pulse import Pulse
 
-
-@pytest.fixture
-def patches():
-    yield (patches := Patches())
-    patches.undo()
-
-
-def test_each_kind_of_progress_sets_the_pulse_until_the_patches_are_undone(patches):
-    model, pulse = torch.nn.Linear(1, 1), Pulse()
+def test_each_kind_of_progress_sets_the_pulse_until_the_patches_are_undone(patches, watched):
+    model, pulse = torch.nn.Linear(1, 1), watched.pulse
     works = [lambda: model(torch.ones(1)), torch.optim.SGD(model.parameters()).step, lambda: list(DataLoader([1]))]
 
     def beats():
         return [(work(), pulse.take_beat())[1] for work in works]
 
-    patches.watch_progress(pulse)
     assert beats() == [True] * 3
     patches.undo()
     assert beats() == [False] * 3

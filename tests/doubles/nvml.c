@@ -1,0 +1,134 @@
+/* A test double of libnvidia-ml.so.1, for the real pynvml to load.
+ *
+ * Each host has 8 GPUs. At Unix time t, GPU i draws 200 + 10 i + 100 sin(2 pi t / 3) watts.
+ * NVML_DOUBLE names a folder, whose files change how GPU i behaves for as long as they exist:
+ *
+ *   no-counter-i  it has no energy counter, as before Volta
+ *   bare-i        every field is unsupported
+ *   mig-i         it has one MIG slice, and so no utilization
+ *   reset-i       its counter restarted when the file was written
+ *   lost-i        it has fallen off the bus
+ *   crash-i       a reading of its power crashes the process
+ *   pids-i        the processes on it, separated by spaces
+ *
+ * Each process that reads the power of GPU i leaves a file read-i-by-PID there.
+ */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15 };
+enum { GPUS = 8, SLICE = 100, PERIOD = 3, DRIVER_LOADED = 1700000000 };
+
+typedef unsigned long long u64;
+typedef long Handle; /* The index + 1, or for a MIG slice the index + SLICE. */
+typedef struct { unsigned pid; u64 memory; unsigned instances[2]; } Process;
+
+static const char *file_of(const char *trait, Handle gpu) {
+    static char path[4096];
+    snprintf(path, sizeof path, "%s/%s-%ld", getenv("NVML_DOUBLE"), trait, gpu - 1);
+    return path;
+}
+
+static int has(const char *trait, Handle gpu) { return access(file_of(trait, gpu), F_OK) == 0; }
+static int health(Handle gpu) { return has("lost", gpu) ? LOST : has("bare", gpu) ? UNSUPPORTED : OK; }
+static double seconds(struct timespec time) { return time.tv_sec + time.tv_nsec / 1e9; }
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return seconds(time);
+}
+
+static double phase(double time) { return 2 * M_PI * fmod(time, PERIOD) / PERIOD; }
+
+static double joules(Handle gpu, double from, double to) {
+    return (190 + 10 * gpu) * (to - from) + 100 * PERIOD / (2 * M_PI) * (cos(phase(from)) - cos(phase(to)));
+}
+
+static void uuid_of(Handle gpu, char *uuid) {
+    char host[256];
+    unsigned hash = 0;
+    gethostname(host, sizeof host);
+    for (char *letter = host; *letter; letter++) hash = hash * 31 + *letter;
+    long index = gpu >= SLICE ? gpu - SLICE : gpu - 1;
+    sprintf(uuid, "%s-%ld0000000-0000-0000-0000-0000%08x", gpu >= SLICE ? "MIG" : "GPU", index, hash);
+}
+
+int nvmlInitWithFlags(unsigned flags) { return OK; }
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int code) { return "an error of the double"; }
+int nvmlDeviceGetCount_v2(unsigned *count) { return *count = GPUS, OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *gpu) { return *gpu = index + 1, index < GPUS ? OK : INVALID; }
+int nvmlDeviceGetUUID(Handle gpu, char *uuid, unsigned size) { return uuid_of(gpu, uuid), has("lost", gpu) ? LOST : OK; }
+int nvmlDeviceGetName(Handle gpu, char *name, unsigned size) { return strcpy(name, "Test double"), health(gpu); }
+
+int nvmlDeviceGetHandleByUUID(const char *wanted, Handle *gpu) {
+    char uuid[96];
+    for (int index = 0; index < GPUS; index++) {
+        *gpu = wanted[0] == 'M' && has("mig", index + 1) ? index + SLICE : index + 1;
+        uuid_of(*gpu, uuid);
+        if (!strcmp(uuid, wanted)) return OK;
+    }
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Handle slice, Handle *gpu) {
+    return *gpu = slice - SLICE + 1, slice >= SLICE ? OK : INVALID;
+}
+
+int nvmlDeviceGetPowerUsage(Handle gpu, unsigned *milliwatts) {
+    char mark[4096];
+    snprintf(mark, sizeof mark, "%s-by-%d", file_of("read", gpu), getpid());
+    FILE *file = fopen(mark, "w");
+    if (file) fclose(file);
+    if (has("crash", gpu)) abort();
+    *milliwatts = 1000 * (190 + 10 * gpu + 100 * sin(phase(now())));
+    return health(gpu);
+}
+
+int nvmlDeviceGetTotalEnergyConsumption(Handle gpu, u64 *millijoules) {
+    struct stat reset;
+    *millijoules = 1000 * joules(gpu, stat(file_of("reset", gpu), &reset) ? DRIVER_LOADED : seconds(reset.st_mtim), now());
+    return has("no-counter", gpu) ? UNSUPPORTED : health(gpu);
+}
+
+int nvmlDeviceGetUtilizationRates(Handle gpu, unsigned *rates) {
+    return rates[0] = 90, rates[1] = 40, has("mig", gpu) ? UNSUPPORTED : health(gpu);
+}
+
+int nvmlDeviceGetMemoryInfo(Handle gpu, u64 *bytes) {
+    return bytes[0] = 80ULL << 30, bytes[1] = 50ULL << 30, bytes[2] = 30ULL << 30, health(gpu);
+}
+
+int nvmlDeviceGetEnforcedPowerLimit(Handle gpu, unsigned *milliwatts) { return *milliwatts = 400000, health(gpu); }
+int nvmlDeviceGetClockInfo(Handle gpu, int kind, unsigned *mhz) { return *mhz = kind == 1 ? 1200 : 1593, health(gpu); }
+int nvmlDeviceGetMaxClockInfo(Handle gpu, int kind, unsigned *mhz) { return *mhz = 1410, health(gpu); }
+int nvmlDeviceGetTemperature(Handle gpu, int sensor, unsigned *degrees) { return *degrees = 70, health(gpu); }
+int nvmlDeviceGetComputeMode(Handle gpu, int *mode) { return *mode = 3, health(gpu); }
+
+/* As in drivers before 535, the newer name of this call is missing. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(Handle gpu, u64 *reasons) { return *reasons = 4, health(gpu); }
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle gpu, unsigned *count, Process *processes) {
+    unsigned room = *count, pid;
+    FILE *file = fopen(file_of("pids", gpu), "r");
+    for (*count = 0; file && fscanf(file, "%u", &pid) == 1; ++*count)
+        if (*count < room) processes[*count] = (Process){pid, 1 << 30};
+    if (file) fclose(file);
+    return health(gpu) ? health(gpu) : *count > room ? TOO_SMALL : OK;
+}
+
+/* Under the name libcuda.so.1, it is a CUDA that numbers the GPUs from the other end. */
+int cuDeviceGet(int *device, int ordinal) { return *device = GPUS - 1 - ordinal, OK; }
+
+int cuDeviceGetUuid_v2(unsigned char *bytes, int device) {
+    char uuid[96], *digits = uuid + 3;
+    uuid_of(device + 1, uuid);
+    for (int place = 0; place < 16; place++, digits += 2) sscanf(digits += *digits == '-', "%2hhx", bytes + place);
+    return OK;
+}

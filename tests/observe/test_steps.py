@@ -1,0 +1,283 @@
+"""Real training in this process, on a clock that moves only where a delay is planted."""
+
+import contextlib
+import io
+import pickle
+import threading
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from ddpjobs.observe import marks
+from ddpjobs.observe.checksums import Pass, next_due
+from ddpjobs.observe.steps import Steps
+from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS
+
+DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = 1, 10, 100, 1000, 10_000
+NAMES = [phase.name for phase in PHASES]
+ONE_STEP = [DATA, FORWARD, BACKWARD, 0, OPTIMIZER, OTHER]
+
+
+@pytest.fixture
+def parts(watched, clock):
+    class Parts:
+        @staticmethod
+        def model():
+            model = nn.Linear(2, 2)
+            model.register_forward_pre_hook(lambda *_: clock.spend(FORWARD))
+            model.bias.register_hook(lambda _: clock.spend(BACKWARD))
+            return model
+
+        @staticmethod
+        def optimizer(model):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            optimizer.register_step_pre_hook(lambda *_: clock.spend(OPTIMIZER))
+            return optimizer
+
+        @staticmethod
+        def loader(samples, batch_size=4):
+            def collate(rows):
+                clock.spend(DATA)
+                return torch.stack(rows)
+
+            return DataLoader(torch.ones(samples, 2), batch_size, collate_fn=collate)
+
+    return Parts
+
+
+def phases(steps):
+    return steps[NAMES].values.tolist()
+
+
+def one_ahead(loader):
+    """As Accelerate and Lightning fetch."""
+    batches = iter(loader)
+    batch = next(batches)
+    for following in batches:
+        yield batch
+        batch = following
+    yield batch
+
+
+def test_each_phase_of_a_plain_loop_gets_its_own_time(watched, parts, clock):
+    model, loader = parts.model(), parts.loader(10)
+    next(iter(loader))  # A look at the data is no part of the first step.
+    optimizer = parts.optimizer(model)
+    for _ in range(2):
+        for batch in loader:
+            nn.MSELoss()(model(batch), batch).backward()
+            optimizer.step()
+            clock.spend(OTHER)
+    clock.spend(5)  # Nor is what follows the loops part of the last.
+    torch.save({}, "final.pt")
+    steps = watched.at_the_end(STEPS)
+    assert phases(steps) == [ONE_STEP] * 6
+    assert steps[["step", "epoch", "samples"]].values.T.tolist() == [[*range(6)], [0, 0, 0, 1, 1, 1], [4, 4, 2] * 2]
+    assert steps["start"].tolist() == [1001 + step * sum(ONE_STEP) for step in range(6)]
+    assert watched.so_far(SPANS).empty
+
+
+@pytest.mark.parametrize("fetch", [iter, one_ahead])
+@pytest.mark.parametrize("no_sync", [True, False])
+def test_an_accumulation_window_is_one_step(watched, parts, group, fetch, no_sync):
+    model = DistributedDataParallel(parts.model())
+    optimizer = parts.optimizer(model)
+    for number, batch in enumerate(fetch(parts.loader(26))):
+        is_due = number % 3 == 2 or number == 6
+        with model.no_sync() if no_sync and not is_due else contextlib.nullcontext():
+            model(batch).sum().backward()
+        if is_due:
+            optimizer.step()
+    steps = watched.at_the_end(STEPS)
+    assert steps[["samples", "forward", "backward"]].values.tolist() == [[12, 30, 300], [12, 30, 300], [2, 10, 100]]
+    assert watched.so_far(NETWORK)[["step", "value"]].values.tolist() == ([[0, 24]] if no_sync else [[0, 72], [2, 24]])
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_both_halves_of_a_gan_are_one_step(watched, parts, clock, has_loader):
+    maker, judge = parts.model(), parts.model()
+    optimizers = parts.optimizer(judge), parts.optimizer(maker)
+    for batch in parts.loader(12) if has_loader else torch.ones(3, 4, 2):
+        with torch.no_grad():
+            fake = maker(batch)
+        judge(batch + fake).sum().backward()
+        optimizers[0].step()
+        judge(maker(batch)).sum().backward()
+        optimizers[1].step()
+    steps = watched.at_the_end(STEPS)
+    assert phases(steps) == [[DATA * has_loader, 4 * FORWARD, 3 * BACKWARD, 0, 2 * OPTIMIZER, 0]] * 3
+    assert steps["samples"].tolist() == [4] * 3
+
+
+def test_a_step_that_amp_skips_is_still_a_step(watched, parts):
+    model, scaler = parts.model(), torch.GradScaler("cpu")
+    optimizer = parts.optimizer(model)
+    for number, batch in enumerate(parts.loader(16)):
+        optimizer.zero_grad()
+        scaler.scale(model(batch).sum() * (torch.inf if number in (0, 2) else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert watched.at_the_end(STEPS)[["forward", "optimizer"]].values.tolist() == [[10, 0], [10, OPTIMIZER]] * 2
+
+
+def test_passes_inside_an_optimizers_step_keep_their_phases(watched, parts):
+    model = parts.model()
+    optimizer = parts.optimizer(model)
+    for batch in parts.loader(8):
+        optimizer.step(lambda batch=batch: model(batch).sum().backward())
+    assert phases(watched.at_the_end(STEPS)) == [[DATA, FORWARD, BACKWARD, 0, OPTIMIZER, 0]] * 2
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputing_is_part_of_the_backward_pass(watched, parts, group, reentrant):
+    class Checkpointed(nn.Sequential):
+        def forward(self, batch):
+            return checkpoint(lambda batch: self[0](batch).square(), batch.requires_grad_(), use_reentrant=reentrant)
+
+    model = DistributedDataParallel(Checkpointed(parts.model()))
+    optimizer = parts.optimizer(model)
+    for batch in parts.loader(8):
+        model(batch).sum().backward()
+        optimizer.step()
+    assert phases(watched.at_the_end(STEPS)) == [[DATA, FORWARD, FORWARD + BACKWARD, 0, OPTIMIZER, 0]] * 2
+
+
+def test_a_script_without_an_optimizer_has_a_step_for_each_backward_pass(watched, parts):
+    model = parts.model()
+    for batch in parts.loader(8):
+        model(batch).sum().backward()
+    assert phases(watched.at_the_end(STEPS)) == [[DATA, FORWARD, BACKWARD, 0, 0, 0]] * 2
+
+
+def test_a_batch_that_is_fetched_before_the_backward_pass_ends_no_step(watched, parts):
+    model, batches = parts.model(), iter(parts.loader(16))
+    optimizer, batch = parts.optimizer(model), next(batches)
+    for _ in range(3):
+        loss, batch = model(batch).sum(), next(batches)
+        loss.backward()
+        optimizer.step()
+    assert watched.at_the_end(STEPS)[["samples", "forward", "backward"]].values.tolist() == [[4, 10, 100]] * 3
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_teacher_is_part_of_training(watched, parts, has_loader):
+    student, teacher = parts.model(), parts.model().eval()
+    optimizer = parts.optimizer(student)
+    for batch in parts.loader(8) if has_loader else torch.ones(2, 4, 2):
+        with torch.no_grad():
+            target = teacher(batch)
+        (student(batch) - target).sum().backward()
+        optimizer.step()
+    assert watched.at_the_end(STEPS)["forward"].tolist() == [2 * FORWARD] * 2
+    assert watched.so_far(SPANS).empty
+
+
+@pytest.mark.parametrize("fetch", [iter, one_ahead, None])
+def test_evaluations_and_saves_are_no_part_of_a_step(watched, parts, clock, fetch):
+    class Slow:
+        def __reduce__(self):
+            clock.spend(7)
+            return int, ()
+
+    model = parts.model()
+    optimizer = parts.optimizer(model)
+    for number, batch in enumerate(parts.loader(16) if fetch else torch.ones(4, 4, 2)):
+        model.train()(batch).sum().backward()
+        optimizer.step()
+        pickle.dumps(batch)
+        if number == 0:
+            torch.save(Slow(), "early.pt")
+        if number % 2:
+            with torch.no_grad():
+                for held_out in fetch(parts.loader(9, 3)) if fetch else torch.ones(3, 3, 2):
+                    model.eval()(held_out)
+            torch.save(Slow(), io.BytesIO())
+    steps, data = watched.at_the_end(STEPS), DATA * bool(fetch)
+    assert phases(steps) == [[data, FORWARD, BACKWARD, 0, OPTIMIZER, 0]] * 4
+    assert steps["samples"].tolist() == [4] * 4
+    spans = watched.so_far(SPANS)[["name", "step", "seconds"]].values.tolist()
+    assert spans == [["evaluate", step, 3 * (data + FORWARD)] for step in (2, 4)]
+    saves = watched.so_far(EVENTS)[["step", "seconds", "detail"]].values.tolist()
+    assert saves == [[1, 7, "early.pt"], [2, 7, ""], [4, 7, ""]]
+
+
+def test_other_threads_and_caught_errors_leave_the_phases_right(watched, parts):
+    model = parts.model()
+    optimizer = parts.optimizer(model)
+    for batch in parts.loader(8):
+        with pytest.raises(RuntimeError):
+            nn.Linear(3, 3)(batch)
+        (thread := threading.Thread(target=lambda: [model(batch) for batch in parts.loader(4)])).start()
+        thread.join()
+        model(batch).sum().backward()
+        optimizer.step()
+    assert phases(watched.at_the_end(STEPS)) == [[DATA, FORWARD, BACKWARD, 0, OPTIMIZER, DATA + FORWARD]] * 2
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_compiled_training_has_its_steps(watched, parts, group, whole_step):
+    model = torch.compile(DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.Tanh())), backend="aot_eager")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def train(batch):
+        model(batch).sum().backward()
+        optimizer.step()
+
+    for batch in parts.loader(12):
+        (torch.compile(train, backend="aot_eager") if whole_step else train)(batch)
+    torch.compiler.reset()
+    assert watched.at_the_end(STEPS)[["samples", "data"]].values.tolist() == [[4, DATA]] * 3
+    assert watched.so_far(NETWORK)["value"].tolist() == [24]
+
+
+def test_checksums_tell_the_same_samples_in_another_order_from_other_samples(watched):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    points = torch.arange(20.0).reshape(20, 1)
+    ways = [(points, range(20)), (points, range(19, -1, -1)), (points + 1, range(20)), (points, range(0, 20, 2))]
+    for dataset, order in ways:
+        for batch in DataLoader(dataset, 5, sampler=order):
+            model(batch).sum().backward()
+            optimizer.step()
+    sums = watched.at_the_end(CHECKSUMS).set_index(["name", "source"])
+
+    def like_the_first(name):
+        return (sums["value"][name] == sums["value"][name][0]).tolist()
+
+    assert like_the_first("indices") == [True, True, True, False]
+    assert like_the_first("first samples") == [True, True, False, False]
+    assert like_the_first("first batch") == [True, False, False, False]
+    assert sums.loc["indices", ["count", "total"]].values.tolist() == [[20, 20]] * 3 + [[10, 20]]
+    assert sums["value"]["weights"].is_unique
+
+
+@given(st.integers(0, 10**7), st.integers(0, 10**7))
+def test_ranks_that_have_missed_some_checksums_still_agree_on_the_next(mine, yours):
+    assert mine < next_due(mine) <= mine + 256
+    assert next_due(yours) == next_due(mine) or not mine <= yours < next_due(mine)
+
+
+NOTES = [
+    *[("ask", source) for source in (None, Pass(0, Pass, 1), Pass(1, Pass, 1))],
+    *[("call", kind, 2) for kind in range(4)],
+    *[("ran_out",), ("backward", 1, 8), ("optimize",), ("update", 1), ("update", 2), ("join",), ("shadow",), None],
+]
+
+
+@given(st.lists(st.tuples(st.integers(0, marks.SYNC), st.integers(0, 9), st.sampled_from(NOTES)), max_size=80))
+def test_whatever_a_script_does_no_second_is_counted_twice(history):
+    rows, now = [], 0
+    steps = Steps(lambda table, row: rows.append((table, row)))
+    for phase, seconds, note in history:
+        steps.feed(phase, now := now + seconds, note)
+    steps.finish()
+    taken = [row for table, row in rows if table is STEPS]
+    assert [row[0] for row in taken] == list(range(len(taken)))
+    assert all(row[3] == sum(row[5:]) and min(row[5:]) >= 0 for row in taken)
+    assert sum(row[3] for row in taken) + sum(row[4] for table, row in rows if table is SPANS) <= now

@@ -113,7 +113,7 @@ class _LiveBar:
             TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
             console=console,
             expand=True,
-            refresh_per_second=4,
+            refresh_per_second=2,
             redirect_stdout=False,
             redirect_stderr=False,
         )

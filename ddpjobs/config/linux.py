@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import select
 import signal
 import time
 from pathlib import Path
@@ -27,6 +28,25 @@ def die_with_parent(by: signal.Signals) -> None:
 def adopt_orphans() -> None:
     """Makes this process the parent of each descendant whose own parent ends."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def is_readable(descriptor: int, patience: float) -> bool:
+    waiting = select.poll()
+    waiting.register(descriptor, select.POLLIN)
+    return bool(waiting.poll(min(patience, 3600) * 1000))
+
+
+def sleep_unless_it_ends(pid: int, seconds: float) -> None:
+    """With one wake-up, where `Popen.wait` has a dozen. Before Linux 5.3, it takes a short nap."""
+    try:
+        process = os.pidfd_open(pid)
+    except (OSError, AttributeError):
+        time.sleep(min(seconds, 0.05))
+        return
+    try:
+        is_readable(process, seconds)
+    finally:
+        os.close(process)
 
 
 def describe_exit(code: int) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ddpjobs.config import slurm
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.linux import sleep_unless_it_ends
 from ddpjobs.config.states import State
 from ddpjobs.launch import local
 from ddpjobs.launch.locate import find_run
@@ -62,12 +63,16 @@ class Run:
                 written, since, next_check = latest, now, now
             if now >= next_check:
                 manifest = self._refresh()
-                pause = min(max(1.0, (now - since) / 10), SLOWEST_POLL_SECONDS) if manifest.job_id else 0.0
+                pause = min(max(1.0, (now - since) / 10), SLOWEST_POLL_SECONDS) if manifest.job_id else 1.0
                 next_check = time.monotonic() + pause
             yield manifest
             if not manifest.state.active:
                 return
-            time.sleep(0.05 if now - since < 60 else 0.25)
+            if (holder := manifest.holder) and holder.is_here:  # Each look takes the core of a rank for a moment.
+                sleep_unless_it_ends(holder.pid, min(max(0.05, (now - since) / 10), 1.0))
+                time.sleep(max(0.0, now + 0.02 - time.monotonic()))  # It may have ended some time ago.
+            else:
+                time.sleep(0.05 if now - since < 60 else 0.25)
 
     def wait(self, timeout: float | None = None) -> State:
         """Waits until the run is over, and returns its state. After `timeout` seconds it raises TimeoutError."""

@@ -15,7 +15,7 @@ import psutil
 from ddpjobs.config import slurm
 from ddpjobs.config.environment import TIME_LEFT
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, die_with_parent
+from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, die_with_parent, sleep_unless_it_ends
 from ddpjobs.launch.endings import ATTEMPT_BEGINS
 from ddpjobs.launch.mpi import launch_command, step_name
 from ddpjobs.store.folder import RunFolder
@@ -57,8 +57,8 @@ class Ranks:
 
     def listen(self, seconds: float) -> bool:
         """Waits so long, or until the launcher ends. Returns whether a keeper said that its rank is alive."""
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
+        if self.code is None:
+            sleep_unless_it_ends(self._process.pid, seconds)
         while self._output and select.select([self._output], [], [], 0)[0]:
             if chunk := os.read(self._output.fileno(), 1 << 16):
                 self._unfinished += chunk

@@ -28,7 +28,7 @@ from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Heartbeat
 from ddpjobs.store.manifest import read_manifest
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
 NOTICE_SECONDS = 2.0
 """Slurm signals a job's ranks first, and its batch script a moment later."""
 STACKS_SECONDS = 10.0
@@ -110,7 +110,7 @@ class Supervisor:
         self._heartbeat.beat()
         while self._for_the_script:
             ranks.signal(self._for_the_script.pop(0))
-        alive = ranks.listen(POLL_SECONDS)
+        alive = ranks.listen(min(POLL_SECONDS, max(self._manifest.settings.limit_seconds - self._spent, 0.05)))
         self._count_time()
         if alive:
             self._silence = 0.0

@@ -18,7 +18,7 @@ LONGEST_GAP = 256
 """In gradient exchanges, between two checksums of the weights."""
 FIRST_SAMPLES = 4
 """The samples with the lowest indices, whose contents are summed wherever in a pass they come."""
-PASSES_WITH_CONTENTS = 16
+PASSES_WITH_CONTENTS = 8
 
 _VALUES_PER_FIELD = 1024
 _MASK = 2**63 - 1
@@ -93,22 +93,26 @@ class Pass:
         self.has_fed = self.has_ended = False
         self._number, self._iterator, self._length = number, weakref.ref(iterator), length
         self._first_batch: tuple[int, int] | None = None
-        self._indices = self._drawn = self._first_samples = self._first_samples_drawn = self._batches = 0
-        self._reads_contents = number < PASSES_WITH_CONTENTS
+        self._indices = self._drawn = self._first_samples = self._first_samples_drawn = 0
+        self._is_new = True
+        self.reads_contents = number < PASSES_WITH_CONTENTS
 
     @property
     def is_over(self) -> bool:
         return self.has_ended or self._iterator() is None
 
-    def take(self, batch: object, samples: int, indices: list[int] | None) -> None:
-        self._batches += 1
-        if self._batches == 1 and self._reads_contents and (fields := list(_fields(batch))):
-            self._first_batch = _of_contents(fields), samples
+    def take_contents(self, batch: object, samples: int, indices: list[int] | None) -> None:
+        """For the training thread, before the script can change the batch."""
+        if self._is_new:
+            self._is_new = False
+            self._first_batch = (_of_contents(fields), samples) if (fields := list(_fields(batch))) else None
+        if indices and min(indices) < FIRST_SAMPLES:
+            self._take_first_samples(batch, indices)
+
+    def take_indices(self, indices: list[int] | None) -> None:
         if indices:
             self._indices += sum(map(hash, zip(indices, indices, strict=True)))  # A number's own hash is itself.
             self._drawn += len(indices)
-            if self._reads_contents and min(indices) < FIRST_SAMPLES:
-                self._take_first_samples(batch, indices)
 
     def _take_first_samples(self, batch: object, indices: list[int]) -> None:
         if fields := [field for field in _fields(batch) if len(field) == len(indices)]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -74,7 +75,7 @@ class Patches:
                 try:
                     result = call(*args, **kwargs)
                 finally:
-                    timeline.enter(before)
+                    timeline.enter(before, None if is_grad_enabled() else ("watched",))
             shared[BEAT] = shared[STARTED] = 1
             return result
 
@@ -114,7 +115,7 @@ class Patches:
 
         @never_traced
         def before_step(optimizer: Any, *_: object) -> None:
-            if signs.is_training_thread():
+            if get_ident() == timeline.thread or signs.is_training_thread():
                 signs.begin_update(optimizer)
 
         @never_traced
@@ -143,7 +144,7 @@ class Patches:
                 if is_compiling() or timeline.phase == FORWARD or not signs.is_training_thread():
                     return original(outputs, *args, **kwargs)
                 accumulates = kwargs.get("accumulate_grad", False)
-                before, handle = signs.begin_backward(outputs, accumulates)
+                before, handle = signs.begin_backward(outputs, accumulates, len(args) < 2 or args[1])
                 try:
                     return original(outputs, *args, **kwargs)
                 finally:
@@ -153,7 +154,7 @@ class Patches:
 
         def arming(original: _Function) -> _Function:
             def pre_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if is_compiling() or get_ident() != timeline.thread or not signs.arm(self):
+                if is_dynamo_compiling() or get_ident() != timeline.thread or not signs.arm(self):
                     return original(self, *args, **kwargs)
                 before = timeline.enter(SYNC)
                 try:

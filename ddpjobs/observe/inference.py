@@ -30,7 +30,7 @@ class _Stretch(Tally):
         self.updates: set[int] = set()
         self.shadows = 0
         self.so_far: list[float] | None = None
-        """Its seconds at the last update, or when its DataLoader ran out. At the script's end, no more counts."""
+        """Its seconds at the last update, evaluated batch or end of a pass. At the script's end, no more counts."""
 
 
 class Inference:
@@ -65,7 +65,8 @@ class Inference:
         if source:
             stretch.passes.setdefault(source, [])
 
-    def got(self, now: float, source: "Pass", samples: int) -> None:
+    def got(self, now: float, source: "Pass", samples: int, indices: list[int] | None) -> None:
+        source.take_indices(indices)
         if len(sizes := self._open(now).passes.setdefault(source, [])) < _MOST_BATCHES:
             sizes.append(samples)
 
@@ -88,6 +89,10 @@ class Inference:
         else:
             stretch.watches = True
             stretch.tests |= kind == TESTS
+
+    def watched(self, now: float) -> None:
+        if self._stretch:
+            self._stretch.so_far = self._stretch.seconds.copy()
 
     def backward(self, now: float, exchanges: int, size: int) -> None:
         stretch = self._open(now)
@@ -129,11 +134,12 @@ class Inference:
     def finish(self) -> None:
         stretch, step = self._stretch, self._step
         if stretch and not stretch.trains and stretch.watches and (stretch.fetched or stretch.tests):
+            stretch.seconds = stretch.so_far or stretch.seconds
             self._settle()
         elif stretch and not stretch.trains and stretch.so_far:
             stretch.seconds = stretch.so_far
             self._settle()
-        elif step and step.so_far:
+        elif step and step.so_far and step.updates:
             step.seconds = step.so_far
         self._stretch = None
         self._end_evaluation()

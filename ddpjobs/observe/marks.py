@@ -5,8 +5,9 @@ A mark says that from a moment on the rank is in a phase. It may carry a note: a
 | Note | Said when |
 |---|---|
 | ask, PASS | a batch is asked for. PASS is None while the DataLoader starts |
-| got, PASS, SAMPLES / ran_out | the answer has come |
+| got, PASS, SAMPLES, INDICES / ran_out | the answer has come |
 | call, KIND, SAMPLES | an outermost module is called |
+| watched | one that was called without gradients has returned |
 | backward, EXCHANGES, BYTES | a backward pass begins, in which so many DDP models exchange so many bytes |
 | optimize / update, KEY | an optimizer's step begins, and ends |
 | join / shadow | the rank begins to wait in `Join`, and has matched one of the others' exchanges |

@@ -5,7 +5,6 @@ It is apart from the ranks, so it costs them no time with the GIL, and a driver 
 
 import json
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ddpjobs.config.linux import is_readable
 from ddpjobs.config.words import tell_user
 from ddpjobs.observe.inbox import Outbox
 from ddpjobs.observe.node import Node
@@ -59,7 +59,7 @@ class Sampler:
 
     @property
     def has_died(self) -> bool:
-        return (line := self._line.fileno()) >= 0 and _is_readable(line, 0)
+        return (line := self._line.fileno()) >= 0 and is_readable(line, 0)
 
     def stop(self) -> None:
         """Returns when the last sample has been sent."""
@@ -98,7 +98,7 @@ class _Sampling:
         """Whether the rank has asked for the last sample."""
         from_power = [gpu for gpu in self._gpus if gpu.needs_power_readings]
         while (left := due - time.monotonic()) > 0:
-            if _is_readable(line, min(left, POWER_PERIOD_SECONDS) if from_power else left):
+            if is_readable(line, min(left, POWER_PERIOD_SECONDS) if from_power else left):
                 return True
             for gpu in from_power:
                 self._try("the GPUs", gpu.read_power)
@@ -131,12 +131,6 @@ class _Sampling:
         if name not in self._warned:
             self._warned.add(name)
             tell_user(f"{what}, so some samples are missing. The job goes on.")
-
-
-def _is_readable(descriptor: int, patience: float) -> bool:
-    waiting = select.poll()
-    waiting.register(descriptor, select.POLLIN)
-    return bool(waiting.poll(min(patience, 3600) * 1000))
 
 
 def main() -> None:

@@ -44,8 +44,7 @@ class Signs:
         self._counts_inputs = self._was_not_fed = self._backward_updates = True
         self._armed: dict[int, int] = {}
         """The gradient bytes of each DDP model that will exchange in the next backward pass."""
-        self._has_ddp = False
-        self._gradient_bytes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._gradient_bytes: dict[int, int] = {}
         self._is_trained: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepping: Any = None
@@ -90,20 +89,20 @@ class Signs:
     @never_compiled
     def got(self, iterator: Any, batch: object, before: int) -> None:
         own = vars(iterator)
-        source, drawn, samples = own[_PASS], own.get(_DRAWN), None
+        source, drawn, samples = own[_PASS], own.get(_DRAWN), -1
+        indices = drawn.popleft() if drawn else None
+        if not (isinstance(indices, list) and indices and type(indices[0]) is int and own.get("_in_order", True)):
+            indices = None
         try:
-            indices = drawn.popleft() if drawn else None
-            if not (isinstance(indices, list) and indices and type(indices[0]) is int and own.get("_in_order", True)):
-                indices = None
-            # One index may stand for a batch that was made beforehand.
-            samples = (
-                len(indices) if indices and len(indices) > 1 else self._count_samples(batch) or (1 if indices else None)
-            )
-            source.take(batch, -1 if samples is None else samples, indices)
+            samples = len(indices) if indices else -1
+            if samples <= 1:  # One index may stand for a batch that was made beforehand.
+                samples = self._count_samples(batch) or samples
+            if source.reads_contents:
+                source.take_contents(batch, samples, indices)
         except Exception as error:
             self._warn("samples", f"the samples get no checksum ({error!r}). The job goes on.")
-        self._counts_inputs = self._was_not_fed = samples is None
-        self.timeline.enter(before, ("got", source, -1 if samples is None else samples))
+        self._counts_inputs = self._was_not_fed = samples < 0
+        self.timeline.enter(before, ("got", source, samples, indices))
 
     @never_compiled
     def got_none(self, iterator: Any, error: BaseException, before: int) -> None:
@@ -152,19 +151,24 @@ class Signs:
         if not torch.is_grad_enabled():
             return False
         if model.require_backward_grad_sync:
-            self._armed[id(model)] = self._gradient_bytes.get(model, 0)
+            self._armed[id(model)] = self._gradient_bytes.get(id(model), 0)
         return self._exchanges < _EXCHANGES_TO_SETTLE and not model._has_rebuilt_buckets
 
     @never_compiled
-    def begin_backward(self, outputs: Any, accumulates: bool) -> tuple[int, Any]:
+    def begin_backward(self, outputs: Any, accumulates: bool, keeps_graph: bool) -> tuple[int, Any]:
         """DDP queues its wait for the end of the pass. One that is queued earlier tells where computing ends."""
         timeline, note, handle = self.timeline, None, None
-        first = outputs[0] if outputs else None
+        first: Any = outputs[0] if outputs else None
         if timeline.gpu is None and getattr(first, "is_cuda", False):
-            timeline.use_gpu(first.device)  # type: ignore[union-attr]
+            timeline.use_gpu(first.device)
         if accumulates:
             if self._armed and (node := getattr(first, "grad_fn", None)) is not None:
-                handle = node.register_prehook(self._queue_computed)
+                if keeps_graph or type(first) is not torch.Tensor or first._backward_hooks is not None:
+                    handle = node.register_prehook(self._queue_computed)
+                else:  # The same as `register_hook` does, without the handle, which costs more than all the rest.
+                    first._backward_hooks = {0: self._queue_computed}
+                    node._register_hook_dict(first)
+                    first._backward_hooks = None
             if not self.backward_depth:
                 note = "backward", len(self._armed), sum(self._armed.values())
         self.backward_depth += 1
@@ -185,7 +189,7 @@ class Signs:
         if handle:
             handle.remove()
         if accumulates and not self.backward_depth:
-            exchanges = len(self._armed) if self._has_ddp else 1
+            exchanges = len(self._armed) if self._gradient_bytes else 1
             self._exchanges += exchanges
             self._armed.clear()
             self._counts_inputs = self._was_not_fed
@@ -254,10 +258,9 @@ class Signs:
 
     @never_compiled
     def made_ddp(self, model: Any) -> None:
-        self._has_ddp = True
         with self._guarded("the gradient bytes are unknown"):
             weights = [weight for weight in model._module_parameters if weight.requires_grad]
-            self._gradient_bytes[model] = sum(weight.numel() * weight.element_size() for weight in weights)
+            self._gradient_bytes[id(model)] = sum(weight.numel() * weight.element_size() for weight in weights)
             if self.timeline.gpu is None and weights and weights[0].is_cuda:
                 self.timeline.use_gpu(weights[0].device)
         self.timeline.note("set_up")

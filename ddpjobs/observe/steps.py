@@ -28,30 +28,33 @@ class Steps:
         self._marked: dict[int, Tally] = {}
         """The step that each open `job.steps` is in."""
         self._phase, self._now, self._pauses = OTHER, 0.0, 0
+        self._counting: tuple[Tally, ...] = ()
+        """Where time goes now."""
         self._save_began = 0.0
         self._bytes = 0
         self._feeding: dict[Pass, int] = {}
         """The passes that have fed training, and the last step that each has fed."""
 
     def feed(self, phase: int, now: float, note: Note | None) -> None:
-        if self._pauses or (note and note[0] == "finish"):  # What a script does after its last mark is no step.
-            pass
-        elif self._marked:
-            for tally in self._marked.values():
-                tally.seconds[self._phase] += now - self._now
-        elif current := self._inference.current:
-            current.seconds[self._phase] += now - self._now
-        if phase == SAVE != self._phase:
-            self._save_began = now
+        elapsed, before = now - self._now, self._phase
         self._phase, self._now = phase, now
+        for tally in self._counting:
+            tally.seconds[before] += elapsed
+        if phase == SAVE != before:
+            self._save_began = now
         if note is None:
             return
         if own := _OWN_NOTES.get(note[0]):
             own(self, *note[1:])
+        elif self._pauses:
+            return
         elif self._marked:
             self._note_in_marked_steps(note)
-        elif not self._pauses:
+            return
+        else:
             getattr(self._inference, note[0])(now, *note[1:])
+        current = self._inference.current
+        self._counting = () if self._pauses else (*self._marked.values(),) or ((current,) if current else ())
 
     def finish(self) -> None:
         self._inference.finish()
@@ -87,11 +90,13 @@ class Steps:
             self._add(EVENTS, ("save", step, self._save_began + self.to_unix, self._now - self._save_began, file))
 
     def _attach(self, rows: Attachment) -> None:
-        if tally := next(iter(self._marked.values()), None) or self._inference.current:
+        for tally in self._counting[:1]:
             tally.attachments.append(rows)
 
     def _note_in_marked_steps(self, note: Note) -> None:
-        for tally in () if self._pauses else self._marked.values():
+        if note[0] == "got":
+            note[1].take_indices(note[3])
+        for tally in self._counting:
             if note[0] == "backward":
                 tally.note_backward(*note[1:])
             elif note[0] == "got":

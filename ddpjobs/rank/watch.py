@@ -30,6 +30,9 @@ from ddpjobs.training.loader import count_samples
 if TYPE_CHECKING:
     from ddpjobs.rank.session import Session
 
+PROGRESS_SECONDS = 2.0
+"""The longest time between two reports of the step. One costs as much as watching twenty steps."""
+
 
 class Watch:
     """With `watch = false`, it keeps the steps and spans that a script marks itself, and the watch for hangs."""
@@ -39,6 +42,7 @@ class Watch:
         recorder, world = session.recorder, session.world
         self._sampler: Sampler | None = None
         self._has_probed = False
+        self._began = self._last_report = time.monotonic()
         self._reported = first_step = world.from_main(lambda: steps_before(session.folder, session.attempt))
         self.timeline = Timeline(Steps(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
         self._signs = Signs(self.timeline, count_samples, recorder.warn_once)
@@ -147,9 +151,13 @@ class Watch:
 
     def _report_progress(self) -> None:
         steps = self.timeline.steps
-        if steps.infers and steps.next_step != self._reported:
+        now = time.monotonic()
+        is_due = self.timeline.thread is None or now - self._last_report > min(
+            (now - self._began) / 20, PROGRESS_SECONDS
+        )
+        if is_due and steps.infers and steps.next_step != self._reported:
             epoch = None if steps.epoch < 0 else steps.epoch
             write_progress(
                 self._session.folder, Progress(attempt=self._session.attempt, step=steps.next_step, epoch=epoch)
             )
-            self._reported = steps.next_step
+            self._reported, self._last_report = steps.next_step, now

@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
 import ddpjobs
 from benchmarks.common import BIN
 from benchmarks.turns import SCRIPT, Contender
 
 CODECARBON = "codecarbon==3.3.3"
-WIDTH, STEP_SECONDS, TURNS = 128, 0.01, 16
+WIDTH, STEP_SECONDS, TURNS = 128, 0.01, 32
 MILLION_STEPS = """\
 import itertools, torch
 model = torch.nn.Linear(1, 1)
@@ -28,6 +29,8 @@ for epoch in range(1000):
 
 Way = tuple[Sequence[str | Path], str]
 """A launcher, and what the script is to watch itself with."""
+Round = dict[str, float]
+"""The seconds of a step, by way."""
 
 
 def ways(folder: Path, ranks: int) -> dict[str, Way]:
@@ -45,40 +48,28 @@ def ways(folder: Path, ranks: int) -> dict[str, Way]:
     }
 
 
-def one_launch(
-    folder: Path, ways: Mapping[str, Way], shape: Sequence[int], ranks: int, turns: int
-) -> dict[str, list[float]]:
-    """Each way's seconds of a step, turn by turn. The order is drawn anew for each."""
+def one_launch(folder: Path, ways: Mapping[str, Way], shape: Sequence[int], ranks: int, turns: int) -> list[Round]:
+    """The order is drawn anew for each round. The two that are hardest to tell apart get the most turns."""
     with ExitStack() as stack:
         jobs = {}
         for name, (launcher, watcher) in random.sample(list(ways.items()), len(ways)):
             jobs[name] = Contender(folder, launcher, [watcher, *shape], ranks)
             stack.callback(jobs[name].end)
-        seconds: dict[str, list[float]] = {name: [] for name in ways}
-        for _ in range(turns):
-            for name in random.sample(list(jobs), len(jobs)):
-                seconds[name].append(jobs[name].take_turn())
-    return seconds
+        fields = [list(jobs) if turn % 4 == 0 else list(jobs.keys() & {"torchrun", "ddpjobs"}) for turn in range(turns)]
+        return [{name: jobs[name].take_turn() for name in random.sample(names, len(names))} for names in fields]
 
 
-def with_interval(values: Sequence[float]) -> tuple[float, float, float]:
-    """The mean over launches, and a 95% interval for it by the bootstrap."""
-    means = np.random.default_rng(0).choice(values, (10_000, len(values))).mean(axis=1)
-    low, high = np.percentile(means, [2.5, 97.5])
-    return statistics.mean(values), low, high
-
-
-def compare(folder: Path, shape: Sequence[int], ranks: int, rounds: int, turns: int) -> dict[str, tuple[float, ...]]:
+def compare(folder: Path, shape: Sequence[int], ranks: int, launches: int, turns: int) -> dict[str, float]:
     """Prints and returns what each way adds to bare torchrun's step, as a share of it."""
-    launches = [one_launch(folder, ways(folder, ranks), shape, ranks, turns) for _ in range(rounds)]
-    bare = statistics.median(step for launch in launches for step in launch["torchrun"])
-    print(
-        f"  {'torchrun':<16} {bare * 1e6:.0f} us a step; {rounds} launches of {turns} turns; means, with 95% intervals"
-    )
-    added: dict[str, tuple[float, ...]] = {}
-    for name in list(launches[0])[1:]:
-        shares = [float(np.median(np.divide(launch[name], launch["torchrun"]))) - 1 for launch in launches]
-        mean, low, high = added[name] = with_interval(shares)
+    contenders, added = ways(folder, ranks), {}
+    timings = [one_launch(folder, contenders, shape, ranks, turns) for _ in range(launches)]
+    bare = statistics.mean(one["torchrun"] for launch in timings for one in launch)
+    print(f"  {'torchrun':<16} {bare * 1e6:.0f} us a step. Means of {launches} launches, with 95% intervals:")
+    for name in list(contenders)[1:]:
+        pairs = [[one[name] / one["torchrun"] for one in launch if name in one] for launch in timings]
+        shares = [statistics.geometric_mean(ratios) - 1 for ratios in pairs]
+        mean = added[name] = statistics.mean(shares)
+        low, high = stats.t.interval(0.95, launches - 1, mean, stats.sem(shares))
         print(
             f"  {name:<16} {mean:+.2%} ({low:+.2%} to {high:+.2%}),"
             f" or {mean * bare * 1e6:+.0f} us ({low * bare * 1e6:+.0f} to {high * bare * 1e6:+.0f})"
@@ -89,18 +80,18 @@ def compare(folder: Path, shape: Sequence[int], ranks: int, rounds: int, turns: 
 def overhead(folder: Path, rounds: int) -> bool:
     print("Watching a 10 ms step of a four-layer network, on two ranks")
     bare, length = {"torchrun": ways(folder, 2)["torchrun"]}, 20
-    for _ in range(3):
-        seconds = statistics.median(one_launch(folder, bare, [WIDTH, length, 50], 2, 3)["torchrun"])
+    for _ in range(2):
+        seconds = statistics.median(one["torchrun"] for one in one_launch(folder, bare, [WIDTH, length, 50], 2, 5))
         length = max(1, round(length * STEP_SECONDS / seconds))
-    cost, *_ = compare(folder, [WIDTH, length, 100], 2, rounds, TURNS)["ddpjobs"]
+    cost = compare(folder, [WIDTH, length, 100], 2, rounds, TURNS)["ddpjobs"]
     print("  the target is 1% at most")
     return cost <= 0.01
 
 
 def empty_step(folder: Path, rounds: int) -> bool:
     print("Watching an empty step, on one rank")
-    added = compare(folder, [1, 0, 2000], 1, rounds, TURNS // 2)
-    return added["ddpjobs"][0] < added["torch.profiler"][0]
+    added = compare(folder, [1, 0, 1500], 1, rounds, TURNS // 2)
+    return added["ddpjobs"] < added["torch.profiler"]
 
 
 def memory(folder: Path, rounds: int) -> bool:

@@ -91,7 +91,7 @@ def test_a_delay_shows_in_its_phase_and_as_the_others_sync_on_one_clock(login):
     skewed = f"PYTHONPATH={login.folder / 'skewed'}"
     login.ddpjobs("submit", login.script(PLANTED), "-N", 2, "--env", skewed, "--dir", "run", "--wait")
     results, (waiting, late) = ddpjobs.load("run"), login.reports(2)
-    steps = results.steps.set_index(["rank", "step"])
+    steps = results.steps.set_index(["rank", "step"]).sort_index()
     waits = {}
     for step, (phase, seconds) in late["slept"].items():
         assert steps[phase][1, int(step)] >= seconds

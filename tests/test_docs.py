@@ -16,11 +16,13 @@ def blocks(page, language):
 
 
 def test_the_readmes_script_learns_and_its_results_read_back(here):
-    train, study = blocks("README.md", "python")
+    phases, train, study = blocks("README.md", "python")
     write("train.py", train)
     state, loss = here.run("python", write("study.py", study)).stdout.split()
     assert state == "completed"
     assert float(loss) < 1e-3
+    *_, last_rank, joules = here.run("python", write("phases.py", phases)).stdout.splitlines()
+    assert (min(map(float, last_rank.split())) > 0, joules) == (True, "None")
 
 
 def test_the_h5py_example_reads_a_results_file(monkeypatch):

@@ -2,7 +2,6 @@
 
 import math
 import os
-import random
 import threading
 import time
 from collections import defaultdict, deque
@@ -18,6 +17,18 @@ FLUSH_SECONDS = 0.5
 CLOSE_PATIENCE_SECONDS = 10.0
 MOST_WAITING = 1_000_000
 """While the disk does not answer, older rows give way to newer ones."""
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def seconds_to_next_flush(now: float) -> float:
+    """All ranks flush at the same moments, so that the job stalls once for all of them and not once for each.
+
+    The moments are uneven, so that the stack samples that are taken then do not fall in with a loop.
+    """
+    slot = int(now / FLUSH_SECONDS)
+    moments = ((n + 0.4 * (n * _GOLDEN_RATIO % 1)) * FLUSH_SECONDS for n in range(slot, slot + 3))
+    return next(moment - now for moment in moments if moment - now > FLUSH_SECONDS / 10)
 
 
 class LateRow(Protocol):
@@ -89,9 +100,8 @@ class Recorder:
         self._writer = None
 
     def _work(self) -> None:
-        jitter = random.Random()
         while not self._closing:
-            self._wake.wait(FLUSH_SECONDS * jitter.uniform(0.9, 1.1))  # Stack samples must not fall in with a loop.
+            self._wake.wait(seconds_to_next_flush(time.time()))
             self._wake.clear()
             waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
             self._collect(wait=bool(waiting) or self._closing, last=False)

@@ -3,9 +3,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ddpjobs.observe.metrics import Metrics
-from ddpjobs.observe.recorder import Recorder
+from ddpjobs.observe.recorder import Recorder, seconds_to_next_flush
 from ddpjobs.store.journal import read_journal
 from ddpjobs.store.schema import METRICS
 from tests.support import wait_until
@@ -16,6 +18,13 @@ JOURNAL = Path("journal")
 def recorded():
     columns = read_journal(JOURNAL)["metrics"] if JOURNAL.exists() else {"name": [], "value": []}
     return dict(zip(columns["name"], columns["value"], strict=True))
+
+
+@given(st.floats(1.7e9, 2e9), st.floats(0, 0.04))
+def test_ranks_that_come_at_different_times_flush_together(now, later):
+    mine, theirs = now + seconds_to_next_flush(now), now + later + seconds_to_next_flush(now + later)
+    assert 0 < mine - now < 0.8
+    assert abs(mine - theirs) < 1e-5 or mine - now < 0.1
 
 
 def test_a_full_disk_costs_one_warning_and_never_the_job(capsys):

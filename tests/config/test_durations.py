@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
-from ddpjobs.config.durations import Interval, format_duration, parse_interval, parse_limit, slurm_limit
+from ddpjobs.config.durations import Interval, format_duration, parse_interval, parse_limit, parse_period, slurm_limit
 
 
 @pytest.mark.parametrize(
@@ -63,3 +63,14 @@ def test_an_interval_is_a_time_or_steps_or_never(text, interval):
 def test_an_interval_that_could_mean_several_things_is_refused(text):
     with pytest.raises(UsageError, match="Write 90s, 10m or 1h30m, 500steps, or never"):
         parse_interval(text)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("200ms", 0.2), (" 50 MS", 0.05), ("0.5s", 0.5), ("1m", 60)])
+def test_a_period_may_be_in_milliseconds(text, seconds):
+    assert parse_period(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["1", "0", "1ms", "never"])
+def test_a_period_without_a_unit_or_too_short_is_refused(text):
+    with pytest.raises(UsageError, match="ms"):
+        parse_period(text)

@@ -67,6 +67,15 @@ def trained(tmp_path_factory):
     return found
 
 
+def test_a_jobs_steps_have_their_phases_and_its_samples_their_checksums(trained):
+    results = trained[3][1]
+    phases = results.steps[["data", "forward", "backward", "sync", "optimizer", "other"]]
+    assert (phases > 0).all(axis=None)
+    np.testing.assert_allclose(phases.sum(axis=1), results.steps["seconds"])
+    assert results.spans.query("name == 'evaluate'")["rank"].tolist() == [0, 1, 2]
+    assert results.checksums.query("name == 'indices' and rank == 0")["count"].tolist() == [10] * 3
+
+
 @pytest.mark.parametrize("figure", ["weights", "held_out", "step_means", "batch_means"])
 def test_three_ranks_with_uneven_shares_compute_what_one_process_does(trained, figure):
     (alone,), ranks = trained[1][0], trained[3][0]

@@ -12,7 +12,7 @@ from ddpjobs import State, UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.store import results
 from ddpjobs.store.journal import JournalWriter
-from ddpjobs.store.schema import EVENTS, METRICS, RECORDED
+from ddpjobs.store.schema import CLOCKS, EVENTS, METRICS, RECORDED
 from tests.support import made_run, record_attempt
 
 
@@ -157,3 +157,19 @@ def test_a_file_without_events_opens(run):
     with h5py.File(shutil.copy(run.results, "copy.h5"), "r+") as file:
         del file["events"]
     assert ddpjobs.load("copy.h5").events.empty
+
+
+def test_a_file_from_before_phases_opens_with_them_not_measured(run):
+    with h5py.File(shutil.copy(run.results, "older.h5"), "r+") as file:
+        for name in ("steps/sync", "spans/pid", "ranks/gpu_uuid", "gpus", "nodes"):
+            del file[name]
+    older = ddpjobs.load("older.h5")
+    assert older.steps["sync"].isna().tolist() == [True] * len(older.steps)
+    assert (set(older.ranks["gpu_uuid"]), len(older.spans["pid"]), older.gpu_joules) == ({""}, 0, None)
+
+
+def test_a_clock_that_drifts_is_put_right_between_its_two_measurements():
+    record_attempt(folder := made_run("drifting"), range(3))
+    JournalWriter(folder.journal(0, 1, 101)).append({CLOCKS: [(1000.0, 5.0, 0.0), (1002.0, 6.0, 0.0)]})
+    starts = ddpjobs.load("drifting").steps.groupby("rank")["start"].agg(list)
+    assert starts.tolist() == [[1000, 1001, 1002], [1005, 1006.5, 1008]]

@@ -65,10 +65,12 @@ class HostSyncs:
         self._undo.callback(self._remove_filter)
         self._put_filter_first()
         self._wrap(warnings, "_showwarnmsg", self._catching)
-        if hasattr(warnings, "_add_filter"):  # A filter that made errors of warnings must not come before ours.
-            self._wrap(warnings, "_add_filter", self._staying_first)
-        for owner in (torch.cuda, torch.cuda.Event):  # The debug mode says nothing of these two.
-            self._wrap(owner, "synchronize", self._counting)
+        # A filter that makes errors of warnings must never come before ours.
+        for owner, name in ((warnings, "_add_filter"), (warnings.catch_warnings, "__exit__")):
+            if hasattr(owner, name):
+                self._wrap(owner, name, self._staying_first)
+        for waiter in (torch.cuda, torch.cuda.Event):  # The debug mode says nothing of these two.
+            self._wrap(waiter, "synchronize", self._counting)
         torch.cuda.set_sync_debug_mode(_WARN)
         self._undo.callback(self._end_debug_mode)
 
@@ -82,17 +84,18 @@ class HostSyncs:
 
     def _put_filter_first(self) -> None:
         self._remove_filter()
-        warnings.filters.insert(0, _FILTER)  # type: ignore[attr-defined]
+        if not self.is_over:
+            warnings.filters.insert(0, _FILTER)  # type: ignore[attr-defined]
 
     def _remove_filter(self) -> None:
         warnings.filters[:] = [entry for entry in warnings.filters if entry is not _FILTER]  # type: ignore[index]
 
-    def _staying_first(self, add_filter: Callable[..., None]) -> Callable[..., None]:
-        def add(*args: object, **kwargs: object) -> None:
-            add_filter(*args, **kwargs)
+    def _staying_first(self, change_filters: Callable[..., None]) -> Callable[..., None]:
+        def change(*args: object, **kwargs: object) -> None:
+            change_filters(*args, **kwargs)
             self._put_filter_first()
 
-        return add
+        return change
 
     def _catching(self, show: Callable[[Any], None]) -> Callable[[Any], None]:
         def catch(warning: Any) -> None:

@@ -90,9 +90,9 @@ class Signs:
     def got(self, iterator: Any, batch: object, before: int) -> None:
         own = vars(iterator)
         source, drawn, samples = own[_PASS], own.get(_DRAWN), -1
-        indices = drawn.popleft() if drawn else None
-        if not (isinstance(indices, list) and indices and type(indices[0]) is int and own.get("_in_order", True)):
-            indices = None
+        indices: Any = drawn.popleft() if drawn else None
+        is_plain = isinstance(indices, list) and indices and type(indices[0]) is int and own.get("_in_order", True)
+        indices = indices[:] if is_plain else None  # A sampler may fill the same list again.
         try:
             samples = len(indices) if indices else -1
             if samples <= 1:  # One index may stand for a batch that was made beforehand.
@@ -229,9 +229,7 @@ class Signs:
             for chore in self.now_and_then:
                 chore()
             is_capturing = self.timeline.gpu and torch.cuda.is_current_stream_capturing()
-            turn = hash(
-                (due, due)
-            )  # Due dates are multiples of a power of two, and so would always meet one remainder.
+            turn = hash((due, due))  # A multiple of 256 would always choose the same tensors.
             if not is_capturing and (rows := checksums.of_weights(optimizer, list(self._due).index(key), turn)):
                 self.timeline.note("attach", rows)
 

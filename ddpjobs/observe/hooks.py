@@ -37,7 +37,7 @@ _BLOCKED = {*STOP_SIGNALS, _DISMISSAL}
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "allgather", "_allgather_base", "all_gather_single", "alltoall"),
     *("alltoall_base", "all_to_all_single", "barrier", "broadcast", "gather", "recv", "reduce", "reduce_scatter"),
-    *("_reduce_scatter_base", "reduce_scatter_single", "scatter", "send"),
+    *("_reduce_scatter_base", "reduce_scatter_single", "scatter", "send", "monitored_barrier"),
 )
 _SAVERS = {
     "torch.serialization": "save",
@@ -83,7 +83,7 @@ class Patches:
             def fetch(self: Any) -> Any:
                 if is_dynamo_compiling():
                     return original(self)
-                if get_ident() != timeline.thread:
+                if signs.is_fetching or get_ident() != timeline.thread:
                     batch = original(self)
                 else:
                     before = signs.ask(self)
@@ -116,7 +116,7 @@ class Patches:
         @never_traced
         def before_step(optimizer: Any, *_: object) -> None:
             if get_ident() == timeline.thread or signs.is_training_thread():
-                signs.begin_update(optimizer)
+                signs.begin_update(optimizer, 1)
 
         @never_traced
         def after_step(optimizer: Any, *_: object) -> None:
@@ -170,7 +170,7 @@ class Patches:
             def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
                 if is_compiling() or get_ident() != timeline.thread:
                     return original(self, optimizer, *args, **kwargs)
-                signs.begin_update(optimizer)
+                signs.begin_update(optimizer, 0)
                 try:
                     return original(self, optimizer, *args, **kwargs)
                 finally:
@@ -303,7 +303,10 @@ class Patches:
     def _wrap(self, owner: object, name: str, wrap: Callable[[_Function], _Function]) -> None:
         """What another release of torch lacks is not watched."""
         if original := getattr(owner, name, None):
-            self._replace(owner, name, functools.wraps(original)(wrap(original)))
+            wrapper = functools.wraps(original)(wrap(original))
+            if isinstance(owner, type):  # Pickle must find it by this name, or it would try to take it apart.
+                wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
+            self._replace(owner, name, wrapper)
 
     def _replace(self, owner: object, name: str, new: object) -> None:
         self._undo.callback(setattr, owner, name, vars(owner)[name])

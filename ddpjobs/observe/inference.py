@@ -43,6 +43,9 @@ class Inference:
         self._step: _Stretch | None = None
         self._evaluation: _Stretch | None = None
         self._ahead: dict[Pass, list[int]] = {}
+        """For each pass that fed the last step, the batches that it left over."""
+        self._set_aside: dict[Pass, list[int]] = {}
+        """Batches that were fetched before another pass began, such as an evaluation's."""
         self._exchanges_per_step = 1
         self._has_stepped = False
 
@@ -60,6 +63,10 @@ class Inference:
         if (stretch := self._stretch) and (stretch.trains or stretch.watches or stretch.ran_out):
             stretch.fetched |= stretch.trains  # Some scripts fetch the next batch between forward and backward.
             self._settle()
+        elif stretch and source is None and any(stretch.passes.values()):
+            self._set_aside, stretch.passes = stretch.passes, {}
+            if not (self._step or self._has_stepped):  # A look at a batch, as a rule.
+                self._stretch = None
         stretch = self._open(now)
         stretch.fetched = True
         if source:
@@ -154,7 +161,7 @@ class Inference:
 
     def _ends_an_evaluation(self, stretch: _Stretch) -> bool:
         """As opposed to being a teacher's pass over a training batch."""
-        if stretch.trains or not stretch.watches:
+        if stretch.trains or not (stretch.watches or stretch.ran_out):
             return False
         if not stretch.fetched:
             return stretch.tests
@@ -175,6 +182,11 @@ class Inference:
 
     def _train(self, stretch: _Stretch) -> None:
         self._end_evaluation()
+        if self._set_aside:
+            if self._has_stepped or not stretch.passes:
+                for source, sizes in self._set_aside.items():
+                    stretch.passes[source] = sizes + stretch.passes.get(source, [])
+            self._set_aside = {}
         step = self._step
         if step and step.updates and (stretch.fetched or step.shadows or stretch.updates & step.updates):
             self._end_step()
@@ -190,7 +202,8 @@ class Inference:
     def _evaluate(self, stretch: _Stretch) -> None:
         if self.steps_held:
             self._end_step()
-        stretch.passes = {source: [] for source in stretch.passes}
+        self._set_aside |= {source: sizes[-1:] for source, sizes in stretch.passes.items() if source in self._ahead}
+        stretch.passes = {source: [] for source in stretch.passes if source not in self._ahead}
         if self._evaluation:
             self._evaluation.absorb(stretch)
             self._evaluation.passes = stretch.passes or self._evaluation.passes
@@ -208,11 +221,15 @@ class Inference:
         self._on_step(step, 0 if step.shadows else self._samples_of(step))
 
     def _samples_of(self, step: _Stretch) -> int:
-        """Accelerate and Lightning fetch one batch ahead. One more than the backward passes is so left for later."""
+        """A backward pass uses one batch of each pass.
+
+        One more is left for later, since Accelerate and Lightning fetch ahead. Several more were skipped.
+        """
         used, ahead = [], {}
         for source, sizes in step.passes.items():
             waiting = self._ahead.get(source, []) + sizes
-            count = max(min(len(waiting), step.backwards), len(waiting) - 1, 1)
+            if len(waiting) > (count := max(step.backwards, 1)) + 1:
+                del waiting[:-count]
             used += waiting[:count]
             ahead[source] = waiting[count:]
         self._ahead = ahead

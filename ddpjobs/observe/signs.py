@@ -5,11 +5,13 @@ The methods that run in every step do as little as they can. The others catch th
 
 import itertools
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from ddpjobs.observe.timeline import Timeline
 _PASS, _DRAWN = "_ddpjobs_pass", "_ddpjobs_drawn"
 _MOST_DRAWN = 4096
 _EXCHANGES_TO_SETTLE = 4
+_MOST_WITHOUT_A_STEP = 64
 _BY_HAND = 0
 """The key of an update by a script that has no optimizer, or whose optimizers step inside the backward pass."""
 
@@ -36,18 +39,21 @@ class Signs:
     ) -> None:
         self.timeline = timeline
         self.backward_depth = 0
+        self.is_fetching = False
+        """A DataLoader inside a data set is part of the outer one's work."""
         self.now_and_then: list[Callable[[], None]] = []
         """Called when an optimizer is made, and with each checksum of the weights."""
         self.host_syncs = HostSyncs()
         self._count_samples, self._warn = count_samples, warn
         self._pass_numbers = itertools.count()
         self._counts_inputs = self._was_not_fed = self._backward_updates = True
+        self._has_updated = False
         self._armed: dict[int, int] = {}
         """The gradient bytes of each DDP model that will exchange in the next backward pass."""
         self._gradient_bytes: dict[int, int] = {}
         self._is_trained: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._stepping: Any = None
+        self._stepping: int | None = None
         self._exchanges = 0
         """Those that the rank has shadowed too, so that all ranks count alike."""
         self._due: dict[int, int] = {}
@@ -75,6 +81,7 @@ class Signs:
         source = vars(iterator).get(_PASS)
         if source is None or not iterator._num_yielded:
             source = self._begin_pass(iterator, source)
+        self.is_fetching = True
         return self.timeline.enter(DATA, ("ask", source))
 
     def _begin_pass(self, iterator: Any, earlier: Pass | None) -> Pass:
@@ -88,7 +95,7 @@ class Signs:
 
     @never_compiled
     def got(self, iterator: Any, batch: object, before: int) -> None:
-        own = vars(iterator)
+        own, self.is_fetching = vars(iterator), False
         source, drawn, samples = own[_PASS], own.get(_DRAWN), -1
         indices: Any = drawn.popleft() if drawn else None
         is_plain = isinstance(indices, list) and indices and type(indices[0]) is int and own.get("_in_order", True)
@@ -106,8 +113,9 @@ class Signs:
 
     @never_compiled
     def got_none(self, iterator: Any, error: BaseException, before: int) -> None:
+        self.is_fetching = False
         if ran_out := isinstance(error, StopIteration):
-            vars(iterator)[_PASS].has_ended = True
+            vars(iterator)[_PASS].has_ended = self._counts_inputs = self._was_not_fed = True
         elif drawn := vars(iterator).get(_DRAWN):
             drawn.popleft()
         self.timeline.enter(before, ("ran_out",) if ran_out else None)
@@ -123,6 +131,8 @@ class Signs:
                 samples, self._counts_inputs = self._count_inputs(args, kwargs), False
         else:
             kind = TESTS if self._is_under_test(module) else WATCHES
+            if kind == TESTS:  # Its batch may have been the only one from a DataLoader.
+                self._counts_inputs = self._was_not_fed = True
         return self.timeline.enter(FORWARD, ("call", kind, samples))
 
     def _count_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
@@ -197,17 +207,20 @@ class Signs:
                 self._updated(_BY_HAND, before)
 
     @never_compiled
-    def begin_update(self, optimizer: object) -> None:
-        """One optimizer may step inside another, or inside a GradScaler's step. The outermost counts."""
+    def begin_update(self, optimizer: object, own_frames: int) -> None:
+        """One optimizer may step inside another, or inside a GradScaler's step. The outermost counts.
+
+        No hook tells of a step that raised, but the stack does. `own_frames` are this step's, in torch's files.
+        """
         if self.backward_depth:
             self._backward_updates = True
-        elif self._stepping is None:
-            self._stepping, self._backward_updates = optimizer, False
+        elif self._stepping is None or not _has_stepping_frames(own_frames + 1):
+            self._stepping, self._backward_updates = id(optimizer), False
             self.timeline.enter(OPTIMIZER, ("optimize",))
 
     @never_compiled
     def end_update(self, optimizer: Any) -> None:
-        if self._stepping is optimizer:
+        if self._stepping == id(optimizer):
             self._stepping, key = None, id(optimizer)
             if self._exchanges >= self._due.get(key, 0):
                 self._look_at_the_weights(optimizer, key)
@@ -215,7 +228,7 @@ class Signs:
 
     def _updated(self, key: int, phase: int) -> None:
         timeline = self.timeline
-        self._counts_inputs = self._was_not_fed = True
+        self._counts_inputs = self._was_not_fed = self._has_updated = True
         if timeline.gpu and not self.host_syncs.is_over:
             with self._guarded("host syncs are not counted"):
                 if rows := self.host_syncs.after_update(key):
@@ -235,8 +248,10 @@ class Signs:
 
     @never_compiled
     def saved(self, arguments: list[object], before: int) -> None:
-        names = (getattr(one, "name", None) if hasattr(one, "write") else one for one in arguments)
-        file = next((os.fsdecode(name) for name in names if isinstance(name, str | os.PathLike)), "")
+        file = ""
+        with suppress(Exception):
+            names = (getattr(one, "name", None) if hasattr(type(one), "write") else one for one in arguments)
+            file = next(os.fsdecode(name) for name in names if isinstance(name, str | os.PathLike))
         self.timeline.enter(before, ("saved", file))
 
     @never_compiled
@@ -265,6 +280,8 @@ class Signs:
 
     def finish(self) -> None:
         """The script has ended, perhaps while host syncs were being counted."""
+        if self.timeline.steps.infers and self._exchanges > _MOST_WITHOUT_A_STEP and not self._has_updated:
+            self._warn("steps", "no step is on record: the script made an optimizer, and never called its step.")
         with self._guarded("host syncs are not counted"):
             self.timeline.note("finish", self.host_syncs.stop())
 
@@ -274,3 +291,11 @@ class Signs:
             yield
         except Exception as error:
             self._warn(loss, f"{loss} ({error!r}). The job goes on.")
+
+
+def _has_stepping_frames(wanted: int) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and wanted:
+        wanted -= frame.f_code.co_filename.endswith(("/optim/optimizer.py", "/amp/grad_scaler.py"))
+        frame = frame.f_back
+    return not wanted

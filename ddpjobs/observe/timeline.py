@@ -1,5 +1,6 @@
 """A rank's marks: the training thread leaves them, and the recorder's thread reads them when their times are known."""
 
+import ctypes
 import os
 import threading
 import time
@@ -123,4 +124,6 @@ class Timeline:
         return self._gpu_zero + seconds
 
     def _disown(self) -> None:
+        """In a forked child. Freeing an event or pinned memory there would abort it, so it never does, even at exit."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, self._marks)))
         self.thread, self._stamp, self._marks = None, time.perf_counter, deque(maxlen=0)

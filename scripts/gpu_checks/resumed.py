@@ -1,4 +1,4 @@
-"""A `Job` with dropout. Given `crash`, it kills itself in its first attempt."""
+"""A `Job` with dropout and forked workers. Given `crash`, it kills itself in its first attempt."""
 
 import os
 import signal
@@ -15,7 +15,9 @@ torch.manual_seed(0)
 points = torch.randn(1000, 8)
 model = job.ddp(nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.3), nn.Linear(32, 1)))
 optimizer = torch.optim.Adam(model.parameters())
-loader = job.loader(torch.utils.data.TensorDataset(points, points.sum(1, keepdim=True)), global_batch_size=100)
+loader = job.loader(
+    torch.utils.data.TensorDataset(points, points.sum(1, keepdim=True)), global_batch_size=100, num_workers=2
+)
 job.track(model=model, optimizer=optimizer)
 for _ in job.epochs(5):
     for x, y in job.steps(loader):

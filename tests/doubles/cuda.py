@@ -1,5 +1,6 @@
 """A scripted double of torch.cuda: one stream, whose kernels take as long as a test says, on the test's clock."""
 
+import os
 import warnings
 from types import SimpleNamespace
 
@@ -14,11 +15,15 @@ class Cuda:
     def __init__(self, clock, monkeypatch):
         self._clock, self._busy_until = clock, 0.0
         self.mode, self.waits, self.events_made, self.is_capturing = 0, 0, 0, False
-        cuda = self
+        cuda, pid = self, os.getpid()
 
         class Event:
             def __init__(self, enable_timing):
                 cuda.events_made += 1
+
+            def __del__(self):
+                if os.getpid() != pid:  # CUDA aborts a forked child that calls it.
+                    os._exit(134)
 
             def record(self, stream):
                 assert not cuda.is_capturing

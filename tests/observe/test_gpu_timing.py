@@ -50,6 +50,11 @@ def test_phases_are_the_gpus_and_loading_counts_only_where_it_is_not_hidden(
     assert cuda.events_made < 100
 
 
+def test_a_forked_worker_frees_no_event(watched, cuda, train):
+    list(train(2))
+    assert list(DataLoader([7], num_workers=1, multiprocessing_context="fork")) == [7]
+
+
 def test_no_event_is_recorded_into_a_graph(watched, cuda, train):
     for number, _ in enumerate(train(4)):
         cuda.is_capturing = number == 1

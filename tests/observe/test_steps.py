@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import itertools
 import pickle
 import threading
 
+import cloudpickle
 import pytest
 import torch
 from hypothesis import given
@@ -205,6 +207,57 @@ def test_evaluations_and_saves_are_no_part_of_a_step(watched, parts, clock, fetc
     assert spans == [["evaluate", step, 3 * (data + FORWARD)] for step in (2, 4)]
     saves = watched.so_far(EVENTS)[["step", "seconds", "detail"]].values.tolist()
     assert saves == [[1, 7, "early.pt"], [2, 7, ""], [4, 7, ""]]
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+@pytest.mark.parametrize("goes_round", [True, False])
+def test_an_evaluation_between_a_batch_and_its_step_feeds_no_training(watched, parts, has_loader, goes_round):
+    model = parts.model()
+    optimizer, endless = parts.optimizer(model), iter(parts.loader(99, 3))
+    for number, batch in enumerate(parts.loader(24) if has_loader else torch.ones(6, 4, 2)):
+        if number % 2 == goes_round:
+            with torch.no_grad():
+                for held_out in itertools.islice(endless, 3) if goes_round else parts.loader(9, 3):
+                    model.eval()(held_out)
+        model.train()(batch).sum().backward()
+        optimizer.step()
+    steps = watched.at_the_end(STEPS)
+    assert steps[["epoch", "samples", "forward"]].values.tolist() == [[has_loader - 1, 4, FORWARD]] * 6
+    assert len(watched.so_far(SPANS)) == 3
+    assert watched.so_far(CHECKSUMS).query("name == 'indices'")["count"].tolist() == [24] * has_loader
+
+
+def test_batches_that_are_only_looked_at_skipped_or_passed_on_are_no_samples(watched, parts):
+    class Wrapping(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from parts.loader(40)
+
+    model, loader = parts.model(), DataLoader(Wrapping(), batch_size=None)
+    optimizer = parts.optimizer(model)
+    next(iter(loader))
+    for batch in itertools.islice(loader, 7, None):
+        model(batch).sum().backward()
+        optimizer.step()
+    assert watched.at_the_end(STEPS)[["samples", "data"]].values.tolist() == [[4, 8], [4, 1], [4, 1]]
+
+
+def test_steps_go_on_after_an_optimizer_has_raised(watched, parts):
+    model = parts.model()
+    with pytest.raises(ZeroDivisionError):
+        parts.optimizer(model).step(lambda: 1 / 0)
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in parts.loader(12):
+        model(batch).sum().backward()
+        optimizer.step()
+    assert watched.at_the_end(STEPS)["samples"].tolist() == [4] * 3
+
+
+def test_what_could_be_pickled_and_saved_still_can(watched):
+    assert cloudpickle.loads(cloudpickle.dumps(nn.Tanh().__call__))(torch.zeros(1)) == 0
+    assert pickle.loads(pickle.dumps(torch.save)) is torch.save
+    with open("open.pt", "wb") as file:
+        torch.save(obj={}, f=file)
+    assert watched.at_the_end(EVENTS)["detail"].tolist() == ["open.pt"]
 
 
 def test_other_threads_and_caught_errors_leave_the_phases_right(watched, parts):

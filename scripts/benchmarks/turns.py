@@ -5,6 +5,7 @@ Between its turns, every process of a job is stopped. So its threads, samplers a
 
 import socket
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -55,8 +56,14 @@ class Contender:
             server.listen()
             server.settimeout(120)
             words = [*launcher, address, *map(str, args)]
-            self._process = subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            self._lines = [server.accept()[0] for _ in range(ranks)]
+            with tempfile.TemporaryFile() as log:
+                self._process = subprocess.Popen(words, cwd=folder, stdout=log, stderr=log)
+                try:
+                    self._lines = [server.accept()[0] for _ in range(ranks)]
+                except TimeoutError:
+                    self._process.terminate()
+                    log.seek(0)
+                    raise RuntimeError(f"{words} did not start:\n{log.read().decode(errors='replace')}") from None
         self._family: list[psutil.Process] = []
         self.take_turn()
         self.take_turn()

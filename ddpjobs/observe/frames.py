@@ -48,6 +48,7 @@ def place_of(frame: FrameType) -> Place:
 
 
 _is_library = functools.lru_cache(4096)(is_library)
+_is_library(__file__)  # The first call imports a module, which a sampler's thread must not do beside a script.
 
 
 @functools.lru_cache(4096)

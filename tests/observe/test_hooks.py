@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests.support import write
+
 
 def test_each_kind_of_progress_sets_the_pulse_until_the_patches_are_undone(patches, watched):
     model, pulse = torch.nn.Linear(1, 1), watched.pulse
@@ -40,3 +42,14 @@ def test_a_program_that_a_worker_starts_can_be_terminated(patches):
 
     patches.shield_workers()
     assert list(DataLoader([0], num_workers=1, collate_fn=run_and_end)) == [-signal.SIGTERM]
+
+
+def test_a_stack_sample_imports_nothing(here):
+    """It runs on a thread beside the script's own imports."""
+    program = """
+        import sys
+        from ddpjobs.observe.frames import main_frame, place_of
+        before = set(sys.modules)
+        print(place_of(main_frame()).inside, set(sys.modules) - before)
+    """
+    assert here.run("python", write("sample.py", program)).stdout.endswith("sample.py) set()\n")

@@ -2,7 +2,7 @@ import ddpjobs
 
 
 def test_it_pauses_at_the_limit_and_then_stops_in_time_for_its_final_evaluation(here):
-    limit = "-t", "10m", "--reserve", "9m10s"  # Fifty seconds to train, and no risk that a slow machine overruns.
+    limit = "-t", "10m", "--reserve", "9m20s"  # Forty seconds to train, and no risk that a slow machine overruns.
     paused = here.ddpjobs("run", "time-limit", "-n", 2, *limit, "--dir", "run", "--", "--epochs", 1000, code=75)
     assert "held-out accuracy" not in paused.stdout
     first = here.status()["step"]

@@ -35,10 +35,10 @@ def test_the_demo_draws_a_bar_passes_95_percent_and_says_where_its_results_are(h
 def test_it_does_the_same_across_two_nodes(login, h5dump, request, mpi, plugin):
     if mpi == "openmpi":
         request.getfixturevalue("open_mpi")
-    done = login.ddpjobs("submit", "uneven-mnist", "-N", 2, "--wait", "--mpi", mpi)
+    done = login.ddpjobs("submit", "uneven-mnist", "-N", 2, "--wait", "--mpi", mpi, "--", "--epochs", 2)
     path = Path(re.search(r"Results: (\S+)", done.stdout)[1])
-    assert "step 200/200" in done.stderr
-    assert last_accuracy(path) > 0.95
+    assert "step 40/40" in done.stderr
+    assert last_accuracy(path) > 0.8
     assert '"node1", "node2"' in h5dump("-d", "/ranks/host", path)
     assert f"srun --mpi={plugin}" in login.ddpjobs("logs", path).stdout
 

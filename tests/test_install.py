@@ -23,7 +23,7 @@ def test_a_wheel_and_a_git_url_both_give_a_working_command(here):
         here.run(*git, *words)
 
     here.run("python", "-m", "venv", venv)
-    pip = venv / "bin/pip", "install", "--constraint", ROOT / "constraints.txt"
+    pip = venv / "bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt"
     unactivated = {"PATH": os.defpath}
     script = here.script(TORCHRUN_SCRIPT, "import ddpjobs; print(ddpjobs.__file__)", name="project/train.py")
 

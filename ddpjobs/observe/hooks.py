@@ -231,6 +231,23 @@ class Patches:
     def after_ddp_is_made(self, work: Callable[[DistributedDataParallel], None]) -> None:
         self._after(DistributedDataParallel, "__init__", None, work)
 
+    def around_join(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """For each `Join` over all ranks. `after` is called only where they all come to its end."""
+
+        def is_ours(join: Any) -> bool:
+            return bool(join._enable and dist.get_world_size(join._process_group) == dist.get_world_size())
+
+        def leaving(original: _Function) -> _Function:
+            def leave(self: Any, kind: object, *args: Any) -> None:
+                original(self, kind, *args)
+                if kind is None and is_ours(self):
+                    after()
+
+            return leave
+
+        self._after(Join, "__enter__", None, lambda join: before() if is_ours(join) else None)
+        self._wrap(Join, "__exit__", leaving)
+
     def before_a_group_is_made(self, work: Callable[[], None]) -> None:
         def preparing(original: _Function) -> _Function:
             def make(*args: Any, **kwargs: Any) -> Any:

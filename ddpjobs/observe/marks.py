@@ -15,6 +15,7 @@ A mark says that from a moment on the rank is in a phase. It may carry a note: a
 | set_up | a DDP model or an optimizer has been made |
 | attach, ROWS | there are rows that need the number of this step |
 | begin, LOOP / end, LOOP, STEP, EPOCH, SAMPLES / leave, LOOP | `job.steps` begins a step, ends one, and is over |
+| infer, STEP, EPOCH / stop_inferring | a `Job` script enters `Join`, and leaves it |
 | pause / resume | `Job` evaluates or saves, and records that itself |
 | finish, ROWS | the script has ended |
 """

@@ -271,12 +271,16 @@ class Signs:
 
     @never_compiled
     def made_ddp(self, model: Any) -> None:
+        self.count_gradient_bytes(model)
+        self.timeline.note("set_up")
+
+    @never_compiled
+    def count_gradient_bytes(self, model: Any, most_each: int = sys.maxsize) -> None:
         with self._guarded("the gradient bytes are unknown"):
             weights = [weight for weight in model._module_parameters if weight.requires_grad]
-            self._gradient_bytes[id(model)] = sum(weight.numel() * weight.element_size() for weight in weights)
-            if self.timeline.gpu is None and weights and weights[0].is_cuda:
+            self._gradient_bytes[id(model)] = sum(w.numel() * min(w.element_size(), most_each) for w in weights)
+            if self.timeline.thread and self.timeline.gpu is None and weights and weights[0].is_cuda:
                 self.timeline.use_gpu(weights[0].device)
-        self.timeline.note("set_up")
 
     def finish(self) -> None:
         """The script has ended, perhaps while host syncs were being counted."""

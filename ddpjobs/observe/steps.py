@@ -21,7 +21,8 @@ class Steps:
 
     def __init__(self, add: Callable[[Table, Row], None], first_step: int = 0, *, has_phases: bool = True) -> None:
         self.infers = True
-        """False in a script that uses `Job`, whose steps are those of `job.steps`."""
+        """False in a script that uses `Job`, whose steps are those of `job.steps`, except under `Join`."""
+        self._counts_epochs = True
         self.next_step, self.epoch, self.to_unix = first_step, -1, 0.0
         self._add, self._has_phases = add, has_phases
         self._inference = Inference(self._inferred_step, self._inferred_evaluation)
@@ -78,6 +79,15 @@ class Steps:
     def _leave(self, loop: int) -> None:
         self._marked.pop(loop, None)
 
+    def _infer(self, step: int, epoch: int | None) -> None:
+        self._inference.finish()
+        self.infers, self.next_step, self._counts_epochs = True, step, False
+        self.epoch = -1 if epoch is None else epoch
+
+    def _stop_inferring(self) -> None:
+        self._inference.finish()
+        self.infers = False
+
     def _pause(self) -> None:
         self._pauses += 1
 
@@ -104,7 +114,7 @@ class Steps:
 
     def _inferred_step(self, tally: Tally, samples: int) -> None:
         if self.infers:
-            if tally.passes and not any(source.has_fed for source in tally.passes):
+            if self._counts_epochs and tally.passes and not any(source.has_fed for source in tally.passes):
                 self.epoch += 1
             self._write_step(tally, self.next_step, self.epoch, samples)
 
@@ -144,6 +154,8 @@ _OWN_NOTES: dict[str, Callable[..., None]] = {
     "begin": Steps._begin,
     "end": Steps._end,
     "leave": Steps._leave,
+    "infer": Steps._infer,
+    "stop_inferring": Steps._stop_inferring,
     "pause": Steps._pause,
     "resume": Steps._resume,
     "saved": Steps._saved,

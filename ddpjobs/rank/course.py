@@ -8,13 +8,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.observe.hooks import Patches
-from ddpjobs.rank.loops import Loops, Place
+from ddpjobs.rank.loops import Loops
 from ddpjobs.rank.pilot import Pilot
+from ddpjobs.rank.place import Place
 from ddpjobs.rank.replay import Replay
 from ddpjobs.rank.saving import Saver
 from ddpjobs.rank.session import Session
 from ddpjobs.rank.vote import Cause
 from ddpjobs.training.buckets import settle_buckets
+from ddpjobs.training.models import Models
 
 
 class Course:
@@ -24,7 +26,13 @@ class Course:
         self.place = Place(bookmark.position if bookmark else None)
         self.replay = Replay(bookmark, self.saver.tracked, torch.device(session.facts.device), session.say)
         self.pilot = Pilot(session, self.saver, lambda: self.place.step)
-        self.loops = Loops(session, self.place, self.pilot, self.replay)
+        self.models = Models()
+        """Those that the script wraps by itself too."""
+        self.loops = Loops(session, self.place, self.pilot, self.replay, self.models)
+        patches = Patches()
+        patches.after_ddp_is_made(self.models.add)
+        if session.settings.watch:
+            patches.around_join(self._infer_steps, self._count_inferred_steps)
         if bookmark and bookmark.asked:
             self.pilot.wishes.add(Cause.ASKED, bookmark.asked)
         session.at_the_end = self._end
@@ -68,6 +76,18 @@ class Course:
                 "a job.loader is read inside a step, where its place is not saved, so a resumed run would start it"
                 " again. Give the batches to job.steps, as in job.steps(itertools.islice(batches, n)).",
             )
+
+    def _infer_steps(self) -> None:
+        """`job.steps` needs every rank in every step, so a script that keeps `Join` loops without it."""
+        if not (self.place.current or self.replay.target):
+            self.session.watch.timeline.note("infer", self.place.step, self.place.open_epoch())
+
+    def _count_inferred_steps(self) -> None:
+        if not (self.place.current or self.replay.target):
+            timeline = self.session.watch.timeline
+            timeline.note("stop_inferring")
+            self.session.recorder.catch_up()
+            self.place.step = max(self.place.step, *self.session.world.gather(timeline.steps.next_step))
 
     def _end(self) -> bool:
         signals_were_flags = self.pilot.wishes.ignore_signals()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.observe.spans import Span
-from ddpjobs.rank.loops import Place
+from ddpjobs.rank.place import Place
 from ddpjobs.training.evaluation import evaluating, share_buffers
 from ddpjobs.training.loader import Loader
 

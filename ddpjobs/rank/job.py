@@ -2,7 +2,6 @@
 
 import math
 import os
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -18,14 +17,17 @@ from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.spans import Span
 from ddpjobs.rank.course import Course
 from ddpjobs.rank.evaluations import Evaluations
-from ddpjobs.rank.loops import Place
+from ddpjobs.rank.loops import Limits
+from ddpjobs.rank.place import Place
+from ddpjobs.rank.rebalance import rebalance
 from ddpjobs.rank.session import Facts, Session
 from ddpjobs.rank.standalone import Standalone
 from ddpjobs.store.notes import Progress, write_progress
 from ddpjobs.training.buckets import settle_buckets
-from ddpjobs.training.gradients import zeroed_gradients
-from ddpjobs.training.loader import Loader
-from ddpjobs.training.shares import loss_weight
+from ddpjobs.training.compression import compress_gradients, wire_type
+from ddpjobs.training.gradients import weighted_backward
+from ddpjobs.training.loader import Loader, check_indexable, check_whole_number
+from ddpjobs.training.models import Models
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -47,7 +49,7 @@ def init(dir: str | os.PathLike[str] | None = None, **keys: object) -> "Job":
             _job = Job(facts, None)
         else:
             session = Session.current or Standalone().start(dir, keys)
-            session.watch.timeline.steps.infers = False
+            session.watch.leave_the_steps_to_job()
             _start_data_plane(session)
             _job = Job(session.facts, session)
     return _job
@@ -74,8 +76,7 @@ class Job:
         self._place = self._course.place if self._course else Place(None)
         self._state = self._course.saver.tracked.state if self._course else {}
         self._metrics = Metrics(self._recorder)
-        self._models: list[weakref.ref[DistributedDataParallel]] = []
-        self._checked: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._models = Models()
         self._evaluations = Evaluations(self._place, session.watch.timeline.paused if session else nullcontext)
         self._reported: Progress | None = None
         if session and self.is_main:
@@ -90,6 +91,18 @@ class Job:
     def epoch(self) -> int:
         """The number of finished epochs, which inside `epochs` is the present one's."""
         return self._place.epoch
+
+    @property
+    def sync_gradients(self) -> bool:
+        """With `accumulate`, true for the last item of a step: the time to step and zero the optimizer."""
+        return self._place.current is None or self._place.current.is_last
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether this rank's present batch only keeps it in step. `backward`, `mean` and `log` leave such out."""
+        if item := self._place.current:
+            item.heeded = True
+        return bool(item and item.is_filler)
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -112,13 +125,20 @@ class Job:
         """An mpi4py communicator over all ranks, for the script alone."""
         return self._world.users_comm
 
-    def ddp(self, module: torch.nn.Module, **ddp_kwargs: Any) -> DistributedDataParallel:
-        """Moves the module to `device`, and wraps it in DistributedDataParallel."""
+    def ddp(self, module: torch.nn.Module, compress: str | None = None, **ddp_kwargs: Any) -> DistributedDataParallel:
+        """Moves the module to `device`, and wraps it in DistributedDataParallel.
+
+        With `compress`, "fp16" or "bf16", gradients travel in 16 bits. That takes DDP's one comm hook.
+        """
+        wire = wire_type(compress)
         self._world.barrier()  # It sleeps, where NCCL would spin while a rank loads its data.
         device_ids = [self.device] if self.device.type == "cuda" else None
         model = DistributedDataParallel(module.to(self.device), **{"device_ids": device_ids, **ddp_kwargs})
+        if wire and model.process_group.size() > 1:
+            compress_gradients(model, wire)
+            self._own_course.session.watch.note_compression(model, wire)
         settle_buckets(model)
-        self._models.append(weakref.ref(model))
+        self._models.add(model)
         return model
 
     def loader(
@@ -129,12 +149,19 @@ class Job:
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
+        sharded: bool = False,
         **dataloader_kwargs: Any,
     ) -> Loader:
-        """This rank's share of each global batch. Every rank passes the same data set.
+        """This rank's share of each global batch. Each sample counts once in a pass.
 
-        Each sample counts once in a pass, and the global batches are the same on any number of ranks.
+        Every rank passes the same data set, and the global batches are the same on any number of ranks. With `sharded`,
+        every rank passes its own part, of any size, and gives to each batch in proportion.
         """
+        parts = None
+        if sharded:
+            parts = self._world.gather(self._world.agree(lambda: check_indexable(dataset, "job.loader")))
+        elif not check_indexable(dataset, "job.loader") and self._course:
+            self._world.refuse_empty_data()
         return Loader(
             dataset,
             rank=self.rank,
@@ -145,8 +172,14 @@ class Job:
             seed=seed,
             drop_last=drop_last,
             options=dataloader_kwargs,
+            parts=parts,
             on_plain_pass=self._course.note_plain_pass if self._course else lambda: None,
         )
+
+    def rebalance(self, shard: Any) -> Any:
+        """Moves the surplus samples between ranks, and returns this rank's even part. Every rank calls it."""
+        with self.span("rebalance"):
+            return rebalance(shard, self._own_course.session)
 
     def track(self, /, **stateful: Any) -> None:
         """Saves these from now on, and restores them now if the run has a checkpoint. Every rank calls it.
@@ -170,38 +203,40 @@ class Job:
         """
         return self._own_course.loops.epochs(n, interruptible)
 
-    def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
-        """Marks each item as one training step. Any iterable but a `loader` must be equally long on every rank."""
+    def steps(self, iterable: Iterable[Any], accumulate: int = 1, max_steps: int | None = None) -> Iterator[Any]:
+        """Marks training steps, each of `accumulate` items, until `step` is `max_steps` or every rank has run out.
+
+        A `loader` cuts each global batch into that many items. A rank that runs out early gets filler.
+        """
+        check_whole_number("job.steps's accumulate", accumulate, 1)
+        check_whole_number("job.steps's max_steps", 0 if max_steps is None else max_steps, 0)
         self._evaluations.close_abandoned()
-        self._check_alike(iterable)
-        return self._own_course.loops.steps(iterable)
+        if isinstance(iterable, Loader):
+            iterable.agree(self._world)
+            iterable.share_filler(self._world)
+        limits = Limits(int(accumulate), math.inf if max_steps is None else int(max_steps))
+        return self._own_course.loops.steps(iterable, limits)
 
     def backward(self, loss: torch.Tensor, count: int | torch.Tensor | None = None, scaler: Any = None) -> None:
-        """Takes this rank's mean loss over `count` items, and gives the gradient of the mean over all ranks' items.
+        """Takes this rank's mean loss over `count` items, and gives the gradient of the mean over the whole step's.
 
-        `count` defaults to the rank's samples. Give it on every rank or on none. `scaler` is a GradScaler.
+        `count` defaults to the rank's samples. Give it in every call or in none. `scaler` is a GradScaler.
         """
-        step = self._place.current
-        if step is None:
+        if (item := self._place.current) is None:
             raise UsageError("job.backward belongs inside a step. Write the loop as: for batch in job.steps(loader)")
-        if count is None and step.samples is not None and step.total is not None:
-            mine, total = float(step.samples), float(step.total)
-        else:
-            mine = 0.0 if step.is_filler else float(count if count is not None else step.samples or 1)
-            total = self._world.sum(mine)
-        if (weight := loss_weight(mine, total, self.world_size)) != 1:
-            loss = loss * weight
-        with nullcontext() if weight else zeroed_gradients(loss, self._live_models()):
-            (loss if scaler is None else scaler.scale(loss)).backward()
-        step.worked = True
+        course, number = self._own_course, None if count is None else _number(count)
+        weighted_backward(loss, number, scaler, item, course.models.live(), course.session.world)
+        item.backwards += 1
+        item.worked = item.heeded = True
 
     def evaluate(self, loader: Iterable[Any]) -> Iterator[Any]:
         """This rank's batches, with gradients off and the models of `ddp` in eval mode. It counts no steps.
 
         With a `loader`, every rank must run the loop, and each sample comes once. Their shares may differ.
         """
-        self._check_alike(loader)
-        return self._evaluations.over(loader, self._live_models(), self._world)
+        if isinstance(loader, Loader):
+            loader.agree(self._world)
+        return self._evaluations.over(loader, self._models.live(), self._world)
 
     def mean(self, value: float | torch.Tensor, count: int | torch.Tensor = 1) -> float:
         """The mean over all ranks' items, from each rank's mean `value` over its `count`. Every rank calls it."""
@@ -210,15 +245,15 @@ class Job:
 
     def log(self, /, **metrics: float | torch.Tensor) -> None:
         """Records numbers or one-element tensors at the present step. It never waits for the GPU."""
-        step = self._place.current
+        item = self._place.current
         if self._course and self._course.replay.under_way:  # An earlier attempt has logged it.
             return
-        if step is None or step.samples is None:
+        if item is None or item.samples is None:
             self._metrics.log(metrics, self.step, -1)
-        elif not step.is_filler:
-            self._metrics.log(metrics, self.step, step.samples)
-        if step is not None:
-            step.worked = True
+        elif not item.is_filler:
+            self._metrics.log(metrics, self.step, item.samples)
+        if item is not None:
+            item.worked = True
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Times a block: `with job.span("augment"):`."""
@@ -229,6 +264,10 @@ class Job:
         """Sleeps until every rank is here, and records how long this one waited."""
         with Span(name, self.step, barrier=True):
             self._world.barrier()
+
+    def flush(self) -> None:
+        """Returns when all that this rank has recorded is in the run's folder, for `ddpjobs.load` to read."""
+        self._recorder.catch_up()
 
     @property
     def _world(self) -> "World":
@@ -242,20 +281,6 @@ class Job:
                 ' Put the training under `if __name__ == "__main__":`.'
             )
         return self._course
-
-    def _live_models(self) -> list[DistributedDataParallel]:
-        return [model for reference in self._models if (model := reference()) is not None]
-
-    def _check_alike(self, loader: object) -> None:
-        if isinstance(loader, Loader) and loader not in self._checked:
-            first, *others = self._world.gather(loader.recipe())
-            for rank, recipe in enumerate(others, 1):
-                for name in (name for name in recipe if recipe[name] != first[name]):
-                    raise UsageError(
-                        f"job.loader differs between ranks: {name} is {first[name]} on rank 0 and {recipe[name]} on"
-                        f" rank {rank}. Give every rank the whole data set and the same arguments."
-                    )
-            self._checked.add(loader)
 
     def _report_progress(self, session: Session) -> None:
         progress = Progress(

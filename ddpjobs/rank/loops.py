@@ -1,67 +1,41 @@
-"""Where a rank stands in its epochs and steps, and the loops that move it on. They are where the job votes."""
+"""The loops that move a rank through its epochs and steps. They are where the job votes."""
 
 import itertools
+import math
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.observe.pulse import BEAT, STARTED
 from ddpjobs.rank.pilot import Pilot
+from ddpjobs.rank.place import Place
 from ddpjobs.rank.replay import Replay
 from ddpjobs.rank.session import Session
 from ddpjobs.rank.vote import Decision
 from ddpjobs.training.loader import Loader
-from ddpjobs.training.passes import Pass, Step
+from ddpjobs.training.lockstep import Lockstep
+from ddpjobs.training.models import Models
+from ddpjobs.training.passes import LoaderPass, Pass, Start, checksum_of_parts
 from ddpjobs.training.position import Position
 from ddpjobs.training.randomness import Stage
 
 
-class Place:
-    """Where the script is. Unlike its loops, it exists in a rank's child processes too."""
-
-    def __init__(self, start: Position | None) -> None:
-        self.step = start.step if start else 0
-        self.epoch = (start and start.epoch) or 0
-        self.epochs: int | None = None
-        """The length of the `job.epochs` that is open."""
-        self.outer = 0
-        """The outermost loops that have begun."""
-        self.loops = 0
-        """The `job.steps` that have begun in this epoch."""
-        self.current: Step | None = None
-        self.expected_steps: int | None = None
-        """The step at which training will end, if the loops go on as they are."""
-
-    def open_epoch(self) -> int | None:
-        return None if self.epochs is None else self.epoch
-
-    def as_numbers(self) -> tuple[int, int, int]:
-        """For a loader to shuffle by."""
-        if self.epochs is None:
-            return 0, 0, max(0, self.outer - 1)
-        return self.epoch + 1, max(0, self.loops - 1), self.outer - 1
-
-    def position(self, **in_loop: Any) -> Position:
-        return Position(step=self.step, outer=max(0, self.outer - 1), epoch=self.open_epoch(), **in_loop)
-
-    @contextmanager
-    def between_steps(self) -> Iterator[None]:
-        """For work that interrupts a step and has samples of its own."""
-        step, self.current = self.current, None
-        try:
-            yield
-        finally:
-            self.current = step
+class Limits(NamedTuple):
+    accumulate: int
+    max_steps: float
 
 
 class Loops:
-    def __init__(self, session: Session, place: Place, pilot: Pilot, replay: Replay) -> None:
+    def __init__(self, session: Session, place: Place, pilot: Pilot, replay: Replay, models: Models) -> None:
+        self._models = models
         self._session, self._place, self._pilot, self._replay = session, place, pilot, replay
         self._timeline, self._keys = session.watch.timeline, itertools.count()
         self._interruptible = True
         self._epochs_done = 0
+        self._caps: list[float] = []
+        """The `max_steps` of each `job.steps` of this epoch."""
         self._newest: object = None
         """The `job.steps` that began last, while it is open."""
 
@@ -74,14 +48,15 @@ class Loops:
             raise UsageError("job.epochs cannot run inside another, in a job that saves. Use range for the inner one.")
         return self._as_outermost(self._epochs(n, interruptible), in_epochs=True)
 
-    def steps(self, iterable: Iterable[Any]) -> Iterator[Any]:
+    def steps(self, iterable: Iterable[Any], limits: Limits) -> Iterator[Any]:
         place = self._place
         if place.epochs is None:
-            yield from self._as_outermost(self._steps(iterable, 0), in_epochs=False)
+            yield from self._as_outermost(self._steps(iterable, limits, 0), in_epochs=False)
         elif self._pilot.may_begin():
             loop, place.loops = place.loops, place.loops + 1
+            self._caps.append(limits.max_steps)
             try:
-                yield from self._steps(iterable, loop)
+                yield from self._steps(iterable, limits, loop)
             finally:
                 self._passes("after-loop", loop)
 
@@ -102,14 +77,16 @@ class Loops:
         place, replay = self._place, self._replay
         self._pilot.voter.epochs_begin()
         place.epochs, self._interruptible = n, interruptible
+        is_end = bool(replay.target and replay.target.is_end)
         try:
             for epoch in itertools.count((replay.target and replay.target.epoch) or 0):
-                place.epoch, place.loops = epoch, 0
+                place.epoch, place.loops, self._caps = epoch, 0, []
                 if replay.target and (replay.target.loop is None or epoch >= n):
                     replay.arrive()
                 if not replay.target:
                     replay.trail.forget("epoch", "after-loop", "loop")
-                if not self._edge(place.position(), goes_on=epoch < n, last_epoch=epoch >= n) or epoch >= n:
+                is_last = is_end or epoch >= n
+                if not self._edge(place.position(is_end=is_end), goes_on=not is_last, last_epoch=is_last) or is_last:
                     return
                 self._passes("epoch")
                 yield epoch
@@ -118,10 +95,11 @@ class Loops:
                 if not self._pilot.may_go_on():
                     return
                 self._epochs_done += 1
+                is_end = place.step >= max(self._caps, default=math.inf)
         finally:
             place.epochs, self._interruptible = None, True
 
-    def _steps(self, iterable: Iterable[Any], loop: int) -> Iterator[Any]:
+    def _steps(self, iterable: Iterable[Any], limits: Limits, loop: int) -> Iterator[Any]:
         place, replay, outermost = self._place, self._replay, self._place.epochs is None
         if (target := replay.target) and target.loop is None:  # It was saved after this loop's end.
             replay.arrive()
@@ -135,8 +113,9 @@ class Loops:
         self._pilot.voter.loop_begins()
         self._timeline.note("begin", key := next(self._keys))
         try:
-            items = replay.rejoin(iterable) if target else Pass(iterable)
-            place.expected_steps = self._expected_steps(iterable, items)
+            make_pass = partial(self._make_pass, iterable, limits)
+            items = replay.rejoin(iterable, make_pass) if target else make_pass(Start())
+            place.expected_steps = self._expected_steps(items, limits.max_steps)
             self._newest = items
             yield from self._take_steps(items, loop, key)
         finally:
@@ -146,20 +125,37 @@ class Loops:
         if outermost and self._pilot.may_go_on():
             self._edge(place.position(), goes_on=False)
 
+    def _make_pass(self, iterable: Iterable[Any], limits: Limits, start: Start) -> Pass:
+        world, most_steps = self._session.world, max(0, limits.max_steps - self._place.step)
+        if isinstance(iterable, Loader):
+            return LoaderPass(iterable, start, most_steps, limits.accumulate, world.rank)
+        tracked = self._replay.keeps_own_place(iterable)
+        return Lockstep(iterable, start, most_steps, limits.accumulate, world, tracked=tracked)
+
     def _take_steps(self, items: Pass, loop: int, key: int) -> Iterator[Any]:
         place, timeline, voter, pulse = self._place, self._timeline, self._pilot.voter, self._session.pulse.bytes
         epoch, first = -1 if place.epochs is None else place.epoch, True
-        for batch, step in timeline.fetching(items):
-            place.current, finished = step, False
+        for batch, item in timeline.fetching(items):
+            place.current, step, finished = item, item.step, False
             try:
-                yield batch
+                if item.is_last:
+                    yield batch
+                else:
+                    with self._models.without_exchange():
+                        yield batch
                 finished = True
+                if item.samples == 0 and not item.heeded:
+                    self._warn_of_filler()
+                if step.buffers_from and item.is_last:
+                    self._models.take_buffers_from(step.buffers_from, self._session.world.size)
             finally:
                 place.current = None
-                if finished or step.worked:  # A `break` may come before the step's work, or after it.
+                if item.is_last and (finished or item.worked):  # A `break` may come before the work, or after it.
                     timeline.note("end", key, place.step, epoch, -1 if step.samples is None else step.samples)
                     place.step += 1
                     pulse[BEAT] = pulse[STARTED] = 1
+            if not item.is_last:
+                continue
             if self._newest is not items and voter.tracking:
                 raise UsageError(
                     "two job.steps overlap, and a job that saves can keep its place in one alone."
@@ -174,7 +170,8 @@ class Loops:
                 first = False
 
     def _obey_in_loop(self, decision: Decision, items: Pass, loop: int) -> bool:
-        position = self._place.position(loop=loop, offset=items.offset, length=items.length)
+        extent = {"length": items.length, "ran_out": items.ran_out, "parts": checksum_of_parts(items.source)}
+        position = self._place.position(loop=loop, offset=items.offset, **extent)
         bookmark = self._replay.bookmark(position)
         if not (self._replay.keeps_own_place(items.source) or items.has_more()):
             return True  # The next edge decides again. Resumed here, the script would run a loop of no steps.
@@ -198,10 +195,17 @@ class Loops:
             self._pilot.check_once()
         return True
 
-    def _expected_steps(self, iterable: Iterable[Any], items: Pass) -> int | None:
+    def _expected_steps(self, items: Pass, max_steps: float) -> int | None:
         place = self._place
         if items.remaining is None:
             return None
         later_epochs = 0 if place.epochs is None else place.epochs - place.epoch - 1
-        each = len(iterable) if isinstance(iterable, Loader) else items.length or 0
-        return place.step + items.remaining + later_epochs * each
+        return int(min(max_steps, place.step + items.remaining + later_epochs * (items.steps_in_all or 0)))
+
+    def _warn_of_filler(self) -> None:
+        if self._models.live():
+            self._session.recorder.warn_once(
+                "filler",
+                f"rank {self._session.world.rank} had no data for a step, and ran filler without job.backward, which"
+                " gives that no weight. Call it in place of loss.backward, or ask job.is_filler.",
+            )

@@ -8,7 +8,7 @@ import torch
 from ddpjobs.config.errors import UsageError
 from ddpjobs.rank.saving import Bookmark
 from ddpjobs.training.loader import Loader
-from ddpjobs.training.passes import Pass, length_of
+from ddpjobs.training.passes import Pass, Start, checksum_of_parts, length_of
 from ddpjobs.training.position import Position
 from ddpjobs.training.randomness import Stage, Trail, random_state, set_random_state
 from ddpjobs.training.tracked import Tracked
@@ -46,7 +46,7 @@ class Replay:
             raise self.lost()
         return outer < target.outer
 
-    def rejoin(self, iterable: Iterable[Any]) -> Pass:
+    def rejoin(self, iterable: Iterable[Any], make_pass: Callable[[Start], Pass]) -> Pass:
         """The loop that was saved, from its next batch."""
         assert self._bookmark
         position, saved_ranks = self._bookmark.position, self._bookmark.on_other_ranks
@@ -62,10 +62,15 @@ class Replay:
                     f"the loop had a length of {position.length} when it was saved, and has {length} now."
                     " Its first pass may repeat or miss samples."
                 )
+        if length == position.length and position.parts != checksum_of_parts(iterable):
+            self._say(
+                "the data were shared out otherwise when it was saved. The first pass may repeat or miss samples."
+            )
         self._tracked.arrive()
         self.trail.revisit("loop")  # A DataLoader of the script's own draws its order from there.
         moved_on = shortened or self.keeps_own_place(iterable)
-        resumed = Pass(iterable, offset, moved_on=moved_on, length=position.length if shortened else None)
+        ran_out = position.ran_out and moved_on and not saved_ranks
+        resumed = make_pass(Start(offset, moved_on, ran_out, position.length if shortened else None))
         self.arrive()
         return resumed
 

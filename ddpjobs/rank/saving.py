@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State
 from ddpjobs.config.words import counted
 from ddpjobs.rank.session import Session
@@ -49,6 +50,14 @@ class Saver:
         position, ranks = msgspec.convert(own["position"], Position), own["ranks"]
         same_ranks = len(ranks) == world.size
         mine = ranks[world.rank if same_ranks else 0]
+        if same_ranks and "position" in mine:  # The ranks' iterables may differ in length.
+            position = msgspec.convert(mine["position"], Position)
+        if position.parts is not None and not same_ranks:
+            raise UsageError(
+                f"the checkpoint was saved at {position}, inside a pass over a sharded job.loader, which only the same"
+                f" {counted(len(ranks), 'rank')} can finish. Resume on those. A job that is to change its ranks needs"
+                " job.epochs(n, interruptible=False)."
+            )
         parts = {name: {"value": state, "on_gpu": own["on_gpu"][name]} for name, state in contents.items()}
         self.tracked.resume_from(path, parts | mine["differing"], own["since"], mine["state"])
         session.recorder.event("resume", position.step, path.name)
@@ -79,6 +88,7 @@ class Saver:
             mine = {
                 "state": pack(self.tracked.state),
                 "differing": {name: pack(states[name]) for name in digests if digests[name] != mains.get(name)},
+                "position": msgspec.to_builtins(bookmark.position),
                 "random": bookmark.random,
                 "trail": bookmark.trail,
                 "asked": bookmark.asked,

@@ -41,7 +41,7 @@ class Watch:
         self._session, self._recorder, self._is_on = session, session.recorder, session.settings.watch
         recorder, world = session.recorder, session.world
         self._sampler: Sampler | None = None
-        self._has_probed = False
+        self._has_probed, self._reports_progress = False, True
         self._began = self._last_report = time.monotonic()
         self._reported = first_step = world.from_main(lambda: steps_before(session.folder, session.attempt))
         self.timeline = Timeline(Steps(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
@@ -58,6 +58,12 @@ class Watch:
         if self._is_on:
             self._watch_the_script(patches)
             self.measure_clock()
+
+    def leave_the_steps_to_job(self) -> None:
+        self.timeline.steps.infers = self._reports_progress = False
+
+    def note_compression(self, model: DistributedDataParallel, wire: torch.dtype) -> None:
+        self._signs.count_gradient_bytes(model, wire.itemsize)
 
     def measure_clock(self) -> None:
         """Every rank calls it."""
@@ -155,7 +161,7 @@ class Watch:
         is_due = self.timeline.thread is None or now - self._last_report > min(
             (now - self._began) / 20, PROGRESS_SECONDS
         )
-        if is_due and steps.infers and steps.next_step != self._reported:
+        if is_due and self._reports_progress and steps.next_step != self._reported:
             epoch = None if steps.epoch < 0 else steps.epoch
             write_progress(
                 self._session.folder, Progress(attempt=self._session.attempt, step=steps.next_step, epoch=epoch)

@@ -10,8 +10,9 @@ from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import mpi4py
 
@@ -21,6 +22,7 @@ from ddpjobs.config.words import counted
 from ddpjobs.rank.ballot_box import BallotBox
 from ddpjobs.rank.failures import RANK_LEFT
 from ddpjobs.rank.origin import Origin
+from ddpjobs.rank.streams import Inlet, Outlet
 
 # ddpjobs starts MPI when it has checked the launcher, and must not finalise it on the way out of a failure.
 mpi4py.rc.initialize = False
@@ -30,13 +32,17 @@ from mpi4py import MPI  # noqa: E402
 SPIN_SECONDS = 0.0005
 LONGEST_NAP_SECONDS = 0.002
 PATIENCE_SECONDS = 2.0
+REFUSAL_PATIENCE_SECONDS = 20.0
 
 _T = TypeVar("_T")
+_End = TypeVar("_End", Inlet, Outlet)
 
 
 class _Call(Enum):
     BARRIER = "job.barrier or job.ddp"
-    GATHER = "ddpjobs.init or the first pass over a job.loader"
+    GATHER = "ddpjobs.init, job.rebalance or the start of a job.loader"
+    ROLL = "job.steps, between two steps"
+    EMPTY = "job.loader, with an empty data set"
     SUM = "job.backward"
     MEAN = "job.mean"
     SAVE = "a save, such as job.save"
@@ -66,6 +72,7 @@ class World:
         self._comm = MPI.COMM_WORLD.Dup()
         self.ballot_box = BallotBox(MPI.COMM_WORLD.Dup(), self._wait)
         self._background: threading.Thread | None = None
+        self._given_up: list[object] = []
         self.means_taken = 0
 
     def barrier(self) -> None:
@@ -92,6 +99,31 @@ class World:
         # The mean over no items is often NaN, and must not spoil the others'.
         weighted, total = self._together(_Call.MEAN, value * count if count else 0.0, count)
         return weighted / total if total else math.nan
+
+    def roll_call(self, count: float, remark: object = None) -> tuple[float, list[Any]] | None:
+        """The sum of the counts, and every rank's remark if any has one. None if a rank has left its script."""
+        calls, (total, remarks) = self._meet(_Call.ROLL, count, remark is not None)
+        if calls[_Call.LEAVE]:
+            return None
+        self._check_in_step(_Call.ROLL, calls)
+        return total, self._comm.allgather(remark) if remarks else []
+
+    def refuse_empty_data(self) -> NoReturn:
+        """Raises here, and on the other ranks at their next call, unless that is long in coming."""
+        start = time.monotonic()
+
+        def is_done(request: MPI.Request) -> bool:
+            return request.Test() or time.monotonic() - start > REFUSAL_PATIENCE_SECONDS
+
+        calls, _ = self._meet(_Call.EMPTY, is_done=is_done)
+        raise _empty_data(calls[_Call.EMPTY], self.size)
+
+    def stream(self, end: type[_End], peer: int) -> _End:
+        def wait_until(is_ready: Callable[[], bool]) -> None:
+            _wait_until(is_ready)
+            self._on_progress()
+
+        return end(self._comm, peer, wait_until)
 
     def stand_by(self) -> None:
         """For a rank that has run out of batches: joins the others' means with no weight, until all have run out."""
@@ -120,8 +152,11 @@ class World:
         return result[0]
 
     def from_main(self, work: Callable[[], _T]) -> _T:
-        """Rank 0 does the work, and every rank gets its result or its UsageError."""
-        result: _T = self._comm.bcast(self.agree(work if self.rank == 0 else lambda: None))
+        return self.from_rank(0, work)
+
+    def from_rank(self, root: int, work: Callable[[], _T]) -> _T:
+        """One rank does the work, and every rank gets its result or its UsageError."""
+        result: _T = self._comm.bcast(self.agree(work if self.rank == root else lambda: None), root)
         return result
 
     def read_main_clock(self, rounds: int) -> list[tuple[float, float, float]]:
@@ -141,8 +176,13 @@ class World:
         self, if_kept_waiting: Callable[[], None] = lambda: None, last_act: Callable[[], None] = lambda: None
     ) -> None:
         """Waits until every rank is leaving, and ends MPI. In between, the ranks do their `last_act` together."""
+
+        def is_done(request: MPI.Request) -> bool:
+            self.ballot_box.retire()  # The others may be waiting for this rank's ballot.
+            return request.Test()
+
         if not MPI.Is_finalized():
-            while self._meet(_Call.LEAVE, if_kept_waiting=if_kept_waiting)[0][_Call.LEAVE] < self.size:
+            while self._meet(_Call.LEAVE, is_done=is_done, if_kept_waiting=if_kept_waiting)[0][_Call.LEAVE] < self.size:
                 pass
             _wait_until(self.ballot_box.retire)
             last_act()
@@ -168,14 +208,25 @@ class World:
         calls, sums = self._meet(call, first, second)
         if calls[_Call.LEAVE]:
             raise RuntimeError(f"{RANK_LEFT}, so this call can never finish.")
+        self._check_in_step(call, calls)
+        return sums
+
+    def _check_in_step(self, call: _Call, calls: dict[_Call, float]) -> None:
+        if calls[_Call.EMPTY]:
+            raise _empty_data(calls[_Call.EMPTY], self.size)
         may_stand_by = call in (_Call.MEAN, _Call.BARRIER)
         if calls[call] + may_stand_by * calls[_Call.STAND_BY] < self.size:
             places = " and ".join(f"{calls[other]:.0f} in {other.value}" for other in _Call if calls[other])
             raise UsageError(f"the ranks are out of step: {places}. Make each such call on every rank, in one order.")
-        return sums
 
     def _meet(
-        self, call: _Call, first: float = 0.0, second: float = 0.0, if_kept_waiting: Callable[[], None] = lambda: None
+        self,
+        call: _Call,
+        first: float = 0.0,
+        second: float = 0.0,
+        *,
+        is_done: Callable[[MPI.Request], bool] = MPI.Request.Test,
+        if_kept_waiting: Callable[[], None] = lambda: None,
     ) -> tuple[dict[_Call, float], list[float]]:
         """How many ranks came with each call, and the sums of their two numbers.
 
@@ -185,16 +236,12 @@ class World:
         # Not numpy: its BLAS must not load before the thread count is set.
         sums = array("d", [first, second, *(other is call for other in _Call)])
         request = self._comm.Iallreduce(MPI.IN_PLACE, sums)
-
-        def is_done() -> bool:
-            if call is _Call.LEAVE:  # The others may be waiting for this rank's ballot.
-                self.ballot_box.retire()
-            return request.Test()
-
         with self.waiting():
-            if not _wait_until(is_done, PATIENCE_SECONDS):
+            if not _wait_until(partial(is_done, request), PATIENCE_SECONDS):
                 if_kept_waiting()
-                _wait_until(is_done)
+                _wait_until(partial(is_done, request))
+        if request:  # It was given up, and MPI may yet write the sums.
+            self._given_up.append(sums)
         if call is not _Call.GATHER:  # Those are part of every start.
             self._on_progress()
         return dict(zip(_Call, sums[2:], strict=True)), sums[:2].tolist()
@@ -207,6 +254,15 @@ class World:
         if self._background and self._background is not threading.current_thread():
             self._background.join()
             self._background = None
+
+
+def _empty_data(ranks: float, size: int) -> UsageError:
+    if ranks == size:
+        return UsageError("job.loader was given an empty data set. Check the path or the filter that made it.")
+    return UsageError(
+        f"job.loader was given an empty data set on {ranks:.0f} of {size} ranks. Give every rank the whole data set,"
+        " or its own part with sharded=True."
+    )
 
 
 def _watched(

@@ -1,13 +1,83 @@
-"""The backward pass of a rank whose loss must count for nothing."""
+"""The backward pass that gives the gradient of one process on the whole step, however that is shared out."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
+from ddpjobs.config.errors import UsageError
+from ddpjobs.training.passes import Item
+from ddpjobs.training.peers import Peers
+from ddpjobs.training.shares import loss_weight
+
+
+def weighted_backward(
+    loss: torch.Tensor, count: float | None, scaler: Any, item: Item, models: Sequence[torch.nn.Module], peers: Peers
+) -> None:
+    step, samples = item.step, 1 if item.samples is None else item.samples
+    mine = samples if count is None or item.is_filler else count
+    if not 0 <= mine < math.inf:
+        raise UsageError(f"job.backward's count is {mine}. Give the number of items that the loss is the mean of.")
+    if count is None and step.total is not None:
+        weight = loss_weight(mine, step.total, peers.size)
+    elif step.items == 1:
+        weight = loss_weight(mine, peers.sum(mine), peers.size)
+    else:
+        weight = _ledger_for(loss, item).weigh(mine, item, models, peers)
+    if weight != 1:
+        loss = loss * weight
+    with nullcontext() if weight else _zeroed_gradients(loss, models):
+        (loss if scaler is None else scaler.scale(loss)).backward()
+
+
+class _Ledger:
+    """Weights for the items of a step whose total is known only at the last one, as with tokens.
+
+    Until then, this rank's gradient is its sum over the items so far, divided by a guess. Before the last backward
+    pass, in which DDP exchanges it, it is scaled to the true total.
+    """
+
+    def __init__(self) -> None:
+        self.leaves: set[torch.Tensor] = set()
+        self._count = self._divisor = 0.0
+
+    def weigh(self, count: float, item: Item, models: Sequence[torch.nn.Module], peers: Peers) -> float:
+        self._count += count
+        if item.is_last:
+            self._divide_by(peers.sum(self._count) / peers.size, models)
+        elif count > self._divisor:  # A weight above 1 could overflow in half precision.
+            self._divide_by(count * item.step.items, models)
+        return count / self._divisor if count else 0.0
+
+    def _divide_by(self, divisor: float, models: Sequence[torch.nn.Module]) -> None:
+        if self._divisor and divisor != self._divisor:
+            # Reentrant checkpointing hides parameters from the graph, so a model counts whole.
+            wholes = [set(model.parameters()) for model in models]
+            reached = [whole for whole in wholes if whole & self.leaves] or wholes
+            if gradients := [leaf.grad for leaf in self.leaves.union(*reached) if leaf.grad is not None]:
+                with torch.no_grad():
+                    torch._foreach_mul_(gradients, self._divisor / divisor)
+        self._divisor = divisor
+
+
+def _ledger_for(loss: torch.Tensor, item: Item) -> _Ledger:
+    """An item's first `job.backward` has one, its second another, as for the two halves of a GAN."""
+    ledgers: list[_Ledger] = item.step.ledgers
+    ledgers += [_Ledger() for _ in range(len(ledgers), item.backwards + 1)]
+    own, leaves = ledgers[item.backwards], _leaves(loss)
+    if any(other is not own and not other.leaves.isdisjoint(leaves) for other in ledgers):
+        raise UsageError(
+            "with accumulate, two calls of job.backward for one batch reach the same parameters, and their weights"
+            " cannot be told apart. Add the losses and call it once, or freeze what the second must not train."
+        )
+    own.leaves.update(leaves)
+    return own
+
 
 @contextmanager
-def zeroed_gradients(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> Iterator[None]:
+def _zeroed_gradients(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> Iterator[None]:
     """A weight of zero is not enough: the mean over no items is NaN, and zero times that would reach every rank.
 
     `models` adds the parameters that the loss's graph does not show, as under reentrant checkpointing.

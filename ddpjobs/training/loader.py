@@ -1,4 +1,4 @@
-"""The loader behind `job.loader`: the same global batches on any number of ranks."""
+"""The loader behind `job.loader`: each sample once, and the same number of steps on every rank."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -8,8 +8,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.training.likeness import first_difference, sketch_samples
+from ddpjobs.training.parcels import borrow, lend
+from ddpjobs.training.peers import Peers
 from ddpjobs.training.randomness import Seeded, SeededIndices, only_looks_up, random_state_kept
-from ddpjobs.training.shares import Share, count_batches, share_of
+from ddpjobs.training.shares import Share, count_batches, sharer
 
 _OURS = {
     "batch_size": "Give global_batch_size, the samples of one step over all ranks.",
@@ -17,6 +20,9 @@ _OURS = {
     "batch_sampler": "It makes the batches itself; see global_batch_size.",
     "in_order": "Batches must come in the same order on every rank.",
 }
+_PARTS_ADVICE = "Give every rank the whole data set and the same arguments, or its own part with sharded=True."
+_SHARDED_FILLER = 2
+"""BatchNorm refuses a single sample, which no real share may be, however small this rank's part is."""
 
 
 class _Batches:
@@ -25,13 +31,14 @@ class _Batches:
     def __init__(self) -> None:
         self.order: np.ndarray[Any, Any] = np.empty(0, "int64")
         self.shares: list[Share] = []
+        self.filler: list[int] = []
+        """What an empty share gets, since DDP needs every rank in every step."""
         self.seed: int | None = None
         """For a `Seeded` data set. It travels with each batch, since workers may outlive a pass."""
 
     def __iter__(self) -> Iterator[Any]:
-        order, seed = self.order, self.seed
-        # DDP needs every rank in every step, so an empty share gets one sample as filler.
-        batches = (order[share.start : share.stop].tolist() or [int(order[0])] for share in self.shares)
+        order, filler, seed = self.order, self.filler, self.seed
+        batches = (order[share.start : share.stop].tolist() or filler[:] for share in self.shares)
         return batches if seed is None else (SeededIndices(batch, seed) for batch in batches)
 
     def __len__(self) -> int:
@@ -53,15 +60,24 @@ class Loader:
         seed: int,
         drop_last: bool,
         options: Mapping[str, Any],
+        parts: Sequence[int] | None = None,
         on_plain_pass: Callable[[], None] = lambda: None,
     ) -> None:
-        """`place` tells where the script is in its loops, by numbers that are the same in a resumed run."""
-        _check(dataset, global_batch_size, seed, drop_last, options)
-        self.dataset, self.global_batch_size = dataset, int(global_batch_size)
+        """`place` tells where the script is in its loops, by numbers that are the same in a resumed run.
+
+        With `parts`, the size of each rank's, the data set is this rank's part.
+        """
+        check_indexable(dataset, "job.loader")
+        _check_arguments(global_batch_size, seed, options)
+        self.dataset, self.global_batch_size, self.parts = dataset, int(global_batch_size), parts
         self._rank, self._world_size, self._place = rank, world_size, place
         self._shuffle, self._seed, self._drop_last = bool(shuffle), int(seed), bool(drop_last)
+        self._check_size()
         self._may_draw = not only_looks_up(dataset) or options.get("collate_fn") is not None
-        self._on_plain_pass = on_plain_pass
+        self._options, self._on_plain_pass = options, on_plain_pass
+        self._is_agreed = False
+        self._borrowed = b""
+        """The filler of a rank whose part is empty."""
         self._laps: tuple[Sequence[int], int] = (), 0
         """The whole passes that the script has made by itself at one place."""
         self._batches = _Batches()
@@ -70,12 +86,17 @@ class Loader:
         source: Any = Seeded(dataset) if self._may_draw else dataset
         self._loader = DataLoader(source, batch_sampler=self._batches, **{"generator": self._generator, **options})
 
+    @property
+    def samples(self) -> int:
+        """Those of all ranks."""
+        return len(self.dataset) if self.parts is None else sum(self.parts)
+
     def __len__(self) -> int:
         return self.count_from(0)
 
     def count_from(self, offset: int) -> int:
         """The global batches that follow so many samples."""
-        return count_batches(max(0, len(self.dataset) - offset), self.global_batch_size, self._drop_last)
+        return count_batches(max(0, self.samples - offset), self.global_batch_size, self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's batches, without filler. So the ranks may get different numbers of them."""
@@ -89,30 +110,89 @@ class Loader:
     def without_filler(self, lap: int = 0) -> Iterator[Any]:
         return (batch for batch, _ in self.one_pass(filler=False, lap=lap))
 
-    def recipe(self) -> dict[str, int]:
-        """What the ranks must agree on, if their shares are to fit together."""
-        return {
-            "samples": len(self.dataset),
-            "global_batch_size": self.global_batch_size,
-            "shuffle": self._shuffle,
-            "seed": self._seed if self._shuffle else 0,
-            "drop_last": self._drop_last,
-        }
+    def agree(self, peers: Peers) -> None:
+        """Every rank calls it before a pass that they take together. All raise if their shares would not fit."""
+        if not self._is_agreed:
+            self._compare(peers)
+            self._is_agreed = True
+        if self.parts is not None:
+            self.parts = peers.gather(len(self.dataset))  # A part may grow from pass to pass.
+            self._check_size()
 
-    def one_pass(self, *, filler: bool, offset: int = 0, lap: int = 0) -> Iterator[tuple[Any, Share]]:
-        """The batches after the first `offset` samples. Their order follows from the seed, the place and the lap."""
+    def share_filler(self, peers: Peers) -> None:
+        """Every rank calls it before a pass with filler."""
+        if self.parts is not None and not all(self.parts) and not self._borrowed:
+            self._borrowed = peers.from_rank(self.parts.index(max(self.parts)), self._lend)
+
+    def one_pass(self, *, filler: bool, offset: int = 0, lap: int = 0, pieces: int = 1) -> Iterator[tuple[Any, Share]]:
+        """The batches after the first `offset` samples. Their order follows from the seed, the place and the lap.
+
+        This rank's share of each comes in so many `pieces`.
+        """
+        shares = self.shares_of(self._rank, offset)
+        if pieces > 1:
+            shares = [share.piece(number, pieces) for share in shares for number in range(pieces)]
+        shares = [share for share in shares if filler or share.size]
         entropy = [self._seed, *self._place(), *[lap] * bool(lap)]
-        samples, size = len(self.dataset), self.global_batch_size
-        shares = [
-            share_of(n, samples - offset, size, self._rank, self._world_size) for n in range(self.count_from(offset))
-        ]
-        self._batches.shares = shares = [share for share in shares if filler or share.size]
-        draws = np.random.default_rng(entropy)
-        self._batches.order = (draws.permutation(samples) if self._shuffle else np.arange(samples))[offset:]
-        self._batches.seed = int(draws.integers(2**32)) if self._may_draw else None
+        own = self._load(shares, entropy) if len(self.dataset) else (borrow(self._borrowed) for _ in shares)
+        return zip(own, shares, strict=True)
+
+    def shares_of(self, rank: int, offset: int) -> list[Share]:
+        """A rank's share of each global batch that follows so many samples."""
+        samples, size = self.samples, self.global_batch_size
+        starts = range(offset, offset + size * self.count_from(offset), size)
+        batches = (Share(start, stop := min(start + size, samples), stop - start) for start in starts)
+        if self.parts is None:
+            return [batch.piece(rank, self._world_size) for batch in batches]
+        return list(map(sharer(self.parts, rank), batches))
+
+    def _load(self, shares: list[Share], entropy: list[int]) -> Iterator[Any]:
+        batches, held, is_part = self._batches, len(self.dataset), self.parts is not None
+        draws = np.random.default_rng([*entropy, self._rank + 1, 1] if is_part else entropy)
+        batches.shares, batches.order = shares, draws.permutation(held) if self._shuffle else np.arange(held)
+        batches.filler = np.resize(batches.order[:_SHARDED_FILLER], _SHARDED_FILLER if is_part else 1).tolist()
+        batches.seed = int(draws.integers(2**32)) if self._may_draw else None
         self._generator.manual_seed(int(np.random.default_rng([*entropy, self._rank + 1]).integers(2**63)))
         in_process = self._may_draw and not self._loader.num_workers
-        yield from zip(_keeping_random_state(self._loader) if in_process else self._loader, shares, strict=True)
+        yield from _keeping_random_state(self._loader) if in_process else self._loader
+
+    def _lend(self) -> bytes:
+        (batch,) = self._load([Share(0, 0, 0)], [self._seed])
+        return lend(batch)
+
+    def _compare(self, peers: Peers) -> None:
+        recipe = {
+            "sharded": self.parts is not None,
+            "samples": self.samples,
+            "global_batch_size": self.global_batch_size,
+            "drop_last": self._drop_last,
+        }
+        sketches = {}
+        if self.parts is None and peers.size > 1:
+            recipe |= {"shuffle": self._shuffle, "seed": self._seed if self._shuffle else 0}
+            sketches = sketch_samples(self.dataset, self._options)
+        (first, first_sketches), *others = peers.gather((recipe, sketches))
+        for rank, (recipe, sketches) in enumerate(others, 1):
+            for name in (name for name in recipe if recipe[name] != first[name]):
+                raise UsageError(
+                    f"job.loader differs between ranks: {name} is {first[name]} on rank 0 and {recipe[name]} on"
+                    f" rank {rank}. {_PARTS_ADVICE}"
+                )
+            if (index := first_difference(first_sketches, sketches)) is not None:
+                raise UsageError(
+                    f"job.loader was given different data sets: sample {index} is not the same on ranks 0 and {rank}."
+                    f" {_PARTS_ADVICE} Data that are split or drawn at random need the same seed on all."
+                )
+
+    def _check_size(self) -> None:
+        if not self.samples:
+            where = "" if self.parts is None else " on every rank"
+            raise UsageError(f"job.loader was given an empty data set{where}. Check the path or filter that made it.")
+        if not len(self):
+            raise UsageError(
+                f"drop_last leaves no batch of {self.global_batch_size} from {self.samples} samples."
+                " Use a smaller batch."
+            )
 
 
 def _keeping_random_state(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -125,22 +205,26 @@ def _keeping_random_state(loader: DataLoader[Any]) -> Iterator[Any]:
         yield batch
 
 
-def _check(dataset: object, batch_size: object, seed: object, drop_last: bool, options: Mapping[str, Any]) -> None:
+def check_indexable(dataset: object, caller: str) -> int:
+    """Returns its length."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
         raise UsageError(
-            f"job.loader needs a data set with a length and indices, which {type(dataset).__name__} is not."
+            f"{caller} needs a data set with a length and indices, which {type(dataset).__name__} is not."
             " Pass any other iterable straight to job.steps."
         )
-    for name, value, least in (("global_batch_size", batch_size, 1), ("seed", seed, 0)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise UsageError(f"job.loader's {name} must be a whole number from {least} up, not {value!r}.")
+    return len(dataset)
+
+
+def check_whole_number(what: str, value: object, least: int) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{what} must be a whole number from {least} up, not {value!r}.")
+
+
+def _check_arguments(batch_size: object, seed: object, options: Mapping[str, Any]) -> None:
+    check_whole_number("job.loader's global_batch_size", batch_size, 1)
+    check_whole_number("job.loader's seed", seed, 0)
     for name in options.keys() & _OURS.keys():
         raise UsageError(f"job.loader takes no {name}. {_OURS[name]}")
-    assert isinstance(batch_size, int | np.integer)
-    if not len(dataset):
-        raise UsageError("job.loader was given an empty data set. Check the path or the filter that made it.")
-    if drop_last and len(dataset) < batch_size:
-        raise UsageError(f"drop_last leaves no batch of {batch_size} from {len(dataset)} samples. Use a smaller batch.")
 
 
 def count_samples(batch: object) -> int | None:

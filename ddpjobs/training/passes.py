@@ -1,64 +1,127 @@
 """One run of `job.steps` over an iterable, which may begin where an earlier attempt left it."""
 
 import itertools
-from collections import deque
+import math
+import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from ddpjobs.training.loader import Loader, count_samples
+from ddpjobs.training.loader import Loader
 
 
 @dataclass(slots=True)
 class Step:
-    """The step that is under way."""
+    """One accumulation window. It has the same number of items on every rank."""
 
+    items: int
     samples: int | None
-    """This rank's. None if the batch does not tell."""
-    total: int | None
-    """Those of all ranks, where that is known without asking them."""
+    """This rank's. None if the batches do not tell."""
+    total: float | None
+    """Those of all ranks, where that is known beforehand."""
+    advance: int
+    """What it adds to the offset."""
+    buffers_from: int = 0
+    """A rank with real samples, where rank 0 has filler."""
+    ledgers: list[Any] = field(default_factory=list)
+    """What `job.backward` keeps from item to item."""
+
+
+@dataclass(slots=True)
+class Item:
+    """What `job.steps` has yielded last."""
+
+    step: Step
+    samples: int | None
+    is_last: bool
+    backwards: int = 0
     worked: bool = False
+    heeded: bool = False
+    """Whether the script has had the chance to treat filler as such."""
 
     @property
     def is_filler(self) -> bool:
         return self.samples == 0
 
 
+class Start(NamedTuple):
+    offset: int = 0
+    moved_on: bool = False
+    """Whether the iterable itself starts at the offset."""
+    ran_out: bool = False
+    """Whether this rank's has ended already."""
+    length: int | None = None
+    """That of the whole pass, where the iterable's own is not."""
+
+
 def length_of(iterable: Iterable[Any]) -> int | None:
     """In the unit of an offset: samples for a `Loader`, and items for anything else."""
     try:
-        return len(iterable.dataset if isinstance(iterable, Loader) else iterable)  # type: ignore[arg-type]
+        return iterable.samples if isinstance(iterable, Loader) else len(iterable)  # type: ignore[arg-type]
     except (TypeError, NotImplementedError, OverflowError):  # A DataLoader has the method where its data set has none.
         return None
 
 
-class Pass:
-    def __init__(
-        self, iterable: Iterable[Any], offset: int = 0, *, moved_on: bool = False, length: int | None = None
-    ) -> None:
-        """`moved_on`: the iterable itself starts at the offset. Any other but a `Loader` is read up to there."""
-        self.source, self.offset, self.length = iterable, offset, length or length_of(iterable)
-        self._items: Iterator[tuple[Any, Step]]
-        self._ahead: list[tuple[Any, Step]] = []
-        if isinstance(iterable, Loader):
-            self.remaining: int | None = iterable.count_from(offset)
-            """The steps to come, if the iterable tells."""
-            self._items = ((batch, Step(s.size, s.total)) for batch, s in iterable.one_pass(filler=True, offset=offset))
-        else:
-            self.remaining = None if self.length is None else max(0, self.length - offset)
-            items = iter(iterable)
-            deque(itertools.islice(items, 0 if moved_on else offset), maxlen=0)
-            self._items = ((batch, Step(count_samples(batch), None)) for batch in items)
+def checksum_of_parts(iterable: Iterable[Any]) -> int | None:
+    """Of their sizes, for a sharded loader."""
+    parts = iterable.parts if isinstance(iterable, Loader) else None
+    return None if parts is None else zlib.crc32(repr(list(parts)).encode())
 
-    def __iter__(self) -> Iterator[tuple[Any, Step]]:
-        while item := self._ahead.pop() if self._ahead else next(self._items, None):
-            self.offset += item[1].total or 1
-            self.remaining = self.remaining - 1 if self.remaining else None  # A length may be an estimate.
-            yield item
+
+class Pass:
+    """What it says of the steps to come is the same on every rank."""
+
+    def __init__(self, source: Iterable[Any], start: Start, most_steps: float) -> None:
+        self.source, self.offset, self.length = source, start.offset, start.length or length_of(source)
+        self.ran_out = start.ran_out
+        self.steps_in_all: int | None = None
+        """Those of a whole pass, if the iterable tells."""
+        self._left: int | None = None
+        self._allowed = most_steps
+        self._items: Iterator[tuple[Any, Item]] = iter(())
+        self._ahead: list[tuple[Any, Item]] = []
+
+    @property
+    def remaining(self) -> int | None:
+        """The most steps to come, if that is known."""
+        steps = self._allowed if self._left is None else min(self._left, self._allowed)
+        return None if steps == math.inf else int(steps)
+
+    def __iter__(self) -> Iterator[tuple[Any, Item]]:
+        while self._allowed and (pair := self._ahead.pop() if self._ahead else next(self._items, None)):
+            if (item := pair[1]).is_last:
+                self.offset += item.step.advance
+                self._left = self._left - 1 if self._left else None  # A length may be an estimate.
+                self._allowed -= 1
+            yield pair
 
     def has_more(self) -> bool:
-        """Where the length does not tell, it fetches the next item now."""
-        if self.remaining is not None:
-            return self.remaining > 0
+        """Every rank calls it, between steps. Where the length does not tell, it fetches the next step now."""
+        if self._left is not None or not self._allowed:
+            return bool(self.remaining)
         self._ahead = self._ahead or list(itertools.islice(self._items, 1))
         return bool(self._ahead)
+
+
+class LoaderPass(Pass):
+    """Each rank can work out every share, so the ranks need not speak."""
+
+    def __init__(self, loader: Loader, start: Start, most_steps: float, accumulate: int, rank: int) -> None:
+        super().__init__(loader, start, most_steps)
+        self._left, self.steps_in_all = loader.count_from(start.offset), len(loader)
+        batches = loader.one_pass(filler=True, offset=start.offset, pieces=accumulate)
+        sources = itertools.chain(_buffer_sources(loader, start.offset, accumulate), itertools.repeat(0))
+        shares = loader.shares_of(rank, start.offset)
+        steps = (Step(accumulate, s.size, s.total, s.total, source) for s, source in zip(shares, sources, strict=False))
+        places = ((step, number == accumulate - 1) for step in steps for number in range(accumulate))
+        self._items = (
+            (batch, Item(step, piece.size, is_last))
+            for (batch, piece), (step, is_last) in zip(batches, places, strict=True)
+        )
+
+
+def _buffer_sources(loader: Loader, offset: int, accumulate: int) -> list[int]:
+    if loader.parts is None or not (richest := loader.parts.index(max(loader.parts))):
+        return []
+    pairs = zip(loader.shares_of(0, offset), loader.shares_of(richest, offset), strict=True)
+    return [richest if first.size < min(accumulate, other.size) else 0 for first, other in pairs]

@@ -15,6 +15,12 @@ class Position(msgspec.Struct, frozen=True, kw_only=True):
     """How far that loop has come: global samples of a `job.loader`, or else items."""
     length: int | None = None
     """The whole loop, in the same unit."""
+    ran_out: bool = False
+    """Whether this rank's iterable has ended, while those of others go on."""
+    parts: int | None = None
+    """A checksum of the sizes of a sharded loader's parts."""
+    is_end: bool = False
+    """Whether `max_steps` has ended the epochs here."""
 
     def __str__(self) -> str:
         return f"step {self.step}" + ("" if self.epoch is None else f", epoch {self.epoch}")

@@ -93,6 +93,19 @@ def only_looks_up(dataset: object) -> bool:
     return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
 
 
+def draws_at_random(dataset: Any, index: int) -> bool:
+    """Whether reading a sample moves one of the global generators."""
+
+    def next_draws(reads: bool) -> tuple[float, ...]:
+        _seed(0, index)
+        if reads:
+            dataset[index]
+        return torch.rand((), device="cpu").item(), random.random(), np.random.rand()
+
+    with random_state_kept():
+        return next_draws(reads=True) != next_draws(reads=False)
+
+
 def _takes_batches(dataset: object) -> bool:
     if isinstance(dataset, Subset):
         return _takes_batches(dataset.dataset)

@@ -1,5 +1,6 @@
 """How a data set is cut into global batches, and each batch into the ranks' shares. Pure functions."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
@@ -15,18 +16,36 @@ class Share(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
+    def piece(self, number: int, pieces: int) -> "Share":
+        """Pieces differ by one sample at most, and the earlier ones are the larger."""
+        each, extra = divmod(self.size, pieces)
+        start = self.start + number * each + min(number, extra)
+        return Share(start, start + each + (number < extra), self.total)
+
 
 def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
     return samples // batch_size if drop_last else -(-samples // batch_size)
 
 
-def share_of(batch: int, samples: int, batch_size: int, rank: int, world_size: int) -> Share:
-    """Shares differ by one sample at most, and the lower ranks take the larger ones."""
-    first = batch * batch_size
-    total = min(batch_size, samples - first)
-    each, extra = divmod(total, world_size)
-    start = first + rank * each + min(rank, extra)
-    return Share(start, start + each + (rank < extra), total)
+def sharer(parts: Sequence[int], rank: int) -> Callable[[Share], Share]:
+    """For ranks that hold parts of these sizes: from a global batch to this rank's share, as places in its own part.
+
+    The ranks are halved again and again, and each time the samples so far are divided in proportion. So the shares
+    always add up, no rank ever goes back, and all parts run out together.
+    """
+    halvings = []
+    while len(parts) > 1:
+        middle = len(parts) // 2
+        halvings.append((sum(parts[:middle]), sum(parts) or 1, rank < middle))
+        parts, rank = (parts[:middle], rank) if rank < middle else (parts[middle:], rank - middle)
+
+    def own(samples: int) -> int:
+        for lower, both, is_lower in halvings:
+            taken = (2 * samples * lower + both) // (2 * both)
+            samples = taken if is_lower else samples - taken
+        return samples
+
+    return lambda batch: Share(own(batch.start), own(batch.stop), batch.total)
 
 
 def loss_weight(count: float, total: float, world_size: int) -> float:

@@ -1,0 +1,16 @@
+"""What training needs of the other ranks. `rank.world.World` provides it, over MPI."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+_T = TypeVar("_T")
+
+
+class Peers(Protocol):
+    rank: int
+    size: int
+
+    def sum(self, value: float) -> float: ...
+    def gather(self, value: _T) -> list[_T]: ...
+    def from_rank(self, root: int, work: Callable[[], _T]) -> _T: ...
+    def roll_call(self, count: float, remark: object = None) -> tuple[float, list[Any]] | None: ...

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import exactness, launching, limits, reactions, watching
+from benchmarks import exactness, launching, limits, reactions, remedies, watching
 
 BENCHMARKS = {
     "start-up": launching.start_up,
@@ -25,6 +25,9 @@ BENCHMARKS = {
     "overhead": watching.overhead,
     "empty-step": watching.empty_step,
     "memory": watching.memory,
+    "rebalance": remedies.rebalance,
+    "slow-link": remedies.slow_link,
+    "job-loop": remedies.job_loop,
 }
 
 

@@ -1,12 +1,21 @@
 """What several benchmarks need."""
 
+import shutil
 import statistics
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
 TORCHRUN: list[str | Path] = [BIN / "torchrun", "--standalone", "--nproc-per-node", "2"]
+
+
+def is_on_the_cluster() -> bool:
+    if shutil.which("sinfo") and not subprocess.run(["sinfo"], capture_output=True, timeout=120).returncode:
+        return True
+    print("  it needs the test cluster: scripts/cluster exec .venv/bin/python scripts/benchmark.py NAME")
+    return False
 
 
 def spread(values: Sequence[float], form: str = ".2f", unit: str = " s") -> str:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import ddpjobs
+from benchmarks.common import is_on_the_cluster
 
 JOB = Path(__file__).resolve().parents[2] / "tests" / "resumable.py"
 MISHAPS = ["wait@1", "limit@6", "sigterm@12", "sigkill@19", "torn@20"]
@@ -18,8 +19,7 @@ def _outcome(run: ddpjobs.Run) -> object:
 
 def exact_resume(folder: Path, rounds: int) -> bool:
     print("Preemption, the limit, SIGTERM, SIGKILL and SIGKILL in a save, in turn, against an unbroken run")
-    if not shutil.which("sinfo") or subprocess.run(["sinfo"], capture_output=True, timeout=120).returncode:
-        print("  it needs the test cluster: scripts/cluster exec .venv/bin/python scripts/benchmark.py exact")
+    if not is_on_the_cluster():
         return False
     script, met = shutil.copy(JOB, folder), True
     for ranks in (1, 2, 3, 4):

@@ -1,24 +1,16 @@
 """What watching costs, beside bare torchrun, torch.profiler and CodeCarbon, and what it does to a rank's memory."""
 
-import random
-import statistics
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
 
 import ddpjobs
-from benchmarks.common import BIN
-from benchmarks.turns import SCRIPT, Contender
+from benchmarks.turns import TURNS, added_to_torchrun, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
 
 CODECARBON = "codecarbon==3.3.3"
-WIDTH, STEP_SECONDS, TURNS = 128, 0.01, 32
-STEPS_IN_A_TURN = 90
-"""Just under a second. A sampler's time is up whenever a turn begins, so in a longer turn it would run twice."""
 MILLION_STEPS = """\
 import itertools, torch
 model = torch.nn.Linear(1, 1)
@@ -29,63 +21,23 @@ for epoch in range(1000):
         optimizer.step()
 """
 
-Way = tuple[Sequence[str | Path], str]
-"""A launcher, and what the script is to watch itself with."""
-Round = dict[str, float]
-"""The seconds of a step, by way."""
 
-
-def ways(folder: Path, ranks: int) -> dict[str, Way]:
-    (folder / "turns.py").write_text(SCRIPT)
+def compare(folder: Path, shape: Sequence[int], ranks: int, launches: int, turns: int) -> dict[str, float]:
     if not (peer := folder / ".codecarbon").exists():
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "--target", peer, CODECARBON], check=True, capture_output=True
         )
-    torchrun: list[str | Path] = [BIN / "torchrun", "--standalone", "--nproc-per-node", str(ranks), "turns.py"]
-    return {
-        "torchrun": (torchrun, "none"),
-        "ddpjobs": ([BIN / "ddpjobs", "run", "turns.py", "-n", str(ranks), "-c", "1", "--device", "cpu", "--"], "none"),
-        "torch.profiler": (torchrun, "profiler"),
-        "CodeCarbon": (torchrun, f"codecarbon={peer}"),
+    peers = {
+        "torch.profiler": under_torchrun(ranks, "profiler"),
+        "CodeCarbon": under_torchrun(ranks, f"codecarbon={peer}"),
     }
-
-
-def one_launch(folder: Path, ways: Mapping[str, Way], shape: Sequence[int], ranks: int, turns: int) -> list[Round]:
-    """The order is drawn anew for each round. The two that are hardest to tell apart get the most turns."""
-    with ExitStack() as stack:
-        jobs = {}
-        for name, (launcher, watcher) in random.sample(list(ways.items()), len(ways)):
-            jobs[name] = Contender(folder, launcher, [watcher, *shape], ranks)
-            stack.callback(jobs[name].end)
-        fields = [list(jobs) if turn % 4 == 0 else list(jobs.keys() & {"torchrun", "ddpjobs"}) for turn in range(turns)]
-        return [{name: jobs[name].take_turn() for name in random.sample(names, len(names))} for names in fields]
-
-
-def compare(folder: Path, shape: Sequence[int], ranks: int, launches: int, turns: int) -> dict[str, float]:
-    """Prints and returns what each way adds to bare torchrun's step, as a share of it."""
-    contenders, added = ways(folder, ranks), {}
-    timings = [one_launch(folder, contenders, shape, ranks, turns) for _ in range(launches)]
-    bare = statistics.mean(one["torchrun"] for launch in timings for one in launch)
-    print(f"  {'torchrun':<16} {bare * 1e6:.0f} us a step. Means of {launches} launches, with 95% intervals:")
-    for name in list(contenders)[1:]:
-        pairs = [[one[name] / one["torchrun"] for one in launch if name in one] for launch in timings]
-        shares = [statistics.geometric_mean(ratios) - 1 for ratios in pairs]
-        mean = added[name] = statistics.mean(shares)
-        low, high = stats.t.interval(0.95, launches - 1, mean, stats.sem(shares))
-        print(
-            f"  {name:<16} {mean:+.2%} ({low:+.2%} to {high:+.2%}),"
-            f" or {mean * bare * 1e6:+.0f} us ({low * bare * 1e6:+.0f} to {high * bare * 1e6:+.0f})"
-        )
-    return added
+    ways = {"torchrun": under_torchrun(ranks), "ddpjobs": under_ddpjobs(ranks), **peers}
+    return added_to_torchrun([one_launch(folder, ways, shape, ranks, turns, peers) for _ in range(launches)])
 
 
 def overhead(folder: Path, rounds: int) -> bool:
     print("Watching a 10 ms step of a four-layer network, on two ranks")
-    bare, length = {"torchrun": ways(folder, 2)["torchrun"]}, 20
-    for _ in range(2):
-        seconds = statistics.median(one["torchrun"] for one in one_launch(folder, bare, [WIDTH, length, 50], 2, 5))
-        length = max(1, round(length * STEP_SECONDS / seconds))
-    cost = compare(folder, [WIDTH, length, STEPS_IN_A_TURN], 2, rounds, TURNS)["ddpjobs"]
+    cost = compare(folder, shape_of_10_ms(folder), 2, rounds, TURNS)["ddpjobs"]
     print("  the target is 1% at most")
     return cost <= 0.01
 

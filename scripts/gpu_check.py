@@ -76,6 +76,13 @@ def nccl(bench: Bench) -> Iterator[Finding]:
     yield len(sums) > 0 and bool((sums.nunique() == 1).all()), f"the ranks' weights agree at {len(sums)} steps"
 
 
+def compress(bench: Bench) -> Iterator[Finding]:
+    _, told = bench.run("compressing", ranks=2, share_gpus=True)
+    for name, most in (("fp16", 0.003), ("bf16", 0.02)):
+        errors = [rank["errors"][name] for rank in told]
+        yield all(error < most for error in errors), f"{name}: off by {max(errors):.1e} of the largest gradient"
+
+
 def timing(bench: Bench) -> Iterator[Finding]:
     results, (told,) = bench.run("timed")
     steps = results.steps.query("step > 2").median(numeric_only=True) * 1000
@@ -129,7 +136,8 @@ def resume(bench: Bench) -> Iterator[Finding]:
 
 
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
-    check.__name__.replace("_", "-"): check for check in (pinning, nccl, timing, energy, host_syncs, unchanged, resume)
+    check.__name__.replace("_", "-"): check
+    for check in (pinning, nccl, compress, timing, energy, host_syncs, unchanged, resume)
 }
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import ddpjobs
 from ddpjobs.config.settings import KEYS
 from ddpjobs.config.templates import load_template
 from ddpjobs.store.schema import ATTEMPTS, RECORDED
@@ -23,6 +24,11 @@ def test_the_readmes_script_learns_and_its_results_read_back(here):
     assert float(loss) < 1e-3
     *_, last_rank, joules = here.run("python", write("phases.py", phases)).stdout.splitlines()
     assert (min(map(float, last_rank.split())) > 0, joules) == (True, "None")
+
+
+def test_the_example_of_uneven_data_learns(here):
+    run = ddpjobs.run(write("train.py", blocks("docs/uneven.md", "python")[0]), ranks=2)
+    assert run.results().metrics["value"].iloc[-1] < 1e-3
 
 
 def test_the_h5py_example_reads_a_results_file(monkeypatch):

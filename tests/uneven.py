@@ -129,7 +129,7 @@ def compression():
     ranks, largest = job.rank + 1, torch.finfo(torch.float32).max
     return {
         compress: {
-            "ordinary": compressed(compress, [0.3 * ranks, -2.0, 0.0]),
+            "ordinary": compressed(compress, [0.31 * ranks, -2.0, 0.0]),
             "large": compressed(compress, [1e6 * ranks, -6e4]),
             "largest": compressed(compress, [largest, -largest]),
             "largest double": compressed(compress, [1.79e308, 1e305], torch.float64),

@@ -5,12 +5,11 @@ import time
 
 import torch
 import torch.distributed as dist
-from kit import own_gpu, tell
+from kit import let_nccl_share_a_gpu, own_gpu, tell
 
 DELAY_MS = 200
 rank, is_late = int(os.environ["RANK"]), False
-if torch.cuda.device_count() == 1:  # NCCL lets two ranks share a GPU only if it takes them to be on two hosts.
-    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+let_nccl_share_a_gpu()
 device = own_gpu()
 dist.init_process_group("nccl")
 layer = torch.nn.Linear(256, 256, device=device)

@@ -12,6 +12,12 @@ def own_gpu() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def let_nccl_share_a_gpu() -> None:
+    """It does so only if it takes the two ranks to be on two hosts."""
+    if torch.cuda.device_count() == 1:
+        os.environ.update(NCCL_HOSTID=f"host-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
 def own_uuid() -> str:
     return f"GPU-{torch.cuda.get_device_properties(torch.cuda.current_device()).uuid}"
 

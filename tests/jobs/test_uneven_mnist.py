@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ddpjobs
-from jobs.uneven_mnist import idx_folder
-from tests.support import ROOT
+from jobs.uneven_mnist import idx_folder, own_part, shares
+from tests.support import ROOT, write
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
@@ -31,16 +31,51 @@ def test_the_demo_draws_a_bar_passes_95_percent_and_says_where_its_results_are(h
     assert (set(steps["rank"]), set(steps["samples"])) == ({0, 1}, {100})
 
 
-@pytest.mark.parametrize(("mpi", "plugin"), [("auto", "pmi2"), ("openmpi", "pmix")])
-def test_it_does_the_same_across_two_nodes(login, h5dump, request, mpi, plugin):
-    if mpi == "openmpi":
-        request.getfixturevalue("open_mpi")
-    done = login.ddpjobs("submit", "uneven-mnist", "-N", 2, "--wait", "--mpi", mpi, "--", "--epochs", 2)
+def test_the_study_sets_join_beside_rebalance_on_two_nodes_with_each_ranks_power(login, h5dump, driver):
+    env = "".join(f'{name} = "{value}"\n' for name, value in driver.env.items())
+    write("site.toml", f'gpus_per_node = 1\ndevice = "cpu"\nsample_every = "100ms"\n[env]\n{env}')
+    options = "--template", "site.toml", "--dir", "study", "--splits", "10/90", "--strategies", "join", "rebalance"
+    done = login.run("python", ROOT / "scripts/study_uneven.py", *options, "--", "--epochs", 2)
+    for strategy, steps, images in [("join", 72, [800, 7200]), ("rebalance", 40, [4000, 4000])]:
+        results = ddpjobs.load(f"study/10-90-{strategy}")
+        assert results.steps.groupby("rank")["samples"].sum().tolist() == images
+        assert results.steps.query("rank == 0")["epoch"].tolist() == [0] * (steps // 2) + [1] * (steps // 2)
+        assert results.metrics.query("name == 'accuracy'")["step"].max() == steps
+        _, accuracy, *by_node = map(float, re.search(rf"{strategy}  +(.*)", done.stdout)[1].split())
+        assert accuracy > 0.8
+        for (_, own), (working, waiting, watts) in zip(
+            results.steps.groupby("rank"), np.reshape(by_node, (2, 3)), strict=True
+        ):
+            assert [working + waiting, waiting] == pytest.approx(own[["seconds", "sync"]].sum().tolist(), rel=0.01)
+            assert 100 <= watts <= 310  # The double's curve.
+    assert '"node1", "node2"' in h5dump("-d", "/ranks/host", results.path)
+    assert "srun --mpi=pmi2" in login.ddpjobs("logs", results.path).stdout
+
+
+def test_it_moves_its_data_across_two_nodes_under_open_mpi_too(login, open_mpi):
+    args = "--split", "0/1", "--epochs", 1
+    done = login.ddpjobs("submit", "uneven-mnist", "-N", 2, "--wait", "--mpi", "openmpi", "--", *args)
     path = Path(re.search(r"Results: (\S+)", done.stdout)[1])
-    assert "step 40/40" in done.stderr
-    assert last_accuracy(path) > 0.8
-    assert '"node1", "node2"' in h5dump("-d", "/ranks/host", path)
-    assert f"srun --mpi={plugin}" in login.ddpjobs("logs", path).stdout
+    assert "step 20/20" in done.stderr
+    assert "rank 0: 2,000 images, working" in done.stdout
+    assert "watts" not in set(ddpjobs.load(path).metrics["name"])
+    assert "srun --mpi=pmix" in login.ddpjobs("logs", path).stdout
+
+
+@pytest.mark.parametrize(
+    ("split", "ranks", "sizes"),
+    [("10/90", 2, [10, 90]), ("20%:80%", 4, [10, 10, 40, 40]), ("0.1,0.2,0", 3, [33, 67, 0])],
+)
+def test_a_split_gives_each_image_to_one_rank(split, ranks, sizes):
+    parts = [list(own_part(range(100), shares(split), rank, ranks)) for rank in range(ranks)]
+    assert list(map(len, parts)) == sizes
+    assert sorted(image for part in parts for image in part) == list(range(100))
+
+
+@pytest.mark.parametrize("split", ["", "a/b", "0/0", "-1/2", "nan/1", "1/2/3"])
+def test_a_split_that_cannot_work_is_refused(split):
+    with pytest.raises(ddpjobs.UsageError, match="--split"):
+        own_part(range(100), shares(split), 0, 2)
 
 
 def write_idx(path, array):

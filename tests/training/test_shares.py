@@ -1,0 +1,94 @@
+"""How parts of any size are cut into batches, and evened out."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import Subset, TensorDataset
+
+from ddpjobs.training import balance
+from ddpjobs.training.balance import blocks_of, joined, plan_moves
+from ddpjobs.training.parcels import borrow, lend, read_parcel, write_parcel
+from ddpjobs.training.shares import Share, sharer
+
+PARTS = st.lists(st.sampled_from([0, 1]) | st.integers(0, 60), min_size=1, max_size=9).filter(any)
+
+
+@given(PARTS, st.integers(1, 30))
+def test_the_shares_fill_each_batch_in_proportion_and_use_up_each_part(parts, size):
+    total, sharers = sum(parts), [sharer(parts, rank) for rank in range(len(parts))]
+    taken = [0] * len(parts)
+    for start in range(0, total, size):
+        batch = Share(start, stop := min(start + size, total), stop - start)
+        shares = [share(batch) for share in sharers]
+        assert sum(share.size for share in shares) == batch.size
+        assert [share.start for share in shares] == taken
+        assert all(share.size >= 0 for share in shares)
+        taken = [share.stop for share in shares]
+        assert taken == pytest.approx([part * stop / total for part in parts], abs=2)
+    assert taken == parts
+
+
+@given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 5))
+def test_equal_parts_give_equal_shares(ranks, each, batch):
+    whole = Share(ranks * each * (batch - 1), ranks * each * batch, ranks * each)
+    assert {sharer([each * 5] * ranks, rank)(whole).size for rank in range(ranks)} == {each}
+
+
+@given(PARTS, st.data())
+def test_only_the_surplus_moves_and_as_little_as_possible_leaves_its_node(parts, data):
+    hosts = data.draw(st.lists(st.sampled_from("ab"), min_size=len(parts), max_size=len(parts)))
+    moves = plan_moves(parts, hosts)
+    held = [[(rank, index) for index in range(part)] for rank, part in enumerate(parts)]
+    for source, target, samples in moves:
+        assert samples.stop == len(held[source]) > samples.start
+        held[target] += held[source][samples.start :]
+        del held[source][samples.start :]
+    sizes = list(map(len, held))
+    assert max(sizes) - min(sizes) <= 1
+    assert not {move.source for move in moves} & {move.target for move in moves}
+    surplus = sum(part - size for part, size, host in zip(parts, sizes, hosts, strict=True) if host == "a")
+    assert sum(len(move.samples) for move in moves if hosts[move.source] != hosts[move.target]) == abs(surplus)
+
+
+ROWS = torch.arange(60.0).reshape(20, 3)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        ROWS,
+        ROWS.numpy(),
+        Subset(Subset(TensorDataset(ROWS.bfloat16(), ROWS[:, 0] > 9), range(19, -1, -1)), torch.arange(20)),
+        [{"row": row, "text": "é" * int(row[0]), "none": None} for row in ROWS],
+    ],
+    ids=["tensor", "array", "subsets", "dicts"],
+)
+def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypatch):
+    monkeypatch.setattr(balance, "BLOCK_BYTES", 40)
+    blocks = [borrow(lend(block)) for block in blocks_of(dataset, range(5, 20), pytest.fail)]
+    assert max(map(len, blocks)) <= 5
+    whole = joined(Subset(dataset, range(5)), blocks)
+    assert [repr(whole[index]) for index in range(len(whole))] == [repr(dataset[index]) for index in range(20)]
+
+
+def test_moving_augmented_samples_warns_and_moves_the_same_in_every_attempt():
+    class Augmented:
+        def __getitem__(self, index):
+            return index + np.random.rand()
+
+    warnings = []
+    first, second = (list(blocks_of(Augmented(), range(3), lambda: warnings.append(1))) for _ in range(2))
+    assert (first, len(warnings)) == (second, 2)
+
+
+def test_a_row_travels_without_the_tensor_that_it_is_a_view_of():
+    large = torch.randn(1000, 1000)
+    views = [large[3], large[:, 5], large[2, 2], large[:0], large[:1, 7], torch.ones(1).expand(4), large[0] * 1j]
+    write_parcel(views, file := io.BytesIO())
+    assert file.tell() < 20_000
+    file.seek(0)
+    assert all(map(torch.equal, read_parcel(file), views))

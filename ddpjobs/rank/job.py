@@ -22,7 +22,7 @@ from ddpjobs.rank.place import Place
 from ddpjobs.rank.rebalance import rebalance
 from ddpjobs.rank.session import Facts, Session
 from ddpjobs.rank.standalone import Standalone
-from ddpjobs.store.notes import Progress, write_progress
+from ddpjobs.store.notes import Progress
 from ddpjobs.training.buckets import settle_buckets
 from ddpjobs.training.compression import compress_gradients, wire_type
 from ddpjobs.training.gradients import weighted_backward
@@ -49,7 +49,7 @@ def init(dir: str | os.PathLike[str] | None = None, **keys: object) -> "Job":
             _job = Job(facts, None)
         else:
             session = Session.current or Standalone().start(dir, keys)
-            session.watch.leave_the_steps_to_job()
+            session.watch.timeline.steps.infers = False
             _start_data_plane(session)
             _job = Job(session.facts, session)
     return _job
@@ -78,9 +78,8 @@ class Job:
         self._metrics = Metrics(self._recorder)
         self._models = Models()
         self._evaluations = Evaluations(self._place, session.watch.timeline.paused if session else nullcontext)
-        self._reported: Progress | None = None
-        if session and self.is_main:
-            self._recorder.after_flush.append(lambda: self._report_progress(session))
+        if session:
+            session.watch.reporter.describe = self._progress
 
     @property
     def step(self) -> int:
@@ -225,7 +224,7 @@ class Job:
         if (item := self._place.current) is None:
             raise UsageError("job.backward belongs inside a step. Write the loop as: for batch in job.steps(loader)")
         course, number = self._own_course, None if count is None else _number(count)
-        weighted_backward(loss, number, scaler, item, course.models.live(), course.session.world)
+        weighted_backward(loss, number, scaler, item, course.models, course.session.world)
         item.backwards += 1
         item.worked = item.heeded = True
 
@@ -282,18 +281,15 @@ class Job:
             )
         return self._course
 
-    def _report_progress(self, session: Session) -> None:
-        progress = Progress(
-            attempt=session.attempt,
+    def _progress(self) -> Progress:
+        return Progress(
+            attempt=self._own_course.session.attempt,
             step=self.step,
             total_steps=self._place.expected_steps,
             epoch=self._place.open_epoch(),
             metrics={name: v if math.isfinite(v) else None for name, v in self._metrics.latest.copy().items()},
             will_save=self._own_course.will_save,
         )
-        if progress != self._reported:
-            write_progress(session.folder, progress)
-            self._reported = progress
 
 
 def _number(value: float | torch.Tensor) -> float:

@@ -122,8 +122,8 @@ class Loops:
             self._timeline.note("leave", key)
             self._newest = None
             self._pilot.voter.loop_ends(place.step)
-        if outermost and self._pilot.may_go_on():
-            self._edge(place.position(), goes_on=False)
+        if outermost and self._pilot.may_go_on():  # With a larger max_steps, a later attempt may go on in the loop.
+            self._edge(self._position_in(items, loop) if items.was_cut_short else place.position(), goes_on=False)
 
     def _make_pass(self, iterable: Iterable[Any], limits: Limits, start: Start) -> Pass:
         world, most_steps = self._session.world, max(0, limits.max_steps - self._place.step)
@@ -169,9 +169,12 @@ class Loops:
                 timeline.note("begin", key)
                 first = False
 
-    def _obey_in_loop(self, decision: Decision, items: Pass, loop: int) -> bool:
+    def _position_in(self, items: Pass, loop: int) -> Position:
         extent = {"length": items.length, "ran_out": items.ran_out, "parts": checksum_of_parts(items.source)}
-        position = self._place.position(loop=loop, offset=items.offset, **extent)
+        return self._place.position(loop=loop, offset=items.offset, **extent)
+
+    def _obey_in_loop(self, decision: Decision, items: Pass, loop: int) -> bool:
+        position = self._position_in(items, loop)
         bookmark = self._replay.bookmark(position)
         if not (self._replay.keeps_own_place(items.source) or items.has_more()):
             return True  # The next edge decides again. Resumed here, the script would run a loop of no steps.

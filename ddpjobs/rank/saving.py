@@ -68,6 +68,8 @@ class Saver:
         since = world.from_main(lambda: read_manifest(session.folder).attempts[own["attempt"] :])
         stands = all(attempt.state is not State.STOPPED for attempt in since)
         asked = next(filter(None, (rank["asked"] for rank in ranks)), None) if stands else None
+        if any(attempt.state is State.COMPLETED for attempt in since):  # So it is with the end by max_steps.
+            position = msgspec.structs.replace(position, is_end=False)
         return Bookmark(position, randoms["random"], randoms["trail"], asked, None if same_ranks else len(ranks))
 
     def check(self) -> None:

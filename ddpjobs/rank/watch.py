@@ -23,15 +23,13 @@ from ddpjobs.observe.transport import NcclLog
 from ddpjobs.rank import clocks
 from ddpjobs.rank.gpu_duties import Post, gpus_to_sample, identify_gpus
 from ddpjobs.rank.probe import probe
-from ddpjobs.store.notes import Progress, steps_before, write_progress
+from ddpjobs.rank.progress import Reporter
+from ddpjobs.store.notes import Progress, steps_before
 from ddpjobs.store.schema import CLOCKS, LINES, NETWORK, RANKS, Row, Table
 from ddpjobs.training.loader import count_samples
 
 if TYPE_CHECKING:
     from ddpjobs.rank.session import Session
-
-PROGRESS_SECONDS = 2.0
-"""The longest time between two reports of the step. One costs as much as watching twenty steps."""
 
 
 class Watch:
@@ -41,15 +39,17 @@ class Watch:
         self._session, self._recorder, self._is_on = session, session.recorder, session.settings.watch
         recorder, world = session.recorder, session.world
         self._sampler: Sampler | None = None
-        self._has_probed, self._reports_progress = False, True
-        self._began = self._last_report = time.monotonic()
-        self._reported = first_step = world.from_main(lambda: steps_before(session.folder, session.attempt))
+        self._has_probed = False
+        self._first_step = first_step = world.from_main(lambda: steps_before(session.folder, session.attempt))
         self.timeline = Timeline(Steps(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
         self._signs = Signs(self.timeline, count_samples, recorder.warn_once)
         self._lines, self._inbox = Lines(recorder.add), Inbox(self._deliver)
         os.environ[INBOX] = self._inbox.address
         spans.record_here(recorder.add)
         recorder.sources += [self._inbox, self.timeline]
+        self.reporter = Reporter(session.folder, self._inferred_progress)
+        if world.rank == 0:
+            recorder.after_flush.append(self.reporter.report)
 
         patches = Patches()
         if self._is_on or (keeper and session.settings.hang_seconds < math.inf):
@@ -58,9 +58,6 @@ class Watch:
         if self._is_on:
             self._watch_the_script(patches)
             self.measure_clock()
-
-    def leave_the_steps_to_job(self) -> None:
-        self.timeline.steps.infers = self._reports_progress = False
 
     def note_compression(self, model: DistributedDataParallel, wire: torch.dtype) -> None:
         self._signs.count_gradient_bytes(model, wire.itemsize)
@@ -84,6 +81,7 @@ class Watch:
         self._recorder.close()
 
     def _end_timeline(self) -> None:
+        self.reporter.has_ended = True
         if self.timeline.thread:
             self._signs.finish()
             self.timeline.thread = None
@@ -102,8 +100,6 @@ class Watch:
             patches.before_a_group_is_made(log.ask_for_it)
             recorder.sources.append(log)
         recorder.after_flush.append(self._check_sampler)
-        if world.rank == 0:
-            recorder.after_flush.append(self._report_progress)
 
     def _start_sampling(self, keeper: int) -> str:
         """Returns the UUID of the rank's GPU."""
@@ -155,15 +151,10 @@ class Watch:
         except (RuntimeError, ValueError, AttributeError) as error:
             self._recorder.warn_once("probe", f"the network could not be probed ({error}).")
 
-    def _report_progress(self) -> None:
+    def _inferred_progress(self) -> Progress | None:
         steps = self.timeline.steps
-        now = time.monotonic()
-        is_due = self.timeline.thread is None or now - self._last_report > min(
-            (now - self._began) / 20, PROGRESS_SECONDS
+        if steps.next_step == self._first_step:
+            return None
+        return Progress(
+            attempt=self._session.attempt, step=steps.next_step, epoch=None if steps.epoch < 0 else steps.epoch
         )
-        if is_due and self._reports_progress and steps.next_step != self._reported:
-            epoch = None if steps.epoch < 0 else steps.epoch
-            write_progress(
-                self._session.folder, Progress(attempt=self._session.attempt, step=steps.next_step, epoch=epoch)
-            )
-            self._reported, self._last_report = steps.next_step, now

@@ -1,20 +1,21 @@
 """The backward pass that gives the gradient of one process on the whole step, however that is shared out."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.training.models import Models
 from ddpjobs.training.passes import Item
 from ddpjobs.training.peers import Peers
 from ddpjobs.training.shares import loss_weight
 
 
 def weighted_backward(
-    loss: torch.Tensor, count: float | None, scaler: Any, item: Item, models: Sequence[torch.nn.Module], peers: Peers
+    loss: torch.Tensor, count: float | None, scaler: Any, item: Item, models: Models, peers: Peers
 ) -> None:
     step, samples = item.step, 1 if item.samples is None else item.samples
     mine = samples if count is None or item.is_filler else count
@@ -28,8 +29,13 @@ def weighted_backward(
         weight = _ledger_for(loss, item).weigh(mine, item, models, peers)
     if weight != 1:
         loss = loss * weight
-    with nullcontext() if weight else _zeroed_gradients(loss, models):
-        (loss if scaler is None else scaler.scale(loss)).backward()
+    if scaler is not None:
+        loss = scaler.scale(loss)
+    if weight:
+        loss.backward()
+    else:
+        with _zeroed_gradients(loss, models.live()):
+            loss.backward()
 
 
 class _Ledger:
@@ -43,7 +49,7 @@ class _Ledger:
         self.leaves: set[torch.Tensor] = set()
         self._count = self._divisor = 0.0
 
-    def weigh(self, count: float, item: Item, models: Sequence[torch.nn.Module], peers: Peers) -> float:
+    def weigh(self, count: float, item: Item, models: Models, peers: Peers) -> float:
         self._count += count
         if item.is_last:
             self._divide_by(peers.sum(self._count) / peers.size, models)
@@ -51,10 +57,10 @@ class _Ledger:
             self._divide_by(count * item.step.items, models)
         return count / self._divisor if count else 0.0
 
-    def _divide_by(self, divisor: float, models: Sequence[torch.nn.Module]) -> None:
+    def _divide_by(self, divisor: float, models: Models) -> None:
         if self._divisor and divisor != self._divisor:
             # Reentrant checkpointing hides parameters from the graph, so a model counts whole.
-            wholes = [set(model.parameters()) for model in models]
+            wholes = [set(model.parameters()) for model in models.live()]
             reached = [whole for whole in wholes if whole & self.leaves] or wholes
             if gradients := [leaf.grad for leaf in self.leaves.union(*reached) if leaf.grad is not None]:
                 with torch.no_grad():

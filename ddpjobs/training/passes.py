@@ -87,6 +87,10 @@ class Pass:
         steps = self._allowed if self._left is None else min(self._left, self._allowed)
         return None if steps == math.inf else int(steps)
 
+    @property
+    def was_cut_short(self) -> bool:
+        return not self._allowed and self._left != 0
+
     def __iter__(self) -> Iterator[tuple[Any, Item]]:
         while self._allowed and (pair := self._ahead.pop() if self._ahead else next(self._items, None)):
             if (item := pair[1]).is_last:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import ddpjobs
 from benchmarks.common import is_on_the_cluster, spread
-from benchmarks.turns import TURNS, added_to_torchrun, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
+from benchmarks.turns import TURNS, added_to, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
 from studies import exchange_share, last_metric, samples_per_second, seconds_since_split
 
 CLUSTER = Path(__file__).resolve().parents[1] / "cluster"
@@ -87,13 +87,14 @@ def slow_link(folder: Path, rounds: int) -> bool:
 
 
 def job_loop(folder: Path, rounds: int) -> bool:
-    print("A Job loop beside a hand-written one under torchrun, at 10 ms a step on two ranks")
+    print("A Job loop beside a hand-written one, at 10 ms a step on two ranks. Under ddpjobs, both are watched")
     ways = {
         "torchrun": under_torchrun(2),
+        "by hand": under_ddpjobs(2),
         "Job": under_ddpjobs(2, "job"),
-        "Job, unwatched": under_ddpjobs(2, "job", "--no-watch"),
     }
     shape = shape_of_10_ms(folder)
-    added = added_to_torchrun([one_launch(folder, ways, shape, 2, TURNS) for _ in range(rounds)])
+    timings = [one_launch(folder, ways, shape, 2, TURNS // 4) for _ in range(rounds)]
+    added = [added_to(base, timings)["Job"] for base in ("by hand", "torchrun")]
     print("  the target is 2% at most")
-    return added["Job"] <= 0.02
+    return max(added) <= 0.02

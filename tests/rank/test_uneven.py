@@ -312,7 +312,15 @@ RESUMED = """
             outcomes.append(train(front.Job(session.facts, session), stop_at))
         except AssertionError:
             outcomes.append(train(front.Job(session.facts, session), None))
-    report(outcomes=outcomes)
+
+    def count_to(max_steps):
+        job = front.Job(session.facts, session)
+        job.track(stateful=Stateful([]))
+        job.state.setdefault("seen", []).extend(job.steps(iter(range(9)), 2, max_steps))
+        return job.state["seen"]
+
+    forget()
+    report(outcomes=outcomes, extended=[count_to(max_steps) for max_steps in (1, 1, 3)])
 
     forget()
     train(front.Job(session.facts, session), 1)
@@ -325,6 +333,7 @@ def test_all_of_it_resumes_exactly_from_every_step_and_a_sharded_pass_only_on_it
         unbroken, *resumed = rank["outcomes"]
         assert (unbroken[-1], len(unbroken[1]["ends"])) == (14, 2)
         assert [step for step, outcome in enumerate(resumed, 1) if outcome != unbroken] == []
+        assert rank["extended"] == [[0, 1], [0, 1], list(range(6))]
     assert "may repeat or miss" not in done.stdout
     assert "keep one draw of their random augmentation" in done.stdout
     assert "which only the same 3 ranks can finish" in ddpjobs.resume("run", ranks=1).reason

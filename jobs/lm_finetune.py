@@ -48,6 +48,11 @@ class Masked(Dataset[Sample]):
 def main() -> None:
     args = parse_arguments()
     job = ddpjobs.init()
+    try:
+        if args.out:
+            args.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ddpjobs.UsageError(f"cannot make the folder {args.out}: {error.strerror}. Give another --out.") from None
     torch.manual_seed(args.seed)
     with job.span("load"):
         text = read_text(args.text)

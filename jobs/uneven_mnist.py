@@ -146,6 +146,8 @@ def log_working_and_waiting(job: ddpjobs.Job) -> None:
                 f"rank {rank}: {mine['samples'].sum():,} images, working {own['working_seconds']:.2f} s,"
                 f" waiting {own['waiting_seconds']:.2f} s" + (f", {own['watts']:.0f} W" if len(power) else "")
             )
+    elif job.is_main:
+        print("No step's phases are on record, as under --no-watch, so working and waiting are unknown.")
     job.log(**job.comm.scatter(figures))
 
 

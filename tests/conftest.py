@@ -21,11 +21,14 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests on the cluster preempt jobs and take nodes down, so they run one at a time, and others beside them."""
+    """Tests on the cluster preempt jobs and take nodes down, so they run one at a time, and others beside them.
+
+    Those that share a costly run go to one process too, or each process would make it.
+    """
     items.sort(key=lambda item: item.path.name != "test_install.py")  # The longest must not be left to run alone.
     for item in items:
-        if "cluster" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("cluster"))
+        if shared := [name for name in ("cluster", "trained", "found", "corners") if name in item.fixturenames]:
+            item.add_marker(pytest.mark.xdist_group(shared[0]))
 
 
 @pytest.hookimpl(wrapper=True)

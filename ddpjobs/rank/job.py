@@ -99,9 +99,7 @@ class Job:
     @property
     def is_filler(self) -> bool:
         """Whether this rank's present batch only keeps it in step. `backward`, `mean` and `log` leave such out."""
-        if item := self._place.current:
-            item.heeded = True
-        return bool(item and item.is_filler)
+        return self._place.current is not None and self._place.current.is_filler
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -149,6 +147,7 @@ class Job:
         seed: int = 0,
         drop_last: bool = False,
         sharded: bool = False,
+        compare_samples: bool = True,
         **dataloader_kwargs: Any,
     ) -> Loader:
         """This rank's share of each global batch. Each sample counts once in a pass.
@@ -172,6 +171,7 @@ class Job:
             drop_last=drop_last,
             options=dataloader_kwargs,
             parts=parts,
+            compare_samples=compare_samples,
             on_plain_pass=self._course.note_plain_pass if self._course else lambda: None,
         )
 
@@ -212,7 +212,7 @@ class Job:
         self._evaluations.close_abandoned()
         if isinstance(iterable, Loader):
             iterable.agree(self._world)
-            iterable.share_filler(self._world)
+            iterable.share_filler(self._world, int(accumulate))
         limits = Limits(int(accumulate), math.inf if max_steps is None else int(max_steps))
         return self._own_course.loops.steps(iterable, limits)
 
@@ -226,7 +226,7 @@ class Job:
         course, number = self._own_course, None if count is None else _number(count)
         weighted_backward(loss, number, scaler, item, course.models, course.session.world)
         item.backwards += 1
-        item.worked = item.heeded = True
+        item.worked = True
 
     def evaluate(self, loader: Iterable[Any]) -> Iterator[Any]:
         """This rank's batches, with gradients off and the models of `ddp` in eval mode. It counts no steps.
@@ -239,8 +239,7 @@ class Job:
 
     def mean(self, value: float | torch.Tensor, count: int | torch.Tensor = 1) -> float:
         """The mean over all ranks' items, from each rank's mean `value` over its `count`. Every rank calls it."""
-        filler = self._place.current is not None and self._place.current.is_filler
-        return self._world.mean(_number(value), 0 if filler else _number(count))
+        return self._world.mean(_number(value), 0 if self.is_filler else _number(count))
 
     def log(self, /, **metrics: float | torch.Tensor) -> None:
         """Records numbers or one-element tensors at the present step. It never waits for the GPU."""

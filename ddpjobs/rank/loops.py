@@ -110,6 +110,7 @@ class Loops:
             self._passes("loop")
         if outermost and not self._edge(place.position(loop=0), goes_on=True):
             return
+        self._models.release()  # The script may still hold a loop that it has left in mid-step.
         self._pilot.voter.loop_begins()
         self._timeline.note("begin", key := next(self._keys))
         try:
@@ -138,18 +139,18 @@ class Loops:
         for batch, item in timeline.fetching(items):
             place.current, step, finished = item, item.step, False
             try:
-                if item.is_last:
-                    yield batch
-                else:
-                    with self._models.without_exchange():
-                        yield batch
+                if not item.is_last:
+                    self._models.hold_exchange()
+                yield batch
                 finished = True
-                if item.samples == 0 and not item.heeded:
+                if item.samples == 0 and not item.backwards:
                     self._warn_of_filler()
                 if step.buffers_from and item.is_last:
                     self._models.take_buffers_from(step.buffers_from, self._session.world.size)
             finally:
-                place.current = None
+                if place.current is item:  # A loop that was left by `break` may be closed during a later one.
+                    place.current = None
+                    self._models.release()
                 if item.is_last and (finished or item.worked):  # A `break` may come before the work, or after it.
                     timeline.note("end", key, place.step, epoch, -1 if step.samples is None else step.samples)
                     place.step += 1
@@ -209,6 +210,6 @@ class Loops:
         if self._models.live():
             self._session.recorder.warn_once(
                 "filler",
-                f"rank {self._session.world.rank} had no data for a step, and ran filler without job.backward, which"
-                " gives that no weight. Call it in place of loss.backward, or ask job.is_filler.",
+                f"rank {self._session.world.rank} had no data for a step, and did not call job.backward on its filler."
+                " In training it must: loss.backward counts filler as real, and the others wait for a rank that skips.",
             )

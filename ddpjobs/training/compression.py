@@ -31,6 +31,10 @@ class _Exchange:
         self._in_use: dict[int, object] = {}
         """By bucket. A callback runs on another CUDA stream, so what it reads must outlive it."""
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a DDP model takes its hook's state along, and never calls the hook."""
+        return {}
+
     def compressed(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         gradients: torch.Tensor = bucket.buffer()
         if gradients.is_sparse or gradients.element_size() <= self._wire.itemsize or not gradients.numel():

@@ -26,7 +26,7 @@ def weighted_backward(
     elif step.items == 1:
         weight = loss_weight(mine, peers.sum(mine), peers.size)
     else:
-        weight = _ledger_for(loss, item).weigh(mine, item, models, peers)
+        weight = _ledger_for(loss, item, models).weigh(mine, item, peers)
     if weight != 1:
         loss = loss * weight
     if scaler is not None:
@@ -49,56 +49,59 @@ class _Ledger:
         self.leaves: set[torch.Tensor] = set()
         self._count = self._divisor = 0.0
 
-    def weigh(self, count: float, item: Item, models: Models, peers: Peers) -> float:
+    def weigh(self, count: float, item: Item, peers: Peers) -> float:
         self._count += count
         if item.is_last:
-            self._divide_by(peers.sum(self._count) / peers.size, models)
+            self._divide_by(peers.sum(self._count) / peers.size)
         elif count > self._divisor:  # A weight above 1 could overflow in half precision.
-            self._divide_by(count * item.step.items, models)
+            self._divide_by(count * item.step.items)
         return count / self._divisor if count else 0.0
 
-    def _divide_by(self, divisor: float, models: Models) -> None:
-        if self._divisor and divisor != self._divisor:
-            # Reentrant checkpointing hides parameters from the graph, so a model counts whole.
-            wholes = [set(model.parameters()) for model in models.live()]
-            reached = [whole for whole in wholes if whole & self.leaves] or wholes
-            if gradients := [leaf.grad for leaf in self.leaves.union(*reached) if leaf.grad is not None]:
-                with torch.no_grad():
-                    torch._foreach_mul_(gradients, self._divisor / divisor)
+    def _divide_by(self, divisor: float) -> None:
+        gradients = [leaf.grad for leaf in self.leaves if leaf.grad is not None]
+        if gradients and self._divisor not in (0, divisor):
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, self._divisor / divisor)
         self._divisor = divisor
 
 
-def _ledger_for(loss: torch.Tensor, item: Item) -> _Ledger:
+def _ledger_for(loss: torch.Tensor, item: Item, models: Models) -> _Ledger:
     """An item's first `job.backward` has one, its second another, as for the two halves of a GAN."""
     ledgers: list[_Ledger] = item.step.ledgers
     ledgers += [_Ledger() for _ in range(len(ledgers), item.backwards + 1)]
-    own, leaves = ledgers[item.backwards], _leaves(loss)
+    own, leaves = ledgers[item.backwards], _reach(loss, models.live())
     if any(other is not own and not other.leaves.isdisjoint(leaves) for other in ledgers):
         raise UsageError(
-            "with accumulate, two calls of job.backward for one batch reach the same parameters, and their weights"
-            " cannot be told apart. Add the losses and call it once, or freeze what the second must not train."
+            "with accumulate, two calls of job.backward for one batch reach the same model, and their weights cannot"
+            " be told apart. Add the losses and call it once, or freeze the model that one of them must not train."
         )
-    own.leaves.update(leaves)
+    own.leaves |= leaves
     return own
+
+
+def _reach(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> set[torch.Tensor]:
+    """What may get a gradient. A model counts whole: DDP exchanges it so, and reentrant checkpointing hides parts."""
+    nodes, wholes = _graph(loss), [set(model.parameters()) for model in models]
+    leaves = {node.variable for node in nodes if hasattr(node, "variable")}
+    reached = [whole for whole in wholes if not whole.isdisjoint(leaves)]
+    is_hidden = not reached and any("Checkpoint" in node.name() for node in nodes)
+    return leaves.union(*wholes if is_hidden else reached)
 
 
 @contextmanager
 def _zeroed_gradients(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """A weight of zero is not enough: the mean over no items is NaN, and zero times that would reach every rank.
-
-    `models` adds the parameters that the loss's graph does not show, as under reentrant checkpointing.
-    """
+    """A weight of zero is not enough: the mean over no items is NaN, and zero times that would reach every rank."""
     with ExitStack() as hooks:
-        for leaf in {*_leaves(loss), *(parameter for model in models for parameter in model.parameters())}:
+        for leaf in _reach(loss, ()).union(*(model.parameters() for model in models)):
             if leaf.requires_grad:
                 hooks.callback(leaf.register_hook(lambda g: None if g is None else torch.zeros_like(g)).remove)
         yield
 
 
-def _leaves(loss: torch.Tensor) -> list[torch.Tensor]:
+def _graph(loss: torch.Tensor) -> set[Any]:
     seen, ahead = set(), [loss.grad_fn]
     while ahead:
         if (node := ahead.pop()) is not None and node not in seen:
             seen.add(node)
             ahead += [earlier for earlier, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen

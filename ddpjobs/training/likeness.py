@@ -1,5 +1,6 @@
 """Whether the ranks have passed the same data set, judged from a few of its samples."""
 
+import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,37 +9,42 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ddpjobs.training.peers import Peers
 from ddpjobs.training.randomness import Seeded, SeededIndices, only_looks_up, random_state_kept
 
-_PLACES, _VALUES = 4, 64
-_TOLERANCE = 0.01
-"""Of a sample's largest value. Nodes with other processors compute other last bits."""
+_PLACES, _VALUES, _REREADS = 4, 64, 16
+_OF_SPREAD, _OF_SIZE = 1e-2, 1e-5
+"""How far floats may differ. Nodes with other processors compute other last bits."""
 _FOR_WORKERS = ("worker_init_fn", "multiprocessing_context", "timeout")
+_FOLDER = re.compile(r"^/\S*/(?=\S+$)")
 
 Sketch = int | list[float] | None
 """A checksum, some values where rounding may differ, or None for a sample that does not tell."""
 
 
-def sketch_samples(dataset: Any, options: Mapping[str, Any]) -> dict[int, Sketch]:
-    """By index. It reads them as the loader would, since a data set may open its files in a worker alone.
-
-    Each is read twice, so that one which draws from a generator of its own is left out.
-    """
+def find_difference(dataset: Any, options: Mapping[str, Any], peers: Peers) -> tuple[int, int] | None:
+    """A rank and an index at which its sample is not rank 0's. Every rank calls it, and gets the same answer."""
     places = sorted({round(n * (len(dataset) - 1) / (_PLACES - 1)) for n in range(_PLACES)})
+    sketches = peers.gather(_read(dataset, places, options))
+    for rank, theirs in enumerate(sketches[1:], 1):
+        for number, index in enumerate(places):
+            if _differ(sketches[0][number], theirs[number]):  # The data set may draw from a generator of its own.
+                again = _read(dataset, [index] * _REREADS, options)
+                return (rank, index) if all(peers.gather(again == [sketches[peers.rank][number]] * _REREADS)) else None
+    return None
+
+
+def _read(dataset: Any, indices: list[int], options: Mapping[str, Any]) -> list[Sketch]:
+    """As the loader would, since a data set may open its files in a worker alone."""
     in_worker = options.get("num_workers") and not only_looks_up(dataset)
     workers = {"num_workers": 1, **{name: options[name] for name in _FOR_WORKERS if name in options}}
+    source: Any = Seeded(dataset)
+    batches = [SeededIndices([index], 0) for index in indices]
     try:
         with random_state_kept():
-            batches = [SeededIndices([place], 0) for place in places * 2]
-            source: Any = Seeded(dataset)
-            read = list(DataLoader(source, batch_sampler=batches, collate_fn=_sketch, **workers if in_worker else {}))
+            return list(DataLoader(source, batch_sampler=batches, collate_fn=_sketch, **workers if in_worker else {}))
     except Exception:  # Training will meet the same fault, and show it where it belongs.
-        return {}
-    return {place: read[n] for n, place in enumerate(places) if read[n] == read[n + len(places)]}
-
-
-def first_difference(mine: Mapping[int, Sketch], theirs: Mapping[int, Sketch]) -> int | None:
-    return next((index for index in mine if _differ(mine[index], theirs.get(index))), None)
+        return [None] * len(indices)
 
 
 def _differ(one: Sketch, other: Sketch) -> bool:
@@ -46,12 +52,12 @@ def _differ(one: Sketch, other: Sketch) -> bool:
         return False
     if isinstance(one, int) or isinstance(other, int) or len(one) != len(other):
         return one != other
-    return bool(np.abs(np.subtract(one, other)).max() > _TOLERANCE * np.abs(one).max())
+    return bool(np.abs(np.subtract(one, other)).max() > _OF_SPREAD * np.ptp(one) + _OF_SIZE * np.abs(one).max())
 
 
 def _sketch(samples: object) -> Sketch:
-    """Of the largest array alone. A small one beside it may well name the rank, the worker or a local file."""
-    array = max(_arrays(samples), key=lambda array: array.size, default=np.empty(0))
+    """Of the largest array alone. A small one beside it may well name the rank or the worker."""
+    array = max(_arrays(samples), key=lambda array: array.nbytes, default=np.empty(0))
     if not array.size:
         return None
     if array.dtype.kind != "f":
@@ -63,7 +69,9 @@ def _sketch(samples: object) -> Sketch:
 def _arrays(value: object) -> Iterator[np.ndarray[Any, Any]]:
     if isinstance(value, torch.Tensor):
         yield (value.double() if value.is_floating_point() else value).numpy(force=True)
-    elif isinstance(value, str | bytes | int | float) or hasattr(value, "__array_interface__"):
+    elif isinstance(value, str):
+        yield np.asarray(_FOLDER.sub("", value))  # Each node may keep its copy of a file elsewhere.
+    elif isinstance(value, bytes | int | float) or hasattr(value, "__array_interface__"):
         if (array := np.asarray(value)).dtype.kind != "O":
             yield array
     elif isinstance(value, Sequence) and value and all(type(item) in (int, float) for item in value):

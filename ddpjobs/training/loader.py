@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.training.likeness import first_difference, sketch_samples
+from ddpjobs.training.likeness import find_difference
 from ddpjobs.training.parcels import borrow, lend
 from ddpjobs.training.peers import Peers
 from ddpjobs.training.randomness import Seeded, SeededIndices, only_looks_up, random_state_kept
@@ -21,8 +21,6 @@ _OURS = {
     "in_order": "Batches must come in the same order on every rank.",
 }
 _PARTS_ADVICE = "Give every rank the whole data set and the same arguments, or its own part with sharded=True."
-_SHARDED_FILLER = 2
-"""BatchNorm refuses a single sample, which no real share may be, however small this rank's part is."""
 
 
 class _Batches:
@@ -61,6 +59,7 @@ class Loader:
         drop_last: bool,
         options: Mapping[str, Any],
         parts: Sequence[int] | None = None,
+        compare_samples: bool = True,
         on_plain_pass: Callable[[], None] = lambda: None,
     ) -> None:
         """`place` tells where the script is in its loops, by numbers that are the same in a resumed run.
@@ -75,9 +74,9 @@ class Loader:
         self._check_size()
         self._may_draw = not only_looks_up(dataset) or options.get("collate_fn") is not None
         self._options, self._on_plain_pass = options, on_plain_pass
-        self._is_agreed = False
-        self._borrowed = b""
-        """The filler of a rank whose part is empty."""
+        self._compare_samples, self._is_agreed = bool(compare_samples), False
+        self._borrowed: dict[int, bytes] = {}
+        """The filler of a rank whose part is empty, by its size."""
         self._laps: tuple[Sequence[int], int] = (), 0
         """The whole passes that the script has made by itself at one place."""
         self._batches = _Batches()
@@ -119,23 +118,25 @@ class Loader:
             self.parts = peers.gather(len(self.dataset))  # A part may grow from pass to pass.
             self._check_size()
 
-    def share_filler(self, peers: Peers) -> None:
+    def share_filler(self, peers: Peers, pieces: int) -> None:
         """Every rank calls it before a pass with filler."""
-        if self.parts is not None and not all(self.parts) and not self._borrowed:
-            self._borrowed = peers.from_rank(self.parts.index(max(self.parts)), self._lend)
+        if self.parts is not None and not all(self.parts) and (size := self._filler_size(pieces)) not in self._borrowed:
+            self._borrowed[size] = peers.from_rank(self.parts.index(max(self.parts)), lambda: self._lend(size))
 
     def one_pass(self, *, filler: bool, offset: int = 0, lap: int = 0, pieces: int = 1) -> Iterator[tuple[Any, Share]]:
         """The batches after the first `offset` samples. Their order follows from the seed, the place and the lap.
 
         This rank's share of each comes in so many `pieces`.
         """
-        shares = self.shares_of(self._rank, offset)
+        shares, size = self.shares_of(self._rank, offset), self._filler_size(pieces)
         if pieces > 1:
-            shares = [share.piece(number, pieces) for share in shares for number in range(pieces)]
+            usual = self._usual_piece(len(self.dataset), pieces)
+            shares = [piece for share in shares for piece in share.cut(pieces, usual, self.global_batch_size)]
         shares = [share for share in shares if filler or share.size]
+        if not len(self.dataset):
+            return ((borrow(self._borrowed[size]), share) for share in shares)
         entropy = [self._seed, *self._place(), *[lap] * bool(lap)]
-        own = self._load(shares, entropy) if len(self.dataset) else (borrow(self._borrowed) for _ in shares)
-        return zip(own, shares, strict=True)
+        return zip(self._load(shares, entropy, size), shares, strict=True)
 
     def shares_of(self, rank: int, offset: int) -> list[Share]:
         """A rank's share of each global batch that follows so many samples."""
@@ -146,18 +147,29 @@ class Loader:
             return [batch.piece(rank, self._world_size) for batch in batches]
         return list(map(sharer(self.parts, rank), batches))
 
-    def _load(self, shares: list[Share], entropy: list[int]) -> Iterator[Any]:
+    def _usual_piece(self, held: int, pieces: int) -> int:
+        """Of a full batch, on a rank that holds so many samples."""
+        all_held = held * self._world_size if self.parts is None else self.samples
+        return -(-self.global_batch_size * held // (all_held * pieces))
+
+    def _filler_size(self, pieces: int) -> int:
+        """BatchNorm refuses one sample. So it is two, unless no real batch beside it is that large."""
+        if self.parts is None and pieces == 1:
+            return 1
+        return min(2, self._usual_piece(max(self.parts or [self.samples]), pieces))
+
+    def _load(self, shares: list[Share], entropy: list[int], filler: int) -> Iterator[Any]:
         batches, held, is_part = self._batches, len(self.dataset), self.parts is not None
         draws = np.random.default_rng([*entropy, self._rank + 1, 1] if is_part else entropy)
         batches.shares, batches.order = shares, draws.permutation(held) if self._shuffle else np.arange(held)
-        batches.filler = np.resize(batches.order[:_SHARDED_FILLER], _SHARDED_FILLER if is_part else 1).tolist()
+        batches.filler = np.resize(batches.order[:filler], filler).tolist()
         batches.seed = int(draws.integers(2**32)) if self._may_draw else None
         self._generator.manual_seed(int(np.random.default_rng([*entropy, self._rank + 1]).integers(2**63)))
         in_process = self._may_draw and not self._loader.num_workers
         yield from _keeping_random_state(self._loader) if in_process else self._loader
 
-    def _lend(self) -> bytes:
-        (batch,) = self._load([Share(0, 0, 0)], [self._seed])
+    def _lend(self, size: int) -> bytes:
+        (batch,) = self._load([Share(0, 0, 0)], [self._seed], size)
         return lend(batch)
 
     def _compare(self, peers: Peers) -> None:
@@ -167,22 +179,22 @@ class Loader:
             "global_batch_size": self.global_batch_size,
             "drop_last": self._drop_last,
         }
-        sketches = {}
-        if self.parts is None and peers.size > 1:
+        if self.parts is None:
             recipe |= {"shuffle": self._shuffle, "seed": self._seed if self._shuffle else 0}
-            sketches = sketch_samples(self.dataset, self._options)
-        (first, first_sketches), *others = peers.gather((recipe, sketches))
-        for rank, (recipe, sketches) in enumerate(others, 1):
-            for name in (name for name in recipe if recipe[name] != first[name]):
+        first, *others = peers.gather(recipe | {"compare_samples": self._compare_samples})
+        for rank, theirs in enumerate(others, 1):
+            for name in (name for name in theirs if theirs[name] != first[name]):
                 raise UsageError(
-                    f"job.loader differs between ranks: {name} is {first[name]} on rank 0 and {recipe[name]} on"
+                    f"job.loader differs between ranks: {name} is {first[name]} on rank 0 and {theirs[name]} on"
                     f" rank {rank}. {_PARTS_ADVICE}"
                 )
-            if (index := first_difference(first_sketches, sketches)) is not None:
-                raise UsageError(
-                    f"job.loader was given different data sets: sample {index} is not the same on ranks 0 and {rank}."
-                    f" {_PARTS_ADVICE} Data that are split or drawn at random need the same seed on all."
-                )
+        compares = others and self.parts is None and self._compare_samples
+        if compares and (difference := find_difference(self.dataset, self._options, peers)):
+            raise UsageError(
+                f"job.loader was given different data sets: sample {difference[1]} is not the same on ranks 0 and"
+                f" {difference[0]}. {_PARTS_ADVICE} Data that are split or drawn at random need one seed on all ranks."
+                " If the difference is meant, pass compare_samples=False."
+            )
 
     def _check_size(self) -> None:
         if not self.samples:

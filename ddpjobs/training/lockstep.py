@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,10 @@ class Lockstep(Pass):
         self._accumulate, self._peers = accumulate, peers
         self._is_even = self._compare_lengths()
         # A tracked iterable could not give a resumed rank its last item again, so the filler would differ.
-        self._spare: deque[Any] = deque(maxlen=0 if tracked or self._is_even else 1)
+        self._keeps_a_spare = not (tracked or self._is_even)
         items = iter(() if self.ran_out else source)  # A stateful one that has ended would begin again.
-        self._spare.extend(itertools.islice(items, 0 if start.moved_on else start.offset))
+        last = deque(itertools.islice(items, 0 if start.moved_on else start.offset), maxlen=1)
+        self._spare = _Spare(last[0]) if last and self._keeps_a_spare else None
         self._items = self._steps(items)
 
     def _compare_lengths(self) -> bool:
@@ -57,14 +58,16 @@ class Lockstep(Pass):
         while True:
             own = deque(() if self.ran_out else itertools.islice(source, self._accumulate))
             self.ran_out = len(own) < self._accumulate
-            if own and self._spare.maxlen:
-                self._spare.append(_unshared(own[-1]))
-            sizes = list(map(count_samples, own))
+            if own and self._keeps_a_spare:
+                self._spare = _Spare(own[-1])
+            if self.ran_out and self._spare and not self._spare.secure():
+                self._spare = None
+            sizes = list(map(_size_of, own))
             step, borrowed = self._agree(own, sizes)
             if is_short := step.items < self._accumulate:
                 self._left = min(1, step.items)
             for number, samples in enumerate(sizes + [0] * (step.items - len(own)), 1):
-                batch = own.popleft() if own else _unshared(self._spare[0]) if self._spare else borrow(borrowed)
+                batch = own.popleft() if own else self._spare.copy() if self._spare else borrow(borrowed)
                 yield batch, Item(step, samples, number == step.items)
             if is_short:
                 return
@@ -98,12 +101,42 @@ def _has_exact_length(source: object) -> bool:
     return is_torchs and not isinstance(source.dataset, IterableDataset)
 
 
-def _unshared(batch: Any) -> Any:
-    """New containers around the same tensors. Scripts take a batch apart, as with `batch.pop("labels")`."""
+def _size_of(batch: object) -> int | None:
+    if type(batch) is list and batch and all(isinstance(sample, str | int | float) for sample in batch):
+        return len(batch)
+    return count_samples(batch)
+
+
+class _Spare:
+    """A batch that may be needed again as filler, though scripts take batches apart and change them in place."""
+
+    def __init__(self, batch: Any) -> None:
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._batch = _rebuilt(batch, self._note_version)
+
+    def secure(self) -> bool:
+        """Copies its tensors, which would cost too much at every step. False if it is too late for that."""
+        if any(tensor._version != version for tensor, version in self._versions):
+            return False
+        if self._versions:
+            self._batch, self._versions = self.copy(), []
+        return True
+
+    def copy(self) -> Any:
+        return _rebuilt(self._batch, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+
+    def _note_version(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._versions += [] if tensor.is_inference() else [(tensor, tensor._version)]
+        return tensor
+
+
+def _rebuilt(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return change(batch)
     if type(batch) in (list, tuple):
-        return type(batch)(map(_unshared, batch))
+        return type(batch)(_rebuilt(part, change) for part in batch)
     if isinstance(batch, MutableMapping):
         batch = copy.copy(batch)
         for key in list(batch):
-            batch[key] = _unshared(batch[key])
+            batch[key] = _rebuilt(batch[key], change)
     return batch

@@ -1,8 +1,6 @@
 """The DDP models of a rank, and what a step does to them."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from torch.nn.parallel import DistributedDataParallel
 
@@ -14,6 +12,7 @@ class Models:
 
     def __init__(self) -> None:
         self._references: list[weakref.ref[DistributedDataParallel]] = []
+        self._held: list[DistributedDataParallel] = []
 
     def add(self, model: DistributedDataParallel) -> None:
         self._references = [*filter(lambda reference: reference() is not None, self._references), weakref.ref(model)]
@@ -21,19 +20,18 @@ class Models:
     def live(self) -> list[DistributedDataParallel]:
         return [model for reference in self._references if (model := reference()) is not None]
 
-    @contextmanager
-    def without_exchange(self) -> Iterator[None]:
-        """For each item of a step but its last."""
-        before = [(model, model.require_backward_grad_sync) for model in self.live()]
-        if any(model.static_graph and not model._static_graph_delay_allreduce_enqueued for model, _ in before):
-            raise UsageError("DDP cannot hold back the exchange under static_graph. Drop that option, or accumulate.")
-        for model, _ in before:
-            model.require_backward_grad_sync = False
-        try:
-            yield
-        finally:
-            for model, exchanges in before:
-                model.require_backward_grad_sync = exchanges
+    def hold_exchange(self) -> None:
+        """For each item of a step but its last, until `release`."""
+        for model in self.live():
+            if model.static_graph and not model._static_graph_delay_allreduce_enqueued:
+                raise UsageError("under static_graph, DDP cannot accumulate in its first step. Drop one of the two.")
+            if model.require_backward_grad_sync:
+                model.require_backward_grad_sync = False
+                self._held.append(model)
+
+    def release(self) -> None:
+        while self._held:
+            self._held.pop().require_backward_grad_sync = True
 
     def take_buffers_from(self, rank: int, world_size: int) -> None:
         """DDP gives every rank the BatchNorm statistics of rank 0, which must not be those of filler."""

@@ -36,8 +36,6 @@ class Item:
     is_last: bool
     backwards: int = 0
     worked: bool = False
-    heeded: bool = False
-    """Whether the script has had the chance to treat filler as such."""
 
     @property
     def is_filler(self) -> bool:

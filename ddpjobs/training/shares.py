@@ -22,6 +22,12 @@ class Share(NamedTuple):
         start = self.start + number * each + min(number, extra)
         return Share(start, start + each + (number < extra), self.total)
 
+    def cut(self, pieces: int, usual: int, batch_size: int) -> list["Share"]:
+        """A short batch fills as few pieces as their `usual` size allows, since BatchNorm needs more than a sample."""
+        filled = pieces if self.total == batch_size else min(pieces, -(-self.size // max(1, usual)))
+        empty = Share(self.stop, self.stop, self.total)
+        return [self.piece(number, filled) if number < filled else empty for number in range(pieces)]
+
 
 def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
     return samples // batch_size if drop_last else -(-samples // batch_size)

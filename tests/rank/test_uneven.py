@@ -23,42 +23,43 @@ def found(tmp_path_factory):
     return found
 
 
-@pytest.mark.xdist_group("uneven")
-class TestOnOneToFourRanks:
-    def test_training_and_evaluation_match_one_process_on_the_same_global_batches(self, found):
-        cases = [case for ranks in found.values() for rank in ranks for case in rank["cases"]]
-        assert len(cases) == CASES * 10
-        assert [case for case in cases if not (case["training"] < 1e-9 and case["evaluation"] < 1e-9)] == []
+def test_training_and_evaluation_match_one_process_on_the_same_global_batches(found):
+    cases = [case for ranks in found.values() for rank in ranks for case in rank["cases"]]
+    assert len(cases) == CASES * 10
+    assert [case for case in cases if not (case["training"] < 1e-9 and case["evaluation"] < 1e-9)] == []
 
-    def test_each_sample_counts_once_and_each_step_has_one_exchange(self, found):
-        cases = [case for ranks in found.values() for case in ranks[0]["cases"]]
-        assert [case for case in cases if not case["each_once"] or case["exchanges_per_step"] != 1] == []
 
-    def test_the_cases_have_empty_parts_and_rebalance_evens_them(self, found):
-        by_case = [cases for ranks in found.values() for cases in zip(*(rank["cases"] for rank in ranks), strict=True)]
-        held = [(cases[0]["kind"], [case["held"] for case in cases]) for cases in by_case]
-        assert {kind for kind, sizes in held if not all(sizes)} >= {"sharded", "stream", "dataloader"}
-        assert all(max(sizes) - min(sizes) <= 1 for kind, sizes in held if kind == "rebalanced")
+def test_each_sample_counts_once_and_each_step_has_one_exchange(found):
+    cases = [case for ranks in found.values() for case in ranks[0]["cases"]]
+    assert [case for case in cases if not case["each_once"] or case["exchanges_per_step"] != 1] == []
 
-    @pytest.mark.parametrize(("compress", "error"), [("fp16", 2e-3), ("bf16", 1e-2)])
-    @pytest.mark.parametrize("ranks", [2, 3, 4])
-    def test_a_compressed_gradient_is_near_the_true_one_at_any_magnitude(self, found, ranks, compress, error):
-        first, *others = (rank["compress"][compress] for rank in found[ranks])
-        assert all(repr(other) == repr(first) for other in others)
-        mean, largest = (ranks + 1) / 2, 3.4028234e38
-        expected = {
-            "ordinary": [0.31 * mean, -2.0, 0.0],
-            "large": [1e6 * mean, -6e4],
-            "largest": [largest, -largest],
-            "largest double": [1.79e308, 1e305],
-            "tiny": [1e-12, -1e-14],
-            "zero": [0.0],
-            "half": [6e4],
-            "infinite": [math.inf],  # A GradScaler must still see these.
-            "not a number": [math.nan],
-        }
-        assert first == {name: pytest.approx(one, rel=error, abs=0, nan_ok=True) for name, one in expected.items()}
-        assert first["ordinary"][0] != pytest.approx(0.31 * mean, rel=1e-6)
+
+def test_the_cases_have_empty_parts_and_rebalance_evens_them(found):
+    by_case = [cases for ranks in found.values() for cases in zip(*(rank["cases"] for rank in ranks), strict=True)]
+    held = [(cases[0]["kind"], [case["held"] for case in cases]) for cases in by_case]
+    assert {kind for kind, sizes in held if not all(sizes)} >= {"sharded", "stream", "dataloader"}
+    assert all(max(sizes) - min(sizes) <= 1 for kind, sizes in held if kind == "rebalanced")
+
+
+@pytest.mark.parametrize(("compress", "error"), [("fp16", 2e-3), ("bf16", 1e-2)])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_a_compressed_gradient_is_near_the_true_one_at_any_magnitude(found, ranks, compress, error):
+    first, *others = (rank["compress"][compress] for rank in found[ranks])
+    assert all(repr(other) == repr(first) for other in others)
+    mean, largest = (ranks + 1) / 2, 3.4028234e38
+    expected = {
+        "ordinary": [0.31 * mean, -2.0, 0.0],
+        "large": [1e6 * mean, -6e4],
+        "largest": [largest, -largest],
+        "largest double": [1.79e308, 1e305],
+        "tiny": [1e-12, -1e-14],
+        "zero": [0.0],
+        "half": [6e4],
+        "infinite": [math.inf],  # A GradScaler must still see these.
+        "not a number": [math.nan],
+    }
+    assert first == {name: pytest.approx(one, rel=error, abs=0, nan_ok=True) for name, one in expected.items()}
+    assert first["ordinary"][0] != pytest.approx(0.31 * mean, rel=1e-6)
 
 
 CORNERS = """
@@ -137,7 +138,28 @@ CORNERS = """
     @fact
     def guessed_length():
         batches = job.steps(DataLoader(Guessed()), 3)
-        return [(batch.pop("labels").item(), job.is_filler, job.sync_gradients) for batch in batches]
+        return [(batch.pop("labels").sub_(1).item() + 1, job.is_filler, job.sync_gradients) for batch in batches]
+
+    @fact
+    def changed_in_place():
+        return [batch.sub_(1).item() for batch in job.steps(torch.ones(1) for _ in range(1 + 2 * job.rank))]
+
+    @fact
+    def held_loop():
+        model = job.ddp(nn.Linear(1, 1, bias=False))
+        next(held := job.steps(range(4), accumulate=2))
+        for indices in job.steps([[0, 1, 2], [6]][job.rank :][:1]):
+            held.close()
+            job.backward(model(torch.tensor(indices).double()[:, None]).mean())
+        return model.module.weight.grad.item()
+
+    @fact
+    def short_batch():
+        model, sizes = job.ddp(nn.BatchNorm1d(1), compress="fp16"), []
+        for batch in job.steps(job.loader(torch.randn(20, 1), global_batch_size=16), accumulate=4):
+            job.backward(model(batch).mean())
+            sizes.append(0 if job.is_filler else len(batch))
+        return sizes, len(list(copy.deepcopy(model).parameters()))
 
     @fact
     def max_steps():
@@ -167,6 +189,10 @@ CORNERS = """
         "other_samples": lambda: loop_over(Own(lambda: job.rank), num_workers=1),
         "other_last_bits": lambda: loop_over(Own(lambda: 1e-6 * job.rank)),
         "own_augmentation": lambda: loop_over(Own(lambda: torch.rand(3, generator=generator))),
+        "own_flips": lambda: min(loop_over(Own(lambda: torch.randint(2, (), generator=generator))) for _ in range(20)),
+        "local_files": lambda: loop_over([(f"/scratch/node{job.rank}/{n}.jpg", n) for n in range(4)]),
+        "meant": lambda: loop_over(Own(lambda: job.rank), compare_samples=False),
+        "other_texts": lambda: loop_over([{"label": 0, "text": f"Text {job.rank}"}] * 4),
         "other_accumulate": lambda: list(job.steps(range(4), 1 + job.rank)),
         "no_accumulate": lambda: job.steps(range(4), 0),
         "unknown_compress": lambda: job.ddp(nn.Linear(1, 1), compress="int8"),
@@ -201,54 +227,72 @@ def corners(tmp_path_factory):
         return *host.reports(2), ddpjobs.load(host.folder / "run")
 
 
-@pytest.mark.xdist_group("corners")
-class TestOnTwoRanks:
-    @pytest.mark.parametrize("case", ["scaled_tokens", "two_models"])
-    def test_token_weights_are_exact_with_a_scaler_checkpointing_and_several_models(self, corners, case):
-        assert max(corners[0][case], corners[1][case]) < 1e-9
+@pytest.mark.parametrize("case", ["scaled_tokens", "two_models"])
+def test_token_weights_are_exact_with_a_scaler_checkpointing_and_several_models(corners, case):
+    assert max(corners[0][case], corners[1][case]) < 1e-9
 
-    def test_filler_on_rank_0_does_not_spoil_batchnorms_statistics(self, corners):
-        assert corners[0]["statistics"] == corners[1]["statistics"] == [0, 0]
 
-    def test_a_rank_that_runs_out_repeats_its_last_batch_as_filler_whatever_its_length_said(self, corners):
-        assert corners[0]["guessed_length"] == [[0, False, False], [0, True, False], [0, True, True], [0, True, True]]
-        assert corners[1]["guessed_length"] == [[n, False, n >= 2] for n in range(4)]
+def test_filler_on_rank_0_does_not_spoil_batchnorms_statistics(corners):
+    assert corners[0]["statistics"] == corners[1]["statistics"] == [0, 0]
 
-    def test_max_steps_counts_all_steps_fetches_no_further_and_ends_the_epochs(self, corners):
-        assert corners[0]["max_steps"] == [[0, 1, 2, 3], 4, [3, 2], 7]
 
-    @pytest.mark.parametrize(
-        ("mistake", "message"),
-        [
-            ("empty", "empty data set. Check the path"),
-            ("empty_parts", "empty data set on every rank"),
-            ("empty_on_one", "empty data set on 1 of 2 ranks"),
-            ("nothing_to_move", "empty data set on every rank"),
-            ("other_rows", "sample 0 is not the same on ranks 0 and 1"),
-            ("other_samples", "sharded=True"),
-            ("other_accumulate", "accumulate=1 on one rank and 2 on another"),
-            ("no_accumulate", "from 1 up, not 0"),
-            ("unknown_compress", "not 'int8'"),
-            ("unpicklable", "could not read and pickle a sample on rank 1"),
-            ("unlendable", "cannot be pickled"),
-            ("one_model_twice", "Add the losses"),
-        ],
-    )
-    def test_a_mistake_gets_the_same_message_on_every_rank(self, corners, mistake, message):
-        assert message in corners[0][mistake]
-        assert corners[0][mistake] == corners[1][mistake]
+def test_a_rank_that_runs_out_repeats_its_last_batch_as_filler_whatever_its_length_said(corners):
+    assert corners[0]["guessed_length"] == [[0, False, False], [0, True, False], [0, True, True], [0, True, True]]
+    assert corners[1]["guessed_length"] == [[n, False, n >= 2] for n in range(4)]
 
-    @pytest.mark.parametrize("case", ["other_last_bits", "own_augmentation"])
-    def test_the_same_data_set_is_not_taken_for_another(self, corners, case):
-        assert corners[0][case] == 2
 
-    def test_a_sample_of_over_2_gb_moves_whole(self, corners):
-        assert (corners[0]["huge_sample"], corners[1]["huge_sample"]) == ([True, True], 0)
+def test_filler_is_a_batch_as_it_came_though_the_script_changes_it_in_place(corners):
+    assert corners[0]["changed_in_place"] == [0, 0, 0]
 
-    def test_a_window_is_one_step_on_record_with_the_bytes_that_travelled(self, corners):
-        step, results = corners[0]["compressed_step"], corners[2]
-        assert results.steps.query(f"step >= {step}")["samples"].tolist() == [5, 5]
-        assert results.network.query(f"name == 'gradient_bytes' and step == {step}")["value"].tolist() == [200, 200]
+
+def test_a_loop_that_was_left_in_mid_step_does_not_keep_the_next_from_exchanging(corners):
+    assert corners[0]["held_loop"] == corners[1]["held_loop"] == (0 + 1 + 2 + 6) / 4
+
+
+def test_a_short_batch_is_not_cut_too_fine_for_batchnorm_and_a_compressing_model_can_be_copied(corners):
+    assert corners[0]["short_batch"] == [[2, 2, 2, 2, 2, 0, 0, 0], 2]
+
+
+def test_max_steps_counts_all_steps_fetches_no_further_and_ends_the_epochs(corners):
+    assert corners[0]["max_steps"] == [[0, 1, 2, 3], 4, [3, 2], 7]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("empty", "empty data set. Check the path"),
+        ("empty_parts", "empty data set on every rank"),
+        ("empty_on_one", "empty data set on 1 of 2 ranks"),
+        ("nothing_to_move", "empty data set on every rank"),
+        ("other_rows", "sample 0 is not the same on ranks 0 and 1"),
+        ("other_samples", "sharded=True"),
+        ("other_texts", "different data sets"),
+        ("other_accumulate", "accumulate=1 on one rank and 2 on another"),
+        ("no_accumulate", "from 1 up, not 0"),
+        ("unknown_compress", "not 'int8'"),
+        ("unpicklable", "could not read and pickle a sample on rank 1"),
+        ("unlendable", "cannot be pickled"),
+        ("one_model_twice", "Add the losses"),
+    ],
+)
+def test_a_mistake_gets_the_same_message_on_every_rank(corners, mistake, message):
+    assert message in corners[0][mistake]
+    assert corners[0][mistake] == corners[1][mistake]
+
+
+@pytest.mark.parametrize("case", ["other_last_bits", "own_augmentation", "own_flips", "local_files", "meant"])
+def test_the_same_data_set_is_not_taken_for_another(corners, case):
+    assert corners[0][case] == 2
+
+
+def test_a_sample_of_over_2_gb_moves_whole(corners):
+    assert (corners[0]["huge_sample"], corners[1]["huge_sample"]) == ([True, True], 0)
+
+
+def test_a_window_is_one_step_on_record_with_the_bytes_that_travelled(corners):
+    step, results = corners[0]["compressed_step"], corners[2]
+    assert results.steps.query(f"step >= {step}")["samples"].tolist() == [5, 5]
+    assert results.network.query(f"name == 'gradient_bytes' and step == {step}")["value"].tolist() == [200, 200]
 
 
 RESUMED = """

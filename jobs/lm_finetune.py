@@ -9,6 +9,7 @@ Hugging Face hub, or from a folder. Where the nodes reach no hub, first run: hf 
 
 import argparse
 import codecs
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -150,20 +151,25 @@ def load_model(name: str, small: bool) -> tuple[Any, Any]:
     except ImportError:
         raise ddpjobs.UsageError("lm-finetune needs transformers. Install the extra ddpjobs[jobs].") from None
     transformers.logging.disable_progress_bar()
-    try:
-        config, models = transformers.AutoConfig.from_pretrained(name), transformers.AutoModelForMaskedLM
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        if tokenizer.mask_token_id is None:
-            raise ValueError("its tokenizer has no mask token")
+
+    def load(**where: Any) -> tuple[Any, Any]:
+        config, models = transformers.AutoConfig.from_pretrained(name, **where), transformers.AutoModelForMaskedLM
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
+        if tokenizer.mask_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no tokenizer with words and a mask token")
         if small:
             config.update(SMALL)
-        model = models.from_config(config) if small else models.from_pretrained(name)
+        return tokenizer, (models.from_config(config) if small else models.from_pretrained(name, **where)).float()
+
+    with suppress(OSError, ValueError):  # A node that reaches no hub would spend minutes on asking it for news.
+        return load(local_files_only=True)
+    try:
+        return load()
     except (OSError, ValueError) as error:
         raise ddpjobs.UsageError(
             f"cannot load {name} as a masked language model: {str(error).splitlines()[0].rstrip('.')}. Give --model a"
             " folder, or a name on the hub. Where the nodes reach no hub, run `hf download NAME` on the login node."
         ) from None
-    return tokenizer, model.float()
 
 
 def cut_into_sequences(text: str, tokenizer: Any, length: int) -> torch.Tensor:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import exactness, launching, limits, reactions, remedies, watching
+from benchmarks import exactness, launching, limits, loops, reactions, remedies, watching
 
 BENCHMARKS = {
     "start-up": launching.start_up,
@@ -27,7 +27,8 @@ BENCHMARKS = {
     "memory": watching.memory,
     "rebalance": remedies.rebalance,
     "slow-link": remedies.slow_link,
-    "job-loop": remedies.job_loop,
+    "job-loop": loops.job_loop,
+    "job-and-watching": loops.job_and_watching,
 }
 
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from scipy import stats
+
 BIN = Path(sys.executable).parent
 TORCHRUN: list[str | Path] = [BIN / "torchrun", "--standalone", "--nproc-per-node", "2"]
 
@@ -21,3 +23,10 @@ def is_on_the_cluster() -> bool:
 def spread(values: Sequence[float], form: str = ".2f", unit: str = " s") -> str:
     """The median and the range."""
     return f"{statistics.median(values):{form}}{unit} ({min(values):{form}} to {max(values):{form}})"
+
+
+def interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """The mean, and Student's 95% interval for it."""
+    mean = statistics.mean(values)
+    low, high = stats.t.interval(0.95, len(values) - 1, mean, stats.sem(values))
+    return mean, low, high

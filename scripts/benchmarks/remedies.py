@@ -1,4 +1,4 @@
-"""What `rebalance`, `compress` and `accumulate` gain on two nodes, and what a `Job` loop costs where all is even."""
+"""What `rebalance`, `compress` and `accumulate` gain on two nodes."""
 
 import random
 import statistics
@@ -10,7 +10,6 @@ from pathlib import Path
 
 import ddpjobs
 from benchmarks.common import is_on_the_cluster, spread
-from benchmarks.turns import TURNS, added_to, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
 from studies import exchange_share, last_metric, samples_per_second, seconds_since_split
 
 CLUSTER = Path(__file__).resolve().parents[1] / "cluster"
@@ -84,17 +83,3 @@ def slow_link(folder: Path, rounds: int) -> bool:
     gains = [samples_per_second(ours) / samples_per_second(plain) for plain, ours in zip(*runs.values(), strict=True)]
     print(f"  the remedies give {spread(gains, unit='')} times the samples a second; the target is 2 at least")
     return statistics.median(gains) >= 2 and statistics.median(map(exchange_share, runs["plain DDP"])) >= LEAST_EXCHANGE
-
-
-def job_loop(folder: Path, rounds: int) -> bool:
-    print("A Job loop beside a hand-written one, at 10 ms a step on two ranks. Under ddpjobs, both are watched")
-    ways = {
-        "torchrun": under_torchrun(2),
-        "by hand": under_ddpjobs(2),
-        "Job": under_ddpjobs(2, "job"),
-    }
-    shape = shape_of_10_ms(folder)
-    timings = [one_launch(folder, ways, shape, 2, TURNS // 4) for _ in range(rounds)]
-    added = [added_to(base, timings)["Job"] for base in ("by hand", "torchrun")]
-    print("  the target is 2% at most")
-    return max(added) <= 0.02

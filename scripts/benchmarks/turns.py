@@ -13,9 +13,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
-from scipy import stats
 
-from benchmarks.common import BIN
+from benchmarks.common import BIN, interval
 
 STEP_SECONDS, WIDTH, TURNS = 0.01, 128, 32
 STEPS_IN_A_TURN = 90
@@ -146,16 +145,16 @@ def one_launch(
         return [{name: jobs[name].take_turn() for name in random.sample(names, len(names))} for names in fields]
 
 
-def added_to(base: str, timings: Sequence[Sequence[Round]]) -> dict[str, float]:
-    """From several launches. Prints and returns what each way adds to the base's step, as a share of it."""
+def added_to_torchrun(timings: Sequence[Sequence[Round]]) -> dict[str, float]:
+    """From several launches. Prints and returns what each way adds to bare torchrun's step, as a share of it."""
     launches, added = len(timings), {}
-    bare = statistics.mean(one[base] for launch in timings for one in launch)
-    print(f"  {base:<16} {bare * 1e6:.0f} us a step. Means of {launches} launches, with 95% intervals:")
-    for name in sorted(timings[0][0].keys() - {base}):
-        pairs = [[one[name] / one[base] for one in launch if name in one] for launch in timings]
+    bare = statistics.mean(one["torchrun"] for launch in timings for one in launch)
+    print(f"  {'torchrun':<16} {bare * 1e6:.0f} us a step. Means of {launches} launches, with 95% intervals:")
+    for name in sorted(timings[0][0].keys() - {"torchrun"}):
+        pairs = [[one[name] / one["torchrun"] for one in launch if name in one] for launch in timings]
         shares = [statistics.geometric_mean(ratios) - 1 for ratios in pairs]
-        mean = added[name] = statistics.mean(shares)
-        low, high = stats.t.interval(0.95, launches - 1, mean, stats.sem(shares))
+        mean, low, high = interval(shares)
+        added[name] = mean
         print(
             f"  {name:<16} {mean:+.2%} ({low:+.2%} to {high:+.2%}),"
             f" or {mean * bare * 1e6:+.0f} us ({low * bare * 1e6:+.0f} to {high * bare * 1e6:+.0f})"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import ddpjobs
-from benchmarks.turns import TURNS, added_to, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
+from benchmarks.turns import TURNS, added_to_torchrun, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
 
 CODECARBON = "codecarbon==3.3.3"
 MILLION_STEPS = """\
@@ -32,7 +32,7 @@ def compare(folder: Path, shape: Sequence[int], ranks: int, launches: int, turns
         "CodeCarbon": under_torchrun(ranks, f"codecarbon={peer}"),
     }
     ways = {"torchrun": under_torchrun(ranks), "ddpjobs": under_ddpjobs(ranks), **peers}
-    return added_to("torchrun", [one_launch(folder, ways, shape, ranks, turns, peers) for _ in range(launches)])
+    return added_to_torchrun([one_launch(folder, ways, shape, ranks, turns, peers) for _ in range(launches)])
 
 
 def overhead(folder: Path, rounds: int) -> bool:

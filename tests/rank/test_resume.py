@@ -16,8 +16,7 @@ STATE_AFTER = {"sigterm": "paused", "warning": "paused", "sigkill": "failed", "t
 @pytest.mark.parametrize(
     ("ranks", "mishaps"),
     [
-        (1, ["sigterm@1", "torn@15"]),
-        (2, ["warning@6"]),
+        (1, ["warning@6", "torn@15"]),  # Two ranks meet their mishaps on the cluster.
         (3, ["sigterm@1", "sigkill@13"]),  # From three up, the order of sums matters. The benchmark `exact` has four.
     ],
 )

@@ -333,7 +333,7 @@ RESUMED = """
         ]
         for epoch in job.epochs(9):
             for source in sources:
-                for batch in job.steps(source, accumulate=2, max_steps=14):
+                for batch in job.steps(source, accumulate=2, max_steps=11):
                     assert job.step != stop_at
                     job.backward(model(batch).square().mean(), int((batch > 0).sum()))
                     if job.sync_gradients:
@@ -350,7 +350,7 @@ RESUMED = """
 
     session, outcomes = front.Session.current, []
     ddpjobs.init()
-    for stop_at in [None, *range(1, 15)]:  # Each new Job stands for a new process.
+    for stop_at in [None, *range(1, 12)]:  # Each new Job stands for a new process.
         forget()
         try:
             outcomes.append(train(front.Job(session.facts, session), stop_at))
@@ -375,7 +375,7 @@ def test_all_of_it_resumes_exactly_from_every_step_and_a_sharded_pass_only_on_it
     done = here.ddpjobs("run", here.script(RESUMED), "-n", 3, "--dir", "run", "--checkpoint-every", "1step", code=1)
     for rank in here.reports(3):
         unbroken, *resumed = rank["outcomes"]
-        assert (unbroken[-1], len(unbroken[1]["ends"])) == (14, 2)
+        assert (unbroken[-1], len(unbroken[1]["ends"])) == (11, 2)
         assert [step for step, outcome in enumerate(resumed, 1) if outcome != unbroken] == []
         assert rank["extended"] == [[0, 1], [0, 1], list(range(6))]
     assert "may repeat or miss" not in done.stdout

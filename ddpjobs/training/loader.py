@@ -74,7 +74,8 @@ class Loader:
         self._check_size()
         self._may_draw = not only_looks_up(dataset) or options.get("collate_fn") is not None
         self._options, self._on_plain_pass = options, on_plain_pass
-        self._compare_samples, self._is_agreed = bool(compare_samples), False
+        # A read would move a stateful data set on, at another point in a resumed run than in an unbroken one.
+        self._compare_samples, self._is_agreed = bool(compare_samples) and not hasattr(dataset, "state_dict"), False
         self._borrowed: dict[int, bytes] = {}
         """The filler of a rank whose part is empty, by its size."""
         self._laps: tuple[Sequence[int], int] = (), 0

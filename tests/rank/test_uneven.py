@@ -192,6 +192,7 @@ CORNERS = """
         "own_flips": lambda: min(loop_over(Own(lambda: torch.randint(2, (), generator=generator))) for _ in range(20)),
         "local_files": lambda: loop_over([(f"/scratch/node{job.rank}/{n}.jpg", n) for n in range(4)]),
         "meant": lambda: loop_over(Own(lambda: job.rank), compare_samples=False),
+        "stateful": lambda: loop_over(type("Stateful", (Own,), {"state_dict": dict})(lambda: job.rank)),
         "other_texts": lambda: loop_over([{"label": 0, "text": f"Text {job.rank}"}] * 4),
         "other_accumulate": lambda: list(job.steps(range(4), 1 + job.rank)),
         "no_accumulate": lambda: job.steps(range(4), 0),
@@ -280,7 +281,9 @@ def test_a_mistake_gets_the_same_message_on_every_rank(corners, mistake, message
     assert corners[0][mistake] == corners[1][mistake]
 
 
-@pytest.mark.parametrize("case", ["other_last_bits", "own_augmentation", "own_flips", "local_files", "meant"])
+@pytest.mark.parametrize(
+    "case", ["other_last_bits", "own_augmentation", "own_flips", "local_files", "meant", "stateful"]
+)
 def test_the_same_data_set_is_not_taken_for_another(corners, case):
     assert corners[0][case] == 2
 

@@ -14,6 +14,7 @@ from ddpjobs.rank.place import Place
 from ddpjobs.rank.replay import Replay
 from ddpjobs.rank.session import Session
 from ddpjobs.rank.vote import Decision
+from ddpjobs.training.evaluation import share_buffers
 from ddpjobs.training.loader import Loader
 from ddpjobs.training.lockstep import Lockstep
 from ddpjobs.training.models import Models
@@ -129,7 +130,7 @@ class Loops:
     def _make_pass(self, iterable: Iterable[Any], limits: Limits, start: Start) -> Pass:
         world, most_steps = self._session.world, max(0, limits.max_steps - self._place.step)
         if isinstance(iterable, Loader):
-            return LoaderPass(iterable, start, most_steps, limits.accumulate, world.rank)
+            return LoaderPass(iterable, start, most_steps, limits.accumulate)
         tracked = self._replay.keeps_own_place(iterable)
         return Lockstep(iterable, start, most_steps, limits.accumulate, world, tracked=tracked)
 
@@ -146,7 +147,7 @@ class Loops:
                 if item.samples == 0 and not item.backwards:
                     self._warn_of_filler()
                 if step.buffers_from and item.is_last:
-                    self._models.take_buffers_from(step.buffers_from, self._session.world.size)
+                    self._take_buffers_from(step.buffers_from)
             finally:
                 if place.current is item:  # A loop that was left by `break` may be closed during a later one.
                     place.current = None
@@ -169,6 +170,11 @@ class Loops:
                 self._pilot.check_once()
                 timeline.note("begin", key)
                 first = False
+
+    def _take_buffers_from(self, rank: int) -> None:
+        """DDP gives every rank the BatchNorm statistics of rank 0, which must not be those of filler."""
+        size = self._session.world.size
+        share_buffers([model for model in self._models.live() if model.process_group.size() == size], rank)
 
     def _position_in(self, items: Pass, loop: int) -> Position:
         extent = {"length": items.length, "ran_out": items.ran_out, "parts": checksum_of_parts(items.source)}

@@ -4,17 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 
-def share_buffers(models: Sequence[DistributedDataParallel]) -> None:
-    """Gives every rank the BatchNorm statistics of the first, as DDP would in its next forward pass."""
+def share_buffers(models: Sequence[DistributedDataParallel], source: int = 0) -> None:
+    """Gives every rank the BatchNorm statistics of one, as DDP does with the first's before a forward pass."""
     for model in models:
         if model.will_sync_module_buffers():
-            group = model.process_group
-            for buffer in model.modules_buffers:
-                dist.broadcast(buffer, dist.get_global_rank(group, 0), group)
+            model._assign_modules_buffers()
+            model._default_broadcast_coalesced(authoritative_rank=source)
 
 
 @contextmanager

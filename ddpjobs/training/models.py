@@ -32,10 +32,3 @@ class Models:
     def release(self) -> None:
         while self._held:
             self._held.pop().require_backward_grad_sync = True
-
-    def take_buffers_from(self, rank: int, world_size: int) -> None:
-        """DDP gives every rank the BatchNorm statistics of rank 0, which must not be those of filler."""
-        for model in self.live():
-            if model.will_sync_module_buffers() and model.process_group.size() == world_size:
-                model._assign_modules_buffers()
-                model._default_broadcast_coalesced(authoritative_rank=rank)

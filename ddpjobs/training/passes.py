@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ddpjobs.training.loader import Loader
+from ddpjobs.training.shares import Share
 
 
 @dataclass(slots=True)
@@ -16,7 +17,7 @@ class Step:
 
     items: int
     samples: int | None
-    """This rank's. None if the batches do not tell."""
+    """This rank's, by its last item. None if the batches do not tell."""
     total: float | None
     """Those of all ranks, where that is known beforehand."""
     advance: int
@@ -108,18 +109,21 @@ class Pass:
 class LoaderPass(Pass):
     """Each rank can work out every share, so the ranks need not speak."""
 
-    def __init__(self, loader: Loader, start: Start, most_steps: float, accumulate: int, rank: int) -> None:
+    def __init__(self, loader: Loader, start: Start, most_steps: float, accumulate: int) -> None:
         super().__init__(loader, start, most_steps)
         self._left, self.steps_in_all = loader.count_from(start.offset), len(loader)
         batches = loader.one_pass(filler=True, offset=start.offset, pieces=accumulate)
-        sources = itertools.chain(_buffer_sources(loader, start.offset, accumulate), itertools.repeat(0))
-        shares = loader.shares_of(rank, start.offset)
-        steps = (Step(accumulate, s.size, s.total, s.total, source) for s, source in zip(shares, sources, strict=False))
-        places = ((step, number == accumulate - 1) for step in steps for number in range(accumulate))
-        self._items = (
-            (batch, Item(step, piece.size, is_last))
-            for (batch, piece), (step, is_last) in zip(batches, places, strict=True)
-        )
+        self._items = _in_steps(batches, accumulate, iter(_buffer_sources(loader, start.offset, accumulate)))
+
+
+def _in_steps(
+    batches: Iterable[tuple[Any, Share]], accumulate: int, buffer_sources: Iterator[int]
+) -> Iterator[tuple[Any, Item]]:
+    for (batch, piece), number in zip(batches, itertools.cycle(range(accumulate))):
+        if number == 0:
+            step, samples = Step(accumulate, 0, piece.total, piece.total, next(buffer_sources, 0)), 0
+        step.samples = samples = samples + piece.size
+        yield batch, Item(step, piece.size, number == accumulate - 1)
 
 
 def _buffer_sources(loader: Loader, offset: int, accumulate: int) -> list[int]:

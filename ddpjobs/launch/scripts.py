@@ -12,7 +12,12 @@ from ddpjobs.config.shipped import shipped
 from ddpjobs.launch.snapshot import source_root
 from ddpjobs.store.manifest import Script
 
-_NEEDED_BY_JOB = {"uneven-mnist": ("mlxtend",), "lm-finetune": ("transformers",), "time-limit": ("mlxtend",)}
+_NEEDED_BY_JOB = {
+    "uneven-mnist": ("mlxtend",),
+    "lm-finetune": ("transformers",),
+    "time-limit": ("mlxtend",),
+    "graphsage": ("pymetis", "scipy"),
+}
 _NOT_PYTHON = {
     ".ipynb": "Convert it first: jupyter nbconvert --to script.",
     **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "Name the Python script, and put shell lines in --setup."),

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,16 +44,20 @@ def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
     """Builds the file beside `target` and renames it into place. Returns the number of finished steps."""
     fingerprint = _fingerprint(folder, manifest)  # Taken first: records that come in meanwhile leave the file stale.
     groups = merge(folder, manifest.attempts)
-    # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
-    with replacing(target) as draft, h5py.File(draft, "w", locking=False, rdcc_nbytes=0) as file:
-        for name, value in _attributes(manifest).items():
-            if value is not None:
-                file.attrs[name] = _storable(value) if isinstance(value, str) else value
-        file.attrs["built_from"] = fingerprint
-        for name, arrays in groups.items():
-            _write_group(file.create_group(name, track_order=True), arrays)
+    write_results(target, _attributes(manifest) | {"built_from": fingerprint}, groups)
     steps = next(array.values for array in groups[STEPS.name] if array.column.name == "step")
     return int(steps.max(initial=-1)) + 1
+
+
+def write_results(target: Path, attributes: Mapping[str, str | int | None], groups: Mapping[str, list[Array]]) -> None:
+    """Writes the whole file or nothing. An attribute that is None is left out."""
+    # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
+    with replacing(target) as draft, h5py.File(draft, "w", locking=False, rdcc_nbytes=0) as file:
+        for name, value in attributes.items():
+            if value is not None:
+                file.attrs[name] = _storable(value) if isinstance(value, str) else value
+        for name, arrays in groups.items():
+            _write_group(file.create_group(name, track_order=True), arrays)
 
 
 def _fingerprint(folder: RunFolder, manifest: Manifest) -> str:

@@ -1,6 +1,6 @@
-"""Merges the journals of every rank and attempt into the arrays of results.h5."""
+"""Merges the records of every rank and attempt into the arrays of results.h5."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,20 +38,39 @@ class Array:
 
 
 @dataclass(frozen=True)
-class _Journal:
+class Records:
+    """One journal's tables, or those of an imported file."""
+
     attempt: int
     rank: int
     tables: dict[str, Columns]
 
+    @classmethod
+    def of(cls, attempt: int, rank: int, known: Mapping[Table, Mapping[str, Any]]) -> "Records":
+        """From some columns of some tables. A single value stands for a whole column, and the rest is not measured."""
+        tables = {}
+        for table in RECORDED:
+            given = known.get(table, {})
+            length = max((len(values) for values in given.values() if np.ndim(values)), default=int(bool(given)))
+            tables[table.name] = {column.name: missing(column.kind, length) for column in table.columns}
+            for name, values in given.items():
+                tables[table.name][name][:] = values
+        return cls(attempt, rank, tables)
+
 
 def merge(folder: RunFolder, attempts: list[Attempt]) -> dict[str, list[Array]]:
-    """The arrays of each group of results.h5."""
+    """The arrays of each group of results.h5, from a run's journals."""
     journals = [
-        _Journal(attempt, rank, _on_the_common_clock(_with_steps_of_spans(read_journal(path))))
+        Records(attempt, rank, _on_the_common_clock(with_steps_of_spans(read_journal(path))))
         for attempt, rank, path in folder.list_journals()
         if attempt < len(attempts)
         and rank < attempts[attempt].world_size  # One may have begun since run.json was read.
     ]
+    return arrange(journals, attempts)
+
+
+def arrange(journals: list[Records], attempts: list[Attempt]) -> dict[str, list[Array]]:
+    """The arrays of each group of results.h5, from records that are on one clock."""
     world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
     standing = _without_undone_work(journals)
     special = {METRICS: standing, EVENTS: [*journals, *_failures(attempts)]}
@@ -65,7 +84,7 @@ def merge(folder: RunFolder, attempts: list[Attempt]) -> dict[str, list[Array]]:
     }
 
 
-def _with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:
+def with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:
     """A child process does not know the step, so its spans get theirs from their times."""
     spans, steps, events = tables[SPANS.name], tables[STEPS.name], tables[EVENTS.name]
     if len(steps["step"]):
@@ -87,7 +106,7 @@ def _on_the_common_clock(tables: dict[str, Columns]) -> dict[str, Columns]:
     return tables
 
 
-def _without_undone_work(journals: list[_Journal]) -> list[_Journal]:
+def _without_undone_work(journals: list[Records]) -> list[Records]:
     """An attempt that goes on from step s undoes the earlier ones' steps from s on, however far it gets itself."""
     starts: dict[int, int] = {}
     for journal in journals:
@@ -112,20 +131,19 @@ def _where(columns: Columns, kept: npt.NDArray[np.bool_]) -> Columns:
     return {name: values[kept] for name, values in columns.items()}
 
 
-def _failures(attempts: list[Attempt]) -> Iterator[_Journal]:
+def _failures(attempts: list[Attempt]) -> Iterator[Records]:
     """As events of no rank: one that was killed or that hung could not record its own."""
     for number, attempt in enumerate(attempts):
         if attempt.state is State.FAILED:
-            row = {column.name: missing(column.kind, 1) for column in EVENTS.columns}
-            row["name"][0], row["start"][0], row["detail"][0] = "failure", attempt.end or np.nan, attempt.reason
-            yield _Journal(number, -1, {EVENTS.name: row})
+            row = {"name": "failure", "start": attempt.end or np.nan, "detail": attempt.reason}
+            yield Records.of(number, -1, {EVENTS: row})
 
 
 def _axis(column: Column, length: int) -> Array:
     return Array(column, (column.name,), np.arange(length, dtype=column.kind))
 
 
-def _attempts(journals: list[_Journal], attempts: list[Attempt]) -> list[Array]:
+def _attempts(journals: list[Records], attempts: list[Attempt]) -> list[Array]:
     columns = {column.name: missing(column.kind, len(attempts)) for column in ATTEMPTS.columns}
     for number, attempt in enumerate(attempts):
         known = {name: getattr(attempt, name, None) for name in columns} | {"attempt": number}
@@ -138,7 +156,7 @@ def _attempts(journals: list[_Journal], attempts: list[Attempt]) -> list[Array]:
     return [Array(column, ("attempt",), columns[column.name]) for column in ATTEMPTS.columns]
 
 
-def _ranks(journals: list[_Journal], world_sizes: npt.NDArray[np.int32]) -> list[Array]:
+def _ranks(journals: list[Records], world_sizes: npt.NDArray[np.int32]) -> list[Array]:
     shape = len(world_sizes), int(world_sizes.max(initial=0))
     arrays = [Array(column, ("attempt", "rank"), missing(column.kind, shape)) for column in RANKS.columns]
     for journal in journals:
@@ -148,9 +166,9 @@ def _ranks(journals: list[_Journal], world_sizes: npt.NDArray[np.int32]) -> list
     return [_axis(ATTEMPT, shape[0]), _axis(RANK, shape[1]), *arrays]
 
 
-def _steps(journals: list[_Journal], world_sizes: npt.NDArray[np.int32]) -> list[Array]:
+def _steps(journals: list[Records], world_sizes: npt.NDArray[np.int32]) -> list[Array]:
     """One column for each step."""
-    recorded = [(journal, journal.tables[STEPS.name]) for journal in journals]
+    recorded = [(journal, journal.tables[STEPS.name]) for journal in journals if journal.rank >= 0]
     step = np.unique(np.concatenate([missing("int64", 0), *(rows["step"] for _, rows in recorded)]))
     attempt, epoch = missing("int32", len(step)), missing("int32", len(step))
     for journal, rows in recorded:
@@ -171,7 +189,7 @@ def _steps(journals: list[_Journal], world_sizes: npt.NDArray[np.int32]) -> list
     return [_axis(RANK, shape[0]), *(Array(column, ("step",), values) for column, values in by_step.items()), *by_rank]
 
 
-def _stack(table: Table, journals: list[_Journal]) -> Columns:
+def _stack(table: Table, journals: list[Records]) -> Columns:
     """The table's rows from all journals, each with its rank and attempt."""
     parts = [journal.tables[table.name] for journal in journals]
     columns = {c.name: np.concatenate([missing(c.kind, 0), *(part[c.name] for part in parts)]) for c in table.columns}

@@ -1,0 +1,156 @@
+"""Makes one attempt of one run from the files: on one clock, and with one set of ranks."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ddpjobs.analysis.importers.nccl_logs import NcclLog
+from ddpjobs.analysis.importers.smi import GpuLog
+from ddpjobs.analysis.importers.traces import RankTrace
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.states import State
+from ddpjobs.store.manifest import Attempt
+from ddpjobs.store.merge import Records, with_steps_of_spans
+from ddpjobs.store.schema import CLOCKS, GPUS, NETWORK, RANKS, SPANS, STEPS
+
+Part = RankTrace | GpuLog | NcclLog
+
+MOST_RANK_STEPS = 10**7
+_ZONE_SECONDS = np.arange(-26, 26.5, 0.5) * 3600
+"""What two time zones can differ by."""
+
+
+def combine(parts: list[Part]) -> tuple[list[Records], Attempt]:
+    """Adds to a part's remarks what had to be done to it."""
+    traces = sorted((part for part in parts if isinstance(part, RankTrace)), key=lambda trace: trace.rank)
+    gpu_logs = [part for part in parts if isinstance(part, GpuLog)]
+    nccl_logs = [part for part in parts if isinstance(part, NcclLog)]
+    world_size = _world_size(traces, nccl_logs)
+    for trace in traces[1:]:
+        _align_trace(trace, traces[0])
+    for log in gpu_logs if traces else ():
+        _align_gpu_log(log, *_period(traces))
+    # Where both tell a rank's place, the later one holds.
+    records = [*_nccl_records(nccl_logs, world_size), *map(_trace_records, traces)]
+    _fill_in_places(records)
+    start, end = _period(traces) if traces else (math.nan, math.nan)
+    if gpu_logs:
+        samples = _gpu_samples(gpu_logs)
+        records.append(Records.of(0, -1, {GPUS: {str(name): values.to_numpy() for name, values in samples.items()}}))
+        if not traces:
+            start, end = samples["time"].min(), samples["time"].max()
+    return records, Attempt(job_id=None, world_size=world_size, start=start, end=end, state=State.COMPLETED)
+
+
+def _world_size(traces: list[RankTrace], logs: list[NcclLog]) -> int:
+    """0 if no file tells of any rank."""
+    by_rank: dict[int, RankTrace] = {}
+    for trace in traces:
+        if (other := by_rank.setdefault(max(trace.rank, 0), trace)) is not trace:
+            why = ", as a trace that names no rank is taken to be" if min(other.rank, trace.rank) < 0 else ""
+            raise UsageError(
+                f"{other.path} and {trace.path} are both traces of rank {max(trace.rank, 0)}{why}."
+                " Name one trace for each rank, and import other runs or profiling cycles into other files."
+            )
+    stated = {trace.world_size: trace.path for trace in traces if trace.world_size > 0}
+    if len(stated) > 1:
+        (size, path), (other_size, other_path), *_ = stated.items()
+        raise UsageError(
+            f"{path} is from a job of {size} ranks, and {other_path} from one of {other_size}. Import each job apart."
+        )
+    size = max([*(stated or (log.world_size for log in logs)), max(by_rank, default=-1) + 1])
+    steps = len({int(step) for trace in traces for step in _steps(trace)})
+    if size * steps > MOST_RANK_STEPS:
+        raise UsageError(f"{size:,} ranks times {steps:,} steps is over {MOST_RANK_STEPS:,}. Profile fewer steps.")
+    return size
+
+
+def _steps(trace: RankTrace) -> Any:
+    return trace.tables.get(STEPS, {}).get("step", ())
+
+
+def _period(traces: list[RankTrace]) -> tuple[float, float]:
+    if steps := [trace.tables[STEPS] for trace in traces if STEPS in trace.tables]:
+        return min(own["start"].min() for own in steps), max((own["start"] + own["seconds"]).max() for own in steps)
+    return min(trace.start for trace in traces), max(trace.end for trace in traces)
+
+
+def _align_trace(trace: RankTrace, first: RankTrace) -> None:
+    """Ranks take a step together. So if two traces do not even overlap, one node's clock is off."""
+    if trace.start <= first.end and first.start <= trace.end:
+        return
+    common, own, theirs = np.intersect1d(_steps(trace), _steps(first), return_indices=True)
+    if not len(common):
+        raise UsageError(
+            f"{first.path} and {trace.path} have neither a time nor a step in common."
+            " Name the traces of one profiling cycle of one job."
+        )
+    ends = [one.tables[STEPS]["start"] + one.tables[STEPS]["seconds"] for one in (first, trace)]
+    offset = float(np.median(ends[0][theirs] - ends[1][own]))
+    for table in (STEPS, SPANS):
+        trace.tables[table]["start"] += offset
+    trace.start, trace.end = trace.start + offset, trace.end + offset
+    trace.tables[CLOCKS] = {"time": trace.start, "offset": offset}
+    trace.remarks.append(f"its times were moved by {offset:+,.3f} s, to meet those of {first.path}")
+
+
+def _align_gpu_log(log: GpuLog, start: float, end: float) -> None:
+    """nvidia-smi writes local times, and not their zone."""
+    first, last = log.samples["time"].min(), log.samples["time"].max()
+    if math.isnan(first) or (first <= end and start <= last):
+        return
+    shifts = _ZONE_SECONDS[(first + _ZONE_SECONDS <= end) & (start <= last + _ZONE_SECONDS) & log.in_local_time]
+    if len(shifts) == 1:
+        log.samples["time"] += shifts[0]
+        log.remarks.append(f"its times were moved by {shifts[0] / 3600:+g} h, into the time zone that meets the traces")
+    else:
+        remedy = " (set TZ to the node's time zone)" if len(shifts) else ""
+        log.remarks.append(f"it is from another time than the traces{remedy}, so its energy is not that of their steps")
+
+
+def _trace_records(trace: RankTrace) -> Records:
+    records = Records.of(0, max(trace.rank, 0), trace.tables)
+    return Records(0, records.rank, with_steps_of_spans(records.tables)) if STEPS in trace.tables else records
+
+
+def _nccl_records(logs: list[NcclLog], world_size: int) -> Iterator[Records]:
+    """A rank in a smaller communicator is not the global one, so such a log's transports are of no known rank."""
+    ranks = {speaker: rank for log in logs if log.world_size == world_size for speaker, rank in log.ranks.items()}
+    for speaker, rank in ranks.items():
+        place = {"host": speaker.host, "pid": speaker.pid, "device": f"cuda:{speaker.device}"}
+        yield Records.of(0, rank, {RANKS: place})
+    found = (
+        (ranks.get(speaker, -1) if speaker else -1, transport) for log in logs for speaker, transport in log.transports
+    )
+    for rank, transport in dict.fromkeys(found):
+        yield Records.of(0, rank, {NETWORK: {"name": "transport", "detail": transport}})
+    for log in logs:
+        if log.ranks and log.world_size != world_size:
+            log.remarks.append(f"the other files tell of a job of {world_size}, so its ranks were not used")
+
+
+def _fill_in_places(records: list[Records]) -> None:
+    """What a trace does not say of its rank's place, an NCCL log may."""
+    known: dict[tuple[int, str], Any] = {}
+    for record in records:
+        for name, values in record.tables[RANKS.name].items():
+            if len(values) and values[0] in ("", -1):
+                values[0] = known.get((record.rank, name), values[0])
+            elif len(values):
+                known[record.rank, name] = values[0]
+
+
+def _gpu_samples(logs: list[GpuLog]) -> pd.DataFrame:
+    """A GPU that is in several files goes on counting its energy from one to the next."""
+    so_far: dict[Any, tuple[GpuLog, float, float]] = {}
+    for log in sorted(logs, key=lambda log: np.nan_to_num(log.samples["time"].min())):
+        for uuid, own in log.samples.groupby("uuid"):
+            earlier, until, joules = so_far.get(uuid, (log, -math.inf, 0.0))
+            if own["time"].min() < until:
+                raise UsageError(f"{earlier.path} and {log.path} both log {uuid} at the same time. Name one of them.")
+            log.samples.loc[own.index, "energy"] = own["energy"] + joules
+            so_far[uuid] = log, own["time"].max(), joules + np.nan_to_num(own["energy"].max())
+    return pd.concat([log.samples for log in logs], ignore_index=True)

@@ -1,0 +1,111 @@
+"""`import-logs`: finds the files, has each read by its kind, and writes the one results file."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ddpjobs.analysis.importers.combining import Part, combine
+from ddpjobs.analysis.importers.nccl_logs import read_nccl_log
+from ddpjobs.analysis.importers.smi import read_gpu_log
+from ddpjobs.analysis.importers.sources import ForeignFileError, read_source
+from ddpjobs.analysis.importers.traces import read_trace
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.states import State
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.hdf5 import open_results, write_results
+from ddpjobs.store.manifest import FORMAT
+from ddpjobs.store.merge import arrange
+
+_KINDS = "PyTorch profiler traces, nvidia-smi CSV or NCCL logs"
+
+
+def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> list[str]:
+    """Writes `output` from the files of one job. Returns a line for each: what it was taken for, and what it gave.
+
+    A folder stands for the files in it. Bad input raises UsageError, and leaves `output` as it was.
+    """
+    inputs = _listed([files] if isinstance(files, str | os.PathLike) else files)
+    shown = Path(os.path.expanduser(output))
+    target = _checked_output(shown, inputs)
+    parts: dict[Path, Part] = {}
+    for path, is_named in inputs.items():
+        try:
+            parts[path] = _read(path)
+        except ForeignFileError:
+            if is_named:
+                raise
+    if not parts:
+        raise UsageError(f"there is nothing to import. Name {_KINDS}, or the folder that they are directly in.")
+    records, attempt = combine(list(parts.values()))
+    attributes: dict[str, str | int] = {
+        "format": FORMAT,
+        "name": shown.stem,
+        "state": str(State.COMPLETED),
+        "reason": "",
+        "imported_from": json.dumps([str(path) for path in parts]),
+    }
+    try:
+        write_results(target, attributes, arrange(records, [attempt]))
+    except (OSError, RuntimeError) as error:  # h5py raises either.
+        cause = os.strerror(number) if (number := getattr(error, "errno", None)) else "HDF5 failed"
+        raise UsageError(f"cannot write {shown}: {cause}. Name a place that you may write, and with room.") from None
+    left_out = ["left out, since it is no trace, nvidia-smi CSV or NCCL log"]
+    return [f"{path}: {'; '.join(parts[path].remarks if path in parts else left_out)}" for path in inputs]
+
+
+def _read(path: Path) -> Part:
+    content = read_source(path)
+    if isinstance(content, bytearray):
+        return read_trace(path, content)
+    if part := read_nccl_log(path, content) or read_gpu_log(path, content):
+        return part
+    raise ForeignFileError(
+        f"{path} is no PyTorch profiler trace, nvidia-smi CSV or NCCL log. A CSV needs nvidia-smi's header or units"
+        " (--format=csv), and a log needs the lines of NCCL_DEBUG=INFO."
+    )
+
+
+def _listed(files: Sequence[str | os.PathLike[str]]) -> dict[Path, bool]:
+    """Each file once, and whether it was named itself or only its folder was."""
+    found: dict[str, tuple[Path, bool]] = {}
+    for path in (Path(os.path.expanduser(file)) for file in files):
+        if not os.path.isdir(path):
+            found[os.path.realpath(path)] = path, True
+            continue
+        try:
+            for inner in sorted(path.iterdir()):
+                if not inner.name.startswith(".") and os.path.isfile(inner):
+                    found.setdefault(os.path.realpath(inner), (inner, False))
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
+    return dict(found.values())
+
+
+def _checked_output(output: Path, inputs: dict[Path, bool]) -> Path:
+    """Where to write. Only an earlier import or an empty file is ever replaced."""
+    target = Path(os.path.realpath(output))
+    folder = RunFolder(target.parent)
+    if any(is_named and os.path.realpath(path) == str(target) for path, is_named in inputs.items()):
+        raise UsageError(f"{output} is both an input and the output. Name another output.")
+    if target == folder.results and folder.holds_run():
+        raise UsageError(f"{output} is the results file of a run. Name another output.")
+    if not os.path.isdir(target.parent):
+        raise UsageError(f"cannot write {output}: there is no folder {output.parent}. Make it, or name another output.")
+    if os.path.isdir(target):
+        raise UsageError(f"{output} is a folder. Name a file as the output, such as {output / 'imported.h5'}.")
+    if os.path.exists(target) and not _is_replaceable(target):
+        raise UsageError(f"{output} exists, and is not from an earlier import. Name another output, or delete it.")
+    return target
+
+
+def _is_replaceable(path: Path) -> bool:
+    with suppress(OSError):
+        if not path.is_file():
+            return False
+        if not path.stat().st_size:
+            return True
+        with open_results(path) as file:
+            return "imported_from" in file.attrs
+    return False

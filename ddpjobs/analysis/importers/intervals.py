@@ -1,0 +1,57 @@
+"""Sets of time, made of many intervals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+Times = npt.NDArray[np.float64]
+Mask = npt.NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """In order, and apart from each other. Each holds its start and not its end."""
+
+    starts: Times
+    ends: Times
+
+    @classmethod
+    def union(cls, starts: Times, ends: Times) -> "Intervals":
+        order = np.argsort(starts, kind="stable")
+        starts, ends = starts[order], np.maximum.accumulate(ends[order])
+        return cls(starts, ends)._joined(starts[1:] <= ends[:-1])
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __or__(self, other: "Intervals") -> "Intervals":
+        return Intervals.union(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+
+    def __sub__(self, other: "Intervals") -> "Intervals":
+        edges = np.unique(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
+        kept = self.holds(edges[:-1]) & ~other.holds(edges[:-1])
+        return Intervals.union(edges[:-1][kept], edges[1:][kept])
+
+    def holds(self, times: Times) -> Mask:
+        return np.searchsorted(self.starts, times, "right") > np.searchsorted(self.ends, times, "right")
+
+    def bridged(self, *barriers: Times) -> "Intervals":
+        """With each gap closed in which none of the barriers lies."""
+        times = np.sort(np.concatenate(barriers))
+        return self._joined(np.searchsorted(times, self.ends[:-1]) == np.searchsorted(times, self.starts[1:], "right"))
+
+    def within(self, starts: Times, ends: Times) -> Times:
+        """How much of the set lies in each of those windows."""
+        return self._before(ends) - self._before(starts)
+
+    def _before(self, times: Times) -> Times:
+        begun = np.searchsorted(self.starts, times, "right")
+        sums = np.append(0.0, np.cumsum(self.ends - self.starts))
+        still_to_come = np.maximum(np.append(-np.inf, self.ends)[begun] - times, 0)
+        return np.asarray(sums[begun] - still_to_come)
+
+    def _joined(self, to_next: Mask) -> "Intervals":
+        if not len(self):
+            return self
+        return Intervals(self.starts[np.append(True, ~to_next)], self.ends[np.append(~to_next, True)])

@@ -1,0 +1,76 @@
+"""The ranks and the transports in a log of NCCL_DEBUG=INFO, whatever else was printed among its lines."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ddpjobs.analysis.importers.kineto import MOST_RANKS
+from ddpjobs.config.words import counted
+from ddpjobs.store.nccl import transports_in
+
+_MESSAGE = re.compile(r"NCCL INFO [^\n]{0,400}")
+_SPEAKER = re.compile(r"(?<![\w.-])([\w.-]+):(\d{1,9}):\d+ \[(\d{1,4})\] $")
+_SPEAKER_LENGTH = 150
+_MEMBERSHIP = re.compile(r" rank (\d{1,9}) nranks (\d{1,9}) ", re.IGNORECASE)
+
+
+class Speaker(NamedTuple):
+    """What each line begins with. One process may drive several devices."""
+
+    host: str
+    pid: int
+    device: int
+
+
+@dataclass
+class NcclLog:
+    path: Path
+    world_size: int
+    """The size of its largest communicator, or 0."""
+    ranks: dict[Speaker, int]
+    """In that communicator."""
+    transports: list[tuple[Speaker | None, str]]
+    remarks: list[str]
+
+
+def read_nccl_log(path: Path, text: str) -> NcclLog | None:
+    """None if it is no such log."""
+    if "NCCL INFO " not in text:
+        return None
+    members: dict[int, dict[Speaker, int]] = {}
+    transports: dict[tuple[Speaker | None, str], None] = {}
+    for message in _MESSAGE.finditer(text):
+        line = message[0]
+        if " via " in line:
+            for transport in transports_in(line):
+                if message.end() < len(text) or not _may_be_cut(line, transport, [name for _, name in transports]):
+                    transports[_speaker(text, message.start()), transport] = None
+        elif (member := _MEMBERSHIP.search(line)) and (speaker := _speaker(text, message.start())):
+            rank, size = int(member[1]), int(member[2])
+            if rank < size <= MOST_RANKS:
+                members.setdefault(size, {}).setdefault(speaker, rank)
+    world_size = max(members, default=0)
+    ranks = members.get(world_size, {})
+    whose = f" of {len(set(ranks.values()))} of {counted(world_size, 'rank')}" if ranks else ""
+    remarks = [f"an NCCL log{whose}", _described(sorted({name for _, name in transports}))]
+    return NcclLog(path, world_size, ranks, list(transports), remarks)
+
+
+def _speaker(text: str, at: int) -> Speaker | None:
+    match = _SPEAKER.search(text[max(at - _SPEAKER_LENGTH, 0) : at])
+    return Speaker(match[1], int(match[2]), int(match[3])) if match else None
+
+
+def _may_be_cut(last_line: str, transport: str, earlier: list[str]) -> bool:
+    """A network's name is always followed by its device, and perhaps by GDRDMA."""
+    return bool(re.search(r"NET/[^/]*$", last_line)) or f"{transport}/GDRDMA" in earlier
+
+
+def _described(transports: list[str]) -> str:
+    places = {
+        "between nodes": [name for name in transports if "NET/" in name],
+        "inside a node": [name for name in transports if "NET/" not in name],
+    }
+    found = ", ".join(f"{' and '.join(names)} {place}" for place, names in places.items() if names)
+    return found or "no transport, since no line says `via`"

@@ -1,0 +1,143 @@
+"""Finds a trace's steps, and divides each among the six phases."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from ddpjobs.analysis.importers.intervals import Intervals, Mask, Times
+from ddpjobs.analysis.importers.kineto import ANNOTATION, COPY, KERNEL, OPERATOR, PYTHON, RUNTIME, Trace
+
+STEP_MARK = r"ProfilerStep#\d{1,18}$"
+_LOADER = r"enumerate\(DataLoader\)#|.*torch/utils/data/dataloader\.py\(\d+\): __iter__$"
+_MODULE = r"nn\.Module: |\w*DataParallel\.forward$"
+# In 2021 a node of the backward pass had only its own name.
+_BACKWARD = r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$"
+_CALLED = OPERATOR, ANNOTATION, PYTHON
+
+
+@dataclass(frozen=True)
+class Steps:
+    numbers: npt.NDArray[np.int64]
+    starts: Times
+    ends: Times
+    are_marked: bool
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def places(self, times: Times) -> npt.NDArray[np.intp]:
+        """The position of the step that each time is in, or -1."""
+        latest = np.searchsorted(self.starts, times, "right") - 1
+        return np.where(times < np.append(self.ends, -np.inf)[latest], latest, -1)
+
+
+class Timeline:
+    """When the host was in which phase, and when the rank exchanged with others."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._marks = trace.named(STEP_MARK, OPERATOR, ANNOTATION)
+        updates = trace.named(r"Optimizer\.step#", OPERATOR, ANNOTATION)
+        nodes = trace.named(_BACKWARD, OPERATOR)
+        # A thread that loads ahead keeps nobody waiting.
+        leading = trace.thread[self._marks | updates]
+        on_main = np.isin(trace.thread, leading) | (not len(leading))
+        self.batches = trace.named(_LOADER, *_CALLED) & on_main
+        self.data, self.optimizer = trace.during(self.batches), trace.during(updates)
+
+        in_nodes = trace.during(nodes)
+        in_graph = _operators_in_the_graph(trace, nodes, ~in_nodes.holds(trace.start))
+        modules = trace.during(trace.named(_MODULE, *_CALLED) & on_main)
+        turns = self.data.starts, self.optimizer.starts, trace.start[self._marks]
+        self.forward = trace.during(in_graph).bridged(*turns, in_nodes.starts) | modules
+        self.backward = in_nodes.bridged(*turns, self.forward.starts)
+
+        self.nccl_kernels = trace.named(r"(void )?(nccl|rccl|msccl)", KERNEL)
+        self._work = trace.of_kind(KERNEL, COPY) & ~self.nccl_kernels
+        self.gpu_work = trace.during(self._work)
+        # A call of NCCL only launches its kernel, so it counts only if the GPU went unrecorded.
+        backends = "gloo|mpi|ucc" + "|nccl" * (not trace.of_kind(KERNEL).any())
+        self.host_collectives = trace.named(rf"({backends}):\w", OPERATOR, ANNOTATION)
+
+    def steps(self) -> Steps:
+        return self._marked_steps() if self._marks.any() else self._inferred_steps()
+
+    def phases(self, steps: Steps) -> dict[str, Times]:
+        """Microseconds in each step. Where phases overlap, the first of them in this order has the time."""
+        claims = {"sync": self._sync(), "data": self.data, **self._computing()}
+        taken, before, shares = Intervals(np.empty(0), np.empty(0)), np.zeros(len(steps)), {}
+        for phase, claim in claims.items():
+            taken |= claim
+            total = taken.within(steps.starts, steps.ends)
+            shares[phase], before = np.maximum(total - before, 0), total
+        return shares | {"other": np.maximum(steps.ends - steps.starts - before, 0)}
+
+    def _sync(self) -> Intervals:
+        """The collectives' time that no computing hides."""
+        trace = self._trace
+        exchange = trace.during(self.nccl_kernels)
+        if self.host_collectives.any():
+            busy = trace.during(trace.named("aten::", OPERATOR)) | self.backward | self.data
+            exchange |= trace.during(self.host_collectives) - busy
+        return exchange - self.gpu_work
+
+    def _computing(self) -> dict[str, Intervals]:
+        """While the GPU works, the phase is the one that launched that work, however far ahead the host is."""
+        trace = self._trace
+        launched = self._launch_times()
+        starts, ends = trace.start[self._work], trace.end[self._work]
+        free, claims = np.ones(len(launched), bool), {}
+        # The optimizer comes last, since its step may run both passes in a closure.
+        for phase, on_host in {"backward": self.backward, "forward": self.forward, "optimizer": self.optimizer}.items():
+            own = free & on_host.holds(launched)
+            free &= ~own
+            claims[phase] = Intervals.union(starts[own], ends[own]) | (on_host - self.gpu_work)
+        return claims
+
+    def _launch_times(self) -> Times:
+        """For each piece of the GPU's work. Where the trace lacks the launch, it is when the work began."""
+        trace = self._trace
+        calls = np.flatnonzero(trace.of_kind(RUNTIME) & (trace.correlation >= 0))
+        if not len(calls):
+            return np.asarray(trace.start[self._work])
+        calls = calls[np.argsort(trace.correlation[calls])]
+        wanted = trace.correlation[self._work]
+        found = calls[np.searchsorted(trace.correlation[calls], wanted).clip(max=len(calls) - 1)]
+        return np.asarray(np.where(trace.correlation[found] == wanted, trace.start[found], trace.start[self._work]))
+
+    def _marked_steps(self) -> Steps:
+        trace = self._trace
+        marks = np.flatnonzero(self._marks)
+        numbers = np.array([int(trace.events[mark].name.partition("#")[2]) for mark in marks], "int64")
+        numbers, firsts = np.unique(numbers, return_index=True)
+        order = np.argsort(trace.start[marks[firsts]], kind="stable")
+        numbers, starts, ends = numbers[order], trace.start[marks[firsts]][order], trace.end[marks[firsts]][order]
+        ends[:-1] = np.where(np.diff(numbers) == 1, starts[1:], np.minimum(ends[:-1], starts[1:]))
+        # A loop that ends while the profiler is on leaves a last mark around no training.
+        trained = (self.forward | self.backward | self.optimizer).within(starts, ends) > 0
+        kept = len(numbers) - int(len(numbers) > 1 and trained[-2] and not trained[-1])
+        return Steps(numbers[:kept], starts[:kept], ends[:kept], are_marked=True)
+
+    def _inferred_steps(self) -> Steps:
+        """A step lasts until the first batch after an optimizer's step, or without batches the first forward pass."""
+        updates = self.optimizer
+        if not len(updates):
+            return Steps(np.empty(0, "int64"), np.empty(0), np.empty(0), are_marked=False)
+        openers = self.data.starts if len(self.data) > 1 else self.forward.starts[~updates.holds(self.forward.starts)]
+        if len(openers):
+            ends = np.unique(np.append(openers, updates.ends[-1])[np.searchsorted(openers, updates.ends)])
+        else:
+            ends = updates.ends
+        first = openers[0] if len(openers) and openers[0] < updates.starts[0] else 0.0
+        return Steps(np.arange(len(ends)), np.append(first, ends[:-1]), ends, are_marked=False)
+
+
+def _operators_in_the_graph(trace: Trace, nodes: Mask, outside_nodes: Mask) -> Mask:
+    """Those that the backward pass has a node for. Others before one share its number, so it is the last with it."""
+    numbers = trace.sequence[nodes & (trace.sequence >= 0)]
+    candidates = np.flatnonzero(trace.of_kind(OPERATOR) & ~nodes & outside_nodes & np.isin(trace.sequence, numbers))
+    latest_first = candidates[np.argsort(-trace.start[candidates], kind="stable")]
+    found = np.zeros(len(nodes), bool)
+    found[latest_first[np.unique(trace.sequence[latest_first], return_index=True)[1]]] = True
+    return found

@@ -1,0 +1,167 @@
+"""The rows of /gpus, from nvidia-smi's CSV."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from ddpjobs.analysis.importers import smi_cells
+from ddpjobs.analysis.importers.intervals import Times
+from ddpjobs.analysis.importers.smi_table import SmiTable, find_table
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.words import counted
+from ddpjobs.store.schema import GPUS
+
+PAUSE_SECONDS, PAUSE_INTERVALS = 60, 20
+"""A gap that is longer than both is a pause of the logging, in which no energy is counted."""
+
+_MOST_GPUS = 16
+_ROUND_GAP_SECONDS = 0.5
+# For each column of /gpus, how its cells are read, and the fields that give it, the best first.
+_SOURCES: dict[str, tuple[Callable[[str], float], tuple[str, ...]]] = {
+    "power": (smi_cells.measure, ("power.draw", "power.draw.average", "power.draw.instant")),
+    "power_limit": (smi_cells.measure, ("enforced.power.limit", "power.limit")),
+    "utilization": (smi_cells.measure, ("utilization.gpu",)),
+    "temperature": (smi_cells.measure, ("temperature.gpu",)),
+    "memory": (smi_cells.whole_number, ("memory.used",)),
+    "memory_total": (smi_cells.whole_number, ("memory.total",)),
+    "sm_clock": (smi_cells.whole_number, ("clocks.sm", "clocks.graphics", "clocks.gr")),
+    "max_sm_clock": (smi_cells.whole_number, ("clocks.max.sm", "clocks.max.graphics", "clocks.max.gr")),
+    "memory_clock": (smi_cells.whole_number, ("clocks.memory", "clocks.mem")),
+    "throttle": (smi_cells.bits, ("clocks_event_reasons.active",)),
+    "compute_mode": (smi_cells.compute_mode, ("compute_mode",)),
+    "mig": (smi_cells.switch, ("mig.mode.current",)),
+}
+_REASONS = {
+    "gpu_idle": 0x1,
+    "applications_clocks_setting": 0x2,
+    "sw_power_cap": 0x4,
+    "hw_slowdown": 0x8,
+    "sync_boost": 0x10,
+    "sw_thermal_slowdown": 0x20,
+    "hw_thermal_slowdown": 0x40,
+    "hw_power_brake_slowdown": 0x80,
+}
+
+
+@dataclass
+class GpuLog:
+    path: Path
+    samples: pd.DataFrame
+    """The columns of /gpus that it has, in order of time."""
+    in_local_time: bool
+    remarks: list[str]
+
+
+def read_gpu_log(path: Path, text: str) -> GpuLog | None:
+    """None if the text is not nvidia-smi's."""
+    if not (table := find_table(path, text)):
+        return None
+    times, is_local, doubts = np.full(len(table.lines), np.nan), False, ["no timestamp column"]
+    if "timestamp" in table.cells:
+        times, is_local, doubts = _column(path, table, "timestamp", smi_cells.unix_times)
+    samples = pd.DataFrame({"time": times, **_readings(path, table)})
+    samples["host"], samples["name"] = _texts(table, "hostname"), _texts(table, "name")
+    samples["uuid"] = _identities(path, table, times, doubts)
+    samples = samples.sort_values("time", kind="stable", ignore_index=True)
+    samples["energy"], paused = np.nan, 0.0
+    for _, own in samples.dropna(subset=["time", "power"]).groupby("uuid"):
+        if own["time"].nunique() > 1:
+            samples.loc[own.index, "energy"], seconds = _energy(own["time"].to_numpy(), own["power"].to_numpy())
+            paused = max(paused, seconds)
+    if paused:
+        doubts.append(f"no energy is counted for pauses of {paused:,.0f} s")
+    if table.skipped:
+        doubts.append(f"left out {counted(table.skipped, 'line')} that held no whole sample")
+    if table.guessed:
+        columns = ", ".join(f"{place} {field}" for field, place in table.guessed.items())
+        doubts.append(f"no header, so the columns were taken for {columns}")
+    return GpuLog(path, samples, is_local, [*_summary(samples), *doubts])
+
+
+def _column(path: Path, table: SmiTable, field: str, read: Callable[..., Any], *args: object) -> Any:
+    try:
+        return read(table.cells[field], *args)
+    except smi_cells.BadCellError as error:
+        raise UsageError(
+            f"{path}, line {table.lines[error.row]}: {field} is {table.cells[field][error.row][:60]!r}, which is not"
+            f" {error.expected}. Correct or delete the line, or import the file as nvidia-smi wrote it."
+        ) from None
+
+
+def _readings(path: Path, table: SmiTable) -> dict[str, npt.NDArray[Any]]:
+    def first_known(parse: Callable[[str], float], fields: tuple[str, ...]) -> Times:
+        columns = (_column(path, table, field, smi_cells.numbers, parse) for field in fields if field in table.cells)
+        return next((values for values in columns if not np.isnan(values).all()), np.full(len(table.lines), np.nan))
+
+    readings = {name: first_known(*source) for name, source in _SOURCES.items()}
+    if np.isnan(readings["throttle"]).all():
+        flags = [
+            bit * first_known(smi_cells.switch, (f"clocks_event_reasons.{name}",)) for name, bit in _REASONS.items()
+        ]
+        readings["throttle"] = np.where(np.isnan(flags).all(axis=0), np.nan, np.nansum(flags, axis=0))
+    for name in ("memory", "memory_total"):
+        readings[name] = np.minimum(readings[name] * 2**20, 2**62)
+    return {
+        name: values if GPUS[name].kind == "float64" else np.nan_to_num(values, nan=-1).astype(GPUS[name].kind)
+        for name, values in readings.items()
+    }
+
+
+def _texts(table: SmiTable, field: str) -> npt.NDArray[np.object_]:
+    cells = table.cells.get(field, [""] * len(table.lines))
+    texts = {cell: "" if smi_cells.is_absent(cell) else cell for cell in set(cells)}
+    return np.array([texts[cell] for cell in cells], object)
+
+
+def _identities(path: Path, table: SmiTable, times: Times, doubts: list[str]) -> list[str]:
+    """Each row's UUID, or else a label that tells its GPU from the others, in other files too."""
+    if (uuids := _texts(table, "uuid")).all():
+        return [f"GPU-{uuid[4:].lower()}" if uuid[:4].upper() == "GPU-" else uuid for uuid in uuids]
+    keys = next((texts for field in ("index", "pci.bus_id", "serial") if (texts := _texts(table, field)).all()), None)
+    if keys is None:
+        keys = np.where(uuids, uuids, _turns(times).astype(str))
+        if (times % 1 == 0).all() and len(np.unique(times)) < len(times):
+            raise UsageError(
+                f"{path} has several rows with one time, and neither milliseconds nor a column that tells GPUs apart."
+                " Import the file as nvidia-smi wrote it, or add index or uuid to --query-gpu."
+            )
+        if len(set(keys)) > 1:
+            doubts.append("no index or uuid, so the GPUs were told apart by their turns")
+    return [f"{host or path}#{key}" for host, key in zip(_texts(table, "hostname"), keys, strict=True)]
+
+
+def _turns(times: Times) -> npt.NDArray[np.intp]:
+    """Each row's place in its round: nvidia-smi reads all GPUs at once, and then sleeps. All 0 for one GPU."""
+    rows, gaps = np.arange(len(times)), np.abs(np.diff(times))
+    if not len(gaps) or np.isnan(gaps).any():
+        return rows * 0
+    sleep = np.quantile(gaps, 1 - 0.5 / _MOST_GPUS, method="higher")
+    firsts = np.flatnonzero(np.append(True, gaps > min(sleep / 3, _ROUND_GAP_SECONDS)))
+    sizes = np.diff(firsts, append=len(times))
+    gpus = np.bincount(sizes[:-1] if len(sizes) > 1 else sizes).argmax()
+    if gpus > _MOST_GPUS or (len(sizes) > 1 and (sizes[:-1] == gpus).mean() < 0.9):
+        return rows * 0
+    return np.asarray((rows - np.repeat(firsts, sizes)) % gpus)
+
+
+def _energy(times: Times, watts: Times) -> tuple[Times, float]:
+    """The joules so far by the trapezoid rule, and the seconds of the pauses."""
+    gaps = np.diff(times)
+    is_pause = gaps > max(PAUSE_SECONDS, PAUSE_INTERVALS * float(np.median(gaps[gaps > 0])))
+    joules = np.where(is_pause, 0, gaps) * (watts[1:] + watts[:-1]) / 2
+    return np.append(0.0, np.cumsum(joules)), float(gaps[is_pause].sum())
+
+
+def _summary(samples: pd.DataFrame) -> list[str]:
+    gpus = samples.groupby("uuid")
+    joules = gpus["energy"].max().dropna()
+    if len(joules):
+        energy = f"{joules.sum():,.0f} J over {samples['time'].max() - samples['time'].min():,.1f} s"
+    else:
+        energy = "no energy, which needs the power at two times"
+    return [f"nvidia-smi CSV with {counted(len(samples), 'sample')} of {counted(gpus.ngroups, 'GPU')}", energy]

@@ -1,0 +1,123 @@
+"""One rank's tables, from its PyTorch profiler trace."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddpjobs.analysis.importers.gradients import gradient_bytes
+from ddpjobs.analysis.importers.host_syncs import count_host_syncs
+from ddpjobs.analysis.importers.kineto import ANNOTATION, COPY, KERNEL, OPERATOR, PYTHON, RUNTIME, Trace
+from ddpjobs.analysis.importers.phases import Steps, Timeline
+from ddpjobs.config.words import counted
+from ddpjobs.store.schema import HOST_SYNCS, NETWORK, RANKS, SPANS, STEPS, TRAINING, Table
+
+_MICROSECOND = 1e-6
+# The phases already tell these. A span named `evaluate` would stand for time outside the steps.
+_NO_SPAN = r"ProfilerStep#|Optimizer\.|enumerate\(Data|\w*DataParallel\.forward$|nccl:|evaluate$"
+
+
+@dataclass
+class RankTrace:
+    path: Path
+    rank: int
+    world_size: int
+    """Both are -1 if the trace does not say."""
+    start: float
+    end: float
+    """Of all its events, in Unix seconds."""
+    tables: dict[Table, dict[str, Any]]
+    remarks: list[str]
+
+
+def read_trace(path: Path, data: bytearray) -> RankTrace:
+    trace = Trace(path, data)
+    timeline = Timeline(trace)
+    steps = timeline.steps()
+    place = _place(trace)
+    tables: dict[Table, dict[str, Any]] = {RANKS: place, SPANS: _spans(trace, timeline) | {"pid": place["pid"]}}
+    if len(steps):
+        tables[STEPS] = {
+            "step": steps.numbers,
+            "start": trace.origin + steps.starts * _MICROSECOND,
+            "seconds": (steps.ends - steps.starts) * _MICROSECOND,
+            **{phase: share * _MICROSECOND for phase, share in timeline.phases(steps).items()},
+        }
+        sizes = gradient_bytes(trace, steps, timeline.backward)
+        numbers, sizes = steps.numbers[sizes > 0], sizes[sizes > 0]
+        changed = np.diff(sizes, prepend=0) != 0
+        tables[NETWORK] = {"name": "gradient_bytes", "step": numbers[changed], "value": sizes[changed]}
+    for loader, workers in {"_SingleProcess": 0, "_MultiProcessing": -1}.items():
+        if (timeline.batches & trace.named(f".*#{loader}", OPERATOR, ANNOTATION)).any():
+            tables[TRAINING] = {"name": "workers", "step": steps.numbers[0] if len(steps) else -1, "value": workers}
+    if trace.of_kind(RUNTIME).any():
+        tables[HOST_SYNCS] = _host_syncs(trace, steps)
+    end = trace.origin + float(trace.end.max()) * _MICROSECOND
+    remarks = _remarks(trace, timeline, steps, tables)
+    return RankTrace(path, trace.world.rank, trace.world.world_size, trace.origin, end, tables, remarks)
+
+
+def _place(trace: Trace) -> dict[str, Any]:
+    def commonest_process(*kinds: int) -> int:
+        events = np.flatnonzero(trace.of_kind(*kinds))
+        some = Counter(str(trace.events[event].pid) for event in events[:: len(events) // 1000 + 1])
+        return next((int(pid) for pid, _ in some.most_common(1) if pid.isdecimal() and len(pid) < 10), -1)
+
+    gpu = commonest_process(KERNEL, COPY)
+    may_have_used_one = trace.had_gpus or trace.of_kind(RUNTIME, KERNEL).any()
+    device = f"cuda:{gpu}" if gpu >= 0 else "" if may_have_used_one else "cpu"
+    return {"host": trace.host, "pid": commonest_process(OPERATOR, ANNOTATION, PYTHON, RUNTIME), "device": device}
+
+
+def _spans(trace: Trace, timeline: Timeline) -> dict[str, Any]:
+    """The collectives, and the script's own `record_function` blocks."""
+    blocks = trace.of_kind(ANNOTATION) | timeline.host_collectives
+    chosen = timeline.nccl_kernels | blocks & ~trace.named(_NO_SPAN, OPERATOR, ANNOTATION)
+    names = [
+        trace.events[event].name.partition("(")[0] if timeline.nccl_kernels[event] else trace.events[event].name
+        for event in np.flatnonzero(chosen)
+    ]
+    return {
+        "name": np.array(names, object),
+        "barrier": 0,
+        "start": trace.origin + trace.start[chosen] * _MICROSECOND,
+        "seconds": (trace.end - trace.start)[chosen] * _MICROSECOND,
+    }
+
+
+def _host_syncs(trace: Trace, steps: Steps) -> dict[str, Any]:
+    rows = count_host_syncs(trace, steps).most_common() or [(("(none)", ""), 0)]
+    return {
+        "name": [name for (name, _), _ in rows],
+        "inside": [call for (_, call), _ in rows],
+        "step": steps.numbers[-1] if len(steps) else -1,
+        "steps": len(steps) or -1,
+        "count": [count for _, count in rows],
+    }
+
+
+def _remarks(trace: Trace, timeline: Timeline, steps: Steps, tables: dict[Table, dict[str, Any]]) -> list[str]:
+    rank, world_size = trace.world.rank, trace.world.world_size
+    whose = "with no rank, taken for rank 0" if rank < 0 else f"of rank {rank}" + f" of {world_size}" * (world_size > 0)
+    remarks = [f"a profiler trace {whose}"]
+    if not len(steps):
+        remarks.append("no steps, since it has neither ProfilerStep marks nor an optimizer")
+    else:
+        seconds = tables[STEPS]["seconds"]
+        found = "" if steps.are_marked else ", inferred from the optimizer"
+        remarks.append(f"{counted(len(steps), 'step')} of {seconds.mean() * 1000:,.1f} ms{found}")
+        if (waited := tables[STEPS]["data"].sum()) > 0:
+            remarks.append(f"{waited / seconds.sum():.1%} waiting for data")
+            exposed = (timeline.data - timeline.gpu_work).within(steps.starts, steps.ends).sum() * _MICROSECOND
+            if exposed < 0.9 * waited:
+                remarks[-1] += f" ({exposed / seconds.sum():.1%} with the GPU idle)"
+    if timeline.nccl_kernels.any():
+        remarks.append(f"NCCL kernels {(trace.end - trace.start)[timeline.nccl_kernels].sum() / 1000:,.1f} ms")
+    if HOST_SYNCS in tables:
+        syncs = sum(tables[HOST_SYNCS]["count"])
+        remarks.append(counted(syncs, "host sync") if syncs else "no host syncs")
+    elif not trace.of_kind(KERNEL).any():
+        remarks.append("no GPU activity" + ", so NCCL's waits are not in it" * ("nccl" in trace.world.backend))
+    return remarks

@@ -30,12 +30,14 @@ def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLi
     shown = Path(os.path.expanduser(output))
     target = _checked_output(shown, inputs)
     parts: dict[Path, Part] = {}
+    left_out = {}
     for path, is_named in inputs.items():
         try:
             parts[path] = _read(path)
-        except ForeignFileError:
+        except ForeignFileError as error:
             if is_named:
                 raise
+            left_out[path] = [f"left out, since it {str(error).removeprefix(f'{path} ').partition('. ')[0]}"]
     if not parts:
         raise UsageError(f"there is nothing to import. Name {_KINDS}, or the folder that they are directly in.")
     records, attempt = combine(list(parts.values()))
@@ -51,8 +53,7 @@ def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLi
     except (OSError, RuntimeError) as error:  # h5py raises either.
         cause = os.strerror(number) if (number := getattr(error, "errno", None)) else "HDF5 failed"
         raise UsageError(f"cannot write {shown}: {cause}. Name a place that you may write, and with room.") from None
-    left_out = ["left out, since it is no trace, nvidia-smi CSV or NCCL log"]
-    return [f"{path}: {'; '.join(parts[path].remarks if path in parts else left_out)}" for path in inputs]
+    return [f"{path}: {'; '.join(parts[path].remarks if path in parts else left_out[path])}" for path in inputs]
 
 
 def _read(path: Path) -> Part:

@@ -26,7 +26,7 @@ _KINDS = {
     "kernel": KERNEL,
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), COPY),
 }
-_NOT_JSON = re.compile(rb'(?<=": )-?(?:inf|nan|N/A)\b|[\x00-\x08\x0b\x0c\x0e-\x1f]')
+_NOT_JSON = re.compile(rb'(?<=": )-?(?:inf|Infinity|nan|NaN|N/A)\b|[\x00-\x08\x0b\x0c\x0e-\x1f]')
 _NULL = msgspec.Raw(b"null")
 _Id = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _Microseconds = Annotated[float, msgspec.Meta(ge=-1e20, le=1e20)]
@@ -37,9 +37,9 @@ class Arguments(msgspec.Struct, frozen=True, gc=False):
 
     correlation: _Id = -1
     sequence: _Id = msgspec.field(default=-1, name="Sequence number")
-    stack: msgspec.Raw = msgspec.field(default_factory=lambda: _NULL, name="Call stack")
-    shapes: msgspec.Raw = msgspec.field(default_factory=lambda: _NULL, name="Input Dims")
-    types: msgspec.Raw = msgspec.field(default_factory=lambda: _NULL, name="Input type")
+    stack: msgspec.Raw = msgspec.field(default=_NULL, name="Call stack")
+    shapes: msgspec.Raw = msgspec.field(default=_NULL, name="Input Dims")
+    types: msgspec.Raw = msgspec.field(default=_NULL, name="Input type")
     collective: Any = msgspec.field(default=None, name="Collective name")
     elements: Any = msgspec.field(default=None, name="In msg nelems")
     dtype: Any = None

@@ -20,6 +20,7 @@ _COMPUTE_MODES = {"default": 0, "exclusive_thread": 1, "prohibited": 2, "exclusi
 _DAY_OR_MONTH_FIRST = re.compile(r"\d{1,2}([./-])\d{1,2}\1\d{2}")
 _ZONE = re.compile(r":\d\d([.,]\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$", re.IGNORECASE)
 _DATE_AND_TIME = re.compile(r"(?=.*\d:\d\d)(?=.*(\d{4}|\d[./-]\w+[./-]\d))")
+_SERIAL_DATE = re.compile(r"[3-9]\d{4}([.,]\d+)?")
 _QUARTER_HOUR = 900
 
 
@@ -78,8 +79,8 @@ def unix_times(cells: Sequence[str]) -> tuple[Times, bool, list[str]]:
     """The times, whether they are local ones, and a remark on anything that had to be assumed."""
     if re.fullmatch(r"\d{10}([.,]\d+)?", cells[0]):
         return numbers(cells, lambda cell: float(cell.replace(",", "."))), False, []
-    if re.fullmatch(r"\d{5}[.,]\d+", cells[0]):  # A spreadsheet's days since 1899-12-30.
-        return _from_local(np.round((numbers(cells, measure) - 25569) * 86400, 3)), True, []
+    if _SERIAL_DATE.fullmatch(cells[0]):
+        return _from_local(numbers(cells, _serial_date)), True, []
     readings = [_parsed(cells, "%Y/%m/%d %H:%M:%S.%f")]
     if np.isnan(readings[0]).any():
         texts = [re.sub(r"(?<=:\d\d),(?=\d)", ".", cell) if is_time(cell) else "" for cell in cells]
@@ -108,8 +109,15 @@ def _parsed(cells: Sequence[str], form: str, day_first: bool = False) -> Times:
     """Seconds since 1970, with a time that has no zone taken for UTC. NaN for what is no time of a GPU's life."""
     with warnings.catch_warnings(action="ignore"):
         stamps = pd.to_datetime(list(cells), format=form, dayfirst=day_first, errors="coerce", utc=True)
-    seconds = np.asarray((stamps - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(seconds=1), "float64")
+    seconds = stamps.tz_localize(None).to_numpy().astype("datetime64[us]").astype("int64") / 1e6
     return np.where((seconds > 0) & (seconds < 2**33), seconds, np.nan)
+
+
+def _serial_date(cell: str) -> float:
+    """A spreadsheet's days since 1899-12-30, as seconds since 1970."""
+    if not _SERIAL_DATE.fullmatch(cell):
+        raise ValueError(cell)
+    return round((float(cell.replace(",", ".")) - 25569) * 86400, 3)
 
 
 def _from_local(clock: Times) -> Times:

@@ -1,8 +1,8 @@
 """Finds the table in the text of `nvidia-smi --query-gpu=... --format=csv`, and which field each column is."""
 
 import csv
-import io
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from ddpjobs.analysis.importers.smi_cells import is_time, measure
+from ddpjobs.analysis.importers.sources import ForeignFileError
 from ddpjobs.config.errors import UsageError
 
 _SEPARATORS = "\t;|,"
@@ -19,6 +20,7 @@ _FIELD = re.compile(r"(power|utilization|memory|clocks\w*|temperature|enforced)\
 _WANTED = re.compile(
     rf"{_FIELD.pattern}|timestamp|uuid|name|index|serial|hostname|pci\.bus_id|compute_mode|mig\.mode\..*"
 )
+_DIGIT = re.compile(r"\d")
 _WITH_UNIT = re.compile(r"\d[\d.,]*\s?(W|MiB|MHz)", re.IGNORECASE)
 # What a column's cells look like, for a file without a header. The first that fits is taken.
 _LOOKS = {
@@ -69,14 +71,14 @@ def find_table(path: Path, text: str) -> SmiTable | None:
         elif _is_sample(row, width, key):
             lines.append(line)
             for field, place in places.items():
-                cells[field].append(row[place] if place < len(row) else "")
+                cells[field].append(sys.intern(row[place]))  # Most cells repeat.
         else:
             skipped += 1
     last = next((field for field, place in places.items() if place == width - 1), None)
     if last and not text.endswith("\n") and lines[-1:] == [text.count("\n") + 1] and _is_cut(cells[last]):
         cells, lines, skipped = {field: values[:-1] for field, values in cells.items()}, lines[:-1], skipped + 1
     if not lines:
-        raise UsageError(
+        raise ForeignFileError(
             f"{path} has nvidia-smi's header, and no row with its {width} cells. Check that the file is whole,"
             " and that commas do not stand both between cells and in numbers."
         )
@@ -98,7 +100,7 @@ def _layout(text: str) -> tuple[str, int, list[str] | None, int] | None:
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Line by line, so that a stray quote spoils one row and not the rest."""
-    for number, line in enumerate(io.StringIO(text), 1):
+    for number, line in enumerate((match[0] for match in re.finditer(".*\n?", text)), 1):
         row = line.split(separator)
         if '"' in line:
             with suppress(csv.Error):
@@ -115,19 +117,20 @@ def _width(row: list[str]) -> int:
 def _as_header(row: list[str]) -> list[str] | None:
     names = [cell.lower().lstrip("# ").partition("[")[0].partition("(")[0].strip() for cell in row[: _width(row)]]
     names = [name.removeprefix("gpu_").replace("_throttle_", "_event_").replace("s.current.", "s.") for name in names]
-    return names if any(map(_FIELD.fullmatch, names)) else None
+    is_the_command = any("--query" in name for name in names)
+    return names if any(map(_FIELD.fullmatch, names)) and not is_the_command else None
 
 
 def _is_sample(row: list[str], width: int, time_column: int | None) -> bool:
     if len(row) < width or any(row[width:]):
         return False
-    telling = row if time_column is None else [row[time_column]]
-    return any(re.search(r"\d", cell) for cell in telling) and (width == 1 or sum(map(bool, row)) > 1)
+    telling = "".join(row) if time_column is None else row[time_column]
+    return bool(_DIGIT.search(telling)) and len(row) - row.count("") >= min(width, 2)
 
 
 def _is_cut(last_column: list[str]) -> bool:
     """Whether the last cell lacks the decimals or the unit that those before it all have."""
-    *before, last = (re.sub(r"\d", "0", cell.lstrip("0123456789")) for cell in last_column[-20:])
+    *before, last = (_DIGIT.sub("0", cell.lstrip("0123456789")) for cell in last_column[-20:])
     return len(set(before)) == 1 and before[0] != last and before[0].startswith(last)
 
 

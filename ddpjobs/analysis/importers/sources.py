@@ -13,7 +13,10 @@ from ddpjobs.config.errors import UsageError
 MOST_TRACE_BYTES = 1000 * 10**6
 MOST_TEXT_BYTES = 200 * 10**6
 """Both are of the unpacked file."""
+MOST_PACKING = 200
+"""Traces with stacks pack 35-fold, and a gzip bomb 1,000-fold."""
 
+_HARMLESS_BYTES = 50 * 10**6
 _HEAD_BYTES = 1 << 16
 _PIECE_BYTES = 1 << 22
 _GZIP = b"\x1f\x8b"
@@ -31,15 +34,15 @@ def read_source(path: Path) -> bytearray | str:
     try:
         with path.open("rb") as file:
             if file.peek(len(_GZIP)).startswith(_GZIP):
-                return _content(path, gzip.GzipFile(fileobj=file), 0)
-            return _content(path, file, os.fstat(file.fileno()).st_size)
+                return _content(path, gzip.GzipFile(fileobj=file), file)
+            return _content(path, file, file)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise UsageError(f"{path} is a gzip file that is cut short or damaged. Copy it again.") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
-def _content(path: Path, stream: io.BufferedIOBase, known_size: int) -> bytearray | str:
+def _content(path: Path, stream: io.BufferedIOBase, file: io.BufferedIOBase) -> bytearray | str:
     data = bytearray(stream.read(_HEAD_BYTES))
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     head = data.decode(encoding, "replace")
@@ -49,9 +52,15 @@ def _content(path: Path, stream: io.BufferedIOBase, known_size: int) -> bytearra
         raise ForeignFileError(f"{path} is a binary file. Name a trace or a log as text or gzip, and unpack any other.")
     is_trace = bool(_TRACE.match(head))
     most = MOST_TRACE_BYTES if is_trace else MOST_TEXT_BYTES
-    while max(known_size, len(data)) <= most and (piece := stream.read(_PIECE_BYTES)):
+    size = os.fstat(file.fileno()).st_size
+    while max(size, len(data)) <= most and (piece := stream.read(_PIECE_BYTES)):
         data += piece
-    if max(known_size, len(data)) > most:
+        if len(data) > _HARMLESS_BYTES and file.seekable() and len(data) > MOST_PACKING * file.tell():
+            raise UsageError(
+                f"{path} unpacks to over {MOST_PACKING} times its size, the limit for gzip."
+                " If it really is a trace or a log, unpack it first."
+            )
+    if max(size, len(data)) > most:
         kind, remedy = ("a trace", "Profile fewer steps") if is_trace else ("a CSV or a log", "Import a part of it")
         raise UsageError(f"{path} holds more than {most / 10**6:,g} MB, the limit for {kind}. {remedy}.")
     if is_trace:

@@ -1,0 +1,149 @@
+"""What each rank did when."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from ddpjobs.analysis.report.bins import BINS, filled
+from ddpjobs.analysis.report.charts import Floats, Integers, Key
+from ddpjobs.analysis.report.clock import RunClock
+from ddpjobs.store.results import Results
+
+ACCOUNT = (
+    Key("startup", "start-up and exit"),
+    Key("compute", "compute"),
+    Key("data", "data"),
+    Key("network", "network"),
+    Key("wait", "wait for other ranks"),
+    Key("eval", "evaluation"),
+    Key("checkpoint", "save"),
+    Key("redone", "redone"),
+    Key("other", "other"),
+)
+"""The fields of a TimeAccount."""
+KEYS = (
+    *ACCOUNT[:2],
+    Key("forward", "forward"),
+    Key("backward", "backward"),
+    Key("optimizer", "optimizer"),
+    *ACCOUNT[2:],
+    Key("unsplit", "step, phases not measured"),
+)
+WAITING = ("data", "network", "wait")
+
+Shares = dict[str, Floats]
+"""For each kind, rank x bin."""
+
+
+class Activity:
+    def __init__(self, results: Results) -> None:
+        self.results = results
+        self.clock = RunClock(results)
+        self.steps = results.dense_steps
+        self.ranks = len(self.steps["seconds"])
+        self.edges = np.linspace(0, self.clock.seconds, BINS + 1)
+        self._network = np.fmin.reduce(self.steps["sync"], axis=0, initial=np.nan)
+
+    @property
+    def has_phases(self) -> bool:
+        return bool(np.isfinite(self._network).any())
+
+    def whole_run(self) -> Shares:
+        """A step's phases are spread evenly over it, which assumes nothing of their order."""
+        stepping: Shares = {}
+        for rank in range(self.ranks):
+            start, phases = self._steps_of(rank, slice(None))
+            phases["compute"] = phases.pop("forward") + phases.pop("backward") + phases.pop("optimizer")
+            if len(start):
+                latest = np.maximum(np.searchsorted(start, self.edges, side="right") - 1, 0)
+                seconds = np.maximum(np.sum(list(phases.values()), axis=0), 1e-12)
+                ahead = 1 - np.clip((self.edges - start[latest]) / seconds[latest], 0, 1)
+                for kind, spent in phases.items():
+                    if kind not in stepping:
+                        stepping[kind] = np.zeros((self.ranks, BINS), np.float32)
+                    stepping[kind][rank] = np.diff(spent.cumsum()[latest] - ahead * spent[latest]) / self.edges[1]
+        between = self._between_steps(self.edges)
+        barriers = between.pop("wait")
+        return _first_come([between, self._outside_steps(), stepping, {"wait": barriers}])
+
+    def close_up(self, ranks: list[int], steps: slice, edges: Floats) -> Shares:
+        """A step's phases follow each other in their usual order. Other ranks' rows are left empty."""
+        stepping: Shares = {}
+        for rank in ranks:
+            start, phases = self._steps_of(rank, steps)
+            for kind, spent in phases.items():
+                if kind not in stepping:
+                    stepping[kind] = np.zeros((self.ranks, len(edges) - 1), np.float32)
+                stepping[kind][rank] = filled(np.zeros(len(start), int), start, start + spent, 1.0, 1, edges)[0]
+                start = start + spent
+        between = self._between_steps(edges)
+        barriers = between.pop("wait")
+        return _first_come([between, stepping, {"wait": barriers}])
+
+    def _steps_of(self, rank: int, steps: slice) -> tuple[Floats, dict[str, Floats]]:
+        """The starts of the steps that a rank recorded, and their phases in the usual order."""
+        start = self.clock(self.steps["start"][rank, steps], self.steps["attempt"][steps])
+        seconds = self.steps["seconds"][rank, steps]
+        known = np.flatnonzero(np.isfinite(start + seconds))
+        known = known[np.argsort(start[known], kind="stable")]
+
+        def own(values: Floats) -> Floats:
+            return np.fmax(values[known], 0)
+
+        sync = self.steps["sync"][rank, steps]
+        phases = {name: own(self.steps[name][rank, steps]) for name in ("data", "forward", "backward")}
+        phases |= {"wait": own(sync - self._network[steps]), "network": own(np.minimum(sync, self._network[steps]))}
+        phases |= {name: own(self.steps[name][rank, steps]) for name in ("optimizer", "other")}
+        return start[known], phases | {"unsplit": (seconds[known] - np.sum(list(phases.values()), axis=0)).clip(0)}
+
+    def _between_steps(self, edges: Floats) -> Shares:
+        spans, events = self.results.spans, self.results.events
+        tables = {
+            "checkpoint": events[events["name"] == "save"],
+            "eval": spans[(spans["name"] == "evaluate") & (spans["barrier"] != 1)],
+            "wait": spans[spans["barrier"] == 1],
+        }
+        return {kind: self._filled(table[table["rank"] >= 0], edges) for kind, table in tables.items()}
+
+    def _filled(self, table: pd.DataFrame, edges: Floats) -> Floats:
+        start = self.clock(table["start"], table["attempt"])
+        return filled(table["rank"].to_numpy(), start, start + table["seconds"].to_numpy(), 1.0, self.ranks, edges)
+
+    def _outside_steps(self) -> Shares:
+        shares = {kind: np.zeros((self.ranks, BINS)) for kind in ("startup", "redone")}
+        for kind, ranks, start, end in self._stretches_outside_steps():
+            row: Integers = np.zeros(1, int)
+            shares[kind][:ranks] += filled(row, np.array([start]), np.array([end]), 1.0, 1, self.edges)
+        return dict(shares)
+
+    def _stretches_outside_steps(self) -> Iterator[tuple[str, int, float, float]]:
+        attempts, clocks, steps = self.results.attempts, self.results.clocks, self.steps
+        for attempt, (ranks, last_step) in enumerate(zip(attempts["world_size"], attempts["last_step"], strict=True)):
+            began, ended = self.clock.starts[attempt], self.clock.ends[attempt]
+            standing = np.flatnonzero(steps["attempt"] == attempt)
+            if not len(standing):
+                if last_step >= 0 or attempts["state"][attempt] != "completed":
+                    yield "redone" if last_step >= 0 else "startup", ranks, began, ended
+                continue
+            first, last = standing[0], standing[-1]
+            yield "startup", ranks, began, float(self.clock(np.fmin.reduce(steps["start"][:, first]), attempt))
+            end = np.fmax.reduce(steps["start"][:, last] + steps["seconds"][:, last])
+            if last_step > steps["step"][last]:
+                yield "redone", ranks, float(self.clock(end, attempt)), ended
+            elif (left := clocks["time"][clocks["attempt"] == attempt].max()) > end:  # Read again as the script ends.
+                yield "startup", ranks, float(self.clock(left, attempt)), ended
+
+
+def _first_come(claims: list[Shares]) -> Shares:
+    """Each claim gets of a bin what the earlier ones have left. A barrier in a step, say, is in its `sync` already."""
+    shares: Shares = {}
+    room: Floats = np.ones(())
+    for claim in filter(None, claims):
+        wanted = sum(claim.values(), np.zeros(()))
+        granted = np.minimum(wanted, room)
+        scale = (granted / np.maximum(wanted, 1e-12)).astype(np.float32)
+        room = room - granted
+        for kind, share in claim.items():
+            shares[kind] = shares.get(kind, 0) + share.astype(np.float32) * scale
+    return shares

@@ -1,0 +1,83 @@
+"""What the script logged, as means over the ranks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ddpjobs.analysis.report import charts
+from ddpjobs.analysis.report.charts import Chart, Floats, Integers
+
+POINTS = 240
+LARGEST = 1e300
+"""Beyond it, an axis overflows."""
+
+
+class Series(NamedTuple):
+    name: str
+    steps: Integers
+    values: Floats
+
+
+@dataclass(frozen=True)
+class Metrics:
+    charts: list[Chart]
+    table: list[list[str]]
+    count: int
+
+
+def metrics(logged: pd.DataFrame, most_charts: int, most_rows: int) -> Metrics | None:
+    """None if nothing was logged."""
+    if not (found := means_over_ranks(logged)):
+        return None
+    curves = [series for series in found if np.count_nonzero(np.abs(series.values) < LARGEST) > 1]
+    table = [["metric", "last", "first", "least", "greatest", "steps"], *map(_row, found[:most_rows])]
+    return Metrics([_chart(series) for series in curves[:most_charts]], table, len(found))
+
+
+def means_over_ranks(logged: pd.DataFrame) -> list[Series]:
+    """Weighted by `count`, and in the order of first logging. A value from between steps has none, and weighs 1."""
+    if not len(logged):
+        return []
+    name, names = pd.factorize(logged["name"])
+    step, steps = pd.factorize(logged["step"].to_numpy(), sort=True)
+    cell, cells = pd.factorize(name * len(steps) + step, sort=True)
+    counts, values = logged["count"].to_numpy(), logged["value"].to_numpy()
+    weight = np.where(counts < 0, 1.0, counts)
+    weight[np.bincount(cell, weight)[cell] == 0] = 1.0
+    with np.errstate(all="ignore"):
+        means = np.bincount(cell, np.where(weight > 0, values * weight, 0)) / np.bincount(cell, weight)
+    cuts = np.searchsorted(cells, np.arange(1, len(names)) * len(steps))
+    return list(map(Series, names, np.split(steps[cells % len(steps)], cuts), np.split(means, cuts)))
+
+
+def _row(series: Series) -> list[str]:
+    values = series.values
+    figures = values[-1], values[0], np.fmin.reduce(values), np.fmax.reduce(values)
+    return [series.name, *(f"{figure:.5g}" for figure in figures), f"{len(values):,}"]
+
+
+def _chart(series: Series) -> Chart:
+    sound = np.abs(series.values) < LARGEST
+    values = np.where(sound, series.values, np.nan)
+    firsts = np.unique(np.linspace(0, len(values), POINTS, endpoint=False).astype(int))
+    sizes = np.diff(firsts, append=len(values))
+    with np.errstate(invalid="ignore"):
+        means = np.add.reduceat(np.nan_to_num(values), firsts) / np.add.reduceat(sound.astype(int), firsts)
+    lows, highs = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
+    steps = np.add.reduceat(series.steps, firsts) / sizes
+
+    low, high = float(np.nanmin(lows)), float(np.nanmax(highs))
+    varies = high - low > max(1e-9 * abs(high), 1e-100)
+    margin = 0.06 * (high - low if varies else max(abs(high), 1.0))
+    x, y = (float(series.steps[0]), float(series.steps[-1])), (low - margin, high + margin)
+    marks = [("band", charts.band(steps, lows, highs))] if sizes.max() > 1 else []
+    digits = int(np.clip(np.log10(max(map(abs, y)) / (y[1] - y[0])) + 4, 4, 12))
+    warning = "" if sound.all() else f" (first not finite at step {series.steps[~sound][0]:,})"
+    return Chart(
+        svg=charts.draw([*marks, ("curve", charts.line(steps, means))], x, y),
+        description=series.name + warning,
+        x_ticks=charts.ticks(x, lambda step: f"{step:,.0f}", most=4, whole=True),
+        y_ticks=charts.ticks(y, lambda value: f"{value:.{digits}g}"),
+    )

@@ -1,0 +1,181 @@
+"""Gathers what the page shows, and fills in its template."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.resources import files
+from math import isfinite
+from shlex import join
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+from msgspec.structs import asdict
+
+from ddpjobs.analysis import phrases, verdict
+from ddpjobs.analysis.answers import Explanation
+from ddpjobs.analysis.comparison import MOST_SIDE_BY_SIDE, compare_explained, rows, split_by_phase
+from ddpjobs.analysis.explanation import explain
+from ddpjobs.analysis.report import timeline
+from ddpjobs.analysis.report.activity import ACCOUNT, Activity
+from ddpjobs.analysis.report.bars import bars
+from ddpjobs.analysis.report.charts import Lane, Plot
+from ddpjobs.analysis.report.children import Children
+from ddpjobs.analysis.report.groups import culprits, grouped, rank_lanes
+from ddpjobs.analysis.report.metrics import Metrics, metrics
+from ddpjobs.analysis.report.power import power
+from ddpjobs.config.version import __version__
+from ddpjobs.config.words import counted
+from ddpjobs.store.results import Results
+
+Table = list[list[str]]
+
+MOST_PLOTTED_RUNS = 24
+MOST_ATTEMPTS = 100
+LONGEST_TEXT = 2000
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """A run's share of the page's size."""
+
+    corners: int
+    """Of each plot. One takes 10 bytes."""
+    metric_charts: int
+    table_rows: int
+
+    @classmethod
+    def among(cls, runs: int) -> "Allowance":
+        return cls(min(40_000, 80_000 // runs), min(24, 96 // runs), min(1000, 2400 // runs))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plots:
+    """None where the data were not measured."""
+
+    time: Plot | None
+    time_table: Table
+    whole_run: Plot | None
+    close_up: Plot | None
+    power: Plot | None
+    metrics: Metrics | None
+    attempts: Table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    label: str
+    command: str
+    explanation: Explanation
+    plots: Plots | None
+    """None on a page of too many runs."""
+
+
+def render(runs: Mapping[str, Results]) -> str:
+    explained = {label: (results, explain(results)) for label, results in runs.items()}
+    allowance = Allowance.among(min(len(runs), MOST_PLOTTED_RUNS))
+    sections = [
+        Section(
+            label=label,
+            command=join([results.attrs["script"], *results.attrs["arguments"]]) if results.attrs.get("script") else "",
+            explanation=explanation,
+            plots=_plots(results, explanation, allowance) if number < MOST_PLOTTED_RUNS else None,
+        )
+        for number, (label, (results, explanation)) in enumerate(explained.items())
+    ]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_printable
+    )
+    return environment.from_string(_resource("page.html")).render(
+        style=Markup(_resource("page.css")),
+        sections=sections,
+        comparison=rows(compare_explained(explained)) if len(runs) > 1 else None,
+        costs=_costs(sections) if len(runs) > 1 else None,
+        folded=len(runs) > MOST_SIDE_BY_SIDE,
+        most_plotted=MOST_PLOTTED_RUNS,
+        version=__version__,
+        phrases=phrases,
+        counted=counted,
+        headline=verdict.headline,
+    )
+
+
+def _resource(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _printable(value: object) -> object:
+    """A user's text, with what has no glyph spelled out."""
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    text = value if len(value) <= LONGEST_TEXT else f"{value[:LONGEST_TEXT]}..."
+    return text if text.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def _plots(results: Results, explanation: Explanation, allowance: Allowance) -> Plots:
+    activity, singled_out = Activity(results), culprits(explanation)
+    whole_run = close_up = watts = None
+    if activity.clock.seconds > 0:
+        shares = activity.whole_run()
+        watts = power(activity, shares, singled_out, allowance.corners)
+        children, groups = Children(results, activity.clock), grouped(activity.ranks, singled_out)
+        if groups and (explanation.steps or len(results.spans) or children.exist):
+            whole_run = timeline.whole_run(activity, shares, children, groups, allowance.corners)
+            close_up = timeline.close_up(activity, children, groups, allowance.corners)
+    time, time_table = _time_by_rank(results, explanation, singled_out)
+    return Plots(
+        time=time,
+        time_table=time_table,
+        whole_run=whole_run,
+        close_up=close_up,
+        power=watts,
+        metrics=metrics(results.metrics, allowance.metric_charts, allowance.table_rows),
+        attempts=_attempts(results, min(allowance.table_rows, MOST_ATTEMPTS)),
+    )
+
+
+def _time_by_rank(results: Results, explanation: Explanation, singled_out: list[int]) -> tuple[Plot | None, Table]:
+    by_rank = [asdict(account) for account in explanation.time_by_rank]
+    groups = grouped(len(by_rank), singled_out)
+    lanes = rank_lanes(results, groups)
+    means = [{kind: float(np.mean([by_rank[rank][kind] for rank in own])) for kind, _ in ACCOUNT} for own in groups]
+    caption = "A bar of several ranks is their mean." if len(groups) < len(by_rank) else ""
+    if not (plot := bars(lanes, means, "Where each rank's time went", caption)):
+        return None, []
+    table = [
+        [lane.label, *(phrases.seconds(mean[kind]) for kind, _ in plot.legend)]
+        for lane, mean in zip(lanes, means, strict=True)
+    ]
+    return plot, [["", *(key.label for key in plot.legend)], *table]
+
+
+def _costs(sections: list[Section]) -> Plot | None:
+    """The time of a sample in each run, or of a step if a run's samples are unknown."""
+    timed = {section.label: section.explanation for section in sections if section.explanation.step_seconds}
+    by_sample = all(run.samples_per_second for run in timed.values())
+    accounts = []
+    for run in timed.values():
+        seconds = 1 / run.samples_per_second if by_sample and run.samples_per_second else run.step_seconds or 0.0
+        accounts.append(split_by_phase(run, seconds) or {"other": seconds})
+    what = f"The time that each run takes for a {'sample' if by_sample else 'step'}, after warm-up"
+    return bars(list(map(Lane, timed)), accounts, what, f"{what}. Shorter is faster.")
+
+
+def _attempts(results: Results, most: int) -> Table:
+    """The last of them."""
+    table = [["attempt", "job", "ranks", "began (UTC)", "took", "steps", "state", "why"]]
+    for attempt in results.attempts.tail(most).to_dict("records"):
+        start, took = attempt["start"], attempt["end"] - attempt["start"]
+        table.append(
+            [
+                str(attempt["attempt"]),
+                attempt["job_id"] or "-",
+                f"{attempt['world_size']:,}",
+                f"{datetime.fromtimestamp(start, UTC):%Y-%m-%d %H:%M:%S}" if isfinite(start) else "-",
+                phrases.seconds(took) if isfinite(took) else "-",
+                f"{attempt['first_step']:,} to {attempt['last_step']:,}" if attempt["last_step"] >= 0 else "-",
+                attempt["state"],
+                attempt["reason"] or "-",
+            ]
+        )
+    return table

@@ -11,6 +11,7 @@ from ddpjobs.config.states import State
 from ddpjobs.config.version import __version__
 
 if TYPE_CHECKING:
+    from ddpjobs.afterwards import compare, explain, import_logs, report
     from ddpjobs.launch.api import load, resume, run, submit
     from ddpjobs.launch.handle import Run
     from ddpjobs.observe.spans import span
@@ -24,8 +25,12 @@ __all__ = [
     "State",
     "UsageError",
     "__version__",
+    "compare",
+    "explain",
+    "import_logs",
     "init",
     "load",
+    "report",
     "resume",
     "run",
     "span",
@@ -36,8 +41,12 @@ _HOMES = {
     "Job": "rank.job",
     "Results": "store.results",
     "Run": "launch.handle",
+    "compare": "afterwards",
+    "explain": "afterwards",
+    "import_logs": "afterwards",
     "init": "rank.job",
     "load": "launch.api",
+    "report": "afterwards",
     "resume": "launch.api",
     "run": "launch.api",
     "span": "observe.spans",

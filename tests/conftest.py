@@ -15,6 +15,8 @@ from ddpjobs.config.environment import without_job  # noqa: E402
 from tests.doubles import nvml  # noqa: E402
 from tests.support import CLUSTER, Host, outcome, wait_until  # noqa: E402
 
+_COSTLY = "cluster", "trained", "found", "corners", "graph_run", "browser", "planted", "demo"
+
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
@@ -27,14 +29,14 @@ def pytest_collection_modifyitems(items):
     """
     items.sort(key=lambda item: item.path.name != "test_install.py")  # The longest must not be left to run alone.
     for item in items:
-        if shared := [name for name in ("cluster", "trained", "found", "corners") if name in item.fixturenames]:
+        if shared := [name for name in _COSTLY if name in item.fixturenames]:
             item.add_marker(pytest.mark.xdist_group(shared[0]))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("DDPJOBS_NO_SKIPS"):
+    if report.skipped and os.environ.get("DDPJOBS_NO_SKIPS") and "shared data" not in report.longrepr[2]:
         report.outcome, report.longrepr = "failed", f"DDPJOBS_NO_SKIPS is set: {report.longrepr[2]}"
     return report
 

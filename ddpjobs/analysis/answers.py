@@ -11,7 +11,7 @@ class TimeAccount(Struct, frozen=True, kw_only=True):
     """Seconds. They add up to the run's `wall_seconds`."""
 
     startup: float
-    """From the start of each attempt to its first step."""
+    """From the start of each attempt to its first step, and from the script's end to the attempt's."""
     data: float
     """Waiting for batches."""
     compute: float
@@ -98,6 +98,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     time: TimeAccount
     """The mean over the ranks."""
     time_by_rank: list[TimeAccount]
+    recorded_ranks: list[int]
+    """Those of `time_by_rank`: all, unless the traces of only some were imported."""
     energy: EnergyAccount | None
     transports: list[str]
     findings: list[Finding]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from ddpjobs.cli import inspecting, starting
+from ddpjobs.cli import explaining, inspecting, starting
 from ddpjobs.cli.text import note
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import WRONG_REQUEST
@@ -37,6 +37,10 @@ for _function, _usage, _settings in (
     (inspecting.status, "[RUN...] [OPTIONS]", None),
     (inspecting.logs, "RUN [OPTIONS]", None),
     (inspecting.cancel, "RUN... [OPTIONS]", None),
+    (explaining.explain, "RUN [OPTIONS]", None),
+    (explaining.compare, "RUN RUN... [OPTIONS]", None),
+    (explaining.report, "RUN... [OPTIONS]", None),
+    (explaining.import_logs, "FILE... -o FILE.h5", None),
     (starting.new, "[DIR]", None),
 ):
     app.command(cls=_Command, options_metavar=_usage, context_settings=_settings)(_function)
@@ -52,7 +56,7 @@ def _print_version(wanted: bool) -> None:
 def _common(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Launch PyTorch DDP jobs on Slurm, and record each run in one HDF5 file."""
+    """Launch PyTorch DDP jobs on Slurm, record each run in one HDF5 file, and say what to change."""
 
 
 def main() -> NoReturn:

@@ -5,10 +5,9 @@ import sys
 import time
 from typing import Annotated
 
-import msgspec
 import typer
 
-from ddpjobs.cli.text import note, say, short_path, table
+from ddpjobs.cli.text import as_json, note, say, short_path, table
 from ddpjobs.config.durations import format_duration
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import WRONG_REQUEST
@@ -51,7 +50,7 @@ def status(
             break
         time.sleep(min(max(1.0, (time.monotonic() - start) / 30), SLOWEST_POLL_SECONDS))
     if json:
-        print(msgspec.json.format(msgspec.json.encode(statuses)).decode())
+        print(as_json(statuses))
     if len(readable) < len(folders):
         raise typer.Exit(WRONG_REQUEST)
 

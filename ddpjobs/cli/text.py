@@ -3,11 +3,16 @@
 import os
 import re
 import shlex
+import shutil
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
+_NARROWEST, _WIDEST = 60, 120
 
 
 def plain(text: str) -> str:
@@ -38,3 +43,17 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def hanging(paragraphs: Sequence[tuple[str, str]]) -> str:
+    """Each text beside its label. Only a terminal gets them wrapped, so that a file's lines can be grepped."""
+    indent = max(len(label) + 2 if label else 0 for label, _ in paragraphs)
+    columns = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST) if sys.stdout.isatty() else sys.maxsize
+    wrapper = textwrap.TextWrapper(
+        columns, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(wrapper.fill(label.ljust(indent) + plain(text)) for label, text in paragraphs)
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode()

@@ -59,7 +59,7 @@ class Viewer:
         self._console.print(Text(text))
 
     def conclude(self) -> int:
-        """Prints the verdict, and returns the exit code."""
+        """Prints how it ended and the short verdict, and returns the exit code."""
         status, folder = self._run.status(), self._run.folder
         last = status.attempts - 1 if status.attempts > read_manifest(folder).resumed_at else -1
         if not self._shows_all and (guilty := notes.Failures(folder, last).first) and guilty.rank:
@@ -79,7 +79,21 @@ class Viewer:
             say(f"Go on from step {checkpoints[-1][1]}: ddpjobs resume {pasteable(folder.path)}")
         if folder.results.exists():
             say(f"Results: {short_path(folder.results)}")
+        if status.step and folder.results.exists():
+            self._judge()
         return status.state.exit_code
+
+    def _judge(self) -> None:
+        """The run's own outcome must reach the user, whatever becomes of its explanation."""
+        from ddpjobs.analysis import explanation, verdict
+
+        try:
+            said = verdict.short(explanation.explain(self._run.results()))
+        except Exception as error:
+            note(f"ddpjobs: the run could not be explained ({error!r}).")
+            return
+        for label, text in (*said, ("More", f"ddpjobs explain {pasteable(self._run.dir)}")):
+            say(f"{label}: {text}")
 
     def _print(self, lines: list[Line]) -> None:
         if not lines:

@@ -56,7 +56,7 @@ def resume(run: PathLike | int, *args: Any, **options: Any) -> Run:
 
 def load(run: PathLike | int) -> "Results":
     """What a run has recorded so far. `run` is its folder, its job id, its `Run`, or a results file."""
-    from ddpjobs.store.results import Results  # pandas is slow to import.
+    from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
 
     if isinstance(run, int) or not os.path.isfile(path := Path(os.path.realpath(os.path.expanduser(run)))):
         return Run(run).results()

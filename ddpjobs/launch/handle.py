@@ -126,7 +126,7 @@ class Run:
 
     def results(self) -> "Results":
         """What the run has recorded so far. It does not wait."""
-        from ddpjobs.store.results import Results  # pandas is slow to import.
+        from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
 
         manifest = self._refresh()
         return Results.of_run(self.folder, read_manifest(self.folder) if manifest.state.active else manifest)

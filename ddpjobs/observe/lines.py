@@ -13,6 +13,7 @@ from types import FrameType
 
 from ddpjobs.observe.frames import Place, main_frame, own_frames, place_of
 from ddpjobs.observe.inbox import Outbox
+from ddpjobs.observe.marks import PHASE_NAMES
 from ddpjobs.store.schema import LINES, Row, Table
 
 CHILD_PERIOD_SECONDS = 0.1
@@ -26,29 +27,29 @@ _LONGEST_SAMPLE_SECONDS = 60.0
 class Lines:
     """In the rank. It sums up its children's samples, and takes one of the rank itself before each write."""
 
-    def __init__(self, add: Callable[[Table, Row], None]) -> None:
-        self._add = add
+    def __init__(self, add: Callable[[Table, Row], None], phase: Callable[[], int]) -> None:
+        self._add, self._phase = add, phase
         self._sums: dict[Row, tuple[float, float, int]] = {}
         self._began = self._summed = self._looked = time.monotonic()
 
     def take(self, sample: Row) -> None:
-        start, seconds, samples = self._sums.get(sample[:4], (sample[4], 0.0, 0))
-        self._sums[sample[:4]] = start, seconds + sample[5], samples + 1
+        start, seconds, samples = self._sums.get(key := (*sample[:4], sample[7]), (sample[4], 0.0, 0))
+        self._sums[key] = start, seconds + sample[5], samples + 1
 
     def collect(self, *, wait: bool, last: bool) -> None:
         now = time.monotonic()
         if not wait and (frame := main_frame()):  # With `wait`, the main thread is waiting for this one.
-            self.take(_sample(place_of(frame), "rank", now - self._looked))
+            self.take(_sample(place_of(frame), "rank", now - self._looked, PHASE_NAMES[self._phase()]))
             self._looked = now
         if last or now - self._summed > min(max((now - self._began) / 4, _SHORTEST_SUM_SECONDS), _LONGEST_SUM_SECONDS):
             for key, sums in self._sums.items():
-                self._add(LINES, key + sums)
+                self._add(LINES, (*key[:4], *sums, key[4]))
             self._sums, self._summed = {}, now
 
 
-def _sample(place: Place, role: str, seconds: float) -> Row:
+def _sample(place: Place, role: str, seconds: float, phase: str = "") -> Row:
     seconds = min(seconds, _LONGEST_SAMPLE_SECONDS)
-    return *place, os.getpid(), role, time.time() - seconds, seconds, 1
+    return *place, os.getpid(), role, time.time() - seconds, seconds, 1, phase
 
 
 class _Follower:

@@ -27,6 +27,7 @@ from ddpjobs.store.schema import Row, Table
 
 OTHER, OPTIMIZER, DATA, FORWARD, BACKWARD, SYNC, SAVE = range(7)
 """Only in the first two is a module's call a forward pass. Lightning makes it from inside the optimizer's step."""
+PHASE_NAMES = "other", "optimizer", "data", "forward", "backward", "sync", "save"
 
 TRAINS, WATCHES, TESTS, IDLES = range(4)
 """The kinds of a module's call. TRAINS: in training mode, with gradients. TESTS: in eval mode, without gradients,

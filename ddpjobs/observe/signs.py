@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from ddpjobs.observe import checksums
 from ddpjobs.observe.checksums import Pass
 from ddpjobs.observe.compiling import never_compiled
+from ddpjobs.observe.habits import Habits
 from ddpjobs.observe.host_syncs import HostSyncs
 from ddpjobs.observe.marks import BACKWARD, DATA, FORWARD, IDLES, OPTIMIZER, OTHER, SYNC, TESTS, TRAINS, WATCHES
 from ddpjobs.observe.timeline import Timeline
@@ -44,6 +45,7 @@ class Signs:
         self.now_and_then: list[Callable[[], None]] = []
         """Called when an optimizer is made, and with each checksum of the weights."""
         self.host_syncs = HostSyncs()
+        self._habits = Habits()
         self._count_samples, self._warn = count_samples, warn
         self._pass_numbers = itertools.count()
         self._counts_inputs = self._was_not_fed = self._backward_updates = True
@@ -245,6 +247,9 @@ class Signs:
             turn = hash((due, due))  # A multiple of 256 would always choose the same tensors.
             if not is_capturing and (rows := checksums.of_weights(optimizer, list(self._due).index(key), turn)):
                 self.timeline.note("attach", rows)
+        with self._guarded("DDP's buckets are unknown"):
+            if rows := self._habits.news():
+                self.timeline.note("attach", rows)
 
     @never_compiled
     def saved(self, arguments: list[object], before: int) -> None:
@@ -272,6 +277,8 @@ class Signs:
     @never_compiled
     def made_ddp(self, model: Any) -> None:
         self.count_gradient_bytes(model)
+        with self._guarded("DDP's buckets are unknown"):
+            self._habits.follow(model)
         self.timeline.note("set_up")
 
     @never_compiled

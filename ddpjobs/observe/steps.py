@@ -1,4 +1,4 @@
-"""Turns a rank's marks into rows: its steps, evaluations, saves, gradient bytes and checksums."""
+"""Turns a rank's marks into rows: its steps, evaluations, saves, gradient bytes, checksums and habits."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ddpjobs.observe.inference import Inference
 from ddpjobs.observe.marks import OTHER, SAVE, Attachment, Note
 from ddpjobs.observe.tally import Tally
-from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS, Row, Table
+from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS, TRAINING, Row, Table
 
 if TYPE_CHECKING:
     from ddpjobs.observe.checksums import Pass
@@ -33,6 +33,7 @@ class Steps:
         """Where time goes now."""
         self._save_began = 0.0
         self._bytes = 0
+        self._habits: dict[str, int] = {}
         self._feeding: dict[Pass, int] = {}
         """The passes that have fed training, and the last step that each has fed."""
 
@@ -130,6 +131,10 @@ class Steps:
         if tally.bytes and tally.bytes != self._bytes:
             self._bytes = tally.bytes
             self._add(NETWORK, ("gradient_bytes", step, tally.bytes, -1, ""))
+        if tally.backwards:
+            self._note_habit("job", step, int(not (self.infers and self._counts_epochs)))
+            self._note_habit("passes", step, tally.backwards)
+            self._note_habit("exchanges", step, tally.exchanges)
         for rows in tally.attachments:
             for table, attached in rows(step):
                 self._add(table, attached)
@@ -144,6 +149,13 @@ class Steps:
         for source in tally.passes:
             for row in source.opening_rows(step):
                 self._add(CHECKSUMS, row)
+        if tally.passes:
+            self._note_habit("workers", step, max(source.workers for source in tally.passes))
+
+    def _note_habit(self, name: str, step: int, value: int) -> None:
+        if self._habits.get(name) != value:
+            self._habits[name] = value
+            self._add(TRAINING, (name, step, value, ""))
 
     def _close(self, source: "Pass") -> None:
         for row in source.closing_rows(self._feeding.pop(source)):

@@ -43,7 +43,7 @@ class Watch:
         self._first_step = first_step = world.from_main(lambda: steps_before(session.folder, session.attempt))
         self.timeline = Timeline(Steps(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
         self._signs = Signs(self.timeline, count_samples, recorder.warn_once)
-        self._lines, self._inbox = Lines(recorder.add), Inbox(self._deliver)
+        self._lines, self._inbox = Lines(recorder.add, lambda: self.timeline.phase), Inbox(self._deliver)
         os.environ[INBOX] = self._inbox.address
         spans.record_here(recorder.add)
         recorder.sources += [self._inbox, self.timeline]

@@ -1,15 +1,16 @@
 """results.h5 as DataFrames."""
 
+from __future__ import annotations
+
 import json
 import tempfile
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
-import pandas as pd
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State
@@ -19,7 +20,10 @@ from ddpjobs.store.journal import Columns, missing
 from ddpjobs.store.manifest import Manifest, check_format
 from ddpjobs.store.schema import ATTEMPTS, RANKS, RECORDED, ROW_TABLES, STEPS, Table
 
-_JSON_ATTRIBUTES = ("arguments", "settings", "versions")
+if TYPE_CHECKING:
+    import pandas as pd
+
+_JSON_ATTRIBUTES = ("arguments", "settings", "versions", "imported_from")
 
 
 class Results:
@@ -46,7 +50,7 @@ class Results:
             ) from None
 
     @classmethod
-    def of_run(cls, folder: RunFolder, manifest: Manifest) -> "Results":
+    def of_run(cls, folder: RunFolder, manifest: Manifest) -> Results:
         """Reads a run's results.h5, and first builds it if it is missing or stale."""
         journals_deleted = not manifest.state.active and not folder.list_journals() and folder.results.exists()
         with suppress(OSError, RuntimeError):
@@ -71,13 +75,22 @@ class Results:
     def reason(self) -> str:
         return str(self.attrs["reason"])
 
+    def arrays(self, group: str) -> Columns:
+        """A group of the file as numpy arrays, with labels as text. They are not copies."""
+        return self._groups[group]
+
+    @property
+    def dense_steps(self) -> Columns:
+        """/steps as in the file: rank x step, but for `rank`, `step`, `epoch`, `attempt` and `world_size`."""
+        return self._groups[STEPS.name]
+
     @cached_property
     def steps(self) -> pd.DataFrame:
         """One row for each step and rank."""
         columns = self._groups[STEPS.name]
         step, rank = np.nonzero(columns["rank"] < columns["world_size"][:, None])
         by_rank = {name: v[rank, step] if v.ndim == 2 else v[step] for name, v in columns.items() if name != "rank"}
-        return pd.DataFrame({"step": by_rank.pop("step"), "rank": columns["rank"][rank], **by_rank})
+        return _frame({"step": by_rank.pop("step"), "rank": columns["rank"][rank], **by_rank})
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
@@ -85,71 +98,76 @@ class Results:
         columns = self._groups[RANKS.name]
         attempt, rank = np.nonzero(columns["rank"] < self._groups[ATTEMPTS.name]["world_size"][:, None])
         places = {name: values[attempt, rank] for name, values in columns.items() if values.ndim == 2}
-        return pd.DataFrame({"attempt": attempt, "rank": rank, **places})
+        return _frame({"attempt": attempt, "rank": rank, **places})
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each logged value."""
-        return pd.DataFrame(self._groups["metrics"])
+        return _frame(self._groups["metrics"])
 
     @cached_property
     def spans(self) -> pd.DataFrame:
         """One row for each span of any process, each evaluation, and each rank's wait at each barrier."""
-        return pd.DataFrame(self._groups["spans"])
+        return _frame(self._groups["spans"])
 
     @cached_property
     def events(self) -> pd.DataFrame:
         """One row for each resume, save, signal, halt and failure."""
-        return pd.DataFrame(self._groups["events"])
+        return _frame(self._groups["events"])
 
     @cached_property
     def clocks(self) -> pd.DataFrame:
         """One row for each measurement of a rank's clock against rank 0's."""
-        return pd.DataFrame(self._groups["clocks"])
+        return _frame(self._groups["clocks"])
 
     @cached_property
     def processes(self) -> pd.DataFrame:
         """One row for each sample of each process."""
-        return pd.DataFrame(self._groups["processes"])
+        return _frame(self._groups["processes"])
 
     @cached_property
     def lines(self) -> pd.DataFrame:
         """Where the stack sampler saw each process. Sum `seconds` by `name`."""
-        return pd.DataFrame(self._groups["lines"])
+        return _frame(self._groups["lines"])
 
     @cached_property
     def nodes(self) -> pd.DataFrame:
         """One row for each sample of each node."""
-        return pd.DataFrame(self._groups["nodes"])
+        return _frame(self._groups["nodes"])
 
     @cached_property
     def gpus(self) -> pd.DataFrame:
         """One row for each sample of each GPU."""
-        return pd.DataFrame(self._groups["gpus"])
+        return _frame(self._groups["gpus"])
 
     @cached_property
     def gpu_processes(self) -> pd.DataFrame:
         """One row for each process that a sample found on a GPU."""
-        return pd.DataFrame(self._groups["gpu_processes"])
+        return _frame(self._groups["gpu_processes"])
 
     @cached_property
     def host_syncs(self) -> pd.DataFrame:
         """One row for each rank and line at which the host waited for the GPU."""
-        return pd.DataFrame(self._groups["host_syncs"])
+        return _frame(self._groups["host_syncs"])
 
     @cached_property
     def network(self) -> pd.DataFrame:
         """The probe's results, the gradient bytes of a step, and the transports."""
-        return pd.DataFrame(self._groups["network"])
+        return _frame(self._groups["network"])
 
     @cached_property
     def checksums(self) -> pd.DataFrame:
         """Of each rank's weights, and of the samples that it drew."""
-        return pd.DataFrame(self._groups["checksums"])
+        return _frame(self._groups["checksums"])
+
+    @cached_property
+    def training(self) -> pd.DataFrame:
+        """Each rank's workers, threads and passes of a step, whenever they change."""
+        return _frame(self._groups["training"])
 
     @cached_property
     def attempts(self) -> pd.DataFrame:
-        return pd.DataFrame(self._groups[ATTEMPTS.name])
+        return _frame(self._groups[ATTEMPTS.name])
 
     @property
     def gpu_joules(self) -> float | None:
@@ -163,6 +181,12 @@ class Results:
 
     def __repr__(self) -> str:
         return f"<Results of {self.name!r}: {self.state}, {len(self._groups[STEPS.name]['step'])} steps>"
+
+
+def _frame(columns: Columns) -> pd.DataFrame:
+    import pandas as pd  # It is slow to import, and the verdict at the end of each run does without it.
+
+    return pd.DataFrame(columns)
 
 
 def _attribute(name: str, value: Any) -> Any:

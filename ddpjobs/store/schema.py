@@ -153,6 +153,7 @@ LINES = Table(
         Column("start", "float64", "when the period began that the row sums up", UNIX_SECONDS),
         Column("seconds", "float64", "the time that its samples stand for", "s"),
         Column("samples", "int64", "how often the process was seen there", "1"),
+        Column("phase", "label", "for a rank, its phase as in /steps, or `save`"),
     ),
 )
 NODES = Table(
@@ -229,6 +230,15 @@ CHECKSUMS = Table(
         Column("total", "int64", "the optimizer's weights, or the data set's length", "1"),
     ),
 )
+TRAINING = Table(
+    "training",
+    (
+        Column("name", "label", "`job`, `workers`, `passes`, `exchanges`, `threads`, `last_bucket` or `hook`"),
+        Column("step", "int64", "the step from which it holds"),
+        Column("value", "int64", "a count, or for `last_bucket` bytes", "by name"),
+        Column("detail", "text", "the name of DDP's comm hook"),
+    ),
+)
 ROW_TABLES = (
     METRICS,
     SPANS,
@@ -242,6 +252,7 @@ ROW_TABLES = (
     HOST_SYNCS,
     NETWORK,
     CHECKSUMS,
+    TRAINING,
 )
 """In results.h5, these are columns of equal length. The others are dense arrays."""
 RECORDED = (RANKS, STEPS, *ROW_TABLES)

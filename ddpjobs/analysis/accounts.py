@@ -1,0 +1,98 @@
+"""Where each rank's time went, from the start of each attempt to its end."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddpjobs.analysis.answers import TimeAccount
+from ddpjobs.analysis.record import Record
+from ddpjobs.analysis.rows import Floats, Rows
+
+KINDS = TimeAccount.__struct_fields__
+
+_TIMED = {"processes": "time", "gpus": "time", "nodes": "time", "clocks": "time", "spans": "start", "events": "start"}
+
+
+@dataclass(frozen=True)
+class Accounts:
+    wall_seconds: float
+    mean: TimeAccount
+    by_rank: list[TimeAccount]
+    """A rank has no share in an attempt that had fewer ranks."""
+
+
+def account_for_time(record: Record) -> Accounts:
+    most = int(record.attempts["world_size"].max(initial=0))
+    mean, by_rank = np.zeros(len(KINDS)), np.zeros((len(KINDS), most))
+    for attempt in range(len(record.attempts)):
+        account = _of_attempt(record, attempt)
+        seconds = np.array([account[kind] for kind in KINDS])
+        mean += seconds.mean(axis=1)
+        by_rank[:, : seconds.shape[1]] += seconds[:, :most]
+    return Accounts(float(mean.sum()), _named(mean), [_named(seconds) for seconds in by_rank.T])
+
+
+def _named(seconds: Floats) -> TimeAccount:
+    return TimeAccount(**dict(zip(KINDS, seconds.tolist(), strict=True)))
+
+
+def _of_attempt(record: Record, attempt: int) -> dict[str, Floats]:
+    dense, ranks = record.dense, max(1, int(record.attempts["world_size"][attempt]))
+    places = np.flatnonzero(dense["attempt"] == attempt)
+    own = np.s_[:ranks, places[0] : places[-1] + 1] if len(places) else np.s_[:0, :0]
+    step_ends = dense["start"][own][:, -2:] + dense["seconds"][own][:, -2:]
+    last_step_end = float(np.fmax.reduce(step_ends, axis=None, initial=-np.inf))
+    start, end = _bounds(record, attempt, last_step_end)
+    account = {kind: np.zeros(ranks) for kind in KINDS}
+
+    stands_until = end
+    if record.attempts["last_step"][attempt] > dense["step"][places].max(initial=-1):
+        saves = record.saves.where(attempt=attempt)
+        kept = saves.take(saves["step"] <= dense["step"][places].max(initial=-2) + 1)
+        stands_until = min(end, max(start, last_step_end, kept.ends.max(initial=start)))
+    account["redone"] += end - stands_until
+
+    def standing(rows: Rows, since: float = start, until: float = stands_until) -> Floats:
+        rows = rows.where(attempt=attempt)
+        return record.by_rank(rows.take((rows["start"] >= since) & (rows["start"] < until)), ranks)
+
+    began = min(stands_until, float(np.fmin.reduce(dense["start"][own][:, :1], axis=None, initial=np.inf)))
+    account["eval"], account["checkpoint"] = standing(record.evaluations), standing(record.saves)
+    if len(places):
+        firsts = np.nan_to_num(dense["start"][own][:, 0], nan=began)
+        account["startup"] = firsts - start
+        account["startup"] -= standing(record.evaluations, until=began) + standing(record.saves, until=began)
+        sums = {name: np.nansum(dense[name][own], axis=1) for name in ("data", "forward", "backward", "optimizer")}
+        account["data"], account["compute"] = sums.pop("data"), np.sum(list(sums.values()), axis=0)
+        account["network"] += np.nansum(dense["sync"][own].min(axis=0))
+        account["wait"] = np.nansum(dense["sync"][own], axis=1) - account["network"] + standing(record.barriers, began)
+        account["startup"] += _shut_down(record, attempt, last_step_end, stands_until)
+    elif not record.is_imported and not (account["eval"].any() or account["checkpoint"].any()):
+        account["other" if record.attempts["state"][attempt] == "completed" else "startup"] += stands_until - start
+    return _adding_up(account, end - start)
+
+
+def _bounds(record: Record, attempt: int, last_step_end: float) -> tuple[float, float]:
+    """An attempt that runs, or whose end nothing saw, lasts until its last record."""
+    start, end = float(record.attempts["start"][attempt]), float(record.attempts["end"][attempt])
+    if np.isnan(start):
+        return 0.0, 0.0
+    if np.isnan(end):
+        times = (record.rows(table) for table in _TIMED)
+        latest = (rows[name][rows["attempt"] == attempt] for rows, name in zip(times, _TIMED.values(), strict=True))
+        end = max(float(np.fmax.reduce(moments, initial=start)) for moments in latest)
+    return start, max(start, end, last_step_end)
+
+
+def _shut_down(record: Record, attempt: int, last_step_end: float, end: float) -> float:
+    """The clocks are read again when the script has ended on every rank."""
+    ended = record.rows("clocks").where(attempt=attempt)["time"].max(initial=-np.inf)
+    return max(0.0, end - float(ended)) if ended > last_step_end else 0.0
+
+
+def _adding_up(account: dict[str, Floats], wall: float) -> dict[str, Floats]:
+    """The nodes' clocks and a GPU's differ a little from the launcher's, so the parts may exceed the whole."""
+    account = {kind: np.maximum(seconds, 0) for kind, seconds in account.items()}
+    named = np.sum(list(account.values()), axis=0)
+    fitted = {kind: seconds * np.minimum(1, wall / np.maximum(named, 1e-300)) for kind, seconds in account.items()}
+    return fitted | {"other": fitted["other"] + np.maximum(wall - named, 0)}

@@ -1,0 +1,62 @@
+"""The eleven causes. Each is a function from a record to a finding or None, or raises Undecided."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ddpjobs.analysis.answers import Finding
+from ddpjobs.analysis.findings.checksums import duplicated_data, replicas_diverged
+from ddpjobs.analysis.findings.cores import cpu_oversubscribed
+from ddpjobs.analysis.findings.gpus import gpu_throttled, host_sync, shared_gpu
+from ddpjobs.analysis.findings.input import slow_input
+from ddpjobs.analysis.findings.network import slow_network
+from ddpjobs.analysis.findings.saves import slow_checkpoint
+from ddpjobs.analysis.findings.shares import uneven_data
+from ddpjobs.analysis.findings.straggler import straggler
+from ddpjobs.analysis.record import Record, Undecided
+
+CAUSES: dict[str, Callable[[Record], Finding | None]] = {
+    "slow-network": slow_network,
+    "slow-input": slow_input,
+    "straggler": straggler,
+    "uneven-data": uneven_data,
+    "duplicated-data": duplicated_data,
+    "replicas-diverged": replicas_diverged,
+    "cpu-oversubscribed": cpu_oversubscribed,
+    "host-sync": host_sync,
+    "shared-gpu": shared_gpu,
+    "gpu-throttled": gpu_throttled,
+    "slow-checkpoint": slow_checkpoint,
+}
+EXPLAINED = 0.6
+"""A cause that loses this share of what a straggler does, on the same ranks, is why they straggle."""
+
+_SLOW_A_RANK = "cpu-oversubscribed", "host-sync", "shared-gpu", "gpu-throttled"
+
+
+def find_causes(record: Record) -> tuple[list[Finding], dict[str, str]]:
+    """The findings, costliest first, and why the other causes could not be checked."""
+    found, not_checked = {}, {}
+    for cause, check in CAUSES.items():
+        try:
+            if finding := check(record):
+                found[cause] = replace(finding, ranks=record.numbers(finding.ranks))
+        except Undecided as why:
+            not_checked[cause] = str(why)
+    for cause in _symptoms(found):
+        del found[cause]
+    return sorted(found.values(), key=lambda finding: -(finding.lost_seconds or 0)), not_checked
+
+
+def _symptoms(found: dict[str, Finding]) -> list[str]:
+    """Findings that follow from another, and would send the user after the wrong thing."""
+    symptoms = []
+    if late := found.get("straggler"):
+        causes = [found[name] for name in _SLOW_A_RANK if name in found and set(found[name].ranks) & set(late.ranks)]
+        waits_for_data = late.figures.get("in_turns") and late.figures["phase"] == "data" and "slow-input" in found
+        if waits_for_data or any((cause.lost_seconds or 0) >= EXPLAINED * (late.lost_seconds or 0) for cause in causes):
+            symptoms.append("straggler")
+    # gloo's threads need cores too.
+    if "cpu-oversubscribed" in found and (link := found.get("slow-network")) and not link.figures["borne_out"]:
+        symptoms.append("slow-network")
+    return symptoms

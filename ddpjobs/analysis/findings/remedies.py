@@ -1,0 +1,47 @@
+"""The line or the flag to paste: for a shipped job its own flag, else what fits a script with `Job` or without."""
+
+import re
+
+from ddpjobs.analysis.record import Record
+
+_FOR_JOB = {
+    "compress": 'model = job.ddp(model, compress="fp16")',
+    "accumulate": "for batch in job.steps(loader, accumulate={0}), with a global_batch_size of {0} passes",
+    "workers": "num_workers={0}, persistent_workers=True in job.loader(...)",
+    "even": "shard = job.rebalance(shard), then job.loader(shard, global_batch_size=..., sharded=True)",
+    "split": "job.loader(dataset, global_batch_size=...), without sharded=True",
+}
+_FOR_PLAIN_DDP = {
+    "compress": "model.register_comm_hook(None, torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
+    ".fp16_compress_hook)",
+    "accumulate": "step once in {0} backward passes, and run the others inside `with model.no_sync():`",
+    "workers": "DataLoader(..., num_workers={0}, persistent_workers=True)",
+    "even": "DataLoader(all_data, sampler=DistributedSampler(all_data)); or with ddpjobs.init(),"
+    " shard = job.rebalance(shard)",
+    "split": "DataLoader(dataset, sampler=DistributedSampler(dataset)), and sampler.set_epoch(epoch) in each epoch",
+}
+_FOR_SHIPPED = {
+    "uneven-mnist": {"even": "--strategy rebalance"},
+    "lm-finetune": {"compress": "--compress fp16", "accumulate": "--accumulate {0}"},
+    "graphsage": {"workers": "--samplers {0}", "servers": "--servers {0}"},
+}
+_OWN_FLAGS = {
+    "workers": re.compile(r"--(?:[\w-]*[-_])?(?:workers|samplers)(?==|$)"),
+    "servers": re.compile(r"--(?:num[-_])?servers(?==|$)"),
+}
+
+
+def remedy(record: Record, kind: str, value: object = "") -> str:
+    attrs = record.results.attrs
+    if shipped := _FOR_SHIPPED.get(attrs.get("script", ""), {}).get(kind):
+        return shipped.format(value)
+    for argument in attrs.get("arguments", []) if kind in _OWN_FLAGS else ():
+        if flag := _OWN_FLAGS[kind].match(argument):
+            return f"{flag[0]} {value}"
+    lines = {"servers": "start {0} server processes for each rank"} | _FOR_PLAIN_DDP
+    return (lines | _FOR_JOB if record.habit("job") else lines)[kind].format(value)
+
+
+def loaders(record: Record) -> str:
+    """What the user calls them."""
+    return "sampler" if remedy(record, "workers").startswith("--samplers") else "worker"

@@ -1,0 +1,55 @@
+"""slow-checkpoint: saves take a large share of the time."""
+
+import math
+
+import numpy as np
+
+from ddpjobs.analysis import phrases
+from ddpjobs.analysis.answers import Finding
+from ddpjobs.analysis.record import Record, Undecided
+from ddpjobs.analysis.rows import Cover
+from ddpjobs.config.words import counted
+
+LEAST_SHARE = 0.1
+"""Of the time for steps and saves. A last save cannot be avoided, and does not count towards it."""
+WANTED_SHARE = 0.02
+
+
+def slow_checkpoint(record: Record) -> Finding | None:
+    if record.is_imported:
+        raise Undecided("imported logs do not show saves")
+    if record.is_too_short or not record.warm:
+        raise Undecided("too short to judge" if record.warm else "no step is on record")
+    steps, saves = record.warm, record.in_training(record.saves, "start")
+    if not len(saves) and not steps.has_phases and not record.habit("job") and not len(record.saves):
+        raise Undecided("watching was off")
+    # The other ranks wait for one that saves, in their next step.
+    saving, by_rank = Cover.of(saves).seconds, record.by_rank(saves)
+    stepping = steps.total - (by_rank.max() - by_rank.mean())
+    if not saving or (share := saving / (saving + max(stepping, 0))) < LEAST_SHARE:
+        return None
+
+    ranks = np.flatnonzero(by_rank >= by_rank.max() / 2).tolist()
+    count = len(np.unique(saves.where(rank=ranks[0])["step"]))
+    if is_ours := all(name.startswith("resume-") for name in saves["detail"]):
+        ranks = [0]
+    each, step = saving / count, stepping / steps.count
+    every = _round_up(each * (1 - WANTED_SHARE) / WANTED_SHARE / max(step, 1e-9))
+    everything = record.saves.take(np.isin(record.saves["attempt"], list(steps.windows)))
+    return Finding(
+        cause="slow-checkpoint",
+        ranks=ranks,
+        lost_seconds=Cover.of(everything).seconds,
+        evidence=f"{counted(count, 'save')} between steps, of {phrases.seconds(each)} each, took {phrases.share(share)}"
+        f" of the training's time. That is one in {phrases.figure(steps.count / count)} steps,"
+        f" by {phrases.ranks(ranks)}.",
+        fix=f"--checkpoint-every {every}steps" if is_ours else f"save more rarely: if step % {every} == 0",
+        figures={"saves": count, "save_seconds": each, "share": share, "every_steps": every},
+        predicted_speedup=float((stepping + saving) / (stepping + each * steps.count / every)),
+    )
+
+
+def _round_up(number: float) -> int:
+    """To one digit."""
+    unit = 10 ** max(0, math.floor(math.log10(max(number, 1))))
+    return int(math.ceil(number / unit) * unit)

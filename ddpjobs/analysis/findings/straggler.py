@@ -1,0 +1,124 @@
+"""straggler: the others wait for one rank, or for each other in turn."""
+
+import numpy as np
+
+from ddpjobs.analysis import phrases
+from ddpjobs.analysis.answers import Figures, Finding
+from ddpjobs.analysis.changes import Changes
+from ddpjobs.analysis.findings.input import advise_on_workers, where_loading_goes
+from ddpjobs.analysis.findings.remedies import remedy
+from ddpjobs.analysis.lateness import Lateness, lateness
+from ddpjobs.analysis.record import Record, Undecided
+from ddpjobs.analysis.replay import speedup_if
+from ddpjobs.analysis.steps import FEWEST_STEPS
+from ddpjobs.analysis.thresholds import least_share, recurs
+
+LEAST_SHARE_IN_TURNS = 0.2
+"""Of a step, for the mean wait where no rank is late as a rule."""
+ALL_ALIKE = 0.5
+"""A rank that is slower in both passes, by ratios this near, is slower at everything."""
+
+_PHASES = "data", "forward", "backward", "optimizer", "other"
+
+
+def straggler(record: Record) -> Finding | None:
+    record.needs_peers()
+    steps, found = record.steps, lateness(record)
+    if found.fair.sum() < min(FEWEST_STEPS, len(found.fair)):
+        raise Undecided("the ranks' shares differ in nearly every step")
+    if not (ranks := found.culprits):
+        return _in_turns(record, found)
+    extra = _extra_by_phase(record, found)
+    phase, late = max(extra, key=extra.__getitem__), float(found.late[ranks[0]])
+    losses = steps.gain(found.saved)
+    if (is_in_steps := phase in _PHASES) and not recurs(losses[found.fair], steps, least_share(steps) / 2):
+        return None
+    lost = min(float(losses.mean()), late) if is_in_steps else late
+
+    hosts = list(dict.fromkeys(filter(None, (_host(record, rank) for rank in ranks))))
+    who = phrases.ranks(record.numbers(ranks))
+    where = f" on {phrases.listed(hosts)}" if hosts else ""
+    evidence = f"The others wait for {who}{where}, which come{'s' * (len(ranks) == 1)} last,"
+    evidence += f" by {phrases.seconds(late)} in a step of {phrases.seconds(steps.mean)}."
+    if extra[phase] >= late / 4:
+        evidence += f" It spends {phrases.seconds(extra[phase])} more than they do in the phase `{phase}`."
+    figures: Figures = {"phase": phase, "hosts": hosts, "late_seconds": late, "extra_seconds": extra}
+    speedup: float | None = steps.speedup(lost)
+    if phase == "data":
+        where, more = where_loading_goes(record, ranks)
+        evidence, figures = f"{evidence} {where}".rstrip(), figures | more
+        fix = f"{advise_on_workers(record, ranks[0])[0]}; and see why loading is slow on {who} alone"
+    elif phase == "eval":
+        fix, speedup = "evaluate on every rank, each on its share: for batch in job.evaluate(loader)", None
+    else:
+        if line := record.busiest_line(ranks, role="rank", phase=phase):
+            evidence, figures = f"{evidence} It was seen most at {line.name}.", figures | {"line": line.name}
+        fix = _fix(record, found, extra, hosts, line.name if line else f"its extra work in `{phase}`")
+    return Finding(
+        cause="straggler",
+        ranks=sorted(ranks),
+        lost_seconds=steps.over_the_run(lost),
+        evidence=evidence,
+        fix=fix,
+        figures=figures,
+        predicted_speedup=speedup,
+    )
+
+
+def _host(record: Record, rank: int) -> str:
+    """Where it was in the attempt in which it waited least."""
+    steps = record.steps
+    lead = steps.wait.mean(axis=0) - steps.wait[rank]
+    attempt = max(np.unique(steps.attempt).tolist(), key=lambda attempt: lead[steps.attempt == attempt].sum())
+    return str(record.place("host", attempt)[rank])
+
+
+def _extra_by_phase(record: Record, found: Lateness) -> dict[str, float]:
+    """What the latest rank takes beyond the usual innocent one, in a mean step."""
+    steps = record.steps
+    means = {phase: getattr(steps, phase)[:, found.fair].mean(axis=1) for phase in _PHASES}
+    means["eval"] = record.by_rank(record.in_training(record.evaluations, "start")) / steps.count
+    saving = record.by_rank(record.in_training(record.saves, "start")) / steps.count
+    barriers = record.by_rank(record.in_training(record.barriers, "start")) / steps.count
+    means["between steps"] = -(steps.seconds.mean(axis=1) + means["eval"] + saving + barriers)
+    if record.is_imported:
+        del means["between steps"]
+    return {
+        phase: max(0.0, float(values[found.culprits[0]] - np.median(np.delete(values, found.culprits))))
+        for phase, values in means.items()
+    }
+
+
+def _fix(record: Record, found: Lateness, extra: dict[str, float], hosts: list[str], what: str) -> str:
+    steps, rank = record.steps, found.culprits[0]
+    slower = [extra[name] / max(getattr(steps, name)[rank].mean(), 1e-12) for name in ("forward", "backward")]
+    if min(slower) < ALL_ALIKE * max(slower) or max(extra, key=extra.__getitem__) not in ("forward", "backward"):
+        return f"take {what} out of the loop on {phrases.ranks(record.numbers(found.culprits))}, or do it more rarely"
+    if hosts and len(hosts) < len(record.hosts):
+        return f'it is slower at all its work, so leave out its node: exclude = "{",".join(hosts)}" under [sbatch]'
+    return "it is slower at all its work: check its device, and that its samples are no larger than the others'"
+
+
+def _in_turns(record: Record, found: Lateness) -> Finding | None:
+    steps = record.steps
+    saves = record.by_rank(record.in_training(record.saves, "start")) / steps.count
+    wait = steps.wait[:, found.fair]
+    if not recurs(wait.mean(axis=0) - (saves.max() - saves.mean()), steps, LEAST_SHARE_IN_TURNS):
+        return None
+    last, columns = steps.wait.argmin(axis=0), np.arange(len(steps.number))
+    excess = {
+        phase: float(((values := getattr(steps, phase))[last, columns] - values.mean(axis=0))[found.fair].mean())
+        for phase in _PHASES
+    }
+    phase, passes = max(excess, key=excess.__getitem__), 4 * int(record.habit("passes") or 1)
+    held_up = np.bincount(last[found.fair], wait.mean(axis=0), steps.ranks)
+    return Finding(
+        cause="straggler",
+        ranks=np.flatnonzero(held_up >= held_up.mean() / 2).tolist(),
+        lost_seconds=steps.over_the_run(float(wait.mean(axis=0).sum()) / len(found.fair)),
+        evidence=f"The ranks take turns at being late, mostly in the phase `{phase}`. Each waits"
+        f" {phrases.seconds(wait.mean())} in a step of {phrases.seconds(steps.mean)}.",
+        fix=f"{remedy(record, 'accumulate', passes)}; or give the ranks of a step samples of like size",
+        figures={"phase": phase, "in_turns": True, "wait_seconds": float(wait.mean())},
+        predicted_speedup=speedup_if(record, Changes(accumulate=passes)),
+    )

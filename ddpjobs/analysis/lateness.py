@@ -1,0 +1,57 @@
+"""Which ranks the others wait for, and in which phase."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddpjobs.analysis.record import Record
+from ddpjobs.analysis.rows import Floats, Mask
+from ddpjobs.analysis.thresholds import LEAST_SECONDS, least_share
+
+EVEN = 0.1
+"""Shares of the samples that differ by less are even."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lateness:
+    fair: Mask
+    """The steps in which the ranks can be compared: all, unless their shares are uneven."""
+    late: Floats
+    """For each rank, by how much it comes after the usual rank, in a mean step. Saves are left out."""
+    culprits: list[int]
+    """The latest first."""
+    saved: Floats
+    """Rank x step: what it would take for the culprits to keep up. Without any, for all to."""
+
+
+def has_uneven_shares(record: Record) -> bool:
+    totals = record.steps.samples.clip(0).sum(axis=1)
+    return record.steps.mean_samples is not None and bool(totals.max() > (1 + EVEN) * totals.mean())
+
+
+def lateness(record: Record) -> Lateness:
+    return record.once(_lateness)
+
+
+def _lateness(record: Record) -> Lateness:
+    steps = record.steps
+    fair = np.ones(len(steps.number), bool)
+    if has_uneven_shares(record):
+        fair = steps.samples.min(axis=0) >= (1 - EVEN) * steps.samples.max(axis=0)
+    saves, barriers = (record.in_training(rows, "start") for rows in (record.saves, record.barriers))
+    waited = (steps.wait * fair).sum(axis=1) / max(1, fair.sum())
+    waited += (record.by_rank(saves) + record.by_rank(barriers)) / steps.count
+    late = np.quantile(waited, 0.5, method="higher") - waited
+    least = max(least_share(steps) * steps.mean, LEAST_SECONDS)
+    culprits = [int(rank) for rank in np.argsort(-late) if late[rank] >= least and fair.any()]
+
+    saved = np.zeros_like(steps.wait)
+    innocent = np.delete(steps.wait, culprits, axis=0)
+    chosen = culprits or list(range(steps.ranks))
+    saved[chosen] = np.maximum(np.quantile(innocent, 0.5, axis=0, method="higher") - steps.wait[chosen], 0) * fair
+    if culprits and len(steps.number) > 1:
+        # Ranks that are alike still differ by chance. The later of two comes 0.56 deviations after their mean.
+        work = np.delete(steps.seconds - steps.sync, culprits, axis=0)
+        jitter = np.median(np.abs(np.diff(work, axis=1))) / 0.954
+        saved = np.maximum(saved - 0.56 * jitter, 0)
+    return Lateness(fair=fair, late=late, culprits=culprits, saved=saved)

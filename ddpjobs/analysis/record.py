@@ -1,0 +1,166 @@
+"""A run's results, in the shapes that accounts, findings and replays ask for."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from ddpjobs.analysis.rows import Cover, Floats, Mask, Rows
+from ddpjobs.analysis.steps import FEWEST_STEPS, Steps, choose_steps
+from ddpjobs.config.words import counted
+from ddpjobs.store.results import Results
+
+FEWEST_SIGHTINGS = 2
+"""Of the stack sampler, for a line to be named."""
+
+_T = TypeVar("_T")
+
+
+class Undecided(Exception):
+    """The run's data cannot answer a question. The text says why."""
+
+
+class Line(NamedTuple):
+    name: str
+    share: float
+    """Of the samples in question."""
+
+
+class Record:
+    def __init__(self, results: Results) -> None:
+        self.results = results
+        self._done: dict[object, object] = {}
+        self.is_imported = "imported_from" in results.attrs
+        self.settings: dict[str, Any] = results.attrs.get("settings", {})
+        self.dense, self.places = results.dense_steps, results.arrays("ranks")
+        self.attempts = Rows(results.arrays("attempts"))
+        self.traced: list[int] | None = None
+        """Where traces of only some ranks were imported, their numbers. Here they are then counted from 0."""
+        if self.is_imported and 0 < (is_traced := np.isfinite(self.dense["seconds"]).any(axis=1)).sum() < len(
+            is_traced
+        ):
+            self._keep_only(np.flatnonzero(is_traced).tolist())
+        self.warm = choose_steps(self.dense, is_warm=self.is_imported)
+        self.is_too_short = not self.warm or (self.warm.count < FEWEST_STEPS and not self.is_imported)
+        self.attempt = max(self.warm.windows) if self.warm else len(self.attempts) - 1
+        """The one whose places and habits stand for the run."""
+        self.ranks = max(0, int(self.attempts["world_size"][self.attempt])) if len(self.attempts) else 0
+
+    def _keep_only(self, ranks: list[int]) -> None:
+        self.traced = ranks
+        self.dense = {name: values[ranks] if values.ndim == 2 else values for name, values in self.dense.items()}
+        self.dense["world_size"] = np.full_like(self.dense["world_size"], len(ranks))
+        self.places = {name: values[:, ranks] for name, values in self.places.items() if values.ndim == 2}
+        self.attempts = Rows(self.results.arrays("attempts") | {"world_size": np.array([len(ranks)])})
+
+    def numbers(self, ranks: list[int]) -> list[int]:
+        """As the user knows them."""
+        return [self.traced[rank] for rank in ranks] if self.traced else ranks
+
+    @property
+    def steps(self) -> Steps:
+        """For what needs their phases."""
+        if not self.warm:
+            raise Undecided("no step is on record")
+        if self.is_too_short:
+            raise Undecided(f"too short to judge: {counted(self.warm.count, 'step')} after warm-up")
+        if not self.warm.has_phases:
+            raise Undecided("watching was off")
+        return self.warm
+
+    def once(self, work: Callable[["Record"], _T]) -> _T:
+        """For what several findings need."""
+        if work not in self._done:
+            self._done[work] = work(self)
+        return cast(_T, self._done[work])
+
+    def needs_peers(self) -> None:
+        if self.ranks < 2:
+            raise Undecided(
+                "one rank" if self.ranks and not self.is_imported else "fewer than two ranks' steps are on record"
+            )
+
+    def rows(self, table: str) -> Rows:
+        columns = self.results.arrays(table)
+        if self.traced:
+            ranks = columns["rank"]
+            columns = columns | {"rank": np.where(np.isin(ranks, self.traced), np.searchsorted(self.traced, ranks), -1)}
+        return Rows(columns)
+
+    def latest(self, table: str) -> Rows:
+        return self.rows(table).where(attempt=self.attempt)
+
+    def in_training(self, rows: Rows, time: str) -> Rows:
+        """Those between the first and the last of the judged steps of an attempt."""
+        inside: Mask = np.zeros(len(rows), bool)
+        for attempt, (start, end) in self.warm.windows.items() if self.warm else ():
+            inside |= (rows["attempt"] == attempt) & (rows[time] >= start) & (rows[time] <= end)
+        return rows.take(inside)
+
+    def place(self, name: str, attempt: int | None = None) -> list[Any]:
+        """A column of /ranks, by rank."""
+        values = self.places[name]
+        return list(values[self.attempt if attempt is None else attempt, : self.ranks].tolist()) if len(values) else []
+
+    @cached_property
+    def hosts(self) -> dict[str, list[int]]:
+        """The ranks of each. Empty if they are not known."""
+        hosts: dict[str, list[int]] = {}
+        for rank, host in enumerate(self.place("host")):
+            hosts.setdefault(host, []).append(rank)
+        return {} if "" in hosts else hosts
+
+    @property
+    def is_on_gpus(self) -> bool:
+        return any(device.startswith("cuda") for device in self.place("device"))
+
+    @cached_property
+    def transports(self) -> list[str]:
+        return list(dict.fromkeys(self.latest("network").where(name="transport")["detail"].tolist()))
+
+    def habit(self, name: str, rank: int | None = None, table: str = "training") -> float | None:
+        """The value that held for the most steps, on that rank or on the first that has any."""
+        rows = self.latest(table).where(name=name).measured("value")
+        if not len(rows := rows.where(rank=rows["rank"].min(initial=self.ranks) if rank is None else rank)):
+            return None
+        held: Counter[float] = Counter()
+        lengths = np.diff(rows["step"], append=self.attempts["last_step"][self.attempt] + 1)
+        for value, steps in zip(rows["value"].tolist(), lengths.tolist(), strict=True):
+            held[value] += steps
+        return held.most_common(1)[0][0]
+
+    @cached_property
+    def evaluations(self) -> Rows:
+        spans = self.rows("spans").where(name="evaluate", barrier=0)
+        return spans.take(spans["pid"] == self.places["pid"][spans["attempt"], spans["rank"]])
+
+    @cached_property
+    def saves(self) -> Rows:
+        return self.rows("events").where(name="save").measured("seconds")
+
+    @cached_property
+    def barriers(self) -> Rows:
+        """Those between steps. One inside a step is part of its `sync`."""
+        spans, dense = self.rows("spans").where(barrier=1), self.dense
+        between = np.zeros(len(spans), bool)
+        for rank in np.unique(spans["rank"]):
+            mine, starts = spans["rank"] == rank, dense["start"][rank]
+            middles = (spans["start"][mine] + spans.ends[mine]) / 2
+            between[mine] = ~Cover(starts, starts + dense["seconds"][rank]).holds(middles)
+        return spans.take(between & ~Cover.of(self.evaluations).holds((spans["start"] + spans.ends) / 2))
+
+    def by_rank(self, rows: Rows, ranks: int | None = None) -> Floats:
+        """Their seconds."""
+        ranks = self.ranks if ranks is None else ranks
+        rows = rows.measured("rank")
+        return np.bincount(rows["rank"], np.nan_to_num(rows["seconds"]), ranks)[:ranks].astype(np.float64)
+
+    def busiest_line(self, ranks: list[int], **where: str) -> Line | None:
+        """Where the stack sampler saw these ranks' processes most."""
+        lines = self.latest("lines").where(**where)
+        lines = lines.take(np.isin(lines["rank"], ranks) & (lines["name"] != "(idle)"))
+        if not (sums := lines.sums("samples", "name")) or (most := max(sums.values())) < FEWEST_SIGHTINGS:
+            return None
+        return Line(next(iter(sums)), most / sum(sums.values()))

@@ -1,0 +1,107 @@
+"""The steps by which a run is judged: after warm-up, whole on every rank, and all with one number of ranks."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ddpjobs.analysis.rows import Floats, Integers, Mask
+from ddpjobs.store.journal import Columns
+
+FEWEST_STEPS = 5
+WARM_UP_STEPS = 3
+"""Of each attempt: DDP rebuilds its buckets, and caches fill. Slow steps that follow, as of a compiler, count too."""
+MOST_CELLS, BLOCKS = 1_000_000, 20
+"""A run with more ranks x steps is judged by so many stretches, from its start to its end."""
+
+
+class Steps:
+    """Arrays are rank x step, or by step, in seconds."""
+
+    def __init__(self, dense: Columns, places: Integers) -> None:
+        """`places` are those of the steps in `dense`."""
+        self.ranks = ranks = int(dense["world_size"][places[0]])
+        periods = dense["seconds"][:ranks].mean(axis=0)
+        self.count, self.mean = len(places), float(periods[places].mean())
+        self.run_count = int(((dense["world_size"] == ranks) & np.isfinite(periods)).sum())
+        """With the warm-up."""
+        self.starts: Floats = dense["start"][0, places]
+        self.windows: dict[int, tuple[float, float]] = {}
+        """For each attempt, from the first of these steps to the end of the last."""
+        for attempt in np.unique(dense["attempt"][places]).tolist():
+            first, last = places[dense["attempt"][places] == attempt][[0, -1]]
+            ends = dense["start"][:ranks, last] + dense["seconds"][:ranks, last]
+            self.windows[attempt] = float(dense["start"][:ranks, first].min()), float(ends.max())
+        counted = dense["samples"][:ranks].min(axis=0)[places] >= 0
+        samples = dense["samples"][:ranks].sum(axis=0)[places]
+        self.mean_samples = float(samples[counted].mean()) if counted.mean() > 0.9 else None
+        """Of a step, over all ranks."""
+
+        kept = _thinned(places, MOST_CELLS // ranks)
+        self.number: Integers = dense["step"][kept]
+        self.attempt: Integers = dense["attempt"][kept]
+        self.opens_epoch: Mask = np.r_[False, np.diff(dense["epoch"]) != 0][kept]
+        self.samples: Integers = dense["samples"][:ranks, kept]
+        self.period: Floats = periods[kept]
+        self.start, self.seconds, self.data, self.forward, self.backward, self.sync, self.optimizer, self.other = (
+            np.asarray(dense[name][:ranks, kept], np.float64)
+            for name in ("start", "seconds", "data", "forward", "backward", "sync", "optimizer", "other")
+        )
+        self.has_phases = bool(np.isfinite(self.sync).all() and np.isfinite(self.data).all())
+
+    @property
+    def total(self) -> float:
+        return self.mean * self.count
+
+    @cached_property
+    def compute(self) -> Floats:
+        return self.forward + self.backward + self.optimizer
+
+    @cached_property
+    def network(self) -> Floats:
+        """The rank that comes last waits for no other, so the least `sync` is the exchange itself."""
+        least: Floats = self.sync.min(axis=0)
+        return least
+
+    @cached_property
+    def wait(self) -> Floats:
+        return self.sync - self.network
+
+    def gain(self, saved: Floats) -> Floats:
+        """What each step would gain if each rank saved so much of its own work: the ranks still wait for the last."""
+        gain: Floats = (self.wait + saved).min(axis=0)
+        return gain
+
+    def over_the_run(self, seconds_a_step: float) -> float:
+        return float(seconds_a_step * self.run_count)
+
+    def speedup(self, gain_a_step: float) -> float:
+        return float(self.mean / max(self.mean - gain_a_step, self.mean / 100))
+
+
+def choose_steps(dense: Columns, *, is_warm: bool) -> Steps | None:
+    """They have the latest number of ranks that took enough steps. A profiler's steps are warm."""
+    by_ranks: dict[int, Integers] = {}
+    for attempt in np.unique(dense["attempt"]).tolist():
+        first, last = np.flatnonzero(dense["attempt"] == attempt)[[0, -1]]
+        ranks = int(dense["world_size"][first])
+        periods = dense["seconds"][:ranks, first : last + 1].mean(axis=0)
+        if len(whole := np.flatnonzero(periods > 0)):
+            warm = first + whole[0 if is_warm else _warm_up(periods[whole]) :]
+            by_ranks[ranks] = np.r_[by_ranks.pop(ranks, warm[:0]), warm]
+    choices = [places for places in by_ranks.values() if len(places) >= FEWEST_STEPS] or list(by_ranks.values())
+    return Steps(dense, choices[-1]) if choices else None
+
+
+def _warm_up(periods: Floats) -> int:
+    count = min(WARM_UP_STEPS, max(1, len(periods) // 4), len(periods) - 1)
+    usual = 3 * periods[count:].mean()
+    while count < len(periods) // 10 and periods[count] > usual:
+        count += 1
+    return count
+
+
+def _thinned(places: Integers, most: int) -> Integers:
+    if len(places) <= (most := max(most, 10 * BLOCKS)):
+        return places
+    firsts = np.linspace(0, len(places) - most // BLOCKS, BLOCKS).astype(int)
+    return places.take((firsts[:, None] + np.arange(most // BLOCKS)).ravel())

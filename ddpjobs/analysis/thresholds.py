@@ -1,0 +1,23 @@
+"""When a loss is worth a finding. A cause's further thresholds stand beside it."""
+
+import numpy as np
+
+from ddpjobs.analysis.rows import Floats
+from ddpjobs.analysis.steps import Steps
+
+LEAST_SHARE, LEAST_SHARE_OF_A_SHORT_RUN = 0.10, 0.20
+"""Of a step. Over a few seconds, two equal CPUs can differ by more than the first."""
+SHORT_RUN_SECONDS = 30.0
+LEAST_SECONDS = 0.002
+"""Of a step. Below it lies what any loader or exchange costs."""
+
+
+def least_share(steps: Steps) -> float:
+    return LEAST_SHARE_OF_A_SHORT_RUN if steps.total < SHORT_RUN_SECONDS else LEAST_SHARE
+
+
+def recurs(losses: Floats, steps: Steps, share: float) -> bool:
+    """Whether the steps lose that share of their time, and not just by one stall."""
+    least = max(share * steps.mean, LEAST_SECONDS)
+    others = np.sort(losses)[:-1] if len(losses) > 2 else losses
+    return bool(losses.mean() >= least and others.mean() >= least / 2)

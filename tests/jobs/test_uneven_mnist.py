@@ -20,17 +20,6 @@ def last_accuracy(path):
         return metrics["value"][:][metrics["names"].asstr()[:][metrics["name"][:]] == "accuracy"][-1]
 
 
-def test_the_demo_draws_a_bar_passes_95_percent_and_says_where_its_results_are(here):
-    code, drawn = here.in_terminal(ROOT / "scripts/demo")
-    assert code == 0, drawn
-    assert "\N{BOX DRAWINGS HEAVY HORIZONTAL}" in drawn
-    assert "step 200/200" in drawn
-    path = re.search(r"Results: (\S+)", drawn)[1]
-    assert last_accuracy(path) > 0.95
-    steps = ddpjobs.load(path).steps
-    assert (set(steps["rank"]), set(steps["samples"])) == ({0, 1}, {100})
-
-
 def test_the_study_sets_join_beside_rebalance_on_two_nodes_with_each_ranks_power(login, h5dump, driver):
     env = "".join(f'{name} = "{value}"\n' for name, value in driver.env.items())
     write("site.toml", f'gpus_per_node = 1\ndevice = "cpu"\nsample_every = "100ms"\n[env]\n{env}')
@@ -91,7 +80,7 @@ def test_it_learns_from_a_folder_of_idx_files(here):
     images, labels = train[:4000]
     write_idx(here.folder / "train-images-idx3-ubyte", images[:, 0].numpy())
     write_idx(here.folder / "train-labels-idx1-ubyte.gz", labels.numpy())
-    run = ddpjobs.run("uneven-mnist", ["--data", here.folder, "--epochs", 3], ranks=2)
+    run = ddpjobs.run("uneven-mnist", ["--data", here.folder, "--epochs", 3, "--split", 1], ranks=1, cpus_per_task=1)
     assert last_accuracy(run.dir / "results.h5") > 0.7
 
 

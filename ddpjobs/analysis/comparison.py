@@ -158,12 +158,13 @@ def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
 
 def _figures(runs: list[ComparedRun], is_wide: bool) -> dict[str, Callable[[ComparedRun], str]]:
     """With a row for each run, only the columns that say something, so that the row fits a line."""
-    scaled = any(run.ranks != runs[0].ranks for run in runs)
+    scaled = any(run.scaling_efficiency for run in runs)
     figures: list[tuple[str, bool, Callable[[ComparedRun], str]]] = [
         ("state", is_wide or any(run.state != "completed" for run in runs), lambda run: run.state),
         ("attempts", is_wide and any(run.attempts > 1 for run in runs), lambda run: str(run.attempts)),
         ("steps", is_wide, lambda run: f"{run.steps:,}"),
         ("time", is_wide, lambda run: _or_dash(run.wall_seconds or None, phrases.seconds)),
+        ("energy", is_wide and any(run.joules for run in runs), lambda run: _or_dash(run.joules, phrases.joules)),
         ("step", True, lambda run: _or_dash(run.step_seconds, phrases.seconds)),
         ("samples/s", True, lambda run: _or_dash(run.samples_per_second, phrases.figure)),
         ("speed-up", True, lambda run: _or_dash(run.speedup, phrases.times)),

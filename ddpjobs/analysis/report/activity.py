@@ -1,10 +1,10 @@
 """What each rank did when."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 
+from ddpjobs.analysis.record import Record
 from ddpjobs.analysis.report.bins import BINS, filled
 from ddpjobs.analysis.report.charts import Floats, Integers, Key
 from ddpjobs.analysis.report.clock import RunClock
@@ -38,7 +38,7 @@ Shares = dict[str, Floats]
 
 class Activity:
     def __init__(self, results: Results) -> None:
-        self.results = results
+        self.results, self._record = results, Record(results)
         self.clock = RunClock(results)
         self.steps = results.dense_steps
         self.ranks = len(self.steps["seconds"])
@@ -63,21 +63,22 @@ class Activity:
                     if kind not in stepping:
                         stepping[kind] = np.zeros((self.ranks, BINS), np.float32)
                     stepping[kind][rank] = np.diff(spent.cumsum()[latest] - ahead * spent[latest]) / self.edges[1]
-        between = self._between_steps(self.edges)
+        between = self._between_steps(range(self.ranks), self.edges)
         barriers = between.pop("wait")
-        return _first_come([between, self._outside_steps(), stepping, {"wait": barriers}])
+        outside = {} if self._record.is_imported else self._outside_steps()
+        return _first_come([between, outside, stepping, {"wait": barriers}])
 
     def close_up(self, ranks: list[int], steps: slice, edges: Floats) -> Shares:
-        """A step's phases follow each other in their usual order. Other ranks' rows are left empty."""
+        """A step's phases follow each other in their usual order. There is a row for each of `ranks`."""
         stepping: Shares = {}
-        for rank in ranks:
+        for row, rank in enumerate(ranks):
             start, phases = self._steps_of(rank, steps)
             for kind, spent in phases.items():
                 if kind not in stepping:
-                    stepping[kind] = np.zeros((self.ranks, len(edges) - 1), np.float32)
-                stepping[kind][rank] = filled(np.zeros(len(start), int), start, start + spent, 1.0, 1, edges)[0]
+                    stepping[kind] = np.zeros((len(ranks), len(edges) - 1), np.float32)
+                stepping[kind][row] = filled(np.zeros(len(start), int), start, start + spent, 1.0, 1, edges)[0]
                 start = start + spent
-        between = self._between_steps(edges)
+        between = self._between_steps(ranks, edges)
         barriers = between.pop("wait")
         return _first_come([between, stepping, {"wait": barriers}])
 
@@ -97,18 +98,14 @@ class Activity:
         phases |= {name: own(self.steps[name][rank, steps]) for name in ("optimizer", "other")}
         return start[known], phases | {"unsplit": (seconds[known] - np.sum(list(phases.values()), axis=0)).clip(0)}
 
-    def _between_steps(self, edges: Floats) -> Shares:
-        spans, events = self.results.spans, self.results.events
-        tables = {
-            "checkpoint": events[events["name"] == "save"],
-            "eval": spans[(spans["name"] == "evaluate") & (spans["barrier"] != 1)],
-            "wait": spans[spans["barrier"] == 1],
-        }
-        return {kind: self._filled(table[table["rank"] >= 0], edges) for kind, table in tables.items()}
-
-    def _filled(self, table: pd.DataFrame, edges: Floats) -> Floats:
-        start = self.clock(table["start"], table["attempt"])
-        return filled(table["rank"].to_numpy(), start, start + table["seconds"].to_numpy(), 1.0, self.ranks, edges)
+    def _between_steps(self, ranks: Sequence[int], edges: Floats) -> Shares:
+        shares = {}
+        record = self._record
+        for kind, rows in (("checkpoint", record.saves), ("eval", record.evaluations), ("wait", record.barriers)):
+            own = rows.take(np.isin(rows["rank"], ranks))
+            row, start = np.searchsorted(ranks, own["rank"]), self.clock(own["start"], own["attempt"])
+            shares[kind] = filled(row, start, start + own["seconds"], 1.0, len(ranks), edges)
+        return shares
 
     def _outside_steps(self) -> Shares:
         shares = {kind: np.zeros((self.ranks, BINS)) for kind in ("startup", "redone")}
@@ -136,7 +133,7 @@ class Activity:
 
 
 def _first_come(claims: list[Shares]) -> Shares:
-    """Each claim gets of a bin what the earlier ones have left. A barrier in a step, say, is in its `sync` already."""
+    """Each claim gets of a bin what the earlier ones have left, so that a save during start-up shows as a save."""
     shares: Shares = {}
     room: Floats = np.ones(())
     for claim in filter(None, claims):

@@ -18,11 +18,12 @@ def bars(lanes: list[Lane], accounts: Sequence[Mapping[str, float]], description
     if not (longest := float(seconds.sum(axis=-1).max(initial=0))):
         return None
     ends = seconds.cumsum(axis=1)
+    starts = ends - seconds
     bounds, limits = charts.lane_bounds(lanes)
     seen = np.flatnonzero(seconds.max(axis=0) >= LEAST_SHARE * longest)
     marks = [
-        (ACCOUNT[kind].kind, charts.together(charts.box(0, ends[n, kind], *bound) for n, bound in enumerate(bounds)))
-        for kind in seen[::-1]
+        (ACCOUNT[k].kind, charts.together(charts.box(starts[n, k], ends[n, k], *b) for n, b in enumerate(bounds)))
+        for k in seen
     ]
     svg = charts.draw(marks, (0, longest), limits)
     chart = Chart(svg=svg, description=description, x_ticks=charts.time_ticks(longest), lanes=lanes)

@@ -43,6 +43,10 @@ class Key(NamedTuple):
     """The CSS class that colours the marks."""
     label: str
 
+    @property
+    def is_span(self) -> bool:
+        return self.kind.startswith("span-")
+
 
 class Lane(NamedTuple):
     label: str

@@ -93,13 +93,16 @@ def _cpu_pieces(samples: pd.DataFrame, spans: pd.DataFrame, kind: int) -> pd.Dat
 
 def _processes(pieces: pd.DataFrame, samples: pd.DataFrame, ranks: pd.DataFrame) -> pd.DataFrame:
     """The role of each process, and its slot: an epoch's new workers take the slots of the last epoch's."""
-    lives = pieces.groupby(_PROCESS).agg(start=("start", "min"), end=("end", "max"))
-    lives = lives.join(samples.groupby(_PROCESS).agg(role=("role", "last"), seen=("end", "min"))).reset_index()
+    lives = pieces.groupby(_PROCESS).agg(start=("start", "min"), end=("end", "max"), kind=("kind", "first"))
+    lives = lives.join(samples.groupby(_PROCESS)["role"].last()).reset_index()
+    # One that lived between two samples is a worker if it began as the workers do.
+    is_worker = lives["role"] == "worker"
+    is_worker |= lives["role"].isna() & lives["kind"].isin(lives["kind"][is_worker])
     lives = lives.merge(
         ranks[["attempt", "rank", "pid"]], how="left", on=["attempt", "rank"], suffixes=("", "_of_rank")
     )
     is_rank = (lives["pid"] == lives["pid_of_rank"]) | (lives["pid"] < 0) | ~(lives["pid_of_rank"] >= 0)
-    lives["role"] = np.where(is_rank, "rank", np.where(lives["role"] == "worker", "worker", "child"))
+    lives["role"] = np.where(is_rank, "rank", np.where(is_worker, "worker", "child"))
     lives = lives.sort_values("start")
     busy_until: defaultdict[tuple[int, str], list[tuple[float, int]]] = defaultdict(list)
     slots = []

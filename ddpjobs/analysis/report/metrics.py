@@ -25,15 +25,16 @@ class Metrics:
     charts: list[Chart]
     table: list[list[str]]
     count: int
+    has_bands: bool
 
 
 def metrics(logged: pd.DataFrame, most_charts: int, most_rows: int) -> Metrics | None:
     """None if nothing was logged."""
     if not (found := means_over_ranks(logged)):
         return None
-    curves = [series for series in found if np.count_nonzero(np.abs(series.values) < LARGEST) > 1]
+    curves = [series for series in found if np.count_nonzero(np.abs(series.values) < LARGEST) > 1][:most_charts]
     table = [["metric", "last", "first", "least", "greatest", "steps"], *map(_row, found[:most_rows])]
-    return Metrics([_chart(series) for series in curves[:most_charts]], table, len(found))
+    return Metrics(list(map(_chart, curves)), table, len(found), any(len(s.steps) > POINTS for s in curves))
 
 
 def means_over_ranks(logged: pd.DataFrame) -> list[Series]:
@@ -70,7 +71,7 @@ def _chart(series: Series) -> Chart:
 
     low, high = float(np.nanmin(lows)), float(np.nanmax(highs))
     varies = high - low > max(1e-9 * abs(high), 1e-100)
-    margin = 0.06 * (high - low if varies else max(abs(high), 1.0))
+    margin = 0.06 * (high - low) if varies else abs(high) / 2 if abs(high) > 1e-100 else 1.0
     x, y = (float(series.steps[0]), float(series.steps[-1])), (low - margin, high + margin)
     marks = [("band", charts.band(steps, lows, highs))] if sizes.max() > 1 else []
     digits = int(np.clip(np.log10(max(map(abs, y)) / (y[1] - y[0])) + 4, 4, 12))
@@ -78,6 +79,6 @@ def _chart(series: Series) -> Chart:
     return Chart(
         svg=charts.draw([*marks, ("curve", charts.line(steps, means))], x, y),
         description=series.name + warning,
-        x_ticks=charts.ticks(x, lambda step: f"{step:,.0f}", most=4, whole=True),
+        x_ticks=charts.ticks(x, lambda step: f"{step:,.0f}", whole=True),
         y_ticks=charts.ticks(y, lambda value: f"{value:.{digits}g}"),
     )

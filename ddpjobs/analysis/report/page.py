@@ -1,11 +1,11 @@
 """Gathers what the page shows, and fills in its template."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.resources import files
 from math import isfinite
-from shlex import join
 
 import jinja2
 import numpy as np
@@ -31,6 +31,7 @@ from ddpjobs.store.results import Results
 Table = list[list[str]]
 
 MOST_PLOTTED_RUNS = 24
+FEW_LANES = 4
 MOST_ATTEMPTS = 100
 LONGEST_TEXT = 2000
 
@@ -43,10 +44,11 @@ class Allowance:
     """Of each plot. One takes 10 bytes."""
     metric_charts: int
     table_rows: int
+    few_lanes: bool
 
     @classmethod
     def among(cls, runs: int) -> "Allowance":
-        return cls(min(40_000, 80_000 // runs), min(24, 96 // runs), min(1000, 2400 // runs))
+        return cls(min(40_000, 80_000 // runs), min(24, 96 // runs), min(1000, 2400 // runs), runs > MOST_SIDE_BY_SIDE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +79,7 @@ def render(runs: Mapping[str, Results]) -> str:
     sections = [
         Section(
             label=label,
-            command=join([results.attrs["script"], *results.attrs["arguments"]]) if results.attrs.get("script") else "",
+            command=_command(results),
             explanation=explanation,
             plots=_plots(results, explanation, allowance) if number < MOST_PLOTTED_RUNS else None,
         )
@@ -100,6 +102,11 @@ def render(runs: Mapping[str, Results]) -> str:
     )
 
 
+def _command(results: Results) -> str:
+    """Empty for an imported run."""
+    return f"{results.attrs.get('script', '')} {shlex.join(results.attrs.get('arguments', []))}".strip()
+
+
 def _resource(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
@@ -118,7 +125,8 @@ def _plots(results: Results, explanation: Explanation, allowance: Allowance) -> 
     if activity.clock.seconds > 0:
         shares = activity.whole_run()
         watts = power(activity, shares, singled_out, allowance.corners)
-        children, groups = Children(results, activity.clock), grouped(activity.ranks, singled_out)
+        limits = {"most_single": FEW_LANES, "groups": FEW_LANES} if allowance.few_lanes else {}
+        children, groups = Children(results, activity.clock), grouped(activity.ranks, singled_out, **limits)
         if groups and (explanation.steps or len(results.spans) or children.exist):
             whole_run = timeline.whole_run(activity, shares, children, groups, allowance.corners)
             close_up = timeline.close_up(activity, children, groups, allowance.corners)

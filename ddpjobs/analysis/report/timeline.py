@@ -7,25 +7,29 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ddpjobs.analysis.report import charts
 from ddpjobs.analysis.report.activity import KEYS, Activity, Shares
-from ddpjobs.analysis.report.bins import BINS, halved
+from ddpjobs.analysis.report.bins import halved
 from ddpjobs.analysis.report.charts import Chart, Floats, Key, Lane, Plot
 from ddpjobs.analysis.report.children import Children
 from ddpjobs.analysis.report.groups import rank_lanes
 
 CLOSE_UP_STEPS = 6
+CLOSE_UP_BINS = 4096
 FEWEST_BINS = 16
 LEVELS = 28
 """The heights that a share is rounded to: one for each pixel of a rank's lane."""
 
 
 def whole_run(activity: Activity, shares: Shares, children: Children, groups: list[range], corners: int) -> Plot:
-    chart, legend = _timeline(activity, shares, children, groups, activity.edges, corners, "The whole run, by rank")
-    caption = "The height of a colour is its share of that moment."
+    means = {kind: np.array([share[g.start : g.stop].mean(axis=0) for g in groups]) for kind, share in shares.items()}
+    chart, legend = _timeline(activity, means, children, groups, activity.edges, corners, "The whole run, by rank")
+    caption = "The height of a colour is its share of that moment, and a rank's gaps lie outside all steps."
     if any(len(ranks) > 1 for ranks in groups):
         caption += " A lane of several ranks is their mean."
     if activity.clock.cuts:
         caption += " A dashed line marks a new attempt, and the queue is left out."
-    if not activity.has_phases:
+    if activity.has_phases:
+        caption += " A step's phases are spread evenly over it."
+    elif len(activity.steps["step"]):
         caption += " The phases of steps were not measured."
     if not children.exist:
         caption += " No child process was seen."
@@ -39,14 +43,15 @@ def close_up(activity: Activity, children: Children, groups: list[range], corner
     if not (window := typical_steps(start, end)):
         return None
     first, last = window[0], window[-1]
-    ranks = [ranks[0] for ranks in groups if ranks[0] < steps["world_size"][first : last + 1].max()]
-    edges = np.linspace(start[first], end[last], BINS + 1)
+    ranks = [group[0] for group in groups if group[0] < steps["world_size"][first : last + 1].max()]
+    edges = np.linspace(start[first], end[last], CLOSE_UP_BINS + 1)
     shares = activity.close_up(ranks, slice(max(first - 1, 0), last + 2), edges)
     numbers = steps["step"][[first, last]]
     which = f"Steps {numbers[0]:,} to {numbers[1]:,}" if last > first else f"Step {numbers[0]:,}"
     alone = [range(rank, rank + 1) for rank in ranks]
     chart, legend = _timeline(activity, shares, children, alone, edges, corners, f"{which}, by rank")
-    caption = f"{which}, on {len(ranks)} of the ranks." if any(len(ranks) > 1 for ranks in groups) else f"{which}."
+    caption = which + f" on {len(ranks)} of the ranks" * any(len(group) > 1 for group in groups)
+    caption += ", with a dashed line where each begins." if last > first else "."
     if activity.has_phases:
         caption += " Only the sum of each phase in a step is recorded, so their order within it is nominal."
     later = (start[first + 1 : last + 1] - edges[0]) / (edges[-1] - edges[0])
@@ -74,18 +79,16 @@ def _timeline(
     corners: int,
     description: str,
 ) -> tuple[Chart, list[Key]]:
+    """`shares` has a row for each group. A process that did nothing in that time gets no lane."""
     own = [key for key in KEYS if key.kind in shares]
-    keys, lanes, rows = [*own, *children.keys], [], []
-    for ranks, lane, below in zip(
-        groups, rank_lanes(activity.results, groups), children.lanes(groups, edges), strict=True
-    ):
-        means = np.array([shares[key.kind][ranks.start : ranks.stop].mean(axis=0) for key in own])
-        shown = [(minor, share) for minor, share in below if minor.label != "spans" or share.max() > 1e-3]
+    keys, lanes, rows, below = [*own, *children.keys], [], [], children.lanes(groups, edges)
+    for number, lane in enumerate(rank_lanes(activity.results, groups)):
+        means = np.array([shares[key.kind][number] for key in own])
+        shown = [(minor, share) for minor, share in below[number] if share.max() > 1e-6]
         lanes += [lane, *(minor for minor, _ in shown)]
         rows.append(np.pad(means, ((0, len(children.keys)), (0, 0))))
         rows += [np.pad(share, ((len(own), 0), (0, 0))) for _, share in shown]
-    chart, drawn = _stacked(lanes, np.array(rows), keys, float(edges[-1] - edges[0]), corners, description)
-    return chart, drawn
+    return _stacked(lanes, np.array(rows, np.float32), keys, float(edges[-1] - edges[0]), corners, description)
 
 
 def _stacked(

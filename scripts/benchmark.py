@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import exactness, launching, limits, loops, reactions, remedies, watching
+from benchmarks import causes, exactness, launching, limits, loops, reactions, remedies, watching, what_ifs
 
 BENCHMARKS = {
     "start-up": launching.start_up,
@@ -29,6 +29,10 @@ BENCHMARKS = {
     "slow-link": remedies.slow_link,
     "job-loop": loops.job_loop,
     "job-and-watching": loops.job_and_watching,
+    "causes": causes.causes,
+    "waiting-joules": causes.waiting_joules,
+    "what-ifs": what_ifs.what_ifs,
+    "one-node": what_ifs.one_node,
 }
 
 
@@ -36,12 +40,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the runs there, to look into a miss")
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {min(unknown)}. Choose from: {', '.join(BENCHMARKS)}")
     print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}; medians, with the range")
     with tempfile.TemporaryDirectory() as scratch:
-        met = [BENCHMARKS[name](Path(scratch), options.rounds) for name in options.names or BENCHMARKS]
+        (folder := (options.keep or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
+        met = [BENCHMARKS[name](folder, options.rounds) for name in options.names or BENCHMARKS]
     return 0 if all(met) else 1
 
 

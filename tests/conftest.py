@@ -15,7 +15,7 @@ from ddpjobs.config.environment import without_job  # noqa: E402
 from tests.doubles import nvml  # noqa: E402
 from tests.support import CLUSTER, Host, outcome, wait_until  # noqa: E402
 
-_COSTLY = "cluster", "trained", "found", "corners", "graph_run", "browser", "planted", "demo"
+_COSTLY = "cluster", "trained", "found", "corners", "graph_run", "browser"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")

@@ -60,7 +60,7 @@ def _of_attempt(record: Record, attempt: int) -> dict[str, Floats]:
     account["eval"], account["checkpoint"] = standing(record.evaluations), standing(record.saves)
     if len(places):
         firsts = np.nan_to_num(dense["start"][own][:, 0], nan=began)
-        account["startup"] = firsts - start
+        account["startup"] = (firsts - start) * (not record.is_imported)
         account["startup"] -= standing(record.evaluations, until=began) + standing(record.saves, until=began)
         sums = {name: np.nansum(dense[name][own], axis=1) for name in ("data", "forward", "backward", "optimizer")}
         account["data"], account["compute"] = sums.pop("data"), np.sum(list(sums.values()), axis=0)

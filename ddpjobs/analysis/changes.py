@@ -67,7 +67,7 @@ def as_typed(what_if: Mapping[str, object] | Iterable[str] | str) -> dict[str, s
         words = [f"{key}={value}" for key, value in what_if.items()]
     else:
         texts = [what_if] if isinstance(what_if, str) else what_if
-        words = [word for text in texts for word in re.split(r"[,\s]+(?=[\w-]+=)", text.strip())]
+        words = [word for text in texts for word in re.split(r"[,\s]+(?=[\w-]+ *=)", text.strip())]
     typed: dict[str, str] = {}
     for word in words:
         key, _, value = (part.strip() for part in word.partition("="))

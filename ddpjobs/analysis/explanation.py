@@ -10,7 +10,7 @@ from ddpjobs.analysis.answers import EnergyAccount, Explanation, TimeAccount, Wh
 from ddpjobs.analysis.changes import as_typed, parse_changes
 from ddpjobs.analysis.energy import account_for_energy
 from ddpjobs.analysis.findings import find_causes
-from ddpjobs.analysis.findings.gpus import MANY_SYNCS, syncs_a_step
+from ddpjobs.analysis.findings.gpus import are_many, syncs_a_step
 from ddpjobs.analysis.record import Record, Undecided
 from ddpjobs.analysis.replay import predict
 from ddpjobs.analysis.steps import FEWEST_STEPS, Steps
@@ -20,6 +20,7 @@ from ddpjobs.store.results import Results
 
 NOTABLE_SHARE = 0.1
 """Of the energy or the time, for a note."""
+UNNAMED_SHARE = 0.3
 
 
 def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
@@ -49,8 +50,12 @@ def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | st
         transports=record.transports,
         findings=findings,
         not_checked=not_checked,
-        too_short=record.is_too_short,
-        notes=[*_on_the_steps(record), *_on_the_time(accounts.mean, accounts.wall_seconds), *_on_gpus(record, energy)],
+        too_short=not steps or steps.count < FEWEST_STEPS,
+        notes=[
+            *_on_the_steps(record, has_findings=bool(findings)),
+            *_on_the_time(accounts.mean, accounts.wall_seconds),
+            *_on_gpus(record, energy),
+        ],
         what_if=prediction,
     )
 
@@ -70,12 +75,16 @@ def _step_time(steps: Steps) -> dict[str, float]:
     return {name: seconds * steps.mean / sum(parts.values()) for name, seconds in parts.items()}
 
 
-def _on_the_steps(record: Record) -> Iterator[str]:
+def _on_the_steps(record: Record, *, has_findings: bool) -> Iterator[str]:
     steps, attempts = record.warm, record.attempts
-    if steps and record.is_imported and steps.count < FEWEST_STEPS:
-        yield f"This rests on {counted(steps.count, 'step')}, too short to tell a habit from chance. Profile more."
+    if steps and has_findings and steps.count < FEWEST_STEPS:
+        yield f"With {counted(steps.count, 'step')} after warm-up, it is too short to tell a habit from chance."
     if record.traced:
         yield f"Only {phrases.ranks(record.traced)} had a trace, so `network` may include waiting for the others."
+    if steps and steps.has_phases and (share := float(steps.other.mean()) / steps.mean) > UNNAMED_SHARE:
+        line = record.busiest_line(list(range(steps.ranks)), role="rank", phase="other")
+        seen = f", most of all at {line.name}" if line else ""
+        yield f"{phrases.share(share)} of a step is outside the model, the optimizer and the DataLoader{seen}."
     if steps and not steps.has_phases:
         yield "Watching was off, so the steps have no phases, and their time counts as other."
     if steps and len(np.unique(attempts["world_size"][attempts["last_step"] >= 0])) > 1:
@@ -99,6 +108,6 @@ def _on_gpus(record: Record, energy: EnergyAccount | None) -> Iterator[str]:
             " shows 100% utilization while it does no work."
         )
     most = max((sum(lines.values()) for lines in syncs_a_step(record).values()), default=0)
-    if record.is_imported and 0 < most < MANY_SYNCS:
+    if record.is_imported and most and not are_many(most, record):
         where = "a step" if record.warm else "in the trace"
         yield f"The host syncs with the GPU {phrases.figure(most)} times {where}, which is too few to matter."

@@ -65,9 +65,12 @@ class Loading:
         return (self.busy + self.own_work) / self.cores if self.cores and self.own_work is not None else 0.0
 
     def plateau(self, rest: Floats) -> tuple[int, str]:
-        """The workers past which more gain nothing, and what then sets the pace: compute, servers or cores."""
+        """The workers past which more gain nothing, and what then sets the pace: compute, servers or cores.
+
+        It assumes good luck, so as not to name too few.
+        """
         useful = min(MOST_WORKERS, int(2 * self.load.mean() / max(rest.mean(), 1e-9)) + 2)
-        steps = [self.replay(rest, workers) for workers in range(1, max(useful, self.workers) + 1)]
+        steps = [self.replay(rest, workers, luck=1) for workers in range(1, max(useful, self.workers) + 1)]
         enough = 1 + next(place for place, step in enumerate(steps) if step <= min(steps) * (1 + PLATEAU))
         limits = {
             "compute": float(rest.mean()) + self.handover,

@@ -38,10 +38,9 @@ class Record:
         self.attempts = Rows(results.arrays("attempts"))
         self.traced: list[int] | None = None
         """Where traces of only some ranks were imported, their numbers. Here they are then counted from 0."""
-        if self.is_imported and 0 < (is_traced := np.isfinite(self.dense["seconds"]).any(axis=1)).sum() < len(
-            is_traced
-        ):
-            self._keep_only(np.flatnonzero(is_traced).tolist())
+        traced = np.flatnonzero(np.isfinite(self.dense["seconds"]).any(axis=1)).tolist() if self.is_imported else []
+        if 0 < len(traced) < len(self.dense["rank"]):
+            self._keep_only(traced)
         self.warm = choose_steps(self.dense, is_warm=self.is_imported)
         self.is_too_short = not self.warm or (self.warm.count < FEWEST_STEPS and not self.is_imported)
         self.attempt = max(self.warm.windows) if self.warm else len(self.attempts) - 1
@@ -148,8 +147,9 @@ class Record:
         for rank in np.unique(spans["rank"]):
             mine, starts = spans["rank"] == rank, dense["start"][rank]
             middles = (spans["start"][mine] + spans.ends[mine]) / 2
-            between[mine] = ~Cover(starts, starts + dense["seconds"][rank]).holds(middles)
-        return spans.take(between & ~Cover.of(self.evaluations).holds((spans["start"] + spans.ends) / 2))
+            in_steps = Cover(starts, starts + dense["seconds"][rank]).holds(middles)
+            between[mine] = ~in_steps & ~Cover.of(self.evaluations.where(rank=rank)).holds(middles)
+        return spans.take(between)
 
     def by_rank(self, rows: Rows, ranks: int | None = None) -> Floats:
         """Their seconds."""

@@ -47,7 +47,7 @@ def predict(record: Record, changes: Changes, typed: dict[str, str] | None = Non
         high=speedup * math.exp(shorter),
         step_seconds=record.steps.mean * likely / before * replay.merged,
         extrapolates=bool(beyond := replay.beyond_the_checks()),
-        notes=[*replay.caveats(), *(f"It extrapolates: {reason}." for reason in beyond)],
+        notes=[*replay.caveats(), *[f"It extrapolates: {'; '.join(beyond)}."] * bool(beyond)],
     )
 
 

@@ -104,4 +104,4 @@ def _thinned(places: Integers, most: int) -> Integers:
     if len(places) <= (most := max(most, 10 * BLOCKS)):
         return places
     firsts = np.linspace(0, len(places) - most // BLOCKS, BLOCKS).astype(int)
-    return places.take((firsts[:, None] + np.arange(most // BLOCKS)).ravel())
+    return np.concatenate([places[first : first + most // BLOCKS] for first in firsts])

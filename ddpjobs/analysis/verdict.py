@@ -11,8 +11,9 @@ from ddpjobs.analysis.answers import EnergyAccount, Explanation, Finding, WhatIf
 from ddpjobs.analysis.steps import FEWEST_STEPS
 from ddpjobs.config.words import counted
 
-IN_FULL = 2
-"""Further findings get their title and fix alone. `--json` and the report have all."""
+IN_FULL, WITH_FIX = 2, 4
+"""Further findings lose their evidence, and then their fix. `--json` and the report have all."""
+MOST_REASONS = 3
 SMALLEST_SHARE = 0.005
 
 TIME_NAMES = {"startup": "start-up and exit", "wait": "waiting for other ranks", "data": "waiting for data"}
@@ -55,9 +56,11 @@ def short(explanation: Explanation) -> list[Paragraph]:
 def paragraphs(explanation: Explanation) -> list[Paragraph]:
     """An empty one stands for a blank line."""
     blocks = [list(_accounts(explanation))]
+    in_full = IN_FULL - bool(explanation.what_if)
     for place, finding in enumerate(explanation.findings):
-        blocks.append([Paragraph(f"{place + 1}.", title(finding, explanation))])
-        blocks[-1] += [Paragraph("", finding.evidence)] * (place < IN_FULL) + [_fix(finding)]
+        blocks += [[]] * (place <= in_full)
+        blocks[-1].append(Paragraph(f"{place + 1}.", title(finding, explanation)))
+        blocks[-1] += [Paragraph("", finding.evidence)] * (place < in_full) + [_fix(finding)] * (place < WITH_FIX)
     if not explanation.findings:
         blocks.append(short(explanation))
     if explanation.what_if:
@@ -124,4 +127,6 @@ def _not_checked(explanation: Explanation) -> list[Paragraph]:
     for cause, why in explanation.not_checked.items():
         by_reason[why].append(cause)
     text = "; ".join(f"{', '.join(causes)} ({why})" for why, causes in by_reason.items())
+    if len(by_reason) > MOST_REASONS:
+        text = f"{', '.join(explanation.not_checked)}; --json says why"
     return [Paragraph("Not checked", text)] if text else []

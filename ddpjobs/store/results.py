@@ -23,6 +23,7 @@ from ddpjobs.store.schema import ATTEMPTS, RANKS, RECORDED, ROW_TABLES, STEPS, T
 if TYPE_CHECKING:
     import pandas as pd
 
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _JSON_ATTRIBUTES = ("arguments", "settings", "versions", "imported_from")
 
 
@@ -44,10 +45,7 @@ class Results:
         except UsageError:
             raise
         except (OSError, KeyError, TypeError, ValueError) as error:
-            raise UsageError(
-                f"{path} is cut short, or is not a results file of ddpjobs ({error})."
-                " Load the run's folder instead, which builds the file again."
-            ) from None
+            raise UsageError(_why_unreadable(path, error)) from None
 
     @classmethod
     def of_run(cls, folder: RunFolder, manifest: Manifest) -> Results:
@@ -181,6 +179,24 @@ class Results:
 
     def __repr__(self) -> str:
         return f"<Results of {self.name!r}: {self.state}, {len(self._groups[STEPS.name]['step'])} steps>"
+
+
+def _why_unreadable(path: Path, error: Exception) -> str:
+    try:
+        with path.open("rb") as file:
+            head = file.read(len(_SIGNATURE))
+    except OSError as refusal:
+        return f"cannot read {path}: {refusal.strerror}. Check its name and its permissions."
+    if not _SIGNATURE.startswith(head):
+        return (
+            f"{path} is not a results file of ddpjobs. Name a run's folder, or for a profiler's trace or a log,"
+            " first run ddpjobs import-logs."
+        )
+    if isinstance(error, OSError):
+        return f"{path} is cut short or damaged ({error}). Load the run's folder instead, which builds the file again."
+    return (
+        f"{path} is HDF5, but not a results file of ddpjobs, or a damaged one ({error}). Name a run's folder instead."
+    )
 
 
 def _frame(columns: Columns) -> pd.DataFrame:

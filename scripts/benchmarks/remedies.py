@@ -4,7 +4,7 @@ import random
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,9 +20,9 @@ FORWARD_PASSES, ACCUMULATE = 48, 4
 LEAST_EXCHANGE = 0.6
 
 
-def on_two_nodes(folder: Path, job: str, args: list[object]) -> ddpjobs.Results:
+def on_two_nodes(folder: Path, job: str, args: Sequence[object], nodes: int = 2) -> ddpjobs.Results:
     where = Path(tempfile.mkdtemp(dir=folder), "run")
-    run = ddpjobs.submit(job, args, dir=where, wait=True, nodes=2, cpus_per_task=1, checkpoint_every="never")
+    run = ddpjobs.submit(job, args, dir=where, wait=True, nodes=nodes, cpus_per_task=1, checkpoint_every="never")
     if run.state != "completed":
         raise RuntimeError(f"{job} {args}: {run.state}, {run.reason}")
     return run.results()

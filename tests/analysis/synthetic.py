@@ -28,6 +28,7 @@ class Made:
         As in DDP, every rank waits for the last. `gap` is time before a step, outside all steps.
         """
         usual = {"data": 0.001, "forward": 0.03, "backward": 0.06, "optimizer": 0.005, "other": 0.001, "network": 0.002}
+        watched = given.pop("watched", True)
         usual |= {"samples": 32, "epoch": 0, "gap": 0.0}
         v = {name: np.broadcast_to(value, (ranks, steps)) for name, value in (usual | given).items()}
         work = sum(v[name] for name in ("data", "forward", "backward", "optimizer", "other")) + v["gap"]
@@ -49,6 +50,7 @@ class Made:
             host, uuid = (hosts or [f"node{rank}" for rank in range(ranks)])[rank], gpus[rank] if gpus else ""
             place = host, 100 + rank, 0, uuid, uuid, "cuda:0" if gpus else "cpu", 1, 8, uuid
             phases = [v[n][rank] if n != "sync" else sync[rank] for n in [c.name for c in STEPS.columns[5:]]]
+            phases = phases if watched else np.full((6, steps), np.nan)
             columns = (
                 range(first, first + steps),
                 v["epoch"][rank],
@@ -79,3 +81,23 @@ class Made:
         for each in kept:
             writer.append(each)
         writer.close()
+
+
+def with_link(run, gradient_bytes, bandwidth, *, transport="gloo/TCP", last_bucket=None):
+    run.add("network", name=["gradient_bytes", "bandwidth", "latency"], step=0, value=[gradient_bytes, bandwidth, 1e-4])
+    run.add("network", name="transport", detail=transport)
+    return run.add("training", name="last_bucket", step=0, value=int(last_bucket or gradient_bytes))
+
+
+def served(run, sampling, fetch, serving):
+    """Each rank waits for its one worker, which samples and then fetches from a server of the other rank."""
+    run.attempt(data=sampling + fetch + serving - 0.02, forward=0.02, backward=0, optimizer=0, other=0, network=0)
+    for rank, starts in enumerate(run.starts):
+        run.add("training", rank, name="workers", step=0, value=1)
+        run.add("lines", rank, name="sage.py:1", pid=[200, 300], role=["worker", "child"], samples=1)
+        run.add("spans", rank, name="sampling", barrier=0, start=starts, seconds=sampling, pid=200)
+        run.add(
+            "spans", rank, name="remote fetch", barrier=0, start=starts + sampling, seconds=fetch + serving, pid=200
+        )
+        run.add("spans", 1 - rank, name="serving", barrier=0, start=starts + sampling + 0.01, seconds=serving, pid=300)
+    return run

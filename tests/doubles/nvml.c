@@ -9,6 +9,8 @@
  *   reset-i       its counter restarted when the file was written
  *   lost-i        it has fallen off the bus
  *   crash-i       a reading of its power crashes the process
+ *   clock-i       the reasons for its clock as NVML's bits, and the clock in MHz
+ *   power-i       a Unix time, the joules that it had used by then, and the watts that it draws from then on
  *   pids-i        the processes on it, separated by spaces
  *
  * Each process that reads the power of GPU i leaves a file read-i-by-PID there.
@@ -46,7 +48,17 @@ static double now(void) {
 
 static double phase(double time) { return 2 * M_PI * fmod(time, PERIOD) / PERIOD; }
 
+/* Fills in the numbers that a trait's file holds. Whether it had that many. */
+static int numbers(const char *trait, Handle gpu, int count, double *values) {
+    FILE *file = fopen(file_of(trait, gpu), "r");
+    while (file && count && fscanf(file, "%lf", values++) == 1) count--;
+    if (file) fclose(file);
+    return !count;
+}
+
 static double joules(Handle gpu, double from, double to) {
+    double set[3];
+    if (numbers("power", gpu, 3, set)) return set[1] + set[2] * (to - set[0]);
     return (190 + 10 * gpu) * (to - from) + 100 * PERIOD / (2 * M_PI) * (cos(phase(from)) - cos(phase(to)));
 }
 
@@ -87,7 +99,8 @@ int nvmlDeviceGetPowerUsage(Handle gpu, unsigned *milliwatts) {
     FILE *file = fopen(mark, "w");
     if (file) fclose(file);
     if (has("crash", gpu)) abort();
-    *milliwatts = 1000 * (190 + 10 * gpu + 100 * sin(phase(now())));
+    double set[3];
+    *milliwatts = 1000 * (numbers("power", gpu, 3, set) ? set[2] : 190 + 10 * gpu + 100 * sin(phase(now())));
     return health(gpu);
 }
 
@@ -106,13 +119,22 @@ int nvmlDeviceGetMemoryInfo(Handle gpu, u64 *bytes) {
 }
 
 int nvmlDeviceGetEnforcedPowerLimit(Handle gpu, unsigned *milliwatts) { return *milliwatts = 400000, health(gpu); }
-int nvmlDeviceGetClockInfo(Handle gpu, int kind, unsigned *mhz) { return *mhz = kind == 1 ? 1200 : 1593, health(gpu); }
 int nvmlDeviceGetMaxClockInfo(Handle gpu, int kind, unsigned *mhz) { return *mhz = 1410, health(gpu); }
 int nvmlDeviceGetTemperature(Handle gpu, int sensor, unsigned *degrees) { return *degrees = 70, health(gpu); }
 int nvmlDeviceGetComputeMode(Handle gpu, int *mode) { return *mode = 3, health(gpu); }
 
+int nvmlDeviceGetClockInfo(Handle gpu, int kind, unsigned *mhz) {
+    double clock[] = {4, 1200};
+    numbers("clock", gpu, 2, clock);
+    return *mhz = kind == 1 ? clock[1] : 1593, health(gpu);
+}
+
 /* As in drivers before 535, the newer name of this call is missing. */
-int nvmlDeviceGetCurrentClocksThrottleReasons(Handle gpu, u64 *reasons) { return *reasons = 4, health(gpu); }
+int nvmlDeviceGetCurrentClocksThrottleReasons(Handle gpu, u64 *reasons) {
+    double clock[] = {4, 1200};
+    numbers("clock", gpu, 2, clock);
+    return *reasons = clock[0], health(gpu);
+}
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Handle gpu, unsigned *count, Process *processes) {
     unsigned room = *count, pid;

@@ -13,8 +13,10 @@ from ddpjobs.analysis.rows import Floats, Rows
 from ddpjobs.analysis.steps import Steps
 from ddpjobs.config.words import counted
 
-MANY_SYNCS = 10
-"""In a step. A few come with any loop: a copy of the batch, and the loss for the log."""
+FEW_SYNCS, MANY_SYNCS = 3, 10
+"""In a step. A few come with any loop: the copies of a batch, and the loss for the log."""
+CLOSE_SECONDS = 0.002
+"""Even a few matter where they come this close together."""
 PRESENT = 0.5
 """A process shares a GPU if it is there in this share of the samples."""
 LEAST_CUT, LEAST_CUT_BY_POWER = 0.1, 0.2
@@ -57,10 +59,16 @@ def syncs_a_step(record: Record) -> dict[int, dict[str, float]]:
     return {rank: own.sums("rate", "name") for (rank,), own in rows.groups("rank")}
 
 
+def are_many(syncs: float, record: Record) -> bool:
+    return syncs >= MANY_SYNCS or bool(syncs >= FEW_SYNCS and record.warm and record.warm.mean / syncs < CLOSE_SECONDS)
+
+
 def host_sync(record: Record) -> Finding | None:
     if not (by_rank := syncs_a_step(record)):
-        raise _no_gpu(record, "none were counted" if record.is_on_gpus else "it did not compute on a GPU")
-    if not (ranks := sorted(rank for rank, lines in by_rank.items() if sum(lines.values()) >= MANY_SYNCS)):
+        raise _no_gpu(
+            record, "none were counted" if record.is_on_gpus or record.is_imported else "it did not compute on a GPU"
+        )
+    if not (ranks := sorted(rank for rank, lines in by_rank.items() if are_many(sum(lines.values()), record))):
         return None
     lines = max((by_rank[rank] for rank in ranks), key=lambda lines: sum(lines.values()))
     gpus = _samples(record).measured("utilization")

@@ -31,7 +31,9 @@ def straggler(record: Record) -> Finding | None:
     extra = _extra_by_phase(record, found)
     phase, late = max(extra, key=extra.__getitem__), float(found.late[ranks[0]])
     losses = steps.gain(found.saved)
-    if (is_in_steps := phase in _PHASES) and not recurs(losses[found.fair], steps, least_share(steps) / 2):
+    if (is_in_steps := phase in _PHASES) and not recurs(
+        found.saved[ranks[0], found.fair], steps, least_share(steps) / 2
+    ):
         return None
     lost = min(float(losses.mean()), late) if is_in_steps else late
 

@@ -1,0 +1,227 @@
+"""A plain torchrun script that trains one of four models, with the faults that its argument names, as JSON.
+
+It knows nothing of ddpjobs. `Plan` lists what can be planted.
+"""
+
+import importlib
+import json
+import multiprocessing
+import os
+import sys
+import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
+
+BATCH, CLASSES = 32, 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str = "cnn"
+    seed: int = 0
+    steps: int = 50
+    """Forward passes of each rank in an epoch."""
+    epochs: int = 2
+    ballast: int = 0
+    """Further weights, which cost little but their exchange."""
+    workers: int = 0
+    load: float = 0.0
+    """The seconds for which each batch waits on a store."""
+    culprit: int = 0
+    delay: float = 0.0
+    """The seconds by which the culprit is late, in `phase`, at every `every`-th step."""
+    phase: str = "other"
+    every: int = 1
+    shares: tuple[float, ...] = ()
+    """Of the data, under Join; or with `joins` off, of each batch."""
+    joins: bool = True
+    duplicate: str = ""
+    """`same` or `shuffled`: no sampler, and each rank in that order."""
+    diverge: str = ""
+    """`rate`, `nudge` or `bypass`."""
+    threads: int = 0
+    spinners: int = 0
+    syncs: int = 0
+    """In each step, on a double of torch.cuda."""
+    save_every: int = 0
+    save_bytes: int = 0
+    compress: bool = False
+    accumulate: int = 1
+    watts: tuple[float, ...] = ()
+    """What the double of NVML is to draw on rank 0's GPU: while it trains, and while it waits in Join."""
+
+
+class Samples(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+    def __init__(self, count: int, plan: Plan, is_culprit: bool) -> None:
+        generator = torch.Generator().manual_seed(plan.seed)
+        self.labels = torch.randint(CLASSES, (count,), generator=generator)
+        self.inputs = torch.randn(count, 28, 28, generator=generator) + self.labels[:, None, None] / CLASSES
+        self.wait = plan.load + plan.delay * (is_culprit and plan.phase == "data")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inputs[index], self.labels[index]
+
+    def __getitems__(self, indices: list[int]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        time.sleep(self.wait)
+        return [self[index] for index in indices]
+
+
+class Network(nn.Module):
+    """`offloaded` sleeps, as a host does while an accelerator works, so that four ranks fit on two cores."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.kind = plan.model
+        self.ballast = nn.Parameter(torch.zeros(plan.ballast + 1))
+        self.body: nn.Module
+        if plan.model == "cnn":
+            layers = nn.Conv2d(1, 24, 5, padding=2), nn.ReLU(), nn.Conv2d(24, 24, 5, 2), nn.ReLU(), nn.MaxPool2d(2)
+            self.body = nn.Sequential(nn.Unflatten(1, (1, 28)), *layers, nn.Flatten(), nn.Linear(864, 64))
+        elif plan.model == "transformer":
+            blocks = [nn.TransformerEncoderLayer(64, 2, 256, batch_first=True) for _ in range(2)]
+            self.body = nn.Sequential(nn.Linear(28, 64), *blocks)
+        elif plan.model == "gru":
+            self.body = nn.GRU(28, 64, 4, batch_first=True)
+        else:
+            self.body = nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.ReLU())
+        self.head = nn.Linear(64, CLASSES)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        features = self.body(inputs + self.ballast[0])
+        features = features[0] if isinstance(features, tuple) else features
+        if self.kind == "offloaded":
+            time.sleep(0.0003 * len(inputs))
+            features.register_hook(lambda _: time.sleep(0.0006 * len(inputs)))
+        logits: torch.Tensor = self.head(features.mean(1) if features.ndim == 3 else features)
+        return logits
+
+
+class Training:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.rank, self.ranks, self.step = plan, dist.get_rank(), dist.get_world_size(), 0
+        self.is_culprit = self.rank == plan.culprit
+        torch.manual_seed(plan.seed)
+        network = Network(plan)
+        network.head.register_forward_pre_hook(lambda *_: self.dawdle("forward"))
+        network.head.bias.register_hook(lambda _: self.dawdle("backward"))
+        self.model = DistributedDataParallel(network)
+        if plan.compress:
+            self.model.register_comm_hook(None, fp16_compress_hook)
+        rate = 0.011 if plan.diverge == "rate" and self.is_culprit else 0.01
+        self.optimizer = torch.optim.SGD(network.parameters(), lr=rate)
+        self.gpu: Any = a_gpu_double() if plan.syncs else None
+        self.meter = Meter(plan.watts) if plan.watts and not self.rank else None
+
+    def dawdle(self, phase: str) -> None:
+        if self.is_culprit and self.plan.delay and phase == self.plan.phase and not self.step % self.plan.every:
+            time.sleep(self.plan.delay * self.plan.every)
+
+    def loader(self) -> DataLoader[Any]:
+        plan, batch, sampler = self.plan, BATCH, None
+        data: Any = Samples(plan.steps * BATCH * (1 if plan.duplicate else self.ranks), plan, self.is_culprit)
+        if plan.shares:
+            first, end = (round(sum(plan.shares[:rank]) * self.ranks * BATCH) for rank in (self.rank, self.rank + 1))
+            data, batch = (
+                Subset(data, range(first * plan.steps, end * plan.steps)),
+                batch if plan.joins else end - first,
+            )
+        elif not plan.duplicate:
+            sampler = DistributedSampler[Any](data, seed=plan.seed)
+        order = torch.Generator().manual_seed(plan.seed + self.rank * (plan.duplicate == "shuffled"))
+        workers: dict[str, Any] = {"num_workers": plan.workers, "persistent_workers": plan.workers > 0}
+        return DataLoader(data, batch, shuffle=not sampler, sampler=sampler, generator=order, **workers)
+
+    def run(self) -> None:
+        plan, loader = self.plan, self.loader()
+        for _ in range(plan.epochs):
+            joining: AbstractContextManager[Any] = Join([self.model]) if plan.shares and plan.joins else nullcontext()
+            with joining:
+                for place, (inputs, labels) in enumerate(loader, 1):
+                    self.take(inputs, labels, is_last=not place % plan.accumulate)
+                if self.meter:
+                    self.meter.draw(waiting=True)
+            if self.meter:
+                self.meter.draw(waiting=False)
+
+    def take(self, inputs: torch.Tensor, labels: torch.Tensor, *, is_last: bool) -> None:
+        plan = self.plan
+        self.dawdle("other")
+        with nullcontext() if is_last else self.model.no_sync():
+            model = self.model.module if plan.diverge == "bypass" else self.model
+            loss = nn.functional.cross_entropy(model(inputs), labels)
+            (loss.as_subclass(self.gpu.OnGpu) if self.gpu else loss).backward()
+        for _ in range(plan.syncs if self.is_culprit or plan.culprit < 0 else 1) if self.gpu else ():
+            self.gpu.item(self.gpu.cuda)
+        if not is_last:
+            return
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+        if plan.diverge == "nudge" and self.is_culprit and self.step == plan.steps // 2:
+            self.model.module.head.weight.data.mul_(1.001)
+        if plan.save_every and self.is_culprit and not self.step % plan.save_every:
+            torch.save(torch.ones(plan.save_bytes // 4), f"saved-{os.getpid()}.pt")
+            os.unlink(f"saved-{os.getpid()}.pt")
+
+
+class Meter:
+    """Sets the power of the double's GPU 0, and keeps the true joules of waiting in waited.txt."""
+
+    def __init__(self, watts: tuple[float, ...]) -> None:
+        self._watts, self._waited, self._is_waiting = watts, 0.0, False
+        self._file = Path(os.environ["NVML_DOUBLE"], "power-0")
+        self._since, self._joules, _ = map(float, self._file.read_text().split())
+
+    def draw(self, *, waiting: bool) -> None:
+        used = ((now := time.time()) - self._since) * self._watts[self._is_waiting]
+        self._waited += used * self._is_waiting
+        self._since, self._joules, self._is_waiting = now, self._joules + used, waiting
+        (draft := self._file.with_name("draft")).write_text(f"{now} {self._joules} {self._watts[waiting]}")
+        draft.replace(self._file)
+        self._file.with_name("waited.txt").write_text(str(self._waited))
+
+
+def a_gpu_double() -> Any:
+    class Clock:
+        now = property(lambda _: time.perf_counter(), lambda *_: None)
+
+    sys.path.append(os.environ["DOUBLES"])
+    double: Any = importlib.import_module("cuda")
+    double.cuda = double.Cuda(Clock(), SimpleNamespace(setattr=setattr))
+    return double
+
+
+def spin(parent: int) -> None:
+    while os.getppid() == parent:
+        pass
+
+
+def main() -> None:
+    plan = Plan(**json.loads(sys.argv[1]))
+    dist.init_process_group("gloo")
+    training = Training(plan)
+    if plan.threads and (training.is_culprit or plan.culprit < 0):
+        torch.set_num_threads(plan.threads)
+    for _ in range(plan.spinners if training.is_culprit or plan.culprit < 0 else 0):
+        multiprocessing.Process(target=spin, args=[os.getpid()], daemon=True).start()
+    training.run()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,237 @@
+import numpy as np
+import pytest
+from pytest import approx
+
+import ddpjobs
+from ddpjobs.analysis.findings import CAUSES
+from tests.analysis.synthetic import Made, served, with_link
+
+GPUS = ["GPU-a", "GPU-b"]
+
+
+def found(run):
+    return [(finding.cause, finding.ranks) for finding in ddpjobs.explain(run.dir).findings]
+
+
+def only(run, cause, ranks):
+    (finding,) = ddpjobs.explain(run.dir).findings
+    assert (finding.cause, finding.ranks) == (cause, ranks)
+    return finding
+
+
+def sampled(run, table, rank=0, **columns):
+    """Once a second. A function of the seconds so far gives a column."""
+    times = np.arange(run.starts.min(), run.ends.max())
+    columns = {name: value(times - times[0]) if callable(value) else value for name, value in columns.items()}
+    return run.add(table, rank, time=times, **columns)
+
+
+def on_gpus(run, clocks=(1410, 1410), reasons=0, ranks=(0, 1)):
+    for rank, uuid, clock in zip(ranks, GPUS, clocks, strict=True):
+        figures = {"sm_clock": clock, "max_sm_clock": 1410, "throttle": reasons, "utilization": 60}
+        sampled(run, "gpus", rank, uuid=uuid, host=f"node{rank}", energy=lambda so_far: 300 * so_far, **figures)
+    return run
+
+
+def with_passes(run, first_batches=(1, 2), indices=(3, 4), first_samples=(5, 6), drawn=500, source=0):
+    for rank in range(2):
+        values = first_batches[rank], indices[rank], first_samples[rank]
+        names, counts = ["first batch", "indices", "first samples"], [32, drawn, 4]
+        run.add("checksums", rank, name=names, source=source, step=0, value=values, count=counts, total=1000)
+    return run
+
+
+def with_weights(run, *values):
+    for rank, own in enumerate(values):
+        run.add("checksums", rank, name="weights", source=0, step=np.arange(len(own)), value=own, count=9, total=99)
+    return run
+
+
+def with_queues(run, *shares):
+    for rank, share in enumerate(shares):
+        times = {
+            "cpu_seconds": lambda s, share=share: s * (1 - share),
+            "queued_seconds": lambda s, share=share: s * share,
+        }
+        sampled(run, "processes", rank, pid=100 + rank, role="rank", **times)
+    return run
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_healthy_run_with_noise_and_one_stall_has_every_cause_checked_and_no_finding(seed):
+    backward = np.random.default_rng(seed).gamma(30, 0.002, (2, 60))
+    backward[1, 30] += 3
+    run = with_link(Made("run").attempt(60, gpus=GPUS, backward=backward), 1e6, 1e9)
+    with_queues(with_weights(with_passes(on_gpus(run, (1250, 1250), 0x4)), [1, 2], [1, 2]), 0.05, 0.1)
+    run.add("host_syncs", name="train.py:9", steps=8, count=24)
+    explanation = ddpjobs.explain(run.dir)
+    assert (explanation.findings, explanation.not_checked) == ([], {})
+
+
+def test_a_short_run_is_not_judged_for_speed_but_its_weights_are_compared():
+    run = with_weights(Made("run").attempt(4, forward=[[0.03], [0.9]]), [1], [2])
+    explanation = ddpjobs.explain(with_link(run, 1e6, 1e9).dir)
+    assert explanation.too_short
+    assert "too short" in explanation.not_checked["straggler"]
+    assert [finding.cause for finding in explanation.findings] == ["replicas-diverged"]
+
+
+def test_without_watching_no_cause_is_called_absent():
+    explanation = ddpjobs.explain(Made("run").attempt(watched=False).dir)
+    assert explanation.not_checked.keys() == CAUSES.keys()
+
+
+@pytest.mark.parametrize(("network", "is_faster"), [(0.2, True), (0.05, False)])
+def test_a_slow_link_is_named_with_its_transport_and_whether_one_node_would_be_faster(network, is_faster):
+    run = with_link(Made("run").attempt(network=network), 1e7, 1e7 / network, transport="NET/Socket")
+    finding = only(run, "slow-network", [0, 1])
+    assert finding.lost_seconds == approx(50 * network)
+    assert (finding.figures["gradient_bytes"], finding.figures["one_node_is_faster"]) == (1e7, is_faster)
+    assert "NET/Socket" in finding.evidence
+    assert finding.fix.startswith("-N 1" if is_faster else "model.register_comm_hook")
+
+
+def test_a_straggler_is_named_with_its_host_phase_and_line_and_not_those_that_wait():
+    run = Made("run").attempt(50, 4, other=np.outer([0, 0, 1, 0], np.arange(50) % 5 == 0) * 0.25 + 0.001)
+    run.add("lines", 2, name=["train.py:40", "train.py:31"], role="rank", phase=["other", "forward"], samples=[5, 9])
+    finding = only(run, "straggler", [2])
+    assert (finding.figures["phase"], finding.figures["hosts"]) == ("other", ["node2"])
+    assert "train.py:40" in finding.fix
+    assert (finding.lost_seconds, finding.predicted_speedup) == approx((2.5, 1.5), rel=0.06)
+
+
+def test_a_slow_node_is_to_be_left_out():
+    slower = np.array([[1], [1], [1.5], [1.5]])
+    run = Made("run").attempt(50, 4, hosts=["a", "a", "b", "b"], forward=0.03 * slower, backward=0.06 * slower)
+    assert 'exclude = "b"' in only(run, "straggler", [2, 3]).fix
+
+
+def test_ranks_that_are_late_in_turn_are_all_named():
+    run = Made("run").attempt(60, forward=0.03 + 0.2 * (np.arange(60) % 2 == [[0], [1]]))
+    assert only(run, "straggler", [0, 1]).figures["in_turns"]
+
+
+def test_one_ranks_slow_loader_makes_it_a_straggler_and_everyones_is_slow_input():
+    assert only(Made("one").attempt(data=[[0.001], [0.1]]), "straggler", [1]).figures["phase"] == "data"
+    assert only(Made("all").attempt(data=0.1), "slow-input", [0, 1]).lost_seconds == approx(5)
+    assert found(Made("both").attempt(data=[[0.1], [0.4]])) == [("straggler", [1]), ("slow-input", [0, 1])]
+
+
+def test_a_rank_that_evaluates_alone_holds_up_the_others():
+    run = Made("run").attempt(50, gap=np.outer([1, 0], np.arange(50) % 10 == 9))
+    run.add("spans", name="evaluate", barrier=0, start=run.starts[0, 9::10] - 1, seconds=1, pid=100)
+    assert only(run, "straggler", [0]).figures["phase"] == "eval"
+
+
+@pytest.mark.parametrize("plateau", [2, 4])
+def test_slow_input_names_the_line_and_where_more_workers_stop_helping(plateau):
+    run = Made("run", args=["--num-workers", "0"]).attempt(data=0.098 * plateau)
+    for rank in range(2):
+        run.add("training", rank, name="workers", step=0, value=0)
+        run.add("lines", rank, name="data.py:7", role="rank", phase="data", samples=9)
+    finding = only(with_queues(run, 0, 0), "slow-input", [0, 1])
+    assert (finding.figures["line"], finding.figures["plateau"]) == ("data.py:7", plateau)
+    assert finding.fix == f"--num-workers {plateau}"
+
+
+@pytest.mark.parametrize(("fetch", "plateau"), [(0.09, 2), (0.29, 4)])
+def test_the_wait_is_split_among_the_samplers_and_the_server_that_sets_their_plateau(fetch, plateau):
+    finding = only(served(Made("run"), sampling=0.01, fetch=fetch, serving=0.1), "slow-input", [0, 1])
+    split = finding.figures["wait_seconds_by_span"]
+    shares = {name: seconds / sum(split.values()) * (0.11 + fetch) for name, seconds in split.items()}
+    assert shares == approx({"sampling": 0.01, "remote fetch": fetch, "serving": 0.1}, rel=0.05)
+    assert (finding.figures["plateau"], finding.figures["plateau_limit"]) == (plateau, "servers")
+
+
+def test_workers_that_start_anew_in_each_epoch_are_to_persist():
+    run = Made("run").attempt(60, data=0.001 + 0.8 * (np.arange(60) % 10 == 0), epoch=np.arange(60) // 10)
+    run.add("training", name="workers", step=0, value=4)
+    assert only(run, "slow-input", [0, 1]).fix.startswith("persistent_workers=True")
+
+
+def test_larger_batches_are_uneven_data_unless_that_rank_keeps_up():
+    larger = np.array([[1], [3]])
+    finding = only(Made("run").attempt(samples=16 * larger, backward=0.1 * larger), "uneven-data", [1])
+    assert finding.lost_seconds == approx(5)
+    assert found(Made("balanced").attempt(samples=16 * larger)) == []
+
+
+@pytest.mark.parametrize(
+    ("passes", "is_duplicated"),
+    [
+        ({"first_batches": (1, 1), "indices": (3, 3), "first_samples": (5, 5), "drawn": 1000}, True),
+        ({"indices": (3, 3), "first_samples": (5, 5), "drawn": 1000}, True),
+        ({"indices": (3, 3), "drawn": 1000}, False),  # Each has a part of its own.
+        (
+            {"first_batches": (1, 1), "first_samples": (5, 5)},
+            False,
+        ),  # All samples are alike, and a sampler splits them.
+    ],
+)
+def test_duplicated_data_is_told_from_parts_of_equal_size(passes, is_duplicated):
+    assert found(with_passes(Made("run").attempt(), **passes)) == [("duplicated-data", [0, 1])] * is_duplicated
+
+
+def test_augmented_samples_leave_duplication_undecided():
+    run = with_passes(Made("run").attempt(), drawn=1000)
+    with_passes(run, first_samples=(7, 8), drawn=1000, source=1)
+    assert "change from pass to pass" in ddpjobs.explain(run.dir).not_checked["duplicated-data"]
+
+
+def test_the_replica_that_strays_is_named_with_the_step():
+    run = with_weights(with_link(Made("run").attempt(50, 3), 1e6, 1e9), [1, 2, 7, 8], [1, 2, 3, 4], [1, 2, 3, 4])
+    figures = only(run, "replicas-diverged", [0]).figures
+    assert (figures["last_equal_step"], figures["first_step"]) == (1, 2)
+
+
+def test_too_many_threads_are_blamed_and_not_the_straggling_that_they_cause():
+    run = with_queues(Made("run").attempt(hosts=["a", "a"], backward=[[0.06], [0.2]]), 0.3, 0.6)
+    run.add("training", 1, name="threads", step=0, value=16)
+    assert only(run, "cpu-oversubscribed", [1]).fix.startswith("torch.set_num_threads(4)")
+
+
+def test_host_syncs_are_named_by_line_and_priced_by_the_gpus_idling():
+    run = on_gpus(Made("run").attempt(gpus=GPUS))
+    for rank in range(2):
+        run.add("host_syncs", rank, name=["train.py:9", "rnn.py:30"], steps=8, count=[8, 800])
+    finding = only(run, "host-sync", [0, 1])
+    assert finding.figures["lines"] == {"rnn.py:30": 100, "train.py:9": 1}
+    assert finding.lost_seconds == approx(50 * (0.4 * 0.099 - 0.001))
+
+
+def test_two_ranks_on_one_gpu_beside_an_idle_one_forgot_to_choose_theirs():
+    run = on_gpus(Made("run").attempt(gpus=GPUS, hosts=["a", "a"]))
+    for rank in range(2):
+        sampled(run, "gpu_processes", rank, uuid="GPU-a", pid=100 + rank)
+    finding = only(run, "shared-gpu", [0, 1])
+    assert (finding.figures["idle"], finding.lost_joules) == (["GPU-b"], approx(1200))
+    assert "set_device" in finding.fix
+
+
+def test_another_jobs_process_shares_a_gpu_but_the_jobs_own_in_a_container_do_not():
+    run = on_gpus(Made("run").attempt(gpus=GPUS))
+    for pid, uuid in enumerate(GPUS):
+        sampled(run, "gpu_processes", -1, uuid=uuid, pid=pid)
+    assert found(run) == []
+    only(sampled(run, "gpu_processes", -1, uuid="GPU-b", pid=7), "shared-gpu", [1])
+
+
+def test_a_hot_gpu_is_blamed_and_not_the_straggling_that_it_causes():
+    run = Made("run").attempt(gpus=GPUS, forward=[[0.03], [0.06]], backward=[[0.06], [0.12]])
+    finding = only(on_gpus(run, (1410, 705), 0x20), "gpu-throttled", [1])
+    assert "heat" in finding.evidence
+    assert finding.lost_seconds == approx(50 * 0.09, rel=0.01)
+
+
+@pytest.mark.parametrize(("file", "fix"), [("resume-1-step-9.pt", "--checkpoint-every 500steps"), ("a.pt", "% 500")])
+def test_saves_on_one_rank_are_slow_checkpoints_and_no_straggler(file, fix):
+    run = Made("run").attempt(50, gap=np.outer([1, 0], np.arange(50) % 10 == 9))
+    run.add("events", name="save", step=np.arange(9, 50, 10), start=run.starts[0, 9::10] - 1, seconds=1, detail=file)
+    finding = only(run, "slow-checkpoint", [0])
+    assert finding.lost_seconds == approx(5)
+    assert fix in finding.fix
+
+
+def test_the_costliest_comes_first():
+    run = with_link(Made("run").attempt(data=0.2, network=0.4, other=[[0.3], [0]]), 1e7, 2.5e7)
+    assert [cause for cause, _ in found(run)] == ["slow-network", "straggler", "slow-input"]

@@ -32,18 +32,37 @@ report(pid=os.getpid())
 time.sleep(600)
 """
 
-TORCHRUN_SCRIPT = """\
+_FOR_TORCHRUN = """\
 import socket, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+layer = torch.nn.Linear(4, 1)
+%s
+names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE".split()
+report(weights=layer.weight.tolist(), env={name: int(os.environ[name]) for name in names},
+       pid=os.getpid(), host=socket.gethostname(), gpus=os.environ["CUDA_VISIBLE_DEVICES"])
+dist.destroy_process_group()
+"""
+
+_WITH_DDP = """\
+model = torch.nn.parallel.DistributedDataParallel(layer)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(5):
     optimizer.zero_grad()
     model(torch.randn(8, 4)).square().mean().backward()
     optimizer.step()
-names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE".split()
-report(weights=model.module.weight.tolist(), env={name: int(os.environ[name]) for name in names},
-       pid=os.getpid(), host=socket.gethostname(), gpus=os.environ["CUDA_VISIBLE_DEVICES"])
-dist.destroy_process_group()
 """
+
+_BY_HAND = """\
+dist.broadcast(layer.weight.data, 0)
+for _ in range(5):
+    layer.zero_grad()
+    layer(torch.randn(8, 4)).square().mean().backward()
+    dist.all_reduce(layer.weight.grad)
+    layer.weight.data -= 0.1 * layer.weight.grad / dist.get_world_size()
+"""
+
+TORCHRUN_SCRIPT = _FOR_TORCHRUN % _WITH_DDP
+
+LIGHT_SCRIPT = _FOR_TORCHRUN % _BY_HAND
+"""The same without DDP or an optimizer. Either loads torch._dynamo, which nearly doubles the start of a rank."""

@@ -31,11 +31,12 @@ NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
 
 
 def wait_until(condition):
-    """Returns the condition's first true value."""
-    end = time.monotonic() + PATIENCE_SECONDS
+    """Returns the condition's first true value. One that is slow to check, as a command is, is checked less often."""
+    end = (asked := time.monotonic()) + PATIENCE_SECONDS
     while not (value := condition()):
         assert time.monotonic() < end, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(min(0.05 + 2 * (time.monotonic() - asked), 1))
+        asked = time.monotonic()
     return value
 
 

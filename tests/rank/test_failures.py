@@ -11,6 +11,17 @@ from tests.support import all_gone, is_gone, write
 IN_A_COLLECTIVE = """
     import ctypes, signal, threading, time, torch, torch.distributed as dist
     dist.init_process_group("gloo")
+    gradient = torch.ones(1)
+    report(pid=os.getpid())
+    dist.barrier()
+    if dist.get_rank() == 1:
+        {}
+    dist.all_reduce(gradient)
+"""
+
+IN_DDP = """
+    import ctypes, signal, threading, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     report(pid=os.getpid())
     dist.barrier()
@@ -31,7 +42,8 @@ IN_A_COLLECTIVE = """
     ],
 )
 def test_one_ranks_fault_ends_the_job_and_is_named(here, fault, reason):
-    done = here.ddpjobs("run", here.script(IN_A_COLLECTIVE.format(fault)), "-n", 2, "--dir", "run", code=1)
+    script = here.script((IN_DDP if "Error" in reason else IN_A_COLLECTIVE).format(fault))
+    done = here.ddpjobs("run", script, "-n", 2, "--dir", "run", code=1)
     status = here.status()
     assert status["state"] == "failed"
     assert status["reason"].startswith("rank 1 on ")
@@ -53,7 +65,7 @@ def test_one_ranks_fault_ends_the_job_and_is_named(here, fault, reason):
 
 @pytest.mark.parametrize("ending", ["dist.destroy_process_group(); sys.exit(0)", "os._exit(0)"])
 def test_a_rank_that_leaves_quietly_does_not_hang_one_that_still_needs_it(here, ending):
-    here.ddpjobs("run", here.script(IN_A_COLLECTIVE.format(ending)), "-n", 2, "--dir", "run", code=1)
+    here.ddpjobs("run", here.script(IN_DDP.format(ending)), "-n", 2, "--dir", "run", code=1)
     assert "rank 1 had already left" in here.status()["reason"]
 
 

@@ -35,8 +35,8 @@ def test_an_interrupted_job_ends_with_identical_weights_and_records(here, unbrok
 COUNTER = """
     import signal, torch, ddpjobs
     job = ddpjobs.init(os.environ.get("DIR"))
-    model = job.ddp(torch.nn.Linear(1, int(os.environ.get("WIDTH", 1))))
-    job.track(model=model)
+    model = torch.nn.Linear(1, int(os.environ.get("WIDTH", 1)))
+    job.track(model=job.ddp(model) if "DDP" in os.environ else model)
     seen = job.state.setdefault("seen", [])
     job.state.setdefault("rank", job.rank)
     loader = job.loader(range(48), global_batch_size=4 * job.world_size)
@@ -52,7 +52,7 @@ PAUSE_AT_FIRST = {"EACH_STEP": "job.step or signal.raise_signal(signal.SIGTERM)"
 
 def test_a_paused_run_goes_on_with_other_ranks_and_new_code_and_misses_no_sample(here):
     script = here.script(COUNTER)
-    paused = here.ddpjobs("run", script, "-n", 2, "--dir", "run", env=PAUSE_AT_FIRST, code=75)
+    paused = here.ddpjobs("run", script, "-n", 2, "--dir", "run", "--env", "DDP=1", env=PAUSE_AT_FIRST, code=75)
     assert "Go on from step 1: ddpjobs resume run" in paused.stdout
     assert [here.status()[key] for key in ("state", "step")] == ["paused", 1]
     assert "unknown option" in here.refusal("resume", "run", "--tim", "1h")

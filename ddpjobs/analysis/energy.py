@@ -11,7 +11,7 @@ import numpy as np
 
 from ddpjobs.analysis.answers import EnergyAccount, GpuEnergy
 from ddpjobs.analysis.record import Record
-from ddpjobs.analysis.rows import Cover, Floats, Rows, amount_between
+from ddpjobs.analysis.rows import Floats, Rows
 
 SURE = 4.0
 """By so many standard errors the two powers must differ."""
@@ -38,7 +38,7 @@ class Meter:
         barriers = record.barriers.where(attempt=self.attempt)
         waits = [
             self._in_steps(rank, dense["sync"][rank] + dense["data"][rank])
-            + Cover.of(barriers.where(rank=rank)).between(np.maximum(self._from, self._training[0]), self._trained)
+            + barriers.where(rank=rank).cover.within(self._from.clip(*self._training), self._trained)
             for rank in self.ranks
         ]
         seconds = np.min(waits, axis=0)
@@ -73,7 +73,18 @@ class Meter:
         dense = self._record.dense
         own = (dense["attempt"] == self.attempt) & np.isfinite(amounts)
         starts = dense["start"][rank, own]
-        return amount_between(starts, starts + dense["seconds"][rank, own], amounts[own], self._from, self._to)
+        return _amount_between(starts, starts + dense["seconds"][rank, own], amounts[own], self._from, self._to)
+
+
+def _amount_between(starts: Floats, ends: Floats, amounts: Floats, lows: Floats, highs: Floats) -> Floats:
+    """How much falls between each low and high, where each amount is spread evenly from its start to its end."""
+    if not len(starts):
+        return np.zeros(len(lows))
+    sums = np.cumsum(amounts)
+    moments = np.maximum.accumulate(np.column_stack([starts, ends]).ravel())
+    so_far = np.column_stack([sums - amounts, sums]).ravel()
+    amount: Floats = np.interp(highs, moments, so_far) - np.interp(lows, moments, so_far)
+    return amount
 
 
 def _powers(seconds: Floats, joules: Floats) -> Floats:

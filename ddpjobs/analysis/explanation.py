@@ -11,6 +11,7 @@ from ddpjobs.analysis.changes import as_typed, parse_changes
 from ddpjobs.analysis.energy import account_for_energy
 from ddpjobs.analysis.findings import find_causes
 from ddpjobs.analysis.findings.gpus import are_many, syncs_a_step
+from ddpjobs.analysis.findings.input import note_on_loading
 from ddpjobs.analysis.record import Record, Undecided
 from ddpjobs.analysis.replay import predict
 from ddpjobs.analysis.steps import FEWEST_STEPS, Steps
@@ -30,6 +31,9 @@ def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | st
     samples = int(dense["samples"].sum(where=dense["samples"] > 0)) if steps and steps.mean_samples else None
     energy = account_for_energy(record, samples)
     findings, not_checked = find_causes(record)
+    notes = [*_on_the_steps(record, has_findings=bool(findings)), *_on_the_time(accounts.mean, accounts.wall_seconds)]
+    if not any("span" in finding.figures for finding in findings):
+        notes += filter(None, [note_on_loading(record)])
     return Explanation(
         name=results.name,
         state=str(results.state),
@@ -51,11 +55,7 @@ def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | st
         findings=findings,
         not_checked=not_checked,
         too_short=not steps or steps.count < FEWEST_STEPS,
-        notes=[
-            *_on_the_steps(record, has_findings=bool(findings)),
-            *_on_the_time(accounts.mean, accounts.wall_seconds),
-            *_on_gpus(record, energy),
-        ],
+        notes=[*notes, *_on_gpus(record, energy)],
         what_if=prediction,
     )
 
@@ -80,7 +80,7 @@ def _on_the_steps(record: Record, *, has_findings: bool) -> Iterator[str]:
     if steps and has_findings and steps.count < FEWEST_STEPS:
         yield f"With {counted(steps.count, 'step')} after warm-up, it is too short to tell a habit from chance."
     if record.traced:
-        yield f"Only {phrases.ranks(record.traced)} had a trace, so `network` may include waiting for the others."
+        yield f"Only {phrases.ranks(record.traced)} had a trace, so the network's time may hide waits for others."
     if steps and steps.has_phases and (share := float(steps.other.mean()) / steps.mean) > UNNAMED_SHARE:
         line = record.busiest_line(list(range(steps.ranks)), role="rank", phase="other")
         seen = f", most of all at {line.name}" if line else ""
@@ -104,8 +104,8 @@ def _on_gpus(record: Record, energy: EnergyAccount | None) -> Iterator[str]:
         (gpu.estimated_waiting_joules or 0) > NOTABLE_SHARE * gpu.joules for gpu in energy.by_gpu.values()
     ):
         yield (
-            "A waiting GPU still draws power: NCCL waits by spinning in a kernel, so the GPU keeps its clocks up and"
-            " shows 100% utilization while it does no work."
+            "A waiting GPU still draws power: it keeps its clocks up and its memory alive. Under NCCL it even waits by"
+            " spinning in a kernel, and shows 100% utilization while it does no work."
         )
     most = max((sum(lines.values()) for lines in syncs_a_step(record).values()), default=0)
     if record.is_imported and most and not are_many(most, record):

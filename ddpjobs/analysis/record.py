@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from ddpjobs.analysis.rows import Cover, Floats, Mask, Rows
+from ddpjobs.analysis.intervals import Intervals
+from ddpjobs.analysis.rows import Floats, Mask, Rows
 from ddpjobs.analysis.steps import FEWEST_STEPS, Steps, choose_steps
 from ddpjobs.config.words import counted
 from ddpjobs.store.results import Results
@@ -147,8 +148,8 @@ class Record:
         for rank in np.unique(spans["rank"]):
             mine, starts = spans["rank"] == rank, dense["start"][rank]
             middles = (spans["start"][mine] + spans.ends[mine]) / 2
-            in_steps = Cover(starts, starts + dense["seconds"][rank]).holds(middles)
-            between[mine] = ~in_steps & ~Cover.of(self.evaluations.where(rank=rank)).holds(middles)
+            in_steps = Intervals.union(starts, starts + dense["seconds"][rank]).holds(middles)
+            between[mine] = ~in_steps & ~self.evaluations.where(rank=rank).cover.holds(middles)
         return spans.take(between)
 
     def by_rank(self, rows: Rows, ranks: int | None = None) -> Floats:

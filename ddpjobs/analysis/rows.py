@@ -1,4 +1,4 @@
-"""A table of results.h5 as numpy columns, and stretches of time. pandas would slow the verdict of each run."""
+"""A table of results.h5 as numpy columns. pandas would slow the verdict of each run."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ddpjobs.analysis.intervals import Intervals
 from ddpjobs.store.journal import Columns
 
 Floats = npt.NDArray[np.float64]
@@ -52,40 +53,6 @@ class Rows:
         ends: Floats = self["start"] + self["seconds"]
         return ends
 
-
-class Cover:
-    """The time that some intervals cover, each moment once."""
-
-    def __init__(self, starts: Floats, ends: Floats) -> None:
-        order = np.argsort(starts)[: np.isfinite(starts).sum()]
-        starts, ends = starts[order], np.fmax.accumulate(np.fmax(starts, ends)[order])
-        opens = np.r_[True, starts[1:] > ends[:-1]][: len(starts)]
-        self._starts, self._ends = starts[opens], ends[np.roll(opens, -1)]
-
-    @classmethod
-    def of(cls, rows: Rows) -> "Cover":
-        return cls(rows["start"], rows.ends)
-
     @property
-    def seconds(self) -> float:
-        return float((self._ends - self._starts).sum())
-
-    def between(self, starts: Floats, ends: Floats) -> Floats:
-        """How much of each of these intervals it covers."""
-        return amount_between(self._starts, self._ends, self._ends - self._starts, starts, ends)
-
-    def holds(self, moments: Floats) -> Mask:
-        ends = np.r_[-np.inf, self._ends]
-        held: Mask = moments <= ends[np.searchsorted(self._starts, moments, side="right")]
-        return held
-
-
-def amount_between(starts: Floats, ends: Floats, amounts: Floats, lows: Floats, highs: Floats) -> Floats:
-    """How much falls between each low and high, where each amount is spread evenly from its start to its end."""
-    if not len(starts):
-        return np.zeros(len(lows))
-    sums = np.cumsum(amounts)
-    moments = np.maximum.accumulate(np.column_stack([starts, ends]).ravel())
-    so_far = np.column_stack([sums - amounts, sums]).ravel()
-    amount: Floats = np.interp(highs, moments, so_far) - np.interp(lows, moments, so_far)
-    return amount
+    def cover(self) -> Intervals:
+        return Intervals.union(self["start"], self.ends)

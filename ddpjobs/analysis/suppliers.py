@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ddpjobs.analysis.intervals import Intervals
 from ddpjobs.analysis.record import Record
-from ddpjobs.analysis.rows import Cover, Floats, Integers, Mask, Rows
+from ddpjobs.analysis.rows import Floats, Integers, Mask, Rows
 
 MOST_SPANS = 100_000
 """Of more, the latest are read."""
@@ -36,7 +37,7 @@ class Supply:
 def find_supply(record: Record, workers: int | None) -> Supply | None:
     steps, spans = record.steps, record.latest("spans").where(barrier=0)
     spans = record.in_training(spans.take(spans["name"] != "evaluate"), "start")
-    spans = spans.take(~Cover.of(record.evaluations).holds(spans["start"]))
+    spans = spans.take(~record.evaluations.cover.holds(spans["start"]))
     spans = spans.take(np.argsort(spans["start"], kind="stable")[-MOST_SPANS:])
     if record.is_imported or not len(spans):
         return None
@@ -84,7 +85,7 @@ def _in_data_phase(record: Record, spans: Rows) -> Rows:
     steps, inside = record.steps, np.zeros(len(spans), bool)
     for rank in np.unique(spans["rank"]):
         mine = spans["rank"] == rank
-        waits = Cover(steps.start[rank], steps.start[rank] + steps.data[rank])
+        waits = Intervals.union(steps.start[rank], steps.start[rank] + steps.data[rank])
         inside[mine] = waits.holds((spans["start"] + spans.ends)[mine] / 2)
     return spans.take(inside)
 
@@ -106,7 +107,7 @@ def _own_seconds(spans: Rows) -> dict[str, float]:
 def _asking_span(loading: Rows, served: Rows) -> str | None:
     """Of the loaders' spans that hold nearly all of the served ones, that which holds little else."""
     middles: Floats = (served["start"] + served.ends) / 2
-    covers = {name: Cover.of(loading.where(name=name)) for name in list(loading.sums("seconds", "name"))[:8]}
+    covers = {name: loading.where(name=name).cover for name in list(loading.sums("seconds", "name"))[:8]}
     fits = {name: cover.holds(middles).mean() for name, cover in covers.items()}
     best = [name for name, fit in fits.items() if fit >= max(INSIDE, max(fits.values()) - 0.01)]
     return min(best, key=lambda name: covers[name].seconds, default=None)
@@ -117,7 +118,7 @@ def _held_up(asking: Rows, served: Rows) -> float:
     total = 0.0
     for (rank,), own in asking.groups("rank"):
         others = served.take(served["rank"] != rank)
-        total += float(Cover.of(others if len(others) else served).between(own["start"], own.ends).sum())
+        total += float((others if len(others) else served).cover.within(own["start"], own.ends).sum())
     return total
 
 

@@ -3,10 +3,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pytest import approx
 
 import ddpjobs
-from ddpjobs.analysis.rows import Cover
+from ddpjobs.analysis.intervals import Intervals
 from tests.analysis.synthetic import Made
 
 
@@ -18,16 +17,16 @@ def test_the_least_sync_is_network_and_the_rest_is_waiting():
     run = Made("run").attempt(100, forward=[[0.03], [0.07]], network=0.01)
     explanation = ddpjobs.explain(run.dir)
     expected = {"startup": 2, "data": 0.1, "compute": 11.5, "network": 1, "wait": 2, "other": 0.6}
-    assert parts(explanation.time) == approx(expected, rel=1e-4)
-    assert [account.wait for account in explanation.time_by_rank] == approx([4, 0])
-    assert explanation.wall_seconds == approx(17.2)
-    assert (explanation.step_seconds, explanation.samples_per_second) == approx((0.147, 64 / 0.147))
+    assert parts(explanation.time) == pytest.approx(expected, rel=1e-4)
+    assert [account.wait for account in explanation.time_by_rank] == pytest.approx([4, 0])
+    assert explanation.wall_seconds == pytest.approx(17.2)
+    assert (explanation.step_seconds, explanation.samples_per_second) == pytest.approx((0.147, 64 / 0.147))
     assert explanation.energy is None
 
 
 def test_warm_up_is_no_part_of_the_step_however_long_a_compiler_takes():
     run = Made("run").attempt(100, forward=[9, 4, 4, 4, 4, 4] + [0.03] * 94)
-    assert ddpjobs.explain(run.dir).step_seconds == approx(0.099)
+    assert ddpjobs.explain(run.dir).step_seconds == pytest.approx(0.099)
 
 
 def test_work_after_the_last_save_of_a_killed_attempt_is_redone_and_the_queue_is_left_out():
@@ -36,18 +35,18 @@ def test_work_after_the_last_save_of_a_killed_attempt_is_redone_and_the_queue_is
         run.add("events", rank, name="save", step=20, start=run.ends[0, 19], seconds=1.5, detail="resume-0-step-20.pt")
     run.attempt(40, 4, first=20)
     explanation = ddpjobs.explain(run.dir)
-    assert explanation.time.redone == approx(30 * 0.099 + 0.5)
-    assert (explanation.time.checkpoint, explanation.time.startup) == approx((1.5, 4))
-    assert explanation.wall_seconds == approx(90 * 0.099 + 1.5 + 5)
+    assert explanation.time.redone == pytest.approx(30 * 0.099 + 0.5)
+    assert (explanation.time.checkpoint, explanation.time.startup) == pytest.approx((1.5, 4))
+    assert explanation.wall_seconds == pytest.approx(90 * 0.099 + 1.5 + 5)
     assert (explanation.steps, explanation.ranks, explanation.attempts) == (60, 4, 2)
-    assert [account.startup for account in explanation.time_by_rank] == approx([4, 4, 2, 2])
+    assert [account.startup for account in explanation.time_by_rank] == pytest.approx([4, 4, 2, 2])
     assert any("done again" in note for note in explanation.notes)
 
 
 def test_an_attempt_whose_end_nothing_saw_lasts_until_its_last_record():
     run = Made("run").attempt(20, state="running")
     run.add("processes", time=run.ends.max() + 3, role="rank")
-    assert ddpjobs.explain(run.dir).wall_seconds == approx(2 + 20 * 0.099 + 3)
+    assert ddpjobs.explain(run.dir).wall_seconds == pytest.approx(2 + 20 * 0.099 + 3)
 
 
 def test_evaluations_and_barriers_between_steps_have_their_own_accounts():
@@ -56,7 +55,7 @@ def test_evaluations_and_barriers_between_steps_have_their_own_accounts():
     run.add("spans", 1, name="rest", barrier=1, start=run.ends[0, 9], seconds=3, pid=101)
     run.add("spans", 1, name="in a step", barrier=1, start=run.starts[0, 3], seconds=0.001, pid=101)
     first, second = ddpjobs.explain(run.dir).time_by_rank
-    assert (first.eval, first.wait, second.eval, second.wait) == approx((3, 0, 0, 3))
+    assert (first.eval, first.wait, second.eval, second.wait) == pytest.approx((3, 0, 0, 3))
 
 
 ATTEMPTS = st.tuples(
@@ -74,7 +73,7 @@ def test_any_run_has_an_account_that_adds_up_and_json_without_nan(tmp_path_facto
         run.attempt(steps, ranks, first=first, state=state, samples=samples, watched=is_watched, **phases)
         reached = first + steps
     explanation = ddpjobs.explain(run.dir)
-    assert sum(msgspec.structs.astuple(explanation.time)) == approx(explanation.wall_seconds)
+    assert sum(msgspec.structs.astuple(explanation.time)) == pytest.approx(explanation.wall_seconds)
     assert min(msgspec.structs.astuple(explanation.time)) >= 0
     assert msgspec.json.decode(msgspec.json.encode(explanation)) == msgspec.to_builtins(explanation)
     assert not {finding.cause for finding in explanation.findings} & explanation.not_checked.keys()
@@ -85,9 +84,9 @@ def test_any_run_has_an_account_that_adds_up_and_json_without_nan(tmp_path_facto
 def test_a_cover_counts_each_moment_once(intervals, low, length):
     starts, lengths = np.array(intervals, float).reshape(-1, 2).T
     covered = {second for start, length in intervals for second in range(start, start + length)}
-    cover = Cover(starts, starts + lengths)
+    cover = Intervals.union(starts, starts + lengths)
     assert cover.seconds == len(covered)
-    assert cover.between(np.array([low]), np.array([low + length])) == approx(
+    assert cover.within(np.array([low]), np.array([low + length])) == pytest.approx(
         len(covered & {*range(low, low + length)})
     )
     assert cover.holds(np.array([low + 0.5])) == (low in covered)
@@ -113,9 +112,13 @@ def test_a_joined_ranks_waiting_joules_are_right_though_no_sample_resolves_an_ep
     run.add("gpus", 1, time=times, uuid="GPU-b", energy=(times - times[0]) * 400)
     explanation, truth = ddpjobs.explain(run.dir), 6 * 32 * 0.03 * waiting
     joined, busy = explanation.energy.by_gpu.values()
-    assert (joined.estimated_waiting_joules, busy.estimated_waiting_joules) == approx((truth, 0), rel=0.02)
-    assert explanation.energy.joules == approx(ddpjobs.load(run.dir).gpu_joules)
+    assert (joined.estimated_waiting_joules, busy.estimated_waiting_joules) == pytest.approx((truth, 0), rel=0.02)
+    assert explanation.energy.joules == pytest.approx(ddpjobs.load(run.dir).gpu_joules)
     (finding,) = explanation.findings
-    assert (finding.cause, finding.ranks, finding.predicted_speedup) == ("uneven-data", [1], approx(1.8, rel=0.02))
-    assert (finding.lost_joules, finding.figures["idle_seconds"]) == approx((truth, 6 * 32 * 0.03), rel=0.02)
+    assert (finding.cause, finding.ranks, finding.predicted_speedup) == (
+        "uneven-data",
+        [1],
+        pytest.approx(1.8, rel=0.02),
+    )
+    assert (finding.lost_joules, finding.figures["idle_seconds"]) == pytest.approx((truth, 6 * 32 * 0.03), rel=0.02)
     assert any("spinning" in note for note in explanation.notes)

@@ -7,7 +7,6 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from pytest import approx
 
 import ddpjobs
 from ddpjobs.analysis.verdict import paragraphs
@@ -42,7 +41,7 @@ def test_an_unchanged_script_is_explained_while_it_runs_and_after_it_is_killed(h
     plan = {"model": "offloaded", "epochs": 1000, "steps": 10, "duplicate": "shuffled", "diverge": "rate", "load": 0.15}
     plan |= {"culprit": 1, "delay": 0.2, "phase": "forward", "syncs": 40}
     write(driver.folder / "clock-0", "32 700")
-    write(driver.folder / "pids-1", "1")
+    write(driver.folder / "pids-0", "1")
     env = driver.env | {"CUDA_VISIBLE_DEVICES": "0,1", "DOUBLES": str(ROOT / "tests/doubles")}
     script = shutil.copy(ROOT / "scripts/benchmarks/planted_job.py", here.folder)
     words = "run", script, "-n", 2, "--device", "cpu", "--dir", "run", "--", json.dumps(plan)
@@ -55,10 +54,10 @@ def test_an_unchanged_script_is_explained_while_it_runs_and_after_it_is_killed(h
 
     assert (running["state"], killed["state"]) == ("running", "failed")
     planted = {"slow-input": [0, 1], "duplicated-data": [0, 1], "replicas-diverged": [1], "straggler": [1]}
-    planted |= {"host-sync": [1], "gpu-throttled": [0], "shared-gpu": [1]}
+    planted |= {"host-sync": [1], "gpu-throttled": [0], "shared-gpu": [0]}
     for explanation in (running, killed):
         assert {cause: by_cause(explanation)[cause]["ranks"] for cause in planted} == planted
-        assert sum(explanation["time"].values()) == approx(explanation["wall_seconds"])
+        assert sum(explanation["time"].values()) == pytest.approx(explanation["wall_seconds"])
         assert by_cause(explanation)["straggler"]["figures"]["phase"] == "forward"
         assert "planted_job.py:" in by_cause(explanation)["host-sync"]["evidence"]
     assert killed["what_if"]["speedup"] > 1
@@ -68,7 +67,7 @@ def test_an_unchanged_script_is_explained_while_it_runs_and_after_it_is_killed(h
 
 def test_the_verdict_fits_a_screen_and_names_stay_text(here):
     name = "\x1b[2J[red]$(x)\n"
-    run = Made("run", name=name).attempt(data=0.2, network=0.4, other=[[0.3], [0]], hosts=[name, "b"])
+    run = Made("run", name=name).attempt(data=0.2, network=0.3, other=[[0.4], [0]], hosts=[name, "b"])
     code, drawn = here.in_terminal("ddpjobs", "explain", run.dir, "--what-if", "stragglers=none", "accumulate=2")
     assert (code, "\x1b" in drawn) == (0, False)
     assert drawn.count(r"\x1b[2J[red]$(x)\n") == 2
@@ -111,7 +110,7 @@ def test_of_eight_real_ranks_the_seventh_comes_last():
 def test_workers_are_promised_less_than_the_whole_wait_and_the_real_run_with_them_is_healthy():
     without = imported("traces/resnet50-workers-0.json.gz", "workers=4")
     assert [finding.cause for finding in without.findings] == ["slow-input"]
-    assert without.findings[0].figures["data_share"] == approx(0.396, abs=0.001)
+    assert without.findings[0].figures["data_share"] == pytest.approx(0.396, abs=0.001)
     assert without.what_if.low < 174.9 / 126.6 < without.what_if.speedup < 174.9 / 107
     assert without.what_if.extrapolates
     assert imported("traces/resnet50-workers-4.json.gz").findings == []
@@ -123,7 +122,7 @@ def test_real_cuda_syncs_are_found(name):
 
 
 def test_real_logs_without_steps_give_their_joules_and_transports():
-    assert imported("nvidia-smi/rtx3090.csv").energy.joules == approx(3814, abs=1)
+    assert imported("nvidia-smi/rtx3090.csv").energy.joules == pytest.approx(3814, abs=1)
     assert imported("nvidia-smi/h100-all-fields.csv").energy is None
     assert imported("nccl/one-node-2.27.7.log").transports == ["P2P"]
     assert imported("traces/cpu-only.json.gz").recorded_ranks == [34]

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from pytest import approx
 
 import ddpjobs
 from ddpjobs.analysis.findings import CAUSES
@@ -85,7 +84,7 @@ def test_without_watching_no_cause_is_called_absent():
 def test_a_slow_link_is_named_with_its_transport_and_whether_one_node_would_be_faster(network, is_faster):
     run = with_link(Made("run").attempt(network=network), 1e7, 1e7 / network, transport="NET/Socket")
     finding = only(run, "slow-network", [0, 1])
-    assert finding.lost_seconds == approx(50 * network)
+    assert finding.lost_seconds == pytest.approx(50 * network)
     assert (finding.figures["gradient_bytes"], finding.figures["one_node_is_faster"]) == (1e7, is_faster)
     assert "NET/Socket" in finding.evidence
     assert finding.fix.startswith("-N 1" if is_faster else "model.register_comm_hook")
@@ -97,7 +96,7 @@ def test_a_straggler_is_named_with_its_host_phase_and_line_and_not_those_that_wa
     finding = only(run, "straggler", [2])
     assert (finding.figures["phase"], finding.figures["hosts"]) == ("other", ["node2"])
     assert "train.py:40" in finding.fix
-    assert (finding.lost_seconds, finding.predicted_speedup) == approx((2.5, 1.5), rel=0.06)
+    assert (finding.lost_seconds, finding.predicted_speedup) == pytest.approx((2.5, 1.5), rel=0.06)
 
 
 def test_a_slow_node_is_to_be_left_out():
@@ -113,7 +112,7 @@ def test_ranks_that_are_late_in_turn_are_all_named():
 
 def test_one_ranks_slow_loader_makes_it_a_straggler_and_everyones_is_slow_input():
     assert only(Made("one").attempt(data=[[0.001], [0.1]]), "straggler", [1]).figures["phase"] == "data"
-    assert only(Made("all").attempt(data=0.1), "slow-input", [0, 1]).lost_seconds == approx(5)
+    assert only(Made("all").attempt(data=0.1), "slow-input", [0, 1]).lost_seconds == pytest.approx(5)
     assert found(Made("both").attempt(data=[[0.1], [0.4]])) == [("straggler", [1]), ("slow-input", [0, 1])]
 
 
@@ -139,7 +138,7 @@ def test_the_wait_is_split_among_the_samplers_and_the_server_that_sets_their_pla
     finding = only(served(Made("run"), sampling=0.01, fetch=fetch, serving=0.1), "slow-input", [0, 1])
     split = finding.figures["wait_seconds_by_span"]
     shares = {name: seconds / sum(split.values()) * (0.11 + fetch) for name, seconds in split.items()}
-    assert shares == approx({"sampling": 0.01, "remote fetch": fetch, "serving": 0.1}, rel=0.05)
+    assert shares == pytest.approx({"sampling": 0.01, "remote fetch": fetch, "serving": 0.1}, rel=0.05)
     assert (finding.figures["plateau"], finding.figures["plateau_limit"]) == (plateau, "servers")
 
 
@@ -152,7 +151,7 @@ def test_workers_that_start_anew_in_each_epoch_are_to_persist():
 def test_larger_batches_are_uneven_data_unless_that_rank_keeps_up():
     larger = np.array([[1], [3]])
     finding = only(Made("run").attempt(samples=16 * larger, backward=0.1 * larger), "uneven-data", [1])
-    assert finding.lost_seconds == approx(5)
+    assert finding.lost_seconds == pytest.approx(5)
     assert found(Made("balanced").attempt(samples=16 * larger)) == []
 
 
@@ -196,7 +195,7 @@ def test_host_syncs_are_named_by_line_and_priced_by_the_gpus_idling():
         run.add("host_syncs", rank, name=["train.py:9", "rnn.py:30"], steps=8, count=[8, 800])
     finding = only(run, "host-sync", [0, 1])
     assert finding.figures["lines"] == {"rnn.py:30": 100, "train.py:9": 1}
-    assert finding.lost_seconds == approx(50 * (0.4 * 0.099 - 0.001))
+    assert finding.lost_seconds == pytest.approx(50 * (0.4 * 0.099 - 0.001))
 
 
 def test_two_ranks_on_one_gpu_beside_an_idle_one_forgot_to_choose_theirs():
@@ -204,7 +203,7 @@ def test_two_ranks_on_one_gpu_beside_an_idle_one_forgot_to_choose_theirs():
     for rank in range(2):
         sampled(run, "gpu_processes", rank, uuid="GPU-a", pid=100 + rank)
     finding = only(run, "shared-gpu", [0, 1])
-    assert (finding.figures["idle"], finding.lost_joules) == (["GPU-b"], approx(1200))
+    assert (finding.figures["idle"], finding.lost_joules) == (["GPU-b"], pytest.approx(1200))
     assert "set_device" in finding.fix
 
 
@@ -220,7 +219,7 @@ def test_a_hot_gpu_is_blamed_and_not_the_straggling_that_it_causes():
     run = Made("run").attempt(gpus=GPUS, forward=[[0.03], [0.06]], backward=[[0.06], [0.12]])
     finding = only(on_gpus(run, (1410, 705), 0x20), "gpu-throttled", [1])
     assert "heat" in finding.evidence
-    assert finding.lost_seconds == approx(50 * 0.09, rel=0.01)
+    assert finding.lost_seconds == pytest.approx(50 * 0.09, rel=0.01)
 
 
 @pytest.mark.parametrize(("file", "fix"), [("resume-1-step-9.pt", "--checkpoint-every 500steps"), ("a.pt", "% 500")])
@@ -228,7 +227,7 @@ def test_saves_on_one_rank_are_slow_checkpoints_and_no_straggler(file, fix):
     run = Made("run").attempt(50, gap=np.outer([1, 0], np.arange(50) % 10 == 9))
     run.add("events", name="save", step=np.arange(9, 50, 10), start=run.starts[0, 9::10] - 1, seconds=1, detail=file)
     finding = only(run, "slow-checkpoint", [0])
-    assert finding.lost_seconds == approx(5)
+    assert finding.lost_seconds == pytest.approx(5)
     assert fix in finding.fix
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import ddpjobs
 from ddpjobs.analysis.importers import import_logs
-from ddpjobs.analysis.importers.intervals import Intervals
 from ddpjobs.analysis.importers.traces import read_trace
+from ddpjobs.analysis.intervals import Intervals
 from ddpjobs.store.schema import HOST_SYNCS, NETWORK, PHASES, STEPS, TRAINING
 
 BASE_SECONDS = 1_750_000_000

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pytest import approx
 
 import ddpjobs
 from ddpjobs.analysis.changes import as_typed, parse_changes
@@ -30,7 +29,7 @@ def slow(tmp_path_factory):
 )
 def test_a_replay_gives_what_the_arithmetic_does(slow, change, speedup, step):
     answer = ddpjobs.explain(slow, change).what_if
-    assert (answer.speedup, answer.step_seconds) == approx((speedup, step), rel=0.03)
+    assert (answer.speedup, answer.step_seconds) == pytest.approx((speedup, step), rel=0.03)
     assert answer.low < answer.speedup < answer.high
     assert answer.extrapolates == (change in ("nodes=4", "compress=fp16 accumulate=4"))
 
@@ -43,33 +42,33 @@ def test_a_faster_link_never_makes_it_slower_and_never_beats_no_exchange(slow):
 
 def test_the_backward_pass_hides_the_first_buckets_on_a_slower_link():
     run = with_link(Made("run").attempt(network=0.001), 1e7, 1e9, last_bucket=10**6)
-    assert ddpjobs.explain(run.dir, "bandwidth=2.1Gbit").what_if.step_seconds == approx(0.101, rel=0.02)
+    assert ddpjobs.explain(run.dir, "bandwidth=2.1Gbit").what_if.step_seconds == pytest.approx(0.101, rel=0.02)
 
 
 def test_gradients_that_travel_in_16_bits_gain_nothing_more():
     run = with_link(Made("run").attempt(network=0.1), 1e7, 5e7)
     run.add("training", name="hook", step=0, detail="fp16_compress_hook")
     explanation = ddpjobs.explain(run.dir, "compress=fp16")
-    assert explanation.what_if.speedup == approx(1, abs=0.01)
+    assert explanation.what_if.speedup == pytest.approx(1, abs=0.01)
     assert "compress" not in explanation.findings[0].fix
 
 
 def test_without_stragglers_a_step_is_as_long_as_the_others_need():
     run = Made("run").attempt(50, 4, backward=[[0.06], [0.16], [0.06], [0.26]])
-    assert ddpjobs.explain(run.dir, "stragglers=none").what_if.step_seconds == approx(0.099)
+    assert ddpjobs.explain(run.dir, "stragglers=none").what_if.step_seconds == pytest.approx(0.099)
 
 
 def test_workers_gain_until_the_server_is_their_limit():
     run = served(Made("run"), sampling=0.01, fetch=0.29, serving=0.1)
     asked = ["samplers=2", "workers=4", "workers=8", "workers=8,servers=2"]
-    assert [ddpjobs.explain(run.dir, one).what_if.speedup for one in asked] == approx([2, 4, 4, 8], rel=0.03)
+    assert [ddpjobs.explain(run.dir, one).what_if.speedup for one in asked] == pytest.approx([2, 4, 4, 8], rel=0.03)
 
 
 def test_a_shorter_step_uncovers_the_loading_that_a_worker_had_hidden():
     run = with_link(Made("run").attempt(network=0.3), 1e7, 1e7 / 0.3)
     run.add("training", name="workers", step=0, value=1)
     run.add("lines", name=["data.py:7", "(idle)"], role="worker", samples=[150, 50])
-    assert ddpjobs.explain(run.dir, "bandwidth=4Gbit").what_if.step_seconds == approx(0.3, rel=0.03)
+    assert ddpjobs.explain(run.dir, "bandwidth=4Gbit").what_if.step_seconds == pytest.approx(0.3, rel=0.03)
 
 
 @pytest.mark.parametrize("text", ["400Mbit", "400mbit", "400 Mbit/s", "0.4Gbps", "50MB/s", "400Mb/s", "50000kB"])

@@ -62,6 +62,14 @@ def test_it_learns_the_digits_and_leaves_no_process_behind(graph_run):
     assert wait_until(lambda: all(is_gone(int(pid)) for pid in set(results.spans["pid"])))
 
 
+def test_explain_splits_the_wait_into_sampling_fetching_and_serving(graph_run):
+    explanation = ddpjobs.explain(graph_run, "samplers=4")
+    said = " ".join([*explanation.notes, *(finding.evidence for finding in explanation.findings)])
+    assert all(re.search(rf"{span} \d", said) for span in ("sampling", "remote fetch", "serving")), said
+    assert "It has 2 samplers. More stop helping at" in said
+    assert explanation.what_if.step_seconds >= 0.9 * 2 * 0.011
+
+
 def test_a_samplers_spans_follow_one_another_and_each_request_is_served_inside_a_fetch(graph_run):
     spans = ddpjobs.load(graph_run).spans.sort_values("start")
     spans = spans.assign(end=spans["start"] + spans["seconds"])

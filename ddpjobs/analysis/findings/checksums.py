@@ -111,17 +111,20 @@ def replicas_diverged(record: Record) -> Finding | None:
     (step, _), (_, values) = differing[0], differing[-1]
     usual = Counter(value for _, value in sorted(values.items())).most_common(1)[0][0]
     ranks = sorted(rank for rank, value in values.items() if value != usual)
+    joined = np.flatnonzero((steps.samples == 0).any(axis=1)).tolist() if steps else []
+    if 0 < len(joined) < record.ranks:
+        ranks = joined
     equal = max((before for before, _ in compared if before < step), default=None)
     evidence = f"The weights of {phrases.ranks(ranks)} differ from the others' at step {step}"
-    evidence += "" if equal is None else f", and were equal at step {equal}"
-    evidence += f". {len(differing)} of {counted(len(compared), 'checksum')} disagree."
+    evidence += "" if equal is None else f", having been equal at step {equal}"
+    evidence += f"; so it is in {len(differing)} of {counted(len(compared), 'checksum')}."
     lost = 0.0
     if not exchanges and (has_ddp or not steps or not steps.sync.mean() > steps.mean / 100):
         evidence += " No gradients are exchanged, so the rank that saves learns from its own samples alone."
         fix = "call the DDP model itself, not model.module, and let a step's last backward pass run outside no_sync()"
         fix = fix if has_ddp else "model = DistributedDataParallel(model)"
         lost = steps.over_the_run(steps.mean * (1 - 1 / record.ranks)) if steps else 0.0
-    elif steps and (steps.samples == 0).any():
+    elif joined:
         evidence += (
             " A rank that waits in Join skips its optimizer's steps, and only the weights are copied afterwards."
         )

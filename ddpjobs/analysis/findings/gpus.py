@@ -85,7 +85,7 @@ def host_sync(record: Record) -> Finding | None:
         lost_seconds=lost,
         evidence=f"The host waits for the GPU {phrases.figure(sum(lines.values()))} times"
         f" {'a step' if record.warm else 'in the trace'}: {where}. Each time, the GPU runs out of work.",
-        fix=f"at {next(iter(lines))}, keep the value on the GPU: no .item(), .cpu() or `if tensor` inside the step,"
+        fix=f"at {next(iter(lines))}, keep the value on the GPU: no .item(), .cpu() or if on a tensor in the step,"
         " and .to(device, non_blocking=True) from pinned memory",
         figures={"syncs_per_step": sum(lines.values()), "lines": dict(list(lines.items())[:20])},
         predicted_speedup=speedup,

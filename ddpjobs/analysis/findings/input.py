@@ -19,6 +19,7 @@ LEAST_SHARE = 0.15
 """A short run needs no more, since this wait is measured and not inferred from a difference."""
 AT_EPOCH_STARTS = 0.6
 """With so much of the wait in the epochs' first steps, starting the workers is the cause."""
+NOTABLE_SHARE = 0.02
 MOST_PARTS = 4
 
 
@@ -52,6 +53,17 @@ def slow_input(record: Record) -> Finding | None:
         figures={"data_seconds": wait, "data_share": wait / steps.mean} | figures | more,
         predicted_speedup=speedup,
     )
+
+
+def note_on_loading(record: Record) -> str | None:
+    """For a script that has marked its loading with spans, and waits too little for a finding."""
+    with suppress(Undecided):
+        steps = record.steps
+        ranks, wait = list(range(steps.ranks)), float(steps.data.mean())
+        if wait >= NOTABLE_SHARE * steps.mean and "span" in (split := where_loading_goes(record, ranks))[1]:
+            advice = advise_on_workers(record, int(steps.data.sum(axis=1).argmax()))[1]
+            return f"Waiting for batches takes {phrases.share(wait / steps.mean)} of a step. {split[0]} {advice}"
+    return None
 
 
 def where_loading_goes(record: Record, ranks: list[int]) -> tuple[str, Figures]:

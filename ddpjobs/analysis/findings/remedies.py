@@ -14,7 +14,7 @@ _FOR_JOB = {
 _FOR_PLAIN_DDP = {
     "compress": "model.register_comm_hook(None, torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
     ".fp16_compress_hook)",
-    "accumulate": "step once in {0} backward passes, and run the others inside `with model.no_sync():`",
+    "accumulate": "step once in {0} backward passes, and run the others under model.no_sync()",
     "workers": "DataLoader(..., num_workers={0}, persistent_workers=True)",
     "even": "DataLoader(all_data, sampler=DistributedSampler(all_data)); or with ddpjobs.init(),"
     " shard = job.rebalance(shard)",

@@ -7,7 +7,6 @@ import numpy as np
 from ddpjobs.analysis import phrases
 from ddpjobs.analysis.answers import Finding
 from ddpjobs.analysis.record import Record, Undecided
-from ddpjobs.analysis.rows import Cover
 from ddpjobs.config.words import counted
 
 LEAST_SHARE = 0.1
@@ -24,7 +23,7 @@ def slow_checkpoint(record: Record) -> Finding | None:
     if not len(saves) and not steps.has_phases and not record.habit("job") and not len(record.saves):
         raise Undecided("watching was off")
     # The other ranks wait for one that saves, in their next step.
-    saving, by_rank = Cover.of(saves).seconds, record.by_rank(saves)
+    saving, by_rank = saves.cover.seconds, record.by_rank(saves)
     stepping = steps.total - (by_rank.max() - by_rank.mean())
     if not saving or (share := saving / (saving + max(stepping, 0))) < LEAST_SHARE:
         return None
@@ -39,7 +38,7 @@ def slow_checkpoint(record: Record) -> Finding | None:
     return Finding(
         cause="slow-checkpoint",
         ranks=ranks,
-        lost_seconds=Cover.of(everything).seconds,
+        lost_seconds=everything.cover.seconds,
         evidence=f"{counted(count, 'save')} between steps, of {phrases.seconds(each)} each, took {phrases.share(share)}"
         f" of the training's time. That is one in {phrases.figure(steps.count / count)} steps,"
         f" by {phrases.ranks(ranks)}.",

@@ -43,7 +43,7 @@ def straggler(record: Record) -> Finding | None:
     evidence = f"The others wait for {who}{where}, which come{'s' * (len(ranks) == 1)} last,"
     evidence += f" by {phrases.seconds(late)} in a step of {phrases.seconds(steps.mean)}."
     if extra[phase] >= late / 4:
-        evidence += f" It spends {phrases.seconds(extra[phase])} more than they do in the phase `{phase}`."
+        evidence += f" It spends {phrases.seconds(extra[phase])} more than they do in the phase {phase!r}."
     figures: Figures = {"phase": phase, "hosts": hosts, "late_seconds": late, "extra_seconds": extra}
     speedup: float | None = steps.speedup(lost)
     if phase == "data":
@@ -55,7 +55,7 @@ def straggler(record: Record) -> Finding | None:
     else:
         if line := record.busiest_line(ranks, role="rank", phase=phase):
             evidence, figures = f"{evidence} It was seen most at {line.name}.", figures | {"line": line.name}
-        fix = _fix(record, found, extra, hosts, line.name if line else f"its extra work in `{phase}`")
+        fix = _fix(record, found, extra, hosts, line.name if line else f"its extra work in {phase!r}")
     return Finding(
         cause="straggler",
         ranks=sorted(ranks),
@@ -118,7 +118,7 @@ def _in_turns(record: Record, found: Lateness) -> Finding | None:
         cause="straggler",
         ranks=np.flatnonzero(held_up >= held_up.mean() / 2).tolist(),
         lost_seconds=steps.over_the_run(float(wait.mean(axis=0).sum()) / len(found.fair)),
-        evidence=f"The ranks take turns at being late, mostly in the phase `{phase}`. Each waits"
+        evidence=f"The ranks take turns at being late, mostly in the phase {phase!r}. Each waits"
         f" {phrases.seconds(wait.mean())} in a step of {phrases.seconds(steps.mean)}.",
         fix=f"{remedy(record, 'accumulate', passes)}; or give the ranks of a step samples of like size",
         figures={"phase": phase, "in_turns": True, "wait_seconds": float(wait.mean())},

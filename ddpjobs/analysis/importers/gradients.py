@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from ddpjobs.analysis.importers.intervals import Intervals
 from ddpjobs.analysis.importers.kineto import ANNOTATION, OPERATOR, Arguments, Trace
 from ddpjobs.analysis.importers.phases import Steps
+from ddpjobs.analysis.intervals import Intervals
 
 _WIDTHS = {"double": 8, "float": 4, "half": 2, "bfloat16": 2}
 

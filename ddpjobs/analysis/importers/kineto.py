@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from ddpjobs.analysis.importers.intervals import Intervals, Mask
 from ddpjobs.analysis.importers.sources import ForeignFileError
+from ddpjobs.analysis.intervals import Intervals, Mask
 from ddpjobs.config.errors import UsageError
 
 MOST_RANKS = 1 << 17

@@ -10,8 +10,8 @@ import numpy.typing as npt
 import pandas as pd
 
 from ddpjobs.analysis.importers import smi_cells
-from ddpjobs.analysis.importers.intervals import Times
 from ddpjobs.analysis.importers.smi_table import SmiTable, find_table
+from ddpjobs.analysis.intervals import Times
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.words import counted
 from ddpjobs.store.schema import GPUS

@@ -21,7 +21,7 @@ from ddpjobs.analysis.report.activity import ACCOUNT, Activity
 from ddpjobs.analysis.report.bars import bars
 from ddpjobs.analysis.report.charts import Lane, Plot
 from ddpjobs.analysis.report.children import Children
-from ddpjobs.analysis.report.groups import culprits, grouped, rank_lanes
+from ddpjobs.analysis.report.groups import MOST_SINGLE, culprits, grouped, rank_lanes
 from ddpjobs.analysis.report.metrics import Metrics, metrics
 from ddpjobs.analysis.report.power import power
 from ddpjobs.config.version import __version__
@@ -127,6 +127,8 @@ def _plots(results: Results, explanation: Explanation, allowance: Allowance) -> 
         watts = power(activity, shares, singled_out, allowance.corners)
         limits = {"most_single": FEW_LANES, "groups": FEW_LANES} if allowance.few_lanes else {}
         children, groups = Children(results, activity.clock), grouped(activity.ranks, singled_out, **limits)
+        if 0 < len(recorded := explanation.recorded_ranks) < activity.ranks:
+            groups = [range(rank, rank + 1) for rank in recorded[:MOST_SINGLE]]
         if groups and (explanation.steps or len(results.spans) or children.exist):
             whole_run = timeline.whole_run(activity, shares, children, groups, allowance.corners)
             close_up = timeline.close_up(activity, children, groups, allowance.corners)
@@ -145,7 +147,8 @@ def _plots(results: Results, explanation: Explanation, allowance: Allowance) -> 
 def _time_by_rank(results: Results, explanation: Explanation, singled_out: list[int]) -> tuple[Plot | None, Table]:
     by_rank = [asdict(account) for account in explanation.time_by_rank]
     groups = grouped(len(by_rank), singled_out)
-    lanes = rank_lanes(results, groups)
+    numbers = explanation.recorded_ranks
+    lanes = rank_lanes(results, [range(numbers[own[0]], numbers[own[-1]] + 1) for own in groups])
     means = [{kind: float(np.mean([by_rank[rank][kind] for rank in own])) for kind, _ in ACCOUNT} for own in groups]
     caption = "A bar of several ranks is their mean." if len(groups) < len(by_rank) else ""
     if not (plot := bars(lanes, means, "Where each rank's time went", caption)):

@@ -18,12 +18,18 @@ class Intervals:
 
     @classmethod
     def union(cls, starts: Times, ends: Times) -> "Intervals":
+        """Those that were not measured are left out."""
         order = np.argsort(starts, kind="stable")
+        order = order[np.isfinite(starts + ends)[order]]
         starts, ends = starts[order], np.maximum.accumulate(ends[order])
         return cls(starts, ends)._joined(starts[1:] <= ends[:-1])
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    @property
+    def seconds(self) -> float:
+        return float((self.ends - self.starts).sum())
 
     def __or__(self, other: "Intervals") -> "Intervals":
         return Intervals.union(np.append(self.starts, other.starts), np.append(self.ends, other.ends))

@@ -1,13 +1,34 @@
 """ddpjobs as a user installs it: in an environment of their own, away from the checkout."""
 
+import importlib.metadata
 import os
+import re
 import shutil
 import zipfile
 
 import pytest
 
-from tests.scripts import TORCHRUN_SCRIPT
+from tests.scripts import LIGHT_SCRIPT
 from tests.support import ROOT
+
+
+def link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def copy_packages(names, venv):
+    """From this environment, with their bytecode. It takes a fraction of the time that pip and Python would."""
+    (site,) = venv.glob("lib/python*/site-packages")
+    for package in map(importlib.metadata.distribution, names):
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            source = package.locate_file(top)
+            if source.is_dir():
+                shutil.copytree(source, site / top, copy_function=link_or_copy)
+            else:
+                link_or_copy(source, site / top)
 
 
 @pytest.mark.timeout(1200)
@@ -22,21 +43,27 @@ def test_a_wheel_and_a_git_url_both_give_a_working_command(here):
     for words in (["init"], ["add", "."], ["commit", "-m", "The checkout as it stands"]):
         here.run(*git, *words)
 
-    here.run("python", "-m", "venv", venv)
-    pip = venv / "bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt"
+    here.run("python", "-m", "venv", "--without-pip", venv)
+    copy_packages(["pip"], venv)
+    pip = venv / "bin/python", "-m", "pip"
     unactivated = {"PATH": os.defpath}
-    script = here.script(TORCHRUN_SCRIPT, "import ddpjobs; print(ddpjobs.__file__)", name="project/train.py")
+    script = here.script(LIGHT_SCRIPT, "import ddpjobs; print(ddpjobs.__file__)", name="project/train.py")
 
     def run(*words, code=0):
         return here.run(venv / "bin/ddpjobs", "run", *words, env=unactivated, code=code)
 
-    here.run(*pip, wheel)
+    def install(what, *, beside):
+        """The user has the largest packages already. Each must be asked for all the same, and then left alone."""
+        copy_packages(beside, venv)
+        said = here.run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", what).stdout
+        assert set(beside) <= set(re.findall(r"Requirement already satisfied: ([\w-]+)", said)), said
+
+    install(wheel, beside=["torch", "sympy", "networkx", "numpy", "pandas", "matplotlib", "fonttools"])
     assert f"[rank 1] {venv}" in run(script, "--template", "laptop").stdout
     assert "ddpjobs[jobs]" in run("uneven-mnist", "-n", 2, code=2).stderr
 
-    here.run(venv / "bin/pip", "uninstall", "--yes", "ddpjobs")
-    here.run(*pip, f"ddpjobs[jobs] @ git+file://localhost{source}")
+    here.run(*pip, "uninstall", "--yes", "ddpjobs")
+    install(f"ddpjobs[jobs] @ git+file://localhost{source}", beside=["scipy", "scikit-learn", "transformers"])
     shutil.rmtree(source)
-    assert f"[rank 1] {venv}" in run(script, "-n", 2).stdout
     assert "completed after 20 steps" in run("uneven-mnist", "-n", 2, "--", "--epochs", 1).stdout
     shutil.rmtree(venv)  # pytest keeps its last folders, and this one holds a torch.

@@ -3,13 +3,13 @@
 import pytest
 
 import ddpjobs
-from tests.scripts import SLEEPER, TORCHRUN_SCRIPT
+from tests.scripts import LIGHT_SCRIPT, SLEEPER
 from tests.support import write
 
 
 @pytest.mark.parametrize("ask", [["--ntasks-per-node=2"], ["--gres=gpu:2"]], ids=["tasks", "gpus"])
 def test_run_fills_the_nodes_of_salloc_evenly(login, ask):
-    login.run("salloc", "-N", 2, "-c", 2, *ask, "ddpjobs", "run", login.script(TORCHRUN_SCRIPT), "--device", "cpu")
+    login.run("salloc", "-N", 2, "-c", 2, *ask, "ddpjobs", "run", login.script(LIGHT_SCRIPT), "--device", "cpu")
     assert [rank["host"] for rank in login.reports(4)] == ["node1", "node1", "node2", "node2"]
 
 

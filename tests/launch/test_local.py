@@ -7,7 +7,7 @@ import pytest
 
 import ddpjobs
 from ddpjobs.store.manifest import read_manifest
-from tests.scripts import ENDLESS, SLEEPER, TORCHRUN_SCRIPT
+from tests.scripts import ENDLESS, LIGHT_SCRIPT, SLEEPER
 from tests.support import all_gone, kill, wait_until, write
 
 
@@ -83,7 +83,7 @@ def test_the_time_limit_holds_without_slurm(here):
 
 
 def test_two_runs_share_a_machine_and_one_may_use_open_mpi(here, open_mpi):
-    script = here.script(TORCHRUN_SCRIPT)
+    script = here.script(LIGHT_SCRIPT)
     runs = [ddpjobs.run(script, ranks=2, mpi=mpi, wait=False) for mpi in ("auto", "openmpi")]
     assert [run.wait() for run in runs] == ["completed"] * 2
     assert "--oversubscribe" in runs[1].folder.launcher_log.read_text()

@@ -6,7 +6,7 @@ from pathlib import Path
 import ddpjobs
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import editing_manifest, read_manifest
-from tests.scripts import ENDLESS, SLEEPER, TORCHRUN_SCRIPT
+from tests.scripts import ENDLESS, LIGHT_SCRIPT, SLEEPER
 from tests.support import all_gone, kill, wait_until, write
 
 
@@ -17,7 +17,7 @@ def submit(login, script, *options, run="run"):
 
 def test_a_queued_job_runs_the_code_and_the_words_that_were_submitted(login):
     write("helper.py", "VERSION = 'submitted'")
-    script = login.script(TORCHRUN_SCRIPT, "import helper; print(helper.VERSION, json.dumps(sys.argv[1:]))")
+    script = login.script(LIGHT_SCRIPT, "import helper; print(helper.VERSION, json.dumps(sys.argv[1:]))")
     run, name, args = 'it\'s a "run" %j $(x) #1', "a 'name' #$(touch x)", ["a b", "$(touch x)", "%j", "'\""]
     job = submit(login, script, "-N", 2, "-J", name, "--sbatch", "hold", "--", *args, run=run)
     status = login.status(run)
@@ -131,7 +131,7 @@ def test_a_preempted_job_starts_again_in_the_same_folder(login):
 
 
 def test_a_job_submitted_from_inside_a_job_is_unaffected(login):
-    inner = login.script(TORCHRUN_SCRIPT, name="inner.py")
+    inner = login.script(LIGHT_SCRIPT, name="inner.py")
     outer = login.script(f"import ddpjobs; ddpjobs.submit({inner!r}, nodes=2, dir='inner')")
     login.ddpjobs("submit", outer, "--gpus-per-node", 1, "--device", "cpu", "-c", 3, "--wait")
     assert login.final_status("inner")["state"] == "completed"
@@ -166,7 +166,7 @@ def test_nodes_whose_names_resolve_to_loopback_still_meet(login):
                 f"127.0.1.1 {file.parent.name}\n"
                 + "".join(line for line in original.splitlines(keepends=True) if file.parent.name not in line)
             )
-        login.ddpjobs("submit", login.script(TORCHRUN_SCRIPT), "-N", 2, "--wait")
+        login.ddpjobs("submit", login.script(LIGHT_SCRIPT), "-N", 2, "--wait")
     finally:
         for file in hosts:
             file.write_text(original)
@@ -174,18 +174,14 @@ def test_nodes_whose_names_resolve_to_loopback_still_meet(login):
     assert first["weights"] == second["weights"]
 
 
-def test_a_requeued_job_that_is_cancelled_in_the_queue_is_cancelled(login):
+def test_a_job_that_slurm_hides_is_not_called_dead_and_one_requeued_can_be_cancelled_in_the_queue(login):
     job = submit(login, login.script(SLEEPER))
-    login.reports(1)
-    login.run("scontrol", "requeuehold", job)
-    wait_until(lambda: "held" in login.status()["reason"].lower())
-    login.run("scancel", job)
-    assert [login.final_status()[key] for key in ("state", "reason")] == ["cancelled", "by scancel"]
-
-
-def test_a_running_job_that_slurm_hides_is_not_called_dead(login):
-    submit(login, login.script(SLEEPER))
     login.reports(1)
     write("private/squeue", "#!/bin/sh").chmod(0o755)
     shown = login.run("sh", "-c", "PATH=$PWD/private:$PATH ddpjobs status run --json").stdout
     assert json.loads(shown)[0]["state"] == login.status()["state"] == "running"
+
+    login.run("scontrol", "requeuehold", job)
+    wait_until(lambda: "held" in login.status()["reason"].lower())
+    login.run("scancel", job)
+    assert [login.final_status()[key] for key in ("state", "reason")] == ["cancelled", "by scancel"]

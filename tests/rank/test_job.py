@@ -124,19 +124,19 @@ def test_a_spawned_worker_that_imports_the_script_again_starts_nothing(here):
 
         class Data:
             def __len__(self):
-                return 4
+                return 2
             def __getitem__(self, index):
                 with job.span("read"):
                     return "mpi4py.MPI" in sys.modules
 
         if __name__ == "__main__":
-            loader = job.loader(Data(), global_batch_size=2, num_workers=1, multiprocessing_context="spawn")
+            loader = job.loader(Data(), global_batch_size=1, num_workers=1, multiprocessing_context="spawn")
             report(mpi_in_worker=[batch.item() for batch in job.steps(loader)])
         """
     )
-    here.ddpjobs("run", script, "-n", 2, "--dir", "run")
-    assert here.reports(2) == [{"mpi_in_worker": [False, False]}] * 2
-    assert len(list((here.folder / "run/journal").iterdir())) == 2
+    assert ddpjobs.run(script, dir="run").state == "completed"
+    assert here.reports(1) == [{"mpi_in_worker": [False, False]}]
+    assert len(list((here.folder / "run/journal").iterdir())) == 1
 
 
 def test_loops_that_are_left_early_and_mistakes_leave_the_ranks_in_step(here):

@@ -3,13 +3,17 @@
 import pytest
 
 import ddpjobs
-from tests.scripts import TORCHRUN_SCRIPT
+from tests.scripts import LIGHT_SCRIPT, TORCHRUN_SCRIPT
 
 
-@pytest.mark.parametrize(("pin", "visible"), [("node", ["0,1"] * 4), ("rank", ["0", "1"] * 2)])
-def test_four_ranks_on_two_nodes_each_get_another_granted_gpu(login, pin, visible):
+@pytest.mark.parametrize(
+    ("pin", "script", "visible"),
+    [("node", TORCHRUN_SCRIPT, ["0,1"] * 4), ("rank", LIGHT_SCRIPT, ["0", "1"] * 2)],
+    ids=["node", "rank"],
+)
+def test_four_ranks_on_two_nodes_each_get_another_granted_gpu(login, pin, script, visible):
     options = "--template", "gpu-nodes", "--pin", pin, "--device", "cpu", "--dir", "run", "--wait"
-    login.ddpjobs("submit", login.script(TORCHRUN_SCRIPT), *options)
+    login.ddpjobs("submit", login.script(script), *options)
     reports = login.reports(4)
     assert [rank["gpus"] for rank in reports] == visible
     assert [(rank["env"]["GROUP_RANK"], rank["env"]["LOCAL_RANK"]) for rank in reports] == [

@@ -13,6 +13,7 @@ HEAD = """
         job.backward(model(torch.ones(1)).sum())
         time.sleep(0.01)
 """
+WITHOUT_DDP = HEAD.replace("job.ddp", "")
 ENDLESS = """
     job.track(model=model)
     for _ in job.steps(itertools.count()):
@@ -87,7 +88,7 @@ def test_cancel_saves_first_and_the_script_goes_no_further(here):
 
 
 def test_an_attempt_with_no_time_to_train_says_so(here):
-    run = ddpjobs.run(here.script(HEAD, ENDLESS), time="10m", reserve="9m59s", on_limit="requeue")
+    run = ddpjobs.run(here.script(WITHOUT_DDP, ENDLESS), time="10m", reserve="9m59s", on_limit="requeue")
     assert run.state == "timeout"
     assert "made no progress" in run.reason
 
@@ -115,6 +116,6 @@ def test_loops_of_the_scripts_own_that_cannot_resume_or_end_are_pointed_out(here
             for _ in job.steps(range(3)):
                 next(batches), job.stop()
     """
-    done = here.ddpjobs("run", here.script(HEAD, body), code=1)
+    done = here.ddpjobs("run", here.script(WITHOUT_DDP, body), code=1)
     assert "a job.loader is read inside a step" in done.stdout
     assert "if job.stop_reason: break" in done.stderr

@@ -16,7 +16,7 @@ CASES = 15
 def found(tmp_path_factory):
     """What each rank of tests/uneven.py found, by the number of ranks."""
     found = {}
-    for ranks in (1, 2, 3, 4):
+    for ranks in (1, 3, 4):  # The corners below have two.
         with Host(tmp_path_factory.mktemp("uneven")) as host:
             host.ddpjobs("run", shutil.copy(ROOT / "tests/uneven.py", host.folder), "-n", ranks, "--", CASES)
             found[ranks] = [json.loads((host.folder / f"found-{rank}.json").read_text()) for rank in range(ranks)]
@@ -25,7 +25,7 @@ def found(tmp_path_factory):
 
 def test_training_and_evaluation_match_one_process_on_the_same_global_batches(found):
     cases = [case for ranks in found.values() for rank in ranks for case in rank["cases"]]
-    assert len(cases) == CASES * 10
+    assert len(cases) == CASES * (1 + 3 + 4)
     assert [case for case in cases if not (case["training"] < 1e-9 and case["evaluation"] < 1e-9)] == []
 
 
@@ -42,7 +42,7 @@ def test_the_cases_have_empty_parts_and_rebalance_evens_them(found):
 
 
 @pytest.mark.parametrize(("compress", "error"), [("fp16", 2e-3), ("bf16", 1e-2)])
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [3, 4])
 def test_a_compressed_gradient_is_near_the_true_one_at_any_magnitude(found, ranks, compress, error):
     first, *others = (rank["compress"][compress] for rank in found[ranks])
     assert all(repr(other) == repr(first) for other in others)

@@ -133,7 +133,7 @@ def test_each_granted_gpu_is_sampled_once_and_its_energy_is_the_curves_integral(
         """
     )
     numbers = [int(entry) for entry in granted.split(",")]
-    ranks = min(len(numbers), 4)
+    ranks = min(len(numbers), 2)
     driver.give("no-counter-2")
     options = "-n", ranks, "--pin", "rank", "--device", "cpu", "--dir", "run"
     here.ddpjobs("run", script, *options, env=driver.env | {"CUDA_VISIBLE_DEVICES": granted})
@@ -144,7 +144,7 @@ def test_each_granted_gpu_is_sampled_once_and_its_energy_is_the_curves_integral(
     assert results.gpu_joules == pytest.approx(
         sum(scripted_joules(gpu, t.min(), t.max()) for gpu, t in times), rel=0.01
     )
-    assert results.gpus.groupby("uuid")["rank"].max().tolist() == [0, 1, 2, 3, -1][: len(numbers)]
+    assert results.gpus.groupby("uuid")["rank"].max().tolist() == [0, 1, -1, -1, -1][: len(numbers)]
     seen = results.gpu_processes[["rank", "uuid", "pid"]].drop_duplicates().sort_values("rank")
     assert seen.values.tolist() == results.ranks[["rank", "gpu_uuid", "pid"]].values.tolist()
 

@@ -95,6 +95,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     samples_per_second: float | None
     step_time: dict[str, float] | None
     """That step's `data`, `compute`, `network`, `wait` and `other`, as means over the ranks."""
+    between_steps: dict[str, float] | None
+    """What `eval` and `checkpoint` add to each step. A speed-up counts them."""
     time: TimeAccount
     """The mean over the ranks."""
     time_by_rank: list[TimeAccount]
@@ -108,6 +110,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     """For each cause that the run's data cannot decide, why."""
     too_short: bool
     """Whether it has too few steps for its speed to be judged."""
+    healthy: bool
+    """It could be judged, and has no finding and no other large loss."""
     notes: list[str]
-    """Sentences that belong to the verdict."""
+    """Sentences that belong to the verdict. Large losses come first."""
     what_if: WhatIf | None = None

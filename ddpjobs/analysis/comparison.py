@@ -26,6 +26,9 @@ _PHASES = {
     "compute": "computing",
     "network": "the network",
     "wait": "waiting for other ranks",
+    "eval": "evaluating",
+    "checkpoint": "saving",
+    "copies": "samples that another rank has too",
     "other": "what is outside the measured phases",
 }
 
@@ -92,13 +95,12 @@ def compare_explained(runs: Mapping[str, tuple[Results, Explanation]]) -> Compar
 def _against(baseline: Explanation, run: Explanation, label: str) -> ComparedRun:
     basis: Basis | None = None
     speedup = efficiency = phase = None
-    if baseline.samples_per_second and run.samples_per_second:
-        basis, speedup = "sample", run.samples_per_second / baseline.samples_per_second
+    if (old := cost(baseline, "sample")) and (new := cost(run, "sample")):
+        basis, speedup = "sample", old / new
         efficiency = speedup * baseline.ranks / run.ranks if run.ranks != baseline.ranks else None
-        phase = _phase(baseline, run, baseline.ranks / baseline.samples_per_second, run.ranks / run.samples_per_second)
-    elif baseline.step_seconds and run.step_seconds:
-        basis, speedup = "step", baseline.step_seconds / run.step_seconds
-        phase = _phase(baseline, run, baseline.step_seconds, run.step_seconds)
+        phase = _phase(baseline, run, baseline.ranks * old, run.ranks * new)
+    elif (old := cost(baseline, "step")) and (new := cost(run, "step")):
+        basis, speedup, phase = "step", old / new, _phase(baseline, run, old, new)
     return ComparedRun(
         label=label,
         name=run.name,
@@ -121,6 +123,24 @@ def _against(baseline: Explanation, run: Explanation, label: str) -> ComparedRun
     )
 
 
+def cost(run: Explanation, basis: Basis) -> float | None:
+    """The seconds for a step, or for a sample of the data set, with the evaluations and saves between steps."""
+    if not run.step_seconds:
+        return None
+    seconds = sum(_parts(run).values())
+    if basis == "step":
+        return seconds
+    return seconds / (run.samples_per_second * run.step_seconds) if run.samples_per_second else None
+
+
+def _parts(run: Explanation) -> dict[str, float]:
+    """Where each rank reads every sample, it takes so many steps to do the work of one."""
+    step = run.step_seconds or 0.0
+    copies = next((finding.figures["copies"] for finding in run.findings if finding.cause == "duplicated-data"), 1)
+    between = {name: copies * seconds for name, seconds in (run.between_steps or {}).items()}
+    return dict.fromkeys(_PHASES, 0.0) | (run.step_time or {"other": step}) | between | {"copies": (copies - 1) * step}
+
+
 def _phase(baseline: Explanation, run: Explanation, old_cost: float, new_cost: float) -> Phase | None:
     old, new = split_by_phase(baseline, old_cost), split_by_phase(run, new_cost)
     if old is None or new is None or abs(new_cost / old_cost - 1) < NOISE:
@@ -132,9 +152,10 @@ def _phase(baseline: Explanation, run: Explanation, old_cost: float, new_cost: f
 
 def split_by_phase(run: Explanation, seconds: float) -> dict[str, float] | None:
     """`seconds`, in the proportions of the run's mean step. None if its phases were not measured."""
-    if not run.step_time or not (whole := sum(run.step_time.values())) > run.step_time["other"]:
+    if not run.step_time or not sum(run.step_time.values()) > run.step_time["other"]:
         return None
-    return {name: seconds * run.step_time[name] / whole for name in _PHASES}
+    parts = _parts(run)
+    return {name: seconds * part / sum(parts.values()) for name, part in parts.items()}
 
 
 def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ddpjobs.analysis.record import Record
-from ddpjobs.analysis.rows import Floats, Mask
+from ddpjobs.analysis.rows import Floats, Mask, Rows
+from ddpjobs.analysis.steps import Steps
 from ddpjobs.analysis.thresholds import LEAST_SECONDS, least_share
 
 EVEN = 0.1
 """Shares of the samples that differ by less are even."""
+USUAL = 0.5, 0.75
+"""The rank by which the others are late, as a quantile of their waits. The second is for when most are late."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +28,12 @@ class Lateness:
 
 
 def has_uneven_shares(record: Record) -> bool:
-    totals = record.steps.samples.clip(0).sum(axis=1)
-    return record.steps.mean_samples is not None and bool(totals.max() > (1 + EVEN) * totals.mean())
+    """And that shows: with samples of unequal size, a rank that has fewer may well be the slower."""
+    steps = record.steps
+    totals, waits = steps.samples.clip(0).sum(axis=1), steps.wait.mean(axis=1)
+    if steps.mean_samples is None or totals.max() <= (1 + EVEN) * totals.mean():
+        return False
+    return bool(waits[totals.argmin()] > waits[totals.argmax()])
 
 
 def lateness(record: Record) -> Lateness:
@@ -41,9 +48,11 @@ def _lateness(record: Record) -> Lateness:
     saves, barriers = (record.in_training(rows, "start") for rows in (record.saves, record.barriers))
     waited = (steps.wait * fair).sum(axis=1) / max(1, fair.sum())
     waited += (record.by_rank(saves) + record.by_rank(barriers)) / steps.count
-    late = np.quantile(waited, 0.5, method="higher") - waited
     least = max(least_share(steps) * steps.mean, LEAST_SECONDS)
-    culprits = [int(rank) for rank in np.argsort(-late) if late[rank] >= least and fair.any()]
+    for usual in USUAL:
+        late = np.quantile(waited, usual, method="higher") - waited
+        if culprits := [int(rank) for rank in np.argsort(-late) if late[rank] >= least and fair.any()]:
+            break
 
     saved = np.zeros_like(steps.wait)
     innocent = np.delete(steps.wait, culprits, axis=0)
@@ -54,4 +63,12 @@ def _lateness(record: Record) -> Lateness:
         work = np.delete(steps.seconds - steps.sync, culprits, axis=0)
         jitter = np.median(np.abs(np.diff(work, axis=1))) / 0.954
         saved = np.maximum(saved - 0.56 * jitter, 0)
+    if np.ptp(saving := record.by_rank(saves)) > saving.max() / 2:  # A wait for a rank that saves is no lateness.
+        saved[:, _beside(steps, saves)] = np.median(saved, axis=1, keepdims=True)
     return Lateness(fair=fair, late=late, culprits=culprits, saved=saved)
+
+
+def _beside(steps: Steps, saves: Rows) -> Mask:
+    """The steps before and after each. The others wait in the first if a barrier follows the save."""
+    after = np.searchsorted(steps.start[saves["rank"][0]], saves["start"])
+    return np.isin(np.arange(len(steps.number)), np.r_[after - 1, after])

@@ -66,7 +66,7 @@ def find_link(record: Record) -> Link:
     steps, probe = record.steps, record.latest("network")
     rates, latencies = (probe.where(name=name)["value"] for name in ("bandwidth", "latency"))
     if not (size := record.habit("gradient_bytes", table="network")) or not len(rates):
-        raise Undecided("the size of the gradients or the link's speed is not on record")
+        raise Undecided("it has no record of the gradients' size and the link's speed, as a watched DDP model gives")
     exchanges = record.habit("exchanges") or 1
     hooks = " ".join(record.latest("training").where(name="hook")["detail"].tolist()).lower()
     is_halved = "16" in hooks and "compress" in hooks

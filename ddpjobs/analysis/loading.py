@@ -112,7 +112,7 @@ def find_loading(record: Record, rank: int | None = None) -> Loading:
     steps = record.steps
     rank = int(steps.data.sum(axis=1).argmax()) if rank is None else rank
     if (workers := _workers(record, rank)) is None:
-        raise Undecided("the number of the DataLoader's workers is not on record")
+        raise Undecided("the number of a DataLoader's workers is not on record")
     data, supply, used = steps.data[rank], find_supply(record, workers), usage(record).get(rank)
     own_work = float(steps.compute[rank].mean() + steps.other[rank].mean()) * (record.habit("threads", rank) or 1)
     if used is None:

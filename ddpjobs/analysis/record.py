@@ -1,7 +1,7 @@
 """A run's results, in the shapes that accounts, findings and replays ask for."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -42,11 +42,21 @@ class Record:
         traced = np.flatnonzero(np.isfinite(self.dense["seconds"]).any(axis=1)).tolist() if self.is_imported else []
         if 0 < len(traced) < len(self.dense["rank"]):
             self._keep_only(traced)
-        self.warm = choose_steps(self.dense, is_warm=self.is_imported)
+        self.warm = choose_steps(self.dense, self._kind_of, is_warm=self.is_imported)
         self.is_too_short = not self.warm or (self.warm.count < FEWEST_STEPS and not self.is_imported)
         self.attempt = max(self.warm.windows) if self.warm else len(self.attempts) - 1
         """The one whose places and habits stand for the run."""
         self.ranks = max(0, int(self.attempts["world_size"][self.attempt])) if len(self.attempts) else 0
+        if steps := self.warm:
+            for name, rows in (("eval", self.evaluations), ("checkpoint", self.saves)):
+                steps.between[name] = float(self.by_rank(self.in_training(rows, "start")).mean()) / steps.count
+
+    def _kind_of(self, attempt: int) -> Hashable:
+        """A user may resume with other nodes, workers, passes or compression."""
+        rows = self.rows("training").where(attempt=attempt, rank=0)
+        firsts = [rows.where(name=name) for name in ("workers", "passes", "hook")]
+        nodes = len(set(self.places["host"][attempt].tolist()) - {""})
+        return nodes, *((first["value"][0], first["detail"][0]) if len(first) else None for first in firsts)
 
     def _keep_only(self, ranks: list[int]) -> None:
         self.traced = ranks
@@ -161,6 +171,7 @@ class Record:
     def busiest_line(self, ranks: list[int], **where: str) -> Line | None:
         """Where the stack sampler saw these ranks' processes most."""
         lines = self.latest("lines").where(**where)
+        lines = lines.take(~(lines["start"] > self.warm.windows[self.attempt][1])) if self.warm else lines
         lines = lines.take(np.isin(lines["rank"], ranks) & (lines["name"] != "(idle)"))
         if not (sums := lines.sums("samples", "name")) or (most := max(sums.values())) < FEWEST_SIGHTINGS:
             return None

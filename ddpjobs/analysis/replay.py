@@ -10,8 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
+from ddpjobs.analysis import phrases
 from ddpjobs.analysis.answers import WhatIf
 from ddpjobs.analysis.changes import Changes
+from ddpjobs.analysis.duplicates import is_duplicated
 from ddpjobs.analysis.lateness import has_uneven_shares, lateness
 from ddpjobs.analysis.link import PAYLOAD_SHARE, find_link, ring_share
 from ddpjobs.analysis.loading import Loading, find_loading
@@ -25,6 +27,8 @@ RATE_DOUBT = 0.06
 GLOO_BYTES_A_SECOND = 6e8
 """What gloo moves where no link holds it back."""
 NVLINK_BYTES_A_SECOND = 3e10
+USUAL_LINK_BYTES_A_SECOND = 3e9
+"""Between nodes, where the run had one node and so cannot tell. It may be ten times as fast or as slow."""
 PACKING_SECONDS_A_BYTE = {"cpu": 1.0e-9, "gpu": 1e-11}
 """To 16 bits and back."""
 MOST_GROUPS = 4
@@ -36,10 +40,12 @@ def predict(record: Record, changes: Changes, typed: dict[str, str] | None = Non
     replay = _Replay(record, changes)
     before = _Replay(record, Changes(), like=replay).step(0)
     worst, likely, best = (replay.step(luck) for luck in (-1, 0, 1))
-    drift = _drift(record) * min(1, replay.own_work / likely)
-    doubt = math.hypot(drift, MODEL_DOUBT)
-    longer, shorter = (math.hypot(math.log(step / likely), doubt) for step in (max(worst, best), min(worst, best)))
-    speedup = before / likely * replay.rank_ratio
+    # The new run's time for the samples of a recorded step. Evaluations and saves stay as they are.
+    between, scale = sum(record.steps.between.values()), record.steps.mean / before / replay.step_ratio
+    bad, usual, good = (step * scale + between for step in (max(worst, best), likely, min(worst, best)))
+    doubt = math.hypot(_drift(record) * min(1, (replay.own_work * scale + between) / usual), MODEL_DOUBT)
+    longer, shorter = (math.hypot(math.log(seconds / usual), doubt) for seconds in (bad, good))
+    speedup = (record.steps.mean + between) / usual
     return WhatIf(
         changes=typed or {},
         speedup=speedup,
@@ -78,6 +84,8 @@ class _Replay:
                 raise Undecided("the ranks' nodes are not on record")
             self.ranks = max(1, round(self._steps.ranks / self._nodes * changes.nodes))
         self.rank_ratio = self.ranks / self._steps.ranks
+        self.step_ratio = 1.0 if changes.nodes and is_duplicated(record) else self.rank_ratio
+        """By so much an epoch has fewer steps."""
         self._passes = record.habit("passes") or 1
         self.merged = (changes.accumulate or self._passes) / self._passes
         self.own_work = 0.0
@@ -93,6 +101,7 @@ class _Replay:
         data = np.minimum(steps.data, np.maximum(work - steps.compute, 0)) if changes.stragglers else steps.data
         rest, network = self._accumulated(work - data, luck) + self._packing(luck), self._network(luck)
         self.own_work = float(rest.mean())
+        rest = rest + self._further_waiting(luck)
         means = []
         for group in self._groups():
             if loading := self._loading:
@@ -114,6 +123,13 @@ class _Replay:
         if changes.stragglers or self._record.is_imported or not self._record.habit("workers"):
             return None
         return find_loading(self._record)
+
+    def _further_waiting(self, luck: float) -> float:
+        """The last of n ranks comes about sqrt(2 ln n) deviations after their mean."""
+        if self.ranks <= (steps := self._steps).ranks:
+            return 0.0
+        deviation = float(np.median(np.abs(np.diff(steps.compute, axis=1)))) / 0.954 if len(steps.number) > 1 else 0.0
+        return deviation * 2**-luck * (math.sqrt(2 * math.log(self.ranks)) - math.sqrt(2 * math.log(steps.ranks)))
 
     def _groups(self) -> list[slice]:
         """With fewer ranks, those that stay could be any of the recorded ones."""
@@ -162,6 +178,8 @@ class _Replay:
         elif changes.bandwidth:
             wanted = changes.bandwidth * PAYLOAD_SHARE * (1 + RATE_DOUBT * luck)
             rate = wanted if record.is_on_gpus else min(wanted, max(rate, ceiling))
+        elif changes.nodes and self._nodes == 1:
+            rate = min(rate, USUAL_LINK_BYTES_A_SECOND * 10**luck)
         size = link.wire_bytes * ring_share(self.ranks) / ring_share(steps.ranks)
         size /= 2 if changes.compress and not link.is_compressed else 1
         return link.replay(size / rate + delay * (self.ranks - 1) / (steps.ranks - 1)) * self._exchange_ratio
@@ -169,9 +187,13 @@ class _Replay:
     def caveats(self) -> list[str]:
         changes, notes = self._changes, []
         if (batch := self.merged * self.rank_ratio) != 1:
-            notes.append(f"A step would have {batch:.3g} times the samples, which may call for another learning rate.")
+            notes.append(
+                f"A step would have {phrases.figure(batch)} times the samples, which may change the best rate."
+            )
         if changes.compress and self._steps.ranks > 1 and self.ranks > 1 and find_link(self._record).is_compressed:
             notes.append("The gradients travel in 16 bits already.")
+        if (changes.nodes or 0) > 1 == self._nodes and not changes.bandwidth:
+            notes.append("The link between nodes is a guess; give yours as bandwidth=100Gbit.")
         if (changes.compress or changes.bandwidth) and self.ranks == 1:
             notes.append("One rank exchanges nothing.")
         return notes

@@ -1,5 +1,6 @@
-"""The steps by which a run is judged: after warm-up, whole on every rank, and all with one number of ranks."""
+"""The steps by which a run is judged: after warm-up, whole on every rank, and of attempts that trained alike."""
 
+from collections.abc import Callable, Hashable
 from functools import cached_property
 
 import numpy as np
@@ -22,8 +23,12 @@ class Steps:
         self.ranks = ranks = int(dense["world_size"][places[0]])
         periods = dense["seconds"][:ranks].mean(axis=0)
         self.count, self.mean = len(places), float(periods[places].mean())
-        self.run_count = int(((dense["world_size"] == ranks) & np.isfinite(periods)).sum())
+        self.of_these_attempts: Mask = np.isin(dense["attempt"], dense["attempt"][places])
+        """For each step of the file."""
+        self.run_count = int((self.of_these_attempts & np.isfinite(periods)).sum())
         """With the warm-up."""
+        self.between = {"eval": 0.0, "checkpoint": 0.0}
+        """What a rank spends on these between the steps, for each step. Their record's reader fills it in."""
         self.starts: Floats = dense["start"][0, places]
         self.windows: dict[int, tuple[float, float]] = {}
         """For each attempt, from the first of these steps to the end of the last."""
@@ -75,20 +80,22 @@ class Steps:
         return float(seconds_a_step * self.run_count)
 
     def speedup(self, gain_a_step: float) -> float:
-        return float(self.mean / max(self.mean - gain_a_step, self.mean / 100))
+        whole = self.mean + sum(self.between.values())
+        return float(whole / max(whole - gain_a_step, whole / 100))
 
 
-def choose_steps(dense: Columns, *, is_warm: bool) -> Steps | None:
-    """They have the latest number of ranks that took enough steps. A profiler's steps are warm."""
-    by_ranks: dict[int, Integers] = {}
+def choose_steps(dense: Columns, kind_of: Callable[[int], Hashable], *, is_warm: bool) -> Steps | None:
+    """They are of the latest kind of attempt that took enough steps. A profiler's steps are warm."""
+    by_kind: dict[Hashable, Integers] = {}
     for attempt in np.unique(dense["attempt"]).tolist():
         first, last = np.flatnonzero(dense["attempt"] == attempt)[[0, -1]]
         ranks = int(dense["world_size"][first])
         periods = dense["seconds"][:ranks, first : last + 1].mean(axis=0)
         if len(whole := np.flatnonzero(periods > 0)):
             warm = first + whole[0 if is_warm else _warm_up(periods[whole]) :]
-            by_ranks[ranks] = np.r_[by_ranks.pop(ranks, warm[:0]), warm]
-    choices = [places for places in by_ranks.values() if len(places) >= FEWEST_STEPS] or list(by_ranks.values())
+            kind = ranks, kind_of(attempt)
+            by_kind[kind] = np.r_[by_kind.pop(kind, warm[:0]), warm]
+    choices = [places for places in by_kind.values() if len(places) >= FEWEST_STEPS] or list(by_kind.values())
     return Steps(dense, choices[-1]) if choices else None
 
 

@@ -35,6 +35,8 @@ def headline(explanation: Explanation) -> str:
         )
     if explanation.step_time is None:
         return "Nothing was found, but most causes cannot be seen without watching."
+    if not explanation.healthy:
+        return "None of the known causes was found, but time is lost."
     return "Healthy: no cause that was checked costs enough to act on."
 
 
@@ -50,7 +52,8 @@ def title(finding: Finding, explanation: Explanation) -> str:
 
 def short(explanation: Explanation) -> list[Paragraph]:
     """For the end of a run."""
-    return [Paragraph("Verdict", headline(explanation)), *(_fix(finding) for finding in explanation.findings[:1])]
+    more = [_fix(finding) for finding in explanation.findings] + [Paragraph("Note", n) for n in explanation.notes]
+    return [Paragraph("Verdict", headline(explanation)), *more[: not explanation.healthy]]
 
 
 def paragraphs(explanation: Explanation) -> list[Paragraph]:
@@ -62,7 +65,7 @@ def paragraphs(explanation: Explanation) -> list[Paragraph]:
         blocks[-1].append(Paragraph(f"{place + 1}.", title(finding, explanation)))
         blocks[-1] += [Paragraph("", finding.evidence)] * (place < in_full) + [_fix(finding)] * (place < WITH_FIX)
     if not explanation.findings:
-        blocks.append(short(explanation))
+        blocks.append([Paragraph("Verdict", headline(explanation))])
     if explanation.what_if:
         blocks.append([Paragraph("What if", _what_if(explanation.what_if))])
     blocks.append([Paragraph("Note", note) for note in explanation.notes] + _not_checked(explanation))

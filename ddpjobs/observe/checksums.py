@@ -91,7 +91,11 @@ class Pass:
     def __init__(self, number: int, iterator: object, length: int) -> None:
         """`length` is the data set's, or -1."""
         self.has_fed = self.has_ended = False
-        self.workers: int = getattr(iterator, "_num_workers", -1)
+        self.habits = {
+            "workers": getattr(iterator, "_num_workers", -1),
+            "persistent": int(getattr(iterator, "_persistent_workers", False)),
+            "stream": int(getattr(iterator, "_dataset_kind", 0)),
+        }
         self._number, self._iterator, self._length = number, weakref.ref(iterator), length
         self._first_batch: tuple[int, int] | None = None
         self._indices = self._drawn = self._first_samples = self._first_samples_drawn = 0

@@ -13,7 +13,6 @@ from types import FrameType
 
 from ddpjobs.observe.frames import Place, main_frame, own_frames, place_of
 from ddpjobs.observe.inbox import Outbox
-from ddpjobs.observe.marks import PHASE_NAMES
 from ddpjobs.store.schema import LINES, Row, Table
 
 CHILD_PERIOD_SECONDS = 0.1
@@ -27,7 +26,7 @@ _LONGEST_SAMPLE_SECONDS = 60.0
 class Lines:
     """In the rank. It sums up its children's samples, and takes one of the rank itself before each write."""
 
-    def __init__(self, add: Callable[[Table, Row], None], phase: Callable[[], int]) -> None:
+    def __init__(self, add: Callable[[Table, Row], None], phase: Callable[[], str]) -> None:
         self._add, self._phase = add, phase
         self._sums: dict[Row, tuple[float, float, int]] = {}
         self._began = self._summed = self._looked = time.monotonic()
@@ -39,7 +38,7 @@ class Lines:
     def collect(self, *, wait: bool, last: bool) -> None:
         now = time.monotonic()
         if not wait and (frame := main_frame()):  # With `wait`, the main thread is waiting for this one.
-            self.take(_sample(place_of(frame), "rank", now - self._looked, PHASE_NAMES[self._phase()]))
+            self.take(_sample(place_of(frame), "rank", now - self._looked, self._phase()))
             self._looked = now
         if last or now - self._summed > min(max((now - self._began) / 4, _SHORTEST_SUM_SECONDS), _LONGEST_SUM_SECONDS):
             for key, sums in self._sums.items():

@@ -150,7 +150,8 @@ class Steps:
             for row in source.opening_rows(step):
                 self._add(CHECKSUMS, row)
         if tally.passes:
-            self._note_habit("workers", step, max(source.workers for source in tally.passes))
+            for name, value in max(tally.passes, key=lambda source: source.habits["workers"]).habits.items():
+                self._note_habit(name, step, value)
 
     def _note_habit(self, name: str, step: int, value: int) -> None:
         if self._habits.get(name) != value:

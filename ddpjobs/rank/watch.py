@@ -15,6 +15,7 @@ from ddpjobs.observe import spans
 from ddpjobs.observe.hooks import Patches
 from ddpjobs.observe.inbox import Inbox
 from ddpjobs.observe.lines import Lines, follow_children
+from ddpjobs.observe.marks import OTHER, PHASE_NAMES
 from ddpjobs.observe.sampler import Sampler, Task
 from ddpjobs.observe.signs import Signs
 from ddpjobs.observe.steps import Steps
@@ -43,7 +44,7 @@ class Watch:
         self._first_step = first_step = world.from_main(lambda: steps_before(session.folder, session.attempt))
         self.timeline = Timeline(Steps(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
         self._signs = Signs(self.timeline, count_samples, recorder.warn_once)
-        self._lines, self._inbox = Lines(recorder.add, lambda: self.timeline.phase), Inbox(self._deliver)
+        self._lines, self._inbox = Lines(recorder.add, self._phase), Inbox(self._deliver)
         os.environ[INBOX] = self._inbox.address
         spans.record_here(recorder.add)
         recorder.sources += [self._inbox, self.timeline]
@@ -132,6 +133,10 @@ class Watch:
         gpus = (place.pin.gpu, ",".join(place.pin.visible)) if place.pin else ("", "")
         where = place.host, self._session.pid, place.local_rank, *gpus, place.device
         self._recorder.add(RANKS, (*where, place.threads, len(os.sched_getaffinity(0)), gpu_uuid))
+
+    def _phase(self) -> str:
+        phase, has_stepped = self.timeline.phase, self.timeline.steps.next_step != self._first_step
+        return PHASE_NAMES[phase] if has_stepped or phase != OTHER else "startup"
 
     def _deliver(self, table: Table, row: Row) -> None:
         if table is LINES:

@@ -153,7 +153,7 @@ LINES = Table(
         Column("start", "float64", "when the period began that the row sums up", UNIX_SECONDS),
         Column("seconds", "float64", "the time that its samples stand for", "s"),
         Column("samples", "int64", "how often the process was seen there", "1"),
-        Column("phase", "label", "for a rank, its phase as in /steps, or `save`"),
+        Column("phase", "label", "for a rank, its phase as in /steps, `save`, or `startup` until a step is on record"),
     ),
 )
 NODES = Table(
@@ -233,9 +233,9 @@ CHECKSUMS = Table(
 TRAINING = Table(
     "training",
     (
-        Column("name", "label", "`job`, `workers`, `passes`, `exchanges`, `threads`, `last_bucket` or `hook`"),
+        Column("name", "label", "what it tells"),
         Column("step", "int64", "the step from which it holds"),
-        Column("value", "int64", "a count, or for `last_bucket` bytes", "by name"),
+        Column("value", "int64", "a count, bytes, or 1 for yes", "by name"),
         Column("detail", "text", "the name of DDP's comm hook"),
     ),
 )

@@ -62,7 +62,16 @@ def test_an_unchanged_script_is_explained_while_it_runs_and_after_it_is_killed(h
         assert "planted_job.py:" in by_cause(explanation)["host-sync"]["evidence"]
     assert killed["what_if"]["speedup"] > 1
     habits = ddpjobs.load("run").training.query("rank == 0").groupby("name")["value"].last().to_dict()
-    assert habits == {"job": 0, "workers": 0, "passes": 1, "exchanges": 1, "threads": 1, "last_bucket": 203_564}
+    assert habits == {
+        "job": 0,
+        "workers": 0,
+        "persistent": 0,
+        "stream": 0,
+        "passes": 1,
+        "exchanges": 1,
+        "threads": 1,
+        "last_bucket": 203_564,
+    }
 
 
 def test_the_verdict_fits_a_screen_and_names_stay_text(here):

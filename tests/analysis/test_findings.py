@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -87,7 +89,7 @@ def test_a_slow_link_is_named_with_its_transport_and_whether_one_node_would_be_f
     assert finding.lost_seconds == pytest.approx(50 * network)
     assert (finding.figures["gradient_bytes"], finding.figures["one_node_is_faster"]) == (1e7, is_faster)
     assert "NET/Socket" in finding.evidence
-    assert finding.fix.startswith("-N 1" if is_faster else "model.register_comm_hook")
+    assert finding.fix.startswith("-N 1" if is_faster else "from torch.distributed")
 
 
 def test_a_straggler_is_named_with_its_host_phase_and_line_and_not_those_that_wait():
@@ -222,7 +224,9 @@ def test_a_hot_gpu_is_blamed_and_not_the_straggling_that_it_causes():
     assert finding.lost_seconds == pytest.approx(50 * 0.09, rel=0.01)
 
 
-@pytest.mark.parametrize(("file", "fix"), [("resume-1-step-9.pt", "--checkpoint-every 500steps"), ("a.pt", "% 500")])
+@pytest.mark.parametrize(
+    ("file", "fix"), [("resume-1-step-9.pt", "--checkpoint-every 500steps"), ("a.pt", "save once, at the end")]
+)
 def test_saves_on_one_rank_are_slow_checkpoints_and_no_straggler(file, fix):
     run = Made("run").attempt(50, gap=np.outer([1, 0], np.arange(50) % 10 == 9))
     run.add("events", name="save", step=np.arange(9, 50, 10), start=run.starts[0, 9::10] - 1, seconds=1, detail=file)
@@ -234,3 +238,60 @@ def test_saves_on_one_rank_are_slow_checkpoints_and_no_straggler(file, fix):
 def test_the_costliest_comes_first():
     run = with_link(Made("run").attempt(data=0.2, network=0.4, other=[[0.3], [0]]), 1e7, 2.5e7)
     assert [cause for cause, _ in found(run)] == ["slow-network", "straggler", "slow-input"]
+
+
+def test_a_slow_majority_is_named():
+    only(Made("run").attempt(50, 4, backward=[[0.06], [0.2], [0.2], [0.2]]), "straggler", [1, 2, 3])
+
+
+def test_a_slow_rank_with_fewer_samples_is_a_straggler_and_is_not_to_be_given_more():
+    only(Made("run").attempt(samples=[[16], [48]], backward=[[0.2], [0.06]]), "straggler", [0])
+
+
+def test_what_was_mended_before_resuming_is_not_found_again():
+    run = Made("run").attempt(data=0.3, state="paused").add("training", name="workers", step=0, value=0)
+    run.attempt(first=50).add("training", name="workers", step=50, value=4)
+    explanation = ddpjobs.explain(run.dir)
+    assert (explanation.findings, explanation.step_seconds) == ([], pytest.approx(0.099))
+    assert any("attempt 1" in note for note in explanation.notes)
+
+
+@pytest.mark.parametrize(
+    ("phases", "words"),
+    [
+        ({"data": np.eye(50)[20] * 300}, "Step 20 alone took 5m00s, which rank 0 spent in the phase 'data'"),
+        ({"startup": 1200}, "Starting and ending take 100%"),
+        ({"gap": 1}, "outside the model"),
+    ],
+)
+def test_a_large_loss_of_no_known_cause_is_told_and_not_called_healthy(phases, words):
+    explanation = ddpjobs.explain(Made("run").attempt(**phases).dir)
+    assert (explanation.findings, explanation.healthy) == ([], False)
+    assert words in explanation.notes[0]
+
+
+def test_syncs_do_not_matter_to_a_gpu_that_stays_busy():
+    run = Made("run").attempt(gpus=GPUS, backward=2).add("host_syncs", name="train.py:9", steps=8, count=96)
+    assert found(sampled(run, "gpus", uuid="GPU-a", utilization=100)) == []
+
+
+def test_the_line_that_compresses_a_plain_scripts_gradients_can_be_pasted():
+    fix = only(with_link(Made("run").attempt(network=0.05), 1e7, 2e8), "slow-network", [0, 1]).fix
+    hooks = []
+    exec(fix.split(". Or ")[0], {"model": SimpleNamespace(register_comm_hook=lambda _, hook: hooks.append(hook))})
+    assert [hook.__name__ for hook in hooks] == ["fp16_compress_hook"]
+
+
+@pytest.mark.parametrize("cause", ["slow-checkpoint", "duplicated-data"])
+def test_compare_agrees_with_the_prediction_once_the_fix_is_made(cause):
+    run = Made("run").attempt(100, gap=(np.arange(100) % 10 == 9) * (cause == "slow-checkpoint"))
+    if cause == "duplicated-data":
+        with_passes(run, indices=(3, 3), first_samples=(5, 5), drawn=1000)
+    for rank in range(2 * (cause == "slow-checkpoint")):
+        run.add("events", rank, name="save", step=np.arange(9, 100, 10), start=run.starts[0, 9::10] - 1, seconds=1)
+    fixed = ddpjobs.compare(run.dir, Made("fixed").attempt().dir).runs[1]
+    assert fixed.speedup == pytest.approx(only(run, cause, [0, 1]).predicted_speedup, rel=0.03)
+    assert (fixed.speedup, fixed.phase.name) == (
+        pytest.approx(2, rel=0.03),
+        "checkpoint" if "slow" in cause else "copies",
+    )

@@ -14,9 +14,11 @@ from ddpjobs.analysis.steps import Steps
 from ddpjobs.config.words import counted
 
 FEW_SYNCS, MANY_SYNCS = 3, 10
-"""In a step. A few come with any loop: the copies of a batch, and the loss for the log."""
+"""In a forward and backward pass. A few come with any loop: the copies of a batch, and the loss for the log."""
 CLOSE_SECONDS = 0.002
 """Even a few matter where they come this close together."""
+LEAST_IDLING = 0.03
+"""A GPU that was seen to idle less does not suffer from its syncs, unless they come close together."""
 PRESENT = 0.5
 """A process shares a GPU if it is there in this share of the samples."""
 LEAST_CUT, LEAST_CUT_BY_POWER = 0.1, 0.2
@@ -60,7 +62,13 @@ def syncs_a_step(record: Record) -> dict[int, dict[str, float]]:
 
 
 def are_many(syncs: float, record: Record) -> bool:
-    return syncs >= MANY_SYNCS or bool(syncs >= FEW_SYNCS and record.warm and record.warm.mean / syncs < CLOSE_SECONDS)
+    """`syncs` are those of a step."""
+    each = syncs / (record.habit("passes") or 1)
+    return each >= MANY_SYNCS or (each >= FEW_SYNCS and _are_close(syncs, record))
+
+
+def _are_close(syncs: float, record: Record) -> bool:
+    return bool(record.warm and record.warm.mean / syncs < CLOSE_SECONDS)
 
 
 def host_sync(record: Record) -> Finding | None:
@@ -73,6 +81,8 @@ def host_sync(record: Record) -> Finding | None:
     lines = max((by_rank[rank] for rank in ranks), key=lambda lines: sum(lines.values()))
     gpus = _samples(record).measured("utilization")
     idle = {rank: 1 - float(own["utilization"].mean()) / 100 for rank in ranks if len(own := gpus.where(rank=rank))}
+    if idle and max(idle.values()) < LEAST_IDLING and not _are_close(sum(lines.values()), record):
+        return None
     if (steps := record.warm) and steps.has_phases:  # The GPU also idles while it waits for batches.
         for rank, share in idle.items():
             unexplained = share * steps.mean - steps.data[rank].mean()
@@ -199,12 +209,15 @@ def gpu_throttled(record: Record) -> Finding | None:
     evidence += f". So {'is' if len(cuts) == 2 else 'are'} {counted(len(cuts) - 1, 'other')}." if len(cuts) > 1 else "."
     hosts = ",".join(dict.fromkeys(filter(None, (str(rows["host"][0]) for *_, rows in cuts.values()))))
     ask = "about its power limit" if reasons == [_REASONS[_POWER_CAP]] else "to check its cooling and power supply"
+    fix = f'exclude = "{hosts}" under [sbatch], and ask the site {ask}' if hosts else f"ask the site {ask}"
+    if reasons == [_REASONS[_POWER_CAP]] and len(cuts) >= len(set(gpus["uuid"].tolist()) & set(pinned or cuts)):
+        fix, speedup = "all the job's GPUs are at their limit, so ask the site whether it can be raised", None
     return Finding(
         cause="gpu-throttled",
         ranks=sorted(shares),
         lost_seconds=lost,
         evidence=evidence,
-        fix=f'exclude = "{hosts}" under [sbatch], and ask the site {ask}' if hosts else f"ask the site {ask}",
+        fix=fix,
         figures={"gpus": list(cuts), "sm_clock": clock, "max_sm_clock": full, "cut": cut, "reasons": reasons},
         predicted_speedup=speedup,
     )

@@ -96,11 +96,14 @@ def advise_on_workers(record: Record, rank: int) -> tuple[str, str, float | None
     figures: Figures = {"workers": loading.workers, "plateau": enough, "plateau_limit": limit}
     has = counted(loading.workers, noun) if loading.workers else f"no {noun}s"
     advice = f"It has {has}. More stop helping at {enough}, where {_limit(loading, limit)}."
-    opening = float(data[steps.opens_epoch].sum())
-    if loading.workers and opening > AT_EPOCH_STARTS * data.sum() and steps.opens_epoch.mean() < 0.4:
-        advice = f"{phrases.share(opening / data.sum())} of it comes as an epoch begins, and its {noun}s start."
-        gain = loading.start * loading.workers * float(steps.opens_epoch.mean())
-        return "persistent_workers=True in the DataLoader, or longer epochs", advice, steps.speedup(gain), figures
+    inside = float(np.median(data[~steps.opens_epoch])) if not steps.opens_epoch.all() else 0.0
+    opening = float((data[steps.opens_epoch] - inside).sum())
+    if loading.workers and opening > AT_EPOCH_STARTS * data.sum():
+        advice = f"{phrases.share(opening / data.sum())} of it comes as an epoch begins, with no batch loaded ahead."
+        across = "load across epochs, with one pass over a sampler that repeats"
+        if record.habit("persistent"):
+            return across, advice, steps.speedup(opening / len(data)), figures
+        return f"persistent_workers=True in the DataLoader; or {across}", advice, None, figures
     if enough > loading.workers:
         return remedy(record, "workers", enough), advice, speedup_if(record, Changes(workers=enough)), figures
     if limit == "servers":

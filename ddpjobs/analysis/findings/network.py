@@ -6,6 +6,7 @@ from ddpjobs.analysis import phrases
 from ddpjobs.analysis.answers import Figures, Finding
 from ddpjobs.analysis.changes import Changes
 from ddpjobs.analysis.findings.remedies import remedy
+from ddpjobs.analysis.lateness import has_uneven_shares
 from ddpjobs.analysis.link import Link, find_link
 from ddpjobs.analysis.record import Record, Undecided
 from ddpjobs.analysis.replay import speedup_if
@@ -41,7 +42,7 @@ def slow_network(record: Record) -> Finding | None:
     accumulate = passes if (record.habit("exchanges") or 1) >= passes > 1 else ACCUMULATE * passes
     gains = {
         "compress": None if link and link.is_compressed else speedup_if(record, Changes(compress="fp16")),
-        "one_node": speedup_if(record, Changes(nodes=1)) if nodes > 1 else None,
+        "one_node": speedup_if(record, Changes(nodes=1)) if nodes > 1 and not has_uneven_shares(record) else None,
         "accumulate": speedup_if(record, Changes(accumulate=accumulate)),
     }
     figures: Figures = {"network_seconds": exchange, "transport": ", ".join(record.transports) or None}
@@ -59,7 +60,7 @@ def slow_network(record: Record) -> Finding | None:
     # `accumulate` gains most as a rule, but it changes the batch, so it comes last.
     helpful = {name: gain for name, gain in gains.items() if gain and gain >= WORTH_IT}
     first, *others = sorted(helpful, key=lambda name: (name == "accumulate", -helpful[name])) or ["accumulate"]
-    fix = fixes[first] + "".join(f"; or {fixes[name]} ({phrases.times(helpful[name])})" for name in others)
+    fix = fixes[first] + "".join(f". Or {fixes[name]} ({phrases.times(helpful[name])})" for name in others)
     if any("Socket" in name for name in record.transports):
         fix += ". If the nodes have InfiniBand or EFA, NCCL has not found it: check NCCL_IB_HCA and the site's plugin"
     return Finding(

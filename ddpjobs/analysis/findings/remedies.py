@@ -6,14 +6,17 @@ from ddpjobs.analysis.record import Record
 
 _FOR_JOB = {
     "compress": 'model = job.ddp(model, compress="fp16")',
-    "accumulate": "for batch in job.steps(loader, accumulate={0}), with a global_batch_size of {0} passes",
+    "accumulate": "job.steps(loader, accumulate={0}) with job.backward(loss), the optimizer's step and zero_grad under"
+    " if job.sync_gradients, and a global_batch_size of {0} times the samples of one pass",
+    "evaluate": "for batch in job.evaluate(loader)",
     "workers": "num_workers={0}, persistent_workers=True in job.loader(...)",
     "even": "shard = job.rebalance(shard), then job.loader(shard, global_batch_size=..., sharded=True)",
     "split": "job.loader(dataset, global_batch_size=...), without sharded=True",
 }
 _FOR_PLAIN_DDP = {
-    "compress": "model.register_comm_hook(None, torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
-    ".fp16_compress_hook)",
+    "compress": "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook;"
+    " model.register_comm_hook(None, fp16_compress_hook)",
+    "evaluate": "a DistributedSampler for the held-out data, and an all_reduce of the sums",
     "accumulate": "step once in {0} backward passes, and run the others under model.no_sync()",
     "workers": "DataLoader(..., num_workers={0}, persistent_workers=True)",
     "even": "DataLoader(all_data, sampler=DistributedSampler(all_data)); or with ddpjobs.init(),"
@@ -32,6 +35,13 @@ _OWN_FLAGS = {
 
 
 def remedy(record: Record, kind: str, value: object = "") -> str:
+    line = _line(record, kind, value)
+    if kind == "workers" and record.habit("stream") and not record.habit("workers"):
+        return f"{line}; the stream must split itself by get_worker_info(), or each worker yields all of it"
+    return line
+
+
+def _line(record: Record, kind: str, value: object) -> str:
     attrs = record.results.attrs
     if shipped := _FOR_SHIPPED.get(attrs.get("script", ""), {}).get(kind):
         return shipped.format(value)

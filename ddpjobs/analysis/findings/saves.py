@@ -34,6 +34,9 @@ def slow_checkpoint(record: Record) -> Finding | None:
         ranks = [0]
     each, step = saving / count, stepping / steps.count
     every = _round_up(each * (1 - WANTED_SHARE) / WANTED_SHARE / max(step, 1e-9))
+    fix = f"--checkpoint-every {every}steps" if is_ours else f"save if step % {every} == 0, and at the end"
+    if every > steps.run_count and not is_ours and record.results.state == "completed":
+        fix = "save once, at the end: so short a run is cheaper to repeat than to save"
     everything = record.saves.take(np.isin(record.saves["attempt"], list(steps.windows)))
     return Finding(
         cause="slow-checkpoint",
@@ -42,9 +45,9 @@ def slow_checkpoint(record: Record) -> Finding | None:
         evidence=f"{counted(count, 'save')} between steps, of {phrases.seconds(each)} each, took {phrases.share(share)}"
         f" of the training's time. That is one in {phrases.figure(steps.count / count)} steps,"
         f" by {phrases.ranks(ranks)}.",
-        fix=f"--checkpoint-every {every}steps" if is_ours else f"save more rarely: if step % {every} == 0",
+        fix=fix,
         figures={"saves": count, "save_seconds": each, "share": share, "every_steps": every},
-        predicted_speedup=float((stepping + saving) / (stepping + each * steps.count / every)),
+        predicted_speedup=steps.speedup(saving / steps.count - each / every),
     )
 
 

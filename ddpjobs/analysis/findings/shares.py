@@ -24,7 +24,7 @@ def uneven_data(record: Record) -> Finding | None:
         return None
 
     dense = record.dense
-    own = dense["world_size"] == steps.ranks
+    own = steps.of_these_attempts
     totals = dense["samples"][: steps.ranks].clip(0).sum(axis=1, where=own)
     most, least = int(totals.argmax()), int(totals.argmin())
     idle = {rank: _idling(record, rank) for rank in np.flatnonzero(totals < totals.mean()).tolist()}
@@ -65,16 +65,17 @@ def _gain(steps: Steps) -> float:
         pace = steps.period[full].sum() / usual[full].sum() if full.sum() >= 20 else 0.0
         pace = np.clip(pace, (alone := steps.period.sum() / usual.sum()), 1.15 * alone)
         return float(steps.period.mean() - pace * samples.sum(axis=0).mean())
-    return float(steps.gain(work - work.mean(axis=0)).mean())
+    by_samples = work * (1 - samples.mean(axis=0) / samples.clip(1)).clip(0)
+    return float(min(steps.gain(work - work.mean(axis=0)).mean(), steps.gain(by_samples).mean()))
 
 
 def _idling(record: Record, rank: int) -> Floats:
     """For each step of the file, the rank's `sync` if it had no samples, and its wait if it had fewer than another."""
-    dense, ranks = record.dense, record.steps.ranks
+    dense = record.dense
     most, least_sync = record.once(_most_samples_and_least_sync)
     samples, sync = dense["samples"][rank], dense["sync"][rank]
     idle = np.where(samples == 0, sync, np.where(samples < (1 - EVEN) * most, sync - least_sync, 0))
-    return np.where(dense["world_size"] == ranks, np.nan_to_num(idle), 0.0)
+    return np.where(record.steps.of_these_attempts, np.nan_to_num(idle), 0.0)
 
 
 def _most_samples_and_least_sync(record: Record) -> tuple[Floats, Floats]:

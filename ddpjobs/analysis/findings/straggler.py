@@ -51,7 +51,7 @@ def straggler(record: Record) -> Finding | None:
         evidence, figures = f"{evidence} {where}".rstrip(), figures | more
         fix = f"{advise_on_workers(record, ranks[0])[0]}; and see why loading is slow on {who} alone"
     elif phase == "eval":
-        fix, speedup = "evaluate on every rank, each on its share: for batch in job.evaluate(loader)", None
+        fix, speedup = f"evaluate on every rank, each on its share: {remedy(record, 'evaluate')}", None
     else:
         if line := record.busiest_line(ranks, role="rank", phase=phase):
             evidence, figures = f"{evidence} It was seen most at {line.name}.", figures | {"line": line.name}

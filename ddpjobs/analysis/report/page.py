@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 
 from ddpjobs.analysis import phrases, verdict
 from ddpjobs.analysis.answers import Explanation
-from ddpjobs.analysis.comparison import MOST_SIDE_BY_SIDE, compare_explained, rows, split_by_phase
+from ddpjobs.analysis.comparison import MOST_SIDE_BY_SIDE, compare_explained, cost, rows, split_by_phase
 from ddpjobs.analysis.explanation import explain
 from ddpjobs.analysis.report import timeline
 from ddpjobs.analysis.report.activity import ACCOUNT, Activity
@@ -166,8 +166,9 @@ def _costs(sections: list[Section]) -> Plot | None:
     by_sample = all(run.samples_per_second for run in timed.values())
     accounts = []
     for run in timed.values():
-        seconds = 1 / run.samples_per_second if by_sample and run.samples_per_second else run.step_seconds or 0.0
-        accounts.append(split_by_phase(run, seconds) or {"other": seconds})
+        seconds = cost(run, "sample" if by_sample else "step") or 0.0
+        parts = split_by_phase(run, seconds) or {"other": seconds}
+        accounts.append(parts | {"redone": parts.get("copies", 0.0)})
     what = f"The time that each run takes for a {'sample' if by_sample else 'step'}, after warm-up"
     return bars(list(map(Lane, timed)), accounts, what, f"{what}. Shorter is faster.")
 

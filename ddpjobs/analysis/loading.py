@@ -12,7 +12,7 @@ from ddpjobs.analysis.suppliers import Supply, find_supply
 
 PREFETCH = 2
 """Batches that each worker loads ahead, by torch's default."""
-HANDOVER_SECONDS = 0.0008
+HANDOVER_SECONDS = 0.0016
 """What it costs the rank to take a batch from a worker."""
 START_SECONDS = 0.02
 """What it costs to start and end a worker, in each epoch."""
@@ -33,7 +33,8 @@ class Loading:
     opens_epoch: Mask
     handover: float
     start: float
-    """For each worker and epoch."""
+    """Of each epoch: for the run's workers, or if it had none, for each."""
+    persist: bool
     busy: float
     """The CPU seconds of a step's loading."""
     own_work: float | None
@@ -49,7 +50,9 @@ class Loading:
         toll = self.handover
         if not self.workers:
             toll = toll * 2**-luck + self.busy * LEFT_BEHIND * (1 - luck if luck > 0 else 1 - 2.4 * luck)
-        start = self.start * workers * (1 if self.workers else 2.5**-luck)
+        # Of what an epoch's start takes, the run cannot tell how much is each worker's own.
+        more = (workers / self.workers) ** ((1 - luck) / 2) if self.workers else workers * 2.5**-luck
+        start = self.start * (1 if self.persist else more)
         steps = np.s_[-MOST_STEPS:]
         step = _simulate(rest[steps] + toll, self.load[steps], self.opens_epoch[steps], workers, start, self.serving)
         return max(step + float(rest.mean() - rest[steps].mean()), self.least_step if workers > self.workers else 0)
@@ -128,6 +131,7 @@ def find_loading(record: Record, rank: int | None = None) -> Loading:
         opens_epoch=steps.opens_epoch,
         handover=HANDOVER_SECONDS * (record.habit("passes", rank) or 1),
         start=START_SECONDS,
+        persist=bool(record.habit("persistent", rank)),
         busy=busy,
         own_work=own_work if used else None,
         cores=cores_of(record, rank),
@@ -163,7 +167,7 @@ def _fitted(record: Record, rank: int, loading: Loading) -> Loading:
     loading = replace(loading, handover=loading.handover if is_starved else min(float(inside.mean()), steps.mean / 10))
 
     def with_load(seconds: float) -> Loading:
-        start = max(0.0, float(np.median(data[opens])) - seconds) / workers if opens.any() else 0.0
+        start = max(0.0, float(np.median(data[opens])) - seconds) if opens.any() else 0.0
         return replace(loading, load=np.full(len(data), seconds), start=start)
 
     low, high = serving, 1.1 * load

@@ -50,7 +50,7 @@ def concerns(record: Record, accounts: Accounts, findings: list[Finding]) -> Ite
         line = record.busiest_line(list(range(steps.ranks)), role="rank", phase="other")
         where = "outside the model, the optimizer and any DataLoader"
         yield f"{phrases.share(time.other / wall)} of the run is {where}{_at(line and line.name)}."
-    is_slow = steps.ranks > 1 and steps.network.mean() > LEAST_SECONDS
+    is_slow = steps.ranks > 1 and steps.network.mean() > max(LEAST_SECONDS, LARGE_SHARE * steps.mean)
     if is_slow and time.network > large and not (stall or causes & _ACCOUNTED_FOR["network"]):
         yield (
             f"Exchanges take {phrases.share(time.network / wall)} of the run, which the gradients' size does not"

@@ -20,17 +20,17 @@ from ddpjobs.analysis.loading import Loading, find_loading
 from ddpjobs.analysis.record import Record, Undecided
 from ddpjobs.analysis.rows import Floats
 
-LEAST_DRIFT, MOST_DRIFT = 0.12, 0.25
+LEAST_DRIFT, MOST_DRIFT = 0.16, 0.25
 """Of the time for computing, between two runs. Within these bounds, the run's own wandering decides."""
-MODEL_DOUBT = 0.05
+MODEL_DOUBT = 0.07
 RATE_DOUBT = 0.06
 GLOO_BYTES_A_SECOND = 6e8
 """What gloo moves where no link holds it back."""
 NVLINK_BYTES_A_SECOND = 3e10
 USUAL_LINK_BYTES_A_SECOND = 3e9
 """Between nodes, where the run had one node and so cannot tell. It may be ten times as fast or as slow."""
-PACKING_SECONDS_A_BYTE = {"cpu": 1.0e-9, "gpu": 1e-11}
-"""To 16 bits and back."""
+PACKING_SECONDS_A_BYTE = {"cpu": 3.5e-10, "gpu": 1e-11}
+"""To 16 bits and back. It varies threefold either way."""
 MOST_GROUPS = 4
 CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 8, 8, (1e7, 1.3e8)
 
@@ -154,7 +154,7 @@ class _Replay:
         if not self._changes.compress or self.ranks == 1 or (link := find_link(self._record)).is_compressed:
             return 0.0
         rate = PACKING_SECONDS_A_BYTE["gpu" if self._record.is_on_gpus else "cpu"]
-        return float(link.gradient_bytes * rate * 2**-luck * self._exchange_ratio)
+        return float(link.gradient_bytes * rate * 3**-luck * self._exchange_ratio)
 
     @property
     def _exchange_ratio(self) -> float:
@@ -187,9 +187,7 @@ class _Replay:
     def caveats(self) -> list[str]:
         changes, notes = self._changes, []
         if (batch := self.merged * self.rank_ratio) != 1:
-            notes.append(
-                f"A step would have {phrases.figure(batch)} times the samples, which may change the best rate."
-            )
+            notes.append(f"A step would have {phrases.figure(batch)} times the samples: mind the learning rate.")
         if changes.compress and self._steps.ranks > 1 and self.ranks > 1 and find_link(self._record).is_compressed:
             notes.append("The gradients travel in 16 bits already.")
         if (changes.nodes or 0) > 1 == self._nodes and not changes.bandwidth:

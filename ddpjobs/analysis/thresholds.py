@@ -5,7 +5,7 @@ import numpy as np
 from ddpjobs.analysis.rows import Floats
 from ddpjobs.analysis.steps import Steps
 
-LEAST_SHARE, LEAST_SHARE_OF_A_SHORT_RUN = 0.10, 0.20
+LEAST_SHARE, LEAST_SHARE_OF_A_SHORT_RUN = 0.10, 0.15
 """Of a step. Over a few seconds, two equal CPUs can differ by more than the first."""
 SHORT_RUN_SECONDS = 30.0
 LEAST_SECONDS = 0.002

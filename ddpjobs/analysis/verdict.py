@@ -115,7 +115,7 @@ def _energy(energy: EnergyAccount) -> str:
 
 
 def _fix(finding: Finding) -> Paragraph:
-    gain = f"{phrases.times(finding.predicted_speedup)} as fast with: " if finding.predicted_speedup else ""
+    gain = f"({phrases.times(finding.predicted_speedup)} as fast) " if finding.predicted_speedup else ""
     return Paragraph("Fix", gain + finding.fix)
 
 

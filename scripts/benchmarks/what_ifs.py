@@ -125,6 +125,20 @@ def _with_samplers(stage: Stage, draw: random.Random, trials: Trials, plateau: i
     return _plateau(before)
 
 
+def graphsage(folder: Path, rounds: int) -> bool:
+    print("graphsage on two nodes: the share of the run that the accounts leave to `other`")
+    if not is_on_the_cluster():
+        return False
+    far = ["--batch", 20, "--epochs", 1, "--service", SERVICE_MS, "--latency", LATENCY_MS[2]]
+    shares = []
+    for name, args in (("the defaults", []), ("a far store", far)):
+        runs = [ddpjobs.explain(on_two_nodes(folder, "graphsage", args)) for _ in range(min(rounds, 3))]
+        shares += (own := [run.time.other / run.wall_seconds for run in runs])
+        later = [run.time.other / (run.wall_seconds - run.time.startup) for run in runs]
+        print(f"  {name}: {spread(own, '.1%', '')}, and without the start-up {spread(later, '.1%', '')}")
+    return max(shares) < 0.05
+
+
 def one_node(folder: Path, rounds: int) -> bool:
     print("lm-finetune --small on two nodes at 200 Mbit/s: what explain says of one node and of its remedies")
     if not is_on_the_cluster():

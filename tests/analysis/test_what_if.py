@@ -19,7 +19,7 @@ def slow(tmp_path_factory):
     ("change", "speedup", "step"),
     [
         ("bandwidth=836.82Mbit", 1.5, 0.2),
-        ("compress=fp16", 0.3 / 0.21, 0.21),
+        ("compress=fp16", 0.3 / 0.203, 0.203),
         ("accumulate=4", 1.2 / 0.57, 0.57),
         ("nodes=1", 1.5, 0.1),
         ("nodes=4", 1.5, 0.4),

@@ -15,8 +15,6 @@ from ddpjobs.analysis.replay import speedup_if
 from ddpjobs.analysis.thresholds import least_share, recurs
 from ddpjobs.config.words import counted
 
-LEAST_SHARE = 0.15
-"""A short run needs no more, since this wait is measured and not inferred from a difference."""
 AT_EPOCH_STARTS = 0.6
 """With so much of the wait in the epochs' first steps, starting the workers is the cause."""
 NOTABLE_SHARE = 0.02
@@ -28,7 +26,7 @@ def slow_input(record: Record) -> Finding | None:
     steps = record.steps
     if record.is_imported and not steps.data.any():
         raise Undecided("the trace shows no DataLoader")
-    least = min(LEAST_SHARE, least_share(steps))
+    least = least_share(steps)
     waits = steps.data.sum(axis=1) / np.maximum((steps.samples != 0).sum(axis=1), 1)
     usual = float(np.quantile(waits[waits > 0], 0.5, method="lower")) if waits.any() else 0.0
     is_late = np.isin(np.arange(steps.ranks), lateness(record).culprits)

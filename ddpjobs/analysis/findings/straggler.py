@@ -43,7 +43,9 @@ def straggler(record: Record) -> Finding | None:
     evidence = f"The others wait for {who}{where}, which come{'s' * (len(ranks) == 1)} last,"
     evidence += f" by {phrases.seconds(late)} in a step of {phrases.seconds(steps.mean)}."
     if extra[phase] >= late / 4:
-        evidence += f" It spends {phrases.seconds(extra[phase])} more than they do in the phase {phase!r}."
+        evidence += (
+            f" Rank {record.numbers(ranks)[0]} spends {phrases.seconds(extra[phase])} more in the phase {phase!r}."
+        )
     figures: Figures = {"phase": phase, "hosts": hosts, "late_seconds": late, "extra_seconds": extra}
     speedup: float | None = steps.speedup(lost)
     if phase == "data":
@@ -97,8 +99,8 @@ def _fix(record: Record, found: Lateness, extra: dict[str, float], hosts: list[s
     if min(slower) < ALL_ALIKE * max(slower) or max(extra, key=extra.__getitem__) not in ("forward", "backward"):
         return f"take {what} out of the loop on {phrases.ranks(record.numbers(found.culprits))}, or do it more rarely"
     if hosts and len(hosts) < len(record.hosts):
-        return f'it is slower at all its work, so leave out its node: exclude = "{",".join(hosts)}" under [sbatch]'
-    return "it is slower at all its work: check its device, and that its samples are no larger than the others'"
+        return f'exclude = "{",".join(hosts)}" under [sbatch], since all work is slower there'
+    return "all its work is slower, so check its device, and that its samples are no larger than the others'"
 
 
 def _in_turns(record: Record, found: Lateness) -> Finding | None:

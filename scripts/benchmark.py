@@ -32,6 +32,7 @@ BENCHMARKS = {
     "causes": causes.causes,
     "waiting-joules": causes.waiting_joules,
     "what-ifs": what_ifs.what_ifs,
+    "fewer-nodes": what_ifs.fewer_nodes,
     "graphsage": what_ifs.graphsage,
     "one-node": what_ifs.one_node,
 }

@@ -8,9 +8,9 @@ from ddpjobs.analysis import phrases
 from ddpjobs.analysis.accounts import Accounts
 from ddpjobs.analysis.answers import EnergyAccount, Finding
 from ddpjobs.analysis.energy import meters
-from ddpjobs.analysis.findings.gpus import are_many, syncs_a_step
 from ddpjobs.analysis.findings.input import note_on_loading
-from ddpjobs.analysis.record import Record
+from ddpjobs.analysis.findings.syncs import are_many, syncs_a_step
+from ddpjobs.analysis.record import Line, Record
 from ddpjobs.analysis.steps import FEWEST_STEPS, Steps
 from ddpjobs.analysis.thresholds import LEAST_SECONDS
 from ddpjobs.config.words import counted
@@ -32,7 +32,7 @@ def concerns(record: Record, accounts: Accounts, findings: list[Finding]) -> Ite
     time, wall, steps = accounts.mean, accounts.wall_seconds, record.warm
     if time.startup > max(LARGE_SHARE * wall, LONG_START_SECONDS):
         line = record.busiest_line(list(range(record.ranks)), role="rank", phase="startup")
-        yield f"Starting and ending take {phrases.share(time.startup / wall)} of the run{_at(line and line.name)}."
+        yield f"Starting and ending take {phrases.share(time.startup / wall)} of the run{_at(line)}."
     if time.redone > NOTABLE_SHARE * wall:
         yield (
             f"{phrases.seconds(time.redone)} of work was lost and done again. With Job, a shorter --checkpoint-every"
@@ -49,7 +49,7 @@ def concerns(record: Record, accounts: Accounts, findings: list[Finding]) -> Ite
     if time.other > large and not stall and "straggler" not in causes:
         line = record.busiest_line(list(range(steps.ranks)), role="rank", phase="other")
         where = "outside the model, the optimizer and any DataLoader"
-        yield f"{phrases.share(time.other / wall)} of the run is {where}{_at(line and line.name)}."
+        yield f"{phrases.share(time.other / wall)} of the run is {where}{_at(line)}."
     is_slow = steps.ranks > 1 and steps.network.mean() > max(LEAST_SECONDS, LARGE_SHARE * steps.mean)
     if is_slow and time.network > large and not (stall or causes & _ACCOUNTED_FOR["network"]):
         yield (
@@ -60,8 +60,8 @@ def concerns(record: Record, accounts: Accounts, findings: list[Finding]) -> Ite
         yield f"The ranks wait for each other in {phrases.share(time.wait / wall)} of the run, but not as a habit."
 
 
-def _at(line: str | None) -> str:
-    return f", most of all at {line}" if line else ""
+def _at(line: Line | None) -> str:
+    return f". It was seen at {line}" if line else ""
 
 
 def _stall(record: Record, steps: Steps, large: float) -> str | None:

@@ -13,9 +13,6 @@ from ddpjobs.analysis.steps import FEWEST_STEPS, Steps, choose_steps
 from ddpjobs.config.words import counted
 from ddpjobs.store.results import Results
 
-FEWEST_SIGHTINGS = 2
-"""Of the stack sampler, for a line to be named."""
-
 _T = TypeVar("_T")
 
 
@@ -25,8 +22,11 @@ class Undecided(Exception):
 
 class Line(NamedTuple):
     name: str
-    share: float
-    """Of the samples in question."""
+    seen: int
+    samples: int
+
+    def __str__(self) -> str:
+        return f"{self.name}, in {self.seen:,} of {counted(self.samples, 'stack sample')}"
 
 
 class Record:
@@ -173,6 +173,6 @@ class Record:
         lines = self.latest("lines").where(**where)
         lines = lines.take(~(lines["start"] > self.warm.windows[self.attempt][1])) if self.warm else lines
         lines = lines.take(np.isin(lines["rank"], ranks) & (lines["name"] != "(idle)"))
-        if not (sums := lines.sums("samples", "name")) or (most := max(sums.values())) < FEWEST_SIGHTINGS:
+        if not (sums := lines.sums("samples", "name")):
             return None
-        return Line(next(iter(sums)), most / sum(sums.values()))
+        return Line(next(iter(sums)), round(max(sums.values())), round(sum(sums.values())))

@@ -31,6 +31,7 @@ USUAL_LINK_BYTES_A_SECOND = 3e9
 """Between nodes, where the run had one node and so cannot tell. It may be ten times as fast or as slow."""
 PACKING_SECONDS_A_BYTE = {"cpu": 3.5e-10, "gpu": 1e-11}
 """To 16 bits and back. It varies threefold either way."""
+QUICK_STEPS, MOST_DISTURBED = 0.1, 0.15
 MOST_GROUPS = 4
 CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 8, 8, (1e7, 1.3e8)
 
@@ -99,7 +100,8 @@ class _Replay:
         if changes.stragglers and steps.ranks > 1:
             work = work - lateness(self._record).saved
         data = np.minimum(steps.data, np.maximum(work - steps.compute, 0)) if changes.stragglers else steps.data
-        rest, network = self._accumulated(work - data, luck) + self._packing(luck), self._network(luck)
+        rest = self._accumulated(work - data - self._undisturbed(), luck) + self._packing(luck)
+        network = self._network(luck)
         self.own_work = float(rest.mean())
         rest = rest + self._further_waiting(luck)
         means = []
@@ -123,6 +125,17 @@ class _Replay:
         if changes.stragglers or self._record.is_imported or not self._record.habit("workers"):
             return None
         return find_loading(self._record)
+
+    def _undisturbed(self) -> Floats | float:
+        """On CPUs, an exchange also slows the computing: it takes the cores, and leaves the caches cold.
+
+        A rank that is left alone is taken to compute as it did in its quickest steps.
+        """
+        steps = self._steps
+        if self.ranks > 1 or steps.ranks == 1 or self._record.is_on_gpus or not steps.compute.any():
+            return 0.0
+        share = 1 - float(np.quantile(steps.compute, QUICK_STEPS)) / float(steps.compute.mean())
+        return steps.compute * float(np.clip(share, 0, MOST_DISTURBED))
 
     def _further_waiting(self, luck: float) -> float:
         """The last of n ranks comes about sqrt(2 ln n) deviations after their mean."""

@@ -3,16 +3,20 @@
 import numpy as np
 
 from ddpjobs.analysis.rows import Floats
-from ddpjobs.analysis.steps import Steps
+from ddpjobs.analysis.steps import FEWEST_STEPS, Steps
 
 LEAST_SHARE, LEAST_SHARE_OF_A_SHORT_RUN = 0.10, 0.15
 """Of a step. Over a few seconds, two equal CPUs can differ by more than the first."""
 SHORT_RUN_SECONDS = 30.0
+LEAST_SHARE_OF_A_FEW_STEPS = 0.2
+"""As in a trace of one step, where nothing averages out."""
 LEAST_SECONDS = 0.002
 """Of a step. Below it lies what any loader or exchange costs."""
 
 
 def least_share(steps: Steps) -> float:
+    if steps.count < FEWEST_STEPS:
+        return LEAST_SHARE_OF_A_FEW_STEPS
     return LEAST_SHARE_OF_A_SHORT_RUN if steps.total < SHORT_RUN_SECONDS else LEAST_SHARE
 
 

@@ -58,7 +58,7 @@ class Trials:
 
 
 def what_ifs(folder: Path, rounds: int) -> bool:
-    print(f"each what-if beside {RERUNS} reruns, from the seed {SEED}")
+    print(f"each what-if but nodes beside {RERUNS} reruns, from the seed {SEED}")
     if not is_on_the_cluster():
         return False
     stage, draw, trials = Stage(folder), random.Random(SEED), Trials()
@@ -79,12 +79,28 @@ def _changed(stage: Stage, case: Case, **plan: object) -> ddpjobs.Results:
     return stage.run(replace(case, plan=case.plan | plan)).results()
 
 
-def _on_a_slow_link(stage: Stage, draw: random.Random, trials: Trials, model: str, number: int) -> None:
+def _slow_case(draw: random.Random, model: str) -> Case:
     plan = {"model": model, "seed": draw.randrange(10**6), "ballast": draw.randrange(500_000, 1_500_000), "epochs": 1}
-    case = Case(plan | {"steps": 32}, nodes=2, megabits=draw.choice([280, 400, 560]))
+    return Case(plan | {"steps": 32}, nodes=2, megabits=draw.choice([280, 400, 560]))
+
+
+def fewer_nodes(folder: Path, rounds: int) -> bool:
+    """The model of a rank that is left alone was set on the seed 1."""
+    print(f"nodes=1 beside {RERUNS} reruns, from the seed {SEED + 1}")
+    if not is_on_the_cluster():
+        return False
+    stage, draw, trials = Stage(folder), random.Random(SEED + 1), Trials()
+    for number in range(RERUNS):
+        slow = stage.run(case := _slow_case(draw, MODELS[number % len(MODELS)])).results()
+        trials.add("nodes", slow, "nodes=1", _changed(stage, replace(case, nodes=1, ranks=1), steps=96))
+    return trials.judge()
+
+
+def _on_a_slow_link(stage: Stage, draw: random.Random, trials: Trials, model: str, number: int) -> None:
+    case = _slow_case(draw, model)
     slow = stage.run(case).results()
     if number % 2:  # From the free link to the slow one, and from the slow one to another.
-        free = stage.run(replace(case, megabits=0, plan=plan | {"steps": 80})).results()
+        free = stage.run(replace(case, megabits=0, plan=case.plan | {"steps": 80})).results()
         trials.add("bandwidth", free, f"bandwidth={case.megabits}Mbit", slow)
     else:
         rate = round(case.megabits * draw.choice([0.5, 1.75]))
@@ -92,7 +108,6 @@ def _on_a_slow_link(stage: Stage, draw: random.Random, trials: Trials, model: st
     trials.add("compress", slow, "compress=fp16", _changed(stage, case, compress=True))
     passes = draw.choice([2, 4, 8])
     trials.add("accumulate", slow, f"accumulate={passes}", _changed(stage, case, accumulate=passes, steps=96))
-    trials.add("nodes", slow, "nodes=1", _changed(stage, replace(case, nodes=1, ranks=1), steps=96))
 
 
 def _without_stragglers(stage: Stage, draw: random.Random, trials: Trials, model: str) -> None:

@@ -295,3 +295,9 @@ def test_compare_agrees_with_the_prediction_once_the_fix_is_made(cause):
         pytest.approx(2, rel=0.03),
         "checkpoint" if "slow" in cause else "copies",
     )
+
+
+def test_without_nvml_a_granted_gpu_with_no_rank_is_idle():
+    run = Made("run", settings={"gpus_per_node": "2"}).attempt(ranks=1)
+    run.add("ranks", host="node0", pid=100, gpu="0", visible_gpus="0,1", device="cpu")
+    assert only(run, "shared-gpu", []).figures["idle"] == ["GPU 1 of node0"]

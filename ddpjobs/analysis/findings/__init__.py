@@ -7,12 +7,14 @@ from msgspec.structs import replace
 from ddpjobs.analysis.answers import Finding
 from ddpjobs.analysis.findings.checksums import duplicated_data, replicas_diverged
 from ddpjobs.analysis.findings.cores import cpu_oversubscribed
-from ddpjobs.analysis.findings.gpus import gpu_throttled, host_sync, shared_gpu
 from ddpjobs.analysis.findings.input import slow_input
 from ddpjobs.analysis.findings.network import slow_network
 from ddpjobs.analysis.findings.saves import slow_checkpoint
 from ddpjobs.analysis.findings.shares import uneven_data
+from ddpjobs.analysis.findings.sharing import shared_gpu
 from ddpjobs.analysis.findings.straggler import straggler
+from ddpjobs.analysis.findings.syncs import host_sync
+from ddpjobs.analysis.findings.throttling import gpu_throttled
 from ddpjobs.analysis.record import Record, Undecided
 
 CAUSES: dict[str, Callable[[Record], Finding | None]] = {

@@ -78,7 +78,7 @@ def where_loading_goes(record: Record, ranks: list[int]) -> tuple[str, Figures]:
         return text, {"span": next(iter(shares)), "wait_seconds_by_span": split}
     where = {"role": "worker"} if loading and loading.workers else {"role": "rank", "phase": "data"}
     if line := record.busiest_line(ranks, **where):
-        return f"Loading spends {phrases.share(line.share)} of its time at {line.name}.", {"line": line.name}
+        return f"Loading was seen at {line}.", {"line": line.name}
     return "", {}
 
 

@@ -56,7 +56,7 @@ def straggler(record: Record) -> Finding | None:
         fix, speedup = f"evaluate on every rank, each on its share: {remedy(record, 'evaluate')}", None
     else:
         if line := record.busiest_line(ranks, role="rank", phase=phase):
-            evidence, figures = f"{evidence} It was seen most at {line.name}.", figures | {"line": line.name}
+            evidence, figures = f"{evidence} There it was seen at {line}.", figures | {"line": line.name}
         fix = _fix(record, found, extra, hosts, line.name if line else f"its extra work in {phase!r}")
     return Finding(
         cause="straggler",

@@ -33,7 +33,7 @@ PACKING_SECONDS_A_BYTE = {"cpu": 3.5e-10, "gpu": 1e-11}
 """To 16 bits and back. It varies threefold either way."""
 QUICK_STEPS, MOST_DISTURBED = 0.1, 0.15
 MOST_GROUPS = 4
-CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 8, 8, (1e7, 1.3e8)
+CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 6, 8, (1.7e7, 1.25e8)
 
 
 def predict(record: Record, changes: Changes, typed: dict[str, str] | None = None) -> WhatIf:
@@ -219,7 +219,7 @@ class _Replay:
             "a trace does not tell how much loading the GPU's work hid": record.is_imported,
             f"no run of more than {CHECKED_RANKS} ranks was checked": max(self.ranks, record.ranks) > CHECKED_RANKS,
             "the changes were checked only one at a time": len(asked) > 1,
-            "only links from 80 Mbit/s to 1 Gbit/s were checked": bool(changes.bandwidth)
+            "only links from 140 Mbit/s to 1 Gbit/s were checked": bool(changes.bandwidth)
             and not CHECKED_RATES[0] <= (changes.bandwidth or 0) <= CHECKED_RATES[1],
             "the run had no link between nodes": bool(changes.bandwidth or (changes.nodes or 0) > 1)
             and self._nodes < 2,

@@ -35,9 +35,8 @@ def shared_gpu(record: Record) -> Finding | None:
     wasted = sum(meter.joules for meter in record.once(meters) if meter.uuid in idle) or None
     if idle:
         used = f", and used {phrases.joules(wasted)}" if wasted else ""
-        told.append(
-            f"{phrases.listed(map(short_name, idle), 3)} {'was' if len(idle) == 1 else 'were'} granted and left idle{used}"
-        )
+        names = phrases.listed(map(short_name, idle), 3)
+        told.append(f"{names} {'was' if len(idle) == 1 else 'were'} granted and left idle{used}")
     if not crowded and (steps := record.warm):
         lost, speedup = steps.over_the_run(steps.mean * len(idle) / (len(idle) + len(users))), None
     each = -(-(len(users) + len(idle)) // max(1, len(record.hosts)))

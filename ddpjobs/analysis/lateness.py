@@ -11,6 +11,8 @@ from ddpjobs.analysis.thresholds import LEAST_SECONDS, least_share
 
 EVEN = 0.1
 """Shares of the samples that differ by less are even."""
+ALIKE = 0.75
+"""Of the time for which the busiest rank's workers load."""
 USUAL = 0.5, 0.75
 """The rank by which the others are late, as a quantile of their waits. The second is for when most are late."""
 
@@ -36,6 +38,20 @@ def has_uneven_shares(record: Record) -> bool:
     return bool(waits[totals.argmin()] > waits[totals.argmax()])
 
 
+def busy_loading(record: Record) -> Floats:
+    """For each rank, the share of their time in which its workers were seen to load."""
+    lines = record.latest("lines").where(role="worker")
+    busy = lines.take(lines["name"] != "(idle)")
+    at_work, seen = (np.bincount(rows["rank"], rows["samples"], record.ranks)[: record.ranks] for rows in (busy, lines))
+    return np.asarray(at_work / np.maximum(seen, 1), np.float64)
+
+
+def load_alike(record: Record) -> bool:
+    """Workers load on while their rank waits. So of loaders that are nearly as slow, only the slowest shows a wait."""
+    busy = record.once(busy_loading)
+    return bool(np.quantile(busy, 0.5, method="lower") >= ALIKE * busy.max() > ALIKE / 2)
+
+
 def lateness(record: Record) -> Lateness:
     return record.once(_lateness)
 
@@ -46,7 +62,8 @@ def _lateness(record: Record) -> Lateness:
     if has_uneven_shares(record):
         fair = steps.samples.min(axis=0) >= (1 - EVEN) * steps.samples.max(axis=0)
     saves, barriers = (record.in_training(rows, "start") for rows in (record.saves, record.barriers))
-    waited = (steps.wait * fair).sum(axis=1) / max(1, fair.sum())
+    wait = steps.wait + steps.data * load_alike(record)
+    waited = (wait * fair).sum(axis=1) / max(1, fair.sum())
     waited += (record.by_rank(saves) + record.by_rank(barriers)) / steps.count
     least = max(least_share(steps) * steps.mean, LEAST_SECONDS)
     for usual in USUAL:
@@ -55,9 +72,9 @@ def _lateness(record: Record) -> Lateness:
             break
 
     saved = np.zeros_like(steps.wait)
-    innocent = np.delete(steps.wait, culprits, axis=0)
+    innocent = np.delete(wait, culprits, axis=0)
     chosen = culprits or list(range(steps.ranks))
-    saved[chosen] = np.maximum(np.quantile(innocent, 0.5, axis=0, method="higher") - steps.wait[chosen], 0) * fair
+    saved[chosen] = np.maximum(np.quantile(innocent, 0.5, axis=0, method="higher") - wait[chosen], 0) * fair
     if culprits and len(steps.number) > 1:
         # Ranks that are alike still differ by chance. The later of two comes 0.56 deviations after their mean.
         work = np.delete(steps.seconds - steps.sync, culprits, axis=0)

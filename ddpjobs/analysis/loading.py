@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ddpjobs.analysis.cores import cores_of, usage
+from ddpjobs.analysis.lateness import busy_loading
 from ddpjobs.analysis.record import Record, Undecided
 from ddpjobs.analysis.rows import Floats, Mask
 from ddpjobs.analysis.suppliers import Supply, find_supply
@@ -156,8 +157,7 @@ def _fitted(record: Record, rank: int, loading: Loading) -> Loading:
     steps, supply, workers = record.steps, loading.supply, loading.workers
     data, rest, opens = steps.data[rank], rest_of_steps(record), steps.opens_epoch
     recorded = float((steps.seconds - steps.sync).max(axis=0).mean() + steps.network.mean())
-    lines = record.latest("lines").where(role="worker", rank=rank)
-    at_work = lines["samples"][lines["name"] != "(idle)"].sum() / lines["samples"].sum() if len(lines) else 0.0
+    at_work = float(record.once(busy_loading)[rank])
     inside = data[~opens] if not opens.all() else data
     is_starved = inside.mean() - loading.handover > STARVED * steps.mean
     serving = loading.serving

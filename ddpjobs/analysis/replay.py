@@ -33,7 +33,7 @@ PACKING_SECONDS_A_BYTE = {"cpu": 3.5e-10, "gpu": 1e-11}
 """To 16 bits and back. It varies threefold either way."""
 QUICK_STEPS, MOST_DISTURBED = 0.1, 0.15
 MOST_GROUPS = 4
-CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 6, 8, (1.7e7, 1.25e8)
+CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 6, 8, (280e6 / 8, 700e6 / 8)
 
 
 def predict(record: Record, changes: Changes, typed: dict[str, str] | None = None) -> WhatIf:
@@ -219,7 +219,7 @@ class _Replay:
             "a trace does not tell how much loading the GPU's work hid": record.is_imported,
             f"no run of more than {CHECKED_RANKS} ranks was checked": max(self.ranks, record.ranks) > CHECKED_RANKS,
             "the changes were checked only one at a time": len(asked) > 1,
-            "only links from 140 Mbit/s to 1 Gbit/s were checked": bool(changes.bandwidth)
+            "only links from 280 to 700 Mbit/s were checked": bool(changes.bandwidth)
             and not CHECKED_RATES[0] <= (changes.bandwidth or 0) <= CHECKED_RATES[1],
             "the run had no link between nodes": bool(changes.bandwidth or (changes.nodes or 0) > 1)
             and self._nodes < 2,
@@ -227,6 +227,8 @@ class _Replay:
             "fewer passes a step were not checked": self.merged < 1,
             f"no more than {CHECKED_WORKERS} workers were checked": (changes.workers or 0) > CHECKED_WORKERS,
             "this loading keeps cores busy, and only loading that waits was checked": is_busy,
+            "fewer workers than the run had were not checked": changes.workers is not None
+            and changes.workers < (loading.workers if loading else 0),
             "other numbers of servers were not checked": bool(changes.servers),
             "the ranks' shares are uneven": self.ranks != record.ranks and has_uneven_shares(record),
         }

@@ -59,7 +59,11 @@ def find_supply(record: Record, workers: int | None) -> Supply | None:
         if asking := _asking_span(loading, served := others.where(name=name)):
             serving, servers = total / rank_steps, _most_at_once(served)
             held = _held_up(loading.where(name=asking), served) / rank_steps
-            held = min(max(held, serving), serving * max(1, (workers or 1) / servers), parts[asking])
+            # A server that never rests is also busy while a request travels. The quickest one met no queue.
+            everyone = record.latest("spans").where(name=asking)
+            unqueued = float(everyone["seconds"].min()) * len(loading.where(name=asking)) / rank_steps
+            held = min(held, parts[asking] - unqueued + serving, serving * (workers or 1) / servers)
+            held = min(max(held, serving), parts[asking])
             parts[asking] -= held
             parts[name] = parts.get(name, 0.0) + held
             queueing = max(0.0, held - serving)

@@ -118,6 +118,15 @@ def test_one_ranks_slow_loader_makes_it_a_straggler_and_everyones_is_slow_input(
     assert found(Made("both").attempt(data=[[0.1], [0.4]])) == [("straggler", [1]), ("slow-input", [0, 1])]
 
 
+@pytest.mark.parametrize(("idle", "expected"), [(5, ("slow-input", [0, 1])), (80, ("straggler", [1]))])
+def test_the_only_rank_that_waits_for_its_workers_is_no_straggler_if_the_others_barely_keep_up(idle, expected):
+    run = Made("run").attempt(data=[[0.001], [0.1]])
+    for rank, samples in enumerate([[100 - idle, idle], [100, 0]]):
+        run.add("training", rank, name="workers", step=0, value=1)
+        run.add("lines", rank, name=["data.py:7", "(idle)"], role="worker", samples=samples)
+    only(run, *expected)
+
+
 def test_a_rank_that_evaluates_alone_holds_up_the_others():
     run = Made("run").attempt(50, gap=np.outer([1, 0], np.arange(50) % 10 == 9))
     run.add("spans", name="evaluate", barrier=0, start=run.starts[0, 9::10] - 1, seconds=1, pid=100)

@@ -18,7 +18,7 @@ def slow(tmp_path_factory):
 @pytest.mark.parametrize(
     ("change", "speedup", "step"),
     [
-        ("bandwidth=836.82Mbit", 1.5, 0.2),
+        ("bandwidth=600Mbit", 1.25, 0.24),
         ("compress=fp16", 0.3 / 0.203, 0.203),
         ("accumulate=4", 1.2 / 0.57, 0.57),
         ("nodes=1", 1.5, 0.1),

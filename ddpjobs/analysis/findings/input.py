@@ -8,7 +8,7 @@ from ddpjobs.analysis import phrases
 from ddpjobs.analysis.answers import Figures, Finding
 from ddpjobs.analysis.changes import Changes
 from ddpjobs.analysis.findings.remedies import loaders, remedy
-from ddpjobs.analysis.lateness import lateness
+from ddpjobs.analysis.lateness import lateness, load_alike
 from ddpjobs.analysis.loading import Loading, find_loading, rest_of_steps
 from ddpjobs.analysis.record import Record, Undecided
 from ddpjobs.analysis.replay import speedup_if
@@ -37,6 +37,8 @@ def slow_input(record: Record) -> Finding | None:
 
     ranks = np.flatnonzero(waits >= min(least * steps.mean, waits.max()) / 2).tolist()
     wait = float(waits[ranks].mean())
+    if load_alike(record):
+        ranks, wait = list(range(steps.ranks)), float(waits.max())
     where, figures = where_loading_goes(record, ranks)
     fix, advice, speedup, more = advise_on_workers(record, int(waits.argmax()))
     evidence = (

@@ -30,8 +30,9 @@ def slow_checkpoint(record: Record) -> Finding | None:
 
     ranks = np.flatnonzero(by_rank >= by_rank.max() / 2).tolist()
     count = len(np.unique(saves.where(rank=ranks[0])["step"]))
-    if is_ours := all(name.startswith("resume-") for name in saves["detail"]):
-        ranks = [0]
+    is_ours = np.mean([name.startswith("resume-") for name in saves["detail"]]) > 0.5
+    if is_ours or (record.habit("job") and len(set(saves["detail"].tolist())) <= count):
+        ranks = [0]  # Every rank records a save of Job, and one writes it.
     each, step = saving / count, stepping / steps.count
     every = _round_up(each * (1 - WANTED_SHARE) / WANTED_SHARE / max(step, 1e-9))
     fix = f"--checkpoint-every {every}steps" if is_ours else f"save if step % {every} == 0, and at the end"

@@ -96,6 +96,8 @@ def _extra_by_phase(record: Record, found: Lateness) -> dict[str, float]:
 def _fix(record: Record, found: Lateness, extra: dict[str, float], hosts: list[str], what: str) -> str:
     steps, rank = record.steps, found.culprits[0]
     slower = [extra[name] / max(getattr(steps, name)[rank].mean(), 1e-12) for name in ("forward", "backward")]
+    if sum(extra.values()) < found.late[rank] / 2:
+        return f"its phases explain little of that, so look at what rank {record.numbers([rank])[0]} does between steps"
     if min(slower) < ALL_ALIKE * max(slower) or max(extra, key=extra.__getitem__) not in ("forward", "backward"):
         return f"take {what} out of the loop on {phrases.ranks(record.numbers(found.culprits))}, or do it more rarely"
     if hosts and len(hosts) < len(record.hosts):

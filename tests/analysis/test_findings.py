@@ -77,6 +77,11 @@ def test_a_short_run_is_not_judged_for_speed_but_its_weights_are_compared():
     assert [finding.cause for finding in explanation.findings] == ["replicas-diverged"]
 
 
+def test_a_loss_of_a_moment_is_left_undecided():
+    run = Made("run").attempt(12, forward=0.001, backward=0.002, other=[[0.01], [0]])
+    assert "too short" in ddpjobs.explain(run.dir).not_checked["straggler"]
+
+
 def test_without_watching_no_cause_is_called_absent():
     explanation = ddpjobs.explain(Made("run").attempt(watched=False).dir)
     assert explanation.not_checked.keys() == CAUSES.keys()

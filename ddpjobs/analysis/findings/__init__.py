@@ -32,7 +32,10 @@ CAUSES: dict[str, Callable[[Record], Finding | None]] = {
 }
 EXPLAINED = 0.6
 """A cause that loses this share of what a straggler does, on the same ranks, is why they straggle."""
+LEAST_LOST_SECONDS = 0.2
+"""Of the whole run, for a cause that is known by its time alone."""
 
+_TIMED = "slow-network", "slow-input", "straggler", "slow-checkpoint"
 _SLOW_A_RANK = "cpu-oversubscribed", "host-sync", "shared-gpu", "gpu-throttled"
 
 
@@ -42,6 +45,8 @@ def find_causes(record: Record) -> tuple[list[Finding], dict[str, str]]:
     for cause, check in CAUSES.items():
         try:
             if finding := check(record):
+                if cause in _TIMED and not record.is_imported and (finding.lost_seconds or 0) < LEAST_LOST_SECONDS:
+                    raise Undecided("too short to tell so small a loss from chance")
                 found[cause] = replace(finding, ranks=record.numbers(finding.ranks))
         except Undecided as why:
             not_checked[cause] = str(why)

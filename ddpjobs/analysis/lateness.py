@@ -6,7 +6,7 @@ import numpy as np
 
 from ddpjobs.analysis.record import Record
 from ddpjobs.analysis.rows import Floats, Mask, Rows
-from ddpjobs.analysis.steps import Steps
+from ddpjobs.analysis.steps import Steps, deviation
 from ddpjobs.analysis.thresholds import LEAST_SECONDS, least_share
 
 EVEN = 0.1
@@ -75,11 +75,10 @@ def _lateness(record: Record) -> Lateness:
     innocent = np.delete(wait, culprits, axis=0)
     chosen = culprits or list(range(steps.ranks))
     saved[chosen] = np.maximum(np.quantile(innocent, 0.5, axis=0, method="higher") - wait[chosen], 0) * fair
-    if culprits and len(steps.number) > 1:
+    if culprits:
         # Ranks that are alike still differ by chance. The later of two comes 0.56 deviations after their mean.
         work = np.delete(steps.seconds - steps.sync, culprits, axis=0)
-        jitter = np.median(np.abs(np.diff(work, axis=1))) / 0.954
-        saved = np.maximum(saved - 0.56 * jitter, 0)
+        saved = np.maximum(saved - 0.56 * deviation(work), 0)
     if np.ptp(saving := record.by_rank(saves)) > saving.max() / 2:  # A wait for a rank that saves is no lateness.
         saved[:, _beside(steps, saves)] = np.median(saved, axis=1, keepdims=True)
     return Lateness(fair=fair, late=late, culprits=culprits, saved=saved)

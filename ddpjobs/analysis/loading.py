@@ -117,7 +117,7 @@ def find_loading(record: Record, rank: int | None = None) -> Loading:
     rank = int(steps.data.sum(axis=1).argmax()) if rank is None else rank
     if (workers := _workers(record, rank)) is None:
         raise Undecided("the number of a DataLoader's workers is not on record")
-    data, supply, used = steps.data[rank], find_supply(record, workers), usage(record).get(rank)
+    data, supply, used = steps.data[rank], record.once(find_supply, workers), usage(record).get(rank)
     own_work = float(steps.compute[rank].mean() + steps.other[rank].mean()) * (record.habit("threads", rank) or 1)
     if used is None:
         busy = float(data.mean()) * (not workers)

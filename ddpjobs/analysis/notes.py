@@ -11,7 +11,7 @@ from ddpjobs.analysis.energy import meters
 from ddpjobs.analysis.findings.input import note_on_loading
 from ddpjobs.analysis.findings.syncs import are_many, syncs_a_step
 from ddpjobs.analysis.record import Line, Record
-from ddpjobs.analysis.steps import FEWEST_STEPS, Steps
+from ddpjobs.analysis.steps import FEWEST_STEPS, OWN_PHASES, Steps
 from ddpjobs.analysis.thresholds import LEAST_SECONDS
 from ddpjobs.config.words import counted
 
@@ -21,7 +21,6 @@ LONG_START_SECONDS = 60.0
 STALL = 10
 """A step that takes so many usual ones."""
 
-_PHASES = "data", "forward", "backward", "optimizer", "other"
 _ACCOUNTED_FOR = {
     "network": {"slow-network", "cpu-oversubscribed"},
     "wait": {"straggler", "uneven-data", "slow-checkpoint", "slow-input", "cpu-oversubscribed", "gpu-throttled"},
@@ -72,12 +71,12 @@ def _stall(record: Record, steps: Steps, large: float) -> str | None:
     is_warm_up = not any(start <= dense["start"][0, place] <= end for start, end in steps.windows.values())
     if periods[place] < max(large, STALL * np.median(steps.period), LONG_START_SECONDS * is_warm_up):
         return None
-    seconds = np.array([dense[phase][: steps.ranks, place] for phase in _PHASES])
+    seconds = np.array([dense[phase][: steps.ranks, place] for phase in OWN_PHASES])
     phase, rank = np.unravel_index(seconds.argmax(), seconds.shape)
     text = f"Step {dense['step'][place]} alone took {phrases.seconds(periods[place])}"
     if seconds.max() < periods[place] / 2:
         return f"{text}, in waiting."
-    return f"{text}, which {phrases.ranks(record.numbers([int(rank)]))} spent in the phase {_PHASES[phase]!r}."
+    return f"{text}, which {phrases.ranks(record.numbers([int(rank)]))} spent in the phase {OWN_PHASES[phase]!r}."
 
 
 def remarks(record: Record, findings: list[Finding], energy: EnergyAccount | None) -> Iterator[str]:

@@ -80,11 +80,11 @@ class Record:
             raise Undecided("watching was off")
         return self.warm
 
-    def once(self, work: Callable[["Record"], _T]) -> _T:
+    def once(self, work: Callable[..., _T], *args: Hashable) -> _T:
         """For what several findings need."""
-        if work not in self._done:
-            self._done[work] = work(self)
-        return cast(_T, self._done[work])
+        if (key := (work, *args)) not in self._done:
+            self._done[key] = work(self, *args)
+        return cast(_T, self._done[key])
 
     def needs_peers(self) -> None:
         if self.ranks < 2:

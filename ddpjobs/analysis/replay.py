@@ -19,6 +19,7 @@ from ddpjobs.analysis.link import PAYLOAD_SHARE, find_link, ring_share
 from ddpjobs.analysis.loading import Loading, find_loading
 from ddpjobs.analysis.record import Record, Undecided
 from ddpjobs.analysis.rows import Floats
+from ddpjobs.analysis.steps import deviation
 
 LEAST_DRIFT, MOST_DRIFT = 0.16, 0.25
 """Of the time for computing, between two runs. Within these bounds, the run's own wandering decides."""
@@ -141,8 +142,8 @@ class _Replay:
         """The last of n ranks comes about sqrt(2 ln n) deviations after their mean."""
         if self.ranks <= (steps := self._steps).ranks:
             return 0.0
-        deviation = float(np.median(np.abs(np.diff(steps.compute, axis=1)))) / 0.954 if len(steps.number) > 1 else 0.0
-        return deviation * 2**-luck * (math.sqrt(2 * math.log(self.ranks)) - math.sqrt(2 * math.log(steps.ranks)))
+        by_chance = deviation(steps.compute)
+        return by_chance * 2**-luck * (math.sqrt(2 * math.log(self.ranks)) - math.sqrt(2 * math.log(steps.ranks)))
 
     def _groups(self) -> list[slice]:
         """With fewer ranks, those that stay could be any of the recorded ones."""
@@ -164,7 +165,7 @@ class _Replay:
         return np.repeat(np.add.reduceat(work, firsts, axis=1) / lengths, lengths, axis=1)
 
     def _packing(self, luck: float) -> float:
-        if not self._changes.compress or self.ranks == 1 or (link := find_link(self._record)).is_compressed:
+        if not self._changes.compress or self.ranks == 1 or (link := self._record.once(find_link)).is_compressed:
             return 0.0
         rate = PACKING_SECONDS_A_BYTE["gpu" if self._record.is_on_gpus else "cpu"]
         return float(link.gradient_bytes * rate * 3**-luck * self._exchange_ratio)
@@ -182,7 +183,7 @@ class _Replay:
             raise Undecided("one rank tells nothing of the link between nodes; run a few steps on two nodes")
         if not (changes.bandwidth or changes.compress or self.ranks != steps.ranks):
             return steps.network * self._exchange_ratio
-        link = find_link(record)
+        link = record.once(find_link)
         delay = link.latency * link.exchanges
         rate = link.wire_bytes / max(link.seconds - delay, link.seconds / 10, 1e-9)
         ceiling = (NVLINK_BYTES_A_SECOND if record.is_on_gpus else GLOO_BYTES_A_SECOND) * 2**luck
@@ -201,7 +202,7 @@ class _Replay:
         changes, notes = self._changes, []
         if (batch := self.merged * self.rank_ratio) != 1:
             notes.append(f"A step would have {phrases.figure(batch)} times the samples: mind the learning rate.")
-        if changes.compress and self._steps.ranks > 1 and self.ranks > 1 and find_link(self._record).is_compressed:
+        if changes.compress and self._steps.ranks > 1 and self.ranks > 1 and self._record.once(find_link).is_compressed:
             notes.append("The gradients travel in 16 bits already.")
         if (changes.nodes or 0) > 1 == self._nodes and not changes.bandwidth:
             notes.append("The link between nodes is a guess; give yours as bandwidth=100Gbit.")

@@ -8,6 +8,8 @@ import numpy as np
 from ddpjobs.analysis.rows import Floats, Integers, Mask
 from ddpjobs.store.journal import Columns
 
+OWN_PHASES = "data", "forward", "backward", "optimizer", "other"
+"""All but `sync`."""
 FEWEST_STEPS = 5
 WARM_UP_STEPS = 3
 """Of each attempt: DDP rebuilds its buckets, and caches fill. Slow steps that follow, as of a compiler, count too."""
@@ -82,6 +84,12 @@ class Steps:
     def speedup(self, gain_a_step: float) -> float:
         whole = self.mean + sum(self.between.values())
         return float(whole / max(whole - gain_a_step, whole / 100))
+
+
+def deviation(seconds: Floats) -> float:
+    """The standard deviation of a rank's steps by chance, whatever their drift and stalls. One step has none."""
+    # The median size of the difference of two normal draws is 0.954 deviations.
+    return float(np.median(np.abs(np.diff(seconds, axis=1)))) / 0.954 if seconds.shape[1] > 1 else 0.0
 
 
 def choose_steps(dense: Columns, kind_of: Callable[[int], Hashable], *, is_warm: bool) -> Steps | None:

@@ -24,7 +24,7 @@ def slow_network(record: Record) -> Finding | None:
     record.needs_peers()
     steps, link = record.steps, None
     with suppress(Undecided):
-        link = find_link(record)
+        link = record.once(find_link)
     exchange, nodes = float(steps.network.mean()), len(record.hosts)
     is_borne_out = not link or link.promised >= BORNE_OUT * exchange
     if nodes == 1 and link and link.wire_bytes / link.probed < BORNE_OUT * exchange:

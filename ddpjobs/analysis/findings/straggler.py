@@ -10,15 +10,13 @@ from ddpjobs.analysis.findings.remedies import remedy
 from ddpjobs.analysis.lateness import Lateness, lateness
 from ddpjobs.analysis.record import Record, Undecided
 from ddpjobs.analysis.replay import speedup_if
-from ddpjobs.analysis.steps import FEWEST_STEPS
+from ddpjobs.analysis.steps import FEWEST_STEPS, OWN_PHASES
 from ddpjobs.analysis.thresholds import least_share, recurs
 
 LEAST_SHARE_IN_TURNS = 0.2
 """Of a step, for the mean wait where no rank is late as a rule."""
 ALL_ALIKE = 0.5
 """A rank that is slower in both passes, by ratios this near, is slower at everything."""
-
-_PHASES = "data", "forward", "backward", "optimizer", "other"
 
 
 def straggler(record: Record) -> Finding | None:
@@ -31,7 +29,7 @@ def straggler(record: Record) -> Finding | None:
     extra = _extra_by_phase(record, found)
     phase, late = max(extra, key=extra.__getitem__), float(found.late[ranks[0]])
     losses = steps.gain(found.saved)
-    if (is_in_steps := phase in _PHASES) and not recurs(
+    if (is_in_steps := phase in OWN_PHASES) and not recurs(
         found.saved[ranks[0], found.fair], steps, least_share(steps) / 2
     ):
         return None
@@ -80,7 +78,7 @@ def _host(record: Record, rank: int) -> str:
 def _extra_by_phase(record: Record, found: Lateness) -> dict[str, float]:
     """What the latest rank takes beyond the usual innocent one, in a mean step."""
     steps = record.steps
-    means = {phase: getattr(steps, phase)[:, found.fair].mean(axis=1) for phase in _PHASES}
+    means = {phase: getattr(steps, phase)[:, found.fair].mean(axis=1) for phase in OWN_PHASES}
     means["eval"] = record.by_rank(record.in_training(record.evaluations, "start")) / steps.count
     saving = record.by_rank(record.in_training(record.saves, "start")) / steps.count
     barriers = record.by_rank(record.in_training(record.barriers, "start")) / steps.count
@@ -114,7 +112,7 @@ def _in_turns(record: Record, found: Lateness) -> Finding | None:
     last, columns = steps.wait.argmin(axis=0), np.arange(len(steps.number))
     excess = {
         phase: float(((values := getattr(steps, phase))[last, columns] - values.mean(axis=0))[found.fair].mean())
-        for phase in _PHASES
+        for phase in OWN_PHASES
     }
     phase, passes = max(excess, key=excess.__getitem__), 4 * int(record.habit("passes") or 1)
     held_up = np.bincount(last[found.fair], wait.mean(axis=0), steps.ranks)

@@ -46,7 +46,7 @@ def test_an_unchanged_script_is_explained_while_it_runs_and_after_it_is_killed(h
     script = shutil.copy(ROOT / "scripts/benchmarks/planted_job.py", here.folder)
     words = "run", script, "-n", 2, "--device", "cpu", "--dir", "run", "--", json.dumps(plan)
     launcher = here.start("ddpjobs", *words, env=env)
-    wait_until(lambda: (here.folder / "run/journal").exists() and len(ddpjobs.load("run").steps) > 28)
+    wait_until(lambda: (here.folder / "run/run.json").exists() and len(ddpjobs.load("run").steps) > 28)
     running = json.loads(here.ddpjobs("explain", "run", "--json").stdout)
     kill(int(ddpjobs.load("run").ranks["pid"][1]))
     assert re.search(r"\nVerdict: .+\nFix: .+\nMore: ddpjobs explain run\n$", launcher.communicate()[0])

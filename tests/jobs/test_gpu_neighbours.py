@@ -1,0 +1,118 @@
+import codecs
+import shutil
+import sys
+import unicodedata
+
+import pytest
+import torch
+
+import ddpjobs
+from jobs.gpu_neighbours import LENGTH, cut_into_windows, parse_arguments, read_text
+from tests.support import ROOT, write
+
+JOB = ROOT / "jobs" / "gpu_neighbours.py"
+
+ON_THE_DOUBLE = '''
+    """The job's batches, and all that follows from them, are on the double of CUDA."""
+    import sys, time, types
+    import pytest, torch
+    import cuda as double, gpu_neighbours
+
+    class Clock:
+        now = property(lambda _: time.perf_counter(), lambda *_: None)
+
+    cuda = double.Cuda(Clock(), pytest.MonkeyPatch())
+    arrived = types.SimpleNamespace(query=lambda: True)
+    torch.cuda.current_stream = lambda _: types.SimpleNamespace(record_event=lambda: arrived)
+    plain_to = torch.Tensor.to
+
+    exec(compile("""
+    def fetching(name):
+        return lambda tensor: (double.item(cuda), getattr(tensor.as_subclass(torch.Tensor), name)())[1]
+
+    def to(tensor, *args, **options):
+        if tensor.dtype != torch.uint8:
+            return plain_to(tensor.as_subclass(torch.Tensor) if tensor.is_cuda else tensor, *args, **options)
+        if not options.get("non_blocking"):
+            double.item(cuda)
+        return tensor.as_subclass(double.OnGpu)
+    """, "<cuda>", "exec"))
+
+    torch.Tensor.to = to
+    for name in ("item", "cpu", "__bool__", "__float__", "__int__", "tolist"):
+        setattr(double.OnGpu, name, fetching(name))
+    gpu_neighbours.main()
+'''
+
+
+def logged(run, name):
+    return run.results().metrics.query("name == @name")["value"].tolist()
+
+
+def test_both_versions_learn_the_same_and_explain_names_the_lines_of_the_one_that_waits():
+    script = write("project/train.py", ON_THE_DOUBLE)
+    for file in (JOB, ROOT / "tests" / "doubles" / "cuda.py"):
+        shutil.copy(file, "project")
+    args = ["--text", write("text.txt", read_text(None)[:16000]), "--hidden", 32, "--lr", 0.02]
+    waiting = ddpjobs.run(script, [*args, "--sync", "every-op", "--epochs", 2], ranks=1)
+    free = ddpjobs.run(script, [*args, "--sync", "none", "--epochs", 1], ranks=1)
+    assert (waiting.state, free.state) == ("completed", "completed")
+
+    (finding,) = [finding for finding in ddpjobs.explain(waiting.dir).findings if finding.cause == "host-sync"]
+    source = JOB.read_text().splitlines()
+    waits = {source[int(line.partition("neighbours.py:")[2]) - 1]: n for line, n in finding.figures["lines"].items()}
+    known = {".cpu()": LENGTH, ".item()": LENGTH, "if ends.any()": LENGTH, "non_blocking": 1}
+    assert {words: n for line, n in waits.items() for words in known if words in line} == known
+    assert finding.figures["syncs_per_step"] == sum(known.values())
+    assert free.results().host_syncs["count"].tolist() == [0]
+
+    free.resume([*args, "--sync", "none", "--epochs", 2])
+    for name in ("loss", "state_norm", "held_out_loss"):
+        assert logged(free, name) == logged(waiting, name)
+    assert logged(free, "accuracy") == pytest.approx(logged(waiting, "accuracy"))
+    first, second = logged(free, "held_out_loss")
+    assert second < first < 4  # A guess among all bytes has 5.5.
+
+
+def test_every_byte_is_predicted_once():
+    text = "one two three\n" * 20
+    windows = cut_into_windows(text)
+    assert bytes(windows[:, 1:].flatten().tolist()) == text.encode()[1 : 1 + len(windows) * LENGTH]
+    assert torch.equal(windows[1:, 0], windows[:-1, -1])
+
+
+TEXT = "Un café, s'il vous plaît.\n" * 5
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        codecs.BOM_UTF8 + TEXT.replace("\n", " \r\n\r\n").encode(),
+        TEXT.replace("\n", "\r").encode("utf-16"),
+        unicodedata.normalize("NFD", TEXT).replace(" ", "\t").encode(),
+    ],
+    ids=["notepad", "utf-16", "decomposed"],
+)
+def test_a_text_gives_the_same_windows_however_it_was_saved(tmp_path, data):
+    (path := tmp_path / "text").write_bytes(data)
+    assert torch.equal(cut_into_windows(read_text(path)), cut_into_windows(TEXT))
+
+
+@pytest.mark.parametrize(
+    ("data", "remedy"),
+    [(None, "No such file"), (b"\x1f\x8b\x08\0", "Unpack it"), (TEXT.encode("cp1252"), "iconv"), (b"\n", "0 bytes")],
+    ids=["absent", "packed", "cp1252", "empty"],
+)
+def test_a_bad_text_is_refused_with_its_remedy(tmp_path, data, remedy):
+    if data:
+        (tmp_path / "text").write_bytes(data)
+    with pytest.raises(ddpjobs.UsageError, match=remedy):
+        cut_into_windows(read_text(tmp_path / "text"))
+
+
+@pytest.mark.parametrize("argument", ["--lr=nan", "--hidden=0", "--max-steps=-1", "--seed=-1", "--sync=some"])
+def test_a_bad_argument_is_refused_by_name(monkeypatch, capsys, argument):
+    monkeypatch.setattr(sys, "argv", ["gpu-neighbours", argument])
+    with pytest.raises(SystemExit):
+        parse_arguments()
+    assert argument.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]

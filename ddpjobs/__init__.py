@@ -12,8 +12,9 @@ from ddpjobs.config.version import __version__
 
 if TYPE_CHECKING:
     from ddpjobs.afterwards import compare, explain, import_logs, report
-    from ddpjobs.launch.api import load, resume, run, submit
+    from ddpjobs.launch.api import load, resume, run, submit, sweep
     from ddpjobs.launch.handle import Run
+    from ddpjobs.launch.sweeps.handle import Sweep
     from ddpjobs.observe.spans import span
     from ddpjobs.rank.job import Job, init
     from ddpjobs.store.results import Results
@@ -23,6 +24,7 @@ __all__ = [
     "Results",
     "Run",
     "State",
+    "Sweep",
     "UsageError",
     "__version__",
     "compare",
@@ -35,12 +37,14 @@ __all__ = [
     "run",
     "span",
     "submit",
+    "sweep",
 ]
 
 _HOMES = {
     "Job": "rank.job",
     "Results": "store.results",
     "Run": "launch.handle",
+    "Sweep": "launch.sweeps.handle",
     "compare": "afterwards",
     "explain": "afterwards",
     "import_logs": "afterwards",
@@ -51,6 +55,7 @@ _HOMES = {
     "run": "launch.api",
     "span": "observe.spans",
     "submit": "launch.api",
+    "sweep": "launch.api",
 }
 
 

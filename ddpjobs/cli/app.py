@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from ddpjobs.cli import explaining, inspecting, starting
+from ddpjobs.cli import doctor, explaining, inspecting, starting, sweeping
 from ddpjobs.cli.text import note
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import WRONG_REQUEST
@@ -33,6 +33,7 @@ _STARTS_A_SCRIPT = {"ignore_unknown_options": True, "token_normalize_func": lamb
 for _function, _usage, _settings in (
     (starting.run, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
     (starting.submit, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (sweeping.sweep, "SCRIPT --grid NAME=A,B ... [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
     (starting.resume, "RUN [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
     (inspecting.status, "[RUN...] [OPTIONS]", None),
     (inspecting.logs, "RUN [OPTIONS]", None),
@@ -41,6 +42,7 @@ for _function, _usage, _settings in (
     (explaining.compare, "RUN RUN... [OPTIONS]", None),
     (explaining.report, "RUN... [OPTIONS]", None),
     (explaining.import_logs, "FILE... -o FILE.h5", None),
+    (doctor.doctor, "[OPTIONS]", _STARTS_A_SCRIPT),
     (starting.new, "[DIR]", None),
 ):
     app.command(cls=_Command, options_metavar=_usage, context_settings=_settings)(_function)
@@ -61,7 +63,7 @@ def _common(
 
 def main() -> NoReturn:
     words, script_args = sys.argv[1:], None
-    if words[:1] in (["run"], ["submit"], ["resume"]) and "--" in words:
+    if words[:1] in (["run"], ["submit"], ["sweep"], ["resume"]) and "--" in words:
         words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):

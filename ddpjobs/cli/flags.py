@@ -1,6 +1,7 @@
 """What a command that starts a script takes: the script, a few options, and a flag for each template key."""
 
 import inspect
+import signal
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -10,6 +11,9 @@ from ddpjobs.config.errors import UsageError, did_you_mean
 from ddpjobs.config.settings import KEYS
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
+
+INTERRUPTED = 130
+Wait = Annotated[bool, typer.Option("--wait", help="Show what was queued until it is over, and exit with its code.")]
 
 _REPEATABLE = ("setup", "env", "sbatch")
 _OTHER_SPELLINGS = {"name": ["--job-name"]}
@@ -88,6 +92,15 @@ def plain_words(context: typer.Context) -> list[str]:
             " and any other sbatch option is --sbatch NAME=VALUE."
         )
     return words
+
+
+def caught_signals() -> list[int]:
+    """From now on, the signals that would end the command are only added to this list."""
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: signals.append(number))
+    return signals
 
 
 def script_from(words: list[str], module: str | None) -> str:

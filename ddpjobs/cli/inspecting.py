@@ -1,5 +1,6 @@
 """The commands for runs that exist: status, logs and cancel."""
 
+import math
 import os
 import sys
 import time
@@ -7,14 +8,15 @@ from typing import Annotated
 
 import typer
 
-from ddpjobs.cli.text import as_json, note, say, short_path, table
-from ddpjobs.config.durations import format_duration
+from ddpjobs.cli.statuses import status_table
+from ddpjobs.cli.text import as_json, note, plain, say, short_path
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import WRONG_REQUEST
-from ddpjobs.launch.handle import SLOWEST_POLL_SECONDS, Run
-from ddpjobs.launch.locate import find_runs, runs_in
-from ddpjobs.launch.logs import Line, LogReader, labelled
-from ddpjobs.launch.status import Status, describe, describe_file, refresh
+from ddpjobs.launch.cancel import cancel_runs
+from ddpjobs.launch.handle import Run
+from ddpjobs.launch.locate import find_run, find_runs, runs_in, sweep_named
+from ddpjobs.launch.logs import LogReader, PackLogs, labelled
+from ddpjobs.launch.status import SLOWEST_POLL_SECONDS, describe, describe_file, refresh, watch_all
 from ddpjobs.store.folder import DEFAULT_PARENT, RunFolder
 from ddpjobs.store.manifest import read_manifest
 
@@ -29,7 +31,7 @@ def status(
 ) -> None:
     """Tell the state of runs.
 
-    RUN is a run's folder, its job id, a results file or a folder of runs. Default: all under ./runs.
+    RUN is a run's folder, its job id, a results file, a sweep or a folder of runs. Default: all under ./runs.
     """
     files = [run for run in runs or () if os.path.isfile(run) and not RunFolder.at(os.path.dirname(run)).holds_run()]
     copies = [describe_file(file) for file in files]
@@ -44,7 +46,7 @@ def status(
         if not json and (news := [(entry.state, entry.reason, entry.step) for entry in statuses]) != shown:
             if watch and sys.stdout.isatty():
                 print(_CLEAR_SCREEN, end="")
-            print(_table(statuses) if statuses else f"There are no runs under ./{DEFAULT_PARENT}.", flush=True)
+            print(status_table(statuses) if statuses else f"There are no runs under ./{DEFAULT_PARENT}.", flush=True)
             shown = None if sys.stdout.isatty() else news
         if not going_on:
             break
@@ -65,15 +67,6 @@ def _is_readable(folder: RunFolder) -> bool:
     return True
 
 
-def _table(statuses: list[Status]) -> str:
-    rows = [("RUN", "STATE", "JOB", "RANKS", "STEP", "TIME", "REASON")]
-    for entry in statuses:
-        took = format_duration(entry.seconds) if entry.seconds is not None else "-"
-        counts = str(entry.ranks), str(entry.step or "-")
-        rows.append((short_path(entry.dir), entry.state, entry.job_id or "-", *counts, took, entry.reason))
-    return table(rows)
-
-
 def logs(
     run: Annotated[str, typer.Argument(metavar="RUN", hidden=True)],
     rank: Annotated[int | None, typer.Option("--rank", "-r", metavar="R", help="That rank's output alone.")] = None,
@@ -81,29 +74,33 @@ def logs(
 ) -> None:
     """Print what a run's launcher and ranks printed.
 
-    RUN is the run's folder or its job id.
+    RUN is the folder or the job id of a run or a sweep.
     """
-    found = Run(run)
-    manifest = read_manifest(found.folder)
-    if manifest.launcher == "none":
+    sweep = sweep_named(run, folders := find_runs(run))
+    folders = folders if sweep else [find_run(run)]
+    manifests = [read_manifest(folder) for folder in folders]
+    if manifests[0].launcher == "none":
         raise UsageError(f"{run} was not started by ddpjobs, so its output went to its own terminal or Slurm log.")
-    ranks = max([manifest.ranks, *(attempt.world_size for attempt in manifest.attempts)])
+    ranks = max(size for one in manifests for size in (one.ranks, *(attempt.world_size for attempt in one.attempts)))
     if rank is not None and not 0 <= rank < ranks:
         raise UsageError(f"{run} has no rank {rank}. Give a rank from 0 to {ranks - 1}.")
-    reader = LogReader(found.folder, None if rank is None else [rank], launcher=rank is None)
+    readers = {folder: LogReader(folder, None if rank is None else [rank], launcher=rank is None) for folder in folders}
+    packs = PackLogs(sweep) if sweep and rank is None else None
 
-    def show(line: Line) -> None:
-        print(labelled(line) if rank is None else line.text)
-
-    for _ in found.watch() if follow else ():
-        for line in reader.read():
-            show(line)
+    def show(*, to_the_end: bool) -> None:
+        for text in packs.read() if packs else ():
+            print(f"[pack] {text}")
+        for folder, reader in readers.items():
+            for line in reader.read(to_the_end=to_the_end):
+                print(f"[{plain(folder.path.name)}] " * bool(sweep) + (labelled(line) if rank is None else line.text))
         sys.stdout.flush()
+
+    for _ in (watch_all(folders) if sweep else Run(run).watch()) if follow else ():
+        show(to_the_end=False)
         time.sleep(0.2)
-    for line in reader.read(to_the_end=True):
-        show(line)
-    if not found.folder.launcher_log.exists():
-        current = found.status()
+    show(to_the_end=True)
+    if not (any(folder.launcher_log.exists() for folder in folders) or (sweep and sweep.pack_logs())):
+        current = refresh(folders[:1])[0]
         note(f"It has printed nothing, and is {current.state}" + (f": {current.reason}" if current.reason else "."))
 
 
@@ -113,23 +110,22 @@ def cancel(
 ) -> None:
     """End runs.
 
-    Each first saves, unless --now. RUN is a run's folder, its job id or a folder of runs.
+    Each first saves, unless --now. RUN is a run's folder, its job id, a sweep or a folder of runs.
     """
-    found = [Run(folder.path) for folder in dict.fromkeys(folder for run in runs for folder in find_runs(run))]
-    active = []
-    for run in found:
-        if (state := run.state).active:
-            run.cancel(now, wait=False)
-            active.append(run)
-        else:
-            say(f"{short_path(run.dir)}: already {state}")
-    for run in active:
-        try:
-            run.wait(_HINT_SECONDS)
-        except TimeoutError:
-            note(f"{short_path(run.dir)}: waiting for it to save. To end it without that, add --now.")
-        state, checkpoints = run.wait(), run.folder.list_checkpoints()
+    folders = list(dict.fromkeys(folder for run in runs for folder in find_runs(run)))
+    active = cancel_runs(folders, now=now)
+    for folder in (folder for folder in folders if folder not in active):
+        say(f"{short_path(folder.path)}: already {read_manifest(folder).state}")
+    hint_at = time.monotonic() + _HINT_SECONDS
+    for manifests in watch_all(active):
+        saving = [folder for folder, manifest in zip(active, manifests, strict=True) if manifest.state.active]
+        if saving and time.monotonic() > hint_at:
+            hint_at = math.inf
+            for folder in saving:
+                note(f"{short_path(folder.path)}: waiting for it to save. To end it without that, add --now.")
+    for folder, manifest in zip(active, manifests, strict=True):
+        checkpoints = folder.list_checkpoints()
         say(
-            f"{short_path(run.dir)}: {state}"
+            f"{short_path(folder.path)}: {manifest.state}"
             + (f"; it can be resumed from step {checkpoints[-1][1]}" if checkpoints else "")
         )

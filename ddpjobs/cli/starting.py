@@ -6,20 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from ddpjobs.cli.flags import keys_from, plain_words, script_from, with_request_flags
+from ddpjobs.cli import sweeping
+from ddpjobs.cli.flags import INTERRUPTED, Wait, caught_signals, keys_from, plain_words, script_from, with_request_flags
 from ddpjobs.cli.text import note, pasteable, say, short_path
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.words import counted
 from ddpjobs.launch import local
 from ddpjobs.launch.handle import Run, start
-from ddpjobs.launch.locate import find_run
+from ddpjobs.launch.locate import find_run, find_runs, sweep_named
 from ddpjobs.launch.request import Request, make_request
 from ddpjobs.launch.resume import Resumption, make_resumption
 from ddpjobs.launch.starter import copy_starter
-
-INTERRUPTED = 130
-
-_Wait = Annotated[bool, typer.Option("--wait", help="Show a queued job's output, and exit with its code.")]
+from ddpjobs.launch.sweeps.resume import together, unfinished
 
 
 @with_request_flags()
@@ -35,7 +33,7 @@ def run(context: typer.Context, **flags: Any) -> None:
 @with_request_flags()
 def submit(
     context: typer.Context,
-    wait: _Wait = False,
+    wait: Wait = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and write nothing.")] = False,
     **flags: Any,
 ) -> None:
@@ -55,43 +53,42 @@ def submit(
 @with_request_flags(without=("module", "dir"))
 def resume(
     context: typer.Context,
-    wait: _Wait = False,
+    wait: Wait = False,
     refresh_code: Annotated[bool, typer.Option("--refresh-code", help="Run the code as it is now.")] = False,
     **flags: Any,
 ) -> None:
     """Go on with a run, from its last checkpoint.
 
     It is queued if it was submitted, and otherwise runs here. RUN is its folder or its job id. What is not given
-    stays as it was; ARGS replace the script's arguments.
+    stays as it was; ARGS replace the script's arguments. Of a sweep, it reruns what did not finish.
     """
     words, given = plain_words(context), context.params
     if len(words) != 1:
         raise UsageError("name one run, by its folder or its job id. The script's own arguments go after --.")
+    changes = {"ranks": given["ranks"], "template": given["template"], "refresh_code": refresh_code}
+    if sweep := sweep_named(words[0], folders := find_runs(words[0])):
+        if plan := unfinished(folders, context.obj, keys=keys_from(given), **changes):
+            sweeping.start(plan, wait)
+        else:
+            say(f"{short_path(sweep.path)}: nothing to resume, since each run has finished or is still under way.")
+        return
     folder = find_run(words[0])
-    request = make_resumption(
-        folder,
-        context.obj,
-        ranks=given["ranks"],
-        template=given["template"],
-        refresh_code=refresh_code,
-        keys=keys_from(given),
-    )
+    request = make_resumption(folder, context.obj, keys=keys_from(given), **changes)
     if request is None:
         say(f"{short_path(folder.path)}: already completed. To train further, give new arguments or --refresh-code.")
         return
     if request.before.attempts and not folder.list_checkpoints():
         note("It has no checkpoint of ddpjobs, so the script starts from its beginning.")
-    if request.manifest.launcher == "sbatch":
+    if request.before.pack:
+        sweeping.start(together([request]), wait)
+    elif request.manifest.launcher == "sbatch":
         _queue(request, wait)
     else:
         _run_here(request)
 
 
 def _run_here(request: Request | Resumption) -> None:
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, lambda number, _: signals.append(number))
+    signals = caught_signals()
     started = Run(local.start(request, attached=True).path)
     say(f"Running {request.manifest.name} on {_size(request)}, in {short_path(started.dir)}")
 

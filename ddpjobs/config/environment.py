@@ -18,6 +18,9 @@ _MPI_WIRING = re.compile(
 _TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$|TORCHELASTIC_")
 # The exceptions say how to reach Slurm, and belong to no job.
 _SLURM_JOB = re.compile(r"SLURM_(?!CONF$|CONF_SERVER$|JWT$)|SLURMD_|SRUN_|SUBMITIT_")
+_OF_THE_WHOLE_JOB = re.compile(
+    r"SLURM_(CLUSTER_NAME|RESTART_COUNT|TMPDIR|SUBMIT_\w+|ARRAY_\w+|JOB_(ID|NAME|USER|ACCOUNT|PARTITION|QOS|\w+_TIME))$"
+)
 
 
 def is_mpi_wiring(name: str) -> bool:
@@ -33,6 +36,11 @@ def without_rank(env: Mapping[str, str]) -> dict[str, str]:
     """`env` without what makes a process a rank of some job."""
     ours = {RANK_MARK, INBOX, EXPORTED, *env.get(EXPORTED, "").split(",")} - {"CUDA_VISIBLE_DEVICES"}
     return {k: v for k, v in env.items() if not (k in ours or is_mpi_wiring(k) or _TORCHRUN.match(k))}
+
+
+def without_tasks(env: Mapping[str, str]) -> dict[str, str]:
+    """`env` for a packed run. It keeps which job this is, and not the nodes and tasks that a library would join."""
+    return {k: v for k, v in without_rank(env).items() if not is_slurm_job(k) or _OF_THE_WHOLE_JOB.match(k)}
 
 
 def without_job(env: Mapping[str, str]) -> dict[str, str]:

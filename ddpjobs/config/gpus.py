@@ -25,6 +25,25 @@ class Pin(NamedTuple):
         return self.visible.index(self.gpu)
 
 
+class GpuFacts(NamedTuple):
+    """What NVML tells of an entry. The defaults stand for what it does not."""
+
+    entry: str
+    mode: int = 0
+    """The compute mode: 0 shared, 2 prohibited, and 3 one process at a time, as 1 was for old drivers."""
+    near: tuple[int, ...] = ()
+    """The cores that are closest to it."""
+    pids: tuple[int, ...] = ()
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self.mode in (1, 3)
+
+    @property
+    def is_prohibited(self) -> bool:
+        return self.mode == 2
+
+
 def parse_visible(value: str) -> tuple[str, ...]:
     """The GPUs that CUDA would see. An invalid entry ends the list, so `-1` and `NoDevFiles` are none."""
     entries = (entry.strip() for entry in value.split(","))

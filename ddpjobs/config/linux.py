@@ -1,10 +1,12 @@
 """Process plumbing that both the launcher and the ranks need."""
 
 import ctypes
+import math
 import os
 import select
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 GRACE_SECONDS = 30.0
@@ -15,6 +17,8 @@ ALIVE = b"ddpjobs-alive\n"
 """What a keeper prints, through the launcher to the supervisor, while its rank makes progress."""
 STACKS_WANTED = signal.SIGURG
 """Asks a keeper for its rank's stacks. Every other process that it may reach ignores it."""
+SLURMS_SIGNALS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
+"""Those that Slurm may send to every process of a job before it kills them."""
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
@@ -61,6 +65,29 @@ def process_age() -> float:
     """The seconds since this process began, also before an `exec`. psutil's figure is off by up to a second."""
     ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
     return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
+
+
+class Stopwatch:
+    """The time that a process has spent of its limit, without that in which it was suspended."""
+
+    def __init__(self, spent_before: float = 0.0) -> None:
+        self.spent, self._tick = spent_before + process_age(), time.monotonic()
+
+    def tick(self) -> float:
+        """Call it about once a second. It returns the time that counts since the last call."""
+        last, self._tick = self._tick, time.monotonic()
+        seconds = min(self._tick - last, LONGEST_TICK_SECONDS)
+        self.spent += seconds
+        return seconds
+
+
+def node_cpus() -> int | None:
+    """The CPUs that Slurm granted on this node, or that a container may use. Neither need show in the affinity."""
+    limits = [int(os.environ["SLURM_CPUS_ON_NODE"])] if os.environ.get("SLURM_CPUS_ON_NODE", "").isdecimal() else []
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits, default=None)
 
 
 def pulse_seconds(hang_seconds: float) -> float:

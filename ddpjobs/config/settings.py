@@ -53,7 +53,8 @@ class Settings:
     device: str = _key(
         values.choice("auto", "cuda", "cpu"), "Where to train. auto: on GPUs if any.", "auto|cuda|cpu", default="auto"
     )
-    share_gpus: bool = _key(values.switch, "Allow more ranks than GPUs.", "", default=False)
+    share_gpus: bool = _key(values.switch, "Allow more ranks or slots than GPUs.", "", default=False)
+    slots: int | None = _key(values.count, "Packed runs at once on a node. Default: one per GPU, else core.", "N")
     on_limit: str | None = _key(
         values.choice("requeue", "stop"), "At the time limit. Default: requeue, if the script tracks.", "requeue|stop"
     )

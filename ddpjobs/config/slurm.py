@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ddpjobs.config.durations import parse_time_left
 
 PATIENCE_SECONDS = 30
+_USUAL_ARRAY_SIZE = 1001
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _OVER = {
@@ -42,26 +43,49 @@ def in_allocation() -> bool:
 
 
 def jobs(ids: Collection[str]) -> dict[str, QueuedJob]:
-    """Those of the jobs that Slurm still knows, in one call. It forgets a job some minutes after its end."""
+    """Those of the jobs that Slurm still knows, in one call. It forgets a job some minutes after its end.
+
+    A task of an array is known both by a number of its own and as `ARRAY_INDEX`.
+    """
+    whole = ",".join({job_id.partition("_")[0] for job_id in ids})
     try:
-        listing = _call("squeue", "--noheader", "--all", "--states=all", f"--jobs={','.join(ids)}", "-o%A|%T|%r|%o")
+        listing = _call(
+            "squeue", "--noheader", "--all", "--array", "--states=all", f"--jobs={whole}", "-o%A|%i|%T|%r|%o"
+        )
     except SlurmError as error:
         if "Invalid job id" in str(error):  # Its answer when the only job asked for is unknown.
             return {}
         raise
-    rows = (line.split("|", 3) for line in listing.splitlines())
-    return {row[0]: QueuedJob(*row[1:]) for row in rows if len(row) == 4}
+    rows = (line.split("|", 4) for line in listing.splitlines())
+    return {name: QueuedJob(*row[2:]) for row in rows if len(row) == 5 for name in row[:2]}
+
+
+def batch_job_id() -> str | None:
+    """That of this process's job. An array's last task has the array's number, by which Slurm would end them all."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
 
 
 def cluster_name() -> str | None:
+    match = re.search(r"^ClusterName\s*=\s*(\S+)", _configuration(), re.MULTILINE)
+    return match[1] if match else None
+
+
+def largest_array() -> int:
+    """The most tasks that one array may have. Zero where the site allows none."""
+    limits = re.findall(r"(?:^MaxArraySize\s*|\bmax_array_tasks)=\s*(\d+)", _configuration(), re.MULTILINE)
+    return min(map(int, limits), default=_USUAL_ARRAY_SIZE)
+
+
+def _configuration() -> str:
     with suppress(SlurmError):
-        if match := re.search(r"^ClusterName\s*=\s*(\S+)", _call("scontrol", "show", "config"), re.MULTILINE):
-            return match[1]
-    return None
+        return _call("scontrol", "show", "config")
+    return ""
 
 
-def cancel_job(job_id: str) -> None:
-    _call("scancel", job_id)
+def cancel_job(*job_ids: str) -> None:
+    _call("scancel", *job_ids)
 
 
 def requeue_job(job_id: str) -> None:

@@ -21,7 +21,7 @@ _RESERVED = {
         )
     },
     **dict.fromkeys(("output", "error", "open-mode"), "Logs go to the run folder; choose that with --dir."),
-    "array": "Submit each run by itself.",
+    "array": "Use ddpjobs sweep.",
     "chdir": "Submit from that folder.",
     "clusters": "Submit from that cluster's login node.",
     "wait": "Use ddpjobs submit --wait.",

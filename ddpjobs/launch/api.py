@@ -1,13 +1,17 @@
 """What login-node scripts call."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.launch.handle import Run, start
+from ddpjobs.launch.locate import find_runs, sweep_named
 from ddpjobs.launch.request import PathLike, make_request
+from ddpjobs.launch.sweeps import handle
+from ddpjobs.launch.sweeps.handle import Sweep
+from ddpjobs.launch.sweeps.request import make_sweep
 from ddpjobs.store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -49,9 +53,34 @@ def submit(
     return start(request, wait=wait)
 
 
-def resume(run: PathLike | int, *args: Any, **options: Any) -> Run:
-    """Goes on with a run, by its folder or its job id. The other arguments are those of `Run.resume`."""
-    return Run(run).resume(*args, **options)
+def sweep(
+    script: PathLike,
+    grid: Mapping[str, object],
+    args: Iterable[object] = (),
+    template: PathLike | None = None,
+    *,
+    pack: bool = False,
+    local: bool = False,
+    ranks: int | None = None,
+    dir: PathLike | None = None,
+    wait: bool | None = None,
+    **keys: object,
+) -> Sweep:
+    """A run for each point of a grid such as `{"lr": [0.1, 0.01]}`. Each gets `args`, and then `--lr 0.1`.
+
+    They are queued as a job array, or with `pack` as one job in whose slots they take turns. `local` packs them here
+    and now, and waits by default. `ranks` are those of each run. The other arguments are those of `run`.
+    """
+    plan = make_sweep(script, grid, args, pack=pack, local=local, ranks=ranks, template=template, dir=dir, keys=keys)
+    return handle.start(plan, wait=wait)
+
+
+def resume(run: PathLike | int, *args: Any, **options: Any) -> Any:
+    """Goes on with a run or a sweep, by its folder or its job id, and returns its `Run` or its `Sweep`.
+
+    The other arguments are those of `Run.resume`.
+    """
+    return (Sweep(run) if sweep_named(run, find_runs(run)) else Run(run)).resume(*args, **options)
 
 
 def load(run: PathLike | int) -> "Results":

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from contextlib import redirect_stderr
+from dataclasses import dataclass
 from pathlib import Path
 
 from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -21,34 +22,80 @@ from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest, editing_manifest
+from ddpjobs.store.sweep import PackFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One call of sbatch."""
+
+    manifest: Manifest
+    """It has the set-up lines."""
+    options: dict[str, str | bool]
+    command: str
+    script_file: Path
+
+    @classmethod
+    def of_run(cls, manifest: Manifest, folder: RunFolder) -> "Batch":
+        return cls(
+            manifest=manifest,
+            options=sbatch_options(manifest, folder),
+            command=shell.start_supervisor(folder),
+            script_file=folder.batch_script(manifest.id),
+        )
+
+    def script(self) -> str:
+        """It writes nothing, and needs no Slurm."""
+        return _Executor(self, scratch=Path()).script()
+
+    def queue(self) -> str:
+        """Returns the job's id."""
+        with tempfile.TemporaryDirectory() as scratch:
+            return _Executor(self, Path(scratch)).queue()
 
 
 def batch_script(request: Request) -> str:
-    """The script that `submit` would hand to sbatch. It writes nothing, and needs no Slurm."""
-    return _Executor(request.manifest, request.proposed_folder(), scratch=Path()).script()
+    """The script that `submit` would hand to sbatch."""
+    return Batch.of_run(request.manifest, request.proposed_folder()).script()
 
 
 def submit(request: Request | Resumption) -> RunFolder:
-    if not shutil.which("sbatch"):
-        raise UsageError("there is no sbatch here. Submit from a Slurm login node, or use ddpjobs run on this machine.")
-    request.manifest.cluster = slurm.cluster_name()
-    with tempfile.TemporaryDirectory() as scratch, request.opened() as folder:
-        job_id = _Executor(request.manifest, folder, Path(scratch)).queue()
-    with editing_manifest(folder) as manifest:
-        if len(manifest.attempts) == manifest.resumed_at:  # A quick job has already named itself.
-            manifest.job_id, manifest.holder = job_id, None
-    remember_job(job_id, folder)
+    request.manifest.cluster = find_cluster()
+    with request.opened() as folder:
+        job_id = Batch.of_run(request.manifest, folder).queue()
+    hand_over(folder, job_id)
+    remember_job(job_id, folder.path)
     return folder
 
 
-def sbatch_options(manifest: Manifest, folder: RunFolder) -> dict[str, str | bool]:
-    if re.search(r"[\\\x00-\x1f]", str(folder.path)):
+def find_cluster() -> str | None:
+    if not shutil.which("sbatch"):
         raise UsageError(
-            f"Slurm cannot write a log under {str(folder.path)!r}, for its backslash or line break."
+            "there is no sbatch here. Submit from a Slurm login node, or use ddpjobs run on this machine"
+            " (for a sweep, --local)."
+        )
+    return slurm.cluster_name()
+
+
+def hand_over(folder: RunFolder, job_id: str) -> None:
+    """From now on, Slurm answers for the run."""
+    with editing_manifest(folder) as manifest:
+        if len(manifest.attempts) == manifest.resumed_at:  # A quick job has already named itself.
+            manifest.job_id, manifest.holder = job_id, None
+
+
+def slurm_path(path: Path) -> str:
+    """A path as sbatch's --output takes it."""
+    if re.search(r"[\\\x00-\x1f]", str(path)):
+        raise UsageError(
+            f"Slurm cannot write a log under {str(path)!r}, for its backslash or line break."
             " Choose another folder with --dir."
         )
-    settings = manifest.settings
-    log = str(folder.launcher_log).replace("%", "%%")
+    return str(path).replace("%", "%%")
+
+
+def sbatch_options(manifest: Manifest, folder: RunFolder | PackFolder) -> dict[str, str | bool]:
+    settings, log = manifest.settings, slurm_path(folder.launcher_log)
     options = {
         "job-name": re.sub(r"[\\\x00-\x1f]", "_", manifest.name),
         "nodes": manifest.nodes,
@@ -72,14 +119,12 @@ class _Executor(SlurmExecutor):
     Its own files go to `scratch`, since it would replace any `%j` or `%t` in the run folder's path.
     """
 
-    def __init__(self, manifest: Manifest, folder: RunFolder, scratch: Path) -> None:
+    def __init__(self, batch: Batch, scratch: Path) -> None:
         super().__init__(scratch)
-        self._options = sbatch_options(manifest, folder)
-        self._command = shell.start_supervisor(folder)
-        self._script_file = folder.batch_script(manifest.id)
+        self._options, self._command, self._script_file = batch.options, batch.command, batch.script_file
         self.update_parameters(
             additional_parameters=self._options,
-            setup=shell.preamble(manifest.settings, manifest.cwd),
+            setup=shell.preamble(batch.manifest.settings, batch.manifest.cwd),
             use_srun=False,  # The supervisor runs srun, so that it outlives the ranks.
             job_name=None,  # It would stand beside ours.
             time=None,  # submitit's default is five minutes; ours is the partition's.

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from ddpjobs.config.linux import describe_exit
 from ddpjobs.config.states import State, Verdict
@@ -10,9 +11,13 @@ from ddpjobs.launch.shell import SETUP_FAILED
 from ddpjobs.store.attempts import CANCELLED, UNSEEN_END
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.notes import Failures, Halt, cancel_requested, read_halt
+from ddpjobs.store.sweep import PackFolder
 
 ATTEMPT_BEGINS = "ddpjobs: starting attempt"
 RESUMED = "ddpjobs: resumed"
+PACK_BEGINS = "ddpjobs: starting the pack"
+PACK_TELLS = "ddpjobs: pack:"
+PACK_WARNS = f"{PACK_TELLS} warning: "
 PREEMPTED = Verdict(State.FAILED, "Slurm preempted it")
 REQUEUED = Verdict(State.FAILED, "Slurm requeued it")
 
@@ -22,6 +27,8 @@ SCANCEL = Verdict(State.CANCELLED, "by scancel")
 SLURMS_LIMIT = Verdict(State.TIMEOUT, "it reached Slurm's time limit")
 _NODE_FAILURE = Verdict(State.FAILED, "one of its nodes failed")
 _OVER_MEMORY = re.compile("Exceeded (job|step) memory limit")
+TAKEN_AWAY = (PREEMPTED, REQUEUED, _NODE_FAILURE)
+"""After these, Slurm requeues the job by itself."""
 _NO_MEMORY = Verdict(State.FAILED, "Slurm killed it for lack of memory. Raise mem.")
 _BY_NOTICE = {"TIME LIMIT": SLURMS_LIMIT, "PREEMPTION": PREEMPTED, "REQUEUE": REQUEUED, "NODE FAILURE": _NODE_FAILURE}
 _BY_SLURM_STATE = {
@@ -45,26 +52,25 @@ class Evidence:
     peer_vanished: bool = False
     halt: Halt | None = None
     finished_ranks: int = 0
+    jobs_log: str = ""
+    """For a packed run, its pack's log, where Slurm's notices go."""
 
     @classmethod
-    def gather(cls, folder: RunFolder, attempt: int) -> "Evidence":
-        try:
-            with folder.launcher_log.open("rb") as file:
-                file.seek(max(0, folder.launcher_log.stat().st_size - _LOG_TAIL_BYTES))
-                since_resume = file.read().decode(errors="replace").rpartition(RESUMED)[2]
-            before, begins, after = since_resume.rpartition(ATTEMPT_BEGINS)
-            log = after.partition("\n")[2] if begins else before + after
-        except OSError:
-            log = None
+    def of_pack(cls, pack: PackFolder, *, cancel_requested: bool = False) -> "Evidence":
+        return cls(_log_since(pack.launcher_log, PACK_BEGINS), cancel_requested, None)
+
+    @classmethod
+    def gather(cls, folder: RunFolder, attempt: int, pack: PackFolder | None = None) -> "Evidence":
         failures = Failures(folder, attempt)
         return cls(
-            log,
+            _log_since(folder.launcher_log, ATTEMPT_BEGINS),
             cancel_requested(folder) is not None,
             failures.blame(),
             failures.ranks_were_told,
             failures.peer_vanished,
             read_halt(folder, attempt),
             len(folder.marked_ranks(attempt, "finished")),
+            (pack and cls.of_pack(pack).log) or "",
         )
 
     @property
@@ -75,9 +81,10 @@ class Evidence:
         """The verdict, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""
         if self.cancel_requested:
             return CANCELLED
-        if _OVER_MEMORY.search(self.log or ""):  # From a site that polls for it, and has no cgroups.
+        log = f"{self.log or ''}\n{self.jobs_log}"
+        if _OVER_MEMORY.search(log):  # From a site that polls for it, and has no cgroups.
             return _NO_MEMORY
-        notices = list(_NOTICE.finditer(self.log or ""))
+        notices = list(_NOTICE.finditer(log))
         for phrase, verdict in _BY_NOTICE.items():
             if any(phrase in notice["why"] for notice in notices):
                 return verdict
@@ -89,6 +96,17 @@ class Evidence:
         return lines[-1][:300] if lines else ""
 
 
+def _log_since(path: Path, beginning: str) -> str | None:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
+            since_resume = file.read().decode(errors="replace").rpartition(RESUMED)[2]
+    except OSError:
+        return None
+    before, begins, after = since_resume.rpartition(beginning)
+    return after.partition("\n")[2] if begins else before + after
+
+
 def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Verdict | None) -> Ending:
     """The verdict on an attempt whose launcher has exited. `stop` is the supervisor's reason, if it ended the ranks."""
     outside, halt = evidence.from_outside(), evidence.halt
@@ -97,7 +115,7 @@ def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Ver
         assert outside
         saved = f"; saved at step {halt.step}" if halt and halt.paused else ""
         return Ending(Verdict(outside.state, outside.reason + saved))
-    taken_away = outside in (PREEMPTED, REQUEUED, _NODE_FAILURE)
+    taken_away = outside in TAKEN_AWAY
     if halt and halt.paused:  # What happens to the ranks after their save costs nothing.
         if outside and taken_away:
             return Ending(Verdict(State.PAUSED, outside.reason), "slurm")
@@ -129,4 +147,6 @@ def judge_unseen(evidence: Evidence, *, started: bool, slurm_state: str | None) 
         return Verdict(State.CANCELLED, "it left the queue without a trace: by scancel, or its node lacks this folder")
     if evidence.log is None:
         return Verdict(State.FAILED, "Slurm could not write its log. Choose a --dir that the nodes share.")
+    if words.startswith(PACK_TELLS):
+        return Verdict(State.FAILED, "its pack was killed before its turn came")
     return Verdict(State.FAILED, f"it ended before its ranks began{': ' * bool(words)}{words}")

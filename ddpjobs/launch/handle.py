@@ -1,29 +1,23 @@
 """`Run`: the handle on a run, for login-node scripts and for the command."""
 
 import os
-import signal
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddpjobs.config import slurm
-from ddpjobs.config.errors import UsageError
 from ddpjobs.config.linux import sleep_unless_it_ends
 from ddpjobs.config.states import State
 from ddpjobs.launch import local
+from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.locate import find_run
 from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption, make_resumption
-from ddpjobs.launch.status import Queue, Status, describe, refresh
+from ddpjobs.launch.status import SLOWEST_POLL_SECONDS, Status, describe, refresh
 from ddpjobs.store.manifest import Manifest, read_manifest
-from ddpjobs.store.notes import request_cancel
 
 if TYPE_CHECKING:
     from ddpjobs.store.results import Results
-
-SLOWEST_POLL_SECONDS = 30.0
 
 
 class Run:
@@ -47,6 +41,11 @@ class Run:
     @property
     def job_id(self) -> str | None:
         return read_manifest(self.folder).job_id
+
+    @property
+    def grid(self) -> dict[str, str]:
+        """Its point of its sweep's grid. Empty outside a sweep."""
+        return read_manifest(self.folder).grid
 
     def status(self) -> Status:
         return describe(self.folder, self._refresh())
@@ -84,22 +83,7 @@ class Run:
 
     def cancel(self, now: bool = False, *, wait: bool = True) -> None:
         """Ends the run, if it is not over. It first saves, unless `now`."""
-        manifest = self._refresh()
-        if not manifest.state.active:
-            return
-        try:
-            request_cancel(self.folder, "now" if now else "gently")
-        except OSError as error:
-            raise UsageError(f"cannot write in {self.dir}: {error.strerror}. Ask its owner, or use scancel.") from None
-        # A supervisor acts on the request. If it is running none, the run is in the queue or in its set-up lines.
-        written = read_manifest(self.folder)
-        supervised = written.state is State.RUNNING and manifest.state is State.RUNNING and not manifest.reason
-        if manifest.launcher == "sbatch" and (now or not supervised):
-            self._cancel_job(manifest, needed=not supervised)
-        elif not supervised and (holder := written.holder) and holder.is_here and holder.is_alive(self.folder):
-            with suppress(ProcessLookupError):
-                os.killpg(holder.pid, signal.SIGTERM)
-        if wait:
+        if cancel_runs([self.folder], now=now) and wait:
             self.wait()
 
     def resume(
@@ -122,6 +106,11 @@ class Run:
         )
         if request is None:
             return self
+        if request.before.pack:
+            from ddpjobs.launch.sweeps import handle, resume  # A sweep is made of runs.
+
+            handle.start(resume.together([request]), wait=wait)
+            return self
         return start(request, wait=request.manifest.launcher != "sbatch" if wait is None else wait)
 
     def results(self) -> "Results":
@@ -133,17 +122,6 @@ class Run:
 
     def _refresh(self) -> Manifest:
         return refresh([self.folder])[0]
-
-    def _cancel_job(self, manifest: Manifest, *, needed: bool) -> None:
-        try:
-            if manifest.job_id and Queue([manifest]).job_of(self.folder, manifest):
-                slurm.cancel_job(manifest.job_id)
-        except slurm.SlurmError as error:
-            if needed:
-                raise UsageError(
-                    f"job {manifest.job_id} stays in the queue, since {error}. It will end as soon as it starts;"
-                    " to remove it now, cancel it from its cluster's login node."
-                ) from None
 
     def __fspath__(self) -> str:
         return str(self.dir)

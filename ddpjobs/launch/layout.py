@@ -23,6 +23,10 @@ def for_queue(settings: Settings, ranks: int | None) -> Layout:
 
 
 def for_this_machine(settings: Settings, ranks: int | None, env: Mapping[str, str], installed_gpus: int) -> Layout:
+    return _fill(settings, 1, ranks, gpus_of_this_machine(settings, env, installed_gpus))
+
+
+def gpus_of_this_machine(settings: Settings, env: Mapping[str, str], installed_gpus: int) -> int:
     if (settings.nodes or 1) > 1:
         raise UsageError(
             f"{settings.nodes} nodes were asked for, and outside a Slurm allocation `run` has only this machine."
@@ -32,19 +36,15 @@ def for_this_machine(settings: Settings, ranks: int | None, env: Mapping[str, st
         gpus = len(parse_visible(env["CUDA_VISIBLE_DEVICES"]))
     else:
         gpus = 0 if settings.device == "cpu" and not settings.gpu_count else installed_gpus
-    return _fill(settings, 1, ranks, _gpus_to_use(settings, gpus, "this machine shows"))
+    return _gpus_to_use(settings, gpus, "this machine shows")
 
 
 def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]) -> Layout:
-    held = int(env.get("SLURM_JOB_NUM_NODES") or 1)
+    held = nodes_held(settings, env)
     nodes = settings.nodes or min(held, ranks or held)
-    if nodes > held:
-        raise UsageError(f"{nodes} nodes were asked for, and this allocation has {held}. Lower -N, or use submit.")
     if ranks and ranks < nodes:
         raise UsageError(f"{ranks} ranks cannot fill {nodes} nodes. Lower -N, or raise -n.")
-    # The shell of salloc may be on the login node, where only the request is known.
-    known = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
-    gpus = _gpus_to_use(settings, int(known), "this allocation has") if known.isdigit() else settings.gpu_count or 0
+    gpus = gpus_of_allocation(settings, env)
     if not ranks and not settings.ntasks_per_node:
         tasks = int(env.get("SLURM_NTASKS_PER_NODE") or 0) * held or int(env.get("SLURM_NTASKS") or 0)
         if tasks > held:  # One task on a node is usually the shell, or a default.
@@ -58,6 +58,19 @@ def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]
             " Lower -n or -c, or ask Slurm for a larger one."
         )
     return layout
+
+
+def nodes_held(settings: Settings, env: Mapping[str, str]) -> int:
+    held = int(env.get("SLURM_JOB_NUM_NODES") or 1)
+    if (nodes := settings.nodes or 1) > held:
+        raise UsageError(f"{nodes} nodes were asked for, and this allocation has {held}. Lower -N, or use submit.")
+    return held
+
+
+def gpus_of_allocation(settings: Settings, env: Mapping[str, str]) -> int:
+    """On each node. The shell of salloc may be on the login node, where only the request is known."""
+    known = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
+    return _gpus_to_use(settings, int(known), "this allocation has") if known.isdigit() else settings.gpu_count or 0
 
 
 def allocated_cpus(env: Mapping[str, str], nodes: int) -> int:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 from ddpjobs.config.environment import without_rank
 from ddpjobs.config.states import State
@@ -13,27 +14,36 @@ from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
-from ddpjobs.store.manifest import editing_manifest, read_manifest
+from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
 
 
 def start(request: Request | Resumption, *, attached: bool) -> RunFolder:
     """An `attached` run ends if this process is killed. Any other goes on without it."""
-    with request.opened() as folder, folder.launcher_log.open("ab") as log:
-        settings = request.manifest.settings
-        lines = shell.preamble(settings, request.manifest.cwd)
-        lines.append(shell.start_supervisor(folder, *([f"--parent={os.getpid()}"] if attached else [])))
-        with editing_manifest(folder) as manifest:
-            process = subprocess.Popen(
-                [shell.BASH, "-c", "\n".join(lines)],
-                env=without_rank(os.environ),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C reaches the caller alone, who then cancels the run in good order.
-            )
-            manifest.holder = Holder.of(process.pid)
-    threading.Thread(target=process.wait, daemon=True).start()
+    with request.opened() as folder, editing_manifest(folder) as manifest:
+        command = shell.start_supervisor(folder, *parent_option(attached))
+        manifest.holder = spawn(manifest, command, folder.launcher_log)
     return folder
+
+
+def parent_option(attached: bool) -> list[str]:
+    return [f"--parent={os.getpid()}"] if attached else []
+
+
+def spawn(manifest: Manifest, command: str, log_file: Path) -> Holder:
+    """Starts a shell that runs the set-up lines, and then the command."""
+    lines = [*shell.preamble(manifest.settings, manifest.cwd), command]
+    with log_file.open("ab") as log:
+        process = subprocess.Popen(
+            [shell.BASH, "-c", "\n".join(lines)],
+            env=without_rank(os.environ),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C reaches the caller alone, who then cancels the run in good order.
+        )
+    holder = Holder.of(process.pid)
+    threading.Thread(target=process.wait, daemon=True).start()
+    return holder
 
 
 def interrupt(folder: RunFolder) -> bool:

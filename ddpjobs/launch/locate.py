@@ -1,12 +1,14 @@
-"""What RUN names: a run folder, a file in one, a folder of runs, or a Slurm job id."""
+"""What RUN names: a run folder, a file in one, a folder of runs such as a sweep's, or a Slurm job id."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.store.folder import DEFAULT_PARENT, RunFolder
+from ddpjobs.store.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder
 from ddpjobs.store.manifest import read_manifest
+from ddpjobs.store.sweep import SweepFolder
 
 
 def find_runs(reference: str | int | os.PathLike[str]) -> list[RunFolder]:
@@ -16,12 +18,14 @@ def find_runs(reference: str | int | os.PathLike[str]) -> list[RunFolder]:
         return [folder]
     if os.path.isfile(folder.path) and (above := RunFolder(folder.path.parent)).holds_run():
         return [above]
-    if text.isascii() and text.isdigit() and not os.path.exists(text):
-        return [_find_job(text)]
+    if re.fullmatch(r"\d+(_\d+)?", text, re.ASCII) and not os.path.exists(text):
+        return _find_job(text)
     if runs := runs_in(folder.path):
         return runs
     if (named := RunFolder.at(DEFAULT_PARENT / text)).holds_run():
         return [named]
+    if SweepFolder(named.path).holds_sweep() and (runs := runs_in(named.path)):
+        return runs
     problem = "holds no run" if os.path.exists(folder.path) else "does not exist"
     raise UsageError(f"{text} {problem}. Name a run's folder or its job id; ddpjobs status lists those under ./runs.")
 
@@ -33,32 +37,49 @@ def find_run(reference: str | int | os.PathLike[str]) -> RunFolder:
     return first
 
 
+def sweep_named(reference: str | int | os.PathLike[str], runs: list[RunFolder]) -> SweepFolder | None:
+    """The sweep that a reference means, given the runs that it found. None if it means one run, or several things."""
+    sweep = SweepFolder(runs[0].path.parent)
+    if not sweep.holds_sweep() or any(run.path.parent != sweep.path for run in runs):
+        return None
+    text = str(reference) if isinstance(reference, int) else os.fspath(reference)
+    named = (RunFolder.at(text).path, RunFolder.at(DEFAULT_PARENT / text).path)
+    return sweep if len(runs) > 1 or sweep.path in named else None
+
+
 def runs_in(parent: Path) -> list[RunFolder]:
-    return sorted((RunFolder.at(path.parent) for path in parent.glob("*/run.json")), key=lambda run: run.path)
+    """Those of its sweeps too."""
+    folders = [parent, *(record.parent for record in parent.glob(f"*/{SWEEP_FILE}"))]
+    manifests = (path for folder in folders for path in folder.glob("*/run.json"))
+    return sorted((RunFolder.at(path.parent) for path in manifests), key=lambda run: run.path)
 
 
-def remember_job(job_id: str, folder: RunFolder) -> None:
-    """Notes where a job's run is, so that its id finds it from any directory. Runs work without the note."""
+def remember_job(job_id: str, folder: Path) -> None:
+    """Notes where a job's run or sweep is, so that its id finds it from any directory. Runs work without the note."""
     with suppress(OSError):
         _index().mkdir(parents=True, exist_ok=True)
-        (_index() / job_id).write_bytes(bytes(folder.path))
+        (_index() / job_id).write_bytes(bytes(folder))
 
 
 def _index() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "ddpjobs", "jobs")
 
 
-def _find_job(job_id: str) -> RunFolder:
-    """The newest run with that id, among those under ./runs and the one on note."""
+def _find_job(job_id: str) -> list[RunFolder]:
+    """The newest run with that id, among those under ./runs and on note, or all of the newest sweep that have it."""
     candidates = runs_in(DEFAULT_PARENT)
     with suppress(OSError):
-        candidates.append(RunFolder.at(os.fsdecode((_index() / job_id).read_bytes())))
-    created = {}
+        noted = RunFolder.at(os.fsdecode((_index() / job_id.partition("_")[0]).read_bytes()))
+        candidates += [noted] if noted.holds_run() else runs_in(noted.path)
+    found = {}
     for folder in candidates:
         with suppress(UsageError):
             manifest = read_manifest(folder)
-            if job_id in (manifest.job_id, *(attempt.job_id for attempt in manifest.attempts)):
-                created[folder] = manifest.created
-    if not created:
+            ids = filter(None, (manifest.job_id, *(attempt.job_id for attempt in manifest.attempts)))
+            if any(job_id in (one, one.partition("_")[0]) for one in ids):
+                found[folder] = manifest
+    if not found:
         raise UsageError(f"no run with the job id {job_id} was submitted by you or lies under ./runs. Name its folder.")
-    return max(created, key=created.__getitem__)
+    newest = max(found, key=lambda folder: found[folder].created)
+    sweep = found[newest].sweep
+    return [run for run in found if run == newest or (sweep and run.path.parent == newest.path.parent)]

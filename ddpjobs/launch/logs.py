@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.notes import Failures
+from ddpjobs.store.sweep import SweepFolder
 
 _CHUNK_BYTES = 1 << 20
 
@@ -53,30 +54,41 @@ class LogReader:
         found.sort(key=lambda log: (log[0], log[1] != self._culprits.get(log[0])))
         logs += [log for log in found if self._ranks is None or log[1] in self._ranks]
         for attempt, rank, path in logs:
-            for text in self._new_lines(path, to_the_end):
+            for text in _new_lines(path, self._places.setdefault(path, _Place()), to_the_end):
                 yield Line(attempt, rank, text)
 
     def unfinished(self, attempt: int, rank: int) -> str:
         """The line that a rank is still writing, such as its own progress bar."""
         return _shown(self._places.get(self._folder.rank_log(attempt, rank), _Place()).unfinished)
 
-    def _new_lines(self, path: Path, to_the_end: bool) -> Iterator[str]:
-        place = self._places.setdefault(path, _Place())
-        try:
-            file = path.open("rb")
-        except OSError:
-            return
-        with file:
-            end = os.fstat(file.fileno()).st_size  # A rank may write faster than anyone reads.
-            file.seek(place.offset)
-            while place.offset < end and (chunk := file.read(_CHUNK_BYTES)):
-                place.offset += len(chunk)
-                *lines, rest = (place.unfinished + chunk).split(b"\n")
-                place.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
-                yield from map(_shown, lines)
-        if to_the_end and place.unfinished:
-            yield _shown(place.unfinished)
-            place.unfinished = b""
+
+class PackLogs:
+    """Those of a sweep's packs, which have the set-up lines' output, Slurm's messages, and who had which slot."""
+
+    def __init__(self, sweep: SweepFolder) -> None:
+        self._sweep, self._places = sweep, dict[Path, _Place]()
+
+    def read(self) -> Iterator[str]:
+        for path in self._sweep.pack_logs():
+            yield from _new_lines(path, self._places.setdefault(path, _Place()), to_the_end=False)
+
+
+def _new_lines(path: Path, place: _Place, to_the_end: bool) -> Iterator[str]:
+    try:
+        file = path.open("rb")
+    except OSError:
+        return
+    with file:
+        end = os.fstat(file.fileno()).st_size  # A rank may write faster than anyone reads.
+        file.seek(place.offset)
+        while place.offset < end and (chunk := file.read(_CHUNK_BYTES)):
+            place.offset += len(chunk)
+            *lines, rest = (place.unfinished + chunk).split(b"\n")
+            place.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
+            yield from map(_shown, lines)
+    if to_the_end and place.unfinished:
+        yield _shown(place.unfinished)
+        place.unfinished = b""
 
 
 def _shown(line: bytes) -> str:

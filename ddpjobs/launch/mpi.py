@@ -29,12 +29,16 @@ def launch_command(manifest: Manifest, inherited: Mapping[str, str]) -> tuple[li
     if manifest.settings.mpi == "openmpi":
         env.setdefault("MPI4PY_LIBMPI", "libmpi.so.40")
     open_mpi = _is_open_mpi(env)
-    if manifest.launcher == "mpiexec":
+    if manifest.uses_mpiexec:
         return [*(_open_mpiexec(env) if open_mpi else _hydra(env)), "-n", str(manifest.ranks)], env
     plugin = manifest.settings.mpi
     if plugin in ("auto", "openmpi"):
         plugin = "pmix" if open_mpi else "pmi2"
-    return _srun(manifest, plugin), {name: value for name, value in env.items() if not _STALE_IN_A_STEP.match(name)}
+    return _srun(manifest, plugin), for_a_new_step(env)
+
+
+def for_a_new_step(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not _STALE_IN_A_STEP.match(name)}
 
 
 def _srun(manifest: Manifest, plugin: str) -> list[str]:

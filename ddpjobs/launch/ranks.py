@@ -15,7 +15,7 @@ import psutil
 from ddpjobs.config import slurm
 from ddpjobs.config.environment import TIME_LEFT
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, die_with_parent, sleep_unless_it_ends
+from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, SLURMS_SIGNALS, die_with_parent, sleep_unless_it_ends
 from ddpjobs.launch.endings import ATTEMPT_BEGINS
 from ddpjobs.launch.mpi import launch_command, step_name
 from ddpjobs.store.folder import RunFolder
@@ -44,7 +44,7 @@ class Ranks:
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                preexec_fn=lambda: die_with_parent(signal.SIGTERM),
+                preexec_fn=_shield_mpiexec if manifest.pack else lambda: die_with_parent(signal.SIGTERM),
             )
         except OSError as error:
             raise UsageError(f"cannot start {command[0]}: {error.strerror}. Put it on the PATH, in setup.") from None
@@ -72,7 +72,7 @@ class Ranks:
 
     def signal(self, number: signal.Signals) -> bool:
         """False if there are none yet. It goes round the launcher, which would follow a SIGTERM with SIGKILL."""
-        if self._manifest.launcher != "mpiexec":
+        if not self._manifest.uses_mpiexec:
             return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest), number)
         keepers = _keepers_below(psutil.Process())
         for keeper in keepers:
@@ -81,11 +81,14 @@ class Ranks:
         return len(keepers) == self._manifest.ranks
 
     def terminate_launcher(self) -> None:
-        self._process.terminate()
+        if self._manifest.pack:
+            self.kill([])
+        else:
+            self._process.terminate()
 
     def kill(self, earlier_family: list[psutil.Process]) -> None:
         """`earlier_family` may hold processes that have since lost their parents."""
-        if self._manifest.launcher != "mpiexec":
+        if not self._manifest.uses_mpiexec:
             self._process.terminate()  # srun answers that by killing its tasks. Killed itself, it might leave them.
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(GRACE_SECONDS)
@@ -93,6 +96,12 @@ class Ranks:
             with suppress(psutil.Error):
                 member.kill()
         self._process.wait()
+
+
+def _shield_mpiexec() -> None:
+    """In a pack, Slurm's signals reach mpiexec too, which would kill the ranks in the middle of their save."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, SLURMS_SIGNALS)
+    die_with_parent(signal.SIGKILL)
 
 
 def _keepers_below(process: psutil.Process) -> list[psutil.Process]:

@@ -56,6 +56,7 @@ def make_request(
     template: PathLike | None,
     dir: PathLike | None,
     keys: Mapping[str, object],
+    packed: bool = False,
 ) -> Request:
     """`queue` asks for sbatch. Otherwise the run is for this allocation, or for this machine if there is none."""
     arguments = checked_arguments(args)
@@ -73,7 +74,7 @@ def make_request(
         template=None if template is None else os.fspath(template),
         settings=settings,
     )
-    place_run(manifest, ranks, queue=queue)
+    place_run(manifest, ranks, queue=queue, packed=packed)
     propose_folder(dir, manifest.name)
     return Request(manifest, dir, list_code(Path(found.source), found.path) if found.source else [])
 
@@ -102,30 +103,49 @@ def settings_from(
     return settings, template
 
 
-def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool) -> None:
-    """Fills in the launcher, the nodes and the ranks."""
+def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packed: bool = False) -> None:
+    """Fills in the launcher, the nodes and the ranks. A `packed` run's settings describe its pack."""
     try:
         count = None if ranks is None else values.count(ranks)
     except UsageError as error:
         raise UsageError(f"ranks (-n): {error}") from None
-    manifest.launcher, shape = _place(manifest.settings, count, queue)
+    # A container in a job has its variables, and no srun.
+    manifest.launcher = "sbatch" if queue else "srun" if slurm.in_allocation() and shutil.which("srun") else "mpiexec"
+    shape = layout.Layout(1, count or 1) if packed else _place(manifest.settings, count, manifest.launcher)
     manifest.nodes, manifest.ranks = shape
     if manifest.launcher == "srun":
         manifest.job_id, manifest.cluster = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_CLUSTER_NAME")
-        if not manifest.settings.cpus_per_task:
+        if not (manifest.settings.cpus_per_task or packed):
             manifest.settings = _with_inherited_cpus(manifest.settings, shape)
 
 
-def _place(settings: Settings, ranks: int | None, queue: bool) -> tuple[Launcher, layout.Layout]:
-    if queue:
-        return "sbatch", layout.for_queue(settings, ranks)
-    if slurm.in_allocation() and shutil.which("srun"):  # A container in a job has its variables, and no srun.
-        env = dict(os.environ)
-        if not env.keys() & {"SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"}:
-            env["SLURM_GPUS_PER_NODE"] = str(slurm.gpus_per_node(env["SLURM_JOB_ID"]) or "")
-        return "srun", layout.for_allocation(settings, ranks, env)
-    env = {**os.environ, **settings.env}
-    return "mpiexec", layout.for_this_machine(settings, ranks, env, len(glob.glob("/dev/nvidia[0-9]*")))
+def _place(settings: Settings, ranks: int | None, launcher: Launcher) -> layout.Layout:
+    if launcher == "sbatch":
+        return layout.for_queue(settings, ranks)
+    if launcher == "srun":
+        return layout.for_allocation(settings, ranks, _allocation())
+    return layout.for_this_machine(settings, ranks, {**os.environ, **settings.env}, installed_gpus())
+
+
+def nodes_and_gpus(settings: Settings, launcher: Launcher) -> tuple[int, int]:
+    """The nodes that a pack may fill, and the GPUs of each."""
+    if launcher == "sbatch":
+        return settings.nodes or 1, settings.gpu_count or 0
+    if launcher == "srun":
+        held = layout.nodes_held(settings, env := _allocation())
+        return settings.nodes or held, layout.gpus_of_allocation(settings, env)
+    return 1, layout.gpus_of_this_machine(settings, {**os.environ, **settings.env}, installed_gpus())
+
+
+def installed_gpus() -> int:
+    return len(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def _allocation() -> dict[str, str]:
+    env = dict(os.environ)
+    if not env.keys() & {"SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"}:
+        env["SLURM_GPUS_PER_NODE"] = str(slurm.gpus_per_node(env["SLURM_JOB_ID"]) or "")
+    return env
 
 
 def _with_inherited_cpus(settings: Settings, shape: layout.Layout) -> Settings:

@@ -10,6 +10,8 @@ from ddpjobs.store.manifest import Manifest
 Interruption = Literal["limit", "signal", "lost", "slurm"]
 """`lost`: a node or the network went down. `slurm`: Slurm took the job away, and requeues it by itself."""
 
+_TOO_LATE = Verdict(State.PAUSED, "it began too late in its pack to finish or to save, and will begin again")
+
 
 class Ending(NamedTuple):
     verdict: Verdict
@@ -29,9 +31,13 @@ def attempts_used_up(manifest: Manifest) -> str | None:
     return f"it has had its {counted(most, 'attempt')} (max_attempts)"
 
 
-def plan_sequel(ending: Ending, manifest: Manifest, *, has_checkpoint: bool, advanced: bool) -> Sequel:
-    """`advanced`: this attempt wrote a checkpoint."""
+def plan_sequel(
+    ending: Ending, manifest: Manifest, *, has_checkpoint: bool, advanced: bool, cut_short: bool = False
+) -> Sequel:
+    """`advanced`: this attempt wrote a checkpoint. `cut_short`: it began late in its pack, and met the limit."""
     (verdict, interruption), queued = ending, manifest.launcher == "sbatch"
+    if cut_short and manifest.settings.on_limit != "stop" and not (verdict.state is State.PAUSED and advanced):
+        verdict, interruption = _TOO_LATE, "signal"  # With a whole allocation before it, it may do better.
     if interruption is None or interruption == "slurm":
         return Sequel(verdict, "by slurm" if interruption and queued else None)
     if interruption == "limit":

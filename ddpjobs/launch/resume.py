@@ -18,6 +18,7 @@ from ddpjobs.launch.request import PathLike, checked_arguments, place_run, setti
 from ddpjobs.launch.scripts import find_script
 from ddpjobs.launch.snapshot import copy_code, list_code
 from ddpjobs.launch.status import refresh
+from ddpjobs.launch.sweeps.grid import with_point
 from ddpjobs.store import provenance
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
@@ -109,13 +110,15 @@ def make_resumption(
         state=State.PENDING,
         reason="",
         job_id=None,
-        args=before.args if args is None else checked_arguments(args),
+        args=before.args if args is None else with_point(checked_arguments(args), before.grid),
         template=before.template if template is None else os.fspath(template),
         settings=settings,
         resumed_at=len(before.attempts),
         versions=provenance.versions(),
     )
-    place_run(manifest, ranks if ranks is not None or resized else before.ranks, queue=before.launcher == "sbatch")
+    packed = before.pack is not None
+    ranks = ranks if ranks is not None or (resized and not packed) else before.ranks
+    place_run(manifest, ranks, queue=before.launcher == "sbatch", packed=packed)
     return Resumption(
         folder, before, manifest, _code_to_copy(manifest, before) if refresh_code or before.launcher == "none" else None
     )

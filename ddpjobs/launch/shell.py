@@ -45,7 +45,14 @@ def _whole_commands(lines: Iterable[str]) -> Iterator[list[str]]:
         )
 
 
-def start_supervisor(folder: RunFolder, *options: str) -> str:
+def python_module(module: str, *args: object) -> list[str]:
     # -P keeps a user's file, such as a logging.py in the working directory, out of ddpjobs's own imports.
-    words = [sys.executable, "-P", "-m", "ddpjobs.launch.supervisor", str(folder.path), *options]
-    return f"exec {shlex.join(words)}"
+    return [sys.executable, "-P", "-m", f"ddpjobs.{module}", *map(str, args)]
+
+
+def become(module: str, *args: object) -> str:
+    return f"exec {shlex.join(python_module(module, *args))}"
+
+
+def start_supervisor(folder: RunFolder, *options: str) -> str:
+    return become("launch.supervisor", folder.path, *options)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.textfiles import read_text
+from ddpjobs.store.folder import SWEEP_FILE
 
 MAX_BYTES = 100_000_000
 MAX_FILES = 10_000
@@ -46,17 +47,27 @@ def list_code(root: Path, script: str | None) -> list[Path]:
     return sorted(sizes)
 
 
-def copy_code(root: Path, files: list[Path], target: Path) -> None:
+def copy_code(root: Path, files: list[Path], target: Path, twin: Path | None = None) -> None:
+    """`twin` is a copy that was just made. Where the file system allows, this one is hard links to it."""
     target.mkdir()
     for file in files:
         try:
             (target / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(root / file, target / file)
+            if not (twin and _linked(twin / file, target / file)):
+                shutil.copy2((twin or root) / file, target / file)
         except OSError as error:
             raise UsageError(
                 f"cannot copy {root / file} to the run folder: {error.strerror}."
                 f" Mend that, or list the file in {root / IGNORE_FILE}."
             ) from None
+
+
+def _linked(source: Path, link: Path) -> bool:
+    try:
+        os.link(source, link)
+    except OSError:
+        return False
+    return True
 
 
 def _check_size(root: Path, sizes: dict[Path, int]) -> None:
@@ -111,8 +122,8 @@ class _Walk:
         return sizes, has_code
 
     def _is_foreign(self, names: Container[str], *, top: bool) -> bool:
-        """A Python environment, a run, or in a home directory anything but a package."""
-        if "pyvenv.cfg" in names or "conda-meta" in names or ("journal" in names and "logs" in names):
+        """A Python environment, a run, a sweep, or in a home directory anything but a package."""
+        if "pyvenv.cfg" in names or "conda-meta" in names or ("logs" in names and _is_ours(names)):
             return True
         return top and self._packages_only and "__init__.py" not in names
 
@@ -125,6 +136,10 @@ class _Walk:
             fnmatch.fnmatch(str(path) if "/" in pattern else path.name, pattern.lstrip("/"))
             for pattern in self._ignored
         )
+
+
+def _is_ours(names: Container[str]) -> bool:
+    return "journal" in names or SWEEP_FILE in names
 
 
 def _suffix(entry: os.DirEntry[str]) -> str:

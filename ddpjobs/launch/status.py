@@ -2,19 +2,25 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import msgspec
 
 from ddpjobs.config import slurm
+from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.endings import PREEMPTED, SCANCEL, SLURMS_LIMIT, Evidence, judge_unseen
 from ddpjobs.store.attempts import concluded, finalise, step_count
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.folder import RunFolder, batch_script_name
+from ddpjobs.store.manifest import Manifest, Slot, read_manifest
+from ddpjobs.store.notes import cancel_requested
+from ddpjobs.store.placement import Placed, placement_of
+from ddpjobs.store.sweep import pack_of
+
+SLOWEST_POLL_SECONDS = 30.0
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,6 +36,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     ranks: int
     seconds: float | None
     """The time that its attempts have run. None if there was none, or if nothing saw one end."""
+    grid: dict[str, str] = {}
+    slot: Slot | None = None
+    """That of a packed run's last attempt."""
+    placement: list[Placed] = []
+    """For a run of a sweep, once it is over."""
 
 
 def describe(folder: RunFolder, manifest: Manifest) -> Status:
@@ -46,7 +57,23 @@ def describe(folder: RunFolder, manifest: Manifest) -> Status:
         attempts=len(manifest.attempts),
         ranks=manifest.ranks,
         seconds=round(sum(lengths), 3) if ends and all(ends) else None,
+        grid=manifest.grid,
+        slot=manifest.attempts[-1].slot if manifest.attempts else None,
+        placement=_placement(folder) if manifest.sweep and manifest.attempts and not manifest.state.active else [],
     )
+
+
+def _placement(folder: RunFolder) -> list[Placed]:
+    with suppress(OSError, UsageError):
+        return _placement_in(folder.results, folder.results.stat().st_mtime_ns)
+    return []
+
+
+@cache
+def _placement_in(results: Path, _written: int) -> list[Placed]:
+    from ddpjobs.store.results import Results  # h5py is slow to import.
+
+    return placement_of(Results(results, only=("ranks", "gpu_processes")))
 
 
 def describe_file(path: str) -> Status:
@@ -66,6 +93,8 @@ def describe_file(path: str) -> Status:
         attempts=len(attempts),
         ranks=next(reversed(attempts["world_size"].tolist()), 0),
         seconds=round(float(seconds), 3) if seconds > 0 else None,
+        grid=results.grid,
+        placement=placement_of(results) if results.grid else [],
     )
 
 
@@ -77,6 +106,19 @@ def refresh(folders: Sequence[RunFolder]) -> list[Manifest]:
         _check(folder, manifest, queue) if manifest.state.active else manifest
         for folder, manifest in zip(folders, manifests, strict=True)
     ]
+
+
+def watch_all(folders: Sequence[RunFolder]) -> Iterator[list[Manifest]]:
+    """Yields the manifests again and again, until all are over. It looks less often the longer nothing changes."""
+    latest, since = dict(zip(folders, refresh(folders), strict=True)), time.monotonic()
+    while True:
+        yield list(latest.values())
+        if not (active := [folder for folder, manifest in latest.items() if manifest.state.active]):
+            return
+        least, most = (1.0, SLOWEST_POLL_SECONDS) if any(_needs_slurm(latest[one]) for one in active) else (0.2, 1.0)
+        time.sleep(min(max(least, len(active) / 100, (time.monotonic() - since) / 20), most))
+        if (news := latest | dict(zip(active, refresh(active), strict=True))) != latest:
+            latest, since = news, time.monotonic()
 
 
 class Queue:
@@ -102,7 +144,8 @@ class Queue:
             raise self._answer
         job = self._answer.get(manifest.job_id or "")
         # Job ids come round again, and each cluster has its own.
-        if job and manifest.launcher == "sbatch" and job.command.endswith(folder.batch_script(manifest.id).name):
+        scripts = tuple(batch_script_name(owner) for owner in (manifest.id, manifest.sweep) if owner)
+        if job and manifest.launcher == "sbatch" and job.command.endswith(scripts):
             return job
         if manifest.cluster and self._cluster != manifest.cluster:
             raise slurm.SlurmError(f"the job is on the cluster {manifest.cluster}")
@@ -110,8 +153,8 @@ class Queue:
 
 
 def _needs_slurm(manifest: Manifest) -> bool:
-    held_here = manifest.launcher != "sbatch" and manifest.holder is not None and manifest.holder.is_here
-    return manifest.state.active and manifest.job_id is not None and not held_here
+    holder_tells = manifest.launcher != "sbatch" and (manifest.pack or (manifest.holder and manifest.holder.is_here))
+    return manifest.state.active and manifest.job_id is not None and not holder_tells
 
 
 def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
@@ -140,12 +183,18 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
         return msgspec.structs.replace(manifest, state=State.PENDING, reason=reason)
     if job.state in ("SUSPENDED", "STOPPED"):
         return msgspec.structs.replace(manifest, reason="Slurm has suspended it")
-    if job.state == "RUNNING" and manifest.state is State.PENDING:  # It is in its set-up lines.
+    if job.state == "RUNNING" and manifest.state is State.PENDING and not manifest.pack:  # It is in its set-up lines.
         return msgspec.structs.replace(manifest, state=State.RUNNING, reason="")
     return manifest
 
 
 def _holder_lives(folder: RunFolder, manifest: Manifest) -> bool:
+    if pack := pack_of(folder, manifest):
+        with suppress(UsageError):  # The run has been moved out of its sweep.
+            if (head := pack.read().holder) and head.is_alive(pack):
+                return True
+        if manifest.state is State.PENDING:
+            return False
     return manifest.holder is not None and manifest.holder.is_alive(folder)
 
 
@@ -157,7 +206,10 @@ def _check_holder(folder: RunFolder, manifest: Manifest) -> Manifest:
 def _conclude(folder: RunFolder, seen: Manifest, slurm_state: str | None) -> Manifest:
     if (latest := read_manifest(folder)) != seen:  # It moved on between our two looks.
         return latest
-    evidence = Evidence.gather(folder, len(seen.attempts) - 1)
+    if (pack := pack_of(folder, seen)) and seen.state is State.PENDING:
+        evidence = Evidence.of_pack(pack, cancel_requested=cancel_requested(folder) is not None)
+    else:
+        evidence = Evidence.gather(folder, len(seen.attempts) - 1, pack)
     verdict = judge_unseen(evidence, started=seen.state is State.RUNNING, slurm_state=slurm_state)
     if verdict == SCANCEL and seen.settings.dependency and len(seen.attempts) == seen.resumed_at:
         verdict = Verdict(State.CANCELLED, "by scancel, or by Slurm for a dependency that failed")

@@ -1,6 +1,6 @@
 """The one process that sees an attempt through. It starts the ranks, outlives them, finalises the run and requeues it.
 
-Under `submit` it is the batch script's process, and under `run` a child of the command.
+Under `submit` it is the batch script's process, under `run` a child of the command, and in a pack of its node.
 """
 
 import argparse
@@ -12,11 +12,12 @@ import sys
 import time
 from contextlib import suppress
 
+import msgspec
 import psutil
 
 from ddpjobs.config.durations import format_duration
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import GRACE_SECONDS, LONGEST_TICK_SECONDS, STACKS_WANTED, process_age, pulse_seconds
+from ddpjobs.config.linux import GRACE_SECONDS, STACKS_WANTED, Stopwatch, pulse_seconds
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.endings import SLURMS_LIMIT, Evidence, judge
 from ddpjobs.launch.hangs import Hang
@@ -26,7 +27,8 @@ from ddpjobs.store import notes
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt, finalise
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Heartbeat
-from ddpjobs.store.manifest import read_manifest
+from ddpjobs.store.manifest import Slot, read_manifest
+from ddpjobs.store.sweep import pack_of
 
 POLL_SECONDS = 0.25
 NOTICE_SECONDS = 2.0
@@ -35,17 +37,27 @@ STACKS_SECONDS = 10.0
 """The time that the keepers have to answer."""
 
 
+class Turn(msgspec.Struct, frozen=True, kw_only=True):
+    """What a pack tells the supervisor of one of its runs."""
+
+    slot: Slot
+    spent: float
+    """The seconds of `time` that are gone."""
+    is_late: bool
+
+
 class Supervisor:
-    def __init__(self, folder: RunFolder, parent: int | None) -> None:
-        self._folder, self._parent = folder, parent
+    def __init__(self, folder: RunFolder, parent: int | None, turn: Turn | None = None) -> None:
+        self._folder, self._parent, self._is_late = folder, parent, bool(turn and turn.is_late)
         self._signal: signal.Signals | None = None
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note_signal)
         self._for_the_script: list[signal.Signals] = []
         for number in (signal.SIGUSR1, signal.SIGUSR2):  # As from sbatch's --signal=B:USR1.
             signal.signal(number, lambda number, _: self._for_the_script.append(signal.Signals(number)))
-        self._spent, self._tick = process_age(), time.monotonic()  # This process ran the set-up lines, as bash.
-        self._manifest = begin_attempt(folder)
+        self._time = Stopwatch(turn.spent if turn else 0.0)  # This process ran the set-up lines, as bash.
+        self._manifest = begin_attempt(folder, slot=turn.slot if turn else None)
+        self._pack = pack_of(folder, self._manifest)
         self._attempt = len(self._manifest.attempts) - 1
         self._silence: float | None = None
         """The seconds since a rank last showed progress. None until the keepers are heard at all."""
@@ -64,7 +76,7 @@ class Supervisor:
         verdict, how = self._sequel(ending)
         say(f"ddpjobs: attempt {self._attempt} {verdict.state}" + (f": {verdict.reason}" if verdict.reason else ""))
         end_attempt(folder, verdict, requeued=self._requeued or how is not None)
-        if how == "by us" and not self._requeued:
+        if how == "by us" and not (self._requeued or self._pack):  # A pack requeues all its runs at once.
             if notes.cancel_requested(folder):
                 verdict = CANCELLED
             elif why_not := requeue(self._manifest.job_id or "", timed_out=self._timed_out()):
@@ -77,19 +89,25 @@ class Supervisor:
     def _sequel(self, ending: Ending) -> Sequel:
         newest = self._folder.list_checkpoints()[-1:]
         advanced = bool(newest) and newest[0] not in self._checkpoints_at_start
-        return plan_sequel(ending, self._manifest, has_checkpoint=bool(newest), advanced=advanced)
+        halt = notes.read_halt(self._folder, self._attempt)
+        stopped_for_it = ending.verdict.state is State.STOPPED and halt is not None and halt.cause == "limit"
+        cut_short = self._is_late and (ending.interruption == "limit" or stopped_for_it)
+        return plan_sequel(ending, self._manifest, has_checkpoint=bool(newest), advanced=advanced, cut_short=cut_short)
+
+    def _evidence(self) -> Evidence:
+        return Evidence.gather(self._folder, self._attempt, self._pack)
 
     def _timed_out(self) -> bool:
-        return Evidence.gather(self._folder, self._attempt).from_outside() == SLURMS_LIMIT
+        return self._evidence().from_outside() == SLURMS_LIMIT
 
     def _requeue_before_the_kill(self) -> None:
         """At its own limit, Slurm kills this process together with any ranks that are still at work."""
-        if self._timed_out() and self._sequel(Ending(SLURMS_LIMIT, "limit")).requeue:
+        if not self._pack and self._timed_out() and self._sequel(Ending(SLURMS_LIMIT, "limit")).requeue:
             self._requeued = requeue(self._manifest.job_id or "", timed_out=True) is None
 
     def _run_ranks(self) -> Ending:
         self._count_time()
-        ranks = Ranks(self._folder, self._manifest, self._manifest.settings.limit_seconds - self._spent)
+        ranks = Ranks(self._folder, self._manifest, self._seconds_left())
         importlib.import_module("ddpjobs.store.hdf5")  # Now, while the ranks start, and not after their end.
 
         stop = None
@@ -98,28 +116,26 @@ class Supervisor:
                 return self._end_hang(ranks)
         if stop:
             self._stop(ranks)
-        evidence = Evidence.gather(self._folder, self._attempt)
-        if ranks.launcher == "srun" and (self._signal or (not stop and evidence.ranks_were_signalled)):
+        evidence = self._evidence()
+        if self._manifest.launcher != "mpiexec" and (self._signal or (not stop and evidence.ranks_were_signalled)):
             end = time.monotonic() + NOTICE_SECONDS
             while not evidence.from_outside() and time.monotonic() < end:
                 time.sleep(0.05)
-                evidence = Evidence.gather(self._folder, self._attempt)
+                evidence = self._evidence()
         return judge(evidence, ranks=self._manifest.ranks, launcher=ranks.launcher, code=ranks.code or 0, stop=stop)
 
     def _goes_on(self, ranks: Ranks) -> bool:
         self._heartbeat.beat()
         while self._for_the_script:
             ranks.signal(self._for_the_script.pop(0))
-        alive = ranks.listen(min(POLL_SECONDS, max(self._manifest.settings.limit_seconds - self._spent, 0.05)))
+        alive = ranks.listen(min(POLL_SECONDS, max(self._seconds_left(), 0.05)))
         self._count_time()
         if alive:
             self._silence = 0.0
         return ranks.code is None
 
     def _count_time(self) -> None:
-        last, self._tick = self._tick, time.monotonic()
-        seconds = min(self._tick - last, LONGEST_TICK_SECONDS)
-        self._spent += seconds
+        seconds = self._time.tick()
         if self._silence is not None:
             self._silence += seconds
 
@@ -127,8 +143,11 @@ class Supervisor:
         timeout = self._manifest.settings.hang_seconds
         return self._silence is not None and self._silence >= timeout + pulse_seconds(timeout)
 
+    def _seconds_left(self) -> float:
+        return self._manifest.settings.limit_seconds - self._time.spent
+
     def _is_overdue(self) -> bool:
-        return self._spent >= self._manifest.settings.limit_seconds
+        return self._seconds_left() <= 0
 
     def _reason_to_stop(self) -> Verdict | None:
         if notes.cancel_requested(self._folder):
@@ -150,7 +169,7 @@ class Supervisor:
         def hurried() -> bool:
             return notes.cancel_requested(self._folder) == "now" or self._orphaned() or self._hangs()
 
-        by_slurm = self._signal and self._manifest.launcher == "sbatch"  # It is signalling the ranks itself.
+        by_slurm = self._signal and self._manifest.launcher == "sbatch" and not self._pack  # It tells the ranks itself.
         if not (hurried() or ranks.signal(signal.SIGTERM) or by_slurm):
             ranks.terminate_launcher()
         end, signalled = time.monotonic() + GRACE_SECONDS, None
@@ -198,9 +217,10 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=RunFolder.at)
     parser.add_argument("--parent", type=int, help="the process without which the run must not go on")
+    parser.add_argument("--turn", type=lambda text: msgspec.json.decode(text, type=Turn))
     options = parser.parse_args()
     try:
-        return (_declined(options.folder) or Supervisor(options.folder, options.parent).run()).exit_code
+        return (_declined(options.folder) or Supervisor(options.folder, options.parent, options.turn).run()).exit_code
     except UsageError as error:
         say(f"ddpjobs: {error}")
         return State.FAILED.exit_code

@@ -4,7 +4,7 @@ import ctypes
 import math
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import pynvml
 from ddpjobs.store.schema import GPU_PROCESSES, GPUS, Row, Table
 
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_CLOSE_LOOKS = 20
 
 
 class Board(NamedTuple):
@@ -121,8 +122,7 @@ class Gpu:
         )
         yield GPUS, row
         for process in self._read("ComputeRunningProcesses") or ():
-            held = -1 if process.usedGpuMemory is None else process.usedGpuMemory
-            yield GPU_PROCESSES, (now, rank_of(process.pid), self._board.uuid, process.pid, held)
+            yield _sighting(now, rank_of(process.pid), self._board.uuid, process)
 
     def _read(self, field: str, *args: int) -> Any:
         if field in self._absent:
@@ -137,6 +137,34 @@ class Gpu:
             else:
                 self._warn(f"{self._board.uuid} on {self._host} cannot be read ({error})")
         return None
+
+
+class OtherGpus:
+    """Those of the node that are not the job's. Nothing is read of them but whether its processes are there."""
+
+    def __init__(self, granted: Container[str]) -> None:
+        self._handles, self._calls = {}, 0
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                if (name := pynvml.nvmlDeviceGetUUID(handle)) not in granted:
+                    self._handles[name] = handle
+
+    def sample(self, rank_of: Callable[[int], int]) -> Iterator[tuple[Table, Row]]:
+        """After its first calls it looks seldom: a context stays, and each look takes the driver from its users."""
+        self._calls += 1
+        if self._calls > _CLOSE_LOOKS and self._calls % _CLOSE_LOOKS:
+            return
+        for name, handle in self._handles.items():
+            with suppress(pynvml.NVMLError):
+                for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                    if (rank := rank_of(process.pid)) >= 0:
+                        yield _sighting(time.time(), rank, name, process)
+
+
+def _sighting(when: float, rank: int, uuid: str, process: Any) -> tuple[Table, Row]:
+    held = -1 if process.usedGpuMemory is None else process.usedGpuMemory
+    return GPU_PROCESSES, (when, rank, uuid, process.pid, held)
 
 
 def _number(value: int | None) -> float:

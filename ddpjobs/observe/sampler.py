@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -43,6 +43,8 @@ class Task:
     """For each rank of the node: its number, its process id, and its keeper's or 0."""
     gpus: list[tuple[str, bool, int]]
     """For each GPU to sample: its UUID, whether the job has a MIG slice of it, and its rank."""
+    granted: Sequence[str] = ()
+    """The UUIDs of all the job's GPUs on the node."""
     whole_node: bool
     """Whether to record the processes and the node's counters too."""
 
@@ -111,7 +113,7 @@ class _Sampling:
     def _open_gpus(self) -> None:
         import pynvml
 
-        from ddpjobs.observe.nvml import Board, Gpu
+        from ddpjobs.observe.nvml import Board, Gpu, OtherGpus
 
         pynvml.nvmlInit()
         for uuid, is_mig, rank in self._task.gpus:
@@ -120,6 +122,9 @@ class _Sampling:
                 self._gpus.append(Gpu(board, rank, self._task.host, lambda what: self._warn("the GPUs", what)))
             except pynvml.NVMLError as error:
                 self._warn("the GPUs", f"{uuid} on {self._task.host} cannot be read ({error})")
+        if self._task.whole_node:
+            others = OtherGpus(self._task.granted)
+            self._sensors["the other GPUs"] = lambda: others.sample(self._family.rank_of)
 
     def _try(self, name: str, work: Callable[..., object], *args: object) -> None:
         try:

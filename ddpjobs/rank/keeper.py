@@ -16,6 +16,7 @@ import psutil
 from ddpjobs.config.linux import (
     ALIVE,
     GRACE_SECONDS,
+    SLURMS_SIGNALS,
     STACKS_WANTED,
     adopt_orphans,
     describe_exit,
@@ -65,7 +66,7 @@ def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: flo
         keeping = _Keeping(folder, attempt, origin, vitals)
         keeping.conclude(keeping.wait_for(child, supervisor, pulse_seconds(hang_seconds)), hear)
     die_with_parent(signal.SIGKILL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask - SLURMS_SIGNALS)  # A packed run's mpiexec has them blocked.
     os.close(hear)
     os.close(supervisor)
     vitals.enter_rank()

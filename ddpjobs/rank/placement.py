@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.gpus import Pin, choose_gpu, parse_visible
+from ddpjobs.config.linux import node_cpus
 from ddpjobs.config.settings import Settings
-from ddpjobs.rank.threads import choose_threads, node_cpus, users_threads
+from ddpjobs.rank.threads import choose_threads, users_threads
 from ddpjobs.rank.world import World
 
 

@@ -1,10 +1,6 @@
 """How many threads a rank computes with. Left alone, each would start one for every core of its node."""
 
-import math
-import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 
 def choose_threads(
@@ -22,12 +18,3 @@ def users_threads(env: Mapping[str, str]) -> int | None:
     """OMP_NUM_THREADS, which may be a list for nested regions."""
     first = env.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(first) or None if first.isdecimal() else None
-
-
-def node_cpus() -> int | None:
-    """The CPUs that Slurm granted on this node, or that a container may use. Neither need show in the affinity."""
-    limits = [int(os.environ["SLURM_CPUS_ON_NODE"])] if os.environ.get("SLURM_CPUS_ON_NODE", "").isdecimal() else []
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits, default=None)

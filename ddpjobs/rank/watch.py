@@ -114,6 +114,7 @@ class Watch:
             host=place.host,
             ranks=[(post.rank, post.pid, post.keeper) for post in neighbours],
             gpus=gpus_to_sample(neighbours, rank),
+            granted=sorted({uuid for post in neighbours for uuid, _ in post.boards}),
             whole_node=not place.local_rank,
         )
         try:

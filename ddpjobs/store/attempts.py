@@ -7,22 +7,26 @@ import time
 
 import msgspec
 
+from ddpjobs.config import slurm
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
-from ddpjobs.store.manifest import Attempt, Manifest, editing_manifest
+from ddpjobs.store.manifest import Attempt, Manifest, Slot, editing_manifest
 from ddpjobs.store.notes import drop_ballast, lay_ballast, read_progress
 
 UNSEEN_END = "it was killed outright, and could not record its end"
 CANCELLED = Verdict(State.CANCELLED, "by ddpjobs cancel or an interrupt")
 
 
-def begin_attempt(folder: RunFolder, world_size: int | None = None, settings: Settings | None = None) -> Manifest:
+def begin_attempt(
+    folder: RunFolder, world_size: int | None = None, settings: Settings | None = None, slot: Slot | None = None
+) -> Manifest:
     """Makes this process the run's holder, and adds an attempt. Only one attempt at a time may hold a run."""
-    me, job_id = Holder.of(os.getpid()), os.environ.get("SLURM_JOB_ID")
+    me = Holder.of(os.getpid())
     with editing_manifest(folder) as manifest:
+        job_id = slurm.batch_job_id() if manifest.launcher == "sbatch" else os.environ.get("SLURM_JOB_ID")
         if manifest.attempts and manifest.attempts[-1].state is State.RUNNING:
             # Slurm starts a job again only once it has given up on the last start.
             requeued = manifest.launcher == "sbatch" and job_id == manifest.job_id
@@ -33,11 +37,9 @@ def begin_attempt(folder: RunFolder, world_size: int | None = None, settings: Se
                 )
             manifest.attempts[-1].state, manifest.attempts[-1].reason = State.FAILED, UNSEEN_END
         manifest.ranks, manifest.settings = world_size or manifest.ranks, settings or manifest.settings
-        limit = manifest.settings.limit_seconds
+        limit = seconds if (seconds := manifest.settings.limit_seconds) < math.inf else None
         manifest.attempts.append(
-            Attempt(
-                job_id=job_id, world_size=manifest.ranks, start=time.time(), limit=limit if limit < math.inf else None
-            )
+            Attempt(job_id=job_id, world_size=manifest.ranks, start=time.time(), limit=limit, slot=slot)
         )
         manifest.state, manifest.reason, manifest.job_id, manifest.holder = State.RUNNING, "", job_id, me
         manifest.cluster = os.environ.get("SLURM_CLUSTER_NAME", manifest.cluster)

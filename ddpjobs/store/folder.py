@@ -14,6 +14,7 @@ from typing import Literal
 from ddpjobs.config.errors import UsageError
 
 DEFAULT_PARENT = Path("runs")
+SWEEP_FILE = "sweep.json"
 
 Mark = Literal["finished", "dead"]
 """An empty file that says that a rank's script ended well, or that its process ended badly."""
@@ -92,7 +93,7 @@ class RunFolder:
         return self.logs / ".ballast"
 
     def batch_script(self, run_id: str) -> Path:
-        return self.logs / f"ddpjobs-{run_id}.sbatch"
+        return self.logs / batch_script_name(run_id)
 
     def attempt_logs(self, attempt: int) -> Path:
         return self.logs / f"attempt-{attempt}"
@@ -140,6 +141,11 @@ class RunFolder:
         return os.path.isfile(self.manifest)
 
 
+def batch_script_name(owner: str) -> str:
+    """It holds the id of a run or a sweep, by which Slurm's job is known to be theirs."""
+    return f"ddpjobs-{owner}.sbatch"
+
+
 def _numbered(paths: Iterable[Path], pattern: str) -> list[tuple[int, int, Path]]:
     matches = ((re.search(pattern, str(path)), path) for path in paths)
     return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
@@ -155,6 +161,8 @@ def propose_folder(wanted: str | os.PathLike[str] | None, name: str) -> RunFolde
     folder = RunFolder.at(wanted)
     if folder.holds_run():
         raise UsageError(f"{wanted} holds another run. Name a new folder, or go on with that run: ddpjobs resume.")
+    if os.path.exists(folder.path / SWEEP_FILE):
+        raise UsageError(f"{wanted} holds a sweep. Name a new folder, or go on with that sweep: ddpjobs resume.")
     if os.path.exists(folder.path) and (not os.path.isdir(folder.path) or any(folder.path.glob("*"))):
         raise UsageError(f"{wanted} exists and is not an empty folder. Name a new folder for the run.")
     return folder
@@ -163,6 +171,22 @@ def propose_folder(wanted: str | os.PathLike[str] | None, name: str) -> RunFolde
 @contextmanager
 def new_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[RunFolder]:
     """Makes a run folder that no one else has. If the block fails, it takes away all that it made."""
+    with claimed_folder(wanted, name) as path:
+        folder = RunFolder(path)
+        try:
+            folder.journals.mkdir()
+            yield folder
+        except BaseException:
+            for part in (folder.code, folder.journals):
+                shutil.rmtree(part, ignore_errors=True)
+            with suppress(OSError):
+                folder.manifest.unlink(missing_ok=True)
+            raise
+
+
+@contextmanager
+def claimed_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[Path]:
+    """Makes a folder with logs/ in it, for a run or a sweep. If the block fails and leaves nothing else, it goes."""
     while True:
         folder = propose_folder(wanted, name)
         made = [path for path in (folder.path, *folder.path.parents) if not os.path.exists(path)]
@@ -173,13 +197,10 @@ def new_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[Run
             if not (isinstance(error, FileExistsError) and os.path.isdir(folder.logs)):
                 raise UsageError(f"cannot make {folder.path}: {error.strerror}. Choose another with --dir.") from None
     try:
-        folder.journals.mkdir()
-        yield folder
+        yield folder.path
     except BaseException:
-        for part in (folder.code, folder.journals, folder.logs):
-            shutil.rmtree(part, ignore_errors=True)
+        shutil.rmtree(folder.logs, ignore_errors=True)
         with suppress(OSError):
-            folder.manifest.unlink(missing_ok=True)
             for path in made:
                 path.rmdir()
         raise

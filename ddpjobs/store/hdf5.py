@@ -77,6 +77,7 @@ def _attributes(manifest: Manifest) -> dict[str, str | int | None]:
         "reason": manifest.reason,
         "script": manifest.script.given,
         "arguments": json.dumps(manifest.args),
+        "grid": json.dumps(manifest.grid) if manifest.grid else None,
         "template": manifest.template,
         "settings": json.dumps(settings),
         "git_commit": manifest.git_commit,

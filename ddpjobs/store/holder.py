@@ -4,15 +4,22 @@ import os
 import socket
 import time
 from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
 
 import msgspec
 import psutil
 
-from ddpjobs.store.folder import RunFolder
-
 HEARTBEAT_SECONDS = 10.0
 # Covers a minute of NFS attribute caching, and as much again of clock skew.
 SILENCE_SECONDS = 150.0
+
+
+class Held(Protocol):
+    """A run's folder or a pack's."""
+
+    @property
+    def manifest(self) -> Path: ...
 
 
 class Holder(msgspec.Struct, frozen=True):
@@ -29,7 +36,7 @@ class Holder(msgspec.Struct, frozen=True):
     def is_here(self) -> bool:
         return self.host == socket.gethostname()
 
-    def is_alive(self, folder: RunFolder) -> bool:
+    def is_alive(self, folder: Held) -> bool:
         """On its own host, the process table tells. Elsewhere, its heartbeat does."""
         if not self.is_here:
             return time.time() - folder.manifest.stat().st_mtime < SILENCE_SECONDS
@@ -45,9 +52,9 @@ def _started(process: psutil.Process) -> float:
 
 
 class Heartbeat:
-    """Touches run.json now and then. Call `beat` as often as is convenient."""
+    """Touches the manifest now and then. Call `beat` as often as is convenient."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: Held) -> None:
         self._folder = folder
         self._last = time.monotonic()
 

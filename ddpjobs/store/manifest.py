@@ -4,7 +4,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from pathlib import Path
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -18,8 +19,12 @@ from ddpjobs.store.holder import Holder
 FORMAT = 1
 """The version of the whole run folder: this file, the journals and results.h5."""
 
+_Record = TypeVar("_Record")
 Launcher = Literal["sbatch", "srun", "mpiexec", "none"]
-"""How ddpjobs started the run. `none`: it did not, and the script's `ddpjobs.init()` made the folder."""
+"""How ddpjobs started the run. `none`: it did not, and the script's `ddpjobs.init()` made the folder.
+
+For a packed run it says where the pack is: in a job of its own, in the user's allocation, or on a plain machine.
+"""
 
 
 class Script(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +38,18 @@ class Script(msgspec.Struct, frozen=True, kw_only=True):
     """The folder that code/ is a copy of."""
 
 
+class Slot(msgspec.Struct, frozen=True, kw_only=True):
+    """The part of a node that a packed run has to itself."""
+
+    host: str
+    number: int
+    gpus: tuple[str, ...]
+    """Entries of CUDA_VISIBLE_DEVICES."""
+    cores: tuple[int, ...]
+    threads: int
+    """For each rank."""
+
+
 class Attempt(msgspec.Struct, kw_only=True):
     job_id: str | None
     world_size: int
@@ -42,6 +59,7 @@ class Attempt(msgspec.Struct, kw_only=True):
     limit: float | None = None
     state: State = State.RUNNING
     reason: str = ""
+    slot: Slot | None = None
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -70,6 +88,16 @@ class Manifest(msgspec.Struct, kw_only=True):
     attempts: list[Attempt] = []
     resumed_at: int = 0
     """The attempts that had been made when a user last resumed it. `max_attempts` counts from there."""
+    sweep: str | None = None
+    """The id of the sweep whose folder holds this run."""
+    grid: dict[str, str] = {}
+    """Its point of that sweep's grid. `args` ends with it."""
+    pack: str | None = None
+    """The id of the pack that gives it a slot."""
+
+    @property
+    def uses_mpiexec(self) -> bool:
+        return self.launcher == "mpiexec" or self.pack is not None
 
 
 class _Header(msgspec.Struct):
@@ -81,23 +109,32 @@ def check_format(found: int, path: os.PathLike[str]) -> None:
         raise UsageError(f"{path} has format {found}, and this ddpjobs reads up to {FORMAT}. Upgrade ddpjobs.")
 
 
-def read_manifest(folder: RunFolder) -> Manifest:
+def read_record(path: Path, kind: type[_Record]) -> _Record:
+    """A JSON file that begins with its format."""
     try:
-        data = folder.manifest.read_bytes()
-        check_format(msgspec.json.decode(data, type=_Header).format, folder.manifest)
-        return msgspec.json.decode(data, type=Manifest)
+        data = path.read_bytes()
+        check_format(msgspec.json.decode(data, type=_Header).format, path)
+        return msgspec.json.decode(data, type=kind)
     except OSError as error:
-        raise UsageError(f"cannot read {folder.manifest}: {error.strerror}. Check the run's folder.") from None
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check the run's folder.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(
-            f"{folder.manifest} is damaged or was not written by ddpjobs ({error})."
+            f"{path} is damaged or was not written by ddpjobs ({error})."
             " If the run has a results.h5, that file opens by itself."
         ) from None
 
 
+def write_record(path: Path, record: msgspec.Struct) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+def read_manifest(folder: RunFolder) -> Manifest:
+    return read_record(folder.manifest, Manifest)
+
+
 def write_manifest(folder: RunFolder, manifest: Manifest) -> None:
-    with replacing(folder.manifest) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    write_record(folder.manifest, manifest)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from collections.abc import Container
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_JSON_ATTRIBUTES = ("arguments", "settings", "versions", "imported_from")
+_JSON_ATTRIBUTES = ("arguments", "grid", "settings", "versions", "imported_from")
 
 
 class Results:
@@ -33,7 +34,8 @@ class Results:
     It is a copy in memory: load it again to see a running job's newer records.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, only: Container[str] | None = None) -> None:
+        """`only` names the groups to read, where a few are enough."""
         self.path: Path | None = path
         """The file that was read. None if the run's folder could not be written, and a temporary one was."""
         try:
@@ -41,7 +43,8 @@ class Results:
                 check_format(int(file.attrs["format"]), path)
                 self.attrs: dict[str, Any] = {name: _attribute(name, value) for name, value in file.attrs.items()}
                 """The file's attributes: name, state, reason, script, arguments, settings, versions and so on."""
-                self._groups = {table.name: _read_table(file, table) for table in (ATTEMPTS, *RECORDED)}
+                tables = (table for table in (ATTEMPTS, *RECORDED) if only is None or table.name in only)
+                self._groups = {table.name: _read_table(file, table) for table in tables}
         except UsageError:
             raise
         except (OSError, KeyError, TypeError, ValueError) as error:
@@ -72,6 +75,11 @@ class Results:
     @property
     def reason(self) -> str:
         return str(self.attrs["reason"])
+
+    @property
+    def grid(self) -> dict[str, str]:
+        """The run's point of its sweep's grid. Empty outside a sweep."""
+        return dict(self.attrs.get("grid", {}))
 
     def arrays(self, group: str) -> Columns:
         """A group of the file as numpy arrays, with labels as text. They are not copies."""

@@ -141,6 +141,9 @@ PROCESSES = Table(
         Column("written_bytes", "int64", "what it has written to disks so far", "B"),
         Column("sent_bytes", "int64", "what it has sent over TCP so far", "B"),
         Column("received_bytes", "int64", "what it has received over TCP so far", "B"),
+        Column("running_seconds", "float64", "the time that its main thread has had a core so far", "s"),
+        Column("disk_seconds", "float64", "the time that its main thread has waited for block I/O so far", "s"),
+        Column("waits_in", "label", "the kernel's function in which its main thread waits, as in `ps -o wchan`"),
     ),
 )
 LINES = Table(

@@ -11,6 +11,8 @@
  *   crash-i       a reading of its power crashes the process
  *   clock-i       the reasons for its clock as NVML's bits, and the clock in MHz
  *   power-i       a Unix time, the joules that it had used by then, and the watts that it draws from then on
+ *   mode-i        its compute mode, which is otherwise 3: one process at a time
+ *   near-i        the cores that are close to it, as a mask
  *   pids-i        the processes on it, separated by spaces
  *
  * Each process that reads the power of GPU i leaves a file read-i-by-PID there.
@@ -121,7 +123,18 @@ int nvmlDeviceGetMemoryInfo(Handle gpu, u64 *bytes) {
 int nvmlDeviceGetEnforcedPowerLimit(Handle gpu, unsigned *milliwatts) { return *milliwatts = 400000, health(gpu); }
 int nvmlDeviceGetMaxClockInfo(Handle gpu, int kind, unsigned *mhz) { return *mhz = 1410, health(gpu); }
 int nvmlDeviceGetTemperature(Handle gpu, int sensor, unsigned *degrees) { return *degrees = 70, health(gpu); }
-int nvmlDeviceGetComputeMode(Handle gpu, int *mode) { return *mode = 3, health(gpu); }
+
+int nvmlDeviceGetComputeMode(Handle gpu, int *mode) {
+    double set = 3;
+    numbers("mode", gpu, 1, &set);
+    return *mode = set, health(gpu);
+}
+
+int nvmlDeviceGetCpuAffinity(Handle gpu, unsigned size, unsigned long *words) {
+    double mask;
+    if (!numbers("near", gpu, 1, &mask)) return UNSUPPORTED;
+    return words[0] = mask, health(gpu);
+}
 
 int nvmlDeviceGetClockInfo(Handle gpu, int kind, unsigned *mhz) {
     double clock[] = {4, 1200};

@@ -1,0 +1,71 @@
+"""Ends runs, with the same few calls of Slurm however many they are."""
+
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ddpjobs.config import slurm
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.states import State
+from ddpjobs.launch.status import Queue, refresh
+from ddpjobs.store.attempts import CANCELLED, finalise
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.holder import Held, Holder
+from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.notes import request_cancel
+from ddpjobs.store.sweep import PackFolder, pack_of
+
+
+def cancel_runs(folders: Sequence[RunFolder], *, now: bool) -> list[RunFolder]:
+    """Returns those that were not over. It does not wait for them."""
+    active = {folder: seen for folder, seen in zip(folders, refresh(folders), strict=True) if seen.state.active}
+    for folder in sorted(active, key=lambda folder: active[folder].state is State.RUNNING):  # None must start anew.
+        try:
+            request_cancel(folder, "now" if now else "gently")
+        except OSError as error:
+            raise UsageError(
+                f"cannot write in {folder.path}: {error.strerror}. Ask its owner, or use scancel."
+            ) from None
+
+    # A supervisor acts on the request. If it is running none, the run is in the queue or in its set-up lines.
+    needed: dict[RunFolder, bool] = {}
+    packs: dict[PackFolder, RunFolder] = {}
+    for folder, seen in active.items():
+        written = read_manifest(folder)
+        supervised = written.state is State.RUNNING and seen.state is State.RUNNING and not seen.reason
+        if pack := pack_of(folder, written):
+            if seen.state is State.PENDING and written.state.active:
+                finalise(folder, written, CANCELLED)
+                packs[pack] = folder
+        elif seen.launcher == "sbatch" and (now or not supervised):
+            needed[folder] = not supervised
+        elif not supervised:
+            _end_set_up(written.holder, folder)
+    for pack, folder in packs.items():
+        if not any(read_manifest(run).state.active for run in pack.own_runs()):
+            if active[folder].launcher == "sbatch":
+                needed[folder] = True
+            else:
+                _end_set_up(pack.read().holder, pack)
+    _cancel_jobs({folder: active[folder] for folder in needed}, needed=any(needed.values()))
+    return list(active)
+
+
+def _end_set_up(holder: Holder | None, folder: Held) -> None:
+    if holder and holder.is_here and holder.is_alive(folder):
+        with suppress(ProcessLookupError):
+            os.killpg(holder.pid, signal.SIGTERM)
+
+
+def _cancel_jobs(runs: dict[RunFolder, Manifest], *, needed: bool) -> None:
+    queue = Queue(list(runs.values()))
+    try:
+        if ids := [run.job_id for folder, run in runs.items() if run.job_id and queue.job_of(folder, run)]:
+            slurm.cancel_job(*ids)
+    except slurm.SlurmError as error:
+        if needed:
+            raise UsageError(
+                f"job {next(iter(runs.values())).job_id} stays in the queue, since {error}. It will end as soon as it"
+                " starts; to remove it now, cancel it from its cluster's login node."
+            ) from None

@@ -1,0 +1,72 @@
+"""A grid: how it is typed, its points, and what each point's run is called and given."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from ddpjobs.config.errors import UsageError
+
+MOST_POINTS = 10_000
+_LONGEST_LABEL = 80
+
+Grid = dict[str, list[str]]
+Point = dict[str, str]
+Axes = Mapping[str, object] | Iterable[tuple[str, object]]
+
+
+def parse_axis(text: str) -> tuple[str, list[str]]:
+    r"""`NAME=A,B`. Only `\,` is special: it is a comma inside a value."""
+    name, equals, listed = text.partition("=")
+    if not equals:
+        raise UsageError(f"--grid takes NAME=A,B, and {text!r} has no values. Write it as in --grid lr=0.1,0.01.")
+    values = [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", listed)] if listed else []
+    if "" in values:
+        raise UsageError(f"--grid {text!r} has an empty value. Remove the spare comma, and any space after a comma.")
+    return name, values
+
+
+def checked_grid(axes: Axes) -> Grid:
+    """A value that is not a list stands for a list of one."""
+    grid: Grid = {}
+    if isinstance(axes, str):
+        raise UsageError(f"the grid must be a dict, as in {{'lr': [0.1, 0.01]}}, not {axes!r}.")
+    for given, values in axes.items() if isinstance(axes, Mapping) else axes:
+        name = str(given).removeprefix("--")
+        if not re.fullmatch(r"[^\s=\x00-\x1f-][^\s=\x00-\x1f]*", name):
+            raise UsageError(f"{given!r} cannot name one of the script's options. Write it as in --grid lr=0.1,0.01.")
+        if name in grid:
+            raise UsageError(f"the grid names {name} twice. Give all its values at once: --grid {name}=A,B.")
+        many = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+        grid[name] = [str(value) for value in itertools.islice(many, MOST_POINTS + 1)]
+        if not grid[name]:
+            raise UsageError(f"the grid is empty, since {name} has no values. Give some: --grid {name}=A,B.")
+    if not grid:
+        raise UsageError("the grid is empty. Name an option of the script and its values, as in --grid lr=0.1,0.01.")
+    if math.prod(map(len, grid.values())) > MOST_POINTS:
+        raise UsageError(f"the grid has more than {MOST_POINTS:,} points. Give fewer values, or make several sweeps.")
+    return grid
+
+
+def points(grid: Grid) -> list[Point]:
+    """The last name changes fastest."""
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def with_point(args: Sequence[str], point: Point) -> list[str]:
+    for name in point:
+        if any(arg.partition("=")[0] == f"--{name}" for arg in args):
+            raise UsageError(f"--{name} is given twice: by the grid, and in the script's arguments. Keep one.")
+    return [*args, *(word for name, value in point.items() for word in (f"--{name}", value))]
+
+
+def label(point: Point) -> str:
+    return " ".join(f"{name}={value}" for name, value in point.items())
+
+
+def folder_names(all_points: Sequence[Point]) -> list[str]:
+    """They sort in the grid's order, and need no quotes in a shell."""
+    width = len(str(len(all_points) - 1))
+    labels = ("-".join(f"{name}={value}" for name, value in point.items()) for point in all_points)
+    safe = (re.sub(r"[^\w.=+-]+", "_", text, flags=re.ASCII)[:_LONGEST_LABEL] for text in labels)
+    return [f"{number:0{width}d}-{text}" for number, text in enumerate(safe)]

@@ -1,0 +1,152 @@
+"""The one process that sees a pack through. It has each node fill its slots, and then deals with what is left.
+
+In a queued pack it is the batch script's process. It asks for the one requeue that all the runs share.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ddpjobs.config import slurm
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.linux import Stopwatch, die_with_parent, sleep_unless_it_ends
+from ddpjobs.config.states import State, Verdict
+from ddpjobs.launch.endings import PACK_BEGINS, SCANCEL, SLURMS_LIMIT, TAKEN_AWAY, Evidence, judge_unseen
+from ddpjobs.launch.mpi import for_a_new_step
+from ddpjobs.launch.ranks import say
+from ddpjobs.launch.requeue import requeue
+from ddpjobs.launch.shell import python_module
+from ddpjobs.launch.supervisor import NOTICE_SECONDS
+from ddpjobs.launch.sweeps.node import CANNOT_PACK, POLL_SECONDS, Node, catch_signals, tell
+from ddpjobs.store.attempts import finalise
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.holder import Heartbeat, Holder
+from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.sweep import PackFolder
+
+
+class Head:
+    def __init__(self, folder: PackFolder, parent: int | None) -> None:
+        self._folder, self._parent, self._start = folder, parent, os.urandom(4).hex()
+        self._signals: list[int] = []
+        catch_signals(self._signals)
+        self._time, self._heartbeat = Stopwatch(), Heartbeat(folder)
+        self._job_id, self._requeued = os.environ.get("SLURM_JOB_ID", ""), False
+        with folder.editing() as self._pack:
+            self._pack.holder = Holder.of(os.getpid())
+
+    def run(self) -> int:
+        say(PACK_BEGINS)
+        failed = False
+        try:
+            if self._pack.launcher == "mpiexec":
+                Node(self._folder, self._start, self._time, self._signals).run(self._look)
+            else:
+                failed = self._run_on_each_node() != 0
+        except UsageError as error:
+            say(f"{CANNOT_PACK}{error}")
+            failed = True
+        if left := self._left():
+            self._go_on_or_conclude(left, failed)
+        return max((read_manifest(run).state.exit_code for run in self._folder.own_runs()), default=0)
+
+    def _look(self) -> None:
+        self._heartbeat.beat()
+        if self._parent is not None and os.getppid() != self._parent:
+            self._parent = None
+            self._signals.append(signal.SIGTERM)
+
+    def _run_on_each_node(self) -> int:
+        nodes, step = self._pack.nodes, f"ddpjobs-{self._pack.id}"
+        srun = ["srun", f"--job-name={step}", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+        srun += ["--whole", "--overlap", "--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
+        self._time.tick()
+        try:
+            process = subprocess.Popen(
+                [*srun, *python_module("launch.sweeps.node", self._folder.path, self._start, self._time.spent)],
+                env=for_a_new_step(os.environ),
+                stdin=subprocess.DEVNULL,
+                preexec_fn=lambda: die_with_parent(signal.SIGTERM),
+            )
+        except OSError as error:
+            raise UsageError(f"cannot start srun: {error.strerror}. Put it on the PATH, in setup.") from None
+        signalled = None
+        while process.poll() is None:
+            sleep_unless_it_ends(process.pid, POLL_SECONDS)
+            self._look()
+            if self._signals:
+                signalled = signalled or time.monotonic()
+                if slurm.signal_step(self._job_id, step, self._signals[0]) or time.monotonic() - signalled > 10:
+                    self._signals.pop(0)
+            if signalled and time.monotonic() - signalled > NOTICE_SECONDS and not self._requeued:
+                self._requeue_before_the_kill()
+        return process.returncode
+
+    def _requeue_before_the_kill(self) -> None:
+        """At its own limit, Slurm kills this process together with any run that is still saving."""
+        if self._outside() == SLURMS_LIMIT and self._may_requeue():
+            self._requeued = requeue(self._job_id, timed_out=True) is None
+
+    def _outside(self) -> Verdict | None:
+        return Evidence.of_pack(self._folder).from_outside()
+
+    def _may_requeue(self) -> bool:
+        return self._pack.launcher == "sbatch" and self._pack.settings.on_limit != "stop" and self._has_begun_any()
+
+    def _has_begun_any(self) -> bool:
+        return self._folder.claims(self._start).exists()
+
+    def _left(self) -> dict[RunFolder, Manifest]:
+        return {run: seen for run in self._folder.own_runs() if (seen := read_manifest(run)).state.active}
+
+    def _go_on_or_conclude(self, left: dict[RunFolder, Manifest], failed: bool) -> None:
+        end = time.monotonic() + NOTICE_SECONDS * (self._pack.launcher != "mpiexec")
+        while not (outside := self._outside()) and time.monotonic() < end:
+            time.sleep(0.05)
+        if self._requeued or (outside in TAKEN_AWAY and self._pack.launcher == "sbatch"):
+            return
+        why_not = None
+        if outside in (None, SLURMS_LIMIT) and self._may_requeue():
+            tell(f"{len(left)} of its runs are left, so it goes back in the queue")
+            if (why_not := requeue(self._job_id, timed_out=outside == SLURMS_LIMIT)) is None:
+                return
+        for run, seen in left.items():
+            with suppress(OSError, UsageError):
+                finalise(run, seen, self._verdict(run, seen, outside, why_not, failed))
+
+    def _verdict(
+        self, run: RunFolder, seen: Manifest, outside: Verdict | None, why_not: str | None, failed: bool
+    ) -> Verdict:
+        if seen.state is State.RUNNING:
+            evidence = Evidence.gather(run, len(seen.attempts) - 1, self._folder)
+            return judge_unseen(evidence, started=True, slurm_state=None)
+        if outside == SCANCEL:
+            return SCANCEL
+        if failed and not (outside or self._has_begun_any()):
+            evidence = Evidence.of_pack(self._folder)
+            _, refused, after = (evidence.log or "").partition(CANNOT_PACK)
+            said = after.partition("\n")[0] if refused else evidence.last_words()
+            return Verdict(State.FAILED, f"its pack could not start: {said}")
+        reason = seen.reason or "its pack ended before its turn came"
+        return Verdict(State.PAUSED, reason.rstrip(".") + (f", and {why_not}" if why_not else ""))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=lambda text: PackFolder(Path(text)))
+    parser.add_argument("--parent", type=int, help="the process without which the pack must not go on")
+    options = parser.parse_args()
+    try:
+        return Head(options.folder, options.parent).run()
+    except UsageError as error:
+        say(f"ddpjobs: {error}")
+        return State.FAILED.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

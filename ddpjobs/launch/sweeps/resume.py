@@ -1,0 +1,86 @@
+"""A request to go on with runs of a sweep, in the way that they were started."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.launch.locate import runs_in
+from ddpjobs.launch.request import PathLike, checked_arguments
+from ddpjobs.launch.resume import Resumption, make_resumption
+from ddpjobs.launch.status import refresh
+from ddpjobs.launch.sweeps.request import plan_pack
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.holder import Holder
+from ddpjobs.store.manifest import Manifest
+from ddpjobs.store.sweep import Pack, SweepFolder, SweepRecord
+
+
+@dataclass(frozen=True)
+class SweepResumption:
+    sweep: SweepFolder
+    record: SweepRecord
+    resumptions: Sequence[Resumption]
+    pack: Pack | None
+
+    @property
+    def runs(self) -> dict[str, Manifest]:
+        return {one.folder.path.name: one.manifest for one in self.resumptions}
+
+    @contextmanager
+    def opened(self) -> Iterator[SweepFolder]:
+        """Takes hold of the runs. If the block fails, they are as they were."""
+        try:
+            with ExitStack() as stack:
+                if self.pack:
+                    self._add_pack(self.pack)
+                for resumption in self.resumptions:
+                    stack.enter_context(resumption.opened())
+                yield self.sweep
+        except BaseException:
+            if self.pack:
+                shutil.rmtree(self.sweep.pack(self.pack.id).path, ignore_errors=True)
+            raise
+
+    def _add_pack(self, pack: Pack) -> None:
+        try:
+            self.sweep.add_pack(pack, Holder.of(os.getpid()))
+        except OSError as error:
+            raise UsageError(f"cannot write in {self.sweep.logs}: {error.strerror}. Mend that, and resume.") from None
+
+
+def unfinished(
+    folders: Sequence[RunFolder],
+    args: Iterable[object] | None,
+    *,
+    ranks: int | str | None,
+    template: PathLike | None,
+    refresh_code: bool,
+    keys: Mapping[str, object],
+) -> SweepResumption | None:
+    """For those of a sweep's runs that are over, and neither completed nor stopped. None if there is no such run."""
+    arguments = None if args is None else checked_arguments(args)
+    wanted = (
+        make_resumption(folder, arguments, ranks=ranks, template=template, refresh_code=refresh_code, keys=keys)
+        for folder, seen in zip(folders, refresh(folders), strict=True)
+        if not seen.state.active and seen.state.exit_code
+    )
+    return together(found) if (found := [one for one in wanted if one]) else None
+
+
+def together(resumptions: Sequence[Resumption]) -> SweepResumption:
+    first = resumptions[0]
+    sweep = SweepFolder(first.folder.path.parent)
+    if not sweep.holds_sweep():
+        raise UsageError(f"{first.folder.path} has been moved out of its sweep's folder. Move it back, and resume.")
+    if not first.before.pack:
+        return SweepResumption(sweep, sweep.read(), resumptions, None)
+    if first.manifest.launcher != "sbatch" and any(seen.state.active for seen in refresh(runs_in(sweep.path))):
+        raise UsageError(
+            f"{sweep.path} is still running, and a second pack would take the same GPUs and cores."
+            " Wait for it, or cancel it."
+        )
+    pack = plan_pack([one.folder.path.name for one in resumptions], [one.manifest for one in resumptions])
+    return SweepResumption(sweep, sweep.read(), resumptions, pack)

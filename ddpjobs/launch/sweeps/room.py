@@ -1,0 +1,56 @@
+"""What this node has for a pack: its cores, and its GPUs as NVML knows them."""
+
+import os
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ddpjobs.config.gpus import GpuFacts, parse_visible
+from ddpjobs.config.linux import node_cpus
+from ddpjobs.config.settings import Settings
+from ddpjobs.launch.request import installed_gpus
+from ddpjobs.launch.shell import python_module
+from ddpjobs.launch.sweeps.slots import Room
+
+NVML_PATIENCE_SECONDS = 20
+
+
+def find_room(settings: Settings) -> Room:
+    cores = sorted(os.sched_getaffinity(0), key=_place_of)
+    gpus = survey(_granted_gpus(settings)[: settings.gpu_count])
+    return Room(socket.gethostname(), gpus, cores, min(len(cores), node_cpus() or len(cores)))
+
+
+def survey(entries: Sequence[str]) -> list[GpuFacts]:
+    """NVML is asked in a process of its own, since a driver may hang or crash."""
+    known: list[GpuFacts] = []
+    if entries:
+        with suppress(OSError, subprocess.SubprocessError, msgspec.DecodeError):
+            command = python_module("observe.survey", *entries)
+            answer = subprocess.run(command, capture_output=True, timeout=NVML_PATIENCE_SECONDS).stdout
+            known = msgspec.json.decode(answer, type=list[GpuFacts])
+    if os.path.exists(Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control")):
+        # The server of MPS is the one process of an exclusive GPU, and any number may work through it.
+        known = [gpu._replace(mode=0) if gpu.is_exclusive else gpu for gpu in known]
+    return [next((gpu for gpu in known if gpu.entry == entry), GpuFacts(entry)) for entry in entries]
+
+
+def _granted_gpus(settings: Settings) -> tuple[str, ...]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return parse_visible(os.environ["CUDA_VISIBLE_DEVICES"])
+    if not settings.gpu_count and (settings.device == "cpu" or "SLURM_JOB_ID" in os.environ):
+        return ()
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # So that a run's GPU 1 is NVML's GPU 1.
+    return tuple(map(str, range(installed_gpus())))
+
+
+def _place_of(core: int) -> tuple[int, int, int]:
+    topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    try:
+        return int((topology / "physical_package_id").read_text()), int((topology / "core_id").read_text()), core
+    except (OSError, ValueError):
+        return 0, core, core

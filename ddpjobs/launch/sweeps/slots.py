@@ -1,0 +1,88 @@
+"""How many runs share a node, and which GPUs and cores each gets. Pure functions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.config.gpus import GpuFacts
+from ddpjobs.config.settings import Settings
+from ddpjobs.config.words import counted
+from ddpjobs.store.manifest import Slot
+
+
+class Room(NamedTuple):
+    """What a pack has of one node."""
+
+    host: str
+    gpus: Sequence[GpuFacts]
+    cores: Sequence[int]
+    """Those that it may run on, with the threads of one physical core side by side."""
+    cpus: int
+    """How many it may keep busy. That is fewer where Slurm or a container counts, and does not confine."""
+
+
+def count_slots(settings: Settings, ranks: int, gpus: int) -> int | None:
+    """Those of a node with so many GPUs. None leaves it to the node's cores."""
+    slots = settings.slots or (max(1, tasks // ranks) if (tasks := settings.ntasks_per_node or gpus) else None)
+    if slots and 0 < gpus < slots * ranks and not settings.share_gpus:
+        each = f" of {ranks} ranks" * (ranks > 1)
+        raise UsageError(
+            f"{counted(slots, 'slot')}{each} would share {counted(gpus, 'GPU')}. Lower --slots{' or -n' * (ranks > 1)},"
+            " or allow it with --share-gpus (share_gpus = true), or use none with --gpus-per-node 0."
+        )
+    return slots
+
+
+def plan_slots(room: Room, wanted: int | None, ranks: int, cpus_per_task: int | None) -> list[Slot]:
+    """There are fewer than `wanted` where compute modes forbid more, and none if they forbid all."""
+    groups: list[tuple[GpuFacts, ...]] = [()] * (wanted or max(1, room.cpus // (ranks * (cpus_per_task or 1))))
+    if room.gpus:
+        groups = _gpu_groups([gpu for gpu in room.gpus if not gpu.is_prohibited], wanted, ranks)
+    if not groups:
+        return []
+    share = max(1, len(room.cores) // len(groups))
+    threads = max(1, room.cpus // (len(groups) * ranks))
+    if cpus_per_task and room.cpus >= len(room.cores):  # Unconfined, other jobs would pick the same few cores.
+        share = min(share, cpus_per_task * ranks)
+    near = [frozenset(core for gpu in group for core in gpu.near) for group in groups]
+    shares = _share_out(room.cores, near, share, exactly=bool(cpus_per_task))
+    return [
+        Slot(
+            host=room.host,
+            number=number,
+            gpus=tuple(gpu.entry for gpu in group),
+            cores=tuple(sorted(cores)),
+            threads=max(1, min(cpus_per_task or threads, threads, len(cores) // ranks)),
+        )
+        for number, (group, cores) in enumerate(zip(groups, shares, strict=True))
+    ]
+
+
+def _gpu_groups(gpus: list[GpuFacts], wanted: int | None, ranks: int) -> list[tuple[GpuFacts, ...]]:
+    """Every GPU has a run before any has two, and one in exclusive mode never has two."""
+    groups = [tuple(gpus[first : first + ranks]) for first in range(0, len(gpus) - ranks + 1, ranks)]
+    if gpus and not groups and not any(gpu.is_exclusive for gpu in gpus):  # One run's ranks share them.
+        groups = [tuple(gpus)]
+    shareable = [group for group in groups if not any(gpu.is_exclusive for gpu in group)]
+    return (groups + shareable * (wanted or 0))[:wanted]
+
+
+def _share_out(cores: Sequence[int], near: list[frozenset[int]], share: int, *, exactly: bool) -> list[list[int]]:
+    """Near cores come first, evenly among those who want the same. Far ones fill up what is too small a share."""
+    free, rivals, shares = list(cores), Counter(near), []
+
+    def take(among: Sequence[int], count: int) -> list[int]:
+        taken = list(among[: max(0, count)])
+        free[:] = [core for core in free if core not in taken]
+        return taken
+
+    for wished in near:
+        fair = min(share, max(1, len(wished.intersection(cores)) // rivals[wished]))
+        shares.append(take([core for core in free if core in wished], fair))
+    for mine in sorted(shares, key=len):
+        if exactly or 2 * len(mine) < share:
+            mine += take(free, share - len(mine))
+    for number, mine in enumerate(mine for mine in shares if not mine):  # The slots outnumber the cores.
+        mine.append(cores[number % len(cores)])
+    return shares

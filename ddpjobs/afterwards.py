@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddpjobs.config.errors import UsageError
 from ddpjobs.launch.api import load
 from ddpjobs.launch.locate import find_runs
 from ddpjobs.launch.request import PathLike
@@ -13,7 +12,7 @@ from ddpjobs.store.results import Results
 
 if TYPE_CHECKING:
     from ddpjobs.analysis.answers import Explanation
-    from ddpjobs.analysis.comparison import Comparison
+    from ddpjobs.analysis.compared import Comparison
 
 RunLike = PathLike | int | Results
 
@@ -29,22 +28,25 @@ def compare(*runs: RunLike) -> "Comparison":
     """Runs side by side. The first is the baseline, and a folder of runs stands for them all."""
     from ddpjobs.analysis import comparison
 
-    if len(found := _labelled(runs)) < 2:
-        raise UsageError("name two runs or more to compare. For one, there is ddpjobs explain.")
-    return comparison.compare(found)
+    return comparison.compare(_labelled(runs))
 
 
 def report(*runs: RunLike, output: PathLike | None = None) -> Path:
-    """Writes one HTML page, and returns its path. The default is report.html, for one run in its folder."""
+    """Writes one HTML page, and returns its path. The default is report.html, for one run or a sweep in its folder."""
     from ddpjobs.analysis.report import write_report
 
-    if not (found := _labelled(runs)):
-        raise UsageError("name a run to report on. ddpjobs status lists those under ./runs.")
-    file = next(iter(found.values())).path if len(found) == 1 else None
-    beside = file.with_name("report.html" if file.name == "results.h5" else f"{file.stem}.html") if file else None
-    default = beside if beside and os.access(beside.parent, os.W_OK) else "report.html"
-    write_report(found, path := Path(os.path.expanduser(output or default)))
+    found = _labelled(runs)
+    write_report(found, path := Path(os.path.expanduser(output or _place_for_a_report(list(found.values())))))
     return path
+
+
+def _place_for_a_report(runs: list[Results]) -> Path:
+    files, place = [run.path for run in runs if run.path], Path("report.html")
+    if len(files) == len(runs) == 1:
+        place = files[0].with_name("report.html" if files[0].name == "results.h5" else f"{files[0].stem}.html")
+    elif all(run.grid for run in runs) and len({file.parent.parent for file in files}) == 1:
+        place = files[0].parent.with_name("report.html") if files[0].name == "results.h5" else place
+    return place if os.access(place.parent, os.W_OK) else Path("report.html")
 
 
 def import_logs(files: PathLike | Iterable[PathLike], output: PathLike) -> Results:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import causes, exactness, launching, limits, loops, reactions, remedies, watching, what_ifs
+from benchmarks import causes, exactness, launching, limits, loops, neighbours, reactions, remedies, watching, what_ifs
 
 BENCHMARKS = {
     "start-up": launching.start_up,
@@ -30,6 +30,7 @@ BENCHMARKS = {
     "job-loop": loops.job_loop,
     "job-and-watching": loops.job_and_watching,
     "causes": causes.causes,
+    "neighbours": neighbours.neighbours,
     "waiting-joules": causes.waiting_joules,
     "what-ifs": what_ifs.what_ifs,
     "fewer-nodes": what_ifs.fewer_nodes,

@@ -1,12 +1,13 @@
 """Where each rank's time went, from the start of each attempt to its end."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ddpjobs.analysis.answers import TimeAccount
 from ddpjobs.analysis.record import Record
-from ddpjobs.analysis.rows import Floats, Rows
+from ddpjobs.analysis.rows import Floats, Integers, Rows
 
 KINDS = TimeAccount.__struct_fields__
 
@@ -19,6 +20,19 @@ class Accounts:
     mean: TimeAccount
     by_rank: list[TimeAccount]
     """A rank has no share in an attempt that had fewer ranks."""
+
+
+class Course(NamedTuple):
+    """The moments of an attempt, in Unix seconds."""
+
+    start: float
+    began: float
+    """The end of its start-up."""
+    left: float
+    """The script had ended, and the exit began."""
+    stands_until: float
+    """What follows was redone."""
+    end: float
 
 
 def account_for_time(record: Record) -> Accounts:
@@ -36,27 +50,41 @@ def _named(seconds: Floats) -> TimeAccount:
     return TimeAccount(**dict(zip(KINDS, seconds.tolist(), strict=True)))
 
 
-def _of_attempt(record: Record, attempt: int) -> dict[str, Floats]:
-    dense, ranks = record.dense, max(1, int(record.attempts["world_size"][attempt]))
-    places = np.flatnonzero(dense["attempt"] == attempt)
-    own = np.s_[:ranks, places[0] : places[-1] + 1] if len(places) else np.s_[:0, :0]
+def _standing_steps(record: Record, attempt: int) -> tuple[Integers, tuple[slice, slice]]:
+    """Their places in the file, and their part of its arrays."""
+    places, ranks = np.flatnonzero(record.dense["attempt"] == attempt), int(record.attempts["world_size"][attempt])
+    return places, np.s_[: max(1, ranks), places[0] : places[-1] + 1] if len(places) else np.s_[:0, :0]
+
+
+def course_of(record: Record, attempt: int) -> Course:
+    dense, (places, own) = record.dense, _standing_steps(record, attempt)
     step_ends = dense["start"][own][:, -2:] + dense["seconds"][own][:, -2:]
     last_step_end = float(np.fmax.reduce(step_ends, axis=None, initial=-np.inf))
     start, end = _bounds(record, attempt, last_step_end)
-    account = {kind: np.zeros(ranks) for kind in KINDS}
-
     stands_until = end
     if record.attempts["last_step"][attempt] > dense["step"][places].max(initial=-1):
         saves = record.saves.where(attempt=attempt)
         kept = saves.take(saves["step"] <= dense["step"][places].max(initial=-2) + 1)
         stands_until = min(end, max(start, last_step_end, kept.ends.max(initial=start)))
+    began = min(stands_until, float(np.fmin.reduce(dense["start"][own][:, :1], axis=None, initial=np.inf)))
+    # The clocks are read again when the script has ended on every rank.
+    ended = float(record.rows("clocks").where(attempt=attempt)["time"].max(initial=-np.inf))
+    left = min(ended, stands_until) if len(places) and ended > last_step_end else stands_until
+    only_started = not len(places) and record.attempts["state"][attempt] != "completed"
+    return Course(start, began if len(places) or only_started else start, left, stands_until, end)
+
+
+def _of_attempt(record: Record, attempt: int) -> dict[str, Floats]:
+    dense, ranks = record.dense, max(1, int(record.attempts["world_size"][attempt]))
+    places, own = _standing_steps(record, attempt)
+    start, began, left, stands_until, end = record.once(course_of, attempt)
+    account = {kind: np.zeros(ranks) for kind in KINDS}
     account["redone"] += end - stands_until
 
     def standing(rows: Rows, since: float = start, until: float = stands_until) -> Floats:
         rows = rows.where(attempt=attempt)
         return record.by_rank(rows.take((rows["start"] >= since) & (rows["start"] < until)), ranks)
 
-    began = min(stands_until, float(np.fmin.reduce(dense["start"][own][:, :1], axis=None, initial=np.inf)))
     account["eval"], account["checkpoint"] = standing(record.evaluations), standing(record.saves)
     if len(places):
         firsts = np.nan_to_num(dense["start"][own][:, 0], nan=began)
@@ -66,9 +94,9 @@ def _of_attempt(record: Record, attempt: int) -> dict[str, Floats]:
         account["data"], account["compute"] = sums.pop("data"), np.sum(list(sums.values()), axis=0)
         account["network"] += np.nansum(dense["sync"][own].min(axis=0))
         account["wait"] = np.nansum(dense["sync"][own], axis=1) - account["network"] + standing(record.barriers, began)
-        account["startup"] += _shut_down(record, attempt, last_step_end, stands_until)
+        account["startup"] += stands_until - left
     elif not record.is_imported and not (account["eval"].any() or account["checkpoint"].any()):
-        account["other" if record.attempts["state"][attempt] == "completed" else "startup"] += stands_until - start
+        account["startup"] += began - start
     return _adding_up(account, end - start)
 
 
@@ -82,12 +110,6 @@ def _bounds(record: Record, attempt: int, last_step_end: float) -> tuple[float, 
         latest = (rows[name][rows["attempt"] == attempt] for rows, name in zip(times, _TIMED.values(), strict=True))
         end = max(float(np.fmax.reduce(moments, initial=start)) for moments in latest)
     return start, max(start, end, last_step_end)
-
-
-def _shut_down(record: Record, attempt: int, last_step_end: float, end: float) -> float:
-    """The clocks are read again when the script has ended on every rank."""
-    ended = record.rows("clocks").where(attempt=attempt)["time"].max(initial=-np.inf)
-    return max(0.0, end - float(ended)) if ended > last_step_end else 0.0
 
 
 def _adding_up(account: dict[str, Floats], wall: float) -> dict[str, Floats]:

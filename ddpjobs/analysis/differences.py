@@ -1,5 +1,6 @@
 """How the settings of several runs differ."""
 
+import os
 import re
 import shlex
 from collections import defaultdict
@@ -11,6 +12,7 @@ from ddpjobs.store.results import Results
 
 _FLAG = re.compile(r"--?[^\W\d][^=\s]*(=.*)?", re.DOTALL)
 _OVERRIDE = re.compile(r"[+~]*[^\W\d][\w./-]*=.*", re.DOTALL)
+_SEED = re.compile(r"(.*[\W_])?seed=?")
 _SAID_OTHERWISE = ("name", "nodes", "ntasks_per_node")
 """By the run's label, and by the nodes and ranks that it got."""
 
@@ -28,6 +30,28 @@ def differences(runs: Sequence[tuple[Results, Explanation]]) -> dict[str, list[s
                 values = ((topic or {}).get(key) for topic in topics)
                 found[encodable(key)] = [value and encodable(value) for value in values]
     return found
+
+
+def differences_in_work(one: Results, other: Results) -> list[str]:
+    """The settings that may change what a step has to do, or what does it. A seed does not."""
+    ours, theirs = _work(one), _work(other)
+    differing = (key for key in ours | theirs if ours.get(key) != theirs.get(key))
+    return [encodable(key) for key in differing if not _SEED.fullmatch(key)]
+
+
+def _work(results: Results) -> dict[str, object]:
+    attrs = results.attrs
+    return {
+        "script": os.path.basename(attrs.get("script", "")),
+        **by_flag(attrs.get("arguments") or []),
+        "GPU": _gpu_models(results),
+        "torch": (attrs.get("versions") or {}).get("torch"),
+        "commit": attrs.get("git_commit"),
+    }
+
+
+def _gpu_models(results: Results) -> str:
+    return ", ".join(sorted(set(results.gpus["name"].unique()) - {""}))
 
 
 def by_flag(arguments: Sequence[str]) -> dict[str, str]:
@@ -58,14 +82,13 @@ def _topics(results: Results, explanation: Explanation) -> list[Topic]:
     attrs = results.attrs
     settings, versions = attrs.get("settings") or {}, attrs.get("versions") or {}
     launched = bool(attrs.get("script"))
-    gpus = sorted(set(results.gpus["name"].unique()) - {""})
     return [
         _one("ranks", explanation.ranks),
         _one("nodes", explanation.nodes),
         _one("script", attrs.get("script")),
         by_flag(attrs.get("arguments") or []) if launched else None,
         _template_keys(settings) if launched else None,
-        _one("GPU", ", ".join(gpus)),
+        _one("GPU", _gpu_models(results)),
         *(_one(package, versions.get(package)) for package in ("ddpjobs", "python", "torch", "mpi4py", "numpy")),
         _one("commit", (attrs.get("git_commit") or "")[:12]),
     ]

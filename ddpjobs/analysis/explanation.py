@@ -16,7 +16,11 @@ from ddpjobs.store.results import Results
 
 
 def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
-    record, dense = Record(results), results.dense_steps
+    return explain_record(Record(results), what_if)
+
+
+def explain_record(record: Record, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
+    results, dense = record.results, record.results.dense_steps
     prediction = _what_if(record, as_typed(what_if))
     accounts, steps = account_for_time(record), record.warm
     samples = int(dense["samples"].sum(where=dense["samples"] > 0)) if steps and steps.mean_samples else None

@@ -7,6 +7,7 @@ The interval joins their spread with the drift of a machine's pace from one run 
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,12 +41,12 @@ CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 6, 8, (280e6 
 def predict(record: Record, changes: Changes, typed: dict[str, str] | None = None) -> WhatIf:
     """Raises Undecided where the run's data cannot answer."""
     replay = _Replay(record, changes)
-    before = _Replay(record, Changes(), like=replay).step(0)
-    worst, likely, best = (replay.step(luck) for luck in (-1, 0, 1))
+    before = _Replay(record, Changes(), like=replay).step(0).seconds
+    (worst, _), (likely, _), (best, own_work) = (replay.step(luck) for luck in (-1, 0, 1))
     # The new run's time for the samples of a recorded step. Evaluations and saves stay as they are.
     between, scale = sum(record.steps.between.values()), record.steps.mean / before / replay.step_ratio
     bad, usual, good = (step * scale + between for step in (max(worst, best), likely, min(worst, best)))
-    doubt = math.hypot(_drift(record) * min(1, (replay.own_work * scale + between) / usual), MODEL_DOUBT)
+    doubt = math.hypot(_drift(record) * min(1, (own_work * scale + between) / usual), MODEL_DOUBT)
     longer, shorter = (math.hypot(math.log(seconds / usual), doubt) for seconds in (bad, good))
     speedup = (record.steps.mean + between) / usual
     return WhatIf(
@@ -74,6 +75,12 @@ def _drift(record: Record) -> float:
     return float(np.clip(1.5 * np.std(blocks, ddof=1) / work.mean(), LEAST_DRIFT, MOST_DRIFT))
 
 
+class _Step(NamedTuple):
+    seconds: float
+    own_work: float
+    """The part that depends on the machine's pace."""
+
+
 class _Replay:
     """Its steps keep the recorded ones' samples for each rank. `merged` of them make one of the new run."""
 
@@ -90,10 +97,8 @@ class _Replay:
         """By so much an epoch has fewer steps."""
         self._passes = record.habit("passes") or 1
         self.merged = (changes.accumulate or self._passes) / self._passes
-        self.own_work = 0.0
-        """Of the latest step, what depends on the machine's pace."""
 
-    def step(self, luck: float) -> float:
+    def step(self, luck: float) -> _Step:
         """The mean. `luck` is from -1 to 1."""
         steps, changes = self._steps, self._changes
         has_fewer = (self._like or self).ranks < steps.ranks
@@ -103,7 +108,7 @@ class _Replay:
         data = np.minimum(steps.data, np.maximum(work - steps.compute, 0)) if changes.stragglers else steps.data
         rest = self._accumulated(work - data - self._undisturbed(), luck) + self._packing(luck)
         network = self._network(luck)
-        self.own_work = float(rest.mean())
+        own_work = float(rest.mean())
         rest = rest + self._further_waiting(luck)
         means = []
         for group in self._groups():
@@ -112,7 +117,7 @@ class _Replay:
                 means.append(loading.replay(rest[group].max(axis=0) + network, workers, luck))
             else:
                 means.append(float((self._smoothed(rest + data)[group].max(axis=0) + network).mean()))
-        return max(float(np.mean(means)), 1e-9)
+        return _Step(max(float(np.mean(means)), 1e-9), own_work)
 
     @cached_property
     def _loading(self) -> Loading | None:

@@ -41,10 +41,12 @@ def explain(
 def compare(runs: _Runs, json: _Json = False) -> None:
     """Lay runs side by side, and say why their speeds differ.
 
-    The first is the baseline. RUN is a run's folder, its job id, a results file or a folder of runs.
+    The first is the baseline. Name a run alone and then the same run in company, and it says what slows it down.
+    RUN is a run's folder, its job id, a results file, or a folder of runs such as a sweep's.
     """
     from ddpjobs import afterwards
-    from ddpjobs.analysis.comparison import rows
+    from ddpjobs.analysis.comparison_words import rows
+    from ddpjobs.analysis.slowdown_words import paragraphs, slowdowns
 
     comparison = afterwards.compare(*runs)
     if json:
@@ -54,18 +56,22 @@ def compare(runs: _Runs, json: _Json = False) -> None:
     print(table(cells))
     if sentences:
         print("\n" + hanging([("", sentence) for sentence in sentences]))
+    for told in slowdowns(comparison):
+        print("\n" + hanging(paragraphs(told)))
 
 
 def report(
     runs: _Runs,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE.html", help="Default: report.html, for one run in its folder."),
+        typer.Option(
+            "--output", "-o", metavar="FILE.html", help="Default: report.html, in a run's or a sweep's folder."
+        ),
     ] = None,
 ) -> None:
     """Write one HTML page about runs, which works offline.
 
-    RUN is a run's folder, its job id, a results file or a folder of runs.
+    RUN is a run's folder, its job id, a results file, or a folder of runs such as a sweep's.
     """
     from ddpjobs import afterwards
 

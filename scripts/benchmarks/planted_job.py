@@ -1,12 +1,16 @@
 """A plain torchrun script that trains one of four models, with the faults that its argument names, as JSON.
 
-It knows nothing of ddpjobs. `Plan` lists what can be planted.
+It knows nothing of ddpjobs. `Plan` lists what can be planted. What neighbours do to it comes from the variable
+COMPANY, as JSON too, so that a run alone and one in company have the same arguments.
 """
 
+import atexit
 import importlib
 import json
+import mmap
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -24,6 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
 
 BATCH, CLASSES = 32, 10
+PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,19 @@ class Plan:
     spinners: int = 0
     syncs: int = 0
     """In each step, on a double of torch.cuda."""
+    sync_seconds: float = 0.0
+    """What each of them takes."""
+    held: float = 0.0
+    """Each step stays in state D until it has lasted so long, and touches no disk."""
+    core: int = -1
+    """The only one that it computes on."""
+    file: str = ""
+    read_bytes: int = 0
+    """Each batch reads so many of `file`, past the cache."""
+    written_bytes: int = 0
+    """Each step writes so many to `file`, and waits until the disk has them."""
+    writing: float = 0.0
+    """It does so again until these seconds are over, however fast the disk is."""
     save_every: int = 0
     save_bytes: int = 0
     compress: bool = False
@@ -68,6 +86,7 @@ class Samples(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         self.labels = torch.randint(CLASSES, (count,), generator=generator)
         self.inputs = torch.randn(count, 28, 28, generator=generator) + self.labels[:, None, None] / CLASSES
         self.wait = plan.load + plan.delay * (is_culprit and plan.phase == "data")
+        self.plan = plan
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -77,6 +96,8 @@ class Samples(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
     def __getitems__(self, indices: list[int]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         time.sleep(self.wait)
+        if self.plan.read_bytes:
+            read_past_the_cache(self.plan.file, self.plan.read_bytes)
         return [self[index] for index in indices]
 
 
@@ -123,7 +144,8 @@ class Training:
             self.model.register_comm_hook(None, fp16_compress_hook)
         rate = 0.011 if plan.diverge == "rate" and self.is_culprit else 0.01
         self.optimizer = torch.optim.SGD(network.parameters(), lr=rate)
-        self.gpu: Any = a_gpu_double() if plan.syncs else None
+        self.gpu: Any = a_gpu_double(plan.sync_seconds) if plan.syncs else None
+        self.gate = Gate(plan.held) if plan.held else None
         self.meter = Meter(plan.watts) if plan.watts and not self.rank else None
 
     def dawdle(self, phase: str) -> None:
@@ -160,6 +182,10 @@ class Training:
     def take(self, inputs: torch.Tensor, labels: torch.Tensor, *, is_last: bool) -> None:
         plan = self.plan
         self.dawdle("other")
+        if self.gate:
+            self.gate.wait()
+        if plan.written_bytes:
+            write_through(plan.file, plan.written_bytes, time.monotonic() + plan.writing)
         with nullcontext() if is_last else self.model.no_sync():
             model = self.model.module if plan.diverge == "bypass" else self.model
             loss = nn.functional.cross_entropy(model(inputs), labels)
@@ -195,13 +221,42 @@ class Meter:
         self._file.with_name("waited.txt").write_text(str(self._waited))
 
 
-def a_gpu_double() -> Any:
+class Gate:
+    """The kernel holds a parent in state D until its child of vfork starts a program. This child first opens a pipe."""
+
+    def __init__(self, seconds: float) -> None:
+        os.mkfifo(pipe := f"gate-{os.getpid()}")
+        keeper = subprocess.Popen(["sh", "-c", f"while sleep {seconds}; do : > {pipe}; done"])
+        atexit.register(os.unlink, pipe)
+        atexit.register(keeper.kill)
+        self._opening = os.POSIX_SPAWN_OPEN, 0, pipe, os.O_RDONLY, 0
+
+    def wait(self) -> None:
+        os.waitpid(os.posix_spawnp("true", ["true"], os.environ, file_actions=[self._opening]), 0)
+
+
+def read_past_the_cache(path: str, size: int) -> None:
+    """In pieces, as the samples of a batch come."""
+    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file, mmap.mmap(-1, PIECE) as aligned:
+        for _ in range(size // PIECE):
+            if not file.readinto(aligned):
+                file.seek(0)
+
+
+def write_through(path: str, size: int, until: float) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_DIRECT | os.O_DSYNC), "wb", 0) as file, mmap.mmap(-1, PIECE) as aligned:
+        while file.tell() < size or (time.monotonic() < until and not file.seek(0)):
+            file.write(aligned)
+
+
+def a_gpu_double(sync_seconds: float) -> Any:
     class Clock:
         now = property(lambda _: time.perf_counter(), lambda *_: None)
 
     sys.path.append(os.environ["DOUBLES"])
     double: Any = importlib.import_module("cuda")
     double.cuda = double.Cuda(Clock(), SimpleNamespace(setattr=setattr))
+    double.cuda.sync_seconds = sync_seconds
     return double
 
 
@@ -211,7 +266,9 @@ def spin(parent: int) -> None:
 
 
 def main() -> None:
-    plan = Plan(**json.loads(sys.argv[1]))
+    plan = Plan(**json.loads(sys.argv[1]) | json.loads(os.environ.get("COMPANY", "{}")))
+    if plan.core >= 0:
+        os.sched_setaffinity(0, {plan.core})
     dist.init_process_group("gloo")
     training = Training(plan)
     if plan.threads and (training.is_culprit or plan.culprit < 0):

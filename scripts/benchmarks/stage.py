@@ -26,6 +26,10 @@ class Case:
     gpus: int = 0
     """Of the double of NVML."""
     traits: dict[str, str] = field(default_factory=dict)
+    company: dict[str, Any] = field(default_factory=dict)
+    """More of the plan, which the job's arguments do not show."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """Of the template."""
 
 
 class Stage:
@@ -47,12 +51,13 @@ class Stage:
     def run(self, case: Case) -> ddpjobs.Run:
         """The double's files are in the folder `driver`, beside the run's."""
         (driver := Path(tempfile.mkdtemp(prefix=f"{time.time():.0f}-", dir=self.folder), "driver")).mkdir()
-        keys: dict[str, Any] = {"dir": driver.with_name("run"), "wait": True, "device": "cpu"}
+        keys: dict[str, Any] = {"dir": driver.with_name("run"), "wait": True, "device": "cpu", **case.keys}
+        keys["env"] = {"COMPANY": json.dumps(case.company)} if case.company else {}
         if case.gpus:
             for name, text in case.traits.items():
                 (driver / name).write_text(text)
             keys["share_gpus"] = case.gpus < case.ranks
-            keys["env"] = {"LD_LIBRARY_PATH": str(self.folder), "NVML_DOUBLE": str(driver), "DOUBLES": str(DOUBLES)}
+            keys["env"] |= {"LD_LIBRARY_PATH": str(self.folder), "NVML_DOUBLE": str(driver), "DOUBLES": str(DOUBLES)}
             keys["env"]["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(case.gpus)))
         with ExitStack() as stack:
             if case.megabits:

@@ -1,6 +1,7 @@
 """A scripted double of torch.cuda: one stream, whose kernels take as long as a test says, on the test's clock."""
 
 import os
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ class Cuda:
     def __init__(self, clock, monkeypatch):
         self._clock, self._busy_until = clock, 0.0
         self.mode, self.waits, self.events_made, self.is_capturing = 0, 0, 0, False
+        self.sync_seconds = 0.0
+        """The real time that each `item` takes, as when neighbours hold the driver."""
         cuda, pid = self, os.getpid()
 
         class Event:
@@ -66,10 +69,12 @@ exec(
         "def item(cuda):\n"
         "    if cuda.mode:\n"
         "        warnings.warn('called a synchronizing CUDA operation', stacklevel=2)\n"
+        "    if cuda.sync_seconds:\n"
+        "        time.sleep(cuda.sync_seconds)\n"
         "    cuda.synchronize()",
         "<cuda>",
         "exec",
     ),
-    _scope := {"warnings": warnings},
+    _scope := {"time": time, "warnings": warnings},
 )
 item = _scope["item"]

@@ -18,7 +18,7 @@ def shared_gpu(record: Record) -> Finding | None:
     gpus, seen = samples_of(record), samples_of(record, "gpu_processes")
     if record.is_imported or not (len(gpus) or any(record.place("gpu"))):
         raise no_gpu(record, "the GPUs' processes are not on record")
-    users, strangers = _users(record, gpus, seen)
+    users, strangers = users_of_gpus(record, gpus, seen)
     crowded = {gpu: ranks for gpu, ranks in users.items() if len(ranks) + strangers.get(gpu, 0) > 1}
     whole = dict.fromkeys(gpus["uuid"][gpus["mig"] != 1].tolist())
     idle = [uuid for uuid in whole if uuid not in users and not len(seen.where(uuid=uuid))]
@@ -71,7 +71,7 @@ def _never_pinned(record: Record) -> list[str]:
     ]
 
 
-def _users(record: Record, gpus: Rows, seen: Rows) -> tuple[dict[str, list[int]], dict[str, int]]:
+def users_of_gpus(record: Record, gpus: Rows, seen: Rows) -> tuple[dict[str, list[int]], dict[str, int]]:
     """The ranks on each GPU, by where NVML saw them and else by their pins, and the other jobs' processes there."""
     samples = {uuid: len(own) for (uuid,), own in gpus.groups("uuid")}
     sliced = set(gpus.where(mig=1)["uuid"].tolist())

@@ -35,6 +35,13 @@ def _are_close(syncs: float, record: Record) -> bool:
     return bool(record.warm and record.warm.mean / syncs < CLOSE_SECONDS)
 
 
+def fix_at(line: str) -> str:
+    return (
+        f"at {line}, keep the value on the GPU: no .item(), .cpu() or if on a tensor in the step,"
+        " and .to(device, non_blocking=True) from pinned memory"
+    )
+
+
 def host_sync(record: Record) -> Finding | None:
     if not (by_rank := syncs_a_step(record)):
         raise no_gpu(
@@ -59,8 +66,7 @@ def host_sync(record: Record) -> Finding | None:
         lost_seconds=lost,
         evidence=f"The host waits for the GPU {phrases.figure(sum(lines.values()))} times"
         f" {'a step' if record.warm else 'in the trace'}: {where}. Each time, the GPU runs out of work.",
-        fix=f"at {next(iter(lines))}, keep the value on the GPU: no .item(), .cpu() or if on a tensor in the step,"
-        " and .to(device, non_blocking=True) from pinned memory",
+        fix=fix_at(next(iter(lines))),
         figures={"syncs_per_step": sum(lines.values()), "lines": dict(list(lines.items())[:20])},
         predicted_speedup=speedup,
     )

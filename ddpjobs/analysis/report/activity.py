@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ddpjobs.analysis.accounts import course_of
 from ddpjobs.analysis.record import Record
 from ddpjobs.analysis.report.bins import BINS, filled
 from ddpjobs.analysis.report.charts import Floats, Integers, Key
@@ -37,8 +38,8 @@ Shares = dict[str, Floats]
 
 
 class Activity:
-    def __init__(self, results: Results) -> None:
-        self.results, self._record = results, Record(results)
+    def __init__(self, results: Results, record: Record | None = None) -> None:
+        self.results, self._record = results, record or Record(results)
         self.clock = RunClock(results)
         self.steps = results.dense_steps
         self.ranks = len(self.steps["seconds"])
@@ -115,21 +116,14 @@ class Activity:
         return dict(shares)
 
     def _stretches_outside_steps(self) -> Iterator[tuple[str, int, float, float]]:
-        attempts, clocks, steps = self.results.attempts, self.results.clocks, self.steps
-        for attempt, (ranks, last_step) in enumerate(zip(attempts["world_size"], attempts["last_step"], strict=True)):
-            began, ended = self.clock.starts[attempt], self.clock.ends[attempt]
-            standing = np.flatnonzero(steps["attempt"] == attempt)
-            if not len(standing):
-                if last_step >= 0 or attempts["state"][attempt] != "completed":
-                    yield "redone" if last_step >= 0 else "startup", ranks, began, ended
-                continue
-            first, last = standing[0], standing[-1]
-            yield "startup", ranks, began, float(self.clock(np.fmin.reduce(steps["start"][:, first]), attempt))
-            end = np.fmax.reduce(steps["start"][:, last] + steps["seconds"][:, last])
-            if last_step > steps["step"][last]:
-                yield "redone", ranks, float(self.clock(end, attempt)), ended
-            elif (left := clocks["time"][clocks["attempt"] == attempt].max()) > end:  # Read again as the script ends.
-                yield "startup", ranks, float(self.clock(left, attempt)), ended
+        """As the accounts have them. The axis reaches further where the launcher's clock is not rank 0's."""
+        for attempt, ranks in enumerate(self._record.attempts["world_size"].tolist()):
+            course = self._record.once(course_of, attempt)
+            first, last = self.clock.starts[attempt], self.clock.ends[attempt]
+            start, began, left, stands_until, _ = np.nan_to_num(self.clock(course, attempt)).clip(first, last)
+            yield "startup", ranks, first if began > start else began, began
+            yield "startup", ranks, left, stands_until
+            yield "redone", ranks, stands_until, last if course.end > course.stands_until else stands_until
 
 
 def _first_come(claims: list[Shares]) -> Shares:

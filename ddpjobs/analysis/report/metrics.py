@@ -1,23 +1,17 @@
-"""What the script logged, as means over the ranks."""
+"""The charts and the table of what the script logged."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ddpjobs.analysis.logged import Series, means_over_ranks
 from ddpjobs.analysis.report import charts
-from ddpjobs.analysis.report.charts import Chart, Floats, Integers
+from ddpjobs.analysis.report.charts import Chart
 
 POINTS = 240
 LARGEST = 1e300
 """Beyond it, an axis overflows."""
-
-
-class Series(NamedTuple):
-    name: str
-    steps: Integers
-    values: Floats
 
 
 @dataclass(frozen=True)
@@ -35,22 +29,6 @@ def metrics(logged: pd.DataFrame, most_charts: int, most_rows: int) -> Metrics |
     curves = [series for series in found if np.count_nonzero(np.abs(series.values) < LARGEST) > 1][:most_charts]
     table = [["metric", "last", "first", "least", "greatest", "steps"], *map(_row, found[:most_rows])]
     return Metrics(list(map(_chart, curves)), table, len(found), any(len(s.steps) > POINTS for s in curves))
-
-
-def means_over_ranks(logged: pd.DataFrame) -> list[Series]:
-    """Weighted by `count`, and in the order of first logging. A value from between steps has none, and weighs 1."""
-    if not len(logged):
-        return []
-    name, names = pd.factorize(logged["name"])
-    step, steps = pd.factorize(logged["step"].to_numpy(), sort=True)
-    cell, cells = pd.factorize(name * len(steps) + step, sort=True)
-    counts, values = logged["count"].to_numpy(), logged["value"].to_numpy()
-    weight = np.where(counts < 0, 1.0, counts)
-    weight[np.bincount(cell, weight)[cell] == 0] = 1.0
-    with np.errstate(all="ignore"):
-        means = np.bincount(cell, np.where(weight > 0, values * weight, 0)) / np.bincount(cell, weight)
-    cuts = np.searchsorted(cells, np.arange(1, len(names)) * len(steps))
-    return list(map(Series, names, np.split(steps[cells % len(steps)], cuts), np.split(means, cuts)))
 
 
 def _row(series: Series) -> list[str]:

@@ -15,7 +15,7 @@ _REMEDY = "Name another file with -o, as in: -o report.html"
 def write_report(runs: Mapping[str, Results], output: Path) -> None:
     """Writes the report on `runs`, by their labels. The first is the baseline of the others."""
     if not runs:
-        raise UsageError("a report needs a run. Name at least one.")
+        raise UsageError("a report needs a run. Name at least one: ddpjobs status lists those under ./runs.")
     target = Path(os.path.realpath(output))
     try:
         if target.exists() and (why := _why_kept(target, runs)):

@@ -14,8 +14,9 @@ from msgspec.structs import asdict
 
 from ddpjobs.analysis import phrases, verdict
 from ddpjobs.analysis.answers import Explanation
-from ddpjobs.analysis.comparison import MOST_SIDE_BY_SIDE, compare_explained, cost, rows, split_by_phase
-from ddpjobs.analysis.explanation import explain
+from ddpjobs.analysis.comparison import compare_explained, cost, explain_all, split_by_phase
+from ddpjobs.analysis.comparison_words import MOST_SIDE_BY_SIDE, is_side_by_side, is_sweep, rows
+from ddpjobs.analysis.record import Record
 from ddpjobs.analysis.report import timeline
 from ddpjobs.analysis.report.activity import ACCOUNT, Activity
 from ddpjobs.analysis.report.bars import bars
@@ -24,6 +25,7 @@ from ddpjobs.analysis.report.children import Children
 from ddpjobs.analysis.report.groups import MOST_SINGLE, culprits, grouped, rank_lanes
 from ddpjobs.analysis.report.metrics import Metrics, metrics
 from ddpjobs.analysis.report.power import power
+from ddpjobs.analysis.slowdown_words import slowdowns
 from ddpjobs.config.version import __version__
 from ddpjobs.config.words import counted
 from ddpjobs.store.results import Results
@@ -31,6 +33,7 @@ from ddpjobs.store.results import Results
 Table = list[list[str]]
 
 MOST_PLOTTED_RUNS = 24
+MOST_BARS = 48
 FEW_LANES = 4
 MOST_ATTEMPTS = 100
 LONGEST_TEXT = 2000
@@ -74,16 +77,17 @@ class Section:
 
 
 def render(runs: Mapping[str, Results]) -> str:
-    explained = {label: (results, explain(results)) for label, results in runs.items()}
+    explained = explain_all(runs)
+    comparison = compare_explained(explained) if len(runs) > 1 else None
     allowance = Allowance.among(min(len(runs), MOST_PLOTTED_RUNS))
     sections = [
         Section(
             label=label,
-            command=_command(results),
+            command=_command(record.results),
             explanation=explanation,
-            plots=_plots(results, explanation, allowance) if number < MOST_PLOTTED_RUNS else None,
+            plots=_plots(record, explanation, allowance) if number < MOST_PLOTTED_RUNS else None,
         )
-        for number, (label, (results, explanation)) in enumerate(explained.items())
+        for number, (label, (record, explanation)) in enumerate(explained.items())
     ]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_printable
@@ -91,9 +95,11 @@ def render(runs: Mapping[str, Results]) -> str:
     return environment.from_string(_resource("page.html")).render(
         style=Markup(_resource("page.css")),
         sections=sections,
-        comparison=rows(compare_explained(explained)) if len(runs) > 1 else None,
-        costs=_costs(sections) if len(runs) > 1 else None,
-        folded=len(runs) > MOST_SIDE_BY_SIDE,
+        comparison=rows(comparison) if comparison else None,
+        slowdowns=slowdowns(comparison) if comparison else [],
+        costs=_costs(sections) if comparison else None,
+        folded=comparison and not is_side_by_side(comparison),
+        is_sweep=comparison and is_sweep(comparison),
         most_plotted=MOST_PLOTTED_RUNS,
         version=__version__,
         phrases=phrases,
@@ -119,8 +125,9 @@ def _printable(value: object) -> object:
     return text if text.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def _plots(results: Results, explanation: Explanation, allowance: Allowance) -> Plots:
-    activity, singled_out = Activity(results), culprits(explanation)
+def _plots(record: Record, explanation: Explanation, allowance: Allowance) -> Plots:
+    results = record.results
+    activity, singled_out = Activity(results, record), culprits(explanation)
     whole_run = close_up = watts = None
     if activity.clock.seconds > 0:
         shares = activity.whole_run()
@@ -163,6 +170,8 @@ def _time_by_rank(results: Results, explanation: Explanation, singled_out: list[
 def _costs(sections: list[Section]) -> Plot | None:
     """The time of a sample in each run, or of a step if a run's samples are unknown."""
     timed = {section.label: section.explanation for section in sections if section.explanation.step_seconds}
+    if not 0 < len(timed) <= MOST_BARS:
+        return None
     by_sample = all(run.samples_per_second for run in timed.values())
     accounts = []
     for run in timed.values():

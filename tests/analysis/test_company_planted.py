@@ -1,0 +1,75 @@
+"""`compare` on real runs, in which each cause is planted so strongly that a loaded machine cannot hide it."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import ddpjobs
+from tests.doubles.nvml import Driver
+from tests.support import ROOT
+
+CORE = max(os.sched_getaffinity(0))
+PLAN = {"model": "offloaded", "steps": 16, "epochs": 1, "threads": 1, "syncs": 20, "phase": "backward"}
+ADDED = 0.2
+"""The seconds that a plant adds to a step of 30 ms."""
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory, nvml_library):
+    """Each run syncs with the doubles' GPU, and has the same arguments."""
+    folder = tmp_path_factory.mktemp("company")
+    (code := folder / "code").mkdir()
+    script = shutil.copy(ROOT / "scripts/benchmarks/planted_job.py", code)
+
+    def train(name, traits=(), **company):
+        driver = Driver(nvml_library, folder / f"{name}-driver")
+        for trait, text in {"clock-0": "0 1410", **dict(traits)}.items():
+            (driver.folder / trait).write_text(text)
+        env = {"CUDA_VISIBLE_DEVICES": "0", "DOUBLES": str(ROOT / "tests/doubles"), "COMPANY": json.dumps(company)}
+        keys = {"device": "cpu", "sample_every": "100ms", "env": env | driver.env}
+        run = ddpjobs.run(script, [json.dumps(PLAN)], ranks=1, dir=folder / name, **keys)
+        assert run.state == "completed", run.reason
+        return run
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def alone(train):
+    return train("alone")
+
+
+def causes(alone, company):
+    return {cause.cause: cause for cause in ddpjobs.compare(alone, company).runs[1].slowdown.causes}
+
+
+def test_busy_processes_on_its_core(train, alone):
+    assert "cores" in causes(alone, train("cores", core=CORE, spinners=8, model="cnn"))
+
+
+def test_real_writes_to_the_disk(train, alone):
+    with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:  # /tmp may be in memory.
+        found = causes(alone, train("disk", file=file.name, written_bytes=1 << 20, writing=ADDED))
+    assert found["disk-wait"].figures["bytes_per_second"] > 0
+
+
+def test_a_stranger_on_its_gpu(train, alone):
+    found = causes(alone, train("stranger", {"pids-0": str(os.getpid())}, delay=ADDED))
+    assert ("shared-gpu" in found, "host-sync" in found) == (True, False)
+
+
+def test_a_cut_clock(train, alone):
+    found = causes(alone, train("hot", {"clock-0": f"{0x20} 180"}, delay=ADDED))
+    assert ("heat" in found["gpu-throttled"].evidence, "host-sync" in found) == (True, False)
+
+
+def test_dearer_syncs_in_state_d_are_no_disk_wait(here, train, alone):
+    company = train("held", held=ADDED, sync_seconds=ADDED / 100)
+    assert "D" in company.results().processes.query("role == 'rank'")["state"].tolist()
+    printed = here.ddpjobs("compare", alone.dir, company.dir).stdout
+    assert ("host-sync" in causes(alone, company), "disk-wait" in causes(alone, company)) == (True, False)
+    assert f"at {Path(company.results().attrs['script']).name}:" in printed.partition("Slow-down")[2]

@@ -12,17 +12,15 @@ from ddpjobs.cli.flags import INTERRUPTED, Wait, caught_signals, keys_from, plai
 from ddpjobs.cli.statuses import status_table
 from ddpjobs.cli.text import note, pasteable, say, short_path
 from ddpjobs.config.states import State
-from ddpjobs.config.words import counted, listed_numbers
+from ddpjobs.config.words import counted
 from ddpjobs.launch.endings import PACK_WARNS
 from ddpjobs.launch.status import describe, refresh, watch_all
 from ddpjobs.launch.sweeps.grid import parse_axis
 from ddpjobs.launch.sweeps.handle import Sweep, interrupt, is_queued, launch, overall
-from ddpjobs.launch.sweeps.request import SweepRequest, make_sweep
-from ddpjobs.launch.sweeps.resume import SweepResumption
+from ddpjobs.launch.sweeps.request import make_sweep
+from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest
-
-Plan = SweepRequest | SweepResumption
 
 
 @with_request_flags()
@@ -152,6 +150,5 @@ class _View:
 
 def _news(manifest: Manifest) -> str:
     if manifest.state is State.RUNNING and (slot := manifest.attempts[-1].slot):
-        gpus = f"GPU {','.join(slot.gpus)}, " * bool(slot.gpus)
-        return f"running on {slot.host}, {gpus}core{'s' * (len(slot.cores) > 1)} {listed_numbers(slot.cores)}"
+        return f"running on {slot}"
     return manifest.state + (f": {manifest.reason}" if manifest.reason else "")

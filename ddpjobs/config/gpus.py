@@ -2,10 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.settings import Settings
 from ddpjobs.config.words import counted
 
 _ENTRY = re.compile(r"\d+|(GPU|MIG)-\S+", re.ASCII)
@@ -48,6 +49,15 @@ def parse_visible(value: str) -> tuple[str, ...]:
     """The GPUs that CUDA would see. An invalid entry ends the list, so `-1` and `NoDevFiles` are none."""
     entries = (entry.strip() for entry in value.split(","))
     return tuple(dict.fromkeys(itertools.takewhile(_ENTRY.fullmatch, entries)))
+
+
+def granted_gpus(settings: Settings, env: Mapping[str, str], installed: Callable[[], int]) -> tuple[str, ...]:
+    """The entries that a job may use on this node. `installed` counts the node's, where no variable names any."""
+    if "CUDA_VISIBLE_DEVICES" in env:
+        return parse_visible(env["CUDA_VISIBLE_DEVICES"])[: settings.gpu_count]
+    if not settings.gpu_count and (settings.device == "cpu" or "SLURM_JOB_ID" in env):
+        return ()  # Slurm sets the variable whenever it grants a GPU. The node's others are not ours.
+    return tuple(map(str, range(installed())))[: settings.gpu_count]
 
 
 def check_enough_gpus(ranks: int, gpus: int, share_gpus: bool) -> None:

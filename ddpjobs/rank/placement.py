@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.gpus import Pin, choose_gpu, parse_visible
+from ddpjobs.config.gpus import Pin, choose_gpu, granted_gpus
 from ddpjobs.config.linux import node_cpus
 from ddpjobs.config.settings import Settings
 from ddpjobs.rank.threads import choose_threads, users_threads
@@ -53,7 +53,7 @@ def place(world: World, settings: Settings) -> Placement:
     os.environ.update(exported)
 
     were_named = "CUDA_VISIBLE_DEVICES" in os.environ or bool(settings.gpu_count)
-    granted = world.gather(_granted_gpus(settings))
+    granted = world.gather(granted_gpus(settings, os.environ, _installed_gpus))
     pin, device = world.agree(lambda: _take_gpu([granted[rank] for rank in neighbours], local_rank, settings))
     # NCCL refuses two ranks on one GPU.
     backend = "nccl" if all(world.gather(device != "cpu" and pin is not None and not pin.shared)) else "gloo"
@@ -72,16 +72,10 @@ def place(world: World, settings: Settings) -> Placement:
     )
 
 
-def _granted_gpus(settings: Settings) -> tuple[str, ...]:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        gpus = parse_visible(os.environ["CUDA_VISIBLE_DEVICES"])
-    elif settings.gpu_count or not (settings.device == "cpu" or "SLURM_JOB_ID" in os.environ):
-        import torch  # It counts through NVML, which does not start CUDA.
+def _installed_gpus() -> int:
+    import torch  # It counts through NVML, which does not start CUDA.
 
-        gpus = tuple(str(index) for index in range(torch.cuda.device_count()))
-    else:
-        gpus = ()  # Slurm sets the variable whenever it grants a GPU. The node's others are not ours.
-    return gpus[: settings.gpu_count]
+    return torch.cuda.device_count()
 
 
 def _take_gpu(granted: list[tuple[str, ...]], local_rank: int, settings: Settings) -> tuple[Pin | None, str]:

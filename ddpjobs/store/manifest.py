@@ -12,6 +12,7 @@ import msgspec
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State
+from ddpjobs.config.words import listed_numbers
 from ddpjobs.store.files import locked, replacing
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
@@ -48,6 +49,10 @@ class Slot(msgspec.Struct, frozen=True, kw_only=True):
     cores: tuple[int, ...]
     threads: int
     """For each rank."""
+
+    def __str__(self) -> str:
+        gpus = f"GPU {','.join(self.gpus)}, " * bool(self.gpus)
+        return f"{self.host}, {gpus}core{'s' * (len(self.cores) > 1)} {listed_numbers(self.cores)}"
 
 
 class Attempt(msgspec.Struct, kw_only=True):

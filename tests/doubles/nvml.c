@@ -15,8 +15,10 @@
  *   near-i        the cores that are close to it, as a mask
  *   pids-i        the processes on it, separated by spaces
  *
+ * A process that makes a file on-HOST-i-PID there is on that GPU for as long as it lives.
  * Each process that reads the power of GPU i leaves a file read-i-by-PID there.
  */
+#include <glob.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -155,6 +157,17 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Handle gpu, unsigned *count, Process
     for (*count = 0; file && fscanf(file, "%u", &pid) == 1; ++*count)
         if (*count < room) processes[*count] = (Process){pid, 1 << 30};
     if (file) fclose(file);
+    char host[256], pattern[4096], program[64];
+    glob_t found;
+    gethostname(host, sizeof host);
+    snprintf(pattern, sizeof pattern, "%s/on-%s-%ld-*", getenv("NVML_DOUBLE"), host, gpu - 1);
+    if (!glob(pattern, 0, NULL, &found)) {
+        for (char **path = found.gl_pathv; *path; path++) {
+            snprintf(program, sizeof program, "/proc/%u/exe", pid = atoi(strrchr(*path, '-') + 1));
+            if (!access(program, F_OK) && ++*count <= room) processes[*count - 1] = (Process){pid, 1 << 30};
+        }
+        globfree(&found);
+    }
     return health(gpu) ? health(gpu) : *count > room ? TOO_SMALL : OK;
 }
 

@@ -14,8 +14,7 @@ from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.handle import Run
 from ddpjobs.launch.locate import find_runs, runs_in
 from ddpjobs.launch.status import Status, describe, refresh, watch_all
-from ddpjobs.launch.sweeps.request import SweepRequest
-from ddpjobs.launch.sweeps.resume import SweepResumption, unfinished
+from ddpjobs.launch.sweeps.resume import Plan, unfinished
 from ddpjobs.store.sweep import Pack, SweepFolder
 
 _WORST_FIRST = (
@@ -94,11 +93,11 @@ class Sweep:
         return f"Sweep({str(self.dir)!r})"
 
 
-def is_queued(plan: SweepRequest | SweepResumption) -> bool:
+def is_queued(plan: Plan) -> bool:
     return not plan.pack or plan.pack.launcher == "sbatch"
 
 
-def launch(plan: SweepRequest | SweepResumption, *, attached: bool) -> Sweep:
+def launch(plan: Plan, *, attached: bool) -> Sweep:
     """Queues the runs, or starts their pack here. An `attached` pack ends if this process is killed."""
     if not plan.pack or is_queued(plan):
         from ddpjobs.launch.sweeps import queueing  # submitit is slow to import.
@@ -110,7 +109,7 @@ def launch(plan: SweepRequest | SweepResumption, *, attached: bool) -> Sweep:
     return Sweep(sweep.path)
 
 
-def start(plan: SweepRequest | SweepResumption, *, wait: bool | None) -> Sweep:
+def start(plan: Plan, *, wait: bool | None) -> Sweep:
     """By default it waits for a pack that runs here, which then ends with this process, or at Ctrl-C."""
     wait = not is_queued(plan) if wait is None else wait
     started = launch(plan, attached=wait)

@@ -21,7 +21,7 @@ from ddpjobs.config.environment import without_tasks
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.linux import Stopwatch, adopt_orphans
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.config.words import counted, listed_numbers
+from ddpjobs.config.words import counted
 from ddpjobs.launch.endings import PACK_TELLS, PACK_WARNS, Evidence, judge_unseen
 from ddpjobs.launch.ranks import say
 from ddpjobs.launch.shell import python_module
@@ -174,8 +174,7 @@ class Node:
                 finalise(run, seen, Verdict(State.FAILED, f"it could not be started: {error}"))
             return
         self._tenants[slot] = _Tenant(run, supervisor, len(seen.attempts))
-        gpus = f"GPU {','.join(slot.gpus)}, " * bool(slot.gpus)
-        tell(f"{run.path.name} begins on {slot.host}, {gpus}cores {listed_numbers(slot.cores)}")
+        tell(f"{run.path.name} begins on {slot}")
 
     def _environment(self, slot: Slot) -> dict[str, str]:
         env = without_tasks(os.environ) | {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus), _MARK: self._mark(slot)}

@@ -16,13 +16,11 @@ from ddpjobs.launch import shell
 from ddpjobs.launch.batch import Batch, find_cluster, hand_over, sbatch_options, slurm_path
 from ddpjobs.launch.locate import remember_job
 from ddpjobs.launch.sweeps.request import SweepRequest
-from ddpjobs.launch.sweeps.resume import SweepResumption
+from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.store.attempts import finalise
 from ddpjobs.store.folder import RunFolder, batch_script_name
 from ddpjobs.store.manifest import Manifest, read_manifest
 from ddpjobs.store.sweep import Pack, SweepFolder
-
-Plan = SweepRequest | SweepResumption
 
 
 class _Job(NamedTuple):

@@ -11,7 +11,7 @@ from ddpjobs.launch.locate import runs_in
 from ddpjobs.launch.request import PathLike, checked_arguments
 from ddpjobs.launch.resume import Resumption, make_resumption
 from ddpjobs.launch.status import refresh
-from ddpjobs.launch.sweeps.request import plan_pack
+from ddpjobs.launch.sweeps.request import SweepRequest, plan_pack
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest
@@ -49,6 +49,10 @@ class SweepResumption:
             self.sweep.add_pack(pack, Holder.of(os.getpid()))
         except OSError as error:
             raise UsageError(f"cannot write in {self.sweep.logs}: {error.strerror}. Mend that, and resume.") from None
+
+
+Plan = SweepRequest | SweepResumption
+"""Runs of a sweep that are ready to be queued or started."""
 
 
 def unfinished(

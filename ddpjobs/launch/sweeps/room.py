@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from ddpjobs.config.gpus import GpuFacts, parse_visible
+from ddpjobs.config.gpus import GpuFacts, granted_gpus
 from ddpjobs.config.linux import node_cpus
 from ddpjobs.config.settings import Settings
 from ddpjobs.launch.request import installed_gpus
@@ -21,7 +21,7 @@ NVML_PATIENCE_SECONDS = 20
 
 def find_room(settings: Settings) -> Room:
     cores = sorted(os.sched_getaffinity(0), key=_place_of)
-    gpus = survey(_granted_gpus(settings)[: settings.gpu_count])
+    gpus = survey(granted_gpus(settings, os.environ, _installed_gpus))
     return Room(socket.gethostname(), gpus, cores, min(len(cores), node_cpus() or len(cores)))
 
 
@@ -39,13 +39,9 @@ def survey(entries: Sequence[str]) -> list[GpuFacts]:
     return [next((gpu for gpu in known if gpu.entry == entry), GpuFacts(entry)) for entry in entries]
 
 
-def _granted_gpus(settings: Settings) -> tuple[str, ...]:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return parse_visible(os.environ["CUDA_VISIBLE_DEVICES"])
-    if not settings.gpu_count and (settings.device == "cpu" or "SLURM_JOB_ID" in os.environ):
-        return ()
+def _installed_gpus() -> int:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # So that a run's GPU 1 is NVML's GPU 1.
-    return tuple(map(str, range(installed_gpus())))
+    return installed_gpus()
 
 
 def _place_of(core: int) -> tuple[int, int, int]:

@@ -94,8 +94,9 @@ def slurm_path(path: Path) -> str:
     return str(path).replace("%", "%%")
 
 
-def sbatch_options(manifest: Manifest, folder: RunFolder | PackFolder) -> dict[str, str | bool]:
-    settings, log = manifest.settings, slurm_path(folder.launcher_log)
+def sbatch_options(manifest: Manifest, folder: RunFolder | PackFolder | None) -> dict[str, str | bool]:
+    """Without a folder, Slurm keeps no log."""
+    settings, log = manifest.settings, slurm_path(folder.launcher_log) if folder else os.devnull
     options = {
         "job-name": re.sub(r"[\\\x00-\x1f]", "_", manifest.name),
         "nodes": manifest.nodes,

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -18,18 +19,7 @@ LONG_ENOUGH_SECONDS = 0.01
 def probe(group: dist.ProcessGroup, device: torch.device) -> Iterator[Row]:
     """Rows of /network. Every rank of the group must come here, and each decision is taken from shared figures."""
     ranks, backend = group.size(), _backend(group, device)
-
-    def largest(value: float) -> float:
-        shared = torch.tensor([value], dtype=torch.float32, device=device)
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
-        return shared.item()
-
-    def timed(message: torch.Tensor) -> float:
-        """The rank that came last has waited for no other."""
-        start = time.perf_counter()
-        dist.all_reduce(message, group=group)
-        message[0].item()
-        return -largest(start - time.perf_counter())
+    largest, timed = partial(largest_of, group, device), partial(time_all_reduce, group)
 
     if backend == "gloo":
         yield "transport", -1, float("nan"), -1, "gloo/TCP"
@@ -50,8 +40,26 @@ def probe(group: dist.ProcessGroup, device: torch.device) -> Iterator[Row]:
             times = [min(times[0], timed(message))]  # The first of a size may have set up buffers.
     if times[0] < 10 * LONG_ENOUGH_SECONDS:
         times = [timed(message) for _ in range(BANDWIDTH_ROUNDS)]
-    # As nccl-tests' bus bandwidth: what each link carries, whatever the number of ranks.
-    yield "bandwidth", -1, size / statistics.median(times) * 2 * (ranks - 1) / ranks, size, backend
+    yield "bandwidth", -1, bus_bandwidth(size, statistics.median(times), ranks), size, backend
+
+
+def largest_of(group: dist.ProcessGroup, device: torch.device, value: float) -> float:
+    shared = torch.tensor([value], dtype=torch.float32, device=device)
+    dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+    return shared.item()
+
+
+def time_all_reduce(group: dist.ProcessGroup, message: torch.Tensor) -> float:
+    """The rank that came last has waited for no other."""
+    start = time.perf_counter()
+    dist.all_reduce(message, group=group)
+    message[0].item()
+    return -largest_of(group, message.device, start - time.perf_counter())
+
+
+def bus_bandwidth(size: int, seconds: float, ranks: int) -> float:
+    """As nccl-tests has it: the bytes that each link carries in a second, whatever the number of ranks."""
+    return size / seconds * 2 * (ranks - 1) / ranks
 
 
 def _backend(group: dist.ProcessGroup, device: torch.device) -> str:

@@ -1,0 +1,1 @@
+"""The processes of `ddpjobs doctor`. They measure and print; `launch/doctor` reads the lines and judges."""

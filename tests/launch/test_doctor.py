@@ -1,0 +1,333 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import tomllib
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from ddpjobs.config.settings import Settings
+from ddpjobs.launch.doctor import here as local
+from ddpjobs.launch.doctor import records as r
+from ddpjobs.launch.doctor.conductor import alternatives, offered_plugins
+from ddpjobs.launch.doctor.endings import NEVER_STARTS, judge_end, judge_refusal
+from ddpjobs.launch.doctor.interfaces import GLOO, NCCL, NO_IB, selected
+from ddpjobs.launch.doctor.plan import Place, make_plan, manifest_for
+from ddpjobs.launch.doctor.processes import listen_to
+from ddpjobs.launch.doctor.verdicts import judge_job
+from tests.support import CLUSTER, NO_SLURM, is_gone, wait_until, write
+
+NODES = "a", "b"
+
+
+def doctor(host, *words, code=0, env=None):
+    report = json.loads(host.ddpjobs("doctor", *words, "--json", code=code, env=env).stdout)
+    assert report["passed"] == (code == 0)
+    return report | {part: {check["name"]: check for check in report[part]} for part in ("here", "job")}
+
+
+def with_status(checks, status):
+    return {name for name, check in checks.items() if check["status"] == status}
+
+
+@pytest.fixture
+def state(tmp_path_factory, monkeypatch):
+    """The user's own folder for state, in which the doctor keeps a log."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+    return folder
+
+
+@pytest.fixture
+def plant(login):
+    def cluster(*words):
+        return subprocess.run([CLUSTER, *words], check=True, capture_output=True, text=True, cwd="/").stdout
+
+    class Plant:
+        def hidden(self, folder, node):
+            cluster("exec", "--on", node, "mount", "-t", "tmpfs", "tmpfs", folder)
+            undo.callback(cluster, "exec", "--on", node, "umount", "--lazy", folder)
+
+        def loopback(self, node):
+            hosts = Path(cluster("exec", "printenv", "SLURM_CONF").strip()).with_name(node) / "hosts"
+            undo.callback(hosts.write_text, original := hosts.read_text())
+            others = [line for line in original.splitlines(keepends=True) if node not in line]
+            hosts.write_text("".join([f"127.0.1.1 {node}\n", *others]))
+
+        def throttle(self, rate):
+            undo.callback(cluster, "throttle", "off")
+            cluster("throttle", rate)
+
+    with ExitStack() as undo:
+        yield Plant()
+
+
+def test_a_healthy_cluster_passes_and_nothing_is_left(login, state):
+    template = write("site.toml", 'nodes = 2\ngpus_per_node = 2\ntime = "48h"\ndependency = "afterok:999999"')
+    report = doctor(login, "--template", template, "--device", "cpu", "--dir", "it's/100%j new")
+    assert with_status(report["here"], "ok") >= {"python", "torch", "mpi", "slurm"}
+    assert with_status(report["job"], "ok") | {"bandwidth", "placement"} == report["job"].keys()
+    assert report["job"]["bandwidth"]["figures"]["bits_per_second"] > 0
+    assert "rank 3 has GPU 1 of node2" in report["job"]["pinning"]["detail"]
+    assert "TimeLimit=00:10:00" in login.run("scontrol", "show", "job", report["job_id"]).stdout
+    assert (report["log"], os.listdir(), os.listdir(state)) == (None, ["site.toml"], [])
+
+
+def test_five_faults_at_once_are_each_named_with_their_line(login, plant, state, tmp_path):
+    (runs := tmp_path / "runs").mkdir()
+    plant.hidden(runs, "node2")
+    plant.loopback("node1")
+    plant.throttle("50mbit")
+    report = doctor(login, "-N", 2, "--gpus-per-node", 1, "--mpi", "pmix", code=1)
+    checks = report["job"]
+    assert with_status(checks, "failed") == {"mpi", "folders", "pinning", "bandwidth"}
+    assert {name: tomllib.loads(check["template"]) for name, check in checks.items() if "template" in check} == {
+        "mpi": {"mpi": "pmi2"},
+        "folders": {"sbatch": {"exclude": "node2"}},
+        "interfaces": {"env": {GLOO: "eth0"}},
+        "pinning": {"device": "cpu"},
+        "bandwidth": {"nodes": 1},
+    }
+    assert checks["folders"]["detail"] == f"node2 cannot see the run folder {runs}"
+    assert "node1 resolves to loopback" in checks["interfaces"]["detail"]
+    assert "throttled" in checks["bandwidth"]["detail"]
+    assert (Path(report["log"]).is_relative_to(state), os.listdir(runs)) == (True, [])
+    assert "srun --mpi=pmix" in Path(report["log"]).read_text()
+
+
+def test_a_first_node_that_sees_no_folder_and_a_second_without_python_are_both_named(login, plant, state, tmp_path):
+    write("train.py")
+    plant.hidden(tmp_path, "node1")
+    plant.hidden(sys.prefix, "node2")
+    shown = login.ddpjobs("doctor", "-N", 2, code=1).stdout
+    lines = [" ".join(line.split()) for line in shown.splitlines()]
+    assert f"failed folders node1 cannot see the working directory {tmp_path};" in " ".join(lines)
+    assert any(line.startswith("failed python it does not start on node2") for line in lines)
+    assert {"[sbatch]", 'exclude = "node1"', 'exclude = "node2"'} <= set(lines)
+    assert "bandwidth: that needs python to work" in shown
+    assert Path(lines[-1].removeprefix("The job's log is kept: ")).is_file()
+
+
+def test_a_job_that_waits_says_so_and_ctrl_c_cancels_it(login, state):
+    process = login.start("ddpjobs", "doctor", "-N", 2, "--sbatch", "hold")
+    job = process.stderr.readline().split()[2].rstrip(":")
+    assert process.stderr.readline() == f"Job {job} waits in the queue: JobHeldUser\n"
+    process.send_signal(signal.SIGINT)
+    assert (process.communicate()[1], process.returncode) == (f"Cancelled job {job}.\n", 130)
+    assert "JobState=CANCELLED" in login.run("scontrol", "show", "job", job).stdout
+    assert os.listdir() == os.listdir(state) == []
+
+
+def test_without_slurm_a_templates_ranks_run_here_and_a_bad_folder_hides_nothing(here, state):
+    write("file")
+    words = "--template", "laptop", "--dir", "file/runs", "--env", f"{GLOO}=nosuch0"
+    report = doctor(here, *words, code=1, env=NO_SLURM)
+    assert with_status(report["here"], "not checked") == {"gpus", "slurm"}
+    assert (with_status(report["here"], "failed"), with_status(report["job"], "failed")) == ({"folder"}, {"interfaces"})
+    assert with_status(report["job"], "ok") >= {"mpi", "transport", "bandwidth"}
+
+
+def test_gpus_that_torch_cannot_use_and_a_missing_mpi_fail_here(here, driver):
+    words = "--env", "CUDA_VISIBLE_DEVICES=0", "--env", "MPI4PY_LIBMPI=libnosuch.so"
+    report = doctor(here, *words, code=1, env=driver.env | NO_SLURM)
+    assert (with_status(report["here"], "failed"), report["job"]) == ({"gpus", "mpi"}, {})
+    assert "8 x Test double" in report["here"]["gpus"]["detail"]
+    assert report["here"]["gpus"]["template"] == 'device = "cpu"'
+
+
+def test_a_wrong_request_is_refused_before_any_check(here):
+    assert "takes no script" in here.refusal("doctor", "train.py")
+    assert "no sbatch" in here.refusal("doctor", "-N", 2, env=NO_SLURM)
+    assert "not a folder" in here.refusal("doctor", "--dir", write("file"))
+
+
+@pytest.mark.parametrize(
+    ("in_template", "flag", "limit"),
+    [("2-0", None, "10m"), ("UNLIMITED", None, "10m"), ("5m", None, "5m"), ("5m", "30m", "30m"), ("5m", "0", "10m")],
+)
+def test_the_job_has_a_short_limit_unless_a_flag_gives_another(in_template, flag, limit):
+    template = write("site.toml", f'time = "{in_template}"')
+    plan = make_plan(ranks=None, template=template, dir=None, keys={"time": flag} if flag else {})
+    assert plan.job.settings.time == limit
+
+
+def test_a_silent_process_is_ended():
+    silent = listen_to(["sleep", "1000"], os.environ, 0.01)
+    assert silent.trouble.startswith("nothing happened for")
+
+
+def test_a_child_that_keeps_the_output_open_is_not_waited_for():
+    records, trouble = listen_to(["sh", "-c", "sleep 1000 & echo $!; printf why; exit 3"], os.environ, 1000)
+    os.kill(child := int(records.other_lines[0]), signal.SIGKILL)
+    wait_until(lambda: is_gone(child))
+    assert trouble == "why"
+
+
+@pytest.mark.parametrize(
+    ("listing", "values"),
+    [
+        (
+            "MPI plugin types are...\npmix\nnone\nspecific pmix plugin versions available: pmix_v3,pmix_v4",
+            "openmpi pmix",
+        ),
+        ("srun: MPI types are...\nsrun: cray_shasta\nsrun: none\nsrun: pmi2", "pmi2 cray_shasta"),
+        ("srun: error: pmi/pmix: can not load PMIx library\nnone", ""),
+    ],
+)
+def test_only_plugins_that_srun_offers_are_tried(listing, values):
+    assert alternatives(offered_plugins(listing)) == values.split()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "names"),
+    [
+        (NCCL, "ib,eth1", "eth1 eth10 ib0"),
+        (NCCL, "=eth1", "eth1"),
+        (NCCL, "^eth", "ib0"),
+        (NCCL, "^=eth1,lo", "eth10 ib0"),
+        (GLOO, "ib0,eth1", "ib0 eth1"),
+        (GLOO, "eth", ""),
+        (GLOO, "ib0,ib1", ""),
+    ],
+)
+def test_interfaces_are_selected_as_each_library_does(variable, value, names):
+    interfaces = [r.Interface(name, "10.0.0.1", None) for name in ("eth1", "eth10", "ib0")]
+    assert [interface.name for interface in selected(variable, value, interfaces)] == names.split()
+
+
+def on_each(record):
+    return [msgspec.structs.replace(record, node=node) for node in NODES]
+
+
+def seats(**changes):
+    fields = {"cores": "ff", "threads": 8, "gpu": "0", "uuid": "GPU-1", "device": "cuda:0", "fault": ""}
+    return [r.Seat(rank=rank, **{"node": node} | fields | changes) for rank, node in enumerate(NODES)]
+
+
+def link(gigabits, starved=0.0):
+    return [r.Link(gigabits * 1e9, 1e-4, starved)]
+
+
+def judged(variables=None, plugins=("pmi2",), **changes):
+    """The checks that are not ok, on two GPU nodes with InfiniBand that are healthy but for the changes."""
+    parts = {
+        "nodes": on_each(r.Node("host", "10.0.0.1", "eth0", None)),
+        "folders": on_each(r.Folder("run folder", "")),
+        "interfaces": on_each(r.Interface("eth0", "10.0.0.1", 25e9)),
+        "ports": on_each(r.RdmaPort("mlx5_0", 100e9)),
+        "surveyed": [r.Surveyed(variables or {}, list(plugins))],
+        "mpi": [r.Mpi("MPICH", 2)],
+        "clocks": on_each(r.Clock(0, 0.001)),
+        "seats": seats(),
+        "transports": on_each(r.Transport("nccl", ["NET/IB"])),
+        "link": link(90),
+        "trials": [r.Trial("auto", "pmi2", True, "it hung")],
+    } | changes
+    records = r.Records(r.as_line(record) for part in parts.values() for record in part)
+    manifest = msgspec.structs.replace(manifest_for(Settings(sbatch={"exclude": "old"})), nodes=2)
+    checks = judge_job(records, manifest, {"run folder": Place("/runs/doctor-1", "job.log", True)})
+    for check in checks:
+        assert check.fix or check.status in ("ok", "not checked")
+        Settings().overridden(tomllib.loads(check.template or ""))
+    return {check.name: check for check in checks if check.status != "ok"}
+
+
+GLOO_TCP = {"transports": on_each(r.Transport("gloo", ["gloo/TCP"]))}
+SOCKETS = {"transports": on_each(r.Transport("nccl", ["NET/Socket"]))}
+TWO_NETWORKS = on_each(r.Interface("eth0", "10.0.0.1", 1e9)) + on_each(r.Interface("ib0", "10.1.0.1", 100e9))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        GLOO_TCP | {"link": link(4)},
+        GLOO_TCP | {"link": link(0.9), "interfaces": on_each(r.Interface("eth0", "10.0.0.1", 1e9))},
+        GLOO_TCP | {"link": link(0.9), "interfaces": on_each(r.Interface("eth0", "10.0.0.1", None))},
+        SOCKETS | {"ports": [], "link": link(9)},
+        {"nodes": on_each(r.Node("host", "127.0.1.1", "eth0", None)), "variables": {GLOO: "eth0"}},
+        {"clocks": [r.Clock(0, 0, node="a"), r.Clock(1.5, 1.0, node="b")]},
+    ],
+)
+def test_sound_clusters_raise_no_alarm(changes):
+    assert judged(**changes) == {}
+
+
+@pytest.mark.parametrize(
+    ("changes", "name", "status", "words"),
+    [
+        (GLOO_TCP | {"link": link(0.4)}, "bandwidth", "failed", "nodes = 1"),
+        (GLOO_TCP | {"link": link(0.4, starved=0.9)}, "bandwidth", "warning", "waiting for cores"),
+        (GLOO_TCP | {"link": link(1)}, "bandwidth", "warning", "should pass 2 Gbit/s"),
+        (GLOO_TCP | {"link": link(0.9), "interfaces": TWO_NETWORKS}, "bandwidth", "warning", f'{GLOO} = "ib0"'),
+        ({"link": link(10)}, "bandwidth", "warning", "mlx5_0 is rated 100 Gbit/s"),
+        (SOCKETS, "transport", "warning", "libibverbs"),
+        (SOCKETS | {"variables": {NO_IB: "1"}}, "transport", "warning", f'{NO_IB} = "0"'),
+        ({"transports": on_each(r.Transport("nccl", []))}, "transport", "not checked", "names no transport"),
+        ({"variables": {NCCL: "ib"}}, "interfaces", "failed", f'{NCCL} = "eth0"'),
+        ({"variables": {GLOO: "lo"}}, "interfaces", "failed", f'{GLOO} = "eth0"'),
+        ({"nodes": on_each(r.Node("host", None, None, None))}, "interfaces", "failed", "resolves to nothing"),
+        ({"folders": [r.Folder("run folder", "cannot see", node="b")]}, "folders", "failed", 'exclude = "old,b"'),
+        ({"folders": on_each(r.Folder("run folder", "cannot see"))}, "folders", "failed", "all nodes share. None"),
+        ({"clocks": [r.Clock(0, 0, node="a"), r.Clock(5, 0.1, node="b")]}, "clocks", "warning", "b is 5.0 s behind"),
+        (
+            {"clocks": [r.Clock(0, 0, node="a"), r.Clock(90, 0, node="b"), r.Clock(90, 0, node="c")]},
+            *("clocks", "failed", "a is 90.0 s ahead"),
+        ),
+        ({"seats": seats(cores="1", threads=1)}, "placement", "warning", "cpus_per_task = 4"),
+        ({"seats": seats(cores="3")}, "placement", "warning", "8 threads share 2 cores"),
+        ({"seats": seats(uuid=None)}, "pinning", "warning", "energy will be absent"),
+        ({"seats": seats(fault="no kernel image")}, "pinning", "failed", "no kernel image"),
+        ({"refusal": [r.Refusal("None.", {"device": "cpu", "gpus_per_node": "0"})]}, "pinning", "failed", "node = 0"),
+    ],
+)
+def test_a_fault_shows_in_its_own_check_alone(changes, name, status, words):
+    ((found, check),) = judged(**changes).items()
+    assert (found, check.status) == (name, status)
+    assert words in f"{check.detail} {check.fix} {check.template}"
+
+
+def test_ranks_that_slurm_piles_on_one_gpu_are_named():
+    checks = judged(seats=seats(node="a", threads=1))
+    assert (checks["placement"].template, checks["pinning"].status) == ("ntasks_per_node = 1", "warning")
+
+
+def test_what_a_fault_keeps_from_running_is_not_checked_and_has_no_figures():
+    checks = judged(transports=[], link=[], nodes=on_each(r.Node("host", "10.0.0.1", "eth0", 65536)))
+    assert checks["transport"].template == '[sbatch]\npropagate = "NONE"'
+    assert (checks["bandwidth"].detail, checks["bandwidth"].figures) == ("that needs transport to work", {})
+
+    checks = judged(plugins=["none", "pmix"], mpi=[], trials=[r.Trial("auto", "pmi2", False, "srun: error")])
+    assert checks["mpi"].detail == "this Slurm has no MPI plugin pmi2"
+    assert checks["mpi"].template.startswith('mpi = "openmpi"')
+    assert checks["clocks"].detail == "that needs mpi to work"
+
+
+@pytest.mark.parametrize(
+    ("log", "ended", "words"),
+    [
+        ([], "Slurm says FAILED", "--dir"),
+        (["ddpjobs: a setup line failed with code 127: module load x"], "Slurm says FAILED", "module load x"),
+        (["begins", "python: No such file"], "Slurm says FAILED", "No such file"),
+        (["begins", 'ddpjobs-doctor {"type": "Do'], "Slurm says TIMEOUT", "with -t"),
+    ],
+)
+def test_a_job_that_ends_early_says_why(log, ended, words):
+    check = judge_end("job 1", r.Records(log), ended, Path("/runs"))
+    assert check.status == "failed"
+    assert words in f"{check.detail} {check.fix}"
+
+
+def test_a_job_that_slurm_will_not_start_gets_a_real_partition_or_advice():
+    assert judge_refusal("invalid partition specified: x", ["debug", "gpu*"]).template == 'partition = "gpu"'
+    assert "sacctmgr" in judge_refusal("Invalid account or account/partition combination", ["gpu*"]).fix
+    reasons = "PartitionNodeLimit", "QOSMaxWallDurationPerJobLimit", "QOSMaxJobsPerUserLimit", "Resources", "Priority"
+    assert [bool(NEVER_STARTS.match(reason)) for reason in reasons] == [True, True, False, False, False]
+
+
+def test_a_torch_that_is_missing_or_old_fails():
+    torches = None, r.Torch("2.3.1+cu121", "12.1", ["gloo"]), r.Torch("2.10.0", None, ["gloo"])
+    assert [local.judge_torch(torch, "").status for torch in torches] == ["failed", "failed", "ok"]

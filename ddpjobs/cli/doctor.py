@@ -38,7 +38,7 @@ def doctor(
     from ddpjobs.launch.doctor.plan import make_plan
 
     given = context.params
-    if words := plain_words(context):
+    if words := plain_words(context, has_script=False):
         raise UsageError(f"doctor takes no script, so leave out {words[0]!r}. A template goes after --template.")
     plan = make_plan(ranks=given["ranks"], template=given["template"], dir=dir, keys=keys_from(given))
     for number in (signal.SIGTERM, signal.SIGHUP):

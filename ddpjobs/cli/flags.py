@@ -80,16 +80,16 @@ def keys_from(flags: Mapping[str, Any]) -> dict[str, object]:
     return keys
 
 
-def plain_words(context: typer.Context) -> list[str]:
+def plain_words(context: typer.Context, *, has_script: bool = True) -> list[str]:
     """The words that were no known flag. One that looks like a flag is a mistake."""
     words = list(context.params["words"] or [])
     known = [flag for parameter in context.command.params for flag in parameter.opts if flag.startswith("--")]
     for word in (word for word in words if word.startswith("-")):
         flag = word.partition("=")[0].replace("_", "-")
         hint = did_you_mean(_TORCHRUNS.get(flag, flag), known, cutoff=0.75)
+        others = "The script's own arguments go after --, and any" if has_script else "Any"
         raise UsageError(
-            f"unknown option {word.partition('=')[0]}.{hint} The script's own arguments go after --,"
-            " and any other sbatch option is --sbatch NAME=VALUE."
+            f"unknown option {word.partition('=')[0]}.{hint} {others} other sbatch option is --sbatch NAME=VALUE."
         )
     return words
 

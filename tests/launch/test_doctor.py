@@ -16,6 +16,7 @@ from ddpjobs.launch.doctor import records as r
 from ddpjobs.launch.doctor.conductor import alternatives, offered_plugins
 from ddpjobs.launch.doctor.endings import NEVER_STARTS, judge_end, judge_refusal
 from ddpjobs.launch.doctor.interfaces import GLOO, NCCL, NO_IB, selected
+from ddpjobs.launch.doctor.nodes import judge_placement
 from ddpjobs.launch.doctor.plan import Place, make_plan, manifest_for
 from ddpjobs.launch.doctor.processes import listen_to
 from ddpjobs.launch.doctor.verdicts import judge_job
@@ -140,6 +141,7 @@ def test_gpus_that_torch_cannot_use_and_a_missing_mpi_fail_here(here, driver):
 
 def test_a_wrong_request_is_refused_before_any_check(here):
     assert "takes no script" in here.refusal("doctor", "train.py")
+    assert "Did you mean --nodes? Any other" in here.refusal("doctor", "--nodse", 2)
     assert "no sbatch" in here.refusal("doctor", "-N", 2, env=NO_SLURM)
     assert "not a folder" in here.refusal("doctor", "--dir", write("file"))
 
@@ -288,6 +290,15 @@ def test_a_fault_shows_in_its_own_check_alone(changes, name, status, words):
     ((found, check),) = judged(**changes).items()
     assert (found, check.status) == (name, status)
     assert words in f"{check.detail} {check.fix} {check.template}"
+
+
+@pytest.mark.parametrize(
+    ("asked", "threads", "cores", "line"),
+    [(2, 4, "f", "cpus_per_task = 4"), (4, 4, "f", "cpus_per_task = 2"), (None, 1, "1", "ntasks_per_node = 1")],
+)
+def test_the_line_for_crowded_cores_changes_what_was_asked(asked, threads, cores, line):
+    check = judge_placement(seats(node="a", threads=threads, cores=cores), manifest_for(Settings(cpus_per_task=asked)))
+    assert (check.status, check.template.splitlines()[0]) == ("warning", line)
 
 
 def test_ranks_that_slurm_piles_on_one_gpu_are_named():

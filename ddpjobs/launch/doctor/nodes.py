@@ -94,8 +94,13 @@ def judge_placement(seats: list[Seat], manifest: Manifest) -> Check:
     figures: dict[str, float] = {"ranks": len(seats), "nodes": len(counts), "threads": threads, "cores": cores}
     if cores < (busy := sum(seat.threads for seat in seats if seat.node == node)):
         detail += f". On {node}, {busy} threads share {counted(cores, 'core')}"
-        fix = "Ask for a core for each thread, and unset OMP_NUM_THREADS if it is higher:"
-        return Check("placement", Outcome.WARNING, detail, fix, toml({"cpus_per_task": threads}), figures)
+        fix, keys = "Unset OMP_NUM_THREADS, or ask for a core for each thread:", {"cpus_per_task": threads}
+        if threads <= (manifest.settings.cpus_per_task or 1):
+            fix = f"Slurm granted more cores than the ranks may use: {ASK}. Until then:"
+            if manifest.launcher != "sbatch":
+                fix = "Ask for no more cores than this machine has:"
+            keys = {"cpus_per_task": cores // each} if cores >= each else {"ntasks_per_node": cores, "cpus_per_task": 1}
+        return Check("placement", Outcome.WARNING, detail, fix, toml(keys), figures)
     if cores <= each and any(seat.device != "cpu" for seat in seats):
         detail += ". A rank and its loader's workers would share one core"
         return Check(

@@ -10,7 +10,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import causes, exactness, launching, limits, loops, neighbours, reactions, remedies, watching, what_ifs
+from benchmarks import (
+    causes,
+    exactness,
+    launching,
+    limits,
+    loops,
+    neighbours,
+    packing,
+    reactions,
+    remedies,
+    watching,
+    what_ifs,
+)
 
 BENCHMARKS = {
     "start-up": launching.start_up,
@@ -30,6 +42,7 @@ BENCHMARKS = {
     "job-loop": loops.job_loop,
     "job-and-watching": loops.job_and_watching,
     "causes": causes.causes,
+    "packing": packing.packing,
     "neighbours": neighbours.neighbours,
     "waiting-joules": causes.waiting_joules,
     "what-ifs": what_ifs.what_ifs,

@@ -1,23 +1,32 @@
 """Runs small jobs on real GPUs, and compares what ddpjobs recorded with what they are known to do."""
 
 import argparse
+import itertools
 import json
+import os
+import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import ddpjobs
+from company import steps_per_second
 
 JOBS = Path(__file__).parent / "gpu_checks"
+DEVICE = "cuda"
+SHARED_MODE, EXCLUSIVE_MODES = 0, (1, 3)
+NEIGHBOURS_STEPS, NEIGHBOURS_WAITS = 600, {"every-op": 97, "none": 0}
+UNSEEN = "In a container with its own process ids, NVML gives the host's, which cannot be matched."
 
-Finding = tuple[bool, str]
+Finding = tuple[bool | None, str]
+"""None is for a note: a figure with no known answer, or what this machine cannot show."""
 
 
 class Bench:
@@ -26,17 +35,34 @@ class Bench:
 
     def run(self, job: str, *args: str, ranks: int = 1, **keys: Any) -> tuple[ddpjobs.Results, list[dict[str, Any]]]:
         """The results, and what each rank has to tell."""
-        folder = self._folder / f"{job}-{len(list(self._folder.iterdir()))}"
-        run = ddpjobs.run(JOBS / f"{job}.py", args, ranks=ranks, device="cuda", time="2m", dir=folder, **keys)
+        folder = self._new_folder(job)
+        run = ddpjobs.run(JOBS / f"{job}.py", args, ranks=ranks, device=DEVICE, time="2m", dir=folder, **keys)
         if "crash" in args:
             run = ddpjobs.resume(folder, wait=True)
-        logs = [path.read_text() for path in sorted(folder.glob(f"logs/attempt-{int('crash' in args)}/rank-*.log"))]
-        if run.state != "completed":
-            raise RuntimeError(f"{job} ended as {run.state}: {run.reason}\n{''.join(logs)[-2000:]}")
-        if warnings := [line for log in logs for line in log.splitlines() if "The job goes on" in line]:
-            raise RuntimeError(warnings[0])
-        told = [line for log in logs for line in log.splitlines() if line.startswith("TOLD ")]
-        return run.results(), [json.loads(line.removeprefix("TOLD ")) for line in told]
+        told = told_by(run, int("crash" in args))
+        return run.results(), told
+
+    def pack(self, script: str | Path, count: int, *args: object, **keys: Any) -> list[ddpjobs.Run]:
+        """That many runs of one rank, which differ in their seed. It raises unless all completed with no warning."""
+        folder, grid = self._new_folder(Path(script).stem), {"seed": range(count)}
+        runs = ddpjobs.sweep(script, grid, args, local=True, device=DEVICE, time="10m", dir=folder, **keys).runs
+        for run in runs:
+            told_by(run)
+        return runs
+
+    def _new_folder(self, job: str) -> Path:
+        return self._folder / f"{job}-{len(list(self._folder.iterdir()))}"
+
+
+def told_by(run: ddpjobs.Run, attempt: int = 0) -> list[dict[str, Any]]:
+    """It raises unless the run completed with no warning."""
+    logs = [path.read_text() for path in sorted(run.dir.glob(f"logs/attempt-{attempt}/rank-*.log"))]
+    if run.state != "completed":
+        raise RuntimeError(f"{run.dir.name} ended as {run.state}: {run.reason}\n{''.join(logs)[-2000:]}")
+    if warnings := [line for log in logs for line in log.splitlines() if "The job goes on" in line]:
+        raise RuntimeError(warnings[0])
+    told = [line for log in logs for line in log.splitlines() if line.startswith("TOLD ")]
+    return [json.loads(line.removeprefix("TOLD ")) for line in told]
 
 
 def near(what: str, found: float, known: float, tolerance: float, unit: str) -> Finding:
@@ -57,7 +83,7 @@ def pinning(bench: Bench) -> Iterator[Finding]:
     if pairs:
         yield pairs == set(enumerate(ours)), "NVML saw each rank on its own GPU, and on no other"
     else:
-        print("  note  NVML shows no process of the job. In a container, it gives the host's process ids.")
+        yield None, f"NVML shows no process of the job. {UNSEEN}"
 
 
 def nccl(bench: Bench) -> Iterator[Finding]:
@@ -135,9 +161,111 @@ def resume(bench: Bench) -> Iterator[Finding]:
     yield losses == broken.metrics["value"].tolist() != [], f"and has logged the same {len(losses)} tensors"
 
 
+class Stay(NamedTuple):
+    """A packed run on its GPU. The fields up to `end` are its own words, and the rest is what ddpjobs recorded."""
+
+    name: str
+    uuid: str
+    visible: int
+    cores: list[int]
+    start: float
+    end: float
+    given: str | None
+    seen_on: list[str]
+    ok: bool | None
+    is_mig: bool
+    mode: int
+
+
+def stay_of(run: ddpjobs.Run) -> Stay:
+    (told,), (placed,), is_mig = told_by(run), run.status().placement, bool(run.results().gpus["mig"].any())
+    return Stay(
+        run.dir.name, **told, given=placed.gpu_uuid, seen_on=placed.seen_on, ok=placed.ok, is_mig=is_mig, mode=mode(run)
+    )
+
+
+def mode(run: ddpjobs.Run) -> int:
+    """The compute mode of its GPU, or -1 if NVML does not tell. A board's says nothing of a MIG slice."""
+    return int(max(run.results().gpus.query("rank == 0 and mig == 0")["compute_mode"], default=-1))
+
+
+def overlaps(stays: Sequence[Stay]) -> list[tuple[Stay, Stay]]:
+    return [(a, b) for a, b in itertools.combinations(stays, 2) if a.start < b.end and b.start < a.end]
+
+
+def none_of(pairs: Sequence[tuple[Stay, Stay]], claim: str) -> Finding:
+    return not pairs, claim + "".join(f"; but {a.name} and {b.name} did" for a, b in pairs)
+
+
+def judge_placement(stays: Sequence[Stay], gpus: int, cores: int) -> Iterator[Finding]:
+    for stay in stays:
+        by_cuda = "there" if stay.uuid == stay.given else f"on {stay.uuid}"
+        by_nvml = "there" if stay.ok else f"on {' and '.join(stay.seen_on)}" if stay.seen_on else "nowhere"
+        yield (
+            stay.visible == 1 and (stay.is_mig or stay.uuid == stay.given) and stay.ok is not False,
+            f"{stay.name} was given {stay.given}. CUDA ran {by_cuda} ({stay.visible} visible), NVML saw it {by_nvml}",
+        )
+    if unseen := sum(stay.ok is None for stay in stays):
+        yield None, f"NVML cannot tell where {unseen} of {len(stays)} runs were, so there is only CUDA's word. {UNSEEN}"
+    used, together = len({stay.uuid for stay in stays}), overlaps(stays)
+    yield used == gpus, f"GPUs in use: {used} of {gpus}"
+    yield none_of([(a, b) for a, b in together if a.uuid == b.uuid], "no two runs held a GPU at once")
+    if gpus > 1:
+        yield bool(together), f"pairs of runs side by side: {len(together)}"
+    if cores >= gpus > 1:
+        yield none_of([(a, b) for a, b in together if set(a.cores) & set(b.cores)], "no two had a core at once")
+
+
+def judge_sharing(stays: Sequence[Stay]) -> Iterator[Finding]:
+    sharing = [(a, b) for a, b in overlaps(stays) if a.uuid == b.uuid]
+    if exclusive := {stay.uuid for stay in stays if stay.mode in EXCLUSIVE_MODES}:
+        claim = "with share_gpus, no two runs held a GPU in exclusive mode at once"
+        yield none_of([(a, b) for a, b in sharing if a.uuid in exclusive], claim)
+    else:
+        yield None, "no GPU is known to be in exclusive mode, so that is not checked. gpu-check never changes a mode."
+    if any(stay.mode == SHARED_MODE for stay in stays):
+        yield bool(sharing), f"with share_gpus, pairs of runs on one GPU in the default mode: {len(sharing)}"
+
+
+def packing(bench: Bench) -> Iterator[Finding]:
+    """Two runs for each GPU: in turn, and then at once where the GPU's mode allows it."""
+    gpus, cores = torch.cuda.device_count(), len(os.sched_getaffinity(0))
+    yield from judge_placement([stay_of(run) for run in bench.pack(JOBS / "packed.py", 2 * gpus)], gpus, cores)
+    runs = bench.pack(JOBS / "packed.py", 2 * gpus, slots=2 * gpus, share_gpus=True)
+    yield from judge_sharing([stay_of(run) for run in runs])
+
+
+def neighbours(bench: Bench) -> Iterator[Finding]:
+    """A run has the same number of cores, whatever its company."""
+    gpus, cores = torch.cuda.device_count(), len(os.sched_getaffinity(0))
+    cores_each = max(1, min(4, cores // (2 * gpus)))
+
+    def train(sync: str, count: int) -> list[ddpjobs.Run]:
+        args = "--sync", sync, "--max-steps", NEIGHBOURS_STEPS
+        return bench.pack("gpu-neighbours", count, *args, slots=count, share_gpus=True, cpus_per_task=cores_each)
+
+    def slowed(runs: list[ddpjobs.Run], speed: float) -> str:
+        ratios = [speed / one for one in steps_per_second([run.results() for run in runs])]
+        figures = f"a step takes {statistics.median(ratios):.2f} times as long ({min(ratios):.2f} to {max(ratios):.2f})"
+        return figures + f", but {len(runs)} runs share {cores} cores" * (len(runs) > cores)
+
+    for sync, known in NEIGHBOURS_WAITS.items():
+        results = (runs := train(sync, 1))[0].results()
+        waits = (results.host_syncs["count"] / results.host_syncs["steps"]).sum(min_count=1)
+        yield bool(waits == known), f"--sync {sync}: {waits:g} waits in a step recorded, {known} known"
+        (speed,) = steps_per_second([results])
+        yield None, f"  alone: {1000 / speed:.1f} ms a step"
+        if gpus > 1:
+            yield None, f"  one on each of {gpus} GPUs: {slowed(runs := train(sync, gpus), speed)}"
+        if all(mode(run) == SHARED_MODE for run in runs):
+            yield None, f"  two on each GPU: {slowed(train(sync, 2 * gpus), speed)}"
+        else:
+            yield None, "  two on each GPU: left out, as it needs whole GPUs in the default compute mode"
+
+
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
     check.__name__.replace("_", "-"): check
-    for check in (pinning, nccl, compress, timing, energy, host_syncs, unchanged, resume)
+    for check in (pinning, nccl, compress, timing, energy, host_syncs, unchanged, resume, packing, neighbours)
 }
 
 
@@ -146,8 +274,8 @@ def passes(name: str, bench: Bench) -> bool:
     outcomes = []
     try:
         for passed, finding in CHECKS[name](bench):
-            print(f"  {'ok  ' if passed else 'FAIL'}  {finding}")
-            outcomes.append(passed)
+            print(f"  {'note' if passed is None else 'ok  ' if passed else 'FAIL'}  {finding}")
+            outcomes.append(passed is None or passed)
     except Exception as error:
         print(f"  FAIL  {type(error).__name__}: {error}")
         return False

@@ -174,12 +174,12 @@ def test_a_hang_and_a_killed_supervisor_leave_the_other_runs_alone(here):
     hanging, killed, last = sweep.runs
     try:
         wait_until(lambda: len(notes(here, "begins")) == 2)
-        assert "is running" in here.refusal("resume", killed.dir)
+        assert "is running" in here.ddpjobs("resume", killed.dir, code=2).stderr
         kill(read_manifest(killed.folder).holder.pid)
         assert last.wait() == "completed"
         assert [run.state for run in sweep.runs] == ["running", "failed", "completed"]
         assert is_gone(next(note["pid"] for note in notes(here, "begins") if note["act"] == "hang-2"))
-        assert "a second pack would take the same" in here.refusal("resume", sweep.dir)
+        assert "a second pack would take the same" in here.ddpjobs("resume", sweep.dir, code=2).stderr
     finally:
         sweep.cancel(now=True)
     assert (hanging.state, sweep.state, hanging.grid, last.results().grid) == (

@@ -74,7 +74,9 @@ def finalise(folder: RunFolder, seen: Manifest, verdict: Verdict) -> Manifest:
     If the manifest is no longer the one that was `seen`, someone knew better, and theirs stands.
     """
     final = concluded(seen, verdict)
-    steps = _rebuild(folder, final)
+    # Thousands of a sweep's runs may be cancelled before they begin, and an empty file for each would take minutes.
+    has_results = seen.attempts or not seen.sweep or folder.results.exists()
+    steps = _rebuild(folder, final) if has_results else None
     with editing_manifest(folder) as manifest:
         if manifest == seen:
             manifest.state, manifest.reason, manifest.attempts = final.state, final.reason, final.attempts

@@ -142,6 +142,7 @@ def test_an_array_is_split_to_fit_the_site_and_each_task_is_a_run_of_its_own(log
     login.ddpjobs("cancel", ids[0], ids[1], second)
     login.run("scontrol", "release", first)
     login.ddpjobs("status", "sweep", "--watch")
+    assert sorted(path.parent.name[0] for path in login.folder.glob("sweep/*/results.h5")) == ["2", "3"]
     assert states_of_attempts() == [[], [], ["completed"], ["paused", "completed"], []]
     assert [status["job_id"] for status in statuses(login)] == ids
 

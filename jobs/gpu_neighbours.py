@@ -62,9 +62,9 @@ def main() -> None:
     job = ddpjobs.init()
     windows = cut_into_windows(read_text(args.text))
     count = min(MOST_HELD_OUT, math.ceil(len(windows) / 10))
-    options = {"global_batch_size": BATCH * job.world_size, "pin_memory": job.device.type == "cuda"}
-    train = job.loader(TensorDataset(windows[:-count]), seed=args.seed, **options)
-    held_out = job.loader(TensorDataset(windows[-count:]), shuffle=False, **options)
+    batch, pin = BATCH * job.world_size, job.device.type == "cuda"
+    train = job.loader(TensorDataset(windows[:-count]), global_batch_size=batch, seed=args.seed, pin_memory=pin)
+    held_out = job.loader(TensorDataset(windows[-count:]), global_batch_size=batch, shuffle=False, pin_memory=pin)
 
     torch.manual_seed(args.seed)
     syncs = args.sync == "every-op"

@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write the table there too")
     options = parser.parse_args()
 
-    rows = {}
+    rows: dict[str, dict[str, Any]] = {}
     for path in options.paths:
         folders = [path] if (path / "run.json").exists() else sorted(run.parent for run in path.glob("*/run.json"))
         if not folders and not path.is_file():

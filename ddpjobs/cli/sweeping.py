@@ -1,6 +1,7 @@
 """The command `sweep`, and the live view of one: a line when a run begins or ends, and at the end a table."""
 
 import signal
+import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -46,7 +47,7 @@ def sweep(
     more = [word for word in after_script if grid and "=" in word]  # As in --grid a=1,2 b=3,4.
     plan = make_sweep(
         script_from([word for word in words if word not in more], given["module"]),
-        [parse_axis(text) for text in (*(grid or ()), *more)],
+        [parse_axis(text) for text in sorted((*(grid or ()), *more), key=_typed_at)],
         context.obj or [],
         pack=pack,
         local=local,
@@ -64,6 +65,11 @@ def sweep(
         from ddpjobs.launch.sweeps import queueing  # submitit is slow to import.
 
         print(queueing.batch_script(plan), end="")
+
+
+def _typed_at(axis: str) -> int:
+    """The parser keeps the options apart from the plain words."""
+    return next((place for place, word in enumerate(sys.argv) if word in (axis, f"--grid={axis}")), 0)
 
 
 def start(plan: Plan, wait: bool) -> None:

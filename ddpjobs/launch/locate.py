@@ -62,7 +62,11 @@ def remember_job(job_id: str, folder: Path) -> None:
 
 
 def _index() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "ddpjobs", "jobs")
+    return state_folder() / "jobs"
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "ddpjobs").absolute()
 
 
 def _find_job(job_id: str) -> list[RunFolder]:

@@ -10,7 +10,7 @@ from ddpjobs.store.manifest import Manifest
 Interruption = Literal["limit", "signal", "lost", "slurm"]
 """`lost`: a node or the network went down. `slurm`: Slurm took the job away, and requeues it by itself."""
 
-_TOO_LATE = Verdict(State.PAUSED, "it began too late in its pack to finish or to save, and will begin again")
+_TOO_LATE = Verdict(State.PAUSED, "it began too late in its pack to finish or to save, so its next attempt begins anew")
 
 
 class Ending(NamedTuple):

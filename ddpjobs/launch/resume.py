@@ -18,7 +18,7 @@ from ddpjobs.launch.request import PathLike, checked_arguments, place_run, setti
 from ddpjobs.launch.scripts import find_script
 from ddpjobs.launch.snapshot import copy_code, list_code
 from ddpjobs.launch.status import refresh
-from ddpjobs.launch.sweeps.grid import with_point
+from ddpjobs.launch.sweeps.grid import label, with_point
 from ddpjobs.store import provenance
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
@@ -106,7 +106,7 @@ def make_resumption(
     resized |= any(key_name(key) in _SIZE_KEYS and keys[key] is not None for key in keys)
     manifest = msgspec.structs.replace(
         before,
-        name=settings.name or before.name,
+        name=f"{settings.name} {label(before.grid)}".rstrip() if settings.name else before.name,
         state=State.PENDING,
         reason="",
         job_id=None,

@@ -1,5 +1,6 @@
 """A sweep's folder: sweep.json, a folder for each run, and under logs/ one for each array or pack that ran them."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,10 @@ class SweepRecord(msgspec.Struct, kw_only=True):
     id: str = msgspec.field(default_factory=lambda: os.urandom(4).hex())
     name: str
     grid: dict[str, list[str]]
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.grid.values()))
 
 
 class Pack(msgspec.Struct, kw_only=True):
@@ -88,8 +93,12 @@ class PackFolder:
         """It has the set-up lines' output and Slurm's messages."""
         return self.path / "launcher.log"
 
+    @property
+    def sweep(self) -> SweepFolder:
+        return SweepFolder(self.path.parents[1])
+
     def run(self, name: str) -> RunFolder:
-        return RunFolder(self.path.parents[1] / name)
+        return RunFolder(self.sweep.path / name)
 
     def own_runs(self) -> list[RunFolder]:
         """Without those that have been deleted, or that a later pack has taken over."""

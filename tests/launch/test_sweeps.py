@@ -61,6 +61,15 @@ assert taken == list(range(3000))
 """
 
 
+FAILS_WITH_ITS_OPTION = """\
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--x")
+print("got", parser.parse_args().x, os.environ.get("ONLY"))
+sys.exit(3)
+"""
+
+
 def notes(host, what):
     lines = (host.folder / "notes").read_text().splitlines() if (host.folder / "notes").exists() else []
     return [note for note in map(json.loads, lines) if what in (note["what"], None)]
@@ -220,6 +229,30 @@ def test_sigterm_pauses_a_local_pack_of_two_rank_runs_and_resume_goes_on(here):
     assert statuses(here)[1]["reason"] == "its pack ended before its turn came"
     assert ddpjobs.resume("sweep/0-mishaps=wait").state == "completed"
     assert states_of_attempts() == [["paused", "completed"], []]
+
+
+def test_what_one_run_was_resumed_with_does_not_pass_to_the_others(here):
+    script = here.script(FAILS_WITH_ITS_OPTION)
+    here.ddpjobs("sweep", script, "--grid", "x=1,-1e-3", "--local", "--name", "exp", "--dir", "sweep", code=1)
+    here.ddpjobs("resume", "sweep/0-x=1", "--env", "ONLY=first", code=1)
+    assert "0-x=1 has other settings or ranks" in here.ddpjobs("resume", "sweep", code=1).stderr
+    assert here.ddpjobs("logs", "sweep/1-x=-1e-3").stdout.count("got -1e-3 None") == 2
+    assert [status["name"] for status in statuses(here)] == ["exp x=1", "exp x=-1e-3"]
+
+
+def test_a_small_pack_takes_every_core_and_a_second_one_warns(here):
+    first = ddpjobs.sweep(here.script(ON_A_GPU), {"act": "hang"}, local=True, wait=False)
+    try:
+        wait_until(lambda: notes(here, "begins"))
+        assert notes(here, "begins")[0]["cores"] == sorted(os.sched_getaffinity(0))
+        assert "another pack has" in here.ddpjobs("sweep", here.script(""), "--grid", "a=1", "--local").stderr
+    finally:
+        first.cancel(now=True)
+
+
+def test_the_names_keep_the_order_in_which_they_were_typed(here):
+    words = "--grid", "a=1", "b=2", "--grid=c=3", "--local", "--dry-run"
+    assert here.ddpjobs("sweep", here.script(""), *words).stdout == "0-a=1-b=2-c=3\n"
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from ddpjobs.launch.doctor.plan import Orders, Place
 from ddpjobs.launch.doctor.processes import listen_to, module
 from ddpjobs.launch.doctor.records import Done, Records
 from ddpjobs.launch.doctor.scratch import Scratch
+from ddpjobs.launch.locate import state_folder
 from ddpjobs.launch.status import SLOWEST_POLL_SECONDS
 from ddpjobs.store.manifest import Manifest
 
@@ -80,7 +81,7 @@ class CheckingJob:
 
     def _make_logs(self) -> None:
         """The job writes in the first that its first node sees, so it is heard even if that lacks the run folder."""
-        home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "ddpjobs").absolute()
+        home = state_folder()
         self.places[WORKING_FOLDER] = Place(os.getcwd(), _any_entry(), False)
         for parent in (home, self._folder):
             with suppress(OSError):

@@ -57,7 +57,13 @@ def with_point(args: Sequence[str], point: Point) -> list[str]:
     for name in point:
         if any(arg.partition("=")[0] == f"--{name}" for arg in args):
             raise UsageError(f"--{name} is given twice: by the grid, and in the script's arguments. Keep one.")
-    return [*args, *(word for name, value in point.items() for word in (f"--{name}", value))]
+    return [*args, *(word for name, value in point.items() for word in _option(name, value))]
+
+
+def _option(name: str, value: str) -> list[str]:
+    """argparse takes a word such as -1e-3 for an option. Only a plain negative number may stand apart."""
+    looks_like_an_option = value.startswith("-") and not re.fullmatch(r"-\d*\.?\d+", value)
+    return [f"--{name}={value}"] if looks_like_an_option else [f"--{name}", value]
 
 
 def label(point: Point) -> str:

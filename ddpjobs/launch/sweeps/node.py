@@ -26,7 +26,7 @@ from ddpjobs.launch.endings import PACK_TELLS, PACK_WARNS, Evidence, judge_unsee
 from ddpjobs.launch.ranks import say
 from ddpjobs.launch.shell import python_module
 from ddpjobs.launch.supervisor import Turn
-from ddpjobs.launch.sweeps.room import find_room, survey
+from ddpjobs.launch.sweeps.room import find_room, hold, survey
 from ddpjobs.launch.sweeps.slots import count_slots, plan_slots
 from ddpjobs.store import notes
 from ddpjobs.store.attempts import finalise
@@ -64,9 +64,9 @@ class Node:
         self._waiting = deque(map(folder.run, self._pack.runs))
         self._tenants: dict[Slot, _Tenant] = {}
         self._busy_until: dict[Slot, float] = {}
-        self._slots, self._exclusive = self._plan()
+        self._slots, self._exclusive = self._plan(folder.sweep.read().size)
 
-    def _plan(self) -> tuple[list[Slot], set[str]]:
+    def _plan(self, points: int) -> tuple[list[Slot], set[str]]:
         pack, settings = self._pack, self._pack.settings
         room = find_room(settings)
         if not room.gpus and (settings.gpu_count or settings.device == "cuda"):
@@ -75,7 +75,9 @@ class Node:
         if room.gpus and wanted and not settings.share_gpus:
             usable = sum(not gpu.is_prohibited for gpu in room.gpus)
             wanted = max(1, min(wanted, usable // pack.ranks))
-        slots = plan_slots(room, wanted, pack.ranks, settings.cpus_per_task)
+        # By the whole grid, so that a run that is resumed alone keeps its threads, and so its bits.
+        most = None if settings.slots else -(-points // pack.nodes)
+        slots = plan_slots(room, wanted, pack.ranks, settings.cpus_per_task, most)
         if not slots:
             raise UsageError(
                 f"the compute mode of the GPUs of {room.host} lets no run of {counted(pack.ranks, 'rank')} use them."
@@ -87,6 +89,11 @@ class Node:
         if len(slots) * pack.ranks > room.cpus:
             ranks = len(slots) * pack.ranks
             warn(f"{ranks} ranks share {counted(room.cpus, 'core')} on {room.host}, and will slow each other.")
+        if "SLURM_JOB_ID" not in os.environ and not hold(slots):
+            warn(
+                f"another pack has some of these cores or GPUs of {room.host}, and the two will slow each other."
+                " Divide the machine between them with taskset and CUDA_VISIBLE_DEVICES."
+            )
         return slots, {gpu.entry for gpu in room.gpus if gpu.is_exclusive}
 
     def run(self, at_each_look: Callable[[], None] = lambda: None) -> None:

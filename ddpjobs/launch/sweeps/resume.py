@@ -1,12 +1,16 @@
 """A request to go on with runs of a sweep, in the way that they were started."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import msgspec
+
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.words import tell_user
 from ddpjobs.launch.locate import runs_in
 from ddpjobs.launch.request import PathLike, checked_arguments
 from ddpjobs.launch.resume import Resumption, make_resumption
@@ -71,7 +75,19 @@ def unfinished(
         for folder, seen in zip(folders, refresh(folders), strict=True)
         if not seen.state.active and seen.state.exit_code
     )
-    return together(found) if (found := [one for one in wanted if one]) else None
+    found = [one for one in wanted if one]
+    return together(_fit_for_one_pack(found) if found[0].before.pack else found) if found else None
+
+
+def _fit_for_one_pack(resumptions: list[Resumption]) -> list[Resumption]:
+    """A run that was resumed by itself may ask for something else since, which must not pass to the others."""
+    alike: dict[bytes, list[Resumption]] = {}
+    for one in resumptions:
+        alike.setdefault(msgspec.json.encode([one.manifest.settings, one.manifest.ranks]), []).append(one)
+    most, *others = sorted(alike.values(), key=lambda group: (-len(group), len(group[0].before.attempts)))
+    for one in itertools.chain(*others):
+        tell_user(f"{one.folder.path} has other settings or ranks, and is left out of this pack. Resume it afterwards.")
+    return most
 
 
 def together(resumptions: Sequence[Resumption]) -> SweepResumption:

@@ -1,8 +1,11 @@
 """What this node has for a pack: its cores, and its GPUs as NVML knows them."""
 
+import errno
+import fcntl
 import os
 import socket
 import subprocess
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +15,11 @@ import msgspec
 from ddpjobs.config.gpus import GpuFacts, granted_gpus
 from ddpjobs.config.linux import node_cpus
 from ddpjobs.config.settings import Settings
+from ddpjobs.launch.locate import state_folder
 from ddpjobs.launch.request import installed_gpus
 from ddpjobs.launch.shell import python_module
 from ddpjobs.launch.sweeps.slots import Room
+from ddpjobs.store.manifest import Slot
 
 NVML_PATIENCE_SECONDS = 20
 
@@ -23,6 +28,19 @@ def find_room(settings: Settings) -> Room:
     cores = sorted(os.sched_getaffinity(0), key=_place_of)
     gpus = survey(granted_gpus(settings, os.environ, _installed_gpus))
     return Room(socket.gethostname(), gpus, cores, min(len(cores), node_cpus() or len(cores)))
+
+
+def hold(slots: Sequence[Slot]) -> bool:
+    """Marks their cores and GPUs as this process's, until it ends. False if another pack of this user's has any."""
+    cores, gpus = {core for slot in slots for core in slot.cores}, {gpu for slot in slots for gpu in slot.gpus}
+    try:
+        state_folder().mkdir(parents=True, exist_ok=True)
+        file = os.open(state_folder() / f"packs-{slots[0].host}", os.O_RDWR | os.O_CREAT, 0o600)
+        for byte in (*cores, *(zlib.crc32(gpu.encode()) for gpu in gpus)):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+    except OSError as error:
+        return error.errno != errno.EAGAIN  # A file system without locks cannot tell.
+    return True
 
 
 def survey(entries: Sequence[str]) -> list[GpuFacts]:

@@ -34,12 +34,17 @@ def count_slots(settings: Settings, ranks: int, gpus: int) -> int | None:
     return slots
 
 
-def plan_slots(room: Room, wanted: int | None, ranks: int, cpus_per_task: int | None) -> list[Slot]:
-    """There are fewer than `wanted` where compute modes forbid more, and none if they forbid all."""
+def plan_slots(
+    room: Room, wanted: int | None, ranks: int, cpus_per_task: int | None, most: int | None = None
+) -> list[Slot]:
+    """There are fewer than `wanted` where compute modes forbid more, and none if they forbid all.
+
+    The cores are shared out among no more than `most`, so that a small sweep leaves none idle.
+    """
     groups: list[tuple[GpuFacts, ...]] = [()] * (wanted or max(1, room.cpus // (ranks * (cpus_per_task or 1))))
     if room.gpus:
         groups = _gpu_groups([gpu for gpu in room.gpus if not gpu.is_prohibited], wanted, ranks)
-    if not groups:
+    if not (groups := groups[:most]):
         return []
     share = max(1, len(room.cores) // len(groups))
     threads = max(1, room.cpus // (len(groups) * ranks))

@@ -17,9 +17,10 @@ PACKED = """
     start, visible = time.time(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     pynvml.nvmlInit()
     uuid = pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(int(visible[0])))
-    pathlib.Path(os.environ["NVML_DOUBLE"], f"pids-{visible[0]}").write_text(str(os.getpid()))
+    (listed := pathlib.Path(os.environ["NVML_DOUBLE"], f"pids-{visible[0]}")).write_text(str(os.getpid()))
     while 0 not in ddpjobs.load(pathlib.Path(__file__).parents[1]).arrays("gpu_processes")["rank"]:
         time.sleep(0.1)
+    listed.unlink()  # Or the pack would wait for the GPU to be free.
     print("TOLD", json.dumps(dict(uuid=uuid, visible=len(visible), cores=[0], start=start, end=time.time())))
 """
 

@@ -26,6 +26,12 @@ class Run:
     def __init__(self, run: str | int | os.PathLike[str]) -> None:
         self.folder = find_run(run)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and self.dir == other.dir
+
+    def __hash__(self) -> int:
+        return hash(self.dir)
+
     @property
     def dir(self) -> Path:
         return self.folder.path

@@ -21,7 +21,7 @@ def explain(run: RunLike, what_if: Mapping[str, object] | Iterable[str] | str = 
     """Where a run's time and energy went, and what to change. `what_if` is such as `{"workers": 4}`."""
     from ddpjobs.analysis import explanation
 
-    return explanation.explain(run if isinstance(run, Results) else load(run), what_if)
+    return explanation.explain(run if isinstance(run, Results) else load(run, sparing=True), what_if)
 
 
 def compare(*runs: RunLike) -> "Comparison":

@@ -20,6 +20,7 @@ from benchmarks import (
     packing,
     reactions,
     remedies,
+    scale,
     watching,
     what_ifs,
 )
@@ -49,6 +50,7 @@ BENCHMARKS = {
     "fewer-nodes": what_ifs.fewer_nodes,
     "graphsage": what_ifs.graphsage,
     "one-node": what_ifs.one_node,
+    "scale": scale.scale,
 }
 
 

@@ -60,10 +60,10 @@ class Record:
 
     def _keep_only(self, ranks: list[int]) -> None:
         self.traced = ranks
-        self.dense = {name: values[ranks] if values.ndim == 2 else values for name, values in self.dense.items()}
-        self.dense["world_size"] = np.full_like(self.dense["world_size"], len(ranks))
+        dense = {name: values[ranks] if values.ndim == 2 else values for name, values in self.dense.items()}
+        self.dense = dense | {"world_size": np.full_like(dense["world_size"], len(ranks))}
         self.places = {name: values[:, ranks] for name, values in self.places.items() if values.ndim == 2}
-        self.attempts = Rows(self.results.arrays("attempts") | {"world_size": np.array([len(ranks)])})
+        self.attempts = Rows({**self.results.arrays("attempts"), "world_size": np.array([len(ranks)])})
 
     def numbers(self, ranks: list[int]) -> list[int]:
         """As the user knows them."""
@@ -96,7 +96,10 @@ class Record:
         columns = self.results.arrays(table)
         if self.traced:
             ranks = columns["rank"]
-            columns = columns | {"rank": np.where(np.isin(ranks, self.traced), np.searchsorted(self.traced, ranks), -1)}
+            columns = {
+                **columns,
+                "rank": np.where(np.isin(ranks, self.traced), np.searchsorted(self.traced, ranks), -1),
+            }
         return Rows(columns)
 
     def latest(self, table: str) -> Rows:
@@ -155,11 +158,11 @@ class Record:
         """Those between steps. One inside a step is part of its `sync`."""
         spans, dense = self.rows("spans").where(barrier=1), self.dense
         between = np.zeros(len(spans), bool)
-        for rank in np.unique(spans["rank"]):
-            mine, starts = spans["rank"] == rank, dense["start"][rank]
-            middles = (spans["start"][mine] + spans.ends[mine]) / 2
+        evaluating = {rank: own.cover for (rank,), own in self.evaluations.groups("rank")}
+        for rank, mine, middles in spans.middles_by_rank():
+            starts = dense["start"][rank]
             in_steps = Intervals.union(starts, starts + dense["seconds"][rank]).holds(middles)
-            between[mine] = ~in_steps & ~self.evaluations.where(rank=rank).cover.holds(middles)
+            between[mine] = ~in_steps & ~(evaluating[rank].holds(middles) if rank in evaluating else np.False_)
         return spans.take(between)
 
     def by_rank(self, rows: Rows, ranks: int | None = None) -> Floats:

@@ -8,25 +8,35 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.analysis.intervals import Intervals
-from ddpjobs.store.journal import Columns
+from ddpjobs.store.journal import ColumnsView
+from ddpjobs.store.stacks import Numbering
 
 Floats = npt.NDArray[np.float64]
 Integers = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
 
+_ALL = slice(None)
+
 
 class Rows:
-    def __init__(self, columns: Columns) -> None:
-        self._columns = columns
+    """Some rows of a table. A column is gathered only when it is asked for, since there may be millions."""
+
+    def __init__(self, columns: ColumnsView, places: Integers | slice = _ALL) -> None:
+        self._columns, self._places = columns, places
 
     def __getitem__(self, name: str) -> npt.NDArray[Any]:
-        return self._columns[name]
+        return self._columns[name][self._places]
 
     def __len__(self) -> int:
-        return len(self["attempt"])
+        return len(self["attempt"] if isinstance(self._places, slice) else self._places)
 
     def take(self, which: npt.NDArray[Any] | slice) -> "Rows":
-        return Rows({name: values[which] for name, values in self._columns.items()})
+        if isinstance(which, np.ndarray) and which.dtype == bool and which.all():
+            return self
+        places = self._places
+        if isinstance(places, slice):
+            places = np.arange(*places.indices(len(self._columns["attempt"])))
+        return Rows(self._columns, places[which])
 
     def where(self, **values: object) -> "Rows":
         return self.take(np.logical_and.reduce([self[name] == value for name, value in values.items()]))
@@ -36,10 +46,22 @@ class Rows:
 
     def groups(self, *names: str) -> Iterator[tuple[tuple[Any, ...], "Rows"]]:
         """In order of appearance. The rows of a group keep their order."""
-        places = defaultdict(list)
-        for place, key in enumerate(zip(*(self[name].tolist() for name in names), strict=True)):
-            places[key].append(place)
-        return ((key, self.take(np.array(group))) for key, group in places.items())
+        if not len(self):
+            return
+        keys = np.zeros(len(self), np.int64)
+        for name in names:
+            numbers = _numbered(self[name])
+            keys = _numbered(keys * (numbers.max() + 1) + numbers)
+        order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # Small types sort by radix.
+        ends = np.bincount(keys).cumsum()
+        starts = np.append(0, ends[:-1])
+        starts, ends = starts[ends > starts], ends[ends > starts]
+        firsts = order[starts]
+        labels = list(zip(*(self.take(firsts)[name].tolist() for name in names), strict=True))
+        gathered = _Gathered(self.take(order))
+        del keys, numbers, order
+        for group in np.argsort(firsts).tolist():
+            yield labels[group], Rows(gathered, slice(starts[group], ends[group]))
 
     def sums(self, of: str, by: str) -> dict[Any, float]:
         """The largest first."""
@@ -47,6 +69,13 @@ class Rows:
         for key, value in zip(self[by].tolist(), self[of].tolist(), strict=True):
             totals[key] += value
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def middles_by_rank(self) -> Iterator[tuple[int, Integers, Floats]]:
+        """Each rank, the places of its rows, and their middles in time."""
+        ranks, middles = self["rank"], (self["start"] + self.ends) / 2
+        order = np.argsort(ranks, kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1) if len(order) else ():
+            yield int(ranks[places[0]]), places, middles[places]
 
     @property
     def ends(self) -> Floats:
@@ -56,3 +85,22 @@ class Rows:
     @property
     def cover(self) -> Intervals:
         return Intervals.union(self["start"], self.ends)
+
+
+class _Gathered(dict[str, npt.NDArray[Any]]):
+    """The columns of some rows, each gathered once for all their groups."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __missing__(self, name: str) -> npt.NDArray[Any]:
+        return self.setdefault(name, self._rows[name])
+
+
+def _numbered(values: npt.NDArray[Any]) -> Integers:
+    """Equal values get equal numbers, from 0 and below their count."""
+    if values.dtype == object:
+        return Numbering().of(values.tolist()).astype(np.int64)
+    if values.dtype.kind == "i" and int(values.max()) - int(values.min()) < len(values):
+        return np.subtract(values, values.min(), dtype=np.int64)
+    return np.searchsorted(np.unique(values), values)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ddpjobs.analysis.rows import Floats, Integers, Mask
-from ddpjobs.store.journal import Columns
+from ddpjobs.store.journal import ColumnsView
 
 OWN_PHASES = "data", "forward", "backward", "optimizer", "other"
 """All but `sync`."""
@@ -20,7 +20,7 @@ MOST_CELLS, BLOCKS = 1_000_000, 20
 class Steps:
     """Arrays are rank x step, or by step, in seconds."""
 
-    def __init__(self, dense: Columns, places: Integers) -> None:
+    def __init__(self, dense: ColumnsView, places: Integers) -> None:
         """`places` are those of the steps in `dense`."""
         self.ranks = ranks = int(dense["world_size"][places[0]])
         periods = dense["seconds"][:ranks].mean(axis=0)
@@ -92,7 +92,7 @@ def deviation(seconds: Floats) -> float:
     return float(np.median(np.abs(np.diff(seconds, axis=1)))) / 0.954 if seconds.shape[1] > 1 else 0.0
 
 
-def choose_steps(dense: Columns, kind_of: Callable[[int], Hashable], *, is_warm: bool) -> Steps | None:
+def choose_steps(dense: ColumnsView, kind_of: Callable[[int], Hashable], *, is_warm: bool) -> Steps | None:
     """They are of the latest kind of attempt that took enough steps. A profiler's steps are warm."""
     by_kind: dict[Hashable, Integers] = {}
     for attempt in np.unique(dense["attempt"]).tolist():

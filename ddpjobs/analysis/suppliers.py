@@ -87,10 +87,9 @@ def _process(rows: Rows) -> Integers:
 def _in_data_phase(record: Record, spans: Rows) -> Rows:
     """A step begins with the wait for its first batch."""
     steps, inside = record.steps, np.zeros(len(spans), bool)
-    for rank in np.unique(spans["rank"]):
-        mine = spans["rank"] == rank
+    for rank, mine, middles in spans.middles_by_rank():
         waits = Intervals.union(steps.start[rank], steps.start[rank] + steps.data[rank])
-        inside[mine] = waits.holds((spans["start"] + spans.ends)[mine] / 2)
+        inside[mine] = waits.holds(middles)
     return spans.take(inside)
 
 

@@ -88,7 +88,7 @@ class Viewer:
         from ddpjobs.analysis import explanation, verdict
 
         try:
-            said = verdict.short(explanation.explain(self._run.results()))
+            said = verdict.short(explanation.explain(self._run.results(sparing=True)))
         except Exception as error:
             note(f"ddpjobs: the run could not be explained ({error!r}).")
             return

@@ -83,17 +83,17 @@ def resume(run: PathLike | int, *args: Any, **options: Any) -> Any:
     return (Sweep(run) if sweep_named(run, find_runs(run)) else Run(run)).resume(*args, **options)
 
 
-def load(run: PathLike | int) -> "Results":
+def load(run: PathLike | int, *, sparing: bool = False) -> "Results":
     """What a run has recorded so far. `run` is its folder, its job id, its `Run`, or a results file."""
     from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
 
     if isinstance(run, int) or not os.path.isfile(path := Path(os.path.realpath(os.path.expanduser(run)))):
-        return Run(run).results()
+        return Run(run).results(sparing=sparing)
     folder = RunFolder(path.parent)
     if path in (folder.results, folder.manifest) and folder.holds_run():
         try:
-            return Run(path).results()
+            return Run(path).results(sparing=sparing)
         except UsageError:
             if path == folder.manifest:
                 raise
-    return Results(path)
+    return Results(path, sparing=sparing)

@@ -119,12 +119,13 @@ class Run:
             return self
         return start(request, wait=request.manifest.launcher != "sbatch" if wait is None else wait)
 
-    def results(self) -> "Results":
-        """What the run has recorded so far. It does not wait."""
+    def results(self, *, sparing: bool = False) -> "Results":
+        """What the run has recorded so far. It does not wait. `sparing` is as for `load`."""
         from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
 
         manifest = self._refresh()
-        return Results.of_run(self.folder, read_manifest(self.folder) if manifest.state.active else manifest)
+        manifest = read_manifest(self.folder) if manifest.state.active else manifest
+        return Results.of_run(self.folder, manifest, sparing=sparing)
 
     def _refresh(self) -> Manifest:
         return refresh([self.folder])[0]

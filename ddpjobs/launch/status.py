@@ -80,7 +80,7 @@ def describe_file(path: str) -> Status:
     """The status that a results file tells by itself, away from its run."""
     from ddpjobs.store.results import Results  # pandas is slow to import.
 
-    results = Results(Path(path))
+    results = Results(Path(path), sparing=True)
     attempts = results.attempts
     seconds = (attempts["end"] - attempts["start"]).sum(skipna=False)
     return Status(
@@ -89,7 +89,7 @@ def describe_file(path: str) -> Status:
         state=results.state,
         reason=results.reason,
         job_id=next(reversed(attempts["job_id"].tolist()), None) or None,
-        step=max(results.steps["step"].tolist(), default=-1) + 1,
+        step=int(results.dense_steps["step"].max(initial=-1)) + 1,
         attempts=len(attempts),
         ranks=next(reversed(attempts["world_size"].tolist()), 0),
         seconds=round(float(seconds), 3) if seconds > 0 else None,

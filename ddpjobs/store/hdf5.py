@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
+from ddpjobs.store.chunks import write_numbers
 from ddpjobs.store.files import replacing
 from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.manifest import FORMAT, Manifest
-from ddpjobs.store.merge import Array, merge, number_labels
-from ddpjobs.store.schema import STEPS
+from ddpjobs.store.manifest import FORMAT, Attempt, Manifest
+from ddpjobs.store.merge import Array, Merger
+from ddpjobs.store.records import Records, records_of
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 # The name by which netCDF readers know a dimension that has no coordinate.
@@ -43,21 +44,24 @@ def is_current(folder: RunFolder, manifest: Manifest) -> bool:
 def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
     """Builds the file beside `target` and renames it into place. Returns the number of finished steps."""
     fingerprint = _fingerprint(folder, manifest)  # Taken first: records that come in meanwhile leave the file stale.
-    groups = merge(folder, manifest.attempts)
-    write_results(target, _attributes(manifest) | {"built_from": fingerprint}, groups)
-    steps = next(array.values for array in groups[STEPS.name] if array.column.name == "step")
-    return int(steps.max(initial=-1)) + 1
+    attributes = _attributes(manifest) | {"built_from": fingerprint}
+    return write_results(target, attributes, records_of(folder, manifest.attempts), manifest.attempts)
 
 
-def write_results(target: Path, attributes: Mapping[str, str | int | None], groups: Mapping[str, list[Array]]) -> None:
-    """Writes the whole file or nothing. An attribute that is None is left out."""
-    # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
-    with replacing(target) as draft, h5py.File(draft, "w", locking=False, rdcc_nbytes=0) as file:
-        for name, value in attributes.items():
-            if value is not None:
-                file.attrs[name] = _storable(value) if isinstance(value, str) else value
-        for name, arrays in groups.items():
-            _write_group(file.create_group(name, track_order=True), arrays)
+def write_results(
+    target: Path, attributes: Mapping[str, str | int | None], journals: Iterable[Records], attempts: list[Attempt]
+) -> int:
+    """Writes the whole file or nothing, and returns the finished steps. An attribute that is None is left out."""
+    with closing(Merger(attempts, target.parent)) as merger:
+        merger.add(journals)
+        # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
+        with replacing(target) as draft, h5py.File(draft, "w", locking=False, rdcc_nbytes=0) as file:
+            for name, value in attributes.items():
+                if value is not None:
+                    file.attrs[name] = _storable(value) if isinstance(value, str) else value
+            for name, arrays in merger.groups():
+                _write_group(file.create_group(name, track_order=True), arrays)
+        return merger.finished_steps
 
 
 def _fingerprint(folder: RunFolder, manifest: Manifest) -> str:
@@ -85,21 +89,22 @@ def _attributes(manifest: Manifest) -> dict[str, str | int | None]:
     }
 
 
-def _write_group(group: h5py.Group, arrays: list[Array]) -> None:
+def _write_group(group: h5py.Group, arrays: Iterable[Array]) -> None:
+    dimensions = {}
     for array in arrays:
-        column, values = array.column, array.values
-        if column.kind == "label":
-            names, values = number_labels(values)
-            _write_dataset(group, f"{column.name}s", np.array(names, object)).make_scale(f"{column.name}s")
-        dataset = _write_dataset(group, column.name, values)
+        column = array.column
+        if array.labels is not None:
+            _write_dataset(group, f"{column.name}s", array.labels).make_scale(f"{column.name}s")
+        dataset = _write_dataset(group, column.name, array.values)
         dataset.attrs["long_name"] = column.doc
         if column.units:
             dataset.attrs["units"] = column.units
         if array.dimensions == (column.name,):
             dataset.make_scale(column.name)
-    for array in arrays:
-        dataset = group[array.column.name]
-        for axis, dimension, length in zip(dataset.dims, array.dimensions, dataset.shape, strict=True):
+        dimensions[column.name] = array.dimensions
+    for name, names in dimensions.items():
+        dataset = group[name]
+        for axis, dimension, length in zip(dataset.dims, names, dataset.shape, strict=True):
             axis.label = dimension
             if dimension not in group:
                 group.create_dataset(dimension, (length,), "int8").make_scale(_BARE_DIMENSION)
@@ -111,8 +116,7 @@ def _write_dataset(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5
     if values.dtype == object:
         texts = np.array([_storable(text) for text in values.flat], object).reshape(values.shape)
         return group.create_dataset(name, data=texts, dtype=h5py.string_dtype())
-    filters = {"compression": "gzip", "shuffle": True} if values.size else {}
-    return group.create_dataset(name, data=values, **filters)
+    return write_numbers(group, name, values)
 
 
 def _storable(text: str) -> str:

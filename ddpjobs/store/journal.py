@@ -22,14 +22,15 @@ from ddpjobs.store.schema import RECORDED, Kind, Row, Table
 MARKER = b"\xd9DJ\x1e"
 LAYOUT, TEXTS, FIRST_TABLE = 0, 1, 2
 LOST_TEXT = "(lost)"
+STRINGS = ("text", "label")
 
 _HEAD = struct.Struct("<4sIIB")
 _CHECKED_FROM = 8
 _CODES: dict[str, str] = {"int32": "i", "int64": "q", "float64": "d", "text": "i", "label": "i"}
-_STRINGS = ("text", "label")
-_LAYOUT = [(table.name, [(column.name, column.kind) for column in table.columns]) for table in RECORDED]
+TABLES = [(table.name, [(column.name, column.kind) for column in table.columns]) for table in RECORDED]
 
 Columns = dict[str, npt.NDArray[Any]]
+ColumnsView = Mapping[str, npt.NDArray[Any]]
 
 
 def frame(kind: int, payload: bytes) -> bytes:
@@ -67,7 +68,7 @@ class JournalWriter:
             parts.insert(0, frame(TEXTS, json.dumps([self._texts_written, new]).encode()))
         if self._file is None:
             self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            parts.insert(0, frame(LAYOUT, json.dumps(_LAYOUT).encode()))
+            parts.insert(0, frame(LAYOUT, json.dumps(TABLES).encode()))
         data = b"".join(parts)
         while data:
             data = data[os.write(self._file, data) :]
@@ -82,7 +83,7 @@ class JournalWriter:
 
     def _pack(self, table: Table, rows: Iterable[Row]) -> bytes:
         pack = struct.Struct("<" + "".join(_CODES[column.kind] for column in table.columns)).pack
-        if any(column.kind in _STRINGS for column in table.columns):
+        if any(column.kind in STRINGS for column in table.columns):
             number = self._numbers.setdefault
             rows = (tuple(number(v, len(self._numbers)) if isinstance(v, str) else v for v in row) for row in rows)
         return b"".join(pack(*row) for row in rows)
@@ -90,7 +91,7 @@ class JournalWriter:
 
 def read_journal(path: Path) -> dict[str, Columns]:
     """Every intact row, as columns by table name. A column that the writer did not know is filled as missing."""
-    layout = _LAYOUT
+    layout = TABLES
     texts: dict[int, str] = {}
     payloads = defaultdict(list)
     for kind, payload in frames(path.read_bytes()):
@@ -105,13 +106,18 @@ def read_journal(path: Path) -> dict[str, Columns]:
     return {table.name: _unpack(table, *written.get(table.name, ([], [])), texts) for table in RECORDED}
 
 
+def row_type(layout: list[tuple[str, Kind]]) -> np.dtype[np.void]:
+    return np.dtype([(name, "<" + _CODES[kind]) for name, kind in layout])
+
+
 def _unpack(table: Table, layout: list[tuple[str, Kind]], payloads: list[memoryview], texts: dict[int, str]) -> Columns:
-    row = np.dtype([(name, "<" + _CODES[kind]) for name, kind in layout])
+    row = row_type(layout)
     data = b"".join(payload for payload in payloads if len(payload) % row.itemsize == 0)
     rows: npt.NDArray[Any] = np.frombuffer(data, row) if data else np.empty(0)
-    columns = {column.name: missing(column.kind, len(rows)) for column in table.columns}
-    for name, kind in layout if len(rows) else ():
-        if kind in _STRINGS:
+    written = dict(layout if len(rows) else ())
+    columns = {c.name: missing(c.kind, len(rows)) for c in table.columns if c.name not in written}
+    for name, kind in written.items():
+        if kind in STRINGS:
             numbers, places = np.unique(rows[name], return_inverse=True)
             columns[name] = np.array([texts.get(number, LOST_TEXT) for number in numbers], object)[places]
         else:
@@ -121,6 +127,6 @@ def _unpack(table: Table, layout: list[tuple[str, Kind]], payloads: list[memoryv
 
 def missing(kind: Kind, shape: int | tuple[int, ...]) -> npt.NDArray[Any]:
     """An array in which nothing was measured."""
-    if kind in _STRINGS:
+    if kind in STRINGS:
         return np.full(shape, "", object)
     return np.full(shape, np.nan if kind == "float64" else -1, kind)

@@ -1,33 +1,34 @@
-"""Merges the records of every rank and attempt into the arrays of results.h5."""
+"""Merges the records of every rank and attempt into the arrays of results.h5, one array at a time."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.config.states import State
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.journal import Columns, missing, read_journal
+from ddpjobs.store.journal import missing
 from ddpjobs.store.manifest import Attempt
+from ddpjobs.store.records import Records
 from ddpjobs.store.schema import (
     ATTEMPT,
     ATTEMPTS,
-    CLOCKS,
     EVENTS,
     METRICS,
     RANK,
     RANKS,
     RECORDED,
     ROW_TABLES,
-    SPANS,
     STEPS,
-    UNIX_SECONDS,
     WORLD_SIZE,
     Column,
     Table,
 )
+from ddpjobs.store.stacks import Stack
+
+_NEVER = np.iinfo("int64").max - 1
 
 
 @dataclass(frozen=True)
@@ -35,100 +36,121 @@ class Array:
     column: Column
     dimensions: tuple[str, ...]
     values: npt.NDArray[Any]
+    labels: npt.NDArray[Any] | None = None
+    """For a column of labels, the texts that `values` are the places of."""
 
 
-@dataclass(frozen=True)
-class Records:
-    """One journal's tables, or those of an imported file."""
+class Merger:
+    def __init__(self, attempts: list[Attempt], scratch: Path) -> None:
+        """Long columns wait in the folder `scratch`, until `close`."""
+        self._attempts = attempts
+        self._world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
+        self._stacks = {table: Stack(table, scratch) for table in RECORDED}
+        self._starts = np.full(len(attempts), _NEVER)
+        """The step from which each attempt went on."""
+        self._ranges: dict[int, tuple[int, int]] = {}
+        """The first and the last step that each recorded."""
 
-    attempt: int
-    rank: int
-    tables: dict[str, Columns]
+    def add(self, journals: Iterable[Records]) -> None:
+        """They are on one clock, and in the order of their attempts."""
+        for journal in journals:
+            attempt, events, steps = journal.attempt, journal.tables[EVENTS.name], journal.tables[STEPS.name]["step"]
+            for table, stack in self._stacks.items():
+                stack.add(attempt, journal.rank, journal.tables[table.name])
+            self._starts[attempt] = min(
+                [self._starts[attempt], *events["step"][events["name"] == "resume"], *steps[:1]]
+            )
+            if len(steps):
+                first, last = self._ranges.get(attempt, (_NEVER, -1))
+                self._ranges[attempt] = min(first, steps.min()), max(last, steps.max())
 
-    @classmethod
-    def of(cls, attempt: int, rank: int, known: Mapping[Table, Mapping[str, Any]]) -> "Records":
-        """From some columns of some tables. A single value stands for a whole column, and the rest is not measured."""
-        tables = {}
-        for table in RECORDED:
-            given = known.get(table, {})
-            length = max((len(values) for values in given.values() if np.ndim(values)), default=int(bool(given)))
-            tables[table.name] = {column.name: missing(column.kind, length) for column in table.columns}
-            for name, values in given.items():
-                tables[table.name][name][:] = values
-        return cls(attempt, rank, tables)
+    def groups(self) -> Iterator[tuple[str, Iterable[Array]]]:
+        """Those of results.h5, by name."""
+        self.add(_failures(self._attempts))
+        yield ATTEMPTS.name, self._attempt_arrays()
+        yield RANKS.name, self._rank_arrays()
+        yield STEPS.name, self._step_arrays()
+        for table in ROW_TABLES:
+            yield table.name, self._row_arrays(table)
 
+    @property
+    def finished_steps(self) -> int:
+        undone = self._undone_from()
+        standing = (min(last + 1, undone[n]) for n, (first, last) in self._ranges.items() if first < undone[n])
+        return int(max(standing, default=0))
 
-def merge(folder: RunFolder, attempts: list[Attempt]) -> dict[str, list[Array]]:
-    """The arrays of each group of results.h5, from a run's journals."""
-    journals = [
-        Records(attempt, rank, _on_the_common_clock(with_steps_of_spans(read_journal(path))))
-        for attempt, rank, path in folder.list_journals()
-        if attempt < len(attempts)
-        and rank < attempts[attempt].world_size  # One may have begun since run.json was read.
-    ]
-    return arrange(journals, attempts)
+    def close(self) -> None:
+        for stack in self._stacks.values():
+            stack.close()
 
+    def _undone_from(self) -> npt.NDArray[np.int64]:
+        """An attempt that goes on from step s undoes the earlier ones' steps from s on, however far it gets itself."""
+        return np.minimum.accumulate(np.append(self._starts, _NEVER)[::-1])[::-1][1:]
 
-def arrange(journals: list[Records], attempts: list[Attempt]) -> dict[str, list[Array]]:
-    """The arrays of each group of results.h5, from records that are on one clock."""
-    world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
-    standing = _without_undone_work(journals)
-    special = {METRICS: standing, EVENTS: [*journals, *_failures(attempts)]}
-    rows = {table: _stack(table, special.get(table, journals)) for table in ROW_TABLES}
-    rows[METRICS] = _latest_metrics(rows[METRICS])
-    return {
-        ATTEMPTS.name: _attempts(journals, attempts),
-        RANKS.name: _ranks(journals, world_sizes),
-        STEPS.name: _steps(standing, world_sizes),
-        **{table.name: _as_rows(table, columns) for table, columns in rows.items()},
-    }
+    def _attempt_arrays(self) -> Iterator[Array]:
+        columns = {column.name: missing(column.kind, len(self._attempts)) for column in ATTEMPTS.columns}
+        for number, attempt in enumerate(self._attempts):
+            known = {name: getattr(attempt, name, None) for name in columns} | {"attempt": number}
+            known |= zip(("first_step", "last_step"), self._ranges.get(number, ()), strict=False)
+            for name, value in known.items():
+                if value is not None:
+                    columns[name][number] = value
+        return (Array(column, ("attempt",), columns[column.name]) for column in ATTEMPTS.columns)
 
+    def _rank_arrays(self) -> Iterator[Array]:
+        stack, shape = self._stacks[RANKS], (len(self._attempts), int(self._world_sizes.max(initial=0)))
+        yield from (_axis(ATTEMPT, shape[0]), _axis(RANK, shape[1]))
+        for column in RANKS.columns:
+            values, numbering = missing(column.kind, shape), stack.numberings.get(column.name)
+            recorded = numbering.texts[stack[column.name]] if numbering else stack[column.name]
+            values[stack["attempt"], stack["rank"]] = recorded
+            yield Array(column, ("attempt", "rank"), values)
 
-def with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:
-    """A child process does not know the step, so its spans get theirs from their times."""
-    spans, steps, events = tables[SPANS.name], tables[STEPS.name], tables[EVENTS.name]
-    if len(steps["step"]):
-        latest = np.maximum(np.searchsorted(steps["start"], spans["start"], side="right") - 1, 0)
-        is_over = spans["start"] >= steps["start"][latest] + steps["seconds"][latest]
-        found = steps["step"][latest] + is_over
-    else:
-        found = events["step"][events["name"] == "resume"].max(initial=0)
-    return tables | {SPANS.name: spans | {"step": np.where(spans["step"] < 0, found, spans["step"])}}
+    def _step_arrays(self) -> Iterator[Array]:
+        """One column for each step."""
+        stack, ranks = self._stacks[STEPS], int(self._world_sizes.max(initial=0))
+        kept = (stack["step"] < self._undone_from()[stack["attempt"]]) & (stack["rank"] >= 0)
+        step = np.unique(stack["step"][kept])
+        cells = np.searchsorted(step, stack["step"][kept])
+        attempt, epoch = missing("int32", len(step)), missing("int32", len(step))
+        attempt[cells], epoch[cells] = stack["attempt"][kept], stack["epoch"][kept]
+        yield _axis(RANK, ranks)
+        by_step = {STEPS["step"]: step, STEPS["epoch"]: epoch, ATTEMPT: attempt, WORLD_SIZE: self._world_sizes[attempt]}
+        yield from (Array(column, ("step",), values) for column, values in by_step.items())
 
+        cells += stack["rank"][kept] * np.int64(len(step))
+        for column in STEPS.columns:
+            if column not in by_step:
+                values = missing(column.kind, ranks * len(step))
+                values[cells] = stack[column.name] if kept.all() else stack[column.name][kept]
+                yield Array(column, ("rank", "step"), values.reshape(ranks, len(step)))
 
-def _on_the_common_clock(tables: dict[str, Columns]) -> dict[str, Columns]:
-    """Between the offsets that were measured at the start and at the end, a clock is taken to drift evenly."""
-    times, offsets = tables[CLOCKS.name]["time"], tables[CLOCKS.name]["offset"]
-    for table in RECORDED if offsets.any() else ():
-        for name in (column.name for column in table.columns if column.units == UNIX_SECONDS):
-            own = tables[table.name][name]
-            tables[table.name][name] = own + np.interp(own, times, offsets)
-    return tables
+    def _row_arrays(self, table: Table) -> Iterator[Array]:
+        stack = self._stacks[table]
+        by = "attempt" if table is EVENTS else next(name for name in ("step", "time", "start") if name in table)
+        order = np.argsort(stack[by], kind="stable")
+        if table is METRICS and len(self._attempts) > 1:
+            order = order[self._standing_metrics()[order]]
+        for column in table.stored:
+            values, labels = stack[column.name][order], None
+            if column.kind == "text":
+                values = stack.numberings[column.name].texts[values]
+            elif column.kind == "label":
+                values, labels = _renumbered(values, stack.numberings[column.name].texts)
+            yield Array(column, ("row",), values, labels)
 
-
-def _without_undone_work(journals: list[Records]) -> list[Records]:
-    """An attempt that goes on from step s undoes the earlier ones' steps from s on, however far it gets itself."""
-    starts: dict[int, int] = {}
-    for journal in journals:
-        events = journal.tables[EVENTS.name]
-        for step in (*events["step"][events["name"] == "resume"], *journal.tables[STEPS.name]["step"][:1]):
-            starts[journal.attempt] = min(int(step), starts.get(journal.attempt, int(step)))
-    standing = []
-    for journal in journals:
-        if later := [start for attempt, start in starts.items() if attempt > journal.attempt]:
-            steps, metrics = journal.tables[STEPS.name], journal.tables[METRICS.name]
-            # What was logged between steps s - 1 and s, such as an epoch's accuracy, came before the save.
-            kept = {
-                STEPS.name: _where(steps, steps["step"] < min(later)),
-                METRICS.name: _where(metrics, metrics["step"] < min(later) + (metrics["count"] < 0)),
-            }
-            journal = replace(journal, tables=journal.tables | kept)
-        standing.append(journal)
-    return standing
-
-
-def _where(columns: Columns, kept: npt.NDArray[np.bool_]) -> Columns:
-    return {name: values[kept] for name, values in columns.items()}
+    def _standing_metrics(self) -> npt.NDArray[np.bool_]:
+        """Not those of undone steps, nor a value that a later attempt logged again, by name and step."""
+        stack = self._stacks[METRICS]
+        attempt, is_between = stack["attempt"], stack["count"] < 0
+        # What was logged between steps s - 1 and s, such as an epoch's accuracy, came before the save.
+        kept: npt.NDArray[np.bool_] = stack["step"] - is_between < self._undone_from()[attempt]
+        keys = (stack["step"] * len(stack.numberings["name"].texts) + stack["name"]) * 2 + is_between
+        cells = np.searchsorted(distinct := np.unique(keys), keys)
+        latest = np.zeros(len(distinct), "int32")
+        np.maximum.at(latest, cells, attempt * kept)
+        kept &= attempt == latest[cells]
+        return kept
 
 
 def _failures(attempts: list[Attempt]) -> Iterator[Records]:
@@ -143,81 +165,9 @@ def _axis(column: Column, length: int) -> Array:
     return Array(column, (column.name,), np.arange(length, dtype=column.kind))
 
 
-def _attempts(journals: list[Records], attempts: list[Attempt]) -> list[Array]:
-    columns = {column.name: missing(column.kind, len(attempts)) for column in ATTEMPTS.columns}
-    for number, attempt in enumerate(attempts):
-        known = {name: getattr(attempt, name, None) for name in columns} | {"attempt": number}
-        steps = [steps for j in journals if j.attempt == number and len(steps := j.tables[STEPS.name]["step"])]
-        if steps:
-            known |= {"first_step": min(s.min() for s in steps), "last_step": max(s.max() for s in steps)}
-        for name, value in known.items():
-            if value is not None:
-                columns[name][number] = value
-    return [Array(column, ("attempt",), columns[column.name]) for column in ATTEMPTS.columns]
-
-
-def _ranks(journals: list[Records], world_sizes: npt.NDArray[np.int32]) -> list[Array]:
-    shape = len(world_sizes), int(world_sizes.max(initial=0))
-    arrays = [Array(column, ("attempt", "rank"), missing(column.kind, shape)) for column in RANKS.columns]
-    for journal in journals:
-        for array in arrays:
-            for value in journal.tables[RANKS.name][array.column.name]:
-                array.values[journal.attempt, journal.rank] = value
-    return [_axis(ATTEMPT, shape[0]), _axis(RANK, shape[1]), *arrays]
-
-
-def _steps(journals: list[Records], world_sizes: npt.NDArray[np.int32]) -> list[Array]:
-    """One column for each step."""
-    recorded = [(journal, journal.tables[STEPS.name]) for journal in journals if journal.rank >= 0]
-    step = np.unique(np.concatenate([missing("int64", 0), *(rows["step"] for _, rows in recorded)]))
-    attempt, epoch = missing("int32", len(step)), missing("int32", len(step))
-    for journal, rows in recorded:
-        places = np.searchsorted(step, rows["step"])
-        attempt[places], epoch[places] = journal.attempt, rows["epoch"]
-
-    shape = int(world_sizes.max(initial=0)), len(step)
-    by_rank = [
-        Array(column, ("rank", "step"), missing(column.kind, shape))
-        for column in STEPS.columns
-        if column.name not in ("step", "epoch")
-    ]
-    for journal, rows in recorded:
-        places = np.searchsorted(step, rows["step"])
-        for array in by_rank:
-            array.values[journal.rank, places] = rows[array.column.name]
-    by_step = {STEPS["step"]: step, STEPS["epoch"]: epoch, ATTEMPT: attempt, WORLD_SIZE: world_sizes[attempt]}
-    return [_axis(RANK, shape[0]), *(Array(column, ("step",), values) for column, values in by_step.items()), *by_rank]
-
-
-def _stack(table: Table, journals: list[Records]) -> Columns:
-    """The table's rows from all journals, each with its rank and attempt."""
-    parts = [journal.tables[table.name] for journal in journals]
-    columns = {c.name: np.concatenate([missing(c.kind, 0), *(part[c.name] for part in parts)]) for c in table.columns}
-    lengths = [len(part[table.columns[0].name]) for part in parts]
-    columns.setdefault("rank", np.repeat(np.array([journal.rank for journal in journals], "int32"), lengths))
-    columns["attempt"] = np.repeat(np.array([journal.attempt for journal in journals], "int32"), lengths)
-    return columns
-
-
-def _latest_metrics(columns: Columns) -> Columns:
-    """Drops each value that a later attempt logged again, under the same name at the same step."""
-    if len(np.unique(columns["attempt"])) < 2:
-        return columns
-    names, name = number_labels(columns["name"])
-    keys, key = np.unique((columns["step"] * len(names) + name) * 2 + (columns["count"] < 0), return_inverse=True)
-    latest = np.zeros(len(keys), "int32")
-    np.maximum.at(latest, key, columns["attempt"])
-    return _where(columns, columns["attempt"] == latest[key])
-
-
-def _as_rows(table: Table, columns: Columns) -> list[Array]:
-    by = "attempt" if table is EVENTS else next(name for name in ("step", "time", "start") if name in table)
-    order = np.argsort(columns[by], kind="stable")
-    return [Array(column, ("row",), columns[column.name][order]) for column in table.stored]
-
-
-def number_labels(labels: npt.NDArray[Any]) -> tuple[list[str], npt.NDArray[np.int32]]:
-    """The distinct labels in order of appearance, and each label's place among them."""
-    numbers: dict[str, int] = {}
-    places = np.fromiter((numbers.setdefault(label, len(numbers)) for label in labels), "int32", len(labels))
-    return list(numbers), places
+def _renumbered(numbers: npt.NDArray[Any], texts: npt.NDArray[Any]) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
+    """In the order of their first rows, and without the texts that have none."""
+    firsts = np.full(len(texts), len(numbers))
+    np.minimum.at(firsts, numbers, np.arange(len(numbers)))
+    order = np.argsort(firsts)
+    return np.argsort(order).astype("int32")[numbers], texts[order[: np.count_nonzero(firsts < len(numbers))]]

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import h5py
 import numpy as np
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.hdf5 import build_results, is_current, open_results
-from ddpjobs.store.journal import Columns, missing
+from ddpjobs.store.journal import ColumnsView
 from ddpjobs.store.manifest import Manifest, check_format
-from ddpjobs.store.schema import ATTEMPTS, RANKS, RECORDED, ROW_TABLES, STEPS, Table
+from ddpjobs.store.schema import ATTEMPTS, RANKS, RECORDED, STEPS, Table
+from ddpjobs.store.tables import Shelf, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
+
+LARGE_FILE_BYTES = 16 << 20
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _JSON_ATTRIBUTES = ("arguments", "grid", "settings", "versions", "imported_from")
@@ -34,8 +36,8 @@ class Results:
     It is a copy in memory: load it again to see a running job's newer records.
     """
 
-    def __init__(self, path: Path, *, only: Container[str] | None = None) -> None:
-        """`only` names the groups to read, where a few are enough."""
+    def __init__(self, path: Path, *, only: Container[str] | None = None, sparing: bool = False) -> None:
+        """`only` names the groups to read. With `sparing`, a large file stays open, and few columns are in memory."""
         self.path: Path | None = path
         """The file that was read. None if the run's folder could not be written, and a temporary one was."""
         try:
@@ -44,23 +46,26 @@ class Results:
                 self.attrs: dict[str, Any] = {name: _attribute(name, value) for name, value in file.attrs.items()}
                 """The file's attributes: name, state, reason, script, arguments, settings, versions and so on."""
                 tables = (table for table in (ATTEMPTS, *RECORDED) if only is None or table.name in only)
-                self._groups = {table.name: _read_table(file, table) for table in tables}
+                read: Callable[[Table], ColumnsView] = partial(read_table, file)
+                if sparing and path.stat().st_size > LARGE_FILE_BYTES:
+                    read = Shelf(path, lambda error: UsageError(_why_unreadable(path, error))).table
+                self._groups = {table.name: read(table) for table in tables}
         except UsageError:
             raise
-        except (OSError, KeyError, TypeError, ValueError) as error:
+        except (OSError, IndexError, KeyError, TypeError, ValueError) as error:
             raise UsageError(_why_unreadable(path, error)) from None
 
     @classmethod
-    def of_run(cls, folder: RunFolder, manifest: Manifest) -> Results:
+    def of_run(cls, folder: RunFolder, manifest: Manifest, *, sparing: bool = False) -> Results:
         """Reads a run's results.h5, and first builds it if it is missing or stale."""
         journals_deleted = not manifest.state.active and not folder.list_journals() and folder.results.exists()
         with suppress(OSError, RuntimeError):
             if not (journals_deleted or is_current(folder, manifest)):
                 build_results(folder, manifest, folder.results)
-            return cls(folder.results)
+            return cls(folder.results, sparing=sparing)
         with tempfile.TemporaryDirectory() as scratch:
             build_results(folder, manifest, Path(scratch, folder.results.name))
-            results = cls(Path(scratch, folder.results.name))
+            results = cls(Path(scratch, folder.results.name), sparing=sparing)
         results.path = None
         return results
 
@@ -81,12 +86,12 @@ class Results:
         """The run's point of its sweep's grid. Empty outside a sweep."""
         return dict(self.attrs.get("grid", {}))
 
-    def arrays(self, group: str) -> Columns:
+    def arrays(self, group: str) -> ColumnsView:
         """A group of the file as numpy arrays, with labels as text. They are not copies."""
         return self._groups[group]
 
     @property
-    def dense_steps(self) -> Columns:
+    def dense_steps(self) -> ColumnsView:
         """/steps as in the file: rank x step, but for `rank`, `step`, `epoch`, `attempt` and `world_size`."""
         return self._groups[STEPS.name]
 
@@ -207,10 +212,10 @@ def _why_unreadable(path: Path, error: Exception) -> str:
     )
 
 
-def _frame(columns: Columns) -> pd.DataFrame:
+def _frame(columns: ColumnsView) -> pd.DataFrame:
     import pandas as pd  # It is slow to import, and the verdict at the end of each run does without it.
 
-    return pd.DataFrame(columns)
+    return pd.DataFrame(dict(columns))
 
 
 def _attribute(name: str, value: Any) -> Any:
@@ -222,21 +227,3 @@ def _attribute(name: str, value: Any) -> Any:
 def _total(samples: pd.DataFrame, meter: str, counter: str) -> float | None:
     readings = samples.groupby(["attempt", meter])[counter].max().dropna()
     return float(readings.sum()) if len(readings) else None
-
-
-def _read_table(file: h5py.File, table: Table) -> Columns:
-    """A table or a column that the file's writer did not know is empty, or not measured."""
-    if table in ROW_TABLES and table.name not in file:
-        return {column.name: missing(column.kind, 0) for column in table.stored}
-    columns = {
-        name: dataset.asstr()[...] if h5py.check_string_dtype(dataset.dtype) else dataset[...]
-        for name, dataset in file[table.name].items()
-        if name != "row"
-    }
-    shape = max((values.shape for values in columns.values()), key=len) if table in (RANKS, STEPS) else None
-    for column in table.columns:
-        if column.name not in columns:
-            columns[column.name] = missing(column.kind, shape or columns["attempt"].shape)
-        elif column.kind == "label":
-            columns[column.name] = columns.pop(f"{column.name}s")[columns[column.name]]
-    return columns

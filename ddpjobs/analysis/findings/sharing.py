@@ -21,7 +21,8 @@ def shared_gpu(record: Record) -> Finding | None:
     users, strangers = users_of_gpus(record, gpus, seen)
     crowded = {gpu: ranks for gpu, ranks in users.items() if len(ranks) + strangers.get(gpu, 0) > 1}
     whole = dict.fromkeys(gpus["uuid"][gpus["mig"] != 1].tolist())
-    idle = [uuid for uuid in whole if uuid not in users and not len(seen.where(uuid=uuid))]
+    unused = whole.keys() - users.keys() - set(seen["uuid"].tolist())
+    idle = [uuid for uuid in whole if uuid in unused]
     idle = idle if len(gpus) else _never_pinned(record)
     if not (crowded or idle):
         return None

@@ -13,7 +13,7 @@ from ddpjobs.analysis.importers.traces import RankTrace
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State
 from ddpjobs.store.manifest import Attempt
-from ddpjobs.store.merge import Records, with_steps_of_spans
+from ddpjobs.store.records import Records, with_steps_of_spans
 from ddpjobs.store.schema import CLOCKS, GPUS, NETWORK, RANKS, SPANS, STEPS
 
 Part = RankTrace | GpuLog | NcclLog

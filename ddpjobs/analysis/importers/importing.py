@@ -16,7 +16,6 @@ from ddpjobs.config.states import State
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.hdf5 import open_results, write_results
 from ddpjobs.store.manifest import FORMAT
-from ddpjobs.store.merge import arrange
 
 _KINDS = "PyTorch profiler traces, nvidia-smi CSV or NCCL logs"
 
@@ -49,7 +48,7 @@ def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLi
         "imported_from": json.dumps([str(path) for path in parts]),
     }
     try:
-        write_results(target, attributes, arrange(records, [attempt]))
+        write_results(target, attributes, records, [attempt])
     except (OSError, RuntimeError) as error:  # h5py raises either.
         cause = os.strerror(number) if (number := getattr(error, "errno", None)) else "HDF5 failed"
         raise UsageError(f"cannot write {shown}: {cause}. Name a place that you may write, and with room.") from None

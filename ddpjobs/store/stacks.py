@@ -1,0 +1,70 @@
+"""One table's rows from many journals, kept on disk by column, so that only one column need be in memory."""
+
+import itertools
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ddpjobs.store.journal import STRINGS, Columns
+from ddpjobs.store.schema import Column, Table
+
+MOST_BYTES_IN_MEMORY = 1 << 20
+"""Of a column. A longer one moves to a file that has no name, and so is never left behind."""
+
+
+class Numbering:
+    """Gives numbers to texts, in the order in which they come."""
+
+    def __init__(self) -> None:
+        self._numbers = defaultdict[str, int](itertools.count().__next__)
+
+    def of(self, texts: Iterable[str]) -> npt.NDArray[np.int32]:
+        return np.fromiter(map(self._numbers.__getitem__, texts), "int32")
+
+    @property
+    def texts(self) -> npt.NDArray[Any]:
+        return np.array(list(self._numbers), object)
+
+
+class Stack:
+    """Each row also has its rank and its attempt. A column of texts is read as their numbers."""
+
+    def __init__(self, table: Table, scratch: Path) -> None:
+        self.table = table
+        self.numberings = {column.name: Numbering() for column in table.columns if column.kind in STRINGS}
+        self._files = {
+            column.name: tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=scratch)  # noqa: SIM115
+            for column in table.columns
+        }
+        self._lengths: list[int] = []
+        self._origins: dict[str, list[int]] = {"attempt": [], "rank": []}
+
+    def add(self, attempt: int, rank: int, columns: Columns) -> None:
+        if not (length := len(columns[self.table.columns[0].name])):
+            return
+        self._lengths.append(length)
+        self._origins["attempt"].append(attempt)
+        self._origins["rank"].append(rank)
+        for column in self.table.columns:
+            values, numbering = columns[column.name], self.numberings.get(column.name)
+            values = numbering.of(values.tolist()) if numbering else np.asarray(values, _dtype(column))
+            self._files[column.name].write(values.tobytes())
+
+    def __getitem__(self, name: str) -> npt.NDArray[Any]:
+        if name not in self._files:
+            return np.repeat(np.array(self._origins[name], "int32"), self._lengths)
+        self._files[name].seek(0)
+        return np.frombuffer(self._files[name].read(), _dtype(self.table[name]))
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+def _dtype(column: Column) -> str:
+    return "int32" if column.kind in STRINGS else column.kind

@@ -1,54 +1,31 @@
 """Append-only journals of checksummed frames: what a process recorded, readable whatever ended it.
 
-A frame is MARKER, a CRC-32 of the rest of the frame, the payload's length, a kind, and the payload. All numbers are
-little-endian. The first frame, of kind LAYOUT, lists the tables and their columns as JSON, so that a later release can
-add some. A TEXTS frame gives numbers to strings. A frame of kind FIRST_TABLE + i holds packed rows of table i.
+The first frame, of kind LAYOUT, lists the tables and their columns as JSON, so that a later release can add some.
+A TEXTS frame gives numbers to strings. A frame of kind FIRST_TABLE + i holds packed, little-endian rows of table i.
 """
 
 import json
 import os
 import struct
-import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from ddpjobs.store.frames import Frames, frame
 from ddpjobs.store.schema import RECORDED, Kind, Row, Table
 
-MARKER = b"\xd9DJ\x1e"
 LAYOUT, TEXTS, FIRST_TABLE = 0, 1, 2
 LOST_TEXT = "(lost)"
 STRINGS = ("text", "label")
 
-_HEAD = struct.Struct("<4sIIB")
-_CHECKED_FROM = 8
 _CODES: dict[str, str] = {"int32": "i", "int64": "q", "float64": "d", "text": "i", "label": "i"}
 TABLES = [(table.name, [(column.name, column.kind) for column in table.columns]) for table in RECORDED]
 
 Columns = dict[str, npt.NDArray[Any]]
 ColumnsView = Mapping[str, npt.NDArray[Any]]
-
-
-def frame(kind: int, payload: bytes) -> bytes:
-    checked = struct.pack("<IB", len(payload), kind) + payload
-    return MARKER + struct.pack("<I", zlib.crc32(checked)) + checked
-
-
-def frames(data: bytes) -> Iterator[tuple[int, memoryview]]:
-    """The kind and payload of each intact frame. After damage, it looks for the next marker."""
-    view, at = memoryview(data), 0
-    while (at := data.find(MARKER, at)) >= 0 and at + _HEAD.size <= len(data):
-        _, checksum, length, kind = _HEAD.unpack_from(data, at)
-        end = at + _HEAD.size + length
-        if end <= len(data) and zlib.crc32(view[at + _CHECKED_FROM : end]) == checksum:
-            yield kind, view[at + _HEAD.size : end]
-            at = end
-        else:
-            at += 1
 
 
 class JournalWriter:
@@ -91,30 +68,25 @@ class JournalWriter:
 
 def read_journal(path: Path) -> dict[str, Columns]:
     """Every intact row, as columns by table name. A column that the writer did not know is filled as missing."""
-    layout = TABLES
+    frames = Frames(path.read_bytes())
+    layout = next(map(json.loads, frames.payloads(LAYOUT)), TABLES)
     texts: dict[int, str] = {}
-    payloads = defaultdict(list)
-    for kind, payload in frames(path.read_bytes()):
-        if kind == LAYOUT:
-            layout = json.loads(bytes(payload))
-        elif kind == TEXTS:
-            first, new = json.loads(bytes(payload))
-            texts.update(enumerate(new, first))
-        else:
-            payloads[kind].append(payload)
-    written = {name: (columns, payloads[kind]) for kind, (name, columns) in enumerate(layout, FIRST_TABLE)}
-    return {table.name: _unpack(table, *written.get(table.name, ([], [])), texts) for table in RECORDED}
+    for first, new in map(json.loads, frames.payloads(TEXTS)):
+        texts.update(enumerate(new, first))
+    written = {name: (kind, columns) for kind, (name, columns) in enumerate(layout, FIRST_TABLE)}
+    tables = {}
+    for table in RECORDED:
+        kind, columns = written.get(table.name, (-1, []))
+        rows = frames.rows(kind, row_type(columns)) if kind in frames.kinds else np.empty(0)
+        tables[table.name] = _unpack(table, dict(columns if len(rows) else ()), rows, texts)
+    return tables
 
 
 def row_type(layout: list[tuple[str, Kind]]) -> np.dtype[np.void]:
     return np.dtype([(name, "<" + _CODES[kind]) for name, kind in layout])
 
 
-def _unpack(table: Table, layout: list[tuple[str, Kind]], payloads: list[memoryview], texts: dict[int, str]) -> Columns:
-    row = row_type(layout)
-    data = b"".join(payload for payload in payloads if len(payload) % row.itemsize == 0)
-    rows: npt.NDArray[Any] = np.frombuffer(data, row) if data else np.empty(0)
-    written = dict(layout if len(rows) else ())
+def _unpack(table: Table, written: dict[str, Kind], rows: npt.NDArray[Any], texts: dict[int, str]) -> Columns:
     columns = {c.name: missing(c.kind, len(rows)) for c in table.columns if c.name not in written}
     for name, kind in written.items():
         if kind in STRINGS:

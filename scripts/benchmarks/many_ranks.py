@@ -12,6 +12,7 @@ from ddpjobs.observe.checksums import LONGEST_GAP
 from ddpjobs.observe.recorder import FLUSH_SECONDS
 from ddpjobs.store import journal, schema
 from ddpjobs.store.folder import new_folder
+from ddpjobs.store.frames import frame
 from ddpjobs.store.manifest import Attempt, Manifest, Script, write_manifest
 from ddpjobs.store.schema import RECORDED, Table
 
@@ -117,6 +118,6 @@ def _frames(tables: dict[Table, Known]) -> Iterator[bytes]:
         data, kind = rows.tobytes(), journal.FIRST_TABLE + RECORDED.index(table)
         cuts = (np.append(firsts, length) * rows.itemsize).tolist()
         due += [(at, kind, data[start:end]) for at, start, end in zip(flushes.tolist(), cuts, cuts[1:], strict=False)]
-    yield journal.frame(journal.LAYOUT, json.dumps(journal.TABLES).encode())
-    yield journal.frame(journal.TEXTS, json.dumps([0, list(texts)]).encode())
-    yield from (journal.frame(kind, payload) for _, kind, payload in sorted(due))
+    yield frame(journal.LAYOUT, json.dumps(journal.TABLES).encode())
+    yield frame(journal.TEXTS, json.dumps([0, list(texts)]).encode())
+    yield from (frame(kind, payload) for _, kind, payload in sorted(due))

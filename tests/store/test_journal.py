@@ -1,13 +1,15 @@
 import json
 import struct
 import tempfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.store.journal import FIRST_TABLE, LAYOUT, JournalWriter, frame, read_journal
+from ddpjobs.store.frames import MARKER, Frames, frame
+from ddpjobs.store.journal import FIRST_TABLE, LAYOUT, JournalWriter, read_journal
 from ddpjobs.store.schema import METRICS
 
 ROWS = st.tuples(st.text(max_size=5), st.integers(0, 2**40), st.floats(allow_nan=False), st.integers(-1, 99))
@@ -55,6 +57,21 @@ def test_a_damaged_byte_costs_one_append_at_most_and_invents_nothing(appends, da
         return [row[1:] for rows in appends for row in rows]
 
     assert numbers([rows_in(bytes(damaged))]) in (numbers(appends), numbers(appends[:hit] + appends[hit + 1 :]))
+
+
+PAYLOADS = st.lists(st.binary(max_size=12) | st.sampled_from([MARKER, frame(1, b"inner")]), max_size=3).map(b"".join)
+
+
+@given(st.lists(st.tuples(PAYLOADS, st.binary(max_size=20) | st.just(b"")), max_size=6))
+def test_frames_are_found_between_rubbish_whatever_they_hold(parts):
+    frames = Frames(b"".join(frame(1, payload) + rubbish for payload, rubbish in parts))
+    assert frames.payloads(1) == [payload for payload, _ in parts]
+
+
+def test_an_intact_journal_is_checked_in_one_go(monkeypatch):
+    journal, checked = journal_of([[("loss", step, 0.5, 1)] for step in range(100)])[0], []
+    monkeypatch.setattr("ddpjobs.store.frames.crc32", lambda data: checked.append(data) or zlib.crc32(data))
+    assert (len(rows_in(journal[:-1])), len(checked)) == (99, 1)
 
 
 def test_a_journal_with_other_columns_and_tables_still_reads():

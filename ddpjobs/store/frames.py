@@ -1,0 +1,93 @@
+"""Checksummed frames, which can be found again after any damage.
+
+A frame is MARKER, a CRC-32 of the rest of the frame, the payload's length, a kind, and the payload. All numbers are
+little-endian.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from isal.isal_zlib import crc32
+
+MARKER = b"\xd9DJ\x1e"
+
+_HEAD = struct.Struct("<4sIIB")
+_CRC_AT, _LENGTH_AT, _KIND_AT = 4, 8, 12
+_RESIDUE = 0x2144DF1C
+"""The CRC-32 of any bytes that are followed by their own."""
+_RESET = 0x4C9DD581
+"""Four bytes that take a running CRC-32 from _RESIDUE back to 0."""
+
+_Places = npt.NDArray[np.int64]
+
+
+def frame(kind: int, payload: bytes) -> bytes:
+    checked = struct.pack("<IB", len(payload), kind) + payload
+    return MARKER + struct.pack("<I", crc32(checked)) + checked
+
+
+class Frames:
+    """The intact frames of some bytes."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        chain, rest = _intact_chain(data)
+        heads = np.append(chain, np.fromiter(_search(data, rest), np.int64))
+        self._kinds = _at_each_byte(data, "u1")[heads + _KIND_AT]
+        self._lengths = _at_each_byte(data, "<u4")[heads + _LENGTH_AT].astype(np.int64)
+        self._starts = heads + _HEAD.size
+        self.kinds: set[int] = set(np.flatnonzero(np.bincount(self._kinds)).tolist())
+
+    def payloads(self, kind: int) -> list[bytes]:
+        own = self._kinds == kind
+        return [self._data[at : at + size] for at, size in zip(self._starts[own], self._lengths[own], strict=True)]
+
+    def rows(self, kind: int, row: np.dtype[np.void]) -> npt.NDArray[Any]:
+        """Of all frames of that kind that hold whole rows."""
+        own = np.flatnonzero(self._kinds == kind)
+        counts, spare = np.divmod(self._lengths[own], row.itemsize)
+        counts[spare > 0] = 0
+        before = (counts.cumsum() - counts) * row.itemsize
+        places = np.repeat(self._starts[own] - before, counts) + np.arange(counts.sum()) * row.itemsize
+        return _at_each_byte(self._data, f"V{row.itemsize}")[places].view(row)
+
+
+def _intact_chain(data: bytes) -> tuple[_Places, int]:
+    """Where the frames begin that follow each other from the start, and where they end. None if any is damaged.
+
+    A large job writes tens of millions, too many to check one by one. So in a copy, each frame's CRC is moved behind
+    it and followed by _RESET. Then a single CRC over all of them tells whether all are intact.
+    """
+    heads = np.flatnonzero(np.frombuffer(data, "u1")[: max(0, len(data) - _HEAD.size + 1)] == MARKER[0])
+    words = _at_each_byte(data, "<u4")
+    heads = heads[words[heads] == int.from_bytes(MARKER, "little")]
+    ends = heads + _HEAD.size + words[heads + _LENGTH_AT]
+    fits = (heads == np.append(0, ends[:-1])) & (ends <= len(data))
+    if not (count := int(np.append(fits, False).argmin())):
+        return heads[:0], 0
+    heads, ends, end = heads[:count], ends[:count], int(ends[count - 1])
+    copy = bytearray(end + _LENGTH_AT)
+    copy[:end] = memoryview(data)[:end]
+    _at_each_byte(copy, "<u8")[ends] = words[heads + _CRC_AT] + np.uint64(_RESET << 32).reshape(1)
+    return (heads, end) if crc32(memoryview(copy)[_LENGTH_AT : end + 4]) == _RESIDUE else (heads[:0], 0)
+
+
+def _search(data: bytes, at: int) -> Iterator[int]:
+    """Where each intact frame from `at` on begins. After damage, it looks for the next marker."""
+    view = memoryview(data)
+    while (at := data.find(MARKER, at)) >= 0 and at + _HEAD.size <= len(data):
+        _, checksum, length, _ = _HEAD.unpack_from(data, at)
+        end = at + _HEAD.size + length
+        if end <= len(data) and crc32(view[at + _LENGTH_AT : end]) == checksum:
+            yield at
+            at = end
+        else:
+            at += 1
+
+
+def _at_each_byte(data: bytes | bytearray, kind: str) -> npt.NDArray[Any]:
+    """Element i is the value that begins at byte i."""
+    return np.ndarray(max(0, len(data) - np.dtype(kind).itemsize + 1), kind, data, strides=(1,))

@@ -35,14 +35,15 @@ class Meter:
         record, dense = self._record, self._record.dense
         if not self.ranks or np.isnan(dense["sync"][self.ranks[0], dense["attempt"] == self.attempt]).all():
             return None
-        barriers = record.barriers.where(attempt=self.attempt)
-        waits = [
-            self._in_steps(rank, dense["sync"][rank] + dense["data"][rank])
-            + barriers.where(rank=rank).cover.within(self._from.clip(*self._training), self._trained)
-            for rank in self.ranks
-        ]
-        seconds = np.min(waits, axis=0)
+        seconds = np.min([self._waits_of(rank) for rank in self.ranks], axis=0)
         return float(seconds.sum()), self.joules_in(seconds)
+
+    def _waits_of(self, rank: int) -> Floats:
+        dense = self._record.dense
+        waits = self._in_steps(rank, dense["sync"][rank] + dense["data"][rank])
+        if (barriers := self._record.once(_barriers).get((self.attempt, rank))) is None:
+            return waits
+        return waits + barriers.cover.within(self._from.clip(*self._training), self._trained)
 
     def idle_joules(self, rank: int, waits: Floats) -> float:
         """`waits` has a figure for each step of the file."""
@@ -74,6 +75,10 @@ class Meter:
         own = (dense["attempt"] == self.attempt) & np.isfinite(amounts)
         starts = dense["start"][rank, own]
         return _amount_between(starts, starts + dense["seconds"][rank, own], amounts[own], self._from, self._to)
+
+
+def _barriers(record: Record) -> dict[tuple[int, ...], Rows]:
+    return dict(record.barriers.groups("attempt", "rank"))
 
 
 def _amount_between(starts: Floats, ends: Floats, amounts: Floats, lows: Floats, highs: Floats) -> Floats:

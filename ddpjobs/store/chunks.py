@@ -1,11 +1,12 @@
 """Numbers in HDF5's shuffle and gzip filters, done here: ISA-L is several times as fast, and needs no lock or GIL.
 
-The files are as HDF5 itself would write them, and any other layout is left to HDF5 to read.
+HDF5 reads the files with no help, and any other layout is left to HDF5 to read.
 """
 
 import itertools
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -17,7 +18,9 @@ from isal import isal_zlib
 
 CHUNK_VALUES = 1 << 16
 MOST_THREADS = 4
+WORTH_COMPRESSING = 0.9
 
+_ZLIB_HEAD, _LAST_BLOCK, _NO_HEAD = b"\x78\x01", b"\x03\x00", -zlib.MAX_WBITS
 _Box = tuple[slice, ...]
 _T = TypeVar("_T")
 
@@ -32,7 +35,7 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
     def compress(box: _Box) -> bytes:
         chunk = np.zeros(shape, values.dtype)  # One at an edge is stored whole.
         chunk[_corner(values[box])] = values[box]
-        return isal_zlib.compress(chunk.view("u1").reshape(-1, values.itemsize).T.tobytes(), 1)
+        return _deflate(np.ascontiguousarray(chunk.view("u1").reshape(-1, values.itemsize).T))
 
     boxes = _boxes(dataset)
     for box, data in zip(boxes, _each(compress, boxes), strict=True):
@@ -62,6 +65,18 @@ def read_numbers(dataset: h5py.Dataset) -> npt.NDArray[Any]:
     except (isal_zlib.error, RuntimeError, ValueError) as error:
         raise OSError(str(error)) from None
     return values
+
+
+def _deflate(planes: npt.NDArray[np.uint8]) -> bytes:
+    """One zlib stream. The low bytes of measurements are noise: stored as they are, they read back at no cost."""
+    parts = [_ZLIB_HEAD]
+    for plane in planes:
+        packer = isal_zlib.compressobj(1, wbits=_NO_HEAD)
+        if len(part := packer.compress(plane.data) + packer.flush(zlib.Z_SYNC_FLUSH)) > WORTH_COMPRESSING * len(plane):
+            storer = zlib.compressobj(0, wbits=_NO_HEAD)
+            part = storer.compress(plane.data) + storer.flush(zlib.Z_SYNC_FLUSH)
+        parts.append(part)
+    return b"".join([*parts, _LAST_BLOCK, isal_zlib.adler32(planes.data).to_bytes(4, "big")])
 
 
 def _boxes(dataset: h5py.Dataset) -> list[_Box]:

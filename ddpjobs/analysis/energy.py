@@ -32,7 +32,7 @@ class Meter:
     @cached_property
     def waiting(self) -> tuple[float, float] | None:
         """The seconds and the joules. A GPU waits only while all its ranks do."""
-        record, dense = self._record, self._record.dense
+        dense = self._record.dense
         if not self.ranks or np.isnan(dense["sync"][self.ranks[0], dense["attempt"] == self.attempt]).all():
             return None
         seconds = np.min([self._waits_of(rank) for rank in self.ranks], axis=0)

@@ -19,7 +19,9 @@ SLOW_PASSES = {"forward": 0.09, "backward": 0.194}
 SLOW_DATA, SLOW_OTHER = {"data": 0.195}, {"other": 0.195}
 
 
-def process(made, *, rank=0, role="rank", cpu=0.2, queued=0.0, read=0.0, disk=np.nan, waits=None, samples=SAMPLES):
+def process(
+    made, *, rank=0, role="rank", cpu=0.2, queued=0.0, read=0.0, disk=np.nan, waits=None, rest="R", samples=SAMPLES
+):
     """The counters are for each second. `waits` is a state, a kernel function, and their share of the samples."""
     times = np.linspace(made.starts[rank, 5], made.ends[rank, -2], samples)
     seconds, (state, function, share) = times - times[0], waits or ("S", "", 0)
@@ -30,7 +32,7 @@ def process(made, *, rank=0, role="rank", cpu=0.2, queued=0.0, read=0.0, disk=np
         time=times,
         pid=(100 if role == "rank" else 200) + rank,
         role=role,
-        state=np.where(is_waiting, state, "R"),
+        state=np.where(is_waiting, state, rest),
         waits_in=np.where(is_waiting, function, ""),
         cpu_seconds=cpu * seconds,
         queued_seconds=queued * seconds,
@@ -89,6 +91,12 @@ def test_a_run_that_was_given_fewer_cores_queues_for_none():
     alone = on_cpu("alone", cpu=3.2).add("training", name="threads", step=0, value=4)
     (cause,) = slowdown(alone, on_cpu("company", SLOW_PASSES, cpu=1)).causes
     assert (cause.cause, cause.fix.partition(",")[0]) == ("cores", "--cpus-per-task 4")
+
+
+def test_waits_for_a_fast_disk_count_though_the_samples_miss_most_of_them():
+    company = on_cpu("company", SLOW_OTHER, cpu=1 / 3, read=2e9, waits=("D", "__iomap_dio_rw", 0.05))
+    (cause,) = slowdown(on_cpu("alone", cpu=1), company).causes
+    assert (cause.cause, cause.figures["waiting_share"]) == ("disk-wait", pytest.approx(2 / 3))
 
 
 def test_of_several_ranks_the_one_without_a_core_is_named():
@@ -176,8 +184,9 @@ def test_state_d_alone_never_blames_the_disk(phases, company):
 
 
 def test_a_run_that_waits_for_the_disk_no_longer_than_alone_is_not_slowed_by_it():
-    alone = on_cpu("alone", {"data": 0.1}, read=3e7, waits=("D", "io_schedule", 0.5))
-    assert causes(alone, on_cpu("company", {"data": 0.49}, read=1e7, waits=("D", "io_schedule", 1 / 6))) == []
+    alone = on_cpu("alone", {"data": 0.1}, read=3e7, waits=("D", "io_schedule", 0.5), rest="S")
+    company = on_cpu("company", {"data": 0.49}, read=1e7, waits=("D", "io_schedule", 1 / 6), rest="S")
+    assert causes(alone, company) == []
 
 
 def test_an_unexplained_slow_down_says_what_was_seen_and_what_was_not_checked():

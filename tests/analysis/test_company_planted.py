@@ -53,7 +53,7 @@ def test_busy_processes_on_its_core(train, alone):
 
 def test_real_writes_to_the_disk(train, alone):
     with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:  # /tmp may be in memory.
-        found = causes(alone, train("disk", file=file.name, written_bytes=1 << 20, writing=ADDED))
+        found = causes(alone, train("disk", file=file.name, written_bytes=32 << 20, writing=ADDED))
     assert found["disk-wait"].figures["bytes_per_second"] > 0
 
 

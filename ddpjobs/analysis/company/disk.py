@@ -66,6 +66,8 @@ def _wait(processes: Processes) -> Wait:
     counted = processes.rate("disk_seconds")
     if counted <= 1 and counted >= named.mean() / 2:  # It leaves out most waits for a network file system.
         return Wait(counted, 0.0, moved, function)
+    if named.any() and moved >= LEAST_BYTES_A_SECOND and (missed := processes.missed_sleep):
+        return Wait(float(seen.mean()) + missed, 0.0, moved, function)
     likely = (seen.sum() + 0.5) / (count + 1)
     error = math.sqrt(likely * (1 - likely) / count)
     return Wait(float(seen.mean()), error, moved, function, is_named=bool(3 * named.sum() >= seen.sum()))

@@ -56,6 +56,15 @@ class Processes:
         return float(np.clip(1 - busy, 0, 1))
 
     @property
+    def missed_sleep(self) -> float:
+        """The share of the time asleep that the samples do not show, if it is more than chance would hide.
+
+        A wait of under a millisecond, as for a fast disk, ends while the sampler has the core, and shows as state R.
+        """
+        missed = self.asleep - float(np.mean(self.rows["state"] != "R"))
+        return missed if missed > 3 * math.sqrt(0.25 / len(self)) else 0.0
+
+    @property
     def held(self) -> Mask:
         """The samples in state D."""
         held: Mask = self.rows["state"] == "D"

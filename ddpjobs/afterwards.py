@@ -21,7 +21,7 @@ def explain(run: RunLike, what_if: Mapping[str, object] | Iterable[str] | str = 
     """Where a run's time and energy went, and what to change. `what_if` is such as `{"workers": 4}`."""
     from ddpjobs.analysis import explanation
 
-    return explanation.explain(run if isinstance(run, Results) else load(run, sparing=True), what_if)
+    return explanation.explain(run if isinstance(run, Results) else _sparing(run), what_if)
 
 
 def compare(*runs: RunLike) -> "Comparison":
@@ -57,6 +57,10 @@ def import_logs(files: PathLike | Iterable[PathLike], output: PathLike) -> Resul
     return load(output)
 
 
+def _sparing(run: PathLike | int) -> Results:
+    return load(run, sparing=True)
+
+
 def _labelled(runs: Iterable[RunLike]) -> dict[str, Results]:
     """Each by what the user called it."""
     found: dict[str, Results] = {}
@@ -69,10 +73,10 @@ def _labelled(runs: Iterable[RunLike]) -> dict[str, Results]:
         if isinstance(run, Results):
             add(run.name, run)
         elif isinstance(run, int):
-            add(str(run), load(run))
+            add(str(run), _sparing(run))
         elif os.path.isdir(run) and len(folders := find_runs(run)) > 1:
             for folder in folders:
-                add(os.path.join(run, folder.path.name), load(folder.path))
+                add(os.path.join(run, folder.path.name), _sparing(folder.path))
         else:
-            add(os.fspath(run), load(run))
+            add(os.fspath(run), _sparing(run))
     return found

@@ -84,7 +84,7 @@ def _against(baseline: Explanation, run: Explanation, label: str, results: Resul
         phase=phase,
         reason=run.reason,
         grid={encodable(name): encodable(value) for name, value in results.grid.items()},
-        metrics=final_values(results.metrics),
+        metrics=final_values(results.arrays("metrics")),
     )
 
 

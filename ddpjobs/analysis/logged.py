@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ddpjobs.analysis.rows import Floats, Integers
+from ddpjobs.store.journal import ColumnsView
 
 
 class Series(NamedTuple):
@@ -14,14 +15,15 @@ class Series(NamedTuple):
     values: Floats
 
 
-def means_over_ranks(logged: pd.DataFrame) -> list[Series]:
+def means_over_ranks(logged: ColumnsView) -> list[Series]:
     """Weighted by `count`, and in the order of first logging. A value from between steps has none, and weighs 1."""
-    if not len(logged):
-        return []
     name, names = pd.factorize(logged["name"])
-    step, steps = pd.factorize(logged["step"].to_numpy(), sort=True)
+    if not len(names):
+        return []
+    step, steps = pd.factorize(logged["step"], sort=True)
     cell, cells = pd.factorize(name * len(steps) + step, sort=True)
-    counts, values = logged["count"].to_numpy(), logged["value"].to_numpy()
+    del name, step
+    counts, values = logged["count"], logged["value"]
     weight = np.where(counts < 0, 1.0, counts)
     weight[np.bincount(cell, weight)[cell] == 0] = 1.0
     with np.errstate(all="ignore"):
@@ -30,6 +32,6 @@ def means_over_ranks(logged: pd.DataFrame) -> list[Series]:
     return list(map(Series, names, np.split(steps[cells % len(steps)], cuts), np.split(means, cuts)))
 
 
-def final_values(logged: pd.DataFrame) -> dict[str, float]:
+def final_values(logged: ColumnsView) -> dict[str, float]:
     """Each metric at the last step that logged it."""
     return {series.name: float(series.values[-1]) for series in means_over_ranks(logged)}

@@ -84,7 +84,10 @@ def resume(run: PathLike | int, *args: Any, **options: Any) -> Any:
 
 
 def load(run: PathLike | int, *, sparing: bool = False) -> "Results":
-    """What a run has recorded so far. `run` is its folder, its job id, its `Run`, or a results file."""
+    """What a run has recorded so far. `run` is its folder, its job id, its `Run`, or a results file.
+
+    With `sparing`, a large column is read when it is used and is not kept, which suits a run of many ranks.
+    """
     from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
 
     if isinstance(run, int) or not os.path.isfile(path := Path(os.path.realpath(os.path.expanduser(run)))):

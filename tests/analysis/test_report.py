@@ -5,7 +5,6 @@ from pathlib import Path
 
 import matplotlib as mpl
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -261,7 +260,8 @@ def test_of_nested_and_overlapping_spans_the_latest_to_begin_is_shown(spans):
 def test_metrics_are_weighted_by_count_and_filler_weighs_nothing():
     logged = [("loss", 0, 1.0, 10), ("loss", 0, 2.0, 90), ("loss", 1, np.nan, 0), ("loss", 1, 3.0, 5)]
     logged += [("accuracy", 2, 0.2, -1), ("accuracy", 2, 0.4, -1)]
-    found = means_over_ranks(pd.DataFrame(logged, columns=["name", "step", "value", "count"]))
+    columns = map(np.array, zip(*logged, strict=True))
+    found = means_over_ranks(dict(zip(["name", "step", "value", "count"], columns, strict=True)))
     assert [(name, steps.tolist(), values.round(9).tolist()) for name, steps, values in found] == [
         ("loss", [0, 1], [1.9, 3.0]),
         ("accuracy", [2], [0.3]),

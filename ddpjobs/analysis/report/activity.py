@@ -9,6 +9,7 @@ from ddpjobs.analysis.record import Record
 from ddpjobs.analysis.report.bins import BINS, filled
 from ddpjobs.analysis.report.charts import Floats, Integers, Key
 from ddpjobs.analysis.report.clock import RunClock
+from ddpjobs.analysis.steps import OWN_PHASES
 from ddpjobs.store.results import Results
 
 ACCOUNT = (
@@ -32,6 +33,7 @@ KEYS = (
     Key("unsplit", "step, phases not measured"),
 )
 WAITING = ("data", "network", "wait")
+_ORDER = ("data", "forward", "backward", "wait", "network", "optimizer", "other")
 
 Shares = dict[str, Floats]
 """For each kind, rank x bin."""
@@ -53,8 +55,7 @@ class Activity:
     def whole_run(self) -> Shares:
         """A step's phases are spread evenly over it, which assumes nothing of their order."""
         stepping: Shares = {}
-        for rank in range(self.ranks):
-            start, phases = self._steps_of(rank, slice(None))
+        for rank, (start, phases) in enumerate(self._steps_of(slice(None), slice(None))):
             phases["compute"] = phases.pop("forward") + phases.pop("backward") + phases.pop("optimizer")
             if len(start):
                 latest = np.maximum(np.searchsorted(start, self.edges, side="right") - 1, 0)
@@ -72,8 +73,7 @@ class Activity:
     def close_up(self, ranks: list[int], steps: slice, edges: Floats) -> Shares:
         """A step's phases follow each other in their usual order. There is a row for each of `ranks`."""
         stepping: Shares = {}
-        for row, rank in enumerate(ranks):
-            start, phases = self._steps_of(rank, steps)
+        for row, (start, phases) in enumerate(self._steps_of(ranks, steps)):
             for kind, spent in phases.items():
                 if kind not in stepping:
                     stepping[kind] = np.zeros((len(ranks), len(edges) - 1), np.float32)
@@ -83,21 +83,19 @@ class Activity:
         barriers = between.pop("wait")
         return _first_come([between, stepping, {"wait": barriers}])
 
-    def _steps_of(self, rank: int, steps: slice) -> tuple[Floats, dict[str, Floats]]:
-        """The starts of the steps that a rank recorded, and their phases in the usual order."""
-        start = self.clock(self.steps["start"][rank, steps], self.steps["attempt"][steps])
-        seconds = self.steps["seconds"][rank, steps]
-        known = np.flatnonzero(np.isfinite(start + seconds))
-        known = known[np.argsort(start[known], kind="stable")]
-
-        def own(values: Floats) -> Floats:
-            return np.fmax(values[known], 0)
-
-        sync = self.steps["sync"][rank, steps]
-        phases = {name: own(self.steps[name][rank, steps]) for name in ("data", "forward", "backward")}
-        phases |= {"wait": own(sync - self._network[steps]), "network": own(np.minimum(sync, self._network[steps]))}
-        phases |= {name: own(self.steps[name][rank, steps]) for name in ("optimizer", "other")}
-        return start[known], phases | {"unsplit": (seconds[known] - np.sum(list(phases.values()), axis=0)).clip(0)}
+    def _steps_of(self, ranks: list[int] | slice, steps: slice) -> Iterator[tuple[Floats, dict[str, Floats]]]:
+        """For each rank, the starts of the steps that it recorded, and their phases in the usual order."""
+        names = "start", "seconds", "sync", *OWN_PHASES
+        for row in zip(*(self.steps[name][ranks, steps] for name in names), strict=True):
+            own = dict(zip(names, row, strict=True))
+            start = self.clock(own["start"], self.steps["attempt"][steps])
+            known = np.flatnonzero(np.isfinite(start + own["seconds"]))
+            known = known[np.argsort(start[known], kind="stable")]
+            network = self._network[steps]
+            own |= {"wait": own["sync"] - network, "network": np.minimum(own["sync"], network)}
+            phases = {name: np.fmax(own[name][known], 0) for name in _ORDER}
+            unsplit = (own["seconds"][known] - np.sum(list(phases.values()), axis=0)).clip(0)
+            yield start[known], phases | {"unsplit": unsplit}
 
     def _between_steps(self, ranks: Sequence[int], edges: Floats) -> Shares:
         shares = {}

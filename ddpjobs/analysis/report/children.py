@@ -9,6 +9,7 @@ import pandas as pd
 from ddpjobs.analysis.report.bins import filled, innermost
 from ddpjobs.analysis.report.charts import Floats, Key, Lane
 from ddpjobs.analysis.report.clock import RunClock
+from ddpjobs.analysis.rows import Rows
 from ddpjobs.store.results import Results
 
 NAMED_SPANS = 6
@@ -27,8 +28,9 @@ class Children:
         spans = spans[(spans["barrier"] != 1) & (spans["name"] != "evaluate") & (spans["rank"] >= 0)]
         spans = spans.assign(start=clock(spans["start"], spans["attempt"])).dropna(subset=["start", "seconds"])
         spans = spans.assign(end=spans["start"] + spans["seconds"])
-        samples = results.processes
-        samples = samples[(samples["role"] != "rank") & (samples["rank"] >= 0)]
+        rows = Rows(results.arrays("processes")).measured("rank")
+        rows = rows.take(rows["role"] != "rank")
+        samples = pd.DataFrame({name: rows[name] for name in (*_PROCESS, "role", "time", "cpu_seconds")})
         samples = samples.assign(end=clock(samples["time"], samples["attempt"])).dropna(subset="end")
 
         spanned, self.keys = _span_pieces(spans)

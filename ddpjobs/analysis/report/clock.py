@@ -1,9 +1,11 @@
 """The time axis of a run: its attempts end to end, without the queue."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import numpy.typing as npt
 
-from ddpjobs.analysis.report.charts import Floats
+from ddpjobs.analysis.report.charts import Floats, Integers
 from ddpjobs.store.results import Results
 
 
@@ -34,17 +36,20 @@ class RunClock:
 def _recorded(results: Results) -> tuple[Floats, Floats]:
     """The first and last moment of each attempt that anything was recorded at."""
     first, last = np.full((2, len(results.attempts)), np.nan)
-    steps = results.dense_steps
-    stretches = [
-        (
-            steps["attempt"],
-            np.fmin.reduce(steps["start"], axis=0, initial=np.nan),
-            np.fmax.reduce(steps["start"] + steps["seconds"], axis=0, initial=np.nan),
-        ),
-        *((t["attempt"], t["start"], t["start"] + t["seconds"].fillna(0)) for t in (results.spans, results.events)),
-        *((t["attempt"], t["time"], t["time"]) for t in (results.processes, results.gpus)),
-    ]
-    for attempt, start, end in stretches:
-        np.fmin.at(first, np.asarray(attempt), np.asarray(start))
-        np.fmax.at(last, np.asarray(attempt), np.asarray(end))
+    for attempt, start, end in _stretches(results):
+        np.fmin.at(first, attempt, start)
+        np.fmax.at(last, attempt, end)
     return first, last
+
+
+def _stretches(results: Results) -> Iterator[tuple[Integers, Floats, Floats]]:
+    steps = results.dense_steps
+    yield (
+        steps["attempt"],
+        np.fmin.reduce(steps["start"], axis=0, initial=np.nan),
+        np.fmax.reduce(steps["start"] + steps["seconds"], axis=0, initial=np.nan),
+    )
+    for rows in map(results.arrays, ("spans", "events")):
+        yield rows["attempt"], rows["start"], rows["start"] + np.nan_to_num(rows["seconds"])
+    for rows in map(results.arrays, ("processes", "gpus")):
+        yield rows["attempt"], rows["time"], rows["time"]

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from ddpjobs.analysis.logged import Series, means_over_ranks
 from ddpjobs.analysis.report import charts
 from ddpjobs.analysis.report.charts import Chart
+from ddpjobs.store.journal import ColumnsView
 
 POINTS = 240
 LARGEST = 1e300
@@ -22,7 +22,7 @@ class Metrics:
     has_bands: bool
 
 
-def metrics(logged: pd.DataFrame, most_charts: int, most_rows: int) -> Metrics | None:
+def metrics(logged: ColumnsView, most_charts: int, most_rows: int) -> Metrics | None:
     """None if nothing was logged."""
     if not (found := means_over_ranks(logged)):
         return None

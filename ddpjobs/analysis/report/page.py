@@ -146,7 +146,7 @@ def _plots(record: Record, explanation: Explanation, allowance: Allowance) -> Pl
         whole_run=whole_run,
         close_up=close_up,
         power=watts,
-        metrics=metrics(results.metrics, allowance.metric_charts, allowance.table_rows),
+        metrics=metrics(results.arrays("metrics"), allowance.metric_charts, allowance.table_rows),
         attempts=_attempts(results, min(allowance.table_rows, MOST_ATTEMPTS)),
     )
 

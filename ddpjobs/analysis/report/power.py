@@ -61,7 +61,8 @@ def _watts(activity: Activity) -> tuple[list[_Gpu], Floats, Floats]:
 
     A rank's GPUs in all attempts count as one.
     """
-    samples = activity.results.gpus
+    columns = activity.results.arrays("gpus")
+    samples = pd.DataFrame({name: columns[name] for name in ("attempt", "time", "power", "energy", *_Gpu._fields)})
     before = samples.groupby(["attempt", "uuid"])[["time", "power", "energy"]].shift()
     counted = (samples["energy"] - before["energy"]) / (samples["time"] - before["time"])
     watts = counted.where(counted >= 0).fillna((samples["power"] + before["power"]) / 2)

@@ -54,6 +54,7 @@ class Evidence:
     finished_ranks: int = 0
     jobs_log: str = ""
     """For a packed run, its pack's log, where Slurm's notices go."""
+    attempt: int = -1
 
     @classmethod
     def of_pack(cls, pack: PackFolder, *, cancel_requested: bool = False) -> "Evidence":
@@ -71,6 +72,7 @@ class Evidence:
             read_halt(folder, attempt),
             len(folder.marked_ranks(attempt, "finished")),
             (pack and cls.of_pack(pack).log) or "",
+            attempt,
         )
 
     @property
@@ -91,9 +93,19 @@ class Evidence:
         # A step gets the plain notice whenever one of its tasks fails.
         return SCANCEL if any(notice["what"] == "JOB" for notice in notices) else None
 
+    def announced(self) -> Verdict | None:
+        """The supervisor's verdict, which is in the log even if a kill or a full disk kept it out of run.json."""
+        endings = "|".join(state for state in State if not state.active)
+        found = re.search(rf"(?m)^ddpjobs: attempt {self.attempt} ({endings})(?:: (.*))?\n", self.log or "")
+        return Verdict(State(found[1]), found[2] or "") if found else None
+
     def last_words(self) -> str:
         lines = [line.strip() for line in (self.log or "").splitlines() if line.strip("=- \t")]
         return lines[-1][:300] if lines else ""
+
+
+def announcement(attempt: int, verdict: Verdict) -> str:
+    return f"ddpjobs: attempt {attempt} {verdict.state}" + (f": {verdict.reason}" if verdict.reason else "")
 
 
 def _log_since(path: Path, beginning: str) -> str | None:
@@ -130,7 +142,9 @@ def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Ver
 
 
 def judge_unseen(evidence: Evidence, *, started: bool, slurm_state: str | None) -> Verdict:
-    """The verdict on a run whose supervisor is gone and gave none."""
+    """The verdict on a run whose supervisor is gone and recorded none."""
+    if started and (verdict := evidence.announced()):
+        return verdict
     if verdict := _BY_SLURM_STATE.get(slurm_state or ""):
         return verdict
     words = evidence.last_words()

@@ -13,6 +13,7 @@ from contextlib import suppress
 import psutil
 
 from ddpjobs.config import slurm
+from ddpjobs.config.descendants import kill_descendants
 from ddpjobs.config.environment import TIME_LEFT
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, SLURMS_SIGNALS, die_with_parent, sleep_unless_it_ends
@@ -36,6 +37,8 @@ class Ranks:
         launcher, env = launch_command(manifest, os.environ)
         command = [*launcher, *_RANK, str(attempt)]
         env |= {"DDPJOBS_DIR": str(folder.path), TIME_LEFT: f"{seconds_left} {now} {socket.gethostname()}"}
+        # After SIGTERM, mpiexec would wait for ever for a rank that ignores it. srun kills its tasks.
+        if_orphaned = signal.SIGKILL if manifest.uses_mpiexec else signal.SIGTERM
         self.launcher = os.path.basename(command[0])
         say(f"{ATTEMPT_BEGINS} {attempt}: {shlex.join(command)}")
         try:
@@ -44,7 +47,7 @@ class Ranks:
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                preexec_fn=_shield_mpiexec if manifest.pack else lambda: die_with_parent(signal.SIGTERM),
+                preexec_fn=_shield_mpiexec if manifest.pack else lambda: die_with_parent(if_orphaned),
             )
         except OSError as error:
             raise UsageError(f"cannot start {command[0]}: {error.strerror}. Put it on the PATH, in setup.") from None
@@ -82,19 +85,17 @@ class Ranks:
 
     def terminate_launcher(self) -> None:
         if self._manifest.pack:
-            self.kill([])
+            self.kill()
         else:
             self._process.terminate()
 
-    def kill(self, earlier_family: list[psutil.Process]) -> None:
-        """`earlier_family` may hold processes that have since lost their parents."""
+    def kill(self) -> None:
+        """Ends all that descends from this process."""
         if not self._manifest.uses_mpiexec:
             self._process.terminate()  # srun answers that by killing its tasks. Killed itself, it might leave them.
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(GRACE_SECONDS)
-        for member in {*earlier_family, *psutil.Process().children(recursive=True)}:
-            with suppress(psutil.Error):
-                member.kill()
+        kill_descendants()
         self._process.wait()
 
 

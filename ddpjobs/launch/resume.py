@@ -20,6 +20,7 @@ from ddpjobs.launch.snapshot import copy_code, list_code
 from ddpjobs.launch.status import refresh
 from ddpjobs.launch.sweeps.grid import label, with_point
 from ddpjobs.store import provenance
+from ddpjobs.store.files import cannot_write, is_lack_of_room
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest, editing_manifest, write_manifest
@@ -48,14 +49,17 @@ class Resumption:
                 manifest.holder = Holder.of(os.getpid())
                 folder.cancel_request.unlink(missing_ok=True)
         except OSError as error:
-            raise UsageError(f"cannot write in {folder.path}: {error.strerror}. Mend that, and resume again.") from None
+            raise cannot_write(folder.path, error) from None
         try:
             with suppress(OSError), folder.launcher_log.open("a") as log:
                 print(RESUMED, file=log)
             with self._fresh_code():
                 yield folder
-        except BaseException:
-            write_manifest(folder, self.before)
+        except BaseException as error:
+            with suppress(OSError):  # The run then fails, once this process is gone.
+                write_manifest(folder, self.before)
+            if is_lack_of_room(error):
+                raise cannot_write(folder.path, error) from None
             raise
 
     @contextmanager

@@ -13,18 +13,18 @@ import time
 from contextlib import suppress
 
 import msgspec
-import psutil
 
 from ddpjobs.config.durations import format_duration
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import GRACE_SECONDS, STACKS_WANTED, Stopwatch, pulse_seconds
+from ddpjobs.config.linux import GRACE_SECONDS, STACKS_WANTED, Stopwatch, adopt_orphans, pulse_seconds
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.launch.endings import SLURMS_LIMIT, Evidence, judge
+from ddpjobs.launch.endings import SLURMS_LIMIT, Evidence, announcement, judge
 from ddpjobs.launch.hangs import Hang
 from ddpjobs.launch.ranks import Ranks, say
 from ddpjobs.launch.requeue import Ending, Sequel, attempts_used_up, plan_sequel, requeue
 from ddpjobs.store import notes
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt, finalise
+from ddpjobs.store.files import cannot_write, is_lack_of_room
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Heartbeat
 from ddpjobs.store.manifest import Slot, read_manifest
@@ -74,7 +74,8 @@ class Supervisor:
         except UsageError as error:
             ending = Ending(Verdict(State.FAILED, str(error)))
         verdict, how = self._sequel(ending)
-        say(f"ddpjobs: attempt {self._attempt} {verdict.state}" + (f": {verdict.reason}" if verdict.reason else ""))
+        notes.drop_ballast(folder)
+        say(announcement(self._attempt, verdict))
         end_attempt(folder, verdict, requeued=self._requeued or how is not None)
         if how == "by us" and not (self._requeued or self._pack):  # A pack requeues all its runs at once.
             if notes.cancel_requested(folder):
@@ -107,6 +108,7 @@ class Supervisor:
 
     def _run_ranks(self) -> Ending:
         self._count_time()
+        adopt_orphans()  # Those of a launcher or a keeper that is killed, so that they can be ended.
         ranks = Ranks(self._folder, self._manifest, self._seconds_left())
         importlib.import_module("ddpjobs.store.hdf5")  # Now, while the ranks start, and not after their end.
 
@@ -116,6 +118,8 @@ class Supervisor:
                 return self._end_hang(ranks)
         if stop:
             self._stop(ranks)
+        elif ranks.code:
+            ranks.kill()
         evidence = self._evidence()
         if self._manifest.launcher != "mpiexec" and (self._signal or (not stop and evidence.ranks_were_signalled)):
             end = time.monotonic() + NOTICE_SECONDS
@@ -164,7 +168,6 @@ class Supervisor:
 
     def _stop(self, ranks: Ranks) -> None:
         """Asks the ranks to end, and kills them when the grace is over or no one will wait for it."""
-        family = psutil.Process().children(recursive=True)
 
         def hurried() -> bool:
             return notes.cancel_requested(self._folder) == "now" or self._orphaned() or self._hangs()
@@ -182,7 +185,7 @@ class Supervisor:
             progress = notes.read_progress(self._folder, self._attempt)
             if progress and progress.will_save and not self._is_overdue():  # A step, an epoch or a save may be long.
                 end = time.monotonic() + GRACE_SECONDS
-        ranks.kill(family)
+        ranks.kill()
 
     def _end_hang(self, ranks: Ranks) -> Ending:
         folder, attempt = self._folder, self._attempt
@@ -195,7 +198,7 @@ class Supervisor:
         with suppress(OSError):
             folder.hang_report(attempt).write_text(hang.report() + "\n", errors="replace")
         say(hang.report())
-        ranks.kill([])
+        ranks.kill()
         return Ending(Verdict(State.FAILED, hang.reason()), "lost" if hang.node_is_lost else None)
 
 
@@ -223,7 +226,11 @@ def main() -> int:
         return (_declined(options.folder) or Supervisor(options.folder, options.parent, options.turn).run()).exit_code
     except UsageError as error:
         say(f"ddpjobs: {error}")
-        return State.FAILED.exit_code
+    except OSError as error:
+        if not is_lack_of_room(error):
+            raise
+        say(f"ddpjobs: {cannot_write(options.folder.path, error)}")
+    return State.FAILED.exit_code
 
 
 if __name__ == "__main__":

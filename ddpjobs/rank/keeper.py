@@ -6,13 +6,14 @@ Launchers do not say which rank died, or of what.
 import os
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
-import psutil
 
+from ddpjobs.config.descendants import kill_descendants
 from ddpjobs.config.linux import (
     ALIVE,
     GRACE_SECONDS,
@@ -27,6 +28,7 @@ from ddpjobs.observe.pulse import Pulse
 from ddpjobs.rank.origin import Origin
 from ddpjobs.rank.vitals import Vitals
 from ddpjobs.store import notes
+from ddpjobs.store.files import cannot_write
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.notes import Failure
 
@@ -50,9 +52,7 @@ class Keeper:
 
 def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: float) -> Keeper:
     """Returns in a new process, whose output goes to the rank's log."""
-    folder.attempt_logs(attempt).mkdir(exist_ok=True)  # NFS may not show the supervisor's yet.
-    supervisor = os.dup(1)
-    log = os.open(folder.rank_log(attempt, origin.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    launcher, supervisor, log = os.getppid(), os.dup(1), _open_log(folder, attempt, origin.rank)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
@@ -63,7 +63,7 @@ def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: flo
     adopt_orphans()
     if child := os.fork():
         vitals.watch(child)
-        keeping = _Keeping(folder, attempt, origin, vitals)
+        keeping = _Keeping(folder, attempt, origin, vitals, launcher)
         keeping.conclude(keeping.wait_for(child, supervisor, pulse_seconds(hang_seconds)), hear)
     die_with_parent(signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask - SLURMS_SIGNALS)  # A packed run's mpiexec has them blocked.
@@ -73,18 +73,31 @@ def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: flo
     return Keeper(tell, vitals.pulse)
 
 
+def _open_log(folder: RunFolder, attempt: int, rank: int) -> int:
+    try:
+        folder.attempt_logs(attempt).mkdir(exist_ok=True)  # NFS may not show the supervisor's yet.
+        return os.open(folder.rank_log(attempt, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    except OSError as error:
+        refusal = cannot_write(folder.logs, error)
+        notes.write_failure(folder, attempt, Failure(rank=rank, summary=str(refusal), kind="refusal"))
+        sys.exit(f"ddpjobs: {refusal}")
+
+
 class _Keeping:
-    def __init__(self, folder: RunFolder, attempt: int, origin: Origin, vitals: Vitals) -> None:
+    def __init__(self, folder: RunFolder, attempt: int, origin: Origin, vitals: Vitals, launcher: int) -> None:
         self._folder, self._attempt, self._origin, self._vitals = folder, attempt, origin, vitals
-        self._told = False
+        self._launcher, self._told = launcher, False
 
     def wait_for(self, child: int, supervisor: int, look_seconds: float) -> int:
         """Returns the rank's exit code, which is negative for a signal."""
         os.set_blocking(supervisor, False)
         # Not sigtimedwait, which in Python returns rubbish if its time runs out while the job is suspended.
         signal.setitimer(signal.ITIMER_REAL, 0.01, look_seconds)
+        die_with_parent(signal.SIGALRM)  # Only a reason to look, since the end of a launcher's thread sends it too.
         while True:
             info = signal.sigwaitinfo(_WATCHED)
+            if os.getppid() != self._launcher:
+                self._follow_launcher()
             if info.si_signo == signal.SIGALRM:
                 with suppress(OSError):
                     os.write(supervisor, ALIVE * self._vitals.is_alive())
@@ -98,6 +111,12 @@ class _Keeping:
                 self._note(info)
                 if info.si_pid != os.getppid():  # A launcher signals the rank itself as well.
                     os.kill(child, info.si_signo)
+
+    def _follow_launcher(self) -> NoReturn:
+        """Nothing else would end this rank, and it would go on writing in a run that counts as over."""
+        self._record(Failure(rank=self._origin.rank, summary="lost the process that had launched it", kind="told"))
+        kill_descendants()
+        os._exit(1)
 
     def _note(self, info: signal.struct_siginfo | None) -> None:
         if info and info.si_signo in _ENDING:
@@ -127,9 +146,7 @@ class _Keeping:
                 break
             time.sleep(max(0.1, self._origin.size / 200))
         # The rank's forked workers hold its connections open, so neither its peers nor mpiexec would see it gone.
-        for orphan in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                orphan.kill()
+        kill_descendants()
         os._exit(128 - code if code < 0 else code or 1)
 
     def _record_end(self, code: int, *, mpi_started: bool) -> None:

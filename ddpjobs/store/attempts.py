@@ -44,6 +44,7 @@ def begin_attempt(
         manifest.state, manifest.reason, manifest.job_id, manifest.holder = State.RUNNING, "", job_id, me
         manifest.cluster = os.environ.get("SLURM_CLUSTER_NAME", manifest.cluster)
         folder.attempt_logs(len(manifest.attempts) - 1).mkdir(parents=True, exist_ok=True)
+        folder.remove_drafts()
     lay_ballast(folder)
     return manifest
 
@@ -81,6 +82,7 @@ def finalise(folder: RunFolder, seen: Manifest, verdict: Verdict) -> Manifest:
         if manifest == seen:
             manifest.state, manifest.reason, manifest.attempts = final.state, final.reason, final.attempts
             manifest.step = step_count(folder, seen) if steps is None else steps
+            folder.remove_drafts()
     if steps is not None:
         _rebuild(folder, manifest, only_if_stale=True)  # A reader may have renamed an older build over ours.
     return manifest
@@ -99,6 +101,8 @@ def _rebuild(folder: RunFolder, manifest: Manifest, *, only_if_stale: bool = Fal
         return None
     try:
         return build_results(folder, manifest, folder.results)
+    except FileNotFoundError:  # Another process has finalised the run meanwhile, and taken the draft away.
+        return None
     except (OSError, RuntimeError) as error:  # h5py raises either for a full disk.
         print(
             f"ddpjobs: could not write {folder.results}: {error}. The journals are kept, and ddpjobs.load builds it.",

@@ -1,10 +1,14 @@
 """Whole-or-nothing writes and a lock, on file systems that are shared and may refuse `flock`."""
 
+import errno
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeGuard
+
+from ddpjobs.config.errors import UsageError
 
 LOCK_PATIENCE_SECONDS = 10.0
 
@@ -22,6 +26,21 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def remove_drafts(folder: Path, pattern: str) -> None:
+    """Those that `replacing` had begun, for the names that match, when its process was killed."""
+    for draft in folder.glob(f".{pattern}.*"):
+        with suppress(OSError):
+            draft.unlink()
+
+
+def is_lack_of_room(error: BaseException) -> TypeGuard[OSError]:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def cannot_write(folder: Path, error: OSError) -> UsageError:
+    return UsageError(f"cannot write in {folder}: {error.strerror or error}. Mend that, and try again.")
 
 
 @contextmanager

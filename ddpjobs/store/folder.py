@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.store.files import cannot_write, is_lack_of_room, remove_drafts
 
 DEFAULT_PARENT = Path("runs")
 SWEEP_FILE = "sweep.json"
@@ -140,6 +141,11 @@ class RunFolder:
     def holds_run(self) -> bool:
         return os.path.isfile(self.manifest)
 
+    def remove_drafts(self) -> None:
+        """Call it with the lock held. A reader whose build loses its draft builds again elsewhere."""
+        for path in (self.manifest, self.results):
+            remove_drafts(self.path, path.name)
+
 
 def batch_script_name(owner: str) -> str:
     """It holds the id of a run or a sweep, by which Slurm's job is known to be theirs."""
@@ -176,11 +182,13 @@ def new_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[Run
         try:
             folder.journals.mkdir()
             yield folder
-        except BaseException:
+        except BaseException as error:
             for part in (folder.code, folder.journals):
                 shutil.rmtree(part, ignore_errors=True)
             with suppress(OSError):
                 folder.manifest.unlink(missing_ok=True)
+            if is_lack_of_room(error):
+                raise cannot_write(path, error) from None
             raise
 
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.store.files import replacing
+from ddpjobs.store.files import remove_drafts, replacing
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import check_format
 
@@ -76,9 +76,7 @@ def prune(folder: RunFolder, keep: int) -> None:
 
 def newest_whole(folder: RunFolder, warn: Callable[[str], None]) -> Path | None:
     """The checkpoint to go on from. Newer ones that are damaged are set aside, and drafts that a kill left deleted."""
-    for draft in folder.checkpoints.glob(".*.pt.*"):
-        with suppress(OSError):
-            draft.unlink()
+    remove_drafts(folder.checkpoints, "*.pt")
     damaged: dict[Path, str] = {}
     for _, _, path in reversed(folder.list_checkpoints()):
         if damage := _damage(path):

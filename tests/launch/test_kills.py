@@ -1,0 +1,96 @@
+"""What is left of a run when one of the processes that serve it is killed, or cannot write."""
+
+import errno
+import os
+
+import psutil
+import pytest
+
+import ddpjobs
+from ddpjobs.config.states import State
+from ddpjobs.store import manifest
+from ddpjobs.store.attempts import begin_attempt
+from tests.support import all_gone, contents, is_gone, kill, made_run, record_attempt, write
+
+STUBBORN = """
+    import signal, subprocess, time
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    child = subprocess.Popen(["sleep", "600"], start_new_session="apart" in sys.argv)
+    report(rank=os.getpid(), keeper=os.getppid(), child=child.pid)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("victim", ["keeper", "proxy"])
+def test_a_run_is_not_over_before_the_orphans_of_a_killed_process_are(here, victim):
+    run = ddpjobs.run(here.script(STUBBORN), ["apart"], hang_timeout="never", wait=False)
+    (pids,) = here.reports(1)
+    kill(pids["keeper"] if victim == "keeper" else psutil.Process(pids["keeper"]).ppid())
+    assert run.wait(timeout=120) == "failed"
+    assert all(map(is_gone, pids.values()))
+
+
+def test_a_rank_that_ignores_sigterm_does_not_outlive_its_supervisor(here):
+    run = ddpjobs.run(here.script(STUBBORN), hang_timeout="never", wait=False)
+    (pids,) = here.reports(1)
+    kill(manifest.read_manifest(run.folder).holder.pid)
+    all_gone([{"pid": pid} for pid in pids.values()])
+    assert "killed outright" in run.reason
+
+
+def killed_run():
+    record_attempt(folder := made_run("run"), range(3), state=State.RUNNING)
+    with manifest.editing_manifest(folder) as edited:
+        edited.holder = None
+    return folder
+
+
+@pytest.mark.parametrize("next_use", [begin_attempt, lambda folder: ddpjobs.Run(folder.path).state], ids=["run", "ask"])
+def test_what_a_killed_finaliser_had_begun_is_deleted(next_use):
+    folder = killed_run()
+    drafts = [write(f"run/.{name}.0123456789ab", "half") for name in ("results.h5", "run.json")]
+    next_use(folder)
+    assert not any(draft.exists() for draft in drafts)
+
+
+@pytest.mark.parametrize(
+    ("line", "state", "reason"),
+    [
+        ("ddpjobs: attempt 0 completed\n", "completed", ""),
+        ("ddpjobs: attempt 0 paused: by SIGTERM\n", "paused", "by SIGTERM"),
+        ("ddpjobs: attempt 0 paused: by SI", "failed", "it was killed outright, and could not record its end"),
+    ],
+)
+def test_a_verdict_that_did_not_reach_the_manifest_is_taken_from_the_log(line, state, reason):
+    write(killed_run().launcher_log, f"ddpjobs: starting attempt 0: mpiexec\n{line}")
+    results = ddpjobs.load("run")
+    assert (results.state, results.reason) == (state, reason)
+
+
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_disk_that_fills_at_the_start_gets_one_message(here, monkeypatch, writes):
+    def fill_after(count, write_record=manifest.write_record):
+        def limited(*args):
+            if next(left, None) is None:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            write_record(*args)
+
+        left = iter(range(count))
+        monkeypatch.setattr(manifest, "write_record", limited)
+
+    record_attempt(made_run("old", cwd=str(here.folder)), range(3), state=State.FAILED)
+    script = here.script("")
+    before = contents(here.folder)
+    fill_after(writes)
+    with pytest.raises(ddpjobs.UsageError, match=r"cannot write in \S+/new: No space left on device"):
+        ddpjobs.run(script, dir="new", setup=["exit"])
+    assert contents(here.folder) == before
+    fill_after(writes)
+    with pytest.raises(ddpjobs.UsageError, match=r"cannot write in \S+/old: No space left on device"):
+        ddpjobs.Run("old").resume(setup=["exit"])
+
+
+def test_a_rank_that_cannot_open_its_log_says_why(here):
+    run = ddpjobs.run(here.script(""), dir="run", setup=["mkdir -p run/logs/attempt-0/rank-0.log"])
+    assert run.reason == f"cannot write in {run.folder.logs}: Is a directory. Mend that, and try again."
+    assert "Traceback" not in run.folder.launcher_log.read_text()

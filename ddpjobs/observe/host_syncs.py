@@ -69,7 +69,8 @@ class HostSyncs:
         for owner, name in ((warnings, "_add_filter"), (warnings.catch_warnings, "__exit__")):
             if hasattr(owner, name):
                 self._wrap(owner, name, self._staying_first)
-        for waiter in (torch.cuda, torch.cuda.Event):  # The debug mode says nothing of these two.
+        # The debug mode says nothing of these. The last came with torch 2.6.
+        for waiter in filter(None, (torch.cuda, torch.cuda.Event, getattr(torch, "accelerator", None))):
             self._wrap(waiter, "synchronize", self._counting)
         torch.cuda.set_sync_debug_mode(_WARN)
         self._undo.callback(self._end_debug_mode)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+from ddpjobs.observe import devices
 from ddpjobs.store.schema import GPU_PROCESSES, GPUS, Row, Table
 
-_ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _CLOSE_LOOKS = 20
 
 
@@ -29,11 +29,7 @@ def find_boards(entries: Sequence[str], cudas_order: Sequence[str] = ()) -> dict
     """
     pynvml.nvmlInit()
     try:
-        uuids: list[str | None] = []
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            uuids.append(None)
-            with suppress(pynvml.NVMLError):
-                uuids[index] = pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
+        uuids = devices.uuids()
         by_cuda = dict(zip(cudas_order, _cudas_uuids(len(cudas_order)), strict=False))
         boards = {entry: _board_of(entry, by_cuda.get(entry), uuids) for entry in entries}
         return {entry: board for entry, board in boards.items() if board}
@@ -85,16 +81,18 @@ class Gpu:
     """NVML must have been started."""
 
     def __init__(self, board: Board, rank: int, host: str, warn: Callable[[str], None]) -> None:
-        self._board, self._rank, self._host, self._warn = board, rank, host, warn
-        self._handle = pynvml.nvmlDeviceGetHandleByUUID(board.uuid)
-        self._absent: set[str] = set()
+        self._board, self._rank, self._host = board, rank, host
+        self._device = devices.Device(
+            devices.handle_of(board.uuid), lambda error: warn(f"{board.uuid} on {host} cannot be read ({error})")
+        )
+        self._read = self._device.read
         self._energy = Energy()
         self._name = self._read("Name") or ""
         self._max_clock = _number(self._read("MaxClockInfo", pynvml.NVML_CLOCK_SM))
 
     @property
     def needs_power_readings(self) -> bool:
-        return "TotalEnergyConsumption" in self._absent and "PowerUsage" not in self._absent
+        return self._device.lacks("TotalEnergyConsumption") and not self._device.lacks("PowerUsage")
 
     def read_power(self) -> tuple[float, float, float]:
         """The time, the joules so far and the watts."""
@@ -104,11 +102,9 @@ class Gpu:
 
     def sample(self, rank_of: Callable[[int], int]) -> Iterator[tuple[Table, Row]]:
         now, joules, watts = self.read_power()
-        use, memory = self._read("UtilizationRates"), self._read("MemoryInfo")
+        use, memory = self._read("UtilizationRates"), self._read("MemoryInfo", pynvml.nvmlMemory_v2)
         throttle = self._read("CurrentClocksEventReasons")
-        if "CurrentClocksEventReasons" in self._absent:  # Its name before driver 535.
-            throttle = self._read("CurrentClocksThrottleReasons")
-        mode = self._read("ComputeMode")
+        mode = None if self._board.is_mig else self._read("ComputeMode")  # Under MIG, each slice has its own.
         row = (
             *(now, self._rank, self._board.uuid, self._host, self._name, int(self._board.is_mig), joules, watts),
             _number(self._read("EnforcedPowerLimit")) / 1000,
@@ -117,49 +113,33 @@ class Gpu:
             _number(self._read("ClockInfo", pynvml.NVML_CLOCK_SM)),
             self._max_clock,
             _number(self._read("ClockInfo", pynvml.NVML_CLOCK_MEM)),
-            _number(self._read("Temperature", pynvml.NVML_TEMPERATURE_GPU)),
+            _number(self._read("TemperatureV", pynvml.NVML_TEMPERATURE_GPU)),
             *(-1 if value is None else value for value in (throttle, mode)),
         )
         yield GPUS, row
-        for process in self._read("ComputeRunningProcesses") or ():
+        for process in self._device.processes():
             yield _sighting(now, rank_of(process.pid), self._board.uuid, process)
-
-    def _read(self, field: str, *args: int) -> Any:
-        if field in self._absent:
-            return None
-        try:
-            return getattr(pynvml, f"nvmlDeviceGet{field}")(self._handle, *args)
-        except AttributeError:
-            self._absent.add(field)
-        except pynvml.NVMLError as error:
-            if error.value in _ABSENT:
-                self._absent.add(field)
-            else:
-                self._warn(f"{self._board.uuid} on {self._host} cannot be read ({error})")
-        return None
 
 
 class OtherGpus:
     """Those of the node that are not the job's. Nothing is read of them but whether its processes are there."""
 
     def __init__(self, granted: Container[str]) -> None:
-        self._handles, self._calls = {}, 0
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            with suppress(pynvml.NVMLError):
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                if (name := pynvml.nvmlDeviceGetUUID(handle)) not in granted:
-                    self._handles[name] = handle
+        self._devices, self._calls = {}, 0
+        for index, name in enumerate(devices.uuids()):
+            if name and name not in granted:
+                with suppress(pynvml.NVMLError):
+                    self._devices[name] = devices.Device(pynvml.nvmlDeviceGetHandleByIndex(index))
 
     def sample(self, rank_of: Callable[[int], int]) -> Iterator[tuple[Table, Row]]:
         """After its first calls it looks seldom: a context stays, and each look takes the driver from its users."""
         self._calls += 1
         if self._calls > _CLOSE_LOOKS and self._calls % _CLOSE_LOOKS:
             return
-        for name, handle in self._handles.items():
-            with suppress(pynvml.NVMLError):
-                for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
-                    if (rank := rank_of(process.pid)) >= 0:
-                        yield _sighting(time.time(), rank, name, process)
+        for name, device in self._devices.items():
+            for process in device.processes():
+                if (rank := rank_of(process.pid)) >= 0:
+                    yield _sighting(time.time(), rank, name, process)
 
 
 def _sighting(when: float, rank: int, uuid: str, process: Any) -> tuple[Table, Row]:

@@ -8,21 +8,21 @@ from contextlib import suppress
 import pynvml
 
 from ddpjobs.config.gpus import GpuFacts
+from ddpjobs.observe.devices import Device, handle_of
 from ddpjobs.observe.nvml import Board, find_boards
 
 _BITS = 64
 
 
 def survey(entry: str, board: Board) -> GpuFacts:
-    facts, handle = GpuFacts(entry), pynvml.nvmlDeviceGetHandleByUUID(board.uuid)
+    facts, handle = GpuFacts(entry), handle_of(board.uuid)
     with suppress(pynvml.NVMLError):
         words = pynvml.nvmlDeviceGetCpuAffinity(handle, max(os.sched_getaffinity(0)) // _BITS + 1)
         mask = sum(word << _BITS * place for place, word in enumerate(words))
         facts = facts._replace(near=tuple(core for core in range(mask.bit_length()) if mask >> core & 1))
     if not board.is_mig:  # The board's mode and processes say nothing of one slice.
-        with suppress(pynvml.NVMLError):
-            facts = facts._replace(mode=pynvml.nvmlDeviceGetComputeMode(handle))
-            facts = facts._replace(pids=tuple(one.pid for one in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)))
+        device = Device(handle)
+        facts = facts._replace(mode=device.read("ComputeMode") or 0, pids=tuple(one.pid for one in device.processes()))
     return facts
 
 

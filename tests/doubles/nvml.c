@@ -5,9 +5,12 @@
  *
  *   no-counter-i  it has no energy counter, as before Volta
  *   bare-i        every field is unsupported
- *   mig-i         it has one MIG slice, and so no utilization
+ *   mig-i         it has one MIG slice, and so no utilization; only the slice tells of memory, mode and processes
+ *   odd-i         it has no memory clock, and its name is no text
+ *   old-i         it lacks the calls that came with driver 510
+ *   new-i         it has the calls that came with driver 535 and later, and refuses those that they replace
  *   reset-i       its counter restarted when the file was written
- *   lost-i        it has fallen off the bus
+ *   lost-i        it has fallen off the bus, which ends a search by UUID that comes to it
  *   crash-i       a reading of its power crashes the process
  *   clock-i       the reasons for its clock as NVML's bits, and the clock in MHz
  *   power-i       a Unix time, the joules that it had used by then, and the watts that it draws from then on
@@ -27,12 +30,15 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15 };
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, FORBIDDEN = 4, NOT_FOUND = 6, TOO_SMALL = 7 };
+enum { NO_FUNCTION = 13, LOST = 15, WRONG_VERSION = 25, DEPRECATED = 26 };
 enum { GPUS = 8, SLICE = 100, PERIOD = 3, DRIVER_LOADED = 1700000000 };
 
 typedef unsigned long long u64;
 typedef long Handle; /* The index + 1, or for a MIG slice the index + SLICE. */
 typedef struct { unsigned pid; u64 memory; unsigned instances[2]; } Process;
+typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
+typedef struct { unsigned version; int sensor, degrees; } Temperature;
 
 static const char *file_of(const char *trait, Handle gpu) {
     static char path[4096];
@@ -42,6 +48,9 @@ static const char *file_of(const char *trait, Handle gpu) {
 
 static int has(const char *trait, Handle gpu) { return access(file_of(trait, gpu), F_OK) == 0; }
 static int health(Handle gpu) { return has("lost", gpu) ? LOST : has("bare", gpu) ? UNSUPPORTED : OK; }
+static int of_whole(Handle gpu) { return has("mig", gpu) ? FORBIDDEN : health(gpu); }
+static int withdrawn(Handle gpu) { return has("new", gpu) ? DEPRECATED : health(gpu); }
+static int recent(Handle gpu) { return has("new", gpu) ? health(gpu) : NO_FUNCTION; }
 static double seconds(struct timespec time) { return time.tv_sec + time.tv_nsec / 1e9; }
 
 static double now(void) {
@@ -81,12 +90,16 @@ const char *nvmlErrorString(int code) { return "an error of the double"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = GPUS, OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *gpu) { return *gpu = index + 1, index < GPUS ? OK : INVALID; }
 int nvmlDeviceGetUUID(Handle gpu, char *uuid, unsigned size) { return uuid_of(gpu, uuid), has("lost", gpu) ? LOST : OK; }
-int nvmlDeviceGetName(Handle gpu, char *name, unsigned size) { return strcpy(name, "Test double"), health(gpu); }
+
+int nvmlDeviceGetName(Handle gpu, char *name, unsigned size) {
+    return strcpy(name, has("odd", gpu) ? "\xf8\x95" : "Test double"), health(gpu);
+}
 
 int nvmlDeviceGetHandleByUUID(const char *wanted, Handle *gpu) {
     char uuid[96];
     for (int index = 0; index < GPUS; index++) {
         *gpu = wanted[0] == 'M' && has("mig", index + 1) ? index + SLICE : index + 1;
+        if (has("lost", index + 1)) return LOST;
         uuid_of(*gpu, uuid);
         if (!strcmp(uuid, wanted)) return OK;
     }
@@ -95,6 +108,12 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, Handle *gpu) {
 
 int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Handle slice, Handle *gpu) {
     return *gpu = slice - SLICE + 1, slice >= SLICE ? OK : INVALID;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(Handle gpu, unsigned *count) { return *count = has("mig", gpu) ? 7 : 0, OK; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, unsigned index, Handle *slice) {
+    return *slice = gpu - 1 + SLICE, index == 2 ? OK : NOT_FOUND;
 }
 
 int nvmlDeviceGetPowerUsage(Handle gpu, unsigned *milliwatts) {
@@ -119,17 +138,24 @@ int nvmlDeviceGetUtilizationRates(Handle gpu, unsigned *rates) {
 }
 
 int nvmlDeviceGetMemoryInfo(Handle gpu, u64 *bytes) {
-    return bytes[0] = 80ULL << 30, bytes[1] = 50ULL << 30, bytes[2] = 30ULL << 30, health(gpu);
+    return bytes[0] = 80ULL << 30, bytes[1] = 49ULL << 30, bytes[2] = 31ULL << 30, of_whole(gpu);
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Handle gpu, Memory *memory) {
+    if (has("old", gpu)) return NO_FUNCTION;
+    if (memory->version != (2 << 24 | sizeof *memory)) return WRONG_VERSION;
+    return *memory = (Memory){memory->version, 80ULL << 30, 1 << 30, 49ULL << 30, 30ULL << 30}, of_whole(gpu);
 }
 
 int nvmlDeviceGetEnforcedPowerLimit(Handle gpu, unsigned *milliwatts) { return *milliwatts = 400000, health(gpu); }
 int nvmlDeviceGetMaxClockInfo(Handle gpu, int kind, unsigned *mhz) { return *mhz = 1410, health(gpu); }
-int nvmlDeviceGetTemperature(Handle gpu, int sensor, unsigned *degrees) { return *degrees = 70, health(gpu); }
+int nvmlDeviceGetTemperature(Handle gpu, int sensor, unsigned *degrees) { return *degrees = 70, withdrawn(gpu); }
+int nvmlDeviceGetTemperatureV(Handle gpu, Temperature *reading) { return reading->degrees = 70, recent(gpu); }
 
 int nvmlDeviceGetComputeMode(Handle gpu, int *mode) {
     double set = 3;
     numbers("mode", gpu, 1, &set);
-    return *mode = set, health(gpu);
+    return *mode = set, has("mig", gpu) ? INVALID : health(gpu);
 }
 
 int nvmlDeviceGetCpuAffinity(Handle gpu, unsigned size, unsigned long *words) {
@@ -141,17 +167,22 @@ int nvmlDeviceGetCpuAffinity(Handle gpu, unsigned size, unsigned long *words) {
 int nvmlDeviceGetClockInfo(Handle gpu, int kind, unsigned *mhz) {
     double clock[] = {4, 1200};
     numbers("clock", gpu, 2, clock);
-    return *mhz = kind == 1 ? clock[1] : 1593, health(gpu);
+    return *mhz = kind == 1 ? clock[1] : 1593, kind != 1 && has("odd", gpu) ? UNSUPPORTED : health(gpu);
 }
 
-/* As in drivers before 535, the newer name of this call is missing. */
 int nvmlDeviceGetCurrentClocksThrottleReasons(Handle gpu, u64 *reasons) {
     double clock[] = {4, 1200};
     numbers("clock", gpu, 2, clock);
-    return *reasons = clock[0], health(gpu);
+    return *reasons = clock[0], withdrawn(gpu);
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Handle gpu, unsigned *count, Process *processes) {
+int nvmlDeviceGetCurrentClocksEventReasons(Handle gpu, u64 *reasons) {
+    return nvmlDeviceGetCurrentClocksThrottleReasons(gpu, reasons), recent(gpu);
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v2(Handle gpu, unsigned *count, Process *processes) {
+    if (has("mig", gpu)) return FORBIDDEN;
+    if (gpu >= SLICE) gpu -= SLICE - 1;
     unsigned room = *count, pid;
     FILE *file = fopen(file_of("pids", gpu), "r");
     for (*count = 0; file && fscanf(file, "%u", &pid) == 1; ++*count)
@@ -169,6 +200,10 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Handle gpu, unsigned *count, Process
         globfree(&found);
     }
     return health(gpu) ? health(gpu) : *count > room ? TOO_SMALL : OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle gpu, unsigned *count, Process *processes) {
+    return has("old", gpu) ? NO_FUNCTION : nvmlDeviceGetComputeRunningProcesses_v2(gpu, count, processes);
 }
 
 /* Under the name libcuda.so.1, it is a CUDA that numbers the GPUs from the other end. */

@@ -77,6 +77,14 @@ def test_host_syncs_are_counted_by_line_for_a_few_steps_and_never_shown(watched,
     assert (cuda.mode, warnings.filters, torch.cuda.synchronize) == (0, filters, cuda.synchronize)
 
 
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="torch.accelerator came with torch 2.6")
+def test_a_wait_through_torch_accelerator_is_counted(watched, cuda, train, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "synchronize", cuda.synchronize)
+    for _ in train(5):
+        torch.accelerator.synchronize()
+    assert watched.at_the_end(HOST_SYNCS)[["steps", "count"]].values.tolist() == [[2, 2]]
+
+
 def test_a_script_that_never_waits_has_a_count_of_zero(watched, cuda, train):
     list(train(12))
     cuda.synchronize()

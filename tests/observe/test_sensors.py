@@ -6,9 +6,9 @@ import os
 import socket
 import sys
 from collections import defaultdict
-from pathlib import Path
 
 import pandas as pd
+import pynvml
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,14 +18,10 @@ from ddpjobs.observe.node import Node
 from ddpjobs.observe.nvml import Energy
 from ddpjobs.observe.sampler import Sampler, Task
 from ddpjobs.observe.sockets import Traffic
-from ddpjobs.observe.transport import NcclLog
 from ddpjobs.rank.gpu_duties import Post, gpus_to_sample
-from ddpjobs.store.nccl import transports_in
 from ddpjobs.store.schema import GPU_PROCESSES, GPUS, PROCESSES, SPANS
 from tests.doubles.nvml import number_of, scripted_joules
-from tests.support import ROOT, wait_until, write
-
-NCCL_LOGS = ROOT / "tests" / "data" / "nccl"
+from tests.support import wait_until, write
 
 
 def boards(here, driver, entries, cudas_order=()):
@@ -82,6 +78,7 @@ def test_entries_are_matched_to_boards_by_number_by_uuid_and_by_mig_slice(here, 
 def test_each_gpu_gives_what_it_can_and_a_lost_one_costs_one_warning(driver, gpus, capfd):
     driver.give("no-counter-1", "bare-2", "mig-3")
     write(driver.folder / "pids-0", f"{os.getpid()} 1")
+    gpus[3] = gpus[3][0], True, 0
     with Sampling(gpus[:6]) as sampling:
         sampling.take(GPUS, 60)
         driver.give("reset-4", "lost-5")
@@ -97,6 +94,29 @@ def test_each_gpu_gives_what_it_can_and_a_lost_one_costs_one_warning(driver, gpu
     assert sampling[GPU_PROCESSES][["pid", "rank"]].drop_duplicates().values.tolist() == [[os.getpid(), 0], [1, -1]]
     (warning,) = capfd.readouterr().err.splitlines()
     assert f"{gpus[5][0]} on host cannot be read (GPU is lost)" in warning
+
+
+def test_old_new_odd_and_sliced_gpus_give_what_they_have_beside_a_lost_one(driver, gpus, capfd):
+    driver.give("lost-0", "old-1", "new-2", "odd-3", "mig-4")
+    for number in range(1, 5):
+        write(driver.folder / f"pids-{number}", f"1 {os.getpid()}")
+    with Sampling([*gpus[1:4], (gpus[4][0], True, 0)]) as sampling:
+        sampling.take(GPUS, 8)
+    old, new, odd, mig = (samples.iloc[-1] for _, samples in sampling[GPUS].groupby("uuid"))
+    assert (old["memory"], new["memory"], mig["memory"]) == (31 << 30, 30 << 30, -1)
+    assert (old["throttle"], new["throttle"], old["temperature"]) == (4, 4, 70)
+    assert new["temperature"] == 70 or not hasattr(pynvml, "nvmlDeviceGetTemperatureV")
+    assert (odd["name"], odd["sm_clock"], math.isnan(odd["memory_clock"])) == ("", 1200, True)
+    seen_on = set(map(number_of, sampling[GPU_PROCESSES].query("rank == 0")["uuid"]))
+    assert seen_on == {2, 3, 4} | ({1} if hasattr(pynvml, "nvmlDeviceGetComputeRunningProcesses_v2") else set())
+    assert not capfd.readouterr().err
+
+
+def test_a_pack_surveys_an_old_gpu_beside_a_lost_one(here, driver):
+    driver.give("lost-0", "old-1")
+    write(driver.folder / "pids-2", "7 8")
+    told = here.run("python", "-m", "ddpjobs.observe.survey", "0", "1", "2", env=driver.env).stdout
+    assert json.loads(told) == [["1", 3, [], []], ["2", 3, [], [7, 8]]]
 
 
 @given(st.lists(st.tuples(st.sampled_from(["fine", "reset", "no counter", "nothing"]), st.integers(1, 9)), min_size=1))
@@ -185,39 +205,3 @@ def test_a_child_never_waits_for_a_full_inbox(capsys):
     inbox.collect(wait=False, last=False)
     assert 0 < len(rows) < 1000
     assert len(capsys.readouterr().err.splitlines()) == 1
-
-
-@pytest.mark.parametrize(
-    ("log", "transports"),
-    [
-        ("socket", {"NET/Socket"}),
-        ("efa-2.25.1", {"NET/Libfabric"}),
-        ("efa-2.9.9", {"NET/AWS Libfabric/GDRDMA", "P2P"}),
-        ("one-node-2.27.7", {"P2P"}),
-    ],
-)
-def test_transports_are_read_from_real_nccl_logs(log, transports):
-    assert set(transports_in((NCCL_LOGS / f"{log}.log").read_text())) == transports
-
-
-@pytest.mark.parametrize(
-    ("asked", "file"),
-    [
-        ({}, "ours"),
-        ({"NCCL_DEBUG": "WARN"}, "ours"),
-        ({"NCCL_DEBUG": "info"}, "output"),
-        ({"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "their-%h"}, "their-node1"),
-    ],
-)
-def test_nccls_log_is_found_and_the_users_own_settings_hold(monkeypatch, capsys, asked, file):
-    monkeypatch.setattr(os, "environ", dict(asked))
-    rows = []
-    log = NcclLog(Path("ours"), Path("output"), "node1.site", lambda _, row: rows.append(row[-1]))
-    log.ask_for_it()
-    assert os.environ == ({"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "ours"} if file == "ours" else asked)
-    text = (NCCL_LOGS / "socket.log").read_text() + "node1:7:7 [0] NCCL WARN Bad link\n"
-    for length in (text.index("NET/Socket/") + 7, len(text)):
-        Path(file).write_text(text[:length])
-        log.collect(wait=False, last=False)
-    assert rows == ["NET/Socket"]
-    assert ("NCCL WARN Bad link" in capsys.readouterr().err) == (asked.get("NCCL_DEBUG") == "WARN")

@@ -2,7 +2,10 @@
 
 import re
 
-_VIA = re.compile(r"NCCL INFO .* via (?:((?:COLL)?NET)/([^/\r\n]+?)\s*(?:/|$)|(P2P|SHM)\b)(.*GDRDMA)?", re.MULTILINE)
+_MESSAGE = re.compile(r"NCCL INFO (?:(?!NCCL INFO )[^\r\n]){0,400}")
+"""Launchers may join the lines of two ranks into one."""
+_VIA = re.compile(r" via (?:((?:COLL)?NET)/([^/]+)(.*GDRDMA)?|(P2P|SHM)\b|direct shared memory)")
+"""The last is how older releases say SHM."""
 
 
 def transports_in(log: str) -> list[str]:
@@ -10,5 +13,9 @@ def transports_in(log: str) -> list[str]:
 
     Only the lines with `via` tell. A job on one node also prints which network it would use.
     """
-    found = (local or f"{kind}/{name}" + "/GDRDMA" * bool(direct) for kind, name, local, direct in _VIA.findall(log))
-    return list(dict.fromkeys(found))
+    messages = (message for line in log.split("\n") if " via " in line for message in _MESSAGE.findall(line))
+    return list(dict.fromkeys(_name(*via.groups("")) for via in map(_VIA.search, messages) if via))
+
+
+def _name(kind: str, network: str, direct: str, local: str) -> str:
+    return f"{kind}/{network.strip()}" + "/GDRDMA" * bool(direct) if kind else local or "SHM"

@@ -1,13 +1,13 @@
 """Process plumbing that both the launcher and the ranks need."""
 
 import ctypes
-import math
 import os
 import select
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
+
+from ddpjobs.config.cgroups import cpu_quota
 
 GRACE_SECONDS = 30.0
 """From SIGTERM to SIGKILL, for a script that saves in a handler of its own. It is Slurm's default too."""
@@ -82,12 +82,9 @@ class Stopwatch:
 
 
 def node_cpus() -> int | None:
-    """The CPUs that Slurm granted on this node, or that a container may use. Neither need show in the affinity."""
-    limits = [int(os.environ["SLURM_CPUS_ON_NODE"])] if os.environ.get("SLURM_CPUS_ON_NODE", "").isdecimal() else []
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits, default=None)
+    """The CPUs that Slurm granted on this node, or that its cgroup may use. Neither need show in the affinity."""
+    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return min(filter(None, (int(granted) if granted.isdecimal() else None, cpu_quota())), default=None)
 
 
 def pulse_seconds(hang_seconds: float) -> float:

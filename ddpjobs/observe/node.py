@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +25,20 @@ class _Zone:
         return self._total / 1e6
 
 
+class _Growth:
+    """The sum of what some counters have gained. Each may be unreadable for a time, vanish, or restart from zero."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, int] = {}
+        self._total = 0
+
+    def update(self, readings: Mapping[str, int]) -> int:
+        for name, reading in readings.items():
+            last, self._last[name] = self._last.get(name, reading), reading
+            self._total += reading - last if reading >= last else reading
+        return self._total
+
+
 class Node:
     def __init__(self, host: str, classes: Path = Path("/sys/class")) -> None:
         self._host, self._zones = host, []
@@ -37,19 +51,18 @@ class Node:
             card.name for card in classes.glob("net/*") if _is_ethernet(card) and not any(card.glob("lower_*"))
         }
         self._ports = sorted(classes.glob("infiniband/*/ports/*/counters"))
-        self._first: tuple[int, int] | None = None
+        self._sent, self._received = _Growth(), _Growth()
 
     def sample(self) -> Iterator[tuple[Table, Row]]:
         joules = sum(zone.joules() for zone in self._zones) if self._zones else math.nan
         now, cards = time.time(), psutil.net_io_counters(pernic=True, nowrap=False)
-        sent = sum(card.bytes_sent for name, card in cards.items() if name in self._cards)
-        received = sum(card.bytes_recv for name, card in cards.items() if name in self._cards)
+        sent = {name: card.bytes_sent for name, card in cards.items() if name in self._cards}
+        received = {name: card.bytes_recv for name, card in cards.items() if name in self._cards}
         for port in self._ports:  # RDMA goes round the kernel. Its counters are in words of four bytes.
             with suppress(OSError, ValueError):
-                sent += 4 * _number(port / "port_xmit_data")
-                received += 4 * _number(port / "port_rcv_data")
-        self._first = first = self._first or (sent, received)
-        yield NODES, (now, self._host, joules, max(sent - first[0], -1), max(received - first[1], -1))
+                sent[str(port)] = 4 * _number(port / "port_xmit_data")
+                received[str(port)] = 4 * _number(port / "port_rcv_data")
+        yield NODES, (now, self._host, joules, self._sent.update(sent), self._received.update(received))
 
 
 def _is_ethernet(card: Path) -> bool:

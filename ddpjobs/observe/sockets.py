@@ -31,7 +31,7 @@ class Traffic:
             for inode, path in _sockets_of(pid):
                 if inode not in self._open:
                     known = earlier.get(inode)
-                    self._open[inode] = known if known and known[0] in self._totals else (pid, _family_of(path))
+                    self._open[inode] = known if known and known[0] in self._totals else (pid, _family_of(inode, path))
         self._seen = {inode: seen for inode, seen in self._seen.items() if inode in self._open}
         for family in {family for _, family in self._open.values() if family}:
             for inode, sent, received in _counters(family):
@@ -46,15 +46,25 @@ class Traffic:
 def _sockets_of(pid: int) -> Iterator[tuple[int, str]]:
     with suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                if (target := os.readlink(path := f"/proc/{pid}/fd/{name}")).startswith("socket:["):
-                    yield int(target[8:-1]), path
+            if (inode := _socket_at(path := f"/proc/{pid}/fd/{name}")) is not None:
+                yield inode, path
 
 
-def _family_of(path: str) -> int | None:
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return _FAMILIES.get(os.getxattr(path, "system.sockprotoname"))
+def _socket_at(path: str) -> int | None:
+    with suppress(OSError):
+        if (target := os.readlink(path)).startswith("socket:["):
+            return int(target[8:-1])
     return None
+
+
+def _family_of(inode: int, path: str) -> int | None:
+    """The descriptor may have been closed meanwhile, and its number given to a file, as a loader's workers often do."""
+    try:
+        return _FAMILIES.get(os.getxattr(path, "system.sockprotoname"))
+    except OSError:
+        if _socket_at(path) == inode:
+            raise
+        return None
 
 
 def _counters(family: int) -> Iterator[tuple[int, int, int]]:
@@ -79,6 +89,6 @@ def _counters_in(message: bytes) -> Iterator[tuple[int, int, int]]:
     at = _INODE.size
     while at + _ATTRIBUTE.size <= len(message):
         length, kind = _ATTRIBUTE.unpack_from(message, at)
-        if kind == _TCP_INFO and length >= _ATTRIBUTE.size + _BYTES.size:
+        if kind == _TCP_INFO and _ATTRIBUTE.size + _BYTES.size <= length <= len(message) - at:
             yield *_INODE.unpack_from(message), *_BYTES.unpack_from(message, at + _ATTRIBUTE.size)
         at += max((length + 3) & ~3, _ATTRIBUTE.size)

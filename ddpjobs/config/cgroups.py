@@ -1,0 +1,42 @@
+"""The CPU quota of a process's control group, as a container or systemd sets it. It does not show in the affinity."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+
+def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
+    """In whole CPUs, rounded up. It is the least of the group's own and its ancestors', under cgroup v1 or v2."""
+    quotas = []
+    with suppress(OSError):
+        for folder in _folders(process):
+            for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+                with suppress(OSError, ValueError):  # No quota is `max` in v2, and -1 in v1.
+                    quota, period = (int(word) for file in files for word in (folder / file).read_bytes().split())
+                    quotas += [math.ceil(quota / period)] if quota > 0 < period else []
+    return min(quotas, default=None)
+
+
+def _folders(process: Path) -> Iterator[Path]:
+    """Those of the process's groups and of their ancestors, as far up as they are mounted."""
+    groups = {}
+    for controllers, group in re.findall(r"^\d+:([^:\n]*):(/.*)", _text(process / "cgroup"), re.MULTILINE):
+        if not controllers or "cpu" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+    mounts = re.findall(r"^\d+ \d+ \S+ ([^ ]+) ([^ ]+) .* - (cgroup2?) ", _text(process / "mountinfo"), re.MULTILINE)
+    for root, mount, kind in mounts:
+        if kind in groups and groups[kind].is_relative_to(_unescaped(root)):
+            inside = groups[kind].relative_to(_unescaped(root))
+            if ".." not in inside.parts:  # The process has been moved out of its namespace's group.
+                yield from (Path(_unescaped(mount), group) for group in (inside, *inside.parents))
+
+
+def _text(path: Path) -> str:
+    return path.read_bytes().decode(errors="surrogateescape")
+
+
+def _unescaped(field: str) -> str:
+    """mountinfo spells a space, a tab, a newline and a backslash in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)

@@ -1,16 +1,14 @@
 """What watching costs, beside bare torchrun, torch.profiler and CodeCarbon, and what it does to a rank's memory."""
 
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import ddpjobs
+from benchmarks import peers
 from benchmarks.turns import TURNS, added_to_torchrun, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
 
-CODECARBON = "codecarbon==3.3.3"
 MILLION_STEPS = """\
 import itertools, torch
 model = torch.nn.Linear(1, 1)
@@ -23,16 +21,12 @@ for epoch in range(1000):
 
 
 def compare(folder: Path, shape: Sequence[int], ranks: int, launches: int, turns: int) -> dict[str, float]:
-    if not (peer := folder / ".codecarbon").exists():
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "--target", peer, CODECARBON], check=True, capture_output=True
-        )
-    peers = {
+    others = {
         "torch.profiler": under_torchrun(ranks, "profiler"),
-        "CodeCarbon": under_torchrun(ranks, f"codecarbon={peer}"),
+        "CodeCarbon": under_torchrun(ranks, f"codecarbon={peers.packages()}"),
     }
-    ways = {"torchrun": under_torchrun(ranks), "ddpjobs": under_ddpjobs(ranks), **peers}
-    return added_to_torchrun([one_launch(folder, ways, shape, ranks, turns, peers) for _ in range(launches)])
+    ways = {"torchrun": under_torchrun(ranks), "ddpjobs": under_ddpjobs(ranks), **others}
+    return added_to_torchrun([one_launch(folder, ways, shape, ranks, turns, others) for _ in range(launches)])
 
 
 def overhead(folder: Path, rounds: int) -> bool:

@@ -17,7 +17,9 @@ _MPI_WIRING = re.compile(
 )
 _TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$|TORCHELASTIC_")
 # The exceptions say how to reach Slurm, and belong to no job.
-_SLURM_JOB = re.compile(r"SLURM_(?!CONF$|CONF_SERVER$|JWT$)|SLURMD_|SRUN_|SUBMITIT_")
+_SLURM_JOB = re.compile(r"SLURM_(?!CONF$|CONF_SERVER$|CLUSTERS$|JWT$|SACK_)|SLURMD_|SRUN_|SUBMITIT_")
+# With the last two, sbatch would take a failed job for a refused one, or start several jobs in one run's folder.
+_NOT_FOR_SBATCH = {"CUDA_VISIBLE_DEVICES", "SBATCH_WAIT", "SBATCH_ARRAY_INX"}
 _OF_THE_WHOLE_JOB = re.compile(
     r"SLURM_(CLUSTER_NAME|RESTART_COUNT|TMPDIR|SUBMIT_\w+|ARRAY_\w+|JOB_(ID|NAME|USER|ACCOUNT|PARTITION|QOS|\w+_TIME))$"
 )
@@ -46,6 +48,4 @@ def without_tasks(env: Mapping[str, str]) -> dict[str, str]:
 def without_job(env: Mapping[str, str]) -> dict[str, str]:
     """`env` for sbatch, without the job that this process may be in and without this host's GPUs."""
     in_job = "SLURM_JOB_ID" in env
-    return {
-        k: v for k, v in without_rank(env).items() if k != "CUDA_VISIBLE_DEVICES" and not (in_job and is_slurm_job(k))
-    }
+    return {k: v for k, v in without_rank(env).items() if k not in _NOT_FOR_SBATCH and not (in_job and is_slurm_job(k))}

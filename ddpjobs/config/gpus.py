@@ -9,7 +9,15 @@ from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.words import counted
 
-_ENTRY = re.compile(r"\d+|(GPU|MIG)-\S+", re.ASCII)
+_ENTRY = re.compile(r"\s*(?:\+?0*(\d+)|((?:GPU|MIG)-\S+))", re.ASCII)
+
+
+class Grant(NamedTuple):
+    """The GPUs that a rank inherited."""
+
+    entries: tuple[str, ...]
+    on_the_node: str = ""
+    """Slurm's own numbers for them. Where it hides the other GPUs by cgroup, every task's first entry is 0."""
 
 
 class Pin(NamedTuple):
@@ -46,9 +54,12 @@ class GpuFacts(NamedTuple):
 
 
 def parse_visible(value: str) -> tuple[str, ...]:
-    """The GPUs that CUDA would see. An invalid entry ends the list, so `-1` and `NoDevFiles` are none."""
-    entries = (entry.strip() for entry in value.split(","))
-    return tuple(dict.fromkeys(itertools.takewhile(_ENTRY.fullmatch, entries)))
+    """The GPUs that CUDA would see. An invalid entry ends the list, so `-1` and `NoDevFiles` are none.
+
+    As in CUDA, what follows an entry's digits is ignored.
+    """
+    matches = itertools.takewhile(bool, map(_ENTRY.match, value.split(",")))
+    return tuple(dict.fromkeys(match[1] or match[2] for match in matches if match))
 
 
 def granted_gpus(settings: Settings, env: Mapping[str, str], installed: Callable[[], int]) -> tuple[str, ...]:
@@ -68,15 +79,15 @@ def check_enough_gpus(ranks: int, gpus: int, share_gpus: bool) -> None:
         )
 
 
-def choose_gpu(granted: Sequence[tuple[str, ...]], local_rank: int, *, pin: str, share_gpus: bool) -> Pin | None:
-    """The GPU of one rank, from the list that each rank of its node inherited. None if it inherited none.
+def choose_gpu(granted: Sequence[Grant], local_rank: int, *, pin: str, share_gpus: bool) -> Pin | None:
+    """The GPU of one rank, from what each rank of its node inherited. None if it inherited none.
 
-    Ranks with the same list take its entries in turn. A rank with a list of its own was bound by Slurm.
+    Ranks with the same grant take its entries in turn. A rank with a grant of its own was bound by Slurm.
     """
-    mine = granted[local_rank]
+    mine = granted[local_rank].entries
     if not mine:
         return None
-    peers = [rank for rank, theirs in enumerate(granted) if theirs == mine]
+    peers = [rank for rank, theirs in enumerate(granted) if theirs == granted[local_rank]]
     check_enough_gpus(len(peers), len(mine), share_gpus)
     gpu = mine[peers.index(local_rank) % len(mine)]
     return Pin(gpu, (gpu,) if pin == "rank" else mine, shared=len(peers) > len(mine))

@@ -13,7 +13,11 @@ from ddpjobs.config.durations import parse_time_left
 PATIENCE_SECONDS = 30
 _USUAL_ARRAY_SIZE = 1001
 
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_WAITING = {
+    *("PENDING", "CONFIGURING", "EXPEDITING", "REQUEUED"),
+    *("REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"),
+}
+_RUNNING = {"RUNNING", "RESIZING", "SIGNALING"}
 _OVER = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "LAUNCH_FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
@@ -32,6 +36,10 @@ class QueuedJob(NamedTuple):
     @property
     def is_waiting(self) -> bool:
         return self.state in _WAITING
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in _RUNNING
 
     @property
     def is_over(self) -> bool:
@@ -56,7 +64,7 @@ def jobs(ids: Collection[str]) -> dict[str, QueuedJob]:
         if "Invalid job id" in str(error):  # Its answer when the only job asked for is unknown.
             return {}
         raise
-    rows = (line.split("|", 4) for line in listing.splitlines())
+    rows = (line.split("|", 4) for line in listing.split("\n"))  # A path may hold what else splitlines cuts at.
     return {name: QueuedJob(*row[2:]) for row in rows if len(row) == 5 for name in row[:2]}
 
 
@@ -76,6 +84,13 @@ def largest_array() -> int:
     """The most tasks that one array may have. Zero where the site allows none."""
     limits = re.findall(r"(?:^MaxArraySize\s*|\bmax_array_tasks)=\s*(\d+)", _configuration(), re.MULTILINE)
     return min(map(int, limits), default=_USUAL_ARRAY_SIZE)
+
+
+def partitions() -> list[str]:
+    """The default has a star. Empty if Slurm does not answer."""
+    with suppress(SlurmError):
+        return re.findall(r"(?m)^\S+$", _call("sinfo", "--noheader", "-o%P"))
+    return []
 
 
 def _configuration() -> str:
@@ -104,13 +119,36 @@ def seconds_left(job_id: str) -> float | None:
     return None
 
 
+def is_preempted(job_id: str) -> bool:
+    """Whether the job is in its partition's GraceTime. Slurm begins that with a SIGTERM, and does not say why."""
+    return bool(re.search(r"(?m)^ +PreemptEligibleTime=\S+ PreemptTime=\d+ *$", _record_of(job_id)))
+
+
 def gpus_per_node(job_id: str) -> int | None:
-    """What a job asked for with --gres, of which a shell on the login node has no variable."""
+    """What a step of the job gets on each node. None if the nodes differ, or Slurm does not say.
+
+    A job that has its nodes to itself holds all their GPUs, and yet its steps get only what it asked for by the node.
+    """
+    record = _record_of(job_id)
+    if (asked := re.search(r"(?m)^ +TresPerNode=(\S+)", record)) and (count := count_gpus(asked[1])):
+        return count
+    held = set(map(count_gpus, re.findall(r"(?m)^ +Nodes=\S+ CPU_IDs=\S+ Mem=\d+ GRES=(\S*)", record)))
+    return held.pop() if len(held) == 1 else None
+
+
+def count_gpus(resources: str) -> int:
+    """In a list such as `gres:gpu:2` (22.05), `gres/gpu:a100:2,gres/nic`, or `gpu:2(IDX:0,3)`."""
+    plain = re.sub(r"\(CNT:(\d+)\)", r":\1", re.sub(r"\(IDX:[^)]*\)", "", resources))
+    entries = (re.split("[:=]", re.sub("^gres[:/]", "", entry)) for entry in plain.split(","))
+    return sum(int(fields[-1]) if fields[-1].isdecimal() else 1 for fields in entries if fields[0] == "gpu")
+
+
+def _record_of(job_id: str) -> str:
+    """Asked for the last task of an array, which has the array's number, scontrol shows all the tasks."""
     with suppress(SlurmError):
-        listing = _call("squeue", "--noheader", "--all", f"--jobs={job_id}", "-o%b")
-        if match := re.search(r"gpu(?::[^:=,]+)?[:=](\d+)(?:,|$)", listing.strip()):
-            return int(match[1])
-    return None
+        records = re.split(r"(?m)^(?=JobId=)", _call("scontrol", "--details", "show", "job", job_id))
+        return next((record for record in records if record.startswith(f"JobId={job_id} ")), "")
+    return ""
 
 
 def signal_step(job_id: str, name: str, number: int) -> bool:
@@ -126,8 +164,10 @@ def signal_step(job_id: str, name: str, number: int) -> bool:
 
 def _call(*command: str) -> str:
     # These variables are filters, and a job that they hide would look dead.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
     env["SLURM_TIME_FORMAT"] = "%s"
+    if env.get("SBATCH_CLUSTERS") and not in_allocation():  # Only sbatch reads it, and the job is where that sent it.
+        env["SLURM_CLUSTERS"] = env["SBATCH_CLUSTERS"]
     try:
         done = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=PATIENCE_SECONDS

@@ -9,7 +9,7 @@ from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 
-from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import SlurmExecutor
 
 from ddpjobs.config import slurm
@@ -114,6 +114,13 @@ def sbatch_options(manifest: Manifest, folder: RunFolder | PackFolder | None) ->
     return {name: value is True or str(value) for name, value in options.items() if value not in (None, False)}
 
 
+def submitted_id(answer: str) -> str | None:
+    """A site's wrapper of sbatch may add lines that speak of other jobs, or ask for the form of --parsable."""
+    match = re.search(r"Submitted batch job (\d+)", answer) or re.search(r"(?m)^(\d+)(?:;\S+)?$", answer)
+    match = match or re.search(r"job (\d+)", answer)
+    return match[1] if match else None
+
+
 class _Executor(SlurmExecutor):
     """submitit's executor, made to submit the supervisor's command in place of a pickled function.
 
@@ -143,12 +150,18 @@ class _Executor(SlurmExecutor):
         try:
             with redirect_stderr(io.StringIO()):  # submitit prints sbatch's message as well as raising it.
                 return self._submit_command(self._command).job_id
-        except (FailedJobError, FailedSubmissionError) as error:
+        except FailedJobError as error:
             said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines())
             raise UsageError(
                 f"sbatch refused the job: {said.rstrip('.')}. Change the template or the flags;"
                 " sinfo lists the partitions, and --dry-run prints what was asked for."
             ) from None
+
+    @staticmethod
+    def _get_job_id_from_submission_command(string: bytes | str) -> str:
+        if job_id := submitted_id(os.fsdecode(string)):
+            return job_id
+        raise UsageError(f"sbatch answered {string!r}, which names no job. See with squeue whether it was queued.")
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         text = super()._make_submission_file_text(command, uid)

@@ -68,9 +68,10 @@ def nodes_held(settings: Settings, env: Mapping[str, str]) -> int:
 
 
 def gpus_of_allocation(settings: Settings, env: Mapping[str, str]) -> int:
-    """On each node. The shell of salloc may be on the login node, where only the request is known."""
-    known = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
-    return _gpus_to_use(settings, int(known), "this allocation has") if known.isdigit() else settings.gpu_count or 0
+    """On each node. A step gets what the job asked for by the node, as `a100:2,v100:1`, even if it holds more."""
+    known = env.get("SLURM_GPUS_PER_NODE") or env.get("SLURM_GPUS_ON_NODE", "")
+    counts = [int(count) for count in re.findall(r"(?:^|[:,])(\d+)(?=,|$)", known)]
+    return _gpus_to_use(settings, sum(counts), "this allocation has") if counts else settings.gpu_count or 0
 
 
 def allocated_cpus(env: Mapping[str, str], nodes: int) -> int:

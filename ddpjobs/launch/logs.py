@@ -11,7 +11,8 @@ from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.notes import Failures
 from ddpjobs.store.sweep import SweepFolder
 
-_CHUNK_BYTES = 1 << 20
+LONGEST_LINE_BYTES = 1 << 20
+"""Output that goes on for longer without a line break is shown in pieces."""
 
 
 class Line(NamedTuple):
@@ -81,10 +82,12 @@ def _new_lines(path: Path, place: _Place, to_the_end: bool) -> Iterator[str]:
     with file:
         end = os.fstat(file.fileno()).st_size  # A rank may write faster than anyone reads.
         file.seek(place.offset)
-        while place.offset < end and (chunk := file.read(_CHUNK_BYTES)):
+        while place.offset < end and (chunk := file.read(LONGEST_LINE_BYTES)):
             place.offset += len(chunk)
             *lines, rest = (place.unfinished + chunk).split(b"\n")
             place.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
+            if len(place.unfinished) > LONGEST_LINE_BYTES:
+                lines, place.unfinished = [*lines, place.unfinished], b""
             yield from map(_shown, lines)
     if to_the_end and place.unfinished:
         yield _shown(place.unfinished)

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,16 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.launch.steps import ranks_step
 from ddpjobs.store.manifest import Manifest
-
-# A step inherits these from the shell's own step, or from a request for another number of tasks.
-_STALE_IN_A_STEP = re.compile(
-    r"SLURM_(CPU_BIND|NTASKS|NPROCS|TASKS_PER_NODE|TRES_PER_TASK|CPUS_PER_TASK|PTY_|MPI_TYPE)"
-)
-
-
-def step_name(manifest: Manifest) -> str:
-    return f"ddpjobs-{manifest.id}"
 
 
 def launch_command(manifest: Manifest, inherited: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
@@ -34,23 +25,7 @@ def launch_command(manifest: Manifest, inherited: Mapping[str, str]) -> tuple[li
     plugin = manifest.settings.mpi
     if plugin in ("auto", "openmpi"):
         plugin = "pmix" if open_mpi else "pmi2"
-    return _srun(manifest, plugin), for_a_new_step(env)
-
-
-def for_a_new_step(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if not _STALE_IN_A_STEP.match(name)}
-
-
-def _srun(manifest: Manifest, plugin: str) -> list[str]:
-    words = ["srun", f"--mpi={plugin}", f"--job-name={step_name(manifest)}", "--kill-on-bad-exit", "--export=ALL"]
-    words += [f"--nodes={manifest.nodes}", f"--ntasks={manifest.ranks}"]
-    if manifest.ranks % manifest.nodes == 0:  # Left to itself, srun may place four tasks as three and one.
-        words.append(f"--ntasks-per-node={manifest.ranks // manifest.nodes}")
-    if manifest.settings.cpus_per_task:
-        words.append(f"--cpus-per-task={manifest.settings.cpus_per_task}")
-    if manifest.launcher == "srun":  # The user's shell may itself be a step that holds the allocation.
-        words.append("--overlap")
-    return words
+    return ranks_step(manifest, plugin, env)
 
 
 def _is_open_mpi(env: Mapping[str, str]) -> bool:

@@ -18,7 +18,8 @@ from ddpjobs.config.environment import TIME_LEFT
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, SLURMS_SIGNALS, die_with_parent, sleep_unless_it_ends
 from ddpjobs.launch.endings import ATTEMPT_BEGINS
-from ddpjobs.launch.mpi import launch_command, step_name
+from ddpjobs.launch.mpi import launch_command
+from ddpjobs.launch.steps import step_name
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest
 
@@ -76,7 +77,7 @@ class Ranks:
     def signal(self, number: signal.Signals) -> bool:
         """False if there are none yet. It goes round the launcher, which would follow a SIGTERM with SIGKILL."""
         if not self._manifest.uses_mpiexec:
-            return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest), number)
+            return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest.id), number)
         keepers = _keepers_below(psutil.Process())
         for keeper in keepers:
             with suppress(psutil.Error):

@@ -143,7 +143,7 @@ def installed_gpus() -> int:
 
 def _allocation() -> dict[str, str]:
     env = dict(os.environ)
-    if not env.keys() & {"SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"}:
+    if "SLURM_GPUS_PER_NODE" not in env:  # Only --gpus-per-node sets it, and the shell may be on the login node.
         env["SLURM_GPUS_PER_NODE"] = str(slurm.gpus_per_node(env["SLURM_JOB_ID"]) or "")
     return env
 

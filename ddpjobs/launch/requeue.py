@@ -67,7 +67,7 @@ def requeue(job_id: str, *, timed_out: bool) -> str | None:
         job = slurm.jobs([job_id]).get(job_id)
         if job and job.is_waiting:
             return None
-        if not (job and (job.state == "RUNNING" or timed_out)):  # A requeue would bring a cancelled job back.
+        if not (job and (job.is_running or timed_out)):  # A requeue would bring a cancelled job back.
             return "Slurm is ending the job"
         slurm.requeue_job(job_id)
     except slurm.SlurmError as error:

@@ -183,7 +183,7 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
         return msgspec.structs.replace(manifest, state=State.PENDING, reason=reason)
     if job.state in ("SUSPENDED", "STOPPED"):
         return msgspec.structs.replace(manifest, reason="Slurm has suspended it")
-    if job.state == "RUNNING" and manifest.state is State.PENDING and not manifest.pack:  # It is in its set-up lines.
+    if job.is_running and manifest.state is State.PENDING and not manifest.pack:  # It is in its set-up lines.
         return msgspec.structs.replace(manifest, state=State.RUNNING, reason="")
     return manifest
 

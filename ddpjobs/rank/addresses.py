@@ -17,7 +17,7 @@ def own_address(host: str, hosts: Sequence[str]) -> tuple[str, dict[str, str]]:
     """An address at which the other nodes reach this one, and what gloo needs to use it too."""
     if len(hosts) == 1:
         return "127.0.0.1", {}
-    if (addresses := resolve(host)) and not any(map(is_loopback, addresses)):
+    if (addresses := resolve(host)) and not any(map(is_loopback, addresses)) and not _is_link_local(addresses[0]):
         return addresses[0], {}
 
     # Debian maps a host's own name to 127.0.1.1. gloo would listen there, and the other nodes would never connect.
@@ -46,6 +46,11 @@ def resolve(host: str) -> list[str]:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def _is_link_local(address: str) -> bool:
+    """systemd may answer with such an address for the host's own name. No other host could use it as it is."""
+    return address.startswith("fe80:")
 
 
 def routable_interfaces() -> dict[str, str]:

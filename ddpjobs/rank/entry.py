@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from ddpjobs.config.environment import TIME_LEFT
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.words import counted
 from ddpjobs.rank.deadline import seconds_left_at_start
 from ddpjobs.rank.failures import Paused, exit_failure, failure_of, print_mistake, users_line, users_traceback
 from ddpjobs.rank.keeper import MAY_EXIT, MPI_STARTED, OUTLIVED_SIGNALS, Keeper, fork_rank
@@ -82,7 +83,7 @@ class _Rank:
         manifest, origin = self._manifest, self._origin
         if origin.size != manifest.ranks:
             raise UsageError(
-                f"{manifest.ranks} ranks were asked for, but {origin.launcher} started {origin.size} tasks."
+                f"{manifest.ranks} ranks were asked for, but {origin.launcher} started {counted(origin.size, 'task')}."
                 " Remove what else sets the number of tasks, in [sbatch], setup or the environment."
             )
         pulse = self._keeper.pulse

@@ -22,9 +22,11 @@ def find_origin(env: Mapping[str, str]) -> Origin:
     if "MPI_LOCALNRANKS" in env and "PMI_SIZE" in env:
         return Origin("mpiexec", int(env["PMI_RANK"]), int(env["PMI_SIZE"]))
     step = env.get("SLURM_STEP_ID", "")
-    is_task = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_STEP_NUM_TASKS" in env
+    is_task = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_STEP_NUM_TASKS" in env
     if is_task and not _typed_in_a_shell(env):
         return Origin("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]))
+    if not step and env.keys() >= {"PMI_RANK", "PMI_SIZE"}:  # Another launcher for MPICH, such as its gforker.
+        return Origin("mpiexec", int(env["PMI_RANK"]), int(env["PMI_SIZE"]))
     return Origin("none", 0, 1)
 
 

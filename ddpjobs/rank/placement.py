@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.gpus import Pin, choose_gpu, granted_gpus
+from ddpjobs.config.gpus import Grant, Pin, choose_gpu, granted_gpus
 from ddpjobs.config.linux import node_cpus
 from ddpjobs.config.settings import Settings
 from ddpjobs.rank.threads import choose_threads, users_threads
@@ -53,7 +53,8 @@ def place(world: World, settings: Settings) -> Placement:
     os.environ.update(exported)
 
     were_named = "CUDA_VISIBLE_DEVICES" in os.environ or bool(settings.gpu_count)
-    granted = world.gather(granted_gpus(settings, os.environ, _installed_gpus))
+    entries = granted_gpus(settings, os.environ, _installed_gpus)
+    granted = world.gather(Grant(entries, os.environ.get("SLURM_STEP_GPUS", "")))
     pin, device = world.agree(lambda: _take_gpu([granted[rank] for rank in neighbours], local_rank, settings))
     # NCCL refuses two ranks on one GPU.
     backend = "nccl" if all(world.gather(device != "cpu" and pin is not None and not pin.shared)) else "gloo"
@@ -65,7 +66,7 @@ def place(world: World, settings: Settings) -> Placement:
         local_size=len(neighbours),
         threads=threads,
         pin=pin,
-        granted=granted[world.rank] if were_named or not pin else (pin.gpu,),
+        granted=entries if were_named or not pin else (pin.gpu,),
         device=device,
         backend=backend,
         exported=tuple(exported),
@@ -78,7 +79,7 @@ def _installed_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _take_gpu(granted: list[tuple[str, ...]], local_rank: int, settings: Settings) -> tuple[Pin | None, str]:
+def _take_gpu(granted: list[Grant], local_rank: int, settings: Settings) -> tuple[Pin | None, str]:
     host = socket.gethostname()
     pin = choose_gpu(granted, local_rank, pin=settings.pin, share_gpus=settings.share_gpus)
     if pin is None and (settings.gpu_count or settings.device == "cuda"):

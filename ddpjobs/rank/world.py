@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import socket
 import sys
 import threading
@@ -59,7 +60,7 @@ class World:
         if self.size != origin.size:
             raise UsageError(
                 f"{origin.launcher} started {origin.size} tasks, but MPI has {counted(self.size, 'rank')}. "
-                + (_plugin_advice() if origin.launcher == "srun" else "Use the mpiexec of the MPI that mpi4py loads.")
+                + _advice(origin)
             )
         is_hydra = origin.launcher == "mpiexec" and "PMI_FD" in os.environ
         self._hydra = os.dup(int(os.environ["PMI_FD"])) if is_hydra else None
@@ -301,29 +302,31 @@ def _start_mpi(origin: Origin) -> None:
     if origin.size == 1 and origin.launcher != "mpiexec":
         # MPI would look for the other tasks of a shell's step, or for a connection that an earlier program used up.
         hidden = {name: os.environ.pop(name) for name in list(os.environ) if is_mpi_wiring(name) or is_slurm_job(name)}
-    elif origin.launcher == "srun":
-        _check_plugin()
+    elif _would_abort(origin):
+        what = "srun was started with an MPI plugin that" if origin.launcher == "srun" else "this mpiexec"
+        raise UsageError(f"{what} does not fit. {_advice(origin)}")
     try:
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     finally:
         os.environ.update(hidden)
 
 
-def _is_open_mpi() -> bool:
-    return "Open MPI" in MPI.Get_library_version()
-
-
-def _check_plugin() -> None:
-    """Refuses the two pairs with which MPI would abort the process, where no message of ours can follow."""
+def _would_abort(origin: Origin) -> bool:
+    """Whether MPI would end the process for its launcher's protocol, where no message of ours can follow."""
     has_pmix = "PMIX_RANK" in os.environ
-    if _is_open_mpi():
-        wrong = not has_pmix and "PMI_FD" not in os.environ
-    else:  # A site's MPICH may speak PMIx. The wheel's does not.
-        wrong = has_pmix and "MPI4PY_LIBMPI" not in os.environ and any(Path(sys.prefix, "lib").glob("libmpi.so*"))
-    if wrong:
-        raise UsageError(f"srun was started with an MPI plugin that does not fit. {_plugin_advice()}")
+    if release := _open_mpis_release():  # Until 5, it could be built for PMI-2 as well.
+        return origin.launcher == "srun" and not has_pmix and (release >= 5 or "PMI_FD" not in os.environ)
+    # A site's MPICH may speak PMIx. The wheel's does not.
+    return has_pmix and "MPI4PY_LIBMPI" not in os.environ and any(Path(sys.prefix, "lib").glob("libmpi.so*"))
 
 
-def _plugin_advice() -> str:
-    library, plugin = ("Open MPI", "pmix") if _is_open_mpi() else ("MPICH", "pmi2")
-    return f'{library} needs srun --mpi={plugin}, or mpi = "{plugin}" in a template.'
+def _open_mpis_release() -> int | None:
+    match = re.search(r"Open MPI v?(\d+)", MPI.Get_library_version())
+    return int(match[1]) if match else None
+
+
+def _advice(origin: Origin) -> str:
+    library, plugin = ("Open MPI", "pmix") if _open_mpis_release() else ("MPICH", "pmi2")
+    if origin.launcher == "srun":
+        return f'{library} needs srun --mpi={plugin}, or mpi = "{plugin}" in a template.'
+    return f"mpi4py loads {library}, so use the mpiexec of {library}, or ddpjobs run."

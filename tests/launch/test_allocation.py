@@ -1,5 +1,7 @@
 """`ddpjobs run` inside an allocation that the user holds."""
 
+import shutil
+
 import pytest
 
 import ddpjobs
@@ -11,6 +13,65 @@ from tests.support import write
 def test_run_fills_the_nodes_of_salloc_evenly(login, ask):
     login.run("salloc", "-N", 2, "-c", 2, *ask, "ddpjobs", "run", login.script(LIGHT_SCRIPT), "--device", "cpu")
     assert [rank["host"] for rank in login.reports(4)] == ["node1", "node1", "node2", "node2"]
+
+
+def test_uneven_tasks_that_each_see_one_gpu_numbered_0_keep_it(login):
+    """The test cluster has no cgroups, so a task prolog numbers the GPUs as they would."""
+    write("prolog", "#!/bin/sh\necho export CUDA_VISIBLE_DEVICES=0").chmod(0o755)
+    script = login.script("e = os.environ; report(seat=[e['SLURMD_NODENAME'], e['LOCAL_WORLD_SIZE']])")
+    command = (
+        "salloc",
+        "-N",
+        2,
+        "-n",
+        3,
+        "--gpus-per-task=1",
+        "ddpjobs",
+        "run",
+        script,
+        "--device",
+        "cpu",
+        "--dir",
+        "run",
+    )
+    login.run(*command, env={"SLURM_TASK_PROLOG": str(login.folder / "prolog")})
+    assert [rank["seat"] for rank in login.reports(3)] == [["node1", "2"], ["node1", "2"], ["node2", "1"]]
+    assert ddpjobs.load("run").ranks["gpu"].tolist() == ["0"] * 3
+
+
+STEPS = """
+    import subprocess
+    from ddpjobs.launch import request, steps
+    def gpus_of(step):
+        shown = subprocess.check_output([*step[0], "printenv", "CUDA_VISIBLE_DEVICES"], env=step[1], text=True)
+        return sorted(shown.split())
+    for ranks in (None, 1):
+        run = request.make_request(__file__, [], queue=False, ranks=ranks, template=None, dir=None, keys={}).manifest
+        print(*gpus_of(steps.ranks_step(run, "none", os.environ)))
+    print(*gpus_of(steps.nodes_step(2, "pack", os.environ)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ask", "by_default", "one_rank", "pack"),
+    [
+        ("--gpus=4 -c2", "0,1 0,1 0,1 0,1", "0,1", "0,1 0,1"),
+        ("--gpus-per-task=1 --ntasks-per-node=2", "0 0 1 1", "0", "0,1 0,1"),
+        ("--gres=gpu --exclusive", "0 0", "0", "0 0"),
+    ],
+)
+def test_a_step_gets_the_gpus_of_its_allocation_however_they_were_asked_for(login, ask, by_default, one_rank, pack):
+    done = login.run("salloc", "-N", 2, *ask.split(), "python", login.script(STEPS), env={"SRUN_OUTPUT": "elsewhere"})
+    assert done.stdout.splitlines() == [by_default, one_rank, pack]
+
+
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_fewer_or_more_tasks_than_ranks_are_refused_with_both_numbers(login, tasks):
+    write("site/srun", f'#!/bin/bash\nexec {shutil.which("srun")} "${{@/%=2/={tasks}}}"').chmod(0o755)
+    options = "-n", 2, "--setup", "PATH=$PWD/site:$PATH"
+    done = login.run("salloc", "-N", 1, "-n", 3, "ddpjobs", "run", login.script("report()"), *options, code=1)
+    assert f"2 ranks were asked for, but srun started {tasks} task" in done.stderr
+    assert not list(login.folder.glob("report-*"))
 
 
 def test_in_a_terminal_on_a_node_python_is_one_rank_and_run_takes_the_allocation(login):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ddpjobs.config.settings import Settings
 from ddpjobs.launch.doctor import here as local
@@ -181,6 +183,28 @@ def test_a_child_that_keeps_the_output_open_is_not_waited_for():
 )
 def test_only_plugins_that_srun_offers_are_tried(listing, values):
     assert alternatives(offered_plugins(listing)) == values.split()
+
+
+@given(
+    st.lists(st.sampled_from(["none", "pmi2", "pmix", "cray_shasta"]), unique=True),
+    st.lists(st.integers(2, 7).map("pmix_v{}".format), unique=True),
+    st.sampled_from(["\t", "srun: "]),
+)
+def test_every_plugin_of_sruns_list_is_read_and_none_from_its_errors(plugins, versions, margin):
+    lines = ["srun: error: MPI: Cannot create context for mpi/pmix_v9", "MPI plugin types are..."]
+    lines += [margin + plugin for plugin in plugins]
+    lines += [f"specific pmix plugin versions available: {','.join(versions)}"] * bool(versions)
+    assert offered_plugins("\n".join(lines)) == plugins + versions
+
+
+@pytest.mark.parametrize("speaker", ["slurmstepd:", "slurmstepd-node1:", "[2026-01-01T00:00:00.981]"])
+def test_the_last_words_are_the_ranks_own_in_each_release_of_slurm(speaker):
+    lines = [
+        "no libmpi",
+        f"{speaker} error: *** STEP 7.0 ON node1 CANCELLED AT 2026 ***",
+        "srun: Terminating StepId=7.0",
+    ]
+    assert r.Records(lines).last_words() == "no libmpi"
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
+import itertools
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ddpjobs import UsageError
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.layout import allocated_cpus, for_allocation, for_queue, for_this_machine
+from ddpjobs.launch.layout import allocated_cpus, for_allocation, for_queue, for_this_machine, gpus_of_allocation
 
 ALLOCATION = {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_CPUS_PER_NODE": "4(x2)"}
 
@@ -21,6 +25,19 @@ def test_an_allocation_gives_its_tasks_unless_told_otherwise():
     assert for_allocation(Settings(), None, ALLOCATION | {"SLURM_NTASKS": "6"}) == (2, 6)
     assert for_allocation(Settings(), 1, ALLOCATION | {"SLURM_NTASKS": "6"}) == (1, 1)
     assert allocated_cpus({"SLURM_JOB_CPUS_PER_NODE": "2(x3),1"}, 4) == 7
+
+
+@given(st.lists(st.sampled_from([1, 2, 12, 128]), min_size=1, max_size=40), st.integers(1, 40))
+def test_the_cpus_of_the_largest_nodes_are_read_from_slurms_short_list(cpus, nodes):
+    groups = [(count, len(list(alike))) for count, alike in itertools.groupby(cpus)]
+    listed = ",".join(f"{count}(x{times})" if times > 1 else f"{count}" for count, times in groups)
+    assert allocated_cpus({"SLURM_JOB_CPUS_PER_NODE": listed}, nodes) == sum(sorted(cpus)[-nodes:])
+
+
+@given(st.lists(st.tuples(st.sampled_from(["", "a100:", "1g.5gb:", "2080:"]), st.integers(1, 16)), min_size=1))
+def test_the_gpus_that_were_asked_for_count_in_all_their_types_and_not_all_that_the_node_holds(gpus):
+    env = {"SLURM_GPUS_PER_NODE": ",".join(f"{kind}{count}" for kind, count in gpus), "SLURM_GPUS_ON_NODE": "999"}
+    assert gpus_of_allocation(Settings(), env) == sum(count for _, count in gpus)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The life of a run on this machine."""
 
 import signal
+import socket
 
 import psutil
 import pytest
@@ -82,10 +83,13 @@ def test_the_time_limit_holds_without_slurm(here):
     assert [here.status()[key] for key in ("state", "reason")] == ["timeout", "it reached its time limit of 1s"]
 
 
-def test_two_runs_share_a_machine_and_one_may_use_open_mpi(here, open_mpi):
+def test_two_runs_share_a_machine_and_one_may_use_open_mpi(here, open_mpi, monkeypatch):
     script = here.script(LIGHT_SCRIPT)
-    runs = [ddpjobs.run(script, ranks=2, mpi=mpi, wait=False) for mpi in ("auto", "openmpi")]
-    assert [run.wait() for run in runs] == ["completed"] * 2
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("MASTER_PORT", port := str(taken.getsockname()[1]))
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        runs = [ddpjobs.run(script, ranks=2, mpi=mpi, env=env, wait=False) for mpi in ("auto", "openmpi")]
+        assert [run.wait() for run in runs] == ["completed"] * 2
     assert "--oversubscribe" in runs[1].folder.launcher_log.read_text()
 
 

@@ -3,15 +3,19 @@
 import json
 from pathlib import Path
 
+from hypothesis import given
+from hypothesis import strategies as st
+
 import ddpjobs
+from ddpjobs.launch.batch import submitted_id
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import editing_manifest, read_manifest
 from tests.scripts import ENDLESS, LIGHT_SCRIPT, SLEEPER
 from tests.support import all_gone, kill, wait_until, write
 
 
-def submit(login, script, *options, run="run"):
-    login.ddpjobs("submit", script, "--dir", run, *options)
+def submit(login, script, *options, run="run", env=None):
+    login.ddpjobs("submit", script, "--dir", run, *options, env=env)
     return read_manifest(RunFolder.at(run)).job_id
 
 
@@ -19,7 +23,9 @@ def test_a_queued_job_runs_the_code_and_the_words_that_were_submitted(login):
     write("helper.py", "VERSION = 'submitted'")
     script = login.script(LIGHT_SCRIPT, "import helper; print(helper.VERSION, json.dumps(sys.argv[1:]))")
     run, name, args = 'it\'s a "run" %j $(x) #1', "a 'name' #$(touch x)", ["a b", "$(touch x)", "%j", "'\""]
-    job = submit(login, script, "-N", 2, "-J", name, "--sbatch", "hold", "--", *args, run=run)
+    run, args = f"{run} `y` |\N{LINE SEPARATOR}", [*args, "", "--", "*", "a\\\nb"]
+    habits = {"SBATCH_JOB_NAME": "other", "SBATCH_WAIT": "1", "SBATCH_ARRAY_INX": "0-1"}
+    job = submit(login, script, "-N", 2, "-J", name, "--sbatch", "hold", "--", *args, run=run, env=habits)
     status = login.status(run)
     assert (status["state"], status["job_id"], status["attempts"]) == ("pending", job, 0)
     assert "JobHeld" in status["reason"]
@@ -33,6 +39,15 @@ def test_a_queued_job_runs_the_code_and_the_words_that_were_submitted(login):
     assert login.status(job)["state"] == "completed"
     assert [rank["host"] for rank in login.reports(2)] == ["node1", "node2"]
     assert json.loads(login.run("env", "--chdir=/", "ddpjobs", "status", job, "--json").stdout)[0]["name"] == name
+
+
+@given(
+    st.integers(1, 2**26),
+    st.sampled_from(["Submitted batch job {}", "Submitted batch job {} on cluster c2", "{}", "{};c2"]),
+    st.lists(st.sampled_from(["", "Your job 12 is still running", "Balance: 5000"])),
+)
+def test_the_id_is_found_among_what_a_sites_sbatch_adds(job_id, form, remarks):
+    assert submitted_id("\n".join([*remarks, form.format(job_id), *remarks])) == str(job_id)
 
 
 def test_a_partition_that_sbatch_refuses_leaves_nothing(login):

@@ -21,6 +21,7 @@ from tests.support import write
         ("7|UNLIMITED|4000000000", math.inf),
         ("7|NOT_SET|N/A", None),
         ("7|INVALID|Unknown", None),
+        ("7|Partition_Limit|N/A", None),
         ("8|5:00|N/A", None),
     ],
 )

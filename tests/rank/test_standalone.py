@@ -1,8 +1,13 @@
 """A `Job` script that ddpjobs did not launch."""
 
+import os
+
 import pytest
 
 import ddpjobs
+from ddpjobs.config.settings import Settings
+from ddpjobs.launch.mpi import launch_command
+from ddpjobs.store.manifest import read_manifest
 from tests.scripts import ENDLESS
 from tests.support import made_run
 
@@ -73,3 +78,10 @@ def test_the_wrong_mpi_plugin_fails_before_any_write_and_names_the_right_one(log
     done = login.run("srun", f"--mpi={plugin}", "-N", 2, "python", login.script(SCRIPT), code=2)
     assert done.stderr.count("srun --mpi=pmi2") == 1
     assert not (login.folder / "runs").exists()
+
+
+def test_the_mpiexec_of_another_mpi_fails_before_any_write_and_names_the_right_one(here, open_mpi):
+    mpiexec, _ = launch_command(read_manifest(made_run("other", ranks=1, settings=Settings(mpi="openmpi"))), os.environ)
+    done = here.run(*mpiexec, "python", here.script(SCRIPT), code=2)
+    assert "use the mpiexec of MPICH" in done.stderr
+    assert not (here.folder / "runs").exists()

@@ -17,9 +17,10 @@ from ddpjobs.launch.doctor.interfaces import VARIABLES, misnamed
 from ddpjobs.launch.doctor.plan import Orders
 from ddpjobs.launch.doctor.processes import Heard, listen_to, module
 from ddpjobs.launch.doctor.records import Done, Lost, Mpi, Node, Records, Surveyed, Trial, as_line
-from ddpjobs.launch.mpi import for_a_new_step, launch_command
+from ddpjobs.launch.mpi import launch_command
 from ddpjobs.launch.ranks import say
 from ddpjobs.launch.shell import BASH
+from ddpjobs.launch.steps import nodes_step
 from ddpjobs.store.manifest import Manifest
 
 SILENT_SHARE = 0.2
@@ -64,15 +65,11 @@ def alternatives(plugins: list[str]) -> list[str]:
 
 
 def _survey(orders: Orders) -> Records:
-    manifest, launcher = orders.manifest, []
-    if manifest.launcher == "sbatch":
-        launcher = ["srun", "--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--ntasks-per-node=1"]
-        launcher += [f"--nodes={manifest.nodes}", f"--ntasks={manifest.nodes}"]
+    manifest, env = orders.manifest, dict(os.environ)
+    launcher, env = nodes_step(manifest.nodes, manifest.id, env) if manifest.launcher == "sbatch" else ([], env)
     peers = _ask(["scontrol", "show", "hostnames"], manifest)[:2]
     survey = module("rank.checkup.survey", msgspec.json.encode(orders.places).decode(), *peers)
-    records, trouble = _run(
-        [*launcher, BASH, "-c", _OR_SAY_WHY, "survey", *survey], for_a_new_step(os.environ), manifest
-    )
+    records, trouble = _run([*launcher, BASH, "-c", _OR_SAY_WHY, "survey", *survey], env, manifest)
     lost = [line.removeprefix(_LOST).partition(":") for line in records.other_lines if line.startswith(_LOST)]
     for node, _, text in lost:
         say(as_line(Lost(text.strip()[:300], node=node)))

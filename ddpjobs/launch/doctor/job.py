@@ -32,6 +32,7 @@ OVERTIME_SECONDS = 120.0
 """Slurm ends a job at its limit. This is for a job that it has suspended or cannot end, or when it does not answer."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 RUN_FOLDER, WORKING_FOLDER = "run folder", "working directory"
+LOG_TAIL_BYTES = 16_000_000
 _LOG = "job.log"
 
 
@@ -71,7 +72,12 @@ class CheckingJob:
         return None
 
     def records(self) -> Records:
-        return Records(log.read_bytes().decode(errors="replace").split("\n") if (log := self.log) else [])
+        """They come last, after whatever the set-up lines have printed."""
+        if not (log := self.log):
+            return Records([])
+        with log.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - LOG_TAIL_BYTES))
+            return Records(file.read(LOG_TAIL_BYTES).decode(errors="replace").split("\n"))
 
     def clear_up(self, *, keep_log: bool) -> None:
         kept = self.log if keep_log else None
@@ -110,7 +116,7 @@ class CheckingJob:
             with _uninterrupted():  # Or there might be a job whose id no one knows.
                 self.id, self._in_queue = batch.queue(), True
         except UsageError as error:
-            return judge_refusal(str(error).partition(". Change ")[0], _partitions())
+            return judge_refusal(str(error).partition(". Change ")[0], slurm.partitions())
         size = f"{counted(self._manifest.ranks, 'rank')} on {counted(self._manifest.nodes, 'node')}"
         limit = format_duration(self._manifest.settings.limit_seconds).removesuffix("00s")
         self._progress(f"Submitted job {self.id}: {size}, for at most {limit}. Ctrl-C cancels it.")
@@ -136,7 +142,7 @@ class CheckingJob:
                 return self._judge(name, f"Slurm says {job.state}" if job else "it left the queue")
             if job.is_waiting:
                 if job.reason == told and NEVER_STARTS.match(job.reason):
-                    return judge_refusal(f"Slurm would keep it waiting for ever, for {job.reason}", _partitions())
+                    return judge_refusal(f"Slurm would keep it waiting for ever, for {job.reason}", slurm.partitions())
                 if job.reason != told:
                     self._progress(f"Job {self.id} waits in the queue: {job.reason}")
                 last_waiting, told = now, job.reason
@@ -152,12 +158,6 @@ class CheckingJob:
             self._progress(f"Cancelled job {job_id}.")
         except slurm.SlurmError as error:
             self._progress(f"Job {job_id} stays in the queue, since {error}. End it with: scancel {job_id}")
-
-
-def _partitions() -> list[str]:
-    """The default has a star."""
-    records, trouble = listen_to(["sinfo", "--noheader", "-o%P"], os.environ, slurm.PATIENCE_SECONDS)
-    return [] if trouble else records.other_lines
 
 
 def _any_entry() -> str:

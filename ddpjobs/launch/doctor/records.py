@@ -1,11 +1,14 @@
 """What the checking processes found. They print it a line at a time, since a node may not see any folder of ours."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
 
+# slurmstepd's lines begin with its name, perhaps with its node's, and in later releases with the time alone.
+_FROM_SLURM = re.compile(r"srun:|slurmstepd[\w.-]*:|\[\d{4}-\S+\] error:")
 MARK = "ddpjobs-doctor "
 
 
@@ -169,5 +172,5 @@ class Records:
         """The likeliest cause of a bad end. srun's own last lines only say that tasks have ended."""
         if fault := self.first(Fault):
             return fault.text
-        telling = [line for line in self.other_lines if not line.startswith(("srun:", "slurmstepd:"))]
+        telling = [line for line in self.other_lines if not _FROM_SLURM.match(line)]
         return (telling or self.other_lines or [""])[-1][:300]

@@ -17,10 +17,10 @@ from ddpjobs.config.errors import UsageError
 from ddpjobs.config.linux import Stopwatch, die_with_parent, sleep_unless_it_ends
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.endings import PACK_BEGINS, SCANCEL, SLURMS_LIMIT, TAKEN_AWAY, Evidence, judge_unseen
-from ddpjobs.launch.mpi import for_a_new_step
 from ddpjobs.launch.ranks import say
 from ddpjobs.launch.requeue import requeue
 from ddpjobs.launch.shell import python_module
+from ddpjobs.launch.steps import nodes_step, step_name
 from ddpjobs.launch.supervisor import NOTICE_SECONDS
 from ddpjobs.launch.sweeps.node import CANNOT_PACK, POLL_SECONDS, Node, catch_signals, tell
 from ddpjobs.store.attempts import finalise
@@ -62,14 +62,13 @@ class Head:
             self._signals.append(signal.SIGTERM)
 
     def _run_on_each_node(self) -> int:
-        nodes, step = self._pack.nodes, f"ddpjobs-{self._pack.id}"
-        srun = ["srun", f"--job-name={step}", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
-        srun += ["--whole", "--overlap", "--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
+        step = step_name(self._pack.id)
+        srun, env = nodes_step(self._pack.nodes, self._pack.id, os.environ)
         self._time.tick()
         try:
             process = subprocess.Popen(
                 [*srun, *python_module("launch.sweeps.node", self._folder.path, self._start, self._time.spent)],
-                env=for_a_new_step(os.environ),
+                env=env,
                 stdin=subprocess.DEVNULL,
                 preexec_fn=lambda: die_with_parent(signal.SIGTERM),
             )

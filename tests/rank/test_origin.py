@@ -1,0 +1,46 @@
+"""What started a rank, and where the others reach it."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpjobs import UsageError
+from ddpjobs.rank import addresses
+from ddpjobs.rank.origin import find_origin
+
+HYDRA, PMI = "MPI_LOCALNRANKS=1 PMI_RANK={0} PMI_SIZE={1}", "PMI_RANK={0} PMI_SIZE={1}"
+OPEN_MPI = "OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_SIZE={1}"
+TASK = "SLURM_STEP_ID=3 SLURM_PROCID={0} SLURM_STEP_NUM_TASKS={1}"
+AROUND = "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2"
+
+
+@pytest.mark.parametrize(
+    ("variables", "launcher"),
+    [
+        *[(inner, "mpiexec") for inner in (HYDRA, OPEN_MPI, PMI, f"{AROUND} {HYDRA}", f"{AROUND} {OPEN_MPI}")],
+        *[(f"{TASK} {plugins}", "srun") for plugins in ("", PMI, "PMIX_RANK={0}")],
+        ("SLURM_PROCID=0 SLURM_NTASKS={1}", "none"),  # A batch script.
+        (f"{TASK} SLURM_STEP_ID=4294967290", "none"),  # The shell of salloc.
+        (f"{TASK} {PMI} SLURM_PTY_PORT=1", "none"),
+    ],
+)
+@given(rank=st.integers(0, 5000), more=st.integers(1, 5000), tasks=st.sampled_from(["2(x3),1", "4", "3,1"]))
+def test_a_rank_has_the_numbers_of_the_innermost_launcher(variables, launcher, rank, more, tasks):
+    env = dict(pair.split("=") for pair in variables.format(rank, rank + more).split())
+    env |= {"SLURM_JOB_NODELIST": "a,b[01,03]", "SLURM_TASKS_PER_NODE": tasks}
+    assert find_origin(env) == ((launcher, rank, rank + more) if launcher != "none" else ("none", 0, 1))
+
+
+@pytest.mark.parametrize("found", [["127.0.1.1"], ["::1"], ["192.0.2.5", "127.0.0.1"], ["fe80::1%eth0"], []], ids=str)
+def test_a_name_that_others_cannot_reach_gives_way_to_an_interface_or_to_advice(monkeypatch, found):
+    interfaces = {"eth0": "192.0.2.1", "ib0": "192.0.2.2"}
+    monkeypatch.setattr(addresses, "resolve", lambda host: found)
+    monkeypatch.setattr(addresses, "routable_interfaces", lambda: interfaces)
+    monkeypatch.setattr(addresses, "_address_towards", lambda peer: "192.0.2.2")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    assert addresses.own_address("a", ["a", "b"]) == ("192.0.2.2", {"GLOO_SOCKET_IFNAME": "ib0"})
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")
+    assert addresses.own_address("a", ["a", "b"]) == ("192.0.2.1", {})
+    interfaces.clear()
+    with pytest.raises(UsageError, match="GLOO_SOCKET_IFNAME"):
+        addresses.own_address("a", ["a", "b"])

@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if shared := [name for name in _COSTLY if name in item.fixturenames]:
             item.add_marker(pytest.mark.xdist_group(shared[0]))
+        if "cluster" in shared:
+            item.add_marker(pytest.mark.cluster)
 
 
 @pytest.hookimpl(wrapper=True)

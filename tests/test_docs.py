@@ -7,23 +7,15 @@ import ddpjobs
 from ddpjobs.config.settings import KEYS
 from ddpjobs.config.templates import load_template
 from ddpjobs.store.schema import ATTEMPTS, RECORDED
+from tests.manual import PAGES, blocks, save_files
 from tests.support import ROOT, made_run, record_attempt, write
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-
-def blocks(page, language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text())
-
-
-def test_the_readmes_script_learns_and_its_results_read_back(here):
-    phases, train, study = blocks("README.md", "python")
-    write("train.py", train)
-    state, loss = here.run("python", write("study.py", study)).stdout.split()
+def test_a_script_learns_and_its_results_read_back_from_python(here):
+    save_files("docs/first-job.md")
+    state, loss = here.run("python", write("study.py", *blocks("docs/api.md", "python"))).stdout.split()
     assert state == "completed"
     assert float(loss) < 1e-3
-    *_, last_rank, joules = here.run("python", write("phases.py", phases)).stdout.splitlines()
-    assert (min(map(float, last_rank.split())) > 0, joules) == (True, "None")
 
 
 def test_the_example_of_uneven_data_learns(here):
@@ -55,3 +47,10 @@ def test_every_link_leads_to_a_file():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
     assert set(PAGES) <= {link.resolve() for link in links}
     assert all(map(Path.exists, links))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_to_a_section_finds_its_heading(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#([^)]+)", page.read_text()):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

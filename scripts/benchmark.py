@@ -1,6 +1,6 @@
 """Runs the benchmarks, or those that are named. It exits with 1 if a target is missed.
 
-Run it alone, on an idle machine: .venv/bin/python scripts/benchmark.py [NAME...] [--rounds N]
+Run it alone, on an idle machine, through scripts/benchmark, which sets up what they need.
 """
 
 import argparse
@@ -8,10 +8,12 @@ import os
 import platform
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 from benchmarks import (
     causes,
+    crowd,
     exactness,
     launching,
     limits,
@@ -21,6 +23,7 @@ from benchmarks import (
     reactions,
     remedies,
     scale,
+    traces,
     watching,
     what_ifs,
 )
@@ -51,11 +54,22 @@ BENCHMARKS = {
     "graphsage": what_ifs.graphsage,
     "one-node": what_ifs.one_node,
     "scale": scale.scale,
+    "crowd": crowd.crowd,
+    "traces": traces.traces,
 }
 
 
+def is_met(name: str, folder: Path, rounds: int) -> bool:
+    """One that breaks must not cost the hours of the others."""
+    try:
+        return BENCHMARKS[name](folder, rounds)
+    except Exception:
+        traceback.print_exc()
+        return False
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the runs there, to look into a miss")
@@ -65,8 +79,9 @@ def main() -> int:
     print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}; medians, with the range")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (options.keep or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
-        met = [BENCHMARKS[name](folder, options.rounds) for name in options.names or BENCHMARKS]
-    return 0 if all(met) else 1
+        missed = [name for name in options.names or BENCHMARKS if not is_met(name, folder, options.rounds)]
+    print(f"Missed or not run: {', '.join(missed)}" if missed else "Every target is met.")
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ from ddpjobs.store.manifest import Manifest, read_manifest
 SHOWN_RANKS = 16
 """A larger job shows rank 0 alone."""
 POLL_SECONDS = 0.2
+LISTED_RANKS_A_SECOND = 500
+"""Each look lists the files of all ranks, so a large job is looked at less often."""
 _BAR_WIDTH = 20
 
 
@@ -33,7 +35,7 @@ class Viewer:
         self._logs = LogReader(run.folder, None if self._shows_all else [0], since=manifest.resumed_at)
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._bar = _LiveBar(self._console) if self._console.is_interactive else _PrintedBar()
-        self._last_poll = 0.0
+        self._last_poll, self._poll_seconds = 0.0, max(POLL_SECONDS, manifest.ranks / LISTED_RANKS_A_SECOND)
 
     def __enter__(self) -> Self:
         return self
@@ -43,7 +45,7 @@ class Viewer:
 
     def update(self, manifest: Manifest) -> None:
         over = not manifest.state.active
-        if not over and time.monotonic() - self._last_poll < POLL_SECONDS:
+        if not over and time.monotonic() - self._last_poll < self._poll_seconds:
             return
         self._last_poll = time.monotonic()
         attempt = len(manifest.attempts) - 1

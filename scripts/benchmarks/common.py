@@ -16,7 +16,7 @@ TORCHRUN: list[str | Path] = [BIN / "torchrun", "--standalone", "--nproc-per-nod
 def is_on_the_cluster() -> bool:
     if shutil.which("sinfo") and not subprocess.run(["sinfo"], capture_output=True, timeout=120).returncode:
         return True
-    print("  it needs the test cluster: scripts/cluster exec .venv/bin/python scripts/benchmark.py NAME")
+    print("  it needs the test cluster. As root, run: scripts/benchmark NAME")
     return False
 
 

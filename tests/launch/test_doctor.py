@@ -18,6 +18,7 @@ from ddpjobs.launch.doctor import records as r
 from ddpjobs.launch.doctor.conductor import alternatives, offered_plugins
 from ddpjobs.launch.doctor.endings import NEVER_STARTS, judge_end, judge_refusal
 from ddpjobs.launch.doctor.interfaces import GLOO, NCCL, NO_IB, selected
+from ddpjobs.launch.doctor.job import LOG_TAIL_BYTES, CheckingJob
 from ddpjobs.launch.doctor.nodes import judge_placement
 from ddpjobs.launch.doctor.plan import Place, make_plan, manifest_for
 from ddpjobs.launch.doctor.processes import listen_to
@@ -366,3 +367,11 @@ def test_a_job_that_slurm_will_not_start_gets_a_real_partition_or_advice():
 def test_a_torch_that_is_missing_or_old_fails():
     torches = None, r.Torch("2.3.1+cu121", "12.1", ["gloo"]), r.Torch("2.10.0", None, ["gloo"])
     assert [local.judge_torch(torch, "").status for torch in torches] == ["failed", "failed", "ok"]
+
+
+def test_the_records_are_found_after_set_up_lines_that_print_more_than_is_read(monkeypatch):
+    log = write("job.log", f"too early\n{'.' * LOG_TAIL_BYTES}\n{r.as_line(r.Done())}\n")
+    monkeypatch.setattr(CheckingJob, "log", log)
+    records = CheckingJob(manifest_for(Settings()), log.parent, print).records()
+    assert records.first(r.Done) == r.Done()
+    assert "too early" not in records.other_lines

@@ -34,6 +34,9 @@ def test_the_ignore_file_takes_names_and_paths():
         write(name)
     Path(".ddpjobsignore").write_bytes(b"\xef\xbb\xbf# not these\r\nold/\r\nlib/scratch_*\r\n\r\n/notes\r\n")
     assert copied() == ["lib/keep.py", "train.py"]
+    write(".ddpjobsignore", "old\n" * 300_000)
+    with pytest.raises(UsageError, match="1 MB"):
+        copied()
 
 
 def test_linked_code_is_copied_and_linked_data_and_circles_are_not():

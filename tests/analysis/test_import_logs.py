@@ -1,7 +1,7 @@
 import gzip
 import re
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpjobs
-from ddpjobs.analysis.importers import import_logs, sources
+from ddpjobs.analysis.importers import import_logs
 from ddpjobs.analysis.importers.nccl_logs import read_nccl_log
 from ddpjobs.analysis.importers.smi import read_gpu_log
 from ddpjobs.store import hdf5
@@ -93,6 +93,10 @@ SAVED_AS = {
     "repeated header": "".join(HEADER + ROWS[row] + ROWS[row + 1] + "\n,,,\n" for row in range(0, 8, 2)),
     "notice": CSV.replace(ROWS[3], ROWS[3] + "Unable to determine the device handle for GPU 0000:3B:00.0\n"),
     "newest first": HEADER + "".join(reversed(ROWS)),
+    "names as words": CSV.replace(HEADER, re.sub("[._]", " ", HEADER.title())),
+    "indices as floats": re.sub(r", (\d),", r", \1.0,", CSV),
+    "three decimals": CSV.replace("5 W", "50 W").replace(" MiB", ".000 MiB"),
+    "srun's labels": "".join(f"0: {line}" for line in CSV.splitlines(True)),
     "no line end": CSV.rstrip(),
 }
 
@@ -102,10 +106,24 @@ def test_a_csv_gives_the_same_however_it_was_saved(form):
     pd.testing.assert_frame_equal(read(SAVED_AS[form]).samples, read(CSV).samples, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_windows_text_is_read_gzipped_too(encoding):
-    Path("log").write_bytes(gzip.compress(LOG.replace("\n", "\r\n").encode(encoding)))
-    assert sources.read_source(Path("log")) == LOG
+@pytest.mark.parametrize(("form", "unit", "step"), [("%H:%M", "minute", 15), ("%H:%M:%S", "second", 0.25)])
+def test_samples_whose_times_a_spreadsheet_rounded_all_count(form, unit, step):
+    watts = np.array([100, 300, 100, 300, 300, 100, 100, 300, 300, 100, 100])
+    times = [datetime(2025, 3, 14, 13) + timedelta(seconds=step * turn) for turn in range(2, 2 + len(watts))]
+    rows = [f"3/14/2025 {time:{form}},0,{value}\n" for time, value in zip(times, watts, strict=True)]
+    log = read("timestamp,index,power.draw [W]\n" + "".join(rows))
+    assert log.samples["energy"].max() == (watts[1:] + watts[:-1]).sum() / 2 * step
+    assert f"rounded to the {unit}" in log.remarks[-1]
+
+
+def test_the_lines_of_several_nodes_are_read_if_they_have_uuids():
+    text = CSV.replace("index", "uuid")
+    labelled = "".join(f"{line % 2}: {row}" for line, row in enumerate([text.splitlines(True)[0]] * 2 + ROWS))
+    pd.testing.assert_frame_equal(read(labelled).samples, read(text).samples)
+
+
+def test_a_csv_inside_an_nccl_log_is_not_passed_over_in_silence():
+    assert "nvidia-smi in it were not read" in read_nccl_log(Path("log"), LOG + CSV).remarks[-1]
 
 
 @given(st.integers(1, len(ROWS[-1]) - 2))
@@ -187,13 +205,17 @@ BAD_INPUTS = {
     "trace that is cut short": b'{"schemaVersion": 1, "traceEvents": [{"ph": "X"',
     "holds no events of the PyTorch profiler": b'{"traceEvents": [{"ph": "X", "cat": "v8", "ts": 1, "dur": 2}]}',
     "not as the PyTorch profiler writes it": b'{"traceEvents": 3}',
-    "is no PyTorch profiler trace": b"epoch,loss\n1,0.5\n",
+    "is no PyTorch profiler trace": b"epoch,loss,memory_used\n1,0.5,3\n",
     "no row with its 6 cells": HEADER.encode(),
     "line 2: power.draw is 'much'": CSV.replace("100.25 W", "much").encode(),
     "line 2: timestamp is '00:00.250'": CSV.replace("2025/03/14 13:", "").encode(),
     "line 3: timestamp is '205/03/14": CSV.replace(ROWS[1], ROWS[1].replace("2025", "205")).encode(),
     "line 3: timestamp is '457305417'": b"timestamp,power.draw\n45730.5416,100\n457305417,100\n",
     "line 10: the header changes": (CSV + "timestamp, power.draw [W]\n").encode(),
+    "line 2: power.limit is '1,200', which may be 1.2 W or 1200 W": b'index,power.limit\n0,"1,200"\n',
+    "line 1: 'memory.used .GiB.' is not in nvidia-smi's unit": CSV.replace("[MiB]", "[GiB]").encode(),
+    "line 1: '100,25 W' may be one cell or two": "".join(ROWS).replace(".25 W", ",25 W").encode(),
+    "several tasks or nodes .a, b.": f"a: {HEADER}b: {HEADER}a: {ROWS[0]}b: {ROWS[0]}".encode(),
     "several rows with one time": b"2025/03/14 13:00, 90 W\n2025/03/14 13:00, 91 W\n",
 }
 
@@ -207,18 +229,6 @@ def test_a_bad_input_is_refused_by_name(cause):
 def test_missing_inputs_are_refused():
     assert "cannot read gone: No such file" in refusal(["gone"])
     assert "nothing to import" in refusal([write("folder/notes.txt", "hello").parent])
-
-
-@pytest.mark.parametrize(("head", "limit"), [(b'{"traceEvents": [', "MOST_TRACE_BYTES"), (b"log", "MOST_TEXT_BYTES")])
-def test_a_gzip_bomb_is_not_unpacked_past_the_limit(head, limit, monkeypatch):
-    monkeypatch.setattr(sources, limit, 10**6)
-    Path("bomb").write_bytes(gzip.compress(head) + gzip.compress(b" " * 10**6) * 20 + b"reading this far would fail")
-    assert "more than 1 MB, the limit" in refusal(["bomb"])
-
-
-def test_a_gzip_bomb_is_known_long_before_the_limit():
-    Path("bomb").write_bytes(gzip.compress(b'{"traceEvents": [') + gzip.compress(b" " * 10**6) * 2000)
-    assert "unpacks to over 200 times its size" in refusal(["bomb"])
 
 
 def test_only_an_earlier_import_is_replaced():

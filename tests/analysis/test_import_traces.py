@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import ddpjobs
 from ddpjobs.analysis.importers import import_logs
+from ddpjobs.analysis.importers.combining import combine
+from ddpjobs.analysis.importers.sources import read_source
 from ddpjobs.analysis.importers.traces import read_trace
 from ddpjobs.analysis.intervals import Intervals
 from ddpjobs.store.schema import HOST_SYNCS, NETWORK, PHASES, STEPS, TRAINING
@@ -59,7 +61,7 @@ def saved(name, events, **world):
 
 
 def read(events):
-    return read_trace(Path("trace.json"), bytearray(encoded(events))).tables
+    return read_trace(Path("trace.json"), encoded(events)).tables
 
 
 def milliseconds(tables, step=0):
@@ -148,7 +150,7 @@ def test_the_mark_after_a_loops_end_is_no_step_and_another_threads_loading_no_wa
 
 def test_what_the_profiler_writes_beside_json_is_borne():
     data = encoded([*cpu_steps(), event("gpu_memcpy", "NAME", 0, 0, bandwidth=7.5)])
-    trace = read_trace(Path("t"), bytearray(data.replace(b"7.5", b"inf").replace(b"NAME", b"\xff\x01")))
+    trace = read_trace(Path("t"), data.replace(b"7.5", b"inf").replace(b"NAME", b"\xff\x01"))
     assert milliseconds(trace.tables) == [20, 15, 25, 30, 6, 4]
 
 
@@ -225,4 +227,67 @@ def test_intervals_behave_as_sets(first, second, window):
 @given(st.integers(1, len(encoded(cpu_steps(1))) - 1))
 def test_a_trace_that_is_cut_anywhere_is_refused(length):
     with pytest.raises(ddpjobs.UsageError, match="cut short"):
-        read_trace(Path("t"), bytearray(encoded(cpu_steps(1))[:length]))
+        read_trace(Path("t"), encoded(cpu_steps(1))[:length])
+
+
+COMMS = {"Collective name": "allreduce", "In msg nelems": 500, "dtype": "Half"}
+ON_A_GPU = [
+    *cpu_step(5, 0),
+    event("cpu_op", "record_param_comms", 40, 41, **COMMS),
+    event("cpu_op", "aten::item", 3, 6, **{"Call stack": ";".join(STACK)}),
+    WAIT,
+    event("cuda_runtime", "cudaLaunchKernel", 23, 24, correlation=1),
+    event("kernel", "gemm", 25, 45, correlation=1),
+    event("kernel", NCCL, 42, 90),
+]
+
+
+@given(
+    st.permutations(ON_A_GPU),
+    st.sampled_from([None, 1, "\t"]),
+    st.booleans(),
+    st.sampled_from([int, float, str]),
+    st.sampled_from([str, str.upper, str.title]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_a_trace_gives_the_same_however_it_was_saved(events, indent, sort_keys, number, spelled, encoding):
+    events = [one | {"cat": spelled(one["cat"]), "ts": number(one["ts"]), "dur": number(one["dur"])} for one in events]
+    text = json.dumps(json.loads(encoded(events)), indent=indent, sort_keys=sort_keys)
+    Path("saved").write_text(text, encoding, newline="\r\n")
+    tables = read_trace(Path("saved"), read_source(Path("saved"))).tables
+    assert milliseconds(tables) == [20, 23, 0, 47, 6, 3]
+    assert (tables[NETWORK]["value"].tolist(), tables[HOST_SYNCS]["name"]) == ([1000], ["src/train.py:12"])
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
+PLACES = [(at, key) for at, one in enumerate(ON_A_GPU) for key in (*one, *one["args"])]
+
+
+@given(st.dictionaries(st.sampled_from(PLACES), SCALARS | st.lists(st.lists(SCALARS, max_size=2), max_size=2)))
+def test_a_trace_with_any_values_is_read_or_refused_with_its_name(changes):
+    events = json.loads(json.dumps(ON_A_GPU))
+    for (at, key), value in sorted(changes.items(), key=lambda change: change[0][1] == "args")[:3]:
+        (events[at] if key in events[at] else events[at]["args"])[key] = value
+    try:
+        (records,), _ = combine([read_trace(Path("trace.json"), encoded(events))])
+        figures = [*(records.tables[STEPS.name][phase.name] for phase in PHASES), records.tables[NETWORK.name]["value"]]
+        answer = "trace.json" if all((np.isfinite(one) & (one >= 0)).all() for one in figures) else figures
+    except ddpjobs.UsageError as error:
+        answer = str(error)
+    assert answer.startswith("trace.json")
+
+
+@given(st.lists(st.integers(0, 10**7), min_size=1, max_size=3), st.sampled_from([("float", 4), ("c10::Half", 2)]))
+def test_the_gradient_bytes_are_those_of_all_buckets(buckets, dtype):
+    events = [one for one in cpu_step(5, 0) if one["name"] != "gloo:all_reduce"]
+    for at, elements in enumerate(buckets, 40):
+        shapes = {"Input Dims": [[elements + 1, 3]], "Input type": [dtype[0]]}
+        events.append(event("user_annotation", "gloo:all_reduce", at, 92, tid=2, **shapes))
+    assert read(events)[NETWORK]["value"].tolist() == [(sum(buckets) + len(buckets)) * 3 * dtype[1]]
+
+
+@given(st.from_regex(r"my[a-z0-9 ()/é]{0,12}\.py", fullmatch=True), st.integers(1, 10**5), st.integers(0, 2))
+def test_a_host_sync_is_at_the_innermost_line_that_is_no_librarys(file, line, depth):
+    frames = [*STACK[:depth], f"{file}({line}): <lambda>", *STACK]
+    events = [WAIT, *(event("python_function", frame, 3 - out, 6 + out) for out, frame in enumerate(frames))]
+    assert read(events)[HOST_SYNCS]["name"] == [f"{file}:{line}"]

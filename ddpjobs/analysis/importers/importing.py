@@ -57,7 +57,7 @@ def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLi
 
 def _read(path: Path) -> Part:
     content = read_source(path)
-    if isinstance(content, bytearray):
+    if not isinstance(content, str):
         return read_trace(path, content)
     if part := read_nccl_log(path, content) or read_gpu_log(path, content):
         return part

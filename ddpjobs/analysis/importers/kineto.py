@@ -1,8 +1,9 @@
 """Decodes the JSON that torch.profiler writes into arrays, with one entry for each event that has a duration."""
 
 import re
-from collections.abc import Iterable
-from operator import attrgetter
+from collections import defaultdict
+from functools import reduce
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,53 +78,50 @@ _DECODER = msgspec.json.Decoder(_File, strict=False)
 class Trace:
     """Times are microseconds from `origin`, since Unix times in a float64 are too coarse for short events."""
 
-    def __init__(self, path: Path, data: bytearray) -> None:
+    def __init__(self, path: Path, data: bytes | bytearray) -> None:
         file = _decoded(path, data)
-        kinds = {cat: _KINDS.get(cat.lower()) for cat in set(map(attrgetter("cat"), file.trace_events))}
+        kinds = {cat: _KINDS.get(cat.lower()) for cat in {event.cat for event in file.trace_events}}
         self.events = [e for e in file.trace_events if e.dur >= 0 and e.ph == "X" and kinds[e.cat] is not None]
-        if not self.events:
+        if not (events := self.events):
             raise ForeignFileError(
                 f"{path} is JSON, but holds no events of the PyTorch profiler."
                 " Write it with torch.profiler's export_chrome_trace, after some active steps."
             )
         self.world, self.host = file.distributed_info, file.host_name
         self.had_gpus = bool(file.device_properties) or "nccl" in self.world.backend
-        self.kind = self._array(map(kinds.__getitem__, self._each("cat")), "int8")
-        self.names, self.name = self._numbered("name")
-        _, self.thread = self._numbered("tid")
-        self.correlation = self._array(self._each("args.correlation"), "int64")
+        self.kind = np.array([kinds[event.cat] for event in events], "int8")
+        self._names, self._name = _numbered([event.name for event in events])
+        _, self.thread = _numbered([event.tid for event in events])
+        self.correlation = np.array([event.args.correlation for event in events], "int64")
         """Equal for a call of CUDA and the GPU's work that it launched."""
-        self.sequence = self._array(self._each("args.sequence"), "int64")
+        self.sequence = np.array([event.args.sequence for event in events], "int64")
         """Equal for an operator and its node in the backward pass."""
-        times = self._array(self._each("ts"), "float64")
+        times = np.array([event.ts for event in events], "float64")
         self.origin: float = file.base_time_nanoseconds / 1e9 + float(times.min()) / 1e6
         """In Unix seconds."""
         self.start = times - times.min()
-        self.end = self.start + self._array(self._each("dur"), "float64")
+        self.end = self.start + np.array([event.dur for event in events], "float64")
 
     def named(self, pattern: str, *kinds: int) -> Mask:
         """The events of those kinds whose names begin with the pattern."""
-        match = re.compile(pattern).match
-        return np.asarray(np.array([bool(match(name)) for name in self.names])[self.name] & self.of_kind(*kinds))
+        fits = np.fromiter(map(re.compile(pattern).match, self._names), bool, len(self._names))
+        return np.asarray(fits[self._name] & self.of_kind(*kinds))
 
     def of_kind(self, *kinds: int) -> Mask:
-        return np.isin(self.kind, kinds)
+        return reduce(np.logical_or, (self.kind == kind for kind in kinds))
 
     def during(self, events: Mask) -> Intervals:
         return Intervals.union(self.start[events], self.end[events])
 
-    def _each(self, field: str) -> Iterable[Any]:
-        return map(attrgetter(field), self.events)
 
-    def _array(self, values: Iterable[Any], dtype: str) -> npt.NDArray[Any]:
-        return np.fromiter(values, dtype, len(self.events))
-
-    def _numbered(self, field: str) -> tuple[list[Any], npt.NDArray[np.int32]]:
-        numbers = {value: number for number, value in enumerate(dict.fromkeys(self._each(field)))}
-        return list(numbers), self._array(map(numbers.__getitem__, self._each(field)), "int32")
+def _numbered(values: list[Any]) -> tuple[list[Any], npt.NDArray[np.intp]]:
+    """Each value once, and the places of all in that list."""
+    numbers: dict[Any, int] = defaultdict(count().__next__)
+    places = np.fromiter(map(numbers.__getitem__, values), np.intp, len(values))
+    return list(numbers), places
 
 
-def _decoded(path: Path, data: bytearray) -> _File:
+def _decoded(path: Path, data: bytes | bytearray) -> _File:
     try:
         try:
             return _DECODER.decode(data)

@@ -9,9 +9,11 @@ from ddpjobs.analysis.importers.kineto import MOST_RANKS
 from ddpjobs.config.words import counted
 from ddpjobs.store.nccl import transports_in
 
-_MESSAGE = re.compile(r"NCCL INFO [^\n]{0,400}")
+_MARK = "NCCL INFO "
+_MESSAGE = re.compile(rf"{_MARK}(?=([^\n]{{0,400}}))")
 _SPEAKER = re.compile(r"(?<![\w.-])([\w.-]+):(\d{1,9}):\d+ \[(\d{1,4})\] $")
 _SPEAKER_LENGTH = 150
+_POWER_HEADER = "power.draw [W]"
 _MEMBERSHIP = re.compile(r" rank (\d{1,9}) nranks (\d{1,9}) ", re.IGNORECASE)
 
 
@@ -36,15 +38,15 @@ class NcclLog:
 
 def read_nccl_log(path: Path, text: str) -> NcclLog | None:
     """None if it is no such log."""
-    if "NCCL INFO " not in text:
+    if _MARK not in text:
         return None
     members: dict[int, dict[Speaker, int]] = {}
     transports: dict[tuple[Speaker | None, str], None] = {}
     for message in _MESSAGE.finditer(text):
-        line = message[0]
+        line = _MARK + message[1].partition(_MARK)[0]  # Two processes' messages may share a line.
         if " via " in line:
             for transport in transports_in(line):
-                if message.end() < len(text) or not _may_be_cut(line, transport, [name for _, name in transports]):
+                if message.end(1) < len(text) or not _may_be_cut(line, transport, [name for _, name in transports]):
                     transports[_speaker(text, message.start()), transport] = None
         elif (member := _MEMBERSHIP.search(line)) and (speaker := _speaker(text, message.start())):
             rank, size = int(member[1]), int(member[2])
@@ -54,6 +56,8 @@ def read_nccl_log(path: Path, text: str) -> NcclLog | None:
     ranks = members.get(world_size, {})
     whose = f" of {len(set(ranks.values()))} of {counted(world_size, 'rank')}" if ranks else ""
     remarks = [f"an NCCL log{whose}", _described(sorted({name for _, name in transports}))]
+    if _POWER_HEADER in text:
+        remarks.append("the lines of nvidia-smi in it were not read, and need a file of their own")
     return NcclLog(path, world_size, ranks, list(transports), remarks)
 
 

@@ -1,5 +1,6 @@
 """The rows of /gpus, from nvidia-smi's CSV."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from ddpjobs.analysis.importers import smi_cells
+from ddpjobs.analysis.importers.smi_fields import POWER_FIELDS, REASONS, SOURCES
 from ddpjobs.analysis.importers.smi_table import SmiTable, find_table
 from ddpjobs.analysis.intervals import Times
 from ddpjobs.config.errors import UsageError
@@ -21,31 +23,7 @@ PAUSE_SECONDS, PAUSE_INTERVALS = 60, 20
 
 _MOST_GPUS = 16
 _ROUND_GAP_SECONDS = 0.5
-# For each column of /gpus, how its cells are read, and the fields that give it, the best first.
-_SOURCES: dict[str, tuple[Callable[[str], float], tuple[str, ...]]] = {
-    "power": (smi_cells.measure, ("power.draw", "power.draw.average", "power.draw.instant")),
-    "power_limit": (smi_cells.measure, ("enforced.power.limit", "power.limit")),
-    "utilization": (smi_cells.measure, ("utilization.gpu",)),
-    "temperature": (smi_cells.measure, ("temperature.gpu",)),
-    "memory": (smi_cells.whole_number, ("memory.used",)),
-    "memory_total": (smi_cells.whole_number, ("memory.total",)),
-    "sm_clock": (smi_cells.whole_number, ("clocks.sm", "clocks.graphics", "clocks.gr")),
-    "max_sm_clock": (smi_cells.whole_number, ("clocks.max.sm", "clocks.max.graphics", "clocks.max.gr")),
-    "memory_clock": (smi_cells.whole_number, ("clocks.memory", "clocks.mem")),
-    "throttle": (smi_cells.bits, ("clocks_event_reasons.active",)),
-    "compute_mode": (smi_cells.compute_mode, ("compute_mode",)),
-    "mig": (smi_cells.switch, ("mig.mode.current",)),
-}
-_REASONS = {
-    "gpu_idle": 0x1,
-    "applications_clocks_setting": 0x2,
-    "sw_power_cap": 0x4,
-    "hw_slowdown": 0x8,
-    "sync_boost": 0x10,
-    "sw_thermal_slowdown": 0x20,
-    "hw_thermal_slowdown": 0x40,
-    "hw_power_brake_slowdown": 0x80,
-}
+_AS_A_FLOAT = re.compile(r"^(\d+)[.,]0+$")
 
 
 @dataclass
@@ -67,6 +45,8 @@ def read_gpu_log(path: Path, text: str) -> GpuLog | None:
     samples = pd.DataFrame({"time": times, **_readings(path, table)})
     samples["host"], samples["name"] = _texts(table, "hostname"), _texts(table, "name")
     samples["uuid"] = _identities(path, table, times, doubts)
+    if (times % 1 == 0).all():
+        _spread_rounded_times(samples, doubts)
     samples = samples.sort_values("time", kind="stable", ignore_index=True)
     samples["energy"], paused = np.nan, 0.0
     for _, own in samples.dropna(subset=["time", "power"]).groupby("uuid"):
@@ -88,21 +68,25 @@ def _column(path: Path, table: SmiTable, field: str, read: Callable[..., Any], *
         return read(table.cells[field], *args)
     except smi_cells.BadCellError as error:
         raise UsageError(
-            f"{path}, line {table.lines[error.row]}: {field} is {table.cells[field][error.row][:60]!r}, which is not"
-            f" {error.expected}. Correct or delete the line, or import the file as nvidia-smi wrote it."
+            f"{path}, line {table.lines[error.row]}: {field} is {table.cells[field][error.row][:60]!r}, which"
+            f" {error.fault}. Correct or delete the line, or import the file as nvidia-smi wrote it."
         ) from None
 
 
 def _readings(path: Path, table: SmiTable) -> dict[str, npt.NDArray[Any]]:
-    def first_known(parse: Callable[[str], float], fields: tuple[str, ...]) -> Times:
-        columns = (_column(path, table, field, smi_cells.numbers, parse) for field in fields if field in table.cells)
+    marks = smi_cells.decimal_marks(cell for field in POWER_FIELDS for cell in table.cells.get(field, ()))
+
+    def first_known(parse: Callable[[str, str], float], fields: tuple[str, ...]) -> Times:
+        columns = (
+            _column(path, table, field, smi_cells.numbers, lambda cell: parse(cell, marks))
+            for field in fields
+            if field in table.cells
+        )
         return next((values for values in columns if not np.isnan(values).all()), np.full(len(table.lines), np.nan))
 
-    readings = {name: first_known(*source) for name, source in _SOURCES.items()}
+    readings = {name: first_known(*source) for name, source in SOURCES.items()}
     if np.isnan(readings["throttle"]).all():
-        flags = [
-            bit * first_known(smi_cells.switch, (f"clocks_event_reasons.{name}",)) for name, bit in _REASONS.items()
-        ]
+        flags = [bit * first_known(smi_cells.switch, (field,)) for field, bit in REASONS.items()]
         readings["throttle"] = np.where(np.isnan(flags).all(axis=0), np.nan, np.nansum(flags, axis=0))
     for name in ("memory", "memory_total"):
         readings[name] = np.minimum(readings[name] * 2**20, 2**62)
@@ -114,14 +98,20 @@ def _readings(path: Path, table: SmiTable) -> dict[str, npt.NDArray[Any]]:
 
 def _texts(table: SmiTable, field: str) -> npt.NDArray[np.object_]:
     cells = table.cells.get(field, [""] * len(table.lines))
-    texts = {cell: "" if smi_cells.is_absent(cell) else cell for cell in set(cells)}
+    texts = {cell: "" if smi_cells.is_absent(cell) else _AS_A_FLOAT.sub(r"\1", cell) for cell in set(cells)}
     return np.array([texts[cell] for cell in cells], object)
 
 
 def _identities(path: Path, table: SmiTable, times: Times, doubts: list[str]) -> list[str]:
     """Each row's UUID, or else a label that tells its GPU from the others, in other files too."""
     if (uuids := _texts(table, "uuid")).all():
-        return [f"GPU-{uuid[4:].lower()}" if uuid[:4].upper() == "GPU-" else uuid for uuid in uuids]
+        spelled = {uuid: f"GPU-{uuid[4:].lower()}" if uuid[:4].upper() == "GPU-" else uuid for uuid in set(uuids)}
+        return [spelled[uuid] for uuid in uuids]
+    if len(table.labels) > 1 and "hostname" not in table.cells:
+        raise UsageError(
+            f"{path} has the lines of several tasks or nodes ({', '.join(table.labels[:3])}), and no column that tells"
+            " their GPUs apart. Put the lines of each in a file of its own, or add uuid to --query-gpu."
+        )
     keys = next((texts for field in ("index", "pci.bus_id", "serial") if (texts := _texts(table, field)).all()), None)
     if keys is None:
         keys = np.where(uuids, uuids, _turns(times).astype(str))
@@ -147,6 +137,18 @@ def _turns(times: Times) -> npt.NDArray[np.intp]:
     if gpus > _MOST_GPUS or (len(sizes) > 1 and (sizes[:-1] == gpus).mean() < 0.9):
         return rows * 0
     return np.asarray((rows - np.repeat(firsts, sizes)) % gpus)
+
+
+def _spread_rounded_times(samples: pd.DataFrame, doubts: list[str]) -> None:
+    """A spreadsheet saves times to the second or the minute. Left so, most samples would add no energy."""
+    tick, unit = (60, "minute") if (samples["time"] % 60 == 0).all() else (1, "second")
+    ticks, gpus = samples.groupby(["uuid", "time"])["time"], samples["uuid"]
+    place, size = ticks.cumcount(), ticks.transform("size")
+    if size.max() > 1:
+        fullest = size.groupby(gpus).transform("max")
+        is_first = samples["time"] == samples["time"].groupby(gpus).transform("min")
+        samples["time"] += (place + (fullest - size) * is_first) * tick / fullest
+        doubts.append(f"its times are rounded to the {unit}, so the samples within each were spread evenly")
 
 
 def _energy(times: Times, watts: Times) -> tuple[Times, float]:

@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import numpy as np
@@ -16,6 +17,8 @@ _ABSENT = re.compile(
 )
 _NUMBER = re.compile(r"\+?(\d[\d.,' ]*(?:e[+-]?\d{1,2})?|[.,]\d+) ?(?:W|%|MiB|MHz|\W?C)?", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
+_DECIMALS_OR_THOUSANDS = re.compile(r"[12][.,]\d{3}")
+"""Watts that a GPU may draw either way."""
 _COMPUTE_MODES = {"default": 0, "exclusive_thread": 1, "prohibited": 2, "exclusive_process": 3}
 _DAY_OR_MONTH_FIRST = re.compile(r"\d{1,2}([./-])\d{1,2}\1\d{2}")
 _ZONE = re.compile(r":\d\d([.,]\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$", re.IGNORECASE)
@@ -25,9 +28,13 @@ _QUARTER_HOUR = 900
 
 
 class BadCellError(ValueError):
-    def __init__(self, row: int, expected: str) -> None:
-        super().__init__(row, expected)
-        self.row, self.expected = row, expected
+    def __init__(self, row: int, fault: str) -> None:
+        super().__init__(row, fault)
+        self.row, self.fault = row, fault
+
+
+class AmbiguousError(ValueError):
+    """Its text gives the two readings."""
 
 
 def is_absent(cell: str) -> bool:
@@ -38,29 +45,49 @@ def is_time(cell: str) -> bool:
     return len(cell) < 60 and bool(_DATE_AND_TIME.match(cell))
 
 
-def measure(cell: str) -> float:
-    """A figure that stays below some thousands, so that its last point or comma is the decimal one."""
+def decimal_marks(power: Iterable[str]) -> str:
+    """Those that the cells of power leave in no doubt. The readers of cells below take them as `marks`."""
+    marks = set()
+    for cell in set(power):
+        with suppress(ValueError):
+            if not _DECIMALS_OR_THOUSANDS.fullmatch(digits := _digits(cell)):
+                marks.update(re.findall("[.,]", digits)[-1:])
+    return "".join(sorted(marks))
+
+
+def measure(cell: str, marks: str = "") -> float:
+    """A figure that stays below a thousand, so that its last point or comma is the decimal one."""
     whole, point, fraction = _digits(cell).replace(",", ".").rpartition(".")
     if "." in whole and not _GROUPED.fullmatch(whole):
         raise ValueError(cell)
     return float(whole.replace(".", "") + point + fraction)
 
 
-def whole_number(cell: str) -> float:
+def watts(cell: str, marks: str) -> float:
+    value = measure(cell)
+    if not _DECIMALS_OR_THOUSANDS.fullmatch(digits := _digits(cell)) or digits[1] == marks:
+        return value
+    if len(marks) != 1:
+        raise AmbiguousError(f"{value:g} W or {value * 1000:.0f} W")
+    return round(value * 1000)
+
+
+def whole_number(cell: str, marks: str) -> float:
     """A figure that nvidia-smi gives without decimals, so that 1,410 and 1.410 are the same."""
     digits = _digits(cell)
-    return float(re.sub("[.,]", "", digits)) if _GROUPED.fullmatch(digits) else measure(cell)
+    is_padded = digits.endswith(f"{marks}000") and len(marks) == 1
+    return float(re.sub("[.,]", "", digits)) if _GROUPED.fullmatch(digits) and not is_padded else measure(cell)
 
 
-def bits(cell: str) -> float:
-    return float(int(cell, 0) % 2**32)
+def bits(cell: str, marks: str) -> float:
+    return float(int(re.sub(r"[.,]0+$", "", cell), 0) % 2**32)
 
 
-def switch(cell: str) -> float:
+def switch(cell: str, marks: str) -> float:
     return {"active": 1, "enabled": 1, "not active": 0, "disabled": 0}[cell.lower()]
 
 
-def compute_mode(cell: str) -> float:
+def compute_mode(cell: str, marks: str) -> float:
     return _COMPUTE_MODES[cell.lower().replace(" ", "_")]
 
 
@@ -70,8 +97,10 @@ def numbers(cells: Sequence[str], parse: Callable[[str], float]) -> Times:
     for cell in dict.fromkeys(cells):
         try:
             values[cell] = np.nan if is_absent(cell) else parse(" ".join(cell.split()))
+        except AmbiguousError as error:
+            raise BadCellError(cells.index(cell), f"may be {error}, and no other cell tells the decimal mark") from None
         except (KeyError, ValueError):
-            raise BadCellError(cells.index(cell), "a value that nvidia-smi gives there") from None
+            raise BadCellError(cells.index(cell), "is not a value that nvidia-smi gives there") from None
     return np.fromiter(map(values.__getitem__, cells), "float64", len(cells))
 
 
@@ -90,7 +119,7 @@ def unix_times(cells: Sequence[str]) -> tuple[Times, bool, list[str]]:
     # Across a midnight, only one order of day and month keeps the samples together.
     times, *others = sorted(readings, key=lambda times: (np.isnan(times).sum(), np.ptp(times)))
     if np.isnan(times).any():
-        raise BadCellError(int(np.isnan(times).argmax()), "a date with a time of day")
+        raise BadCellError(int(np.isnan(times).argmax()), "is not a date with a time of day")
     remarks = [
         f"{cells[0].split()[0]} was taken for {datetime.fromtimestamp(times[0], UTC):%Y-%m-%d}"
         for other in others

@@ -8,18 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from ddpjobs.analysis.importers.smi_cells import is_time, measure
+from ddpjobs.analysis.importers.smi_fields import IMPORTED, header_in, in_another_unit
 from ddpjobs.analysis.importers.sources import ForeignFileError
 from ddpjobs.config.errors import UsageError
 
 _SEPARATORS = "\t;|,"
 _TITLE_LINES = 200
 _TELLING_ROWS = 2000
-_FIELD = re.compile(r"(power|utilization|memory|clocks\w*|temperature|enforced)\.[\w.]+")
-_WANTED = re.compile(
-    rf"{_FIELD.pattern}|timestamp|uuid|name|index|serial|hostname|pci\.bus_id|compute_mode|mig\.mode\..*"
-)
+_LINE = re.compile(r"[^\n]+")
+_LABEL = re.compile(r"^ {0,9}([\w.-]{1,64}): ", re.MULTILINE)
+"""What `srun --label` and pdsh put before each line."""
+_COMMA_IN_A_NUMBER = re.compile(r"\d+,\d\d ?W|(?<=, )\d+,\d{3} ?(MiB|MHz)", re.IGNORECASE)
 _DIGIT = re.compile(r"\d")
 _WITH_UNIT = re.compile(r"\d[\d.,]*\s?(W|MiB|MHz)", re.IGNORECASE)
 # What a column's cells look like, for a file without a header. The first that fits is taken.
@@ -47,31 +49,48 @@ class SmiTable:
     """Without a header, the column that was taken for each field, counted from 1."""
     skipped: int
     """Lines among the rows that are none: notices, and those that are cut short."""
+    labels: list[str]
+    """Those that a launcher put before the lines."""
+
+
+class _Layout(NamedTuple):
+    separator: str
+    line: int
+    """The table's first."""
+    row: list[str]
+    """On that line."""
+    header: list[str] | None
 
 
 def find_table(path: Path, text: str) -> SmiTable | None:
     """None if the text is not nvidia-smi's."""
-    if not (layout := _layout(text)):
+    if not (layout := _layout(_LABEL.sub("", head := _head(text)))):
         return None
-    separator, first_line, header, width = layout
+    separator, first_line, first_row, header = layout
+    first, labels = head.split("\n")[first_line - 1], []
+    _check_first_row(path, layout, first[:2000])
+    if _LABEL.match(first):
+        text, labels = _LABEL.sub("", text), sorted({match[1] for match in _LABEL.finditer(text)})
+    width = len(first_row)
     if header:
-        places = {field: header.index(field) for field in header if _WANTED.fullmatch(field)}
+        places = {field: header.index(field) for field in header if field in IMPORTED}
     else:
         rows = (row[:width] for line, row in _rows(text, separator) if line >= first_line and len(row) >= width)
         places = _guessed_places(list(islice(rows, _TELLING_ROWS)))
     cells: dict[str, list[str]] = {field: [] for field in places}
+    columns = [(cells[field].append, place) for field, place in places.items()]
     lines, skipped = [], 0
     key = places.get("timestamp")
     for line, row in _rows(text, separator):
         if line < first_line:
             continue
-        if not (len(row) > (key or 0) and row[key or 0][:1].isdecimal()) and (names := _as_header(row)):
+        if not (len(row) > (key or 0) and row[key or 0][:1].isdecimal()) and (names := header_in(_trimmed(row))):
             if header and names != header:
                 raise UsageError(f"{path}, line {line}: the header changes here. Split the file there, and name both.")
         elif _is_sample(row, width, key):
             lines.append(line)
-            for field, place in places.items():
-                cells[field].append(sys.intern(row[place]))  # Most cells repeat.
+            for append, place in columns:
+                append(sys.intern(row[place]))  # Most cells repeat.
         else:
             skipped += 1
     last = next((field for field, place in places.items() if place == width - 1), None)
@@ -82,43 +101,53 @@ def find_table(path: Path, text: str) -> SmiTable | None:
             f"{path} has nvidia-smi's header, and no row with its {width} cells. Check that the file is whole,"
             " and that commas do not stand both between cells and in numbers."
         )
-    return SmiTable(cells, lines, {} if header else {field: place + 1 for field, place in places.items()}, skipped)
+    guessed = {} if header else {field: place + 1 for field, place in places.items()}
+    return SmiTable(cells, lines, guessed, skipped, labels)
 
 
-def _layout(text: str) -> tuple[str, int, list[str] | None, int] | None:
-    """The separator, the table's first line, its header if it has one, and its width."""
-    head = "\n".join(text[: 1 << 20].split("\n", _TITLE_LINES)[:_TITLE_LINES])
+def _head(text: str) -> str:
+    return "\n".join(text[: 1 << 20].split("\n", _TITLE_LINES)[:_TITLE_LINES])
+
+
+def _layout(head: str) -> _Layout | None:
     found = []
     for separator in _SEPARATORS:
         for line, row in _rows(head, separator):
-            header = _as_header(row)
+            header = header_in(row := _trimmed(row))
             if header or (any(map(is_time, row)) and any(map(_WITH_UNIT.fullmatch, row))):
-                found.append((separator, line, header, _width(row)))
+                found.append(_Layout(separator, line, row, header))
                 break
-    return max(found, key=lambda layout: (bool(layout[2]), layout[3]), default=None)
+    return max(found, key=lambda layout: (bool(layout.header), len(layout.row)), default=None)
+
+
+def _check_first_row(path: Path, layout: _Layout, text: str) -> None:
+    """Refuses what would be read as other figures than it means."""
+    where = f"{path}, line {layout.line}"
+    if layout.header and (cell := in_another_unit(layout.row)):
+        raise UsageError(f"{where}: {cell[:60]!r} is not in nvidia-smi's unit. Import the file as nvidia-smi wrote it.")
+    if not layout.header and layout.separator == "," and '"' not in text and (cut := _COMMA_IN_A_NUMBER.search(text)):
+        raise UsageError(
+            f"{where}: {cut[0]!r} may be one cell or two, since commas also stand between the cells."
+            " Save the file with ; between them, or import it as nvidia-smi wrote it."
+        )
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Line by line, so that a stray quote spoils one row and not the rest."""
-    for number, line in enumerate((match[0] for match in re.finditer(".*\n?", text)), 1):
+    """With their lines' numbers. Line by line, so that a stray quote spoils one row and not the rest."""
+    number, end = 1, 0
+    for match in _LINE.finditer(text):
+        number, end, line = number + match.start() - end, match.end(), match[0]
         row = line.split(separator)
         if '"' in line:
             with suppress(csv.Error):
                 row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        if any(row := [cell.strip() for cell in row]):
+        if any(row := list(map(str.strip, row))):
             yield number, row
 
 
-def _width(row: list[str]) -> int:
+def _trimmed(row: list[str]) -> list[str]:
     """Without the empty cells that a spreadsheet adds at the end."""
-    return next(width for width in range(len(row), 0, -1) if row[width - 1])
-
-
-def _as_header(row: list[str]) -> list[str] | None:
-    names = [cell.lower().lstrip("# ").partition("[")[0].partition("(")[0].strip() for cell in row[: _width(row)]]
-    names = [name.removeprefix("gpu_").replace("_throttle_", "_event_").replace("s.current.", "s.") for name in names]
-    is_the_command = any("--query" in name for name in names)
-    return names if any(map(_FIELD.fullmatch, names)) and not is_the_command else None
+    return row[: next(width for width in range(len(row), 0, -1) if row[width - 1])]
 
 
 def _is_sample(row: list[str], width: int, time_column: int | None) -> bool:

@@ -32,7 +32,7 @@ class RankTrace:
     remarks: list[str]
 
 
-def read_trace(path: Path, data: bytearray) -> RankTrace:
+def read_trace(path: Path, data: bytes | bytearray) -> RankTrace:
     trace = Trace(path, data)
     timeline = Timeline(trace)
     steps = timeline.steps()
@@ -50,7 +50,7 @@ def read_trace(path: Path, data: bytearray) -> RankTrace:
         changed = np.diff(sizes, prepend=0) != 0
         tables[NETWORK] = {"name": "gradient_bytes", "step": numbers[changed], "value": sizes[changed]}
     for loader, workers in {"_SingleProcess": 0, "_MultiProcessing": -1}.items():
-        if (timeline.batches & trace.named(f".*#{loader}", OPERATOR, ANNOTATION)).any():
+        if (timeline.batches & trace.named(rf"enumerate\(DataLoader\)#{loader}", OPERATOR, ANNOTATION)).any():
             tables[TRAINING] = {"name": "workers", "step": steps.numbers[0] if len(steps) else -1, "value": workers}
     if trace.of_kind(RUNTIME).any():
         tables[HOST_SYNCS] = _host_syncs(trace, steps)
@@ -62,7 +62,7 @@ def read_trace(path: Path, data: bytearray) -> RankTrace:
 def _place(trace: Trace) -> dict[str, Any]:
     def commonest_process(*kinds: int) -> int:
         events = np.flatnonzero(trace.of_kind(*kinds))
-        some = Counter(str(trace.events[event].pid) for event in events[:: len(events) // 1000 + 1])
+        some = Counter(str(trace.events[event].pid) for event in events[:: len(events) // 200 + 1].tolist())
         return next((int(pid) for pid, _ in some.most_common(1) if pid.isdecimal() and len(pid) < 10), -1)
 
     gpu = commonest_process(KERNEL, COPY)

@@ -27,6 +27,7 @@ SCANCEL = Verdict(State.CANCELLED, "by scancel")
 SLURMS_LIMIT = Verdict(State.TIMEOUT, "it reached Slurm's time limit")
 _NODE_FAILURE = Verdict(State.FAILED, "one of its nodes failed")
 _OVER_MEMORY = re.compile("Exceeded (job|step) memory limit")
+_HYDRAS_ADVICE = re.compile("This typically refers to a problem with.*|Please see the FAQ page.*")
 TAKEN_AWAY = (PREEMPTED, REQUEUED, _NODE_FAILURE)
 """After these, Slurm requeues the job by itself."""
 _NO_MEMORY = Verdict(State.FAILED, "Slurm killed it for lack of memory. Raise mem.")
@@ -100,7 +101,7 @@ class Evidence:
         return Verdict(State(found[1]), found[2] or "") if found else None
 
     def last_words(self) -> str:
-        lines = [line.strip() for line in (self.log or "").splitlines() if line.strip("=- \t")]
+        lines = [line.strip() for line in _HYDRAS_ADVICE.sub("", self.log or "").splitlines() if line.strip("=- \t")]
         return lines[-1][:300] if lines else ""
 
 

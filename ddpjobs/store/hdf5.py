@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -52,7 +53,7 @@ def write_results(
     target: Path, attributes: Mapping[str, str | int | None], journals: Iterable[Records], attempts: list[Attempt]
 ) -> int:
     """Writes the whole file or nothing, and returns the finished steps. An attribute that is None is left out."""
-    with closing(Merger(attempts, target.parent)) as merger:
+    with _plain_errors(), closing(Merger(attempts, target.parent)) as merger:
         merger.add(journals)
         # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
         with replacing(target) as draft, h5py.File(draft, "w", locking=False, rdcc_nbytes=0) as file:
@@ -62,6 +63,17 @@ def write_results(
             for name, arrays in merger.groups():
                 _write_group(file.create_group(name, track_order=True), arrays)
         return merger.finished_steps
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """HDF5 buries the system's error, such as a full disk, among addresses and offsets."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if found := re.search(r"\berrno = ([1-9]\d*)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+        raise
 
 
 def _fingerprint(folder: RunFolder, manifest: Manifest) -> str:

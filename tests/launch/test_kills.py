@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 
 import psutil
 import pytest
@@ -28,6 +29,7 @@ def test_a_run_is_not_over_before_the_orphans_of_a_killed_process_are(here, vict
     kill(pids["keeper"] if victim == "keeper" else psutil.Process(pids["keeper"]).ppid())
     assert run.wait(timeout=120) == "failed"
     assert all(map(is_gone, pids.values()))
+    assert "FAQ" not in run.reason
 
 
 def test_a_rank_that_ignores_sigterm_does_not_outlive_its_supervisor(here):
@@ -94,3 +96,16 @@ def test_a_rank_that_cannot_open_its_log_says_why(here):
     run = ddpjobs.run(here.script(""), dir="run", setup=["mkdir -p run/logs/attempt-0/rank-0.log"])
     assert run.reason == f"cannot write in {run.folder.logs}: Is a directory. Mend that, and try again."
     assert "Traceback" not in run.folder.launcher_log.read_text()
+
+
+def test_results_that_do_not_fit_cost_one_plain_line_and_are_built_later(capsys):
+    folder, limits = killed_run(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        state = ddpjobs.Run("run").state
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (state, folder.results.exists()) == ("failed", False)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"could not write {folder.results}: [Errno 27] File too large. The journals are kept" in line
+    assert len(ddpjobs.load("run").steps) == 6

@@ -60,6 +60,7 @@ def test_measured_data_has_units_dimensions_and_gzip(run):
         assert all("units" in file[name].attrs for name in measured)
 
 
+@pytest.mark.skipif(not hasattr(xarray, "open_datatree"), reason="an xarray that opens trees needs a newer pandas")
 def test_xarray_opens_every_group(run):
     with xarray.open_datatree(run.results, engine="h5netcdf") as tree:
         assert tree["steps"]["seconds"].sel(rank=1, step=1) == 1.1

@@ -8,14 +8,15 @@ from typing import NamedTuple
 from ddpjobs.config.errors import UsageError
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_WITH_UNITS = re.compile("".join(rf"(?:(?P<{unit}>\d{{1,9}}(?:\.\d+)?) *{unit} *)?" for unit in _SECONDS))
+_UNITS = {"d": "d|days?", "h": "h|hrs?|hours?", "m": "m|mins?|minutes?", "s": "s|secs?|seconds?"}
+_WITH_UNITS = re.compile(
+    "".join(rf"(?:(?P<{unit}>\d{{1,9}}(?:\.\d+)?) *(?:{words}) *)?" for unit, words in _UNITS.items())
+)
 # Slurm's six forms: m, m:s, h:m:s, d-h, d-h:m and d-h:m:s.
 _SLURM_FORMS = [
     re.compile(re.sub("([dhms])", r"(?P<\1>\\d{1,9})", form))
     for form in ("m", "m:s", "h:m:s", "d-h", "d-h:m", "d-h:m:s")
 ]
-
-
 _CLOCK_FORM = _SLURM_FORMS[2]
 _NEVER = ("never", "off", "false", "none")
 _SHORTEST_PERIOD = 0.01

@@ -106,8 +106,7 @@ class Settings:
         for spelling, value in keys.items():
             name = key_name(spelling)
             if name not in KEYS:
-                hint = did_you_mean(name, [*KEYS, "extends"]) or " Other sbatch options go in the [sbatch] table."
-                raise UsageError(f"{where}unknown key {spelling!r}.{hint}")
+                raise UsageError(f"{where}unknown key {spelling!r}.{_advice(name, value)}")
             if name in changes:
                 raise UsageError(f"{where}the key {name} is given twice. Keep one.")
             if value is None:
@@ -124,4 +123,11 @@ KEYS: dict[str, Key] = {field.name: field.metadata["key"] for field in dataclass
 
 
 def key_name(spelling: str) -> str:
-    return spelling.strip().lower().replace("-", "_")
+    return spelling.strip().lower().removeprefix("--").replace("-", "_")
+
+
+def _advice(unknown: str, value: object) -> str:
+    hint = did_you_mean(unknown, [*KEYS, "extends"])
+    if isinstance(value, Mapping):
+        return f"{hint} The only tables are [env] and [sbatch], and the other keys stand above them."
+    return f"{hint} Other sbatch options go in the [sbatch] table."

@@ -1,14 +1,12 @@
 """Finding and reading TOML job templates."""
 
 import os
-import re
-import tomllib
 from pathlib import Path
 
 from ddpjobs.config.errors import UsageError, did_you_mean
 from ddpjobs.config.settings import KEYS, Settings, key_name
 from ddpjobs.config.shipped import shipped
-from ddpjobs.config.textfiles import read_text
+from ddpjobs.config.tomlfiles import read_toml
 
 
 def load_template(reference: str | os.PathLike[str], base: Settings | None = None) -> Settings:
@@ -20,7 +18,7 @@ def _load(path: Path, children: tuple[Path, ...], base: Settings) -> Settings:
     if path in children:
         circle = " -> ".join(link.name for link in (*children, path))
         raise UsageError(f"templates extend each other in a circle: {circle}. Remove one `extends`.")
-    keys = _parse(path)
+    keys = read_toml(path)
     parents = [keys.pop(spelling) for spelling in list(keys) if key_name(spelling) == "extends"]
     match parents:
         case []:
@@ -33,33 +31,14 @@ def _load(path: Path, children: tuple[Path, ...], base: Settings) -> Settings:
     return base.overridden(keys, source=str(path))
 
 
-def _parse(path: Path) -> dict[str, object]:
-    text = read_text(path)
-    if not text.strip():
-        raise UsageError(f"{path} is empty. Save it again, or leave the template out.")
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        number = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
-        if re.search("overwrite|twice", str(error)):
-            remedy = "Set each key once."
-        elif re.search(r"[^\S \t]", line):
-            remedy = "It holds a special space, as text pasted from a web page can. Type the line again."
-        else:
-            remedy = 'Write key = value, with text in straight quotes, as in time = "48:00:00".'
-        raise UsageError(f"{path} is not valid TOML: {error}, in {line.strip()[:80]!r}. {remedy}") from None
-
-
 def _refuse_misplaced_keys(keys: dict[str, object], path: Path) -> None:
     """A key added at the end of a file lands in the last table, where it would do nothing."""
     for table, entries in keys.items():
-        if (
-            key_name(table) == "env"
-            and isinstance(entries, dict)
-            and (misplaced := entries.keys() & {*KEYS, "extends"})
-        ):
-            raise UsageError(f"{path}: the key {min(misplaced)} stands under [env]. Move it above that line.")
+        if key_name(table) in ("env", "sbatch") and isinstance(entries, dict):
+            for name in entries:
+                is_variable = key_name(table) == "env" and name.isupper()
+                if key_name(name) in (*KEYS, "extends") and not is_variable:
+                    raise UsageError(f"{path}: the key {name} stands under [{table}]. Move it above that line.")
 
 
 def _find(reference: str, child: Path | None) -> Path:

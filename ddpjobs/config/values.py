@@ -34,11 +34,13 @@ def text(value: object) -> str:
     """One line of text. A line break would end an #SBATCH line and start a shell command."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if isinstance(value, datetime.date | datetime.time):
+        value = value.isoformat()
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
         raise UsageError(f"expected text, not {value!r}.")
     if _CONTROL.search(str(value)):
         raise UsageError(f"{value!r} holds a line break or another unprintable character. Remove it.")
-    return str(value)
+    return str(value).strip()
 
 
 def _matching(pattern: str, value: object, expected: str) -> str:
@@ -70,9 +72,8 @@ def gpus(value: object) -> str:
 
 
 def memory(value: object) -> str:
-    return (
-        _matching(r"\d+ ?([KMGT]B?)?", value, "a whole size such as 64G or 500M").upper().replace(" ", "").rstrip("B")
-    )
+    size = _matching(r"\d+ ?([KMGT](I?B)?)?", value, "a whole size such as 64G or 500M")
+    return size.upper().replace(" ", "").rstrip("IB")
 
 
 def duration(parse: Callable[[str], object]) -> Callable[[object], str]:
@@ -117,5 +118,7 @@ def sbatch_options(value: object) -> dict[str, str | bool]:
         _matching(r"[a-z][a-z0-9-]+", option, "the long name of an sbatch option, such as mail-type")
         if option in _RESERVED:
             raise UsageError(f"{option} cannot be set here. {_RESERVED[option]}")
+        if option in found:
+            raise UsageError(f"{option} is given twice. Keep one.")
         found[option] = switch(item) if str(item).lower() in ("true", "false") else text(item)
     return found

@@ -6,7 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
-from ddpjobs.config.durations import Interval, format_duration, parse_interval, parse_limit, parse_period, slurm_limit
+from ddpjobs.config.durations import (
+    Interval,
+    format_duration,
+    parse_interval,
+    parse_limit,
+    parse_period,
+    parse_time_left,
+    slurm_limit,
+)
 
 
 @pytest.mark.parametrize(
@@ -15,6 +23,7 @@ from ddpjobs.config.durations import Interval, format_duration, parse_interval, 
         *[("30", 1800), ("30:00", 1800), ("10:30", 630), ("1:30:00", 5400), ("48:00:00", 172_800)],
         *[("1-12", 129_600), ("1-0:30", 88_200), ("2-00:00:01", 172_801)],
         *[("90s", 90), ("45m", 2700), ("1h30m", 5400), (" 1H 30M ", 5400), ("1.5h", 5400), ("2d", 172_800)],
+        *[("90 sec", 90), ("45min", 2700), ("2 Hours", 7200), ("1 day 1 hr", 90_000)],
         *[("UNLIMITED", math.inf), ("infinite", math.inf), ("0", math.inf)],
     ],
 )
@@ -22,7 +31,9 @@ def test_limits_mean_what_they_mean_to_slurm(text, seconds):
     assert parse_limit(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "soon", "-5", "1:2:3:4", "1.5", "30m1h", "Partition_Limit"])
+@pytest.mark.parametrize(
+    "text", ["", "soon", "-5", "1:2:3:4", "1.5", "30m1h", "1h30", "1,5h", "1 month", "200ms", "Partition_Limit"]
+)
 def test_other_text_is_refused_with_examples(text):
     with pytest.raises(UsageError, match="1h30m"):
         parse_limit(text)
@@ -36,6 +47,16 @@ def test_slurm_is_asked_for_the_next_whole_minute(seconds):
 @given(st.integers(1, 10**7))
 def test_a_printed_duration_reads_back_within_its_last_unit(seconds):
     assert parse_limit(format_duration(seconds)) == pytest.approx(seconds, rel=1 / 24)
+
+
+@given(st.integers(1, 99), st.integers(0, 99), st.integers(0, 99), st.integers(0, 99), st.sampled_from(["", " "]))
+def test_every_form_of_one_time_agrees(d, h, m, s, space):
+    seconds = ((d * 24 + h) * 60 + m) * 60 + s
+    anywhere = [space.join([f"{d}d", f"{h}H", f"{m}min", f"{s}s"]), f"{d * 24 + h}:{m:02}:{s:02}", f"{seconds}s"]
+    slurms = [f"{d}-{h}:{m}:{s}", f"{seconds // 60}:{seconds % 60:02}"]
+    assert {parse_limit(text) for text in anywhere + slurms} == {seconds}
+    assert {parse_time_left(text) for text in slurms} == {seconds}
+    assert {(parse_period(text), parse_interval(text).seconds) for text in anywhere} == {(seconds, seconds)}
 
 
 @given(st.text("0123456789:-.dhms ", max_size=12))

@@ -1,7 +1,11 @@
 import codecs
+import json
+import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ddpjobs import UsageError
 from ddpjobs.config.settings import Settings
@@ -40,18 +44,24 @@ def test_a_name_is_found_in_the_users_configuration(monkeypatch, tmp_path):
     assert load_template("site").qos == "long"
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        codecs.BOM_UTF8 + CLEAN.encode(),
-        CLEAN.replace("\n", "\r\n").encode(),
-        CLEAN.replace("\n", "\r").encode(),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace('"01:30:00"', "01:30:00").encode(),
-        CLEAN.replace("nodes = 2", 'Nodes = "2"').replace("[env]", "[ENV]").replace('"1"', "1").encode(),
-    ],
-    ids=["bom", "crlf", "cr", "utf-16", "unquoted time", "other case and quoting"],
-)
+SAVED = {
+    "bom": codecs.BOM_UTF8 + CLEAN.encode(),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 4).encode(),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16, big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "unquoted time": CLEAN.replace('"01:30:00"', "01:30:00").encode(),
+    "other case and quoting": CLEAN.replace("nodes = 2", 'Nodes = "2"').replace("[env]", "[ENV]").encode(),
+    "a number for a text": CLEAN.replace('"1"', "1").encode(),
+    "as for sbatch": CLEAN.replace('time = "01:30:00"', "--time=01:30:00").encode(),
+    "spaces in quotes": CLEAN.replace('"01:30:00"', "' 01:30:00 '").encode(),
+    "blank rows, and no last line end": ("\n \t\n" + CLEAN.replace("[env]", "\n  \n  [env]  ")).rstrip().encode(),
+    "comments": ("# f\xfcr \u640f\u653b\n" + CLEAN.replace('"01:30:00"', '01:30:00  # "or" = 2h')).encode(),
+}
+
+
+@pytest.mark.parametrize("data", SAVED.values(), ids=SAVED)
 def test_a_template_is_read_as_meant_however_it_was_saved(data):
     Path("saved.toml").write_bytes(data)
     expected = Settings(nodes=2, time="01:30:00", setup=("module load a", "module load b"), env={"A": "1"})
@@ -67,7 +77,25 @@ def test_a_template_is_read_as_meant_however_it_was_saved(data):
         ("nodes = 0", "from 1 up"),
         ("pin = 'gpu'", "node or rank"),
         ("mem = '1.5G'", "64G"),
-        ("time = 48:00:00", 'time = "48:00:00"'),
+        ("name = my run", 'name = "my run"'),
+        ("name = run#1", "straight quotes"),
+        ("partition = gpu;", "straight quotes"),
+        ("partition = \u201cgpu\u201d", "straight quotes"),
+        ("nodes: 2", "Write key = value"),
+        ("nodes = 1\n\ufefftime = '1h'", "hidden character"),
+        ("```toml\nnodes = 1\n```", "Remove the ``` lines"),
+        ('setup = "echo \\$HOME"', "single quotes"),
+        ("#!/bin/bash\n#SBATCH -N 2\nsrun python train.py", "each #SBATCH line as a key"),
+        ("#SBATCH --time=1:00:00", "sets nothing"),
+        ("[slurm]\nnodes = 2", "The only tables are"),
+        ("gres = 'gpu:2'", r"go in the \[sbatch\] table"),
+        ("partition = ''", "partition: expected text"),
+        ("reserve = 10:30", "with a unit"),
+        ("[env]\nGpus-Per-Node = 2", r"Gpus-Per-Node stands under \[env\]"),
+        ("[sbatch]\nexclusive = true\ndevice = 'cpu'", r"device stands under \[sbatch\]"),
+        ("[sbatch]\nmail-type = 'END'\nmail_type = 'FAIL'", "mail-type is given twice"),
+        pytest.param("nodes = " + "[" * 5000, "endless", id="nested"),
+        pytest.param("nodes = " + "1" * 5000, "endless", id="digits"),
         ("nodes = 1\nnodes = 2", "Set each key once"),
         ("nodes =\N{NO-BREAK SPACE}1", "special space"),
         ("\n", "is empty"),
@@ -76,7 +104,7 @@ def test_a_template_is_read_as_meant_however_it_was_saved(data):
         ("[env]\nA = '1'\nnodes = 2", r"nodes stands under \[env\]"),
         ("[env]\n'A;B' = '1'", "a variable's name"),
         ("[sbatch]\nntasks = 4", "ntasks_per_node"),
-        ("[sbatch]\ntime = '1h'", r"above the \[sbatch\] table"),
+        ("[sbatch]\ntime = '1h'", r"time stands under \[sbatch\]"),
         ("extends = 't.toml'", "circle"),
         ("extends = 'gpu-nod'", r"Did you mean gpu-node\?"),
         ("extends = ['a', 'b']", "one name or file"),
@@ -86,6 +114,66 @@ def test_a_template_is_read_as_meant_however_it_was_saved(data):
 def test_a_mistake_is_named(text, message):
     with pytest.raises(UsageError, match=message):
         load_template(write("t.toml", text))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"nodes = 1\n# f\xfcr", "line 2: this is not UTF-8"), (CLEAN.encode("utf-16-le"), "zero bytes.*as UTF-8")],
+)
+def test_an_encoding_that_cannot_be_told_is_named(data, message):
+    Path("t.toml").write_bytes(data)
+    with pytest.raises(UsageError, match=message):
+        load_template("t.toml")
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        *((f"time = {time}", {"time": time}) for time in ("48:00:00", "1:30:00", "10:30", "2-12:00:00", "1.5h", "30")),
+        ("account = 0123\npartition = gpu,gpu-long", {"account": "0123", "partition": "gpu,gpu-long"}),
+        ("GPUS-PER-NODE = a100:4\nmem = 64GiB", {"gpus_per_node": "a100:4", "mem": "64G"}),
+        ("watch = False\nmax_attempts = 1_000\nqos = 'long '", {"watch": False, "max_attempts": 1000, "qos": "long"}),
+        ("[env]\nCUDA = 12.10\nNODES = 2\nHOME = /a/b", {"env": {"CUDA": "12.10", "NODES": "2", "HOME": "/a/b"}}),
+        ("[sbatch]\nbegin = 16:00:00\nExclusive = True", {"sbatch": {"begin": "16:00:00", "exclusive": True}}),
+        ("[sbatch]\nbegin = 2027-01-02 08:00:00", {"sbatch": {"begin": "2027-01-02T08:00:00"}}),
+        ("#SBATCH -N 2\nnodes = 2", {"nodes": 2}),
+        ("setup = '''\nA=b\n'''\nqos = c", {"setup": ("A=b",), "qos": "c"}),
+        ('setup = """\nA=b\necho \\"""\nB=c\n"""\nqos = c', {"setup": ("A=b", 'echo """', "B=c"), "qos": "c"}),
+    ],
+)
+def test_a_value_without_quotes_is_read_as_written(text, keys):
+    assert load_template(write("t.toml", text)) == Settings(**keys)
+
+
+def loaded(data):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(data)
+        return load_template(file.name)
+
+
+TRICKY = st.lists(st.sampled_from(["a", "=b", "= 1.0", "\n", " ", '"', "'", "#", "\\", "\xe9"]), max_size=8).map(
+    "".join
+)
+
+
+@given(TRICKY, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n", "\r"]), st.data())
+def test_text_in_quotes_or_comments_is_never_taken_for_a_value(text, encoding, line_end, data):
+    escaped = json.dumps(text)
+    spellings = [escaped, '"""\n' + text.replace("\\", "\\\\").replace('"', '\\"') + '"""']
+    spellings += [f"'''\n{text}'''"] * ("'''" not in text) + [f"'{text}'"] * (not set(text) & set("'\n"))
+    comment = text.replace("\n", "")
+    template = f"time = 48:00:00 #{comment}\n[env]\nA = {data.draw(st.sampled_from(spellings))}\nB = 1.10"
+    expected = Settings(time="48:00:00", env={"A": text, "B": "1.10"})
+    assert loaded(template.replace("\n", line_end).encode(encoding)) == expected
+
+
+@given(st.sampled_from(list(SAVED.values())), st.integers(0, 120), st.integers(0, 9), st.binary(max_size=3))
+def test_a_damaged_template_is_read_or_refused_with_its_name(data, at, lost, added):
+    try:
+        outcome = loaded(data[:at] + added + data[at + lost :])
+    except UsageError as error:
+        outcome = str(error)
+    assert isinstance(outcome, Settings) or (tempfile.gettempdir() in outcome and "\n" not in outcome)
 
 
 @pytest.mark.parametrize(

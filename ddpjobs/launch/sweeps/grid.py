@@ -29,9 +29,7 @@ def parse_axis(text: str) -> tuple[str, list[str]]:
 def checked_grid(axes: Axes) -> Grid:
     """A value that is not a list stands for a list of one."""
     grid: Grid = {}
-    if isinstance(axes, str):
-        raise UsageError(f"the grid must be a dict, as in {{'lr': [0.1, 0.01]}}, not {axes!r}.")
-    for given, values in axes.items() if isinstance(axes, Mapping) else axes:
+    for given, values in _pairs(axes):
         name = str(given).removeprefix("--")
         if not re.fullmatch(r"[^\s=\x00-\x1f-][^\s=\x00-\x1f]*", name):
             raise UsageError(f"{given!r} cannot name one of the script's options. Write it as in --grid lr=0.1,0.01.")
@@ -46,6 +44,14 @@ def checked_grid(axes: Axes) -> Grid:
     if math.prod(map(len, grid.values())) > MOST_POINTS:
         raise UsageError(f"the grid has more than {MOST_POINTS:,} points. Give fewer values, or make several sweeps.")
     return grid
+
+
+def _pairs(axes: object) -> list[tuple[object, object]]:
+    items = axes.items() if isinstance(axes, Mapping) else axes
+    pairs = list(items) if isinstance(items, Iterable) else [items]
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise UsageError(f"the grid must be a dict, as in {{'lr': [0.1, 0.01]}}, not {axes!r:.80}.")
+    return pairs
 
 
 def points(grid: Grid) -> list[Point]:

@@ -103,6 +103,9 @@ def _rebuild(folder: RunFolder, manifest: Manifest, *, only_if_stale: bool = Fal
         return build_results(folder, manifest, folder.results)
     except FileNotFoundError:  # Another process has finalised the run meanwhile, and taken the draft away.
         return None
+    except UsageError as error:
+        print(f"ddpjobs: {folder.results} was not built. {error}", file=sys.stderr)
+        return None
     except (OSError, RuntimeError) as error:  # h5py raises either for a full disk.
         print(
             f"ddpjobs: could not write {folder.results}: {error}. The journals are kept, and ddpjobs.load builds it.",

@@ -16,10 +16,19 @@ import numpy as np
 import numpy.typing as npt
 from isal import isal_zlib
 
+from ddpjobs.config.errors import UsageError
+
 CHUNK_VALUES = 1 << 16
 MOST_THREADS = 4
 WORTH_COMPRESSING = 0.9
+MOST_GIGABYTES = 16
+"""Of a column in memory. This is 1,024 ranks by 2 million steps."""
 
+_HARMLESS_BYTES = 16 << 20
+_BEST_RATIO = 1100
+"""gzip cannot pass 1,032."""
+_OTHER_FILTERS_BYTES = 1024
+"""What they may add to a chunk before gzip gets it."""
 _ZLIB_HEAD, _LAST_BLOCK, _NO_HEAD = b"\x78\x01", b"\x03\x00", -zlib.MAX_WBITS
 _Box = tuple[slice, ...]
 _T = TypeVar("_T")
@@ -45,26 +54,61 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
 
 def read_numbers(dataset: h5py.Dataset) -> npt.NDArray[Any]:
     """Raises OSError if it is damaged."""
-    shape, filters = dataset.chunks, dataset.id.get_create_plist().get_nfilters()
-    is_ours = filters == 2 and dataset.shuffle and dataset.compression == "gzip"
-    if not is_ours or dataset.size <= CHUNK_VALUES or dataset.id.get_num_chunks() < len(boxes := _boxes(dataset)):
+    check_size(dataset)
+    if dataset.compression != "gzip" or not dataset.size:
         return np.asarray(dataset[...])
-    values, stored = np.empty(dataset.shape, dataset.dtype), dataset.id
+    try:
+        return _read_gzip(dataset)
+    except (isal_zlib.error, RuntimeError, ValueError) as error:
+        raise OSError(str(error)) from None
+
+
+def check_size(dataset: h5py.Dataset) -> None:
+    """A few bytes of HDF5 can claim any shape, for which reading would first take the memory."""
+    size = max(math.prod(dataset.shape), math.prod(dataset.chunks or ())) * dataset.dtype.itemsize
+    if size <= _HARMLESS_BYTES:
+        return
+    if size > _BEST_RATIO * dataset.id.get_storage_size():
+        raise OSError(f"{dataset.name} claims {size:,} bytes, more than the file holds")
+    if size > MOST_GIGABYTES << 30:
+        raise UsageError(
+            f"{dataset.name} of this results file has {size / 2**30:,.1f} GB, and the limit for a column is"
+            f" {MOST_GIGABYTES} GB. Read it in parts, with h5py or xarray."
+        )
+
+
+def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
+    shape, stored, name = dataset.chunks, dataset.id, dataset.name
+    values = np.empty(dataset.shape, dataset.dtype)
+    most = math.prod(shape) * values.itemsize + _OTHER_FILTERS_BYTES
+
+    def unpacked(data: bytes) -> bytes:
+        unpacker = isal_zlib.decompressobj()
+        content = unpacker.decompress(data, most)
+        if not unpacker.eof:
+            raise OSError(f"a chunk of {name} " + ("ends early" if len(content) < most else "inflates past its size"))
+        return content
 
     def inflate(box: _Box) -> None:
         skipped, data = stored.read_direct_chunk([part.start for part in box])
         if skipped:
             values[box] = dataset[box]
             return
-        planes = np.frombuffer(isal_zlib.decompress(data, bufsize=math.prod(shape) * values.itemsize), "u1")
+        planes = np.frombuffer(unpacked(data), "u1")
         chunk = np.stack(list(planes.reshape(values.itemsize, -1)), axis=1).view(values.dtype).reshape(shape)
         values[box] = chunk[_corner(values[box])]
 
-    try:
-        list(_each(inflate, boxes))
-    except (isal_zlib.error, RuntimeError, ValueError) as error:
-        raise OSError(str(error)) from None
-    return values
+    is_whole = stored.get_num_chunks() >= math.prod(
+        -(-end // step) for end, step in zip(values.shape, shape, strict=True)
+    )
+    if is_whole and dataset.shuffle and stored.get_create_plist().get_nfilters() == 2:
+        list(_each(inflate, _boxes(dataset)))
+        return values
+    for number in range(stored.get_num_chunks()):  # HDF5 would inflate a chunk to any size.
+        skipped, data = stored.read_direct_chunk(stored.get_chunk_info(number).chunk_offset)
+        if not skipped:
+            unpacked(data)
+    return np.asarray(dataset[...])
 
 
 def _deflate(planes: npt.NDArray[np.uint8]) -> bytes:
@@ -89,9 +133,12 @@ def _corner(part: npt.NDArray[Any]) -> _Box:
 
 
 def _each(work: Callable[[_Box], _T], boxes: Sequence[_Box]) -> Iterator[_T]:
+    if len(boxes) == 1:
+        yield work(boxes[0])
+        return
     with ThreadPoolExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
         try:
-            done = pool.map(work, boxes) if len(boxes) > 1 else map(work, boxes)
+            done = pool.map(work, boxes)
         except RuntimeError:  # No thread can start, as while Python exits.
             done = map(work, boxes)
         yield from done

@@ -20,6 +20,7 @@ _RESIDUE = 0x2144DF1C
 """The CRC-32 of any bytes that are followed by their own."""
 _RESET = 0x4C9DD581
 """Four bytes that take a running CRC-32 from _RESIDUE back to 0."""
+_WASTED_PASSES = 16
 
 _Places = npt.NDArray[np.int64]
 
@@ -76,16 +77,22 @@ def _intact_chain(data: bytes) -> tuple[_Places, int]:
 
 
 def _search(data: bytes, at: int) -> Iterator[int]:
-    """Where each intact frame from `at` on begins. After damage, it looks for the next marker."""
-    view = memoryview(data)
+    """Where each intact frame from `at` on begins. After damage, it looks for the next marker.
+
+    A wrong length costs a CRC over all that it claims. Once too much has gone that way, only frames that hold no
+    marker are still checked, so that the time stays in proportion to the data.
+    """
+    view, patience = memoryview(data), _WASTED_PASSES * len(data)
     while (at := data.find(MARKER, at)) >= 0 and at + _HEAD.size <= len(data):
         _, checksum, length, _ = _HEAD.unpack_from(data, at)
         end = at + _HEAD.size + length
-        if end <= len(data) and crc32(view[at + _LENGTH_AT : end]) == checksum:
-            yield at
-            at = end
-        else:
-            at += 1
+        if end <= len(data) and (patience > 0 or data.find(MARKER, at + 1, end) < 0):
+            if crc32(view[at + _LENGTH_AT : end]) == checksum:
+                yield at
+                at = end
+                continue
+            patience -= length
+        at += 1
 
 
 def _at_each_byte(data: bytes | bytearray, kind: str) -> npt.NDArray[Any]:

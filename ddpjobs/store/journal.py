@@ -14,13 +14,17 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ddpjobs.config.errors import UsageError
 from ddpjobs.store.frames import Frames, frame
 from ddpjobs.store.schema import RECORDED, Kind, Row, Table
 
 LAYOUT, TEXTS, FIRST_TABLE = 0, 1, 2
 LOST_TEXT = "(lost)"
 STRINGS = ("text", "label")
+MOST_GIGABYTES = 8
+"""A journal is read whole. This is some 70 million steps of one rank in one attempt."""
 
+_SET_ASIDE = "Move it out of its folder to read the rest of the run."
 _CODES: dict[str, str] = {"int32": "i", "int64": "q", "float64": "d", "text": "i", "label": "i"}
 TABLES = [(table.name, [(column.name, column.kind) for column in table.columns]) for table in RECORDED]
 
@@ -36,6 +40,7 @@ class JournalWriter:
         self._file: int | None = None
         self._numbers: dict[str, int] = {}
         self._texts_written = 0
+        self._layout_written = False
 
     def append(self, rows: Mapping[Table, Sequence[Row]]) -> None:
         """Writes the rows in one go. If that raises OSError they are lost, and a later call can still succeed."""
@@ -45,11 +50,12 @@ class JournalWriter:
             parts.insert(0, frame(TEXTS, json.dumps([self._texts_written, new]).encode()))
         if self._file is None:
             self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        if not self._layout_written:
             parts.insert(0, frame(LAYOUT, json.dumps(TABLES).encode()))
         data = b"".join(parts)
         while data:
             data = data[os.write(self._file, data) :]
-        self._texts_written = len(self._numbers)
+        self._texts_written, self._layout_written = len(self._numbers), True
         # NFS keeps writes on this node for half a minute, unless a descriptor of the file is closed.
         os.close(os.dup(self._file))
 
@@ -66,9 +72,23 @@ class JournalWriter:
         return b"".join(pack(*row) for row in rows)
 
 
+def check_size(path: Path) -> None:
+    if path.stat().st_size > MOST_GIGABYTES << 30:
+        raise UsageError(f"{path} is larger than {MOST_GIGABYTES} GB, the limit for a journal. {_SET_ASIDE}")
+
+
 def read_journal(path: Path) -> dict[str, Columns]:
     """Every intact row, as columns by table name. A column that the writer did not know is filled as missing."""
     frames = Frames(path.read_bytes())
+    try:
+        return _tables(frames)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is intact, but was written by a later ddpjobs or by another program ({error!r:.80}). {_SET_ASIDE}"
+        ) from None
+
+
+def _tables(frames: Frames) -> dict[str, Columns]:
     layout = next(map(json.loads, frames.payloads(LAYOUT)), TABLES)
     texts: dict[int, str] = {}
     for first, new in map(json.loads, frames.payloads(TEXTS)):

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State
+from ddpjobs.config.textfiles import decoded, read_bytes
 from ddpjobs.config.words import listed_numbers
 from ddpjobs.store.files import locked, replacing
 from ddpjobs.store.folder import RunFolder
@@ -19,6 +20,9 @@ from ddpjobs.store.holder import Holder
 
 FORMAT = 1
 """The version of the whole run folder: this file, the journals and results.h5."""
+MOST_MEGABYTES = 64
+"""Of run.json, sweep.json and pack.json."""
+MOST_RANKS = 1 << 20
 
 _Record = TypeVar("_Record")
 Launcher = Literal["sbatch", "srun", "mpiexec", "none"]
@@ -57,7 +61,7 @@ class Slot(msgspec.Struct, frozen=True, kw_only=True):
 
 class Attempt(msgspec.Struct, kw_only=True):
     job_id: str | None
-    world_size: int
+    world_size: Annotated[int, msgspec.Meta(ge=0, le=MOST_RANKS)]
     start: float
     end: float | None = None
     """None while it runs, and for ever if nothing saw it end."""
@@ -117,12 +121,12 @@ def check_format(found: int, path: os.PathLike[str]) -> None:
 def read_record(path: Path, kind: type[_Record]) -> _Record:
     """A JSON file that begins with its format."""
     try:
-        data = path.read_bytes()
+        data = decoded(read_bytes(path, MOST_MEGABYTES))  # Someone may have mended it in an editor.
         check_format(msgspec.json.decode(data, type=_Header).format, path)
         return msgspec.json.decode(data, type=kind)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the run's folder.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(
             f"{path} is damaged or was not written by ddpjobs ({error})."
             " If the run has a results.h5, that file opens by itself."

@@ -9,11 +9,15 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.textfiles import read_bytes
 from ddpjobs.store.files import replacing
 from ddpjobs.store.folder import Mark, RunFolder
 
 BALLAST_BYTES = 1 << 18
+MOST_MEGABYTES = 16
+"""A note that is larger, or damaged, counts as not written."""
 
 _Note = TypeVar("_Note")
 Cancel = Literal["now", "gently"]
@@ -84,8 +88,8 @@ def _write(path: Path, note: object) -> None:
 
 def _read(path: Path, kind: type[_Note]) -> _Note | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError):
+        return msgspec.json.decode(read_bytes(path, MOST_MEGABYTES), type=kind)
+    except (OSError, UsageError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.journal import Columns, missing, read_journal
+from ddpjobs.store.journal import Columns, check_size, missing, read_journal
 from ddpjobs.store.manifest import Attempt
 from ddpjobs.store.schema import CLOCKS, EVENTS, RECORDED, SPANS, STEPS, UNIX_SECONDS, Table
 
@@ -35,7 +35,10 @@ class Records:
 
 def records_of(folder: RunFolder, attempts: list[Attempt]) -> Iterator[Records]:
     """A run's journals, one at a time, and on one clock."""
-    for attempt, rank, path in folder.list_journals():
+    journals = folder.list_journals()
+    for _, _, path in journals:
+        check_size(path)
+    for attempt, rank, path in journals:
         # One may have begun since run.json was read.
         if attempt < len(attempts) and rank < attempts[attempt].world_size:
             yield Records(attempt, rank, _on_the_common_clock(with_steps_of_spans(read_journal(path))))

@@ -1,3 +1,4 @@
+import errno
 import json
 import struct
 import tempfile
@@ -5,11 +6,13 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ddpjobs import UsageError
 from ddpjobs.store.frames import MARKER, Frames, frame
-from ddpjobs.store.journal import FIRST_TABLE, LAYOUT, JournalWriter, read_journal
+from ddpjobs.store.journal import FIRST_TABLE, LAYOUT, LOST_TEXT, TABLES, TEXTS, JournalWriter, read_journal
 from ddpjobs.store.schema import METRICS
 
 ROWS = st.tuples(st.text(max_size=5), st.integers(0, 2**40), st.floats(allow_nan=False), st.integers(-1, 99))
@@ -57,6 +60,52 @@ def test_a_damaged_byte_costs_one_append_at_most_and_invents_nothing(appends, da
         return [row[1:] for rows in appends for row in rows]
 
     assert numbers([rows_in(bytes(damaged))]) in (numbers(appends), numbers(appends[:hit] + appends[hit + 1 :]))
+
+
+@given(APPENDS, st.data(), st.integers(0, 60), st.binary(max_size=30) | st.just(bytes(64)) | st.just(MARKER))
+def test_a_stretch_that_is_lost_or_overwritten_costs_only_the_appends_in_it(appends, data, lost, added):
+    appends = [[(name, number, *rest) for name, _, *rest in rows] for number, rows in enumerate(appends)]
+    journal, ends = journal_of(appends)
+    at = data.draw(st.integers(len(frame(LAYOUT, json.dumps(TABLES).encode())), len(journal)))
+    found = rows_in(journal[:at] + added + journal[at + lost :])
+    for number, (rows, start, end) in enumerate(zip(appends, [0, *ends], ends, strict=False)):
+        own = [row for row in found if row[1] == number]
+        if own or end <= at or start >= at + lost:
+            assert [row[1:] for row in own] == [row[1:] for row in rows]
+            assert all(row[0] in (written[0], LOST_TEXT) for row, written in zip(own, rows, strict=True))
+    assert all(row[1] < len(appends) for row in found)
+
+
+def test_frames_that_claim_the_whole_file_or_more_cost_a_few_passes_over_it(monkeypatch):
+    claims = [MARKER + struct.pack("<IIB", 0, length, 1) for length in [100_000] * 2000 + [2**32 - 1]]
+    data, checked = b"".join(claims) + frame(1, b"kept") + bytes(100_000), []
+    monkeypatch.setattr("ddpjobs.store.frames.crc32", lambda data: checked.append(len(data)) or zlib.crc32(data))
+    assert Frames(data).payloads(1) == [b"kept"]
+    assert sum(checked) < 20 * len(data)
+
+
+def test_a_journal_whose_first_write_failed_still_gets_its_layout(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    writer = JournalWriter(Path("journal"))
+    with monkeypatch.context() as patch:
+        patch.setattr("os.write", full)
+        with pytest.raises(OSError, match="full"):
+            writer.append({METRICS: [("loss", 0, 0.5, 1)]})
+    writer.append({METRICS: [("loss", 1, 0.25, 1)]})
+    writer.close()
+    assert Path("journal").read_bytes() == journal_of([[("loss", 1, 0.25, 1)]])[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "payload"),
+    [(LAYOUT, b'[["steps", [["step", "int128"]]]]'), (LAYOUT, b"7"), (TEXTS, b"[0"), (TEXTS, b"[" * 5000)],
+    ids=["a new type", "no list", "no JSON", "nested"],
+)
+def test_intact_frames_that_make_no_sense_are_refused(kind, payload):
+    with pytest.raises(UsageError, match="a later ddpjobs or by another program"):
+        read(frame(kind, payload) + frame(FIRST_TABLE, bytes(16)))
 
 
 PAYLOADS = st.lists(st.binary(max_size=12) | st.sampled_from([MARKER, frame(1, b"inner")]), max_size=3).map(b"".join)

@@ -1,7 +1,8 @@
 """Keeps torch.compile away from the code that watches. `torch.compiler.disable` would take seconds to import."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -29,6 +30,19 @@ def _skip(function: _F, callees: str) -> _F:
     if hasattr(frames, "set_code_exec_strategy"):
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
         frames.set_code_exec_strategy(function.__code__, strategy)
-    elif hasattr(frames, "skip_code"):  # Before torch 2.7.
+    elif hasattr(frames, "skip_code"):  # Before torch 2.7. It skips one frame, and not those that this calls.
+        function = _with_compiler_off(function, frames.set_eval_frame) if callees == "SKIP" else function
         frames.skip_code(function.__code__)
     return function
+
+
+def _with_compiler_off(function: _F, set_compiler: Callable[[object], object]) -> _F:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_compiler(compiler)
+
+    return cast(_F, call)

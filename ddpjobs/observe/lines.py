@@ -5,6 +5,7 @@ import multiprocessing.util
 import os
 import random
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from ddpjobs.store.schema import LINES, Row, Table
 CHILD_PERIOD_SECONDS = 0.1
 IDLE = Place("(idle)", "")
 """A DataLoader's worker that has no batch to load."""
+WORKER_NAME = "pt_data_worker"
+"""What torch calls such a worker's process, from 2.5 on."""
 
 _SHORTEST_SUM_SECONDS, _LONGEST_SUM_SECONDS = 2.0, 300.0
 _LONGEST_SAMPLE_SECONDS = 60.0
@@ -83,11 +86,23 @@ def _arrive() -> _Follower:
 
 def _sample_this_child() -> None:
     outbox, jitter, looked = Outbox(), random.Random(), time.monotonic()
+    is_named = False
     with suppress(Exception):
         while outbox.is_open:
             time.sleep(CHILD_PERIOD_SECONDS * jitter.uniform(0.5, 1.5))
             last, looked = looked, time.monotonic()
-            outbox.add(LINES, _sample(*_whereabouts(main_frame()), looked - last))
+            place, role = _whereabouts(main_frame())
+            outbox.add(LINES, _sample(place, role, looked - last))
+            if role == "worker" and not is_named:
+                is_named = True
+                _name_this_worker()
+
+
+def _name_this_worker() -> None:
+    """The node's sampler knows a worker by its name, and torch 2.4 gives it none."""
+    if getattr(sys.modules.get("torch"), "__version__", "").startswith("2.4."):
+        with suppress(OSError), open("/proc/self/comm", "w") as name:
+            name.write(WORKER_NAME)
 
 
 def _whereabouts(frame: FrameType | None) -> tuple[Place, str]:

@@ -8,11 +8,10 @@ from contextlib import suppress
 
 import psutil
 
+from ddpjobs.observe.lines import WORKER_NAME
 from ddpjobs.observe.sockets import Traffic
 from ddpjobs.store.schema import PROCESSES, Row, Table
 
-_WORKER = "pt_data_worker"
-"""The name that torch gives to a DataLoader's workers."""
 _LETTERS = {"running": "R", "sleeping": "S", "disk-sleep": "D", "stopped": "T", "tracing-stop": "t", "zombie": "Z"}
 
 
@@ -61,7 +60,7 @@ class Family:
             state = _LETTERS.get(status := process.status(), status)
             waits_in = "" if state == "R" else _waits_in(pid)  # Next, since most waits are short.
             name, cpu, switches = process.name(), process.cpu_times(), process.num_ctx_switches()
-            role = "rank" if pid in self._ranks else "worker" if name == _WORKER else "child"
+            role = "rank" if pid in self._ranks else "worker" if name == WORKER_NAME else "child"
             running, queued, disk = math.nan, math.nan, (-1, -1)
             with suppress(ValueError):
                 running, queued = (int(word) / 1e9 for word in _read(f"/proc/{pid}/schedstat").split()[:2])

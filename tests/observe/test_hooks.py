@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests.observe.conftest import Watched
 from tests.support import write
 
 
@@ -19,6 +20,18 @@ def test_each_kind_of_progress_sets_the_pulse_until_the_patches_are_undone(patch
     assert beats() == [True] * 3
     patches.undo()
     assert beats() == [False] * 3
+
+
+def test_every_patch_finds_its_place_in_this_torch(patches, monkeypatch):
+    """One that does not is passed over in silence, and most of the names are private."""
+    found = {}
+    monkeypatch.setattr(patches, "_wrap", lambda owner, name, _: found.update({(owner, name): name in vars(owner)}))
+    Watched(patches)
+    patches.around_join(print, print)
+    patches.before_a_group_is_made(print)
+    patches.shield_workers()
+    patches.steady_persistent_loaders()
+    assert [place for place, is_there in found.items() if not is_there] == []
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -10,6 +10,7 @@ torch.manual_seed(0)
 texts = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(50, (96, 12))]
 shape = GPT2Config(vocab_size=50, n_positions=12, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
 model = GPT2LMHeadModel(shape)
+evaluation = "eval_strategy" if hasattr(TrainingArguments, "eval_strategy") else "evaluation_strategy"  # Before 4.41.
 arguments = TrainingArguments(
     os.environ["OUTPUT"],
     use_cpu=True,
@@ -17,7 +18,7 @@ arguments = TrainingArguments(
     num_train_epochs=2,
     per_device_train_batch_size=4,
     gradient_accumulation_steps=2,
-    eval_strategy="epoch",
+    **{evaluation: "epoch"},
     save_strategy="epoch",
     logging_steps=4,
     report_to="none",

@@ -59,7 +59,7 @@ def read_numbers(dataset: h5py.Dataset) -> npt.NDArray[Any]:
         return np.asarray(dataset[...])
     try:
         return _read_gzip(dataset)
-    except (isal_zlib.error, RuntimeError, ValueError) as error:
+    except (isal_zlib.error, RuntimeError, ValueError) as error:  # type: ignore[misc]
         raise OSError(str(error)) from None
 
 

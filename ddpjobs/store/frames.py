@@ -53,7 +53,7 @@ class Frames:
         counts[spare > 0] = 0
         before = (counts.cumsum() - counts) * row.itemsize
         places = np.repeat(self._starts[own] - before, counts) + np.arange(counts.sum()) * row.itemsize
-        return _at_each_byte(self._data, f"V{row.itemsize}")[places].view(row)
+        return np.asarray(_at_each_byte(self._data, f"V{row.itemsize}")[places]).view(row)
 
 
 def _intact_chain(data: bytes) -> tuple[_Places, int]:

@@ -38,7 +38,7 @@ class Stack:
         self.table = table
         self.numberings = {column.name: Numbering() for column in table.columns if column.kind in STRINGS}
         self._files = {
-            column.name: tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=scratch)  # noqa: SIM115
+            column.name: tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
             for column in table.columns
         }
         self._lengths: list[int] = []

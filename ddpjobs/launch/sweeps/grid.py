@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ddpjobs.config.errors import UsageError
 
@@ -48,7 +49,7 @@ def checked_grid(axes: Axes) -> Grid:
 
 def _pairs(axes: object) -> list[tuple[object, object]]:
     items = axes.items() if isinstance(axes, Mapping) else axes
-    pairs = list(items) if isinstance(items, Iterable) else [items]
+    pairs: list[Any] = list(items) if isinstance(items, Iterable) else [items]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise UsageError(f"the grid must be a dict, as in {{'lr': [0.1, 0.01]}}, not {axes!r:.80}.")
     return pairs

@@ -16,7 +16,7 @@ _STALE = re.compile(
 )
 _GPUS_BY_TASK = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}
 # Without --wait=0, a site's WaitTime kills the other tasks some seconds after the first has ended.
-_SRUN = ["srun", "--export=ALL", "--wait=0"]
+_ALWAYS = "--export=ALL", "--wait=0"
 
 
 def step_name(owner: str) -> str:
@@ -25,7 +25,7 @@ def step_name(owner: str) -> str:
 
 
 def ranks_step(manifest: Manifest, plugin: str, inherited: Mapping[str, str]) -> Step:
-    words = [*_SRUN, f"--mpi={plugin}", f"--job-name={step_name(manifest.id)}", "--kill-on-bad-exit"]
+    words = ["srun", f"--mpi={plugin}", f"--job-name={step_name(manifest.id)}", "--kill-on-bad-exit", *_ALWAYS]
     words += [f"--nodes={manifest.nodes}", f"--ntasks={manifest.ranks}"]
     if manifest.ranks % manifest.nodes == 0:  # Left to itself, srun may place four tasks as three and one.
         words.append(f"--ntasks-per-node={manifest.ranks // manifest.nodes}")
@@ -39,8 +39,8 @@ def ranks_step(manifest: Manifest, plugin: str, inherited: Mapping[str, str]) ->
 
 def nodes_step(nodes: int, owner: str, inherited: Mapping[str, str]) -> Step:
     """One task on each node, with all that the job has there. A task's failure leaves the others alone."""
-    words = [*_SRUN, "--mpi=none", f"--job-name={step_name(owner)}", "--kill-on-bad-exit=0", "--whole", "--overlap"]
-    words += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    words = ["srun", "--mpi=none", f"--job-name={step_name(owner)}", "--kill-on-bad-exit=0", *_ALWAYS]
+    words += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
     step = words, {name: value for name, value in _fresh(inherited).items() if name not in _GPUS_BY_TASK}
     return _with_every_gpu(step) if inherited.keys() & {"SLURM_GPUS", *_GPUS_BY_TASK} else step
 

@@ -1,6 +1,6 @@
 """HolisticTraceAnalysis and CodeCarbon, in an environment of their own, with the versions in peers.txt.
 
-A benchmark sets it up when it first needs it. To do that ahead, where pip works: python scripts/benchmarks/peers.py
+A benchmark sets it up when it first needs it. To do that ahead: .venv/bin/python scripts/benchmarks/peers.py
 """
 
 import subprocess

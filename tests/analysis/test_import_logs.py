@@ -178,7 +178,7 @@ def test_neither_a_pause_nor_the_end_of_summer_time_adds_energy(berlin):
 
 def test_an_ambiguous_date_is_settled_by_midnight_or_else_mentioned():
     assert joules("01/02/2025 23:59:55, 100 W\n02/02/2025 00:00:05, 100 W\n") == [1000]
-    assert "01/02/2025 was taken for 2025-01-02" in read("01/02/2025 10:00:00, 100 W\n").remarks
+    assert "01/02/2025 was taken for 2025-01-02, though" in read("01/02/2025 10:00:00, 100 W\n").remarks[2]
 
 
 def test_a_gpus_energy_goes_on_from_one_file_to_the_next():
@@ -203,6 +203,7 @@ BAD_INPUTS = {
     "is a binary file": bytes(range(256)),
     "gzip file that is cut short": gzip.compress(CSV.encode())[:-20],
     "trace that is cut short": b'{"schemaVersion": 1, "traceEvents": [{"ph": "X"',
+    "other text before its trace": b'// rank 0\n{"traceEvents": []}',
     "holds no events of the PyTorch profiler": b'{"traceEvents": [{"ph": "X", "cat": "v8", "ts": 1, "dur": 2}]}',
     "not as the PyTorch profiler writes it": b'{"traceEvents": 3}',
     "is no PyTorch profiler trace": b"epoch,loss,memory_used\n1,0.5,3\n",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ddpjobs
@@ -263,6 +263,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_
 PLACES = [(at, key) for at, one in enumerate(ON_A_GPU) for key in (*one, *one["args"])]
 
 
+@example({(9, "In msg nelems"): "inf"})
 @given(st.dictionaries(st.sampled_from(PLACES), SCALARS | st.lists(st.lists(SCALARS, max_size=2), max_size=2)))
 def test_a_trace_with_any_values_is_read_or_refused_with_its_name(changes):
     events = json.loads(json.dumps(ON_A_GPU))

@@ -38,6 +38,7 @@ def _size(arguments: Arguments) -> float:
         else:
             elements = math.prod(msgspec.json.decode(arguments.shapes, type=list[list[int]])[0])
             dtype = msgspec.json.decode(arguments.types, type=list[str])[0]
-        return float(elements) * _WIDTHS.get(str(dtype).lower().removeprefix("c10::"), 0)
+        size = float(elements) * _WIDTHS.get(str(dtype).lower().removeprefix("c10::"), 0)
+        return size if 0 < size < 2**63 else 0.0
     except (msgspec.DecodeError, ArithmeticError, IndexError, TypeError, ValueError):
         return 0.0

@@ -61,6 +61,8 @@ def _read(path: Path) -> Part:
         return read_trace(path, content)
     if part := read_nccl_log(path, content) or read_gpu_log(path, content):
         return part
+    if '"traceEvents":' in content:
+        raise ForeignFileError(f"{path} has other text before its trace. Delete what stands around the outer braces.")
     raise ForeignFileError(
         f"{path} is no PyTorch profiler trace, nvidia-smi CSV or NCCL log. A CSV needs nvidia-smi's header or units"
         " (--format=csv), and a log needs the lines of NCCL_DEBUG=INFO."

@@ -108,7 +108,7 @@ class Trace:
         return np.asarray(fits[self._name] & self.of_kind(*kinds))
 
     def of_kind(self, *kinds: int) -> Mask:
-        return reduce(np.logical_or, (self.kind == kind for kind in kinds))
+        return np.asarray(reduce(np.logical_or, (self.kind == kind for kind in kinds)))
 
     def during(self, events: Mask) -> Intervals:
         return Intervals.union(self.start[events], self.end[events])

@@ -121,7 +121,8 @@ def unix_times(cells: Sequence[str]) -> tuple[Times, bool, list[str]]:
     if np.isnan(times).any():
         raise BadCellError(int(np.isnan(times).argmax()), "is not a date with a time of day")
     remarks = [
-        f"{cells[0].split()[0]} was taken for {datetime.fromtimestamp(times[0], UTC):%Y-%m-%d}"
+        f"{cells[0].split()[0]} was taken for {datetime.fromtimestamp(times[0], UTC):%Y-%m-%d},"
+        " though its day and month may be the other way round"
         for other in others
         if other[0] != times[0] and abs(np.ptp(other) - np.ptp(times)) < 1
     ]

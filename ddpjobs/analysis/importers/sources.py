@@ -1,6 +1,7 @@
 """Reads an input within its size limit, gzipped or not, and tells a trace from text."""
 
 import codecs
+import gzip
 import io
 import os
 import re
@@ -35,9 +36,9 @@ def read_source(path: Path) -> bytes | bytearray | str:
     try:
         with path.open("rb") as file:
             if file.peek(len(_GZIP)).startswith(_GZIP):
-                return _content(path, igzip.IGzipFile(fileobj=file), file)
+                return _content(path, igzip.IGzipFile(fileobj=file), file)  # type: ignore[no-untyped-call]
             return _content(path, file, file)
-    except (EOFError, isal_zlib.error, igzip.BadGzipFile):
+    except (EOFError, isal_zlib.error, gzip.BadGzipFile):  # type: ignore[misc]
         raise UsageError(f"{path} is a gzip file that is cut short or damaged. Copy it again.") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None

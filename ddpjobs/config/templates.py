@@ -3,10 +3,12 @@
 import os
 from pathlib import Path
 
+from ddpjobs.config import values
 from ddpjobs.config.errors import UsageError, did_you_mean
 from ddpjobs.config.settings import KEYS, Settings, key_name
 from ddpjobs.config.shipped import shipped
 from ddpjobs.config.tomlfiles import read_toml
+from ddpjobs.config.words import tell_user
 
 
 def load_template(reference: str | os.PathLike[str], base: Settings | None = None) -> Settings:
@@ -27,18 +29,23 @@ def _load(path: Path, children: tuple[Path, ...], base: Settings) -> Settings:
             base = _load(_find(parent, path), (*children, path), base)
         case _:
             raise UsageError(f'{path}: extends takes one name or file, as in extends = "gpu-node".')
-    _refuse_misplaced_keys(keys, path)
+    _check_places(keys, path)
     return base.overridden(keys, source=str(path))
 
 
-def _refuse_misplaced_keys(keys: dict[str, object], path: Path) -> None:
-    """A key added at the end of a file lands in the last table, where it would do nothing."""
+def _check_places(keys: dict[str, object], path: Path) -> None:
+    """A key added at the end of a file lands in the last table, where it would do nothing. A doubtful one warns."""
     for table, entries in keys.items():
         if key_name(table) in ("env", "sbatch") and isinstance(entries, dict):
             for name in entries:
-                is_variable = key_name(table) == "env" and name.isupper()
-                if key_name(name) in (*KEYS, "extends") and not is_variable:
-                    raise UsageError(f"{path}: the key {name} stands under [{table}]. Move it above that line.")
+                is_variable = key_name(table) == "env"
+                if key_name(name) not in (*KEYS, "extends") or (is_variable and name.isupper()):
+                    continue
+                message = f"{path}: the key {name} stands under [{table}]. Move it above that line."
+                if is_variable and name == key_name(name):
+                    raise UsageError(message)
+                if is_variable or name.replace("_", "-").lower() not in values.RESERVED:
+                    tell_user(message)
 
 
 def _find(reference: str, child: Path | None) -> Path:

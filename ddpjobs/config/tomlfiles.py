@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.textfiles import read_text
+from ddpjobs.config.words import tell_user
 
 # Strings and comments are matched only so that nothing inside them is taken for a value.
 _PIECE = re.compile(
@@ -35,7 +36,7 @@ def read_toml(path: Path) -> dict[str, object]:
     except (RecursionError, ValueError):
         raise UsageError(f"{path} holds an endless number or nesting. Check that it is the right file.") from None
     if not keys and _DIRECTIVE.search(text):
-        raise UsageError(f"{path} sets nothing, since TOML takes #SBATCH lines for comments. {_FROM_SBATCH}")
+        tell_user(f"{path} sets nothing, since TOML takes #SBATCH lines for comments. {_FROM_SBATCH}")
     return keys
 
 

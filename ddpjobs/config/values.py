@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Mapping
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.words import tell_user
 
 _CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 # sbatch options that [sbatch] may not set, and what to do instead.
-_RESERVED = {
+RESERVED = {
     "job-name": "Use the key name.",
     "ntasks": "Use the keys nodes and ntasks_per_node.",
     **{
@@ -116,9 +117,9 @@ def sbatch_options(value: object) -> dict[str, str | bool]:
     for name, item in _table(value).items():
         option = str(name).removeprefix("--").replace("_", "-").lower()
         _matching(r"[a-z][a-z0-9-]+", option, "the long name of an sbatch option, such as mail-type")
-        if option in _RESERVED:
-            raise UsageError(f"{option} cannot be set here. {_RESERVED[option]}")
+        if option in RESERVED:
+            raise UsageError(f"{option} cannot be set here. {RESERVED[option]}")
         if option in found:
-            raise UsageError(f"{option} is given twice. Keep one.")
+            tell_user(f"the sbatch option {option} is given twice, and the last one counts. Keep one.")
         found[option] = switch(item) if str(item).lower() in ("true", "false") else text(item)
     return found

@@ -18,6 +18,6 @@ def listed_numbers(numbers: Iterable[int]) -> str:
 
 
 def tell_user(message: str) -> None:
-    """From inside a job. A log that is closed or full must not fail it."""
+    """A log that is closed or full must not fail a job."""
     with suppress(OSError, ValueError):
         print(f"ddpjobs: {message}", file=sys.stderr, flush=True)

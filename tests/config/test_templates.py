@@ -86,14 +86,10 @@ def test_a_template_is_read_as_meant_however_it_was_saved(data):
         ("```toml\nnodes = 1\n```", "Remove the ``` lines"),
         ('setup = "echo \\$HOME"', "single quotes"),
         ("#!/bin/bash\n#SBATCH -N 2\nsrun python train.py", "each #SBATCH line as a key"),
-        ("#SBATCH --time=1:00:00", "sets nothing"),
         ("[slurm]\nnodes = 2", "The only tables are"),
         ("gres = 'gpu:2'", r"go in the \[sbatch\] table"),
         ("partition = ''", "partition: expected text"),
         ("reserve = 10:30", "with a unit"),
-        ("[env]\nGpus-Per-Node = 2", r"Gpus-Per-Node stands under \[env\]"),
-        ("[sbatch]\nexclusive = true\ndevice = 'cpu'", r"device stands under \[sbatch\]"),
-        ("[sbatch]\nmail-type = 'END'\nmail_type = 'FAIL'", "mail-type is given twice"),
         pytest.param("nodes = " + "[" * 5000, "endless", id="nested"),
         pytest.param("nodes = " + "1" * 5000, "endless", id="digits"),
         ("nodes = 1\nnodes = 2", "Set each key once"),
@@ -104,7 +100,7 @@ def test_a_template_is_read_as_meant_however_it_was_saved(data):
         ("[env]\nA = '1'\nnodes = 2", r"nodes stands under \[env\]"),
         ("[env]\n'A;B' = '1'", "a variable's name"),
         ("[sbatch]\nntasks = 4", "ntasks_per_node"),
-        ("[sbatch]\ntime = '1h'", r"time stands under \[sbatch\]"),
+        ("[sbatch]\ntime = '1h'", "Set the key time"),
         ("extends = 't.toml'", "circle"),
         ("extends = 'gpu-nod'", r"Did you mean gpu-node\?"),
         ("extends = ['a', 'b']", "one name or file"),
@@ -190,3 +186,17 @@ def test_a_damaged_template_is_read_or_refused_with_its_name(data, at, lost, add
 )
 def test_gpus_are_counted_in_each_spelling(keys, count):
     assert Settings().overridden(keys).gpu_count == count
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("#SBATCH --time=1:00:00", "sets nothing"),
+        ("[env]\nGpus_Per_Node = 2", "Gpus_Per_Node stands under [env]"),
+        ("[sbatch]\nexclusive = true\ndevice = 'cpu'", "device stands under [sbatch]"),
+        ("[sbatch]\nmail-type = 'END'\nmail_type = 'FAIL'", "mail-type is given twice"),
+    ],
+)
+def test_a_doubtful_template_opens_with_a_warning(capsys, text, warning):
+    load_template(write("t.toml", text))
+    assert warning in capsys.readouterr().err

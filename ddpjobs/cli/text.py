@@ -56,4 +56,5 @@ def hanging(paragraphs: Sequence[tuple[str, str]]) -> str:
 
 
 def as_json(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value)).decode()
+    """A figure may be one of numpy's numbers, which pass for Python's everywhere else."""
+    return msgspec.json.format(msgspec.json.encode(value, enc_hook=lambda number: number.tolist())).decode()

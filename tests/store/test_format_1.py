@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import h5py
-import msgspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,14 +54,14 @@ def test_the_commands_read_it(run):
     (status,) = json.loads(typed("status", "run", "--json"))
     assert [status[key] for key in ("state", "step", "attempts", "ranks")] == ["paused", PAUSED_AT, 1, 2]
     assert f"paused at step {PAUSED_AT}" in typed("logs", "run")
-    assert f"{PAUSED_AT} steps on 2 ranks" in typed("explain", "run")
-    told = msgspec.structs.asdict(ddpjobs.explain(run))
+    told = json.loads(typed("explain", "run", "--json"))
     assert [told[key] for key in ("state", "steps", "samples", "ranks")] == ["paused", PAUSED_AT, 170, 2]
     assert told["wall_seconds"] == pytest.approx(21.67, abs=0.01)
     assert told["step_time"].keys() >= {"data", "compute", "network", "wait", "other"}
     assert told["between_steps"].keys() >= {"eval", "checkpoint"}
-    assert len(told["energy"].by_gpu) == 2
-    assert ddpjobs.compare(run, shutil.copy(run / "results.h5", "alone.h5")).runs[1].speedup == pytest.approx(1)
+    assert len(told["energy"]["by_gpu"]) == 2
+    compared = json.loads(typed("compare", "run", shutil.copy(run / "results.h5", "alone.h5"), "--json"))
+    assert compared["runs"][1]["speedup"] == pytest.approx(1)
 
 
 def test_it_resumes_to_the_weights_of_an_unbroken_run(run):

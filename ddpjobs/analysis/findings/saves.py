@@ -24,7 +24,7 @@ def slow_checkpoint(record: Record) -> Finding | None:
         raise Undecided("watching was off")
     # The other ranks wait for one that saves, in their next step.
     saving, by_rank = saves.cover.seconds, record.by_rank(saves)
-    stepping = steps.total - (by_rank.max() - by_rank.mean())
+    stepping = steps.total - float(by_rank.max() - by_rank.mean())
     if not saving or (share := saving / (saving + max(stepping, 0))) < LEAST_SHARE:
         return None
 

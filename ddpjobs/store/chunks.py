@@ -53,8 +53,7 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
 
 
 def read_numbers(dataset: h5py.Dataset) -> npt.NDArray[Any]:
-    """Raises OSError if it is damaged."""
-    check_size(dataset)
+    """Of a dataset that has passed `check_size`. Raises OSError if it is damaged."""
     if dataset.compression != "gzip" or not dataset.size:
         return np.asarray(dataset[...])
     try:

@@ -30,6 +30,10 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _JSON_ATTRIBUTES = ("arguments", "grid", "settings", "versions", "imported_from")
 
 
+class _UnreadableError(UsageError):
+    """What building the file again would mend."""
+
+
 class Results:
     """What a run recorded, as long DataFrames whose columns are named as in results.h5.
 
@@ -52,16 +56,20 @@ class Results:
                 self._groups = {table.name: read(table) for table in tables}
         except UsageError:
             raise
-        except (OSError, IndexError, KeyError, TypeError, ValueError) as error:
-            raise UsageError(_why_unreadable(path, error)) from None
+        except (OSError, RuntimeError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            raise _UnreadableError(_why_unreadable(path, error)) from None
 
     @classmethod
     def of_run(cls, folder: RunFolder, manifest: Manifest, *, sparing: bool = False) -> Results:
-        """Reads a run's results.h5, and first builds it if it is missing or stale."""
+        """Reads a run's results.h5, and first builds it if it is missing, damaged or stale."""
         journals_deleted = not manifest.state.active and not folder.list_journals() and folder.results.exists()
         with suppress(OSError, RuntimeError):
-            if not (journals_deleted or is_current(folder, manifest)):
-                build_results(folder, manifest, folder.results)
+            if journals_deleted:
+                return cls(folder.results, sparing=sparing)
+            with suppress(_UnreadableError):
+                if is_current(folder, manifest):
+                    return cls(folder.results, sparing=sparing)
+            build_results(folder, manifest, folder.results)
             return cls(folder.results, sparing=sparing)
         with tempfile.TemporaryDirectory() as scratch:
             build_results(folder, manifest, Path(scratch, folder.results.name))
@@ -205,7 +213,7 @@ def _why_unreadable(path: Path, error: Exception) -> str:
             f"{path} is not a results file of ddpjobs. Name a run's folder, or for a profiler's trace or a log,"
             " first run ddpjobs import-logs."
         )
-    if isinstance(error, OSError):
+    if isinstance(error, OSError | RuntimeError):
         return f"{path} is cut short or damaged ({error}). Load the run's folder instead, which builds the file again."
     return (
         f"{path} is HDF5, but not a results file of ddpjobs, or a damaged one ({error}). Name a run's folder instead."

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import numpy.typing as npt
 
-from ddpjobs.store.chunks import read_numbers
+from ddpjobs.store.chunks import check_size, read_numbers
 from ddpjobs.store.hdf5 import open_results
 from ddpjobs.store.journal import Columns, missing
 from ddpjobs.store.schema import RANKS, ROW_TABLES, STEPS, Table
@@ -51,7 +51,7 @@ class Shelf:
                 del self._large[next(iter(self._large))]
             try:
                 values = read()
-            except (OSError, KeyError, IndexError) as error:
+            except (OSError, RuntimeError, KeyError, IndexError) as error:
                 raise self._refusal(error) from None
             self._largest = max(self._largest, values.nbytes)
         (self._small if values.nbytes <= SMALL_BYTES else self._large)[read] = values
@@ -77,6 +77,10 @@ def _readers(file: h5py.File, table: Table) -> dict[str, Reader]:
     if table in ROW_TABLES and table.name not in file:
         return {column.name: partial(missing, column.kind, 0) for column in table.stored}
     datasets = {name: dataset for name, dataset in file[table.name].items() if name != "row"}
+    for name, dataset in datasets.items():
+        if not isinstance(dataset, h5py.Dataset):  # h5py gives None for one that it cannot open.
+            raise OSError(f"/{table.name}/{name} is no dataset")
+        check_size(dataset)
     readers: dict[str, Reader] = {name: partial(_read, dataset) for name, dataset in datasets.items()}
     shape = max((dataset.shape for dataset in datasets.values()), key=len) if table in (RANKS, STEPS) else None
     for column in table.columns:

@@ -122,12 +122,13 @@ def refusal_of(group):
     "layout",
     [
         {"shape": (10**12,)},
+        {"shape": (10**12,), "dtype": h5py.string_dtype()},
         {"shape": (10**9,), "compression": "gzip", "shuffle": True},
         {"shape": (1,), "maxshape": (None,), "chunks": (10**8,), "compression": "gzip"},
     ],
 )
 def test_a_dataset_that_claims_more_than_the_file_holds_is_refused(spans, layout):
-    spans.create_dataset("seconds", dtype="f8", **layout)
+    spans.create_dataset("seconds", **{"dtype": "f8"} | layout)
     assert "/spans/seconds claims" in refusal_of(spans)
 
 
@@ -150,7 +151,23 @@ def test_a_large_column_that_gzip_packs_as_well_as_it_can_is_read():
     with h5py.File("zeros.h5", "w") as file:
         zeros = np.zeros(2_200_000)
         dataset = file.create_dataset("zeros", data=zeros, chunks=zeros.shape, compression="gzip", compression_opts=9)
+        chunks.check_size(dataset)
         assert chunks.read_numbers(dataset).shape == zeros.shape
+
+
+@pytest.mark.parametrize("part", ["values", "header", "links"])
+def test_results_that_are_damaged_inside_are_refused_alone_and_built_again_in_their_run(part):
+    record_attempt(folder := made_run("run"), range(3))
+    data = folder.results.read_bytes()
+    with h5py.File(folder.results) as file:
+        column = file["steps/seconds"].id
+        places = {"values": column.get_chunk_info(0).byte_offset, "header": h5py.h5o.get_info(column).addr}
+    at = places.get(part, data.index(b"BTLF") + 8)
+    for path in (folder.results, Path("alone.h5")):
+        path.write_bytes(data[:at] + b"junk" + data[at + 4 :])
+    with pytest.raises(UsageError, match="damaged"):
+        ddpjobs.load("alone.h5")
+    assert len(ddpjobs.load("run").steps) == 6
 
 
 FILTERS = [{}, {"compression": "gzip"}, {"compression": "gzip", "shuffle": True, "fletcher32": True}, None]

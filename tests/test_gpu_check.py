@@ -1,6 +1,9 @@
+import ctypes
 import importlib
+import runpy
 
 import pytest
+import torch
 
 from tests.support import ROOT, write
 
@@ -35,6 +38,14 @@ def test_without_a_gpu_it_says_so_and_it_needs_no_submitit(here, no_submitit):
     assert "finds no GPU" in here.run(ROOT / "scripts" / "gpu-check", env=env, code=2).stderr
     program = f"import ddpjobs; print(ddpjobs.run({here.script('', name='project/train.py')!r}, ranks=1).state)"
     assert here.run("python", "-c", program, env=env).stdout == "completed\n"
+
+
+def test_a_job_finds_its_gpus_uuid_under_a_torch_that_does_not_tell_it(nvml_library, monkeypatch):
+    driver = ctypes.CDLL(f"{nvml_library}/libnvidia-ml.so.1")
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: object())
+    assert runpy.run_path(f"{ROOT}/scripts/gpu_checks/kit.py")["own_uuid"]().startswith("GPU-50000000-0000-")
 
 
 def test_packing_passes_on_the_double_of_one_gpu_in_exclusive_mode(here, driver, no_submitit):

@@ -1,8 +1,10 @@
 """What the jobs of scripts/gpu-check share."""
 
+import ctypes
 import hashlib
 import json
 import os
+import uuid
 
 import torch
 
@@ -19,7 +21,13 @@ def let_nccl_share_a_gpu() -> None:
 
 
 def own_uuid() -> str:
-    return f"GPU-{torch.cuda.get_device_properties(torch.cuda.current_device()).uuid}"
+    ordinal = torch.cuda.current_device()
+    if known := getattr(torch.cuda.get_device_properties(ordinal), "uuid", None):
+        return f"GPU-{known}"
+    cuda, device, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetUuid_v2(raw, device):
+        raise RuntimeError("neither torch nor the driver tells the GPU's UUID. torch does from 2.5 on.")
+    return f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
 
 def fingerprint(model: torch.nn.Module) -> str:

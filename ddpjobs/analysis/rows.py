@@ -102,5 +102,5 @@ def _numbered(values: npt.NDArray[Any]) -> Integers:
     if values.dtype == object:
         return Numbering().of(values.tolist()).astype(np.int64)
     if values.dtype.kind == "i" and int(values.max()) - int(values.min()) < len(values):
-        return np.subtract(values, values.min(), dtype=np.int64)
+        return np.asarray(np.subtract(values, values.min(), dtype=np.int64))
     return np.searchsorted(np.unique(values), values)

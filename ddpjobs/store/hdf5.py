@@ -102,7 +102,7 @@ def _attributes(manifest: Manifest) -> dict[str, str | int | None]:
 
 
 def _write_group(group: h5py.Group, arrays: Iterable[Array]) -> None:
-    dimensions = {}
+    written: dict[str, tuple[h5py.Dataset, tuple[str, ...]]] = {}
     for array in arrays:
         column = array.column
         if array.labels is not None:
@@ -113,15 +113,16 @@ def _write_group(group: h5py.Group, arrays: Iterable[Array]) -> None:
             dataset.attrs["units"] = column.units
         if array.dimensions == (column.name,):
             dataset.make_scale(column.name)
-        dimensions[column.name] = array.dimensions
-    for name, names in dimensions.items():
-        dataset = group[name]
+        written[column.name] = dataset, array.dimensions
+    scales = {name: dataset for name, (dataset, names) in written.items() if names == (name,)}
+    for name, (dataset, names) in written.items():
         for axis, dimension, length in zip(dataset.dims, names, dataset.shape, strict=True):
             axis.label = dimension
-            if dimension not in group:
-                group.create_dataset(dimension, (length,), "int8").make_scale(_BARE_DIMENSION)
-            if not dataset.is_scale:
-                axis.attach_scale(group[dimension])
+            if dimension not in scales:
+                scales[dimension] = group.create_dataset(dimension, (length,), "int8")
+                scales[dimension].make_scale(_BARE_DIMENSION)
+            if name not in scales:
+                axis.attach_scale(scales[dimension])
 
 
 def _write_dataset(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5py.Dataset:

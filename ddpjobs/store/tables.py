@@ -74,7 +74,7 @@ class _Columns(Mapping[str, npt.NDArray[Any]]):
 
 def _readers(file: h5py.File, table: Table) -> dict[str, Reader]:
     """A table or a column that the file's writer did not know is empty, or not measured."""
-    if table in ROW_TABLES and table.name not in file:
+    if table in ROW_TABLES and (table.name not in file or not len(file[table.name]["attempt"])):
         return {column.name: partial(missing, column.kind, 0) for column in table.stored}
     datasets = {name: dataset for name, dataset in file[table.name].items() if name != "row"}
     for name, dataset in datasets.items():

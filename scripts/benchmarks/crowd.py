@@ -105,5 +105,5 @@ def _measure(run: ddpjobs.Run, began: float, state: str) -> Attempt:
 def _start_under_torchrun(folder: Path) -> float:
     (script := folder / "one_step.py").write_text(ONE_STEP)
     began = time.time()
-    command = [BIN / "torchrun", "--standalone", "--nproc-per-node", str(RANKS), script]
+    command: list[str | Path] = [BIN / "torchrun", "--standalone", "--nproc-per-node", str(RANKS), script]
     return float(subprocess.run(command, check=True, capture_output=True, text=True).stdout) - began

@@ -1,5 +1,7 @@
 """The end of all that a process has started. It must adopt orphans, or those of a killed parent escape."""
 
+import os
+import signal
 import time
 from contextlib import suppress
 
@@ -14,6 +16,18 @@ def kill_descendants() -> None:
     end = time.monotonic() + PATIENCE_SECONDS
     while sum(map(_kill, psutil.Process().children(recursive=True))) and time.monotonic() < end:
         time.sleep(0.01)
+
+
+def tend_orphans(own_child: int) -> None:
+    """Reaps those that have ended. If one was killed, the others are too, but for those of this process's group."""
+    one_was_killed = False
+    with suppress(ChildProcessError):
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != own_child:
+            one_was_killed |= os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1]) == -signal.SIGKILL
+    for child in psutil.Process().children() if one_was_killed else ():
+        with suppress(ProcessLookupError):
+            if child.pid != own_child and os.getpgid(child.pid) != os.getpgrp():
+                _kill(child)
 
 
 def _kill(process: psutil.Process) -> bool:

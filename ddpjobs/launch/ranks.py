@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 
 from ddpjobs.config import slurm
-from ddpjobs.config.descendants import kill_descendants
+from ddpjobs.config.descendants import kill_descendants, tend_orphans
 from ddpjobs.config.environment import TIME_LEFT
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.linux import ALIVE, GRACE_SECONDS, SLURMS_SIGNALS, die_with_parent, sleep_unless_it_ends
@@ -63,6 +63,8 @@ class Ranks:
         """Waits so long, or until the launcher ends. Returns whether a keeper said that its rank is alive."""
         if self.code is None:
             sleep_unless_it_ends(self._process.pid, seconds)
+            # A rank dies with its keeper. Its children hold mpiexec's pipes, and mpiexec would wait for them.
+            tend_orphans(self._process.pid)
         while self._output and select.select([self._output], [], [], 0)[0]:
             if chunk := os.read(self._output.fileno(), 1 << 16):
                 self._unfinished += chunk

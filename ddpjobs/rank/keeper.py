@@ -61,11 +61,14 @@ def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: flo
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     adopt_orphans()
+    keeper = os.getpid()
     if child := os.fork():
         vitals.watch(child)
         keeping = _Keeping(folder, attempt, origin, vitals, launcher)
         keeping.conclude(keeping.wait_for(child, supervisor, pulse_seconds(hang_seconds)), hear)
     die_with_parent(signal.SIGKILL)
+    if os.getppid() != keeper:  # It was killed before that took hold.
+        os.kill(os.getpid(), signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask - SLURMS_SIGNALS)  # A packed run's mpiexec has them blocked.
     os.close(hear)
     os.close(supervisor)

@@ -16,8 +16,9 @@ from tests.support import all_gone, contents, is_gone, kill, made_run, record_at
 STUBBORN = """
     import signal, subprocess, time
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    child = subprocess.Popen(["sleep", "600"], start_new_session="apart" in sys.argv)
-    report(rank=os.getpid(), keeper=os.getppid(), child=child.pid)
+    child = subprocess.Popen(["sleep", "600"], start_new_session="apart" in sys.argv, close_fds=False)
+    if fork := os.fork():
+        report(rank=os.getpid(), keeper=os.getppid(), child=child.pid, fork=fork)
     time.sleep(600)
 """
 

@@ -14,11 +14,12 @@ from contextlib import suppress
 
 import msgspec
 
+from ddpjobs.config import slurm
 from ddpjobs.config.durations import format_duration
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.linux import GRACE_SECONDS, STACKS_WANTED, Stopwatch, adopt_orphans, pulse_seconds
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.launch.endings import SLURMS_LIMIT, Evidence, announcement, judge
+from ddpjobs.launch.endings import PREEMPTED, SLURMS_LIMIT, Evidence, announcement, judge
 from ddpjobs.launch.hangs import Hang
 from ddpjobs.launch.ranks import Ranks, say
 from ddpjobs.launch.requeue import Ending, Sequel, attempts_used_up, plan_sequel, requeue
@@ -121,12 +122,21 @@ class Supervisor:
         elif ranks.code:
             ranks.kill()
         evidence = self._evidence()
-        if self._manifest.launcher != "mpiexec" and (self._signal or (not stop and evidence.ranks_were_signalled)):
+        signalled = self._signal or (not stop and evidence.ranks_were_signalled)
+        if self._manifest.launcher != "mpiexec" and signalled:
             end = time.monotonic() + NOTICE_SECONDS
             while not evidence.from_outside() and time.monotonic() < end:
                 time.sleep(0.05)
                 evidence = self._evidence()
-        return judge(evidence, ranks=self._manifest.ranks, launcher=ranks.launcher, code=ranks.code or 0, stop=stop)
+        ending = judge(evidence, ranks=self._manifest.ranks, launcher=ranks.launcher, code=ranks.code or 0, stop=stop)
+        return self._if_preempted(ending) if signalled and not evidence.from_outside() else ending
+
+    def _if_preempted(self, ending: Ending) -> Ending:
+        """GraceTime begins with a SIGTERM and no notice. Before 24.05, Slurm does not requeue a job that ends in it."""
+        state, queued = ending.verdict.state, self._manifest.launcher == "sbatch"
+        if state is State.COMPLETED or not (queued and slurm.is_preempted(os.environ["SLURM_JOB_ID"])):
+            return ending
+        return Ending(Verdict(state, PREEMPTED.reason) if state is State.PAUSED else PREEMPTED, "signal")
 
     def _goes_on(self, ranks: Ranks) -> bool:
         self._heartbeat.beat()

@@ -134,15 +134,23 @@ def test_a_limit_in_seconds_is_kept_to(login):
 
 
 def test_a_preempted_job_starts_again_in_the_same_folder(login):
-    script = login.script("if 'SLURM_RESTART_COUNT' in os.environ: sys.exit()\n", ENDLESS)
+    """Once at a stroke, and once with a GraceTime, in which it ends by itself."""
+    script = login.script("if os.environ.get('SLURM_RESTART_COUNT') == '2': sys.exit()\n", ENDLESS)
     options = "--template", "preemptible", "-N", 2, "--gpus-per-node", 0, "--dir", "run", "--wait"
     waiting = login.start("ddpjobs", "submit", script, *options)
-    login.reports(2)
-    login.run("srun", "-N", 2, "--exclusive", "true")
+    try:
+        for grace in (0, 100):
+            login.run("scontrol", "update", "PartitionName=preemptible", f"GraceTime={grace}")
+            login.reports(2)
+            for report in login.folder.glob("report-*"):
+                report.unlink()
+            login.run("srun", "-N", 2, "--exclusive", "true")
+    finally:
+        login.run("scontrol", "update", "PartitionName=preemptible", "GraceTime=0")
     waiting.communicate()
     assert waiting.returncode == 0
     attempts = ddpjobs.load("run").attempts
-    assert attempts[["state", "reason"]].values.tolist() == [["failed", "Slurm preempted it"], ["completed", ""]]
+    assert attempts[["state", "reason"]].values.tolist() == [["failed", "Slurm preempted it"]] * 2 + [["completed", ""]]
 
 
 def test_a_job_submitted_from_inside_a_job_is_unaffected(login):

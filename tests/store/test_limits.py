@@ -103,12 +103,12 @@ def test_a_huge_journal_is_named_and_kept_and_the_run_still_ends(capsys):
 
 
 @pytest.fixture
-def spans():
-    """The group of a results file, from which the column `seconds` has been taken."""
+def metrics():
+    """The group of a results file, from which the column `value` has been taken."""
     record_attempt(folder := made_run("run"), range(3))
     with h5py.File(folder.results.rename("alone.h5"), "r+") as file:
-        del file["spans/seconds"]
-        yield file["spans"]
+        del file["metrics/value"]
+        yield file["metrics"]
 
 
 def refusal_of(group):
@@ -127,24 +127,24 @@ def refusal_of(group):
         {"shape": (1,), "maxshape": (None,), "chunks": (10**8,), "compression": "gzip"},
     ],
 )
-def test_a_dataset_that_claims_more_than_the_file_holds_is_refused(spans, layout):
-    spans.create_dataset("seconds", **{"dtype": "f8"} | layout)
-    assert "/spans/seconds claims" in refusal_of(spans)
+def test_a_dataset_that_claims_more_than_the_file_holds_is_refused(metrics, layout):
+    metrics.create_dataset("value", **{"dtype": "f8"} | layout)
+    assert "/metrics/value claims" in refusal_of(metrics)
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
-def test_a_chunk_that_inflates_past_its_size_is_refused(spans, shuffle):
-    dataset = spans.create_dataset("seconds", (8,), "f8", compression="gzip", shuffle=shuffle)
+def test_a_chunk_that_inflates_past_its_size_is_refused(metrics, shuffle):
+    dataset = metrics.create_dataset("value", (8,), "f8", compression="gzip", shuffle=shuffle)
     dataset.id.write_direct_chunk([0], zlib.compress(bytes(1 << 20)))
-    assert "a chunk of /spans/seconds inflates past its size" in refusal_of(spans)
+    assert "a chunk of /metrics/value inflates past its size" in refusal_of(metrics)
 
 
-def test_a_column_past_the_limit_is_refused_before_it_is_inflated(spans):
+def test_a_column_past_the_limit_is_refused_before_it_is_inflated(metrics):
     width, count = 1 << 24, (chunks.MOST_GIGABYTES << 3) + 1
-    dataset = spans.create_dataset("seconds", (width * count,), "f8", chunks=(width,), compression="gzip")
+    dataset = metrics.create_dataset("value", (width * count,), "f8", chunks=(width,), compression="gzip")
     for number in range(count):
         dataset.id.write_direct_chunk([number * width], bytes(width * 8 // 1000))
-    assert "16.1 GB, and the limit for a column is 16 GB. Read it in parts" in refusal_of(spans)
+    assert "16.1 GB, and the limit for a column is 16 GB. Read it in parts" in refusal_of(metrics)
 
 
 def test_a_large_column_that_gzip_packs_as_well_as_it_can_is_read():

@@ -91,7 +91,7 @@ class Attempt:
         self._check_words(status)
         if status and self._struck:
             print(f"   {status['state']}: {status['reason']}".rstrip(": "), file=sys.stderr)
-        return status and status["state"]
+        return status["state"] if status else None
 
     def _strike(self, fault: Fault) -> str | None:
         if not self._wait(lambda: self._is_near(fault), 0.02):

@@ -6,6 +6,7 @@ import warnings
 from types import SimpleNamespace
 
 import torch
+import torch._dynamo  # Under torch 2.4, it would refuse to load beside the double of Event.
 
 
 class OnGpu(torch.Tensor):

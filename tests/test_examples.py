@@ -16,7 +16,10 @@ def analyse(here, *paths):
     """What it prints and its table, from a copy that can import neither ddpjobs nor torch."""
     for name in ("ddpjobs", "torch"):
         write(f"copied/{name}.py", "raise ImportError")
-    done = here.run("python", "-W", "error", shutil.copy(ANALYSIS, "copied"), *paths, "--csv", "table.csv")
+    strict = ["-W", "error"]
+    if np.__version__ == "1.24.0":  # It alone warns when NaN becomes text.
+        strict += ["-W", "ignore:invalid value encountered in cast"]
+    done = here.run("python", *strict, shutil.copy(ANALYSIS, "copied"), *paths, "--csv", "table.csv")
     return done.stdout, pd.read_csv("table.csv", index_col="run")
 
 

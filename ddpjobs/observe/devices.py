@@ -33,7 +33,8 @@ class Device:
 
     def read(self, field: str, *args: int) -> Any:
         """None if it fails. What the GPU, the driver or this user cannot have is no fault, and is not asked again."""
-        if (call := (field, *args)) not in self._absent:
+        call: _Call = (field, *args)
+        if call not in self._absent:
             try:
                 return getattr(pynvml, f"nvmlDeviceGet{field}")(self._handle, *args)
             except (AttributeError, UnicodeDecodeError):  # Some drivers give a name that is no text.

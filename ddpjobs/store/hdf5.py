@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
+from ddpjobs.config.errors import UsageError
 from ddpjobs.store.chunks import write_numbers
-from ddpjobs.store.files import replacing
+from ddpjobs.store.files import remove_drafts, replacing
 from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.manifest import FORMAT, Attempt, Manifest
+from ddpjobs.store.manifest import FORMAT, Attempt, Manifest, read_manifest
 from ddpjobs.store.merge import Array, Merger
 from ddpjobs.store.records import Records, records_of
 
@@ -44,6 +45,9 @@ def is_current(folder: RunFolder, manifest: Manifest) -> bool:
 
 def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
     """Builds the file beside `target` and renames it into place. Returns the number of finished steps."""
+    with suppress(UsageError):
+        if target == folder.results and not read_manifest(folder).state.active:  # No finaliser needs its draft now.
+            remove_drafts(folder.path, target.name)
     fingerprint = _fingerprint(folder, manifest)  # Taken first: records that come in meanwhile leave the file stale.
     attributes = _attributes(manifest) | {"built_from": fingerprint}
     return write_results(target, attributes, records_of(folder, manifest.attempts), manifest.attempts)

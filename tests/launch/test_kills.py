@@ -11,7 +11,7 @@ import ddpjobs
 from ddpjobs.config.states import State
 from ddpjobs.store import manifest
 from ddpjobs.store.attempts import begin_attempt
-from tests.support import all_gone, contents, is_gone, kill, made_run, record_attempt, write
+from tests.support import all_gone, contents, is_gone, kill, made_run, record_attempt, wait_until, write
 
 STUBBORN = """
     import signal, subprocess, time
@@ -41,6 +41,19 @@ def test_a_rank_that_ignores_sigterm_does_not_outlive_its_supervisor(here):
     assert "killed outright" in run.reason
 
 
+def test_a_server_from_the_set_up_lines_outlives_the_kill_of_another(here):
+    setup = ["setsid sleep 600 & echo $! > server", "sleep 600 & echo $! > monitor", "sleep 600 & echo $! > spare"]
+    run = ddpjobs.run(here.script(STUBBORN), setup=setup, wait=False)
+    here.reports(1)
+    server, monitor, spare = (int((here.folder / name).read_text()) for name in ("server", "monitor", "spare"))
+    kill(monitor)
+    wait_until(lambda: not psutil.pid_exists(monitor))
+    kill(spare)
+    wait_until(lambda: not psutil.pid_exists(spare))  # So the supervisor is done with the first.
+    assert not is_gone(server)
+    run.cancel(now=True)
+
+
 def killed_run():
     record_attempt(folder := made_run("run"), range(3), state=State.RUNNING)
     with manifest.editing_manifest(folder) as edited:
@@ -54,6 +67,12 @@ def test_what_a_killed_finaliser_had_begun_is_deleted(next_use):
     drafts = [write(f"run/.{name}.0123456789ab", "half") for name in ("results.h5", "run.json")]
     next_use(folder)
     assert not any(draft.exists() for draft in drafts)
+
+
+def test_what_a_killed_reader_of_a_finished_run_had_begun_is_deleted():
+    record_attempt(folder := made_run("run"), range(3))
+    draft = folder.results.rename("run/.results.h5.0123456789ab")
+    assert (ddpjobs.load("run").path, draft.exists()) == (folder.results, False)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from ddpjobs.launch.snapshot import copy_code, list_code
 from ddpjobs.launch.status import refresh
 from ddpjobs.launch.sweeps.grid import label, with_point
 from ddpjobs.store import provenance
+from ddpjobs.store.attempts import spare_results
 from ddpjobs.store.files import cannot_write, is_lack_of_room
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
@@ -44,6 +45,7 @@ class Resumption:
             with editing_manifest(folder) as manifest:
                 if manifest != self.before:
                     raise UsageError(f"{folder.path} has just been resumed by someone else. See ddpjobs status.")
+                spare_results(folder, manifest)
                 for field in msgspec.structs.fields(manifest):
                     setattr(manifest, field.name, getattr(self.manifest, field.name))
                 manifest.holder = Holder.of(os.getpid())

@@ -139,7 +139,7 @@ class _Walk:
 
 
 def _is_ours(names: Container[str]) -> bool:
-    return "journal" in names or SWEEP_FILE in names
+    return "journal" in names or SWEEP_FILE in names or ("run.json" in names and "results.h5" in names)
 
 
 def _suffix(entry: os.DirEntry[str]) -> str:

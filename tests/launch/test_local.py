@@ -1,5 +1,6 @@
 """The life of a run on this machine."""
 
+import shutil
 import signal
 import socket
 
@@ -7,9 +8,9 @@ import psutil
 import pytest
 
 import ddpjobs
-from ddpjobs.store.manifest import read_manifest
+from ddpjobs.store.manifest import Script, read_manifest
 from tests.scripts import ENDLESS, LIGHT_SCRIPT, SLEEPER
-from tests.support import all_gone, kill, wait_until, write
+from tests.support import all_gone, kill, made_run, record_attempt, wait_until, write
 
 
 def test_a_running_job_can_be_read_and_one_killed_outright_keeps_its_records(here):
@@ -118,3 +119,15 @@ def test_setup_is_judged_by_each_whole_command(here):
     run = ddpjobs.run(here.script(""), setup=setup)
     assert run.reason == "a setup line failed with code 1: cd nowhere && true"
     assert (here.folder / "seen").read_text() == "yes\n"
+
+
+def test_a_run_whose_journals_were_deleted_keeps_its_records_when_it_goes_on(here):
+    script = Script(given="train.py", path="train.py", source=str(here.folder))
+    folder = made_run("run", cwd=str(here.folder), script=script, ranks=1)
+    record_attempt(folder, range(3), ranks=1)
+    shutil.rmtree(folder.journals)
+    here.script("import ddpjobs\nddpjobs.init().log(more=1)")
+    assert "results-before-attempt-1.h5" in here.ddpjobs("resume", "run", "--refresh-code").stderr
+    assert len(ddpjobs.load("run/results-before-attempt-1.h5").steps) == 3
+    assert ddpjobs.load("run").metrics["name"].tolist() == ["more"]
+    assert [path.name for path in folder.code.iterdir()] == ["train.py"]

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import psutil
 
+from ddpjobs.config.environment import RANK_MARK, TIME_LEFT
+
 PATIENCE_SECONDS = 10.0
 """A process that waits for a disk or a driver outlasts SIGKILL."""
 
@@ -19,14 +21,14 @@ def kill_descendants() -> None:
 
 
 def tend_orphans(own_child: int) -> None:
-    """Reaps those that have ended. If one was killed, the others are too, but for those of this process's group."""
+    """Reaps those that have ended. If one was killed, so are those that came from a rank, and no others."""
     one_was_killed = False
     with suppress(ChildProcessError):
         while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != own_child:
             one_was_killed |= os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1]) == -signal.SIGKILL
     for child in psutil.Process().children() if one_was_killed else ():
-        with suppress(ProcessLookupError):
-            if child.pid != own_child and os.getpgid(child.pid) != os.getpgrp():
+        with suppress(psutil.Error):
+            if child.pid != own_child and child.environ().keys() & {TIME_LEFT, RANK_MARK}:
                 _kill(child)
 
 

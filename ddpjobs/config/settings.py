@@ -96,6 +96,10 @@ class Settings:
             return int(self.gpus_per_node.rpartition(":")[2])
         if (self.nodes or 1) == 1 and (total := str(self.sbatch.get("gpus", "")).rpartition(":")[2]).isdecimal():
             return int(total)
+        return self.gpus_by_gres
+
+    @property
+    def gpus_by_gres(self) -> int | None:
         counts = re.findall(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d+))?(?=,|$)", str(self.sbatch.get("gres", "")))
         return sum(int(count or 1) for count in counts) if counts else None
 
@@ -116,7 +120,10 @@ class Settings:
             except UsageError as error:
                 raise UsageError(f"{where}{name}: {error}") from None
             changes[name] = getattr(self, name) | read if isinstance(read, dict) else read
-        return dataclasses.replace(self, **changes)
+        new = dataclasses.replace(self, **changes)
+        if new.gpus_by_gres != self.gpus_by_gres and "gpus_per_node" not in changes:  # Slurm must not get both.
+            return dataclasses.replace(new, gpus_per_node=None) if new.gpus_by_gres else new
+        return new
 
 
 KEYS: dict[str, Key] = {field.name: field.metadata["key"] for field in dataclasses.fields(Settings)}

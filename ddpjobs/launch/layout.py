@@ -1,4 +1,4 @@
-"""How many nodes and ranks a request comes to. Pure functions over the settings and the environment."""
+"""How many nodes and ranks a request comes to. Functions of the settings and the environment."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.gpus import check_enough_gpus, parse_visible
 from ddpjobs.config.settings import Settings
-from ddpjobs.config.words import counted
+from ddpjobs.config.words import counted, tell_user
 
 
 class Layout(NamedTuple):
@@ -19,6 +19,8 @@ def for_queue(settings: Settings, ranks: int | None) -> Layout:
     nodes = settings.nodes or 1
     if ranks and ranks % nodes:
         raise UsageError(f"{ranks} ranks do not divide over {nodes} nodes. Give --ntasks-per-node in place of -n.")
+    if settings.gpus_by_gres and settings.gpu_count == 0:
+        tell_user("gres asks for GPUs, and with gpus_per_node = 0 no rank will use them. Remove one of the two.")
     return _fill(settings, nodes, ranks, settings.gpu_count or 0)
 
 

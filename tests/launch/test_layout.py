@@ -55,3 +55,11 @@ def test_the_gpus_that_were_asked_for_count_in_all_their_types_and_not_all_that_
 def test_a_shape_that_cannot_be_is_refused_with_both_numbers(request_, message):
     with pytest.raises(UsageError, match=message):
         request_()
+
+
+def test_gres_takes_the_place_of_an_inherited_gpus_per_node(capsys):
+    settings = Settings(gpus_per_node="2").overridden({"sbatch": {"gres": "gpu:4"}})
+    assert (settings.gpus_per_node, for_queue(settings, None)) == (None, (1, 4))
+    assert Settings(gpus_per_node="2").overridden({"sbatch": {"gres": "tmp:10G"}}).gpus_per_node == "2"
+    for_queue(settings.overridden({"gpus_per_node": 0}), None)
+    assert "no rank will use them" in capsys.readouterr().err

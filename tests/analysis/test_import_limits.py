@@ -56,6 +56,15 @@ def test_a_gzip_bomb_is_known_long_before_the_limit(head):
     assert megabytes < 70
 
 
+def test_a_gzip_bomb_is_known_in_a_pipe_too():
+    os.mkfifo("pipe")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(Path("pipe").write_bytes, gzip.compress(KINDS[0][0]) + gzip.compress(b" " * 10**6) * 2000)
+        message, megabytes = refusal("pipe")
+    assert "unpacks to over 200 times its size" in message
+    assert megabytes < 200
+
+
 @pytest.mark.parametrize("packed", [bytes, gzip.compress])
 def test_a_large_file_within_the_limit_is_read_whole_from_a_pipe_too(packed, monkeypatch):
     monkeypatch.setattr(sources, "_HARMLESS_BYTES", 10**5)

@@ -11,11 +11,9 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from ddpjobs.analysis.importers.sources import ForeignFileError
+from ddpjobs.analysis.importers.sources import MOST_IMPORTED_RANKS, ForeignFileError
 from ddpjobs.analysis.intervals import Intervals, Mask
 from ddpjobs.config.errors import UsageError
-
-MOST_RANKS = 1 << 17
 
 OPERATOR, ANNOTATION, PYTHON, RUNTIME, KERNEL, COPY = range(6)
 # In 2021 an annotation was an operator too, and the names had capitals.
@@ -60,8 +58,8 @@ class Event(msgspec.Struct, gc=False):
 
 class _World(msgspec.Struct, frozen=True):
     backend: str = ""
-    rank: Annotated[int, msgspec.Meta(lt=MOST_RANKS)] = -1
-    world_size: Annotated[int, msgspec.Meta(le=MOST_RANKS)] = -1
+    rank: Annotated[int, msgspec.Meta(lt=MOST_IMPORTED_RANKS)] = -1
+    world_size: Annotated[int, msgspec.Meta(le=MOST_IMPORTED_RANKS)] = -1
 
 
 class _File(msgspec.Struct, rename="camel"):

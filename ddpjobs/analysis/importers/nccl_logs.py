@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpjobs.analysis.importers.kineto import MOST_RANKS
+from ddpjobs.analysis.importers.sources import MOST_IMPORTED_RANKS
 from ddpjobs.config.words import counted
 from ddpjobs.store.nccl import transports_in
 
@@ -50,7 +50,7 @@ def read_nccl_log(path: Path, text: str) -> NcclLog | None:
                     transports[_speaker(text, message.start()), transport] = None
         elif (member := _MEMBERSHIP.search(line)) and (speaker := _speaker(text, message.start())):
             rank, size = int(member[1]), int(member[2])
-            if rank < size <= MOST_RANKS:
+            if rank < size <= MOST_IMPORTED_RANKS:
                 members.setdefault(size, {}).setdefault(speaker, rank)
     world_size = max(members, default=0)
     ranks = members.get(world_size, {})

@@ -6,6 +6,7 @@ import io
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from isal import igzip, isal_zlib
 
@@ -14,6 +15,7 @@ from ddpjobs.config.errors import UsageError
 MOST_TRACE_BYTES = 4000 * 10**6
 MOST_TEXT_BYTES = 1000 * 10**6
 """Both are of the unpacked file."""
+MOST_IMPORTED_RANKS = 1 << 17
 MOST_PACKING = 200
 """Traces with stacks pack 35-fold, and a gzip bomb 1,000-fold."""
 
@@ -31,20 +33,30 @@ class ForeignFileError(UsageError):
     """A file of no kind that can be imported, as opposed to a damaged one."""
 
 
+class _File(io.FileIO):
+    """It counts what was read, since a pipe cannot tell its position."""
+
+    taken = 0
+
+    def readinto(self, buffer: Any) -> int:
+        self.taken += (count := super().readinto(buffer) or 0)
+        return count
+
+
 def read_source(path: Path) -> bytes | bytearray | str:
     """A trace's JSON in UTF-8, or else the file's text with plain line ends and spaces."""
     try:
-        with path.open("rb") as file:
+        with io.BufferedReader(raw := _File(path)) as file:
             if file.peek(len(_GZIP)).startswith(_GZIP):
-                return _content(path, igzip.IGzipFile(fileobj=file), file)  # type: ignore[no-untyped-call]
-            return _content(path, file, file)
+                return _content(path, igzip.IGzipFile(fileobj=file), raw)  # type: ignore[no-untyped-call]
+            return _content(path, file, raw)
     except (EOFError, isal_zlib.error, gzip.BadGzipFile):  # type: ignore[misc]
         raise UsageError(f"{path} is a gzip file that is cut short or damaged. Copy it again.") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
-def _content(path: Path, stream: io.BufferedIOBase, file: io.BufferedIOBase) -> bytes | bytearray | str:
+def _content(path: Path, stream: io.BufferedIOBase, file: _File) -> bytes | bytearray | str:
     head = stream.read(_HEAD_BYTES)
     encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     text = head.decode(encoding, "replace")
@@ -67,22 +79,20 @@ def _content(path: Path, stream: io.BufferedIOBase, file: io.BufferedIOBase) -> 
     return _COLOURS.sub("", text)
 
 
-def _whole(
-    path: Path, head: bytes, stream: io.BufferedIOBase, file: io.BufferedIOBase, is_trace: bool
-) -> bytes | bytearray:
+def _whole(path: Path, head: bytes, stream: io.BufferedIOBase, file: _File, is_trace: bool) -> bytes | bytearray:
     """A large file is only counted at first, so that refusing it takes no memory. A pipe can be read only once."""
     _check_size(path, os.fstat(file.fileno()).st_size, is_trace)
     data, size, is_pipe = bytearray(head), len(head), not file.seekable()
     while piece := stream.read(_PIECE_BYTES):
         size += len(piece)
         _check_size(path, size, is_trace)
-        if size <= _HARMLESS_BYTES or is_pipe:
-            data += piece
-        elif size > MOST_PACKING * file.tell():
+        if size > max(_HARMLESS_BYTES, MOST_PACKING * file.taken):
             raise UsageError(
                 f"{path} unpacks to over {MOST_PACKING} times its size, the limit for gzip."
                 " If it really is a trace or a log, unpack it first."
             )
+        if size <= _HARMLESS_BYTES or is_pipe:
+            data += piece
     if len(data) == size:
         return data
     stream.seek(0)

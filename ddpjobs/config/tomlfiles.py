@@ -55,4 +55,4 @@ def _remedy(error: str, line: str) -> str:
         return "Remove the ``` lines that were copied with the text."
     if "\\" in line:
         return "Put text with a backslash in single quotes."
-    return 'Write key = value, with text in straight quotes, as in name = "my run".'
+    return 'Write key = value, with text in straight quotes, as in time = "2 hours".'

@@ -45,11 +45,12 @@ def plan_sequel(
         if verdict.state is not State.PAUSED and not (asked == "requeue" if asked else has_checkpoint):
             return Sequel(verdict)
         if not advanced:
+            tracks = has_checkpoint or verdict.state is State.PAUSED
             return Sequel(
                 Verdict(
                     State.TIMEOUT,
                     f"{verdict.reason}, and made no progress that it could save, so another attempt would do no better."
-                    " Raise time, or shorten the start" + ", and save with job.track" * (not has_checkpoint) + ".",
+                    " Raise time, or shorten the start" + ", and save with job.track" * (not tracks) + ".",
                 )
             )
     if interruption == "lost":

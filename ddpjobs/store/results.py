@@ -214,7 +214,10 @@ def _why_unreadable(path: Path, error: Exception) -> str:
             " first run ddpjobs import-logs."
         )
     if isinstance(error, OSError | RuntimeError):
-        return f"{path} is cut short or damaged ({error}). Load the run's folder instead, which builds the file again."
+        return (
+            f"{path} is cut short or damaged ({error}). If the run's folder still has its journals, delete this file"
+            " and name that folder, which builds it again."
+        )
     return (
         f"{path} is HDF5, but not a results file of ddpjobs, or a damaged one ({error}). Name a run's folder instead."
     )

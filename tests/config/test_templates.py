@@ -77,7 +77,7 @@ def test_a_template_is_read_as_meant_however_it_was_saved(data):
         ("nodes = 0", "from 1 up"),
         ("pin = 'gpu'", "node or rank"),
         ("mem = '1.5G'", "64G"),
-        ("name = my run", 'name = "my run"'),
+        ("time = 2 hours", 'time = "2 hours"'),
         ("name = run#1", "straight quotes"),
         ("partition = gpu;", "straight quotes"),
         ("partition = \u201cgpu\u201d", "straight quotes"),

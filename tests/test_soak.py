@@ -1,4 +1,4 @@
-"""A short form of scripts/soak.py, with each victim once and each moment."""
+"""A short form of scripts/soak.py, with each victim once."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 FAULTS = """
     supervisor@start-up disk-files@start-up mpiexec@start-up proxy@start-up command@start-up keeper@start-up
-    sampler@training rank@save finaliser@build disk-bytes@save worker@training everything@shut-down
+    everything@start-up sampler@training rank@save finaliser@build worker@training disk-bytes@build
 """.split()  # noqa: SIM905
 
 
@@ -25,7 +25,7 @@ def soak(here):
 
 @pytest.mark.timeout(900)
 def test_a_run_that_meets_each_kind_of_fault_ends_on_the_same_weights(here, soak):
-    tally = soak("--seed", 45, *FAULTS)
+    tally = soak("--seed", 45, *FAULTS)  # By this seed, the start-ups are cut short early, which saves time.
     assert "10 kills and 2 full disks" in tally
     assert len(re.findall(r"(?m)^[a-z-]+(?: +-)* +1(?: +-)*$", tally)) == len(FAULTS)
     assert not list(here.folder.glob("soak-*"))

@@ -150,6 +150,8 @@ class _Keeping:
             time.sleep(max(0.1, self._origin.size / 200))
         # The rank's forked workers hold its connections open, so neither its peers nor mpiexec would see it gone.
         kill_descendants()
+        if MPI_STARTED not in milestones and self._origin.launcher == "mpiexec":
+            os.kill(os.getpid(), signal.SIGKILL)  # After a mere exit, MPICH's would leave the others waiting for it.
         os._exit(128 - code if code < 0 else code or 1)
 
     def _record_end(self, code: int, *, mpi_started: bool) -> None:

@@ -129,3 +129,14 @@ def test_results_that_do_not_fit_cost_one_plain_line_and_are_built_later(capsys)
     (line,) = capsys.readouterr().err.splitlines()
     assert f"could not write {folder.results}: [Errno 27] File too large. The journals are kept" in line
     assert len(ddpjobs.load("run").steps) == 6
+
+
+def test_a_rank_that_dies_before_it_has_reached_mpi_does_not_leave_the_others_waiting(here):
+    hook = "import os\nif os.getenv('PMI_RANK') == '0': os.register_at_fork(after_in_child=lambda: os._exit(3))"
+    env = {"PYTHONPATH": str(write("site/sitecustomize.py", hook).parent.resolve())}
+    run = ddpjobs.run(here.script(""), ranks=2, env=env, wait=False)
+    try:
+        assert run.wait(timeout=120) == "failed"
+        assert "exited with code 3 while MPI started" in run.reason
+    finally:
+        run.cancel(now=True)

@@ -60,13 +60,19 @@ def write_results(
     with _plain_errors(), closing(Merger(attempts, target.parent)) as merger:
         merger.add(journals)
         # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
-        with replacing(target) as draft, h5py.File(draft, "w", locking=False, rdcc_nbytes=0) as file:
+        with replacing(target) as draft, h5py.File(_with_room(draft), "w", locking=False, rdcc_nbytes=0) as file:
             for name, value in attributes.items():
                 if value is not None:
                     file.attrs[name] = _storable(value) if isinstance(value, str) else value
             for name, arrays in merger.groups():
                 _write_group(file.create_group(name, track_order=True), arrays)
         return merger.finished_steps
+
+
+def _with_room(draft: Path) -> Path:
+    """HDF5 crashes if the disk is full within a file's first few pages, so they are tried beforehand."""
+    draft.write_bytes(bytes(1 << 16))
+    return draft
 
 
 @contextmanager

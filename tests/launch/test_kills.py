@@ -118,9 +118,10 @@ def test_a_rank_that_cannot_open_its_log_says_why(here):
     assert "Traceback" not in run.folder.launcher_log.read_text()
 
 
-def test_results_that_do_not_fit_cost_one_plain_line_and_are_built_later(capsys):
+@pytest.mark.parametrize("room", [8192, 100_000])
+def test_results_that_do_not_fit_cost_one_plain_line_and_are_built_later(capsys, room):
     folder, limits = killed_run(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         state = ddpjobs.Run("run").state
     finally:

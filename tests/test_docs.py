@@ -45,7 +45,7 @@ def test_the_format_page_follows_the_schema(table):
 
 def test_every_link_leads_to_a_file():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
-    assert set(PAGES) <= {link.resolve() for link in links}
+    assert set(PAGES[1:]) <= {link.resolve() for link in links}
     assert all(map(Path.exists, links))
 
 

@@ -22,12 +22,12 @@ class Meter:
     """One GPU in one attempt."""
 
     def __init__(self, record: Record, samples: Rows) -> None:
-        self._record, self.attempt = record, int(samples["attempt"][0])
-        self.uuid, self.host, self.name = (str(samples[name][0]) for name in ("uuid", "host", "name"))
+        self._record, self.attempt = record, int(samples.first("attempt"))
+        self.uuid, self.host, self.name = (str(samples.first(name)) for name in ("uuid", "host", "name"))
         self._from, self._to, self._used = samples["time"][:-1], samples["time"][1:], np.diff(samples["energy"])
         self.joules, self.seconds = float(samples["energy"].max()), float(np.ptp(samples["time"]))
         pinned = np.flatnonzero(record.places["gpu_uuid"][self.attempt] == self.uuid).tolist()
-        self.ranks: list[int] = pinned or [rank for rank in samples["rank"][:1].tolist() if rank >= 0]
+        self.ranks: list[int] = pinned or [rank for rank in [int(samples.first("rank"))] if rank >= 0]
 
     @cached_property
     def waiting(self) -> tuple[float, float] | None:

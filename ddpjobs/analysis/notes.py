@@ -66,10 +66,12 @@ def _at(line: Line | None) -> str:
 def _stall(record: Record, steps: Steps, large: float) -> str | None:
     """The longest step, which may be one of the warm-up."""
     dense = record.dense
-    periods = np.nan_to_num(dense["seconds"][: steps.ranks].mean(axis=0)) * steps.of_these_attempts
+    periods = np.nan_to_num(steps.periods_of_the_file) * steps.of_these_attempts
     place = int(periods.argmax())
+    if periods[place] < max(large, STALL * np.median(steps.period)):
+        return None
     is_warm_up = not any(start <= dense["start"][0, place] <= end for start, end in steps.windows.values())
-    if periods[place] < max(large, STALL * np.median(steps.period), LONG_START_SECONDS * is_warm_up):
+    if is_warm_up and periods[place] < LONG_START_SECONDS:
         return None
     seconds = np.array([dense[phase][: steps.ranks, place] for phase in OWN_PHASES])
     phase, rank = np.unravel_index(seconds.argmax(), seconds.shape)

@@ -30,6 +30,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self["attempt"] if isinstance(self._places, slice) else self._places)
 
+    def first(self, name: str) -> Any:
+        """The first row's value, for which no column is gathered."""
+        places = self._places
+        place = (places.start or 0) if isinstance(places, slice) else int(places[0])
+        return self._columns.at(name, place) if isinstance(self._columns, _Gathered) else self._columns[name][place]
+
     def take(self, which: npt.NDArray[Any] | slice) -> "Rows":
         if isinstance(which, np.ndarray) and which.dtype == bool and which.all():
             return self
@@ -95,6 +101,9 @@ class _Gathered(dict[str, npt.NDArray[Any]]):
 
     def __missing__(self, name: str) -> npt.NDArray[Any]:
         return self.setdefault(name, self._rows[name])
+
+    def at(self, name: str, place: int) -> Any:
+        return self._rows.take(slice(place, place + 1)).first(name)
 
 
 def _numbered(values: npt.NDArray[Any]) -> Integers:

@@ -23,7 +23,8 @@ class Steps:
     def __init__(self, dense: ColumnsView, places: Integers) -> None:
         """`places` are those of the steps in `dense`."""
         self.ranks = ranks = int(dense["world_size"][places[0]])
-        periods = dense["seconds"][:ranks].mean(axis=0)
+        self.periods_of_the_file: Floats = dense["seconds"][:ranks].mean(axis=0)
+        periods = self.periods_of_the_file
         self.count, self.mean = len(places), float(periods[places].mean())
         self.of_these_attempts: Mask = np.isin(dense["attempt"], dense["attempt"][places])
         """For each step of the file."""

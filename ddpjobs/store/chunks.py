@@ -5,11 +5,8 @@ HDF5 reads the files with no help, and any other layout is left to HDF5 to read.
 
 import itertools
 import math
-import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import h5py
 import numpy as np
@@ -17,9 +14,10 @@ import numpy.typing as npt
 from isal import isal_zlib
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.store.threads import each
 
 CHUNK_VALUES = 1 << 16
-MOST_THREADS = 4
+CHUNKS_AHEAD = 64
 WORTH_COMPRESSING = 0.9
 MOST_GIGABYTES = 16
 """Of a column in memory. This is 1,024 ranks by 2 million steps."""
@@ -31,7 +29,6 @@ _OTHER_FILTERS_BYTES = 1024
 """What they may add to a chunk before gzip gets it."""
 _ZLIB_HEAD, _LAST_BLOCK, _NO_HEAD = b"\x78\x01", b"\x03\x00", -zlib.MAX_WBITS
 _Box = tuple[slice, ...]
-_T = TypeVar("_T")
 
 
 def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5py.Dataset:
@@ -47,7 +44,7 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
         return _deflate(np.ascontiguousarray(chunk.view("u1").reshape(-1, values.itemsize).T))
 
     boxes = _boxes(dataset)
-    for box, data in zip(boxes, _each(compress, boxes), strict=True):
+    for box, data in zip(boxes, each(compress, boxes, ahead=CHUNKS_AHEAD), strict=True):
         dataset.id.write_direct_chunk([part.start for part in box], data)
     return dataset
 
@@ -79,6 +76,7 @@ def check_size(dataset: h5py.Dataset) -> None:
 def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
     shape, stored, name = dataset.chunks, dataset.id, dataset.name
     values = np.empty(dataset.shape, dataset.dtype)
+    by_byte = values.view("u1").reshape(*values.shape, values.itemsize)
     most = math.prod(shape) * values.itemsize + _OTHER_FILTERS_BYTES
 
     def unpacked(data: bytes) -> bytes:
@@ -93,15 +91,15 @@ def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
         if skipped:
             values[box] = dataset[box]
             return
-        planes = np.frombuffer(unpacked(data), "u1")
-        chunk = np.stack(list(planes.reshape(values.itemsize, -1)), axis=1).view(values.dtype).reshape(shape)
-        values[box] = chunk[_corner(values[box])]
+        target = by_byte[box]
+        for place, plane in enumerate(np.frombuffer(unpacked(data), "u1").reshape(values.itemsize, *shape)):
+            target[..., place] = plane[_corner(values[box])]
 
     is_whole = stored.get_num_chunks() >= math.prod(
         -(-end // step) for end, step in zip(values.shape, shape, strict=True)
     )
     if is_whole and dataset.shuffle and stored.get_create_plist().get_nfilters() == 2:
-        list(_each(inflate, _boxes(dataset)))
+        list(each(inflate, _boxes(dataset), ahead=CHUNKS_AHEAD))
         return values
     for number in range(stored.get_num_chunks()):  # HDF5 would inflate a chunk to any size.
         skipped, data = stored.read_direct_chunk(stored.get_chunk_info(number).chunk_offset)
@@ -129,15 +127,3 @@ def _boxes(dataset: h5py.Dataset) -> list[_Box]:
 
 def _corner(part: npt.NDArray[Any]) -> _Box:
     return tuple(map(slice, part.shape))
-
-
-def _each(work: Callable[[_Box], _T], boxes: Sequence[_Box]) -> Iterator[_T]:
-    if len(boxes) == 1:
-        yield work(boxes[0])
-        return
-    with ThreadPoolExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        try:
-            done = pool.map(work, boxes)
-        except RuntimeError:  # No thread can start, as while Python exits.
-            done = map(work, boxes)
-        yield from done

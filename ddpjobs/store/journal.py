@@ -109,7 +109,9 @@ def row_type(layout: list[tuple[str, Kind]]) -> np.dtype[np.void]:
 def _unpack(table: Table, written: dict[str, Kind], rows: npt.NDArray[Any], texts: dict[int, str]) -> Columns:
     columns = {c.name: missing(c.kind, len(rows)) for c in table.columns if c.name not in written}
     for name, kind in written.items():
-        if kind in STRINGS:
+        if kind in STRINGS and (rows[name] == rows[name][0]).all():  # As a host or a GPU's name.
+            columns[name] = np.array([texts.get(rows[name][0], LOST_TEXT)], object).repeat(len(rows))
+        elif kind in STRINGS:
             numbers, places = np.unique(rows[name], return_inverse=True)
             columns[name] = np.array([texts.get(number, LOST_TEXT) for number in numbers], object)[places]
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.journal import Columns, check_size, missing, read_journal
 from ddpjobs.store.manifest import Attempt
 from ddpjobs.store.schema import CLOCKS, EVENTS, RECORDED, SPANS, STEPS, UNIX_SECONDS, Table
+from ddpjobs.store.threads import each
+
+MOST_JOURNALS_AHEAD, MOST_BYTES_AHEAD = 4, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,19 @@ class Records:
 
 
 def records_of(folder: RunFolder, attempts: list[Attempt]) -> Iterator[Records]:
-    """A run's journals, one at a time, and on one clock."""
+    """A run's journals, a few at a time, and on one clock."""
     journals = folder.list_journals()
     for _, _, path in journals:
         check_size(path)
-    for attempt, rank, path in journals:
-        # One may have begun since run.json was read.
-        if attempt < len(attempts) and rank < attempts[attempt].world_size:
-            yield Records(attempt, rank, _on_the_common_clock(with_steps_of_spans(read_journal(path))))
+    # One may have begun since run.json was read.
+    known = [(n, rank, path) for n, rank, path in journals if n < len(attempts) and rank < attempts[n].world_size]
+    largest = max((path.stat().st_size for _, _, path in known), default=0)
+    return each(_read, known, ahead=min(MOST_JOURNALS_AHEAD, MOST_BYTES_AHEAD // max(largest, 1)))
+
+
+def _read(journal: tuple[int, int, Path]) -> Records:
+    attempt, rank, path = journal
+    return Records(attempt, rank, _on_the_common_clock(with_steps_of_spans(read_journal(path))))
 
 
 def with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:

@@ -3,7 +3,6 @@
 import itertools
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,10 @@ class Numbering:
     def __init__(self) -> None:
         self._numbers = defaultdict[str, int](itertools.count().__next__)
 
-    def of(self, texts: Iterable[str]) -> npt.NDArray[np.int32]:
-        return np.fromiter(map(self._numbers.__getitem__, texts), "int32")
+    def of(self, texts: list[str]) -> npt.NDArray[np.int32]:
+        if texts and texts[0] is texts[len(texts) // 2] is texts[-1] and texts.count(texts[0]) == len(texts):
+            return np.full(len(texts), self._numbers[texts[0]], "int32")
+        return np.fromiter(map(self._numbers.__getitem__, texts), "int32", len(texts))
 
     @property
     def texts(self) -> npt.NDArray[Any]:

@@ -1,6 +1,6 @@
 """shared-gpu: several ranks or jobs on one GPU, or a granted GPU left idle."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from ddpjobs.analysis import phrases
 from ddpjobs.analysis.answers import Finding
@@ -74,11 +74,11 @@ def _never_pinned(record: Record) -> list[str]:
 
 def users_of_gpus(record: Record, gpus: Rows, seen: Rows) -> tuple[dict[str, list[int]], dict[str, int]]:
     """The ranks on each GPU, by where NVML saw them and else by their pins, and the other jobs' processes there."""
-    samples = {uuid: len(own) for (uuid,), own in gpus.groups("uuid")}
+    samples = Counter(gpus["uuid"].tolist())
     sliced = set(gpus.where(mig=1)["uuid"].tolist())
     homes, foreign = defaultdict(list), defaultdict[str, int](int)
     for (uuid, rank, _), own in seen.groups("uuid", "rank", "pid"):
-        if len(own) >= PRESENT * samples.get(uuid, 0):
+        if len(own) >= PRESENT * samples[uuid]:
             homes[rank].append(uuid)
             foreign[uuid] += rank < 0
     users = defaultdict(list)

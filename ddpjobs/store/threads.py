@@ -8,7 +8,8 @@ from typing import TypeVar
 
 MOST_THREADS = 4
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def each(work: Callable[[_Item], _Result], items: Sequence[_Item], *, ahead: int) -> Iterator[_Result]:

@@ -26,12 +26,14 @@ def read_text(path: Path) -> str:
 
 
 def read_bytes(path: Path, most_megabytes: int) -> bytes:
+    most = most_megabytes << 20
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size > most_megabytes << 20:
-            raise UsageError(
-                f"{path} is larger than {most_megabytes} MB, the limit for such a file. Check that it is the right one."
-            )
-        return file.read()
+        size = os.fstat(file.fileno()).st_size  # A pipe or a device has none, and may never end.
+        if size <= most and len(data := file.read(-1 if size else most + 1)) <= most:
+            return data
+    raise UsageError(
+        f"{path} is larger than {most_megabytes} MB, the limit for such a file. Check that it is the right one."
+    )
 
 
 def decoded(data: bytes) -> str:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ddpjobs import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.templates import load_template
+from ddpjobs.config.textfiles import read_text
 from tests.support import write
 
 CLEAN = 'nodes = 2\ntime = "01:30:00"\nsetup = """\nmodule load a\nmodule load b\n"""\n[env]\nA = "1"\n'
@@ -200,3 +201,8 @@ def test_gpus_are_counted_in_each_spelling(keys, count):
 def test_a_doubtful_template_opens_with_a_warning(capsys, text, warning):
     load_template(write("t.toml", text))
     assert warning in capsys.readouterr().err
+
+
+def test_a_file_without_an_end_is_refused_at_the_limit():
+    with pytest.raises(UsageError, match="larger than 1 MB"):
+        read_text(Path("/dev/zero"))

@@ -28,6 +28,13 @@ ROOT = Path(__file__).resolve().parents[1]
 CLUSTER = ROOT / "scripts" / "cluster"
 PATIENCE_SECONDS = 120
 NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
+NCCL_TRANSPORTS = [
+    ("socket", {"NET/Socket"}),
+    ("efa-2.25.1", {"NET/Libfabric"}),
+    ("efa-2.9.9", {"NET/AWS Libfabric/GDRDMA", "P2P"}),
+    ("one-node-2.27.7", {"P2P"}),
+]
+"""Each real NCCL log, and what it shows."""
 
 
 def wait_until(condition):

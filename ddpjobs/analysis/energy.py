@@ -27,7 +27,8 @@ class Meter:
         self._from, self._to, self._used = samples["time"][:-1], samples["time"][1:], np.diff(samples["energy"])
         self.joules, self.seconds = float(samples["energy"].max()), float(np.ptp(samples["time"]))
         pinned = np.flatnonzero(record.places["gpu_uuid"][self.attempt] == self.uuid).tolist()
-        self.ranks: list[int] = pinned or [rank for rank in [int(samples.first("rank"))] if rank >= 0]
+        sampled_by = int(samples.first("rank"))
+        self.ranks: list[int] = pinned or ([sampled_by] if sampled_by >= 0 else [])
 
     @cached_property
     def waiting(self) -> tuple[float, float] | None:

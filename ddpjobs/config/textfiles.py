@@ -37,4 +37,8 @@ def read_bytes(path: Path, most_megabytes: int) -> bytes:
 
 
 def decoded(data: bytes) -> str:
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    return data.decode(encoding_of(data))
+
+
+def encoding_of(head: bytes) -> str:
+    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"

@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ MOST_BYTES_IN_MEMORY = 1 << 20
 
 
 class Numbering:
-    """Gives numbers to texts, in the order in which they come."""
+    """Gives numbers to texts or other keys, in the order in which they come."""
 
     def __init__(self) -> None:
-        self._numbers = defaultdict[str, int](itertools.count().__next__)
+        self._numbers = defaultdict[Hashable, int](itertools.count().__next__)
 
-    def of(self, texts: list[str]) -> npt.NDArray[np.int32]:
+    def of(self, texts: Sequence[Hashable]) -> npt.NDArray[np.int32]:
         if texts and texts[0] is texts[len(texts) // 2] is texts[-1] and texts.count(texts[0]) == len(texts):
             return np.full(len(texts), self._numbers[texts[0]], "int32")
         return np.fromiter(map(self._numbers.__getitem__, texts), "int32", len(texts))

@@ -6,7 +6,7 @@ import pytest
 import ddpjobs
 from ddpjobs.analysis.importers import import_logs
 from ddpjobs.store.schema import PHASES
-from tests.support import ROOT
+from tests.support import NCCL_TRANSPORTS, ROOT
 
 DATA = ROOT.parent / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the shared data is absent")
@@ -54,15 +54,7 @@ def test_odd_traces(name, ranks, steps, device, syncs):
     assert (results.ranks.query("pid > 0")["device"].item(), results.host_syncs["count"].sum()) == (device, syncs)
 
 
-@pytest.mark.parametrize(
-    ("name", "transports"),
-    [
-        ("socket", {"NET/Socket"}),
-        ("efa-2.25.1", {"NET/Libfabric"}),
-        ("efa-2.9.9", {"NET/AWS Libfabric/GDRDMA", "P2P"}),
-        ("one-node-2.27.7", {"P2P"}),
-    ],
-)
+@pytest.mark.parametrize(("name", "transports"), NCCL_TRANSPORTS)
 def test_transports(name, transports):
     assert set(imported(f"nccl/{name}.log").network["detail"]) == transports
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ddpjobs.observe import transport
 from ddpjobs.observe.transport import NcclLog
 from ddpjobs.store.nccl import transports_in
-from tests.support import ROOT, write
+from tests.support import NCCL_TRANSPORTS, ROOT, write
 
 NCCL_LOGS = ROOT / "tests" / "data" / "nccl"
 VIAS = {
@@ -110,15 +110,7 @@ def test_a_log_that_nccl_conf_asks_for_stays_where_it_is(files, asked, is_divert
     assert ("NCCL_DEBUG_FILE" in os.environ) == is_diverted
 
 
-@pytest.mark.parametrize(
-    ("log", "transports"),
-    [
-        ("socket", {"NET/Socket"}),
-        ("efa-2.25.1", {"NET/Libfabric"}),
-        ("efa-2.9.9", {"NET/AWS Libfabric/GDRDMA", "P2P"}),
-        ("one-node-2.27.7", {"P2P"}),
-    ],
-)
+@pytest.mark.parametrize(("log", "transports"), NCCL_TRANSPORTS)
 def test_transports_are_read_from_real_nccl_logs(log, transports):
     assert set(transports_in((NCCL_LOGS / f"{log}.log").read_text())) == transports
 

@@ -1,19 +1,17 @@
 """Decodes the JSON that torch.profiler writes into arrays, with one entry for each event that has a duration."""
 
 import re
-from collections import defaultdict
 from functools import reduce
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-import numpy.typing as npt
 
 from ddpjobs.analysis.importers.sources import MOST_IMPORTED_RANKS, ForeignFileError
 from ddpjobs.analysis.intervals import Intervals, Mask
 from ddpjobs.config.errors import UsageError
+from ddpjobs.store.stacks import Numbering
 
 OPERATOR, ANNOTATION, PYTHON, RUNTIME, KERNEL, COPY = range(6)
 # In 2021 an annotation was an operator too, and the names had capitals.
@@ -88,8 +86,10 @@ class Trace:
         self.world, self.host = file.distributed_info, file.host_name
         self.had_gpus = bool(file.device_properties) or "nccl" in self.world.backend
         self.kind = np.array([kinds[event.cat] for event in events], "int8")
-        self._names, self._name = _numbered([event.name for event in events])
-        _, self.thread = _numbered([event.tid for event in events])
+        names = Numbering()
+        self._name = names.of([event.name for event in events])
+        self._names = names.texts
+        self.thread = Numbering().of([event.tid for event in events])
         self.correlation = np.array([event.args.correlation for event in events], "int64")
         """Equal for a call of CUDA and the GPU's work that it launched."""
         self.sequence = np.array([event.args.sequence for event in events], "int64")
@@ -110,13 +110,6 @@ class Trace:
 
     def during(self, events: Mask) -> Intervals:
         return Intervals.union(self.start[events], self.end[events])
-
-
-def _numbered(values: list[Any]) -> tuple[list[Any], npt.NDArray[np.intp]]:
-    """Each value once, and the places of all in that list."""
-    numbers: dict[Any, int] = defaultdict(count().__next__)
-    places = np.fromiter(map(numbers.__getitem__, values), np.intp, len(values))
-    return list(numbers), places
 
 
 def _decoded(path: Path, data: bytes | bytearray) -> _File:

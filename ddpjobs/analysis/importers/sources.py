@@ -11,6 +11,7 @@ from typing import Any
 from isal import igzip, isal_zlib
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.textfiles import encoding_of
 
 MOST_TRACE_BYTES = 4000 * 10**6
 MOST_TEXT_BYTES = 1000 * 10**6
@@ -58,7 +59,7 @@ def read_source(path: Path) -> bytes | bytearray | str:
 
 def _content(path: Path, stream: io.BufferedIOBase, file: _File) -> bytes | bytearray | str:
     head = stream.read(_HEAD_BYTES)
-    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = encoding_of(head)
     text = head.decode(encoding, "replace")
     if not text.strip() and len(head) < _HEAD_BYTES:
         raise ForeignFileError(f"{path} is empty. Check that the job wrote it, and that it was copied whole.")

@@ -8,7 +8,6 @@ import json
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
 
@@ -53,10 +52,6 @@ def meet_mishap():
     elif mishap == "sigkill" and is_last:
         os.kill(os.getpid(), signal.SIGKILL)
     elif mishap == "limit":
-        while job.time_left > 1.5:
-            time.sleep(0.05)
-    elif mishap == "shorten" and job.is_main:
-        subprocess.run(["scontrol", "update", f"JobId={os.environ['SLURM_JOB_ID']}", "EndTime=now+8"], check=True)
         while job.time_left > 1.5:
             time.sleep(0.05)
     elif mishap == "wait" and is_last:  # For a signal from outside.

@@ -28,6 +28,8 @@ ROOT = Path(__file__).resolve().parents[1]
 CLUSTER = ROOT / "scripts" / "cluster"
 PATIENCE_SECONDS = 120
 NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
+NO_POLL = "--setup", f"PATH={ROOT / 'tests' / 'doubles' / 'no_poll'}:$PATH"
+"""Options with which a job cannot ask Slurm for its end, and so learns of a preemption by the signal alone."""
 NCCL_TRANSPORTS = [
     ("socket", {"NET/Socket"}),
     ("efa-2.25.1", {"NET/Libfabric"}),

@@ -105,13 +105,13 @@ class Explanation(Struct, frozen=True, kw_only=True):
     energy: EnergyAccount | None
     transports: list[str]
     findings: list[Finding]
-    """The costliest first."""
+    """`non-finite` first, and then the costliest."""
     not_checked: dict[str, str]
     """For each cause that the run's data cannot decide, why."""
     too_short: bool
     """Whether it has too few steps for its speed to be judged."""
     healthy: bool
-    """It could be judged, and has no finding and no other large loss."""
+    """It did not fail or time out, could be judged, and has no finding and no other large loss."""
     notes: list[str]
     """Sentences that belong to the verdict. Large losses come first."""
     what_if: WhatIf | None = None

@@ -32,7 +32,7 @@ def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
     runs, is_wide = comparison.runs, is_side_by_side(comparison)
     flags = {f"--{name}" for run in runs for name in run.grid}
     settings = sorted(comparison.settings.items(), key=lambda setting: setting[0] not in flags)
-    shown = settings if is_wide else settings[: max(MOST_SETTING_COLUMNS, len(flags & comparison.settings.keys()))]
+    shown = settings if is_wide else settings[: max(MOST_SETTING_COLUMNS, len(flags))]
     if is_sweep(comparison):
         labels, figures = _within_their_folder(runs), _figures_of_a_sweep(runs)
         sentences = [*_of_a_sweep(runs)]

@@ -27,6 +27,7 @@ def explain_record(record: Record, what_if: Mapping[str, object] | Iterable[str]
     energy = account_for_energy(record, samples)
     findings, not_checked = find_causes(record)
     concerns = list(notes.concerns(record, accounts, findings))
+    is_judged = bool(steps and steps.has_phases and steps.count >= FEWEST_STEPS)
     return Explanation(
         name=results.name,
         state=str(results.state),
@@ -49,7 +50,7 @@ def explain_record(record: Record, what_if: Mapping[str, object] | Iterable[str]
         findings=findings,
         not_checked=not_checked,
         too_short=not steps or steps.count < FEWEST_STEPS,
-        healthy=not (findings or concerns) and bool(steps and steps.has_phases and steps.count >= FEWEST_STEPS),
+        healthy=is_judged and not (results.state.died or findings or concerns),
         notes=[*concerns, *notes.remarks(record, findings, energy)],
         what_if=prediction,
     )

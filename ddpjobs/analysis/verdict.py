@@ -9,6 +9,7 @@ import msgspec
 from ddpjobs.analysis import phrases
 from ddpjobs.analysis.answers import EnergyAccount, Explanation, Finding, WhatIf
 from ddpjobs.analysis.steps import FEWEST_STEPS
+from ddpjobs.config.states import State
 from ddpjobs.config.words import counted
 
 IN_FULL, WITH_FIX = 2, 4
@@ -17,6 +18,10 @@ MOST_REASONS = 3
 SMALLEST_SHARE = 0.005
 
 TIME_NAMES = {"startup": "start-up and exit", "wait": "waiting for other ranks", "data": "waiting for data"}
+_DEATHS: dict[str, str] = {
+    State.FAILED: "The run failed before its end.",
+    State.TIMEOUT: "The run was ended at its time limit, unfinished.",
+}
 
 
 class Paragraph(NamedTuple):
@@ -25,6 +30,9 @@ class Paragraph(NamedTuple):
 
 
 def headline(explanation: Explanation) -> str:
+    if death := _DEATHS.get(explanation.state):
+        found = explanation.findings
+        return f"{death} Its steps show {title(found[0], explanation)}." if found else death
     if explanation.findings:
         return f"{title(explanation.findings[0], explanation)}."
     if not explanation.steps:
@@ -37,6 +45,8 @@ def headline(explanation: Explanation) -> str:
         return "Nothing was found, but most causes cannot be seen without watching."
     if not explanation.healthy:
         return "None of the known causes was found, but time is lost."
+    if explanation.state == State.UNKNOWN:
+        return "Its steps are healthy. The files do not say how the run ended."
     return "Healthy: no cause that was checked costs enough to act on."
 
 
@@ -64,7 +74,7 @@ def paragraphs(explanation: Explanation) -> list[Paragraph]:
         blocks += [[]] * (place <= in_full)
         blocks[-1].append(Paragraph(f"{place + 1}.", title(finding, explanation)))
         blocks[-1] += [Paragraph("", finding.evidence)] * (place < in_full) + [_fix(finding)] * (place < WITH_FIX)
-    if not explanation.findings:
+    if not explanation.findings or explanation.state in _DEATHS:
         blocks.append([Paragraph("Verdict", headline(explanation))])
     if explanation.what_if:
         blocks.append([Paragraph("What if", _what_if(explanation.what_if))])
@@ -79,7 +89,7 @@ def _accounts(explanation: Explanation) -> Iterator[Paragraph]:
         e.wall_seconds > 0
     )
     facts += [f"and {e.attempts} attempts"] * (e.attempts > 1)
-    state = f"{e.state} ({e.reason})" if e.reason else e.state
+    state = "imported" if e.state == State.UNKNOWN else f"{e.state} ({e.reason})" if e.reason else e.state
     yield Paragraph("Run", f"{e.name}: {', '.join(filter(None, [state, ' '.join(facts)]))}")
     if e.step_seconds:
         rate = f", {phrases.figure(e.samples_per_second)} samples/s" if e.samples_per_second else ""

@@ -1,7 +1,6 @@
 """What a command that starts a script takes: the script, a few options, and a flag for each template key."""
 
 import inspect
-import signal
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -92,15 +91,6 @@ def plain_words(context: typer.Context, *, has_script: bool = True) -> list[str]
             f"unknown option {word.partition('=')[0]}.{hint} {others} other sbatch option is --sbatch NAME=VALUE."
         )
     return words
-
-
-def caught_signals() -> list[int]:
-    """From now on, the signals that would end the command are only added to this list."""
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, lambda number, _: signals.append(number))
-    return signals
 
 
 def script_from(words: list[str], module: str | None) -> str:

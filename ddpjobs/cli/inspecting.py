@@ -16,11 +16,12 @@ from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.handle import Run
 from ddpjobs.launch.locate import find_run, find_runs, runs_in, sweep_named
 from ddpjobs.launch.logs import LogReader, PackLogs, labelled
-from ddpjobs.launch.status import SLOWEST_POLL_SECONDS, describe, describe_file, refresh, watch_all
+from ddpjobs.launch.status import Watcher, describe, describe_file, refresh, watch_all
 from ddpjobs.store.folder import DEFAULT_PARENT, RunFolder
 from ddpjobs.store.manifest import read_manifest
 
 _HINT_SECONDS = 10.0
+_SLOWEST_REDRAW_SECONDS = 30.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -39,9 +40,9 @@ def status(
     folders = list(dict.fromkeys(named if runs else runs_in(DEFAULT_PARENT)))
     readable = [folder for folder in folders if _is_readable(folder)]
 
-    start, shown = time.monotonic(), None
+    watcher, start, shown = Watcher(), time.monotonic(), None
     while True:
-        statuses = [*map(describe, readable, refresh(readable)), *copies]
+        statuses = [*map(describe, readable, watcher.refresh(readable)), *copies]
         going_on = watch and any(entry.state.active for entry in statuses[: len(readable)])
         if not json and (news := [(entry.state, entry.reason, entry.step) for entry in statuses]) != shown:
             if watch and sys.stdout.isatty():
@@ -50,7 +51,7 @@ def status(
             shown = None if sys.stdout.isatty() else news
         if not going_on:
             break
-        time.sleep(min(max(1.0, (time.monotonic() - start) / 30), SLOWEST_POLL_SECONDS))
+        time.sleep(min(max(1.0, (time.monotonic() - start) / 30), _SLOWEST_REDRAW_SECONDS))
     if json:
         print(as_json(statuses))
     if len(readable) < len(folders):
@@ -85,7 +86,7 @@ def logs(
     if rank is not None and not 0 <= rank < ranks:
         raise UsageError(f"{run} has no rank {rank}. Give a rank from 0 to {ranks - 1}.")
     readers = {folder: LogReader(folder, None if rank is None else [rank], launcher=rank is None) for folder in folders}
-    packs = PackLogs(sweep) if sweep and rank is None else None
+    packs = PackLogs(sweep, manifests[0].secrets) if sweep and rank is None else None
 
     def show(*, to_the_end: bool) -> None:
         for text in packs.read() if packs else ():

@@ -1,13 +1,13 @@
 """The commands that start or make something: run, submit, resume and new."""
 
-import signal
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ddpjobs.cli import sweeping
-from ddpjobs.cli.flags import INTERRUPTED, Wait, caught_signals, keys_from, plain_words, script_from, with_request_flags
+from ddpjobs.cli.attending import Attendance
+from ddpjobs.cli.flags import INTERRUPTED, Wait, keys_from, plain_words, script_from, with_request_flags
 from ddpjobs.cli.text import note, pasteable, say, short_path
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.words import counted
@@ -88,21 +88,16 @@ def resume(
 
 
 def _run_here(request: Request | Resumption) -> None:
-    signals = caught_signals()
+    attendance = Attendance()
     started = Run(local.start(request, attached=True).path)
     say(f"Running {request.manifest.name} on {_size(request)}, in {short_path(started.dir)}")
 
     from ddpjobs.cli.viewer import Viewer
 
-    obeyed = 0
-    with Viewer(started) as viewer:
+    attendance.obey(pause=lambda: local.interrupt(started.folder), cancel=lambda now: started.cancel(now, wait=False))
+    with Viewer(started, interrupts=lambda: attendance.interrupts) as viewer:
         for manifest in started.watch():
             viewer.update(manifest)
-            if len(signals) > obeyed:
-                obeyed = len(signals)
-                if signal.SIGINT in signals or not local.interrupt(started.folder):
-                    started.cancel(now=signals.count(signal.SIGINT) > 1, wait=False)
-                    viewer.announce("Cancelling. Press Ctrl-C again to kill the ranks.")
     raise typer.Exit(viewer.conclude())
 
 

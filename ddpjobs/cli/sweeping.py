@@ -1,6 +1,5 @@
 """The command `sweep`, and the live view of one: a line when a run begins or ends, and at the end a table."""
 
-import signal
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -9,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ddpjobs.cli.flags import INTERRUPTED, Wait, caught_signals, keys_from, plain_words, script_from, with_request_flags
+from ddpjobs.cli.attending import Attendance
+from ddpjobs.cli.flags import INTERRUPTED, Wait, keys_from, plain_words, script_from, with_request_flags
 from ddpjobs.cli.statuses import status_table
 from ddpjobs.cli.text import note, pasteable, say, short_path
 from ddpjobs.config.states import State
@@ -39,8 +39,9 @@ def sweep(
 ) -> None:
     """Run a script once for each point of a grid.
 
-    Each run has a folder of its own under --dir, and gets the ARGS and then --NAME VALUE. They are queued as a job
-    array, unless --pack or --local gives each a GPU and cores of one allocation or machine. -n is the ranks of each.
+    Each run has a folder of its own under --dir, and gets the ARGS and then --NAME VALUE. In ARGS, {NAME} takes the
+    value instead, and {dir} is the run's folder. They are queued as a job array, unless --pack or --local gives each a
+    GPU and cores of one allocation or machine. -n is the ranks of each.
     """
     given, words = context.params, plain_words(context)
     after_script = words[given["module"] is None :]
@@ -73,24 +74,14 @@ def _typed_at(axis: str) -> int:
 
 
 def start(plan: Plan, wait: bool) -> None:
-    if is_queued(plan):
+    if not (pack := plan.pack) or is_queued(plan):
         _queue(plan, wait)
         return
-    signals, obeyed = caught_signals(), 0
+    attendance = Attendance()
     view = _View(plan, launch(plan, attached=True))
+    attendance.obey(pause=lambda: interrupt(view.sweep, pack), cancel=lambda now: view.sweep.cancel(now, wait=False))
     say(f"Running {view.what}")
-
-    def obey() -> None:
-        nonlocal obeyed
-        if len(signals) > obeyed and plan.pack:
-            obeyed = len(signals)
-            if signal.SIGINT in signals:
-                note("Cancelling. Press Ctrl-C again to kill the runs.")
-                view.sweep.cancel(now=signals.count(signal.SIGINT) > 1, wait=False)
-            else:
-                interrupt(view.sweep, plan.pack)
-
-    raise typer.Exit(view.follow(obey))
+    raise typer.Exit(view.follow(interrupts=lambda: attendance.interrupts))
 
 
 def _queue(plan: Plan, wait: bool) -> None:
@@ -119,8 +110,9 @@ class _View:
         self._shown = {run: (State.PENDING, len(plan.runs[run.path.name].attempts)) for run in self.runs}
         self._warned: set[str] = set()
 
-    def follow(self, at_each_look: Callable[[], None] = lambda: None) -> int:
+    def follow(self, interrupts: Callable[[], int] = lambda: 0) -> int:
         """Until the runs are over. It returns the exit code."""
+        is_cancelling = False
         for manifests in watch_all(self.runs):
             self._pass_on_warnings()
             over = sum(not manifest.state.active for manifest in manifests)
@@ -128,7 +120,9 @@ class _View:
                 if self._shown[run] != (now := (manifest.state, len(manifest.attempts))) and now[1]:
                     self._shown[run] = now
                     say(f"[{over}/{len(self.runs)}] {run.path.name}: {_news(manifest)}")
-            at_each_look()
+            if interrupts() and not is_cancelling:
+                is_cancelling = True
+                note("Cancelling. Press Ctrl-C again to kill the runs.")
         return self._conclude(manifests)
 
     def _pass_on_warnings(self) -> None:
@@ -157,4 +151,4 @@ class _View:
 def _news(manifest: Manifest) -> str:
     if manifest.state is State.RUNNING and (slot := manifest.attempts[-1].slot):
         return f"running on {slot}"
-    return manifest.state + (f": {manifest.reason}" if manifest.reason else "")
+    return manifest.state + (f": {manifest.secrets.in_text(manifest.reason)}" if manifest.reason else "")

@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
@@ -15,7 +17,7 @@ from ddpjobs.config.durations import format_duration
 from ddpjobs.config.states import State
 from ddpjobs.config.words import counted
 from ddpjobs.launch.handle import Run
-from ddpjobs.launch.logs import Line, LogReader, labelled
+from ddpjobs.launch.logs import LogReader, labelled
 from ddpjobs.store import notes
 from ddpjobs.store.manifest import Manifest, read_manifest
 
@@ -25,11 +27,13 @@ POLL_SECONDS = 0.2
 LISTED_RANKS_A_SECOND = 500
 """Each look lists the files of all ranks, so a large job is looked at less often."""
 _BAR_WIDTH = 20
+_BATCH_CHARACTERS = 1 << 16
 
 
 class Viewer:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, interrupts: Callable[[], int] = lambda: 0) -> None:
+        """`interrupts` tells how often Ctrl-C has been pressed to cancel the run."""
+        self._run, self._interrupts, self._is_cancelling = run, interrupts, False
         manifest = read_manifest(run.folder)
         self._shows_all = manifest.ranks <= SHOWN_RANKS
         self._logs = LogReader(run.folder, None if self._shows_all else [0], since=manifest.resumed_at)
@@ -49,7 +53,7 @@ class Viewer:
             return
         self._last_poll = time.monotonic()
         attempt = len(manifest.attempts) - 1
-        self._print(list(self._logs.read(to_the_end=over)))
+        self._print_news(to_the_end=over)
         if manifest.state is State.PENDING:
             self._bar.show(None, manifest.reason or "waits to start")
         elif progress := notes.read_progress(self._run.folder, attempt):
@@ -57,15 +61,12 @@ class Viewer:
         elif not over:
             self._bar.show(None, Text.from_ansi(self._logs.unfinished(attempt, 0)).plain, fleeting=True)
 
-    def announce(self, text: str) -> None:
-        self._console.print(Text(text))
-
     def conclude(self) -> int:
         """Prints how it ended and the short verdict, and returns the exit code."""
         status, folder = self._run.status(), self._run.folder
         last = status.attempts - 1 if status.attempts > read_manifest(folder).resumed_at else -1
         if not self._shows_all and (guilty := notes.Failures(folder, last).first) and guilty.rank:
-            for line in list(LogReader(folder, [guilty.rank], since=last).read(to_the_end=True))[-40:]:
+            for line in deque(LogReader(folder, [guilty.rank], since=last).read(to_the_end=True), 40):
                 print(labelled(line))
         with suppress(OSError):
             for text in folder.hang_report(last).read_text(errors="replace").splitlines():
@@ -97,10 +98,25 @@ class Viewer:
         for label, text in (*said, ("More", f"ddpjobs explain {pasteable(self._run.dir)}")):
             say(f"{label}: {text}")
 
-    def _print(self, lines: list[Line]) -> None:
+    def _print_news(self, *, to_the_end: bool) -> None:
+        """A little at a time. After a second Ctrl-C, no one wants to see the rest of a flood."""
+        batch, size = [], 0
+        for line in self._logs.read(to_the_end=to_the_end):
+            batch.append(labelled(line))
+            if (size := size + len(batch[-1])) >= _BATCH_CHARACTERS:
+                if self._interrupts() > 1:
+                    return
+                self._print(batch)
+                batch, size = [], 0
+        self._print(batch)
+
+    def _print(self, lines: list[str]) -> None:
+        if self._interrupts() and not self._is_cancelling:
+            self._is_cancelling = True
+            self._console.print("Cancelling. Press Ctrl-C again to kill the ranks.")
         if not lines:
             return
-        text = "\n".join(map(labelled, lines))
+        text = "\n".join(lines)
         if self._console.is_interactive and sys.stdout.isatty():
             self._console.print(Text.from_ansi(text))  # Above the bar.
         else:

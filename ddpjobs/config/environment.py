@@ -1,7 +1,9 @@
 """The environment variables by which launchers speak to their processes, and which must not reach another job."""
 
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 RANK_MARK = "DDPJOBS_RANK"
 """Set by a rank to facts about itself, for its child processes."""
@@ -9,6 +11,9 @@ INBOX = "DDPJOBS_INBOX"
 """Set by a rank to where its child processes send their records."""
 TIME_LEFT = "DDPJOBS_TIME_LEFT"
 """Set by the supervisor for the ranks: the seconds left of `time`, when that was, and on which host."""
+BEGAN = "DDPJOBS_BEGAN"
+"""Set for the ranks by the process that ran the set-up lines: when it began."""
+RUN_DIR = "DDPJOBS_RUN_DIR"
 EXPORTED = "DDPJOBS_EXPORTED"
 """The variables that a rank set for its script, separated by commas."""
 
@@ -32,6 +37,11 @@ def is_mpi_wiring(name: str) -> bool:
 
 def is_slurm_job(name: str) -> bool:
     return bool(_SLURM_JOB.match(name))
+
+
+def state_folder() -> Path:
+    """Where ddpjobs keeps its few notes that belong to no run."""
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "ddpjobs").absolute()
 
 
 def without_rank(env: Mapping[str, str]) -> dict[str, str]:

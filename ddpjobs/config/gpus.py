@@ -17,7 +17,7 @@ class Grant(NamedTuple):
 
     entries: tuple[str, ...]
     on_the_node: str = ""
-    """Slurm's own numbers for them. Where it hides the other GPUs by cgroup, every task's first entry is 0."""
+    """Tells them from other tasks' GPUs. Where Slurm hides those by cgroup, every task's first entry is 0."""
 
 
 class Pin(NamedTuple):
@@ -69,6 +69,16 @@ def granted_gpus(settings: Settings, env: Mapping[str, str], installed: Callable
     if not settings.gpu_count and (settings.device == "cpu" or "SLURM_JOB_ID" in env):
         return ()  # Slurm sets the variable whenever it grants a GPU. The node's others are not ours.
     return tuple(map(str, range(installed())))[: settings.gpu_count]
+
+
+def whose_gpus(env: Mapping[str, str], local_rank: int, local_size: int) -> str:
+    """`Grant.on_the_node`. Under cgroups, SLURM_STEP_GPUS is renumbered too, so only the binding tells tasks apart."""
+    binding = " ".join(env.get(name, "") for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"))
+    is_bound = "SLURM_GPUS_PER_TASK" in env or re.search("per_task|single|closest|map_gpu|mask_gpu", binding)
+    visible, on_the_node = len(parse_visible(env.get("CUDA_VISIBLE_DEVICES", ""))), env.get("SLURM_GPUS_ON_NODE", "")
+    if is_bound and on_the_node.isdecimal() and int(on_the_node) >= visible * local_size:
+        return f"task {local_rank}"
+    return env.get("SLURM_STEP_GPUS", "")
 
 
 def check_enough_gpus(ranks: int, gpus: int, share_gpus: bool) -> None:

@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import re
 import select
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from ddpjobs.config.cgroups import cpu_quota
 
@@ -13,15 +16,19 @@ GRACE_SECONDS = 30.0
 """From SIGTERM to SIGKILL, for a script that saves in a handler of its own. It is Slurm's default too."""
 LONGEST_TICK_SECONDS = 2.0
 """A longer gap between two polls means that Slurm had suspended the job, which counts against no limit."""
-ALIVE = b"ddpjobs-alive\n"
-"""What a keeper prints, through the launcher to the supervisor, while its rank makes progress."""
+ALIVE = b"ddpjobs-alive "
+"""What a keeper prints, through the launcher to the supervisor, while its rank lives. A `LongWork` may follow."""
+WITNESS_NAME = "ddpjobs-witness"
+"""A keeper's idle child, which shows whether Slurm's signals reach more than a task's top process."""
 STACKS_WANTED = signal.SIGURG
 """Asks a keeper for its rank's stacks. Every other process that it may reach ignores it."""
 SLURMS_SIGNALS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
 """Those that Slurm may send to every process of a job before it kills them."""
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
 
 
 def die_with_parent(by: signal.Signals) -> None:
@@ -32,6 +39,20 @@ def die_with_parent(by: signal.Signals) -> None:
 def adopt_orphans() -> None:
     """Makes this process the parent of each descendant whose own parent ends."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def memory_file(size: int) -> int:
+    """A descriptor of zeros in memory. conda's Python lacks `os.memfd_create`."""
+    os.ftruncate(file := int(_libc.memfd_create(b"ddpjobs", _MFD_CLOEXEC)), size)
+    return file
+
+
+def has_signal(pid: int, mask: Literal["SigCgt", "ShdPnd"], number: int) -> bool:
+    """Whether a process has a handler for the signal, or has it pending."""
+    with suppress(OSError):
+        if bits := re.search(rf"(?m)^{mask}:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace")):
+            return bool(int(bits[1], 16) >> (number - 1) & 1)
+    return False
 
 
 def is_readable(descriptor: int, patience: float) -> bool:

@@ -15,11 +15,17 @@ class State(StrEnum):
     TIMEOUT = "timeout"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    UNKNOWN = "unknown"
+    """Of an imported run whose files do not say how it ended."""
 
     @property
     def active(self) -> bool:
         """Whether the run will change with no one touching it."""
         return self in (State.PENDING, State.RUNNING)
+
+    @property
+    def died(self) -> bool:
+        return self in (State.FAILED, State.TIMEOUT)
 
     @property
     def exit_code(self) -> int:

@@ -13,10 +13,15 @@ from ddpjobs.config.words import tell_user
 
 def load_template(reference: str | os.PathLike[str], base: Settings | None = None) -> Settings:
     """The settings of a template, given as a file or a name, on top of those that it extends and of `base`."""
-    return _load(_find(os.fspath(reference), None), (), base or Settings())
+    return read_template(reference, base or Settings())[0]
 
 
-def _load(path: Path, children: tuple[Path, ...], base: Settings) -> Settings:
+def read_template(reference: str | os.PathLike[str], base: Settings) -> tuple[Settings, tuple[Path, ...]]:
+    """The same, and the files that were read."""
+    return _load(_find(os.fspath(reference), None), (), base)
+
+
+def _load(path: Path, children: tuple[Path, ...], base: Settings) -> tuple[Settings, tuple[Path, ...]]:
     if path in children:
         circle = " -> ".join(link.name for link in (*children, path))
         raise UsageError(f"templates extend each other in a circle: {circle}. Remove one `extends`.")
@@ -24,13 +29,13 @@ def _load(path: Path, children: tuple[Path, ...], base: Settings) -> Settings:
     parents = [keys.pop(spelling) for spelling in list(keys) if key_name(spelling) == "extends"]
     match parents:
         case []:
-            pass
+            files = (*children, path)
         case [str(parent)]:
-            base = _load(_find(parent, path), (*children, path), base)
+            base, files = _load(_find(parent, path), (*children, path), base)
         case _:
             raise UsageError(f'{path}: extends takes one name or file, as in extends = "gpu-node".')
     _check_places(keys, path)
-    return base.overridden(keys, source=str(path))
+    return base.overridden(keys, source=str(path)), files
 
 
 def _check_places(keys: dict[str, object], path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.launch.handle import Run, start
-from ddpjobs.launch.locate import find_runs, sweep_named
+from ddpjobs.launch.locate import find_run, find_runs, sweep_named
 from ddpjobs.launch.request import PathLike, make_request
 from ddpjobs.launch.sweeps import handle
 from ddpjobs.launch.sweeps.handle import Sweep
@@ -68,6 +68,8 @@ def sweep(
 ) -> Sweep:
     """A run for each point of a grid such as `{"lr": [0.1, 0.01]}`. Each gets `args`, and then `--lr 0.1`.
 
+    Where `args` have `{lr}`, the value goes there instead. `{dir}` is each run's own folder.
+
     They are queued as a job array, or with `pack` as one job in whose slots they take turns. `local` packs them here
     and now, and waits by default. `ranks` are those of each run. The other arguments are those of `run`.
     """
@@ -91,7 +93,10 @@ def load(run: PathLike | int, *, sparing: bool = False) -> "Results":
     from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
 
     if isinstance(run, int) or not os.path.isfile(path := Path(os.path.realpath(os.path.expanduser(run)))):
-        return Run(run).results(sparing=sparing)
+        folder = find_run(run)
+        if not os.access(folder.manifest, os.R_OK) and os.access(folder.results, os.R_OK):  # It has another's secrets.
+            return Results(folder.results, sparing=sparing)
+        return Run(folder.path).results(sparing=sparing)
     folder = RunFolder(path.parent)
     if path in (folder.results, folder.manifest) and folder.holds_run():
         try:

@@ -20,6 +20,7 @@ from ddpjobs.launch import shell
 from ddpjobs.launch.locate import remember_job
 from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption
+from ddpjobs.store.files import replacing
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest, editing_manifest
 from ddpjobs.store.sweep import PackFolder
@@ -45,8 +46,8 @@ class Batch:
         )
 
     def script(self) -> str:
-        """It writes nothing, and needs no Slurm."""
-        return _Executor(self, scratch=Path()).script()
+        """To be shown, and so with its secrets hidden. It writes nothing, and needs no Slurm."""
+        return self.manifest.secrets.in_text(_Executor(self, scratch=Path()).script())
 
     def queue(self) -> str:
         """Returns the job's id."""
@@ -130,6 +131,7 @@ class _Executor(SlurmExecutor):
     def __init__(self, batch: Batch, scratch: Path) -> None:
         super().__init__(scratch)
         self._options, self._command, self._script_file = batch.options, batch.command, batch.script_file
+        self._mode, self._secrets = batch.manifest.private_mode, batch.manifest.secrets
         self.update_parameters(
             additional_parameters=self._options,
             setup=shell.preamble(batch.manifest.settings, batch.manifest.cwd),
@@ -153,7 +155,7 @@ class _Executor(SlurmExecutor):
         except FailedJobError as error:
             said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines())
             raise UsageError(
-                f"sbatch refused the job: {said.rstrip('.')}. Change the template or the flags;"
+                f"sbatch refused the job: {self._secrets.in_text(said).rstrip('.')}. Change the template or the flags;"
                 " sinfo lists the partitions, and --dry-run prints what was asked for."
             ) from None
 
@@ -169,8 +171,13 @@ class _Executor(SlurmExecutor):
         return text if "signal" in self._options else re.sub(r"(?m)^#SBATCH --signal=.*\n", "", text, count=1)
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        shutil.copyfile(submission_file_path, self._script_file)
-        unset = [f"--unset={name}" for name in os.environ.keys() - without_job(os.environ).keys()]
+        with replacing(self._script_file, durable=False, mode=self._mode) as draft:
+            shutil.copyfile(submission_file_path, draft)
+        # Anyone can read sbatch's arguments, also in Slurm's accounts. So a secret is in the script alone.
+        hidden = self._secrets.in_table(self._options)
+        shown = {name: value for name, value in self._options.items() if value == hidden[name]}
+        beaten = {f"SBATCH_{name.upper().replace('-', '_')}" for name in self._options.keys() - shown.keys()}
+        unset = [f"--unset={name}" for name in os.environ.keys() - without_job(os.environ).keys() | beaten]
         # SBATCH_* variables beat the lines of a script, and only the command line beats them.
-        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in self._options.items()]
+        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in shown.items()]
         return ["env", *unset, "sbatch", *flags, str(self._script_file)]

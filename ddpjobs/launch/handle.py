@@ -2,18 +2,19 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ddpjobs.config.linux import sleep_unless_it_ends
 from ddpjobs.config.states import State
+from ddpjobs.config.words import tell_user
 from ddpjobs.launch import local
 from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.locate import find_run
 from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption, make_resumption
-from ddpjobs.launch.status import SLOWEST_POLL_SECONDS, Status, describe, refresh
+from ddpjobs.launch.status import Status, Watcher, describe, refresh
 from ddpjobs.store.manifest import Manifest, read_manifest
 
 if TYPE_CHECKING:
@@ -57,19 +58,15 @@ class Run:
         return describe(self.folder, self._refresh())
 
     def watch(self) -> Iterator[Manifest]:
-        """Yields the manifest every moment, until one in which the run is over.
-
-        It reads run.json often, and asks Slurm less often the longer that file stays the same.
-        """
-        written, since, next_check = None, 0.0, 0.0
+        """Yields the manifest every moment, until one in which the run is over."""
+        watcher, written, since, next_check = Watcher(), None, 0.0, 0.0
         while True:
             now = time.monotonic()
             if (latest := read_manifest(self.folder)) != written:
                 written, since, next_check = latest, now, now
             if now >= next_check:
-                manifest = self._refresh()
-                pause = min(max(1.0, (now - since) / 10), SLOWEST_POLL_SECONDS) if manifest.job_id else 1.0
-                next_check = time.monotonic() + pause
+                (manifest,) = watcher.refresh([self.folder])
+                next_check = time.monotonic() + 1.0
             yield manifest
             if not manifest.state.active:
                 return
@@ -149,6 +146,15 @@ def start(request: Request | Resumption, *, wait: bool) -> Run:
             started.wait()
     except KeyboardInterrupt:
         if not queued:
-            started.cancel(now=True)
+            cancel_at_interrupt(started.cancel)
         raise
     return started
+
+
+def cancel_at_interrupt(cancel: Callable[[bool], None]) -> None:
+    """After the first Ctrl-C, the ranks may save. The second kills them."""
+    try:
+        tell_user("cancelling. Press Ctrl-C again to kill the ranks.")
+        cancel(False)
+    except KeyboardInterrupt:
+        cancel(True)

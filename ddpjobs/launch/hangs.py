@@ -6,14 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from ddpjobs.config.durations import format_duration
+from ddpjobs.config.faulthandler_dumps import Stack, main_stack
 from ddpjobs.config.shipped import is_library
 from ddpjobs.store.notes import Stacks
 
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 # A stack that ends in one of these is waiting for another rank.
 _COLLECTIVES = re.compile(
     r"/torch/(distributed/|nn/parallel/|autograd/(graph|__init__)\.py)|/ddpjobs/(rank/(world|ballot_box)|observe/hooks)\.py"
@@ -24,23 +22,6 @@ _MACHINERY = re.compile(r"/ddpjobs/(observe/hooks|rank/(__main__|entry|script))\
 _MODULE_CALLS = ("_call_impl", "_wrapped_call_impl")
 _SHOWN_GROUPS = 8
 _STUCK = {"stopped": "it is stopped", "disk-sleep": "it is stuck in the kernel, as on a disk or in a driver"}
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-
-
-Stack = tuple[Frame, ...]
-"""The outermost frame is the first."""
-
-
-def main_stack(dump: str) -> Stack:
-    """faulthandler lists the main thread last, and escapes all that is not ASCII."""
-    block = re.split(r"(?m)^(?:Current t|T)hread 0x.*$", dump)[-1]
-    block = _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), block)
-    return tuple(Frame(file, int(line), function) for file, line, function in reversed(_FRAME.findall(block)))
 
 
 @dataclass(frozen=True)
@@ -76,7 +57,7 @@ class Hang:
 
     def reason(self) -> str:
         odd, *others = self._groups
-        remedy = "If it is only slow, raise hang_timeout."
+        remedy = "If that wait is meant to take so long, raise hang_timeout."
         if others and odd.stack and (odd.waits or odd.suspicion == others[0].suspicion):
             pair = " and ".join(f"{self._who(group)} at {self._where(group.stack)}" for group in (odd, others[0]))
             what = f"the ranks {'wait in different collectives' if odd.waits else 'stand at different lines'}, {pair}"

@@ -32,10 +32,11 @@ def parent_option(attached: bool) -> list[str]:
 def spawn(manifest: Manifest, command: str, log_file: Path) -> Holder:
     """Starts a shell that runs the set-up lines, and then the command."""
     lines = [*shell.preamble(manifest.settings, manifest.cwd), command]
+    bash, env = shell.out_of_sight("\n".join(lines), without_rank(os.environ))
     with log_file.open("ab") as log:
         process = subprocess.Popen(
-            [shell.BASH, "-c", "\n".join(lines)],
-            env=without_rank(os.environ),
+            bash,
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

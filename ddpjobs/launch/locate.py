@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from ddpjobs.config.environment import state_folder
 from ddpjobs.config.errors import UsageError
 from ddpjobs.store.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder
 from ddpjobs.store.manifest import read_manifest
@@ -63,10 +64,6 @@ def remember_job(job_id: str, folder: Path) -> None:
 
 def _index() -> Path:
     return state_folder() / "jobs"
-
-
-def state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "ddpjobs").absolute()
 
 
 def _find_job(job_id: str) -> list[RunFolder]:

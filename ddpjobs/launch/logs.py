@@ -1,13 +1,14 @@
 """Reads the logs of a run, also while they grow."""
 
 import os
-import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ddpjobs.config.secrets import Secrets
 from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.notes import Failures
 from ddpjobs.store.sweep import SweepFolder
 
@@ -44,6 +45,7 @@ class LogReader:
         self._folder, self._ranks, self._launcher, self._since = folder, ranks, launcher, since
         self._culprits: dict[int, int] = {}
         self._places: dict[Path, _Place] = {}
+        self._secrets = read_manifest(folder).secrets
 
     def read(self, *, to_the_end: bool = False) -> Iterator[Line]:
         """`to_the_end` also yields a last line that has no line break yet. A rank that has failed comes first."""
@@ -56,22 +58,24 @@ class LogReader:
         logs += [log for log in found if self._ranks is None or log[1] in self._ranks]
         for attempt, rank, path in logs:
             for text in _new_lines(path, self._places.setdefault(path, _Place()), to_the_end):
-                yield Line(attempt, rank, text)
+                yield Line(attempt, rank, self._secrets.in_output(text))
 
     def unfinished(self, attempt: int, rank: int) -> str:
         """The line that a rank is still writing, such as its own progress bar."""
-        return _shown(self._places.get(self._folder.rank_log(attempt, rank), _Place()).unfinished)
+        place = self._places.get(self._folder.rank_log(attempt, rank), _Place())
+        return self._secrets.in_output(_shown(place.unfinished))
 
 
 class PackLogs:
     """Those of a sweep's packs, which have the set-up lines' output, Slurm's messages, and who had which slot."""
 
-    def __init__(self, sweep: SweepFolder) -> None:
-        self._sweep, self._places = sweep, dict[Path, _Place]()
+    def __init__(self, sweep: SweepFolder, secrets: Secrets) -> None:
+        self._sweep, self._secrets, self._places = sweep, secrets, dict[Path, _Place]()
 
     def read(self) -> Iterator[str]:
         for path in self._sweep.pack_logs():
-            yield from _new_lines(path, self._places.setdefault(path, _Place()), to_the_end=False)
+            lines = _new_lines(path, self._places.setdefault(path, _Place()), to_the_end=False)
+            yield from map(self._secrets.in_output, lines)
 
 
 def _new_lines(path: Path, place: _Place, to_the_end: bool) -> Iterator[str]:
@@ -96,4 +100,4 @@ def _new_lines(path: Path, place: _Place, to_the_end: bool) -> Iterator[str]:
 
 def _shown(line: bytes) -> str:
     """What a terminal would be left showing: a progress bar redraws itself after each carriage return."""
-    return re.sub(r"(?s)^.*\r", "", line.rstrip(b"\r").decode(errors="replace"))
+    return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")

@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 
+import msgspec
 import psutil
 
 from ddpjobs.config import slurm
@@ -22,6 +23,7 @@ from ddpjobs.launch.mpi import launch_command
 from ddpjobs.launch.steps import step_name
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest
+from ddpjobs.store.notes import LongWork
 
 _RANK = [sys.executable, "-u", "-P", "-m", "ddpjobs.rank"]
 
@@ -38,6 +40,7 @@ class Ranks:
         launcher, env = launch_command(manifest, os.environ)
         command = [*launcher, *_RANK, str(attempt)]
         env |= {"DDPJOBS_DIR": str(folder.path), TIME_LEFT: f"{seconds_left} {now} {socket.gethostname()}"}
+        env.setdefault("NCCL_SET_THREAD_NAME", "1")  # Its threads spin, and a keeper knows them by their names.
         # After SIGTERM, mpiexec would wait for ever for a rank that ignores it. srun kills its tasks.
         if_orphaned = signal.SIGKILL if manifest.uses_mpiexec else signal.SIGTERM
         self.launcher = os.path.basename(command[0])
@@ -53,6 +56,7 @@ class Ranks:
         except OSError as error:
             raise UsageError(f"cannot start {command[0]}: {error.strerror}. Put it on the PATH, in setup.") from None
         self._output, self._unfinished = self._process.stdout, b""
+        self._long_work: list[LongWork] = []
 
     @property
     def code(self) -> int | None:
@@ -71,10 +75,21 @@ class Ranks:
             else:
                 self._output = None
         *lines, self._unfinished = self._unfinished.split(b"\n")
-        others = [line for line in lines if ALIVE.strip() not in line]
-        for line in others:
-            say(line.decode(errors="replace"))
-        return len(others) < len(lines)
+        is_alive = False
+        for line in lines:
+            _, alive, work = line.partition(ALIVE)
+            is_alive |= bool(alive)
+            if not alive:
+                say(line.decode(errors="replace"))
+            elif work:
+                with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    self._long_work.append(msgspec.json.decode(work, type=LongWork))
+        return is_alive
+
+    def take_long_work(self) -> LongWork | None:
+        """The longest of which the keepers have told since the last call."""
+        told, self._long_work = self._long_work, []
+        return max(told, key=lambda work: (round(work.seconds), -work.rank), default=None)
 
     def signal(self, number: signal.Signals) -> bool:
         """False if there are none yet. It goes round the launcher, which would follow a SIGTERM with SIGKILL."""

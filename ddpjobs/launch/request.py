@@ -13,11 +13,12 @@ from pathlib import Path
 from ddpjobs.config import slurm, values
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
-from ddpjobs.config.templates import load_template
+from ddpjobs.config.templates import read_template
 from ddpjobs.launch import layout
 from ddpjobs.launch.scripts import default_name, find_script
-from ddpjobs.launch.snapshot import copy_code, list_code
+from ddpjobs.launch.snapshot import Snapshot
 from ddpjobs.store import provenance
+from ddpjobs.store.files import mode_of
 from ddpjobs.store.folder import RunFolder, new_folder, propose_folder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Launcher, Manifest, write_manifest
@@ -29,7 +30,7 @@ PathLike = str | os.PathLike[str]
 class Request:
     manifest: Manifest
     wanted_dir: PathLike | None
-    code: list[Path]
+    code: Snapshot
 
     def proposed_folder(self) -> RunFolder:
         return propose_folder(self.wanted_dir, self.manifest.name)
@@ -40,7 +41,7 @@ class Request:
         manifest = self.manifest
         with new_folder(self.wanted_dir, manifest.name) as folder:
             source = Path(manifest.script.source or manifest.cwd)
-            copy_code(source, self.code, folder.code)
+            self.code.take(folder)
             manifest.git_commit, manifest.versions = provenance.git_commit(source), provenance.versions()
             manifest.holder = Holder.of(os.getpid())
             write_manifest(folder, manifest)
@@ -61,7 +62,7 @@ def make_request(
     """`queue` asks for sbatch. Otherwise the run is for this allocation, or for this machine if there is none."""
     arguments = checked_arguments(args)
     checked_arguments([os.fspath(script), os.getcwd(), os.fspath(dir or "")])
-    settings, template = settings_from(template, keys, Settings())
+    settings, template, mode = settings_from(template, keys, Settings())
     found = find_script(os.fspath(script), path_may_change=bool(settings.setup or "PYTHONPATH" in settings.env))
     manifest = Manifest(
         name=settings.name or default_name(found),
@@ -73,10 +74,11 @@ def make_request(
         ranks=0,
         template=None if template is None else os.fspath(template),
         settings=settings,
+        mode=mode,
     )
     place_run(manifest, ranks, queue=queue, packed=packed)
     propose_folder(dir, manifest.name)
-    return Request(manifest, dir, list_code(Path(found.source), found.path) if found.source else [])
+    return Request(manifest, dir, Snapshot.plan(manifest))
 
 
 def checked_arguments(args: Iterable[object]) -> list[str]:
@@ -91,16 +93,17 @@ def checked_arguments(args: Iterable[object]) -> list[str]:
 
 def settings_from(
     template: PathLike | None, keys: Mapping[str, object], base: Settings
-) -> tuple[Settings, PathLike | None]:
-    """`base`, with the template and then the keys on top. It also returns the template, which a key may name."""
+) -> tuple[Settings, PathLike | None, int]:
+    """`base`, with the template and then the keys on top; the template, which a key may name; and its permissions."""
     keys = dict(keys)
     if (extends := keys.pop("extends", None)) is not None:
         if template is not None:
             raise UsageError("both template and extends were given. Keep one; a template file can extend another.")
         template = values.text(extends)
-    settings = (base if template is None else load_template(template, base)).overridden(keys)
+    base, files = (base, ()) if template is None else read_template(template, base)
+    settings = base.overridden(keys)
     settings.check_together()
-    return settings, template
+    return settings, template, mode_of(*files)
 
 
 def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packed: bool = False) -> None:

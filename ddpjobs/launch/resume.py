@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,17 +15,18 @@ from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import key_name
 from ddpjobs.config.states import State
 from ddpjobs.launch.endings import RESUMED
+from ddpjobs.launch.links import carry_over, remove_links
 from ddpjobs.launch.request import PathLike, checked_arguments, place_run, settings_from
 from ddpjobs.launch.scripts import find_script
-from ddpjobs.launch.snapshot import copy_code, list_code
+from ddpjobs.launch.snapshot import Snapshot
 from ddpjobs.launch.status import refresh
 from ddpjobs.launch.sweeps.grid import label, with_point
 from ddpjobs.store import provenance
-from ddpjobs.store.attempts import spare_results
 from ddpjobs.store.files import cannot_write, is_lack_of_room
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest, editing_manifest, write_manifest
+from ddpjobs.store.snapshot import read_snapshot
 
 _SIZE_KEYS = {"nodes", "ntasks_per_node", "gpus_per_node"}
 
@@ -34,8 +36,8 @@ class Resumption:
     folder: RunFolder
     before: Manifest
     manifest: Manifest
-    code: list[Path] | None
-    """The files of a new snapshot, if one is to be taken."""
+    code: Snapshot | None
+    """A new one, if one is to be taken."""
 
     @contextmanager
     def opened(self) -> Iterator[RunFolder]:
@@ -45,7 +47,6 @@ class Resumption:
             with editing_manifest(folder) as manifest:
                 if manifest != self.before:
                     raise UsageError(f"{folder.path} has just been resumed by someone else. See ddpjobs status.")
-                spare_results(folder, manifest)
                 for field in msgspec.structs.fields(manifest):
                     setattr(manifest, field.name, getattr(self.manifest, field.name))
                 manifest.holder = Holder.of(os.getpid())
@@ -66,25 +67,34 @@ class Resumption:
 
     @contextmanager
     def _fresh_code(self) -> Iterator[None]:
-        """The earlier snapshot is kept among the logs of the last attempt that ran it."""
+        """The earlier one goes to the logs of the last attempt that ran it. The script keeps its own files."""
         if self.code is None:
             yield
             return
         folder, attempts = self.folder, len(self.before.attempts)
-        kept = folder.attempt_logs(max(0, attempts - 1)) / "code"
-        aside = folder.logs / ".code" if kept.exists() else kept  # Then no attempt has run the present one.
-        aside.parent.mkdir(exist_ok=True)
-        with suppress(FileNotFoundError):
-            folder.code.rename(aside)
+        kept = folder.attempt_logs(max(0, attempts - 1))
+        # If that has one already, no attempt has run the present one.
+        aside = Path(tempfile.mkdtemp(dir=folder.logs)) if (kept / "code").exists() else kept
+        aside.mkdir(exist_ok=True)
+        record, parts = read_snapshot(folder, self.before), (folder.code, folder.snapshot_notes)
+        remove_links(folder, self.code.root, record)
+        for part in parts:
+            with suppress(FileNotFoundError):
+                part.rename(aside / part.name)
         try:
-            copy_code(Path(self.manifest.script.source or self.manifest.cwd), self.code, folder.code)
+            self.code.take(folder)
+            carried = carry_over(aside / folder.code.name, record, folder.code)
             yield
         except BaseException:
-            shutil.rmtree(folder.code, ignore_errors=True)
-            with suppress(FileNotFoundError):
-                aside.rename(folder.code)
+            for part in parts:
+                shutil.rmtree(part, ignore_errors=True)
+                with suppress(FileNotFoundError):
+                    (aside / part.name).rename(part)
             raise
-        shutil.rmtree(folder.logs / ".code", ignore_errors=True)
+        for file in carried:
+            file.unlink(missing_ok=True)
+        if aside != kept:
+            shutil.rmtree(aside, ignore_errors=True)
 
 
 def make_resumption(
@@ -107,7 +117,7 @@ def make_resumption(
 
     # The jobs that it once waited for are over, and Slurm refuses a dependency on one that it has forgotten.
     earlier = dataclasses.replace(before.settings, dependency=None)
-    settings, template = settings_from(template, keys, earlier)
+    settings, template, mode = settings_from(template, keys, earlier)
     resized = any(getattr(settings, key) != getattr(earlier, key) for key in _SIZE_KEYS)
     resized |= any(key_name(key) in _SIZE_KEYS and keys[key] is not None for key in keys)
     manifest = msgspec.structs.replace(
@@ -119,6 +129,7 @@ def make_resumption(
         args=before.args if args is None else with_point(checked_arguments(args), before.grid),
         template=before.template if template is None else os.fspath(template),
         settings=settings,
+        mode=before.mode & mode,
         resumed_at=len(before.attempts),
         versions=provenance.versions(),
     )
@@ -130,14 +141,14 @@ def make_resumption(
     )
 
 
-def _code_to_copy(manifest: Manifest, before: Manifest) -> list[Path] | None:
+def _code_to_copy(manifest: Manifest, before: Manifest) -> Snapshot:
     if before.launcher == "none":  # It ran from its own file, with no snapshot.
         script = find_script(os.path.join(before.cwd, before.script.given), path_may_change=False)
         manifest.script = msgspec.structs.replace(script, given=before.script.given)
     script = manifest.script
     if script.source is None:
-        return None
+        return Snapshot.plan(manifest)
     if not os.path.exists(original := Path(script.source, script.path or "")):
         raise UsageError(f"{original} is gone, so there is no code to take. Leave out --refresh-code.")
     manifest.git_commit = provenance.git_commit(Path(script.source))
-    return list_code(Path(script.source), script.path)
+    return Snapshot.plan(manifest)

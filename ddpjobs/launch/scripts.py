@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ddpjobs.config.errors import UsageError, did_you_mean
 from ddpjobs.config.shipped import shipped
-from ddpjobs.launch.snapshot import source_root
+from ddpjobs.launch.source_tree import source_root
 from ddpjobs.store.manifest import Script
 
 _NEEDED_BY_JOB = {

@@ -3,9 +3,10 @@
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.secrets import hide
 from ddpjobs.config.settings import Settings
 from ddpjobs.store.folder import RunFolder
 
@@ -22,7 +23,7 @@ def preamble(settings: Settings, cwd: str) -> list[str]:
             f'ddpjobs_check() {{ [ "$1" = 0 ] || {{ echo "{SETUP_FAILED} with code $1: $2" >&2; exit 1; }}; }}'
         )
         for command in _whole_commands(settings.setup):
-            lines += [*command, f"ddpjobs_check $? {shlex.quote(command[0].strip())}"]
+            lines += [*command, f"ddpjobs_check $? {shlex.quote(hide(command[0].strip()))}"]
     # Slurm starts a job in /tmp if its folder is missing on the node, and a set-up line may have left it.
     lines.append(f"cd {shlex.quote(cwd)} || exit 1")
     return lines + [f"export {name}={shlex.quote(value)}" for name, value in settings.env.items()]
@@ -41,8 +42,13 @@ def _whole_commands(lines: Iterable[str]) -> Iterator[list[str]]:
             command = []
     if command:
         raise UsageError(
-            f"setup: bash cannot read the command that begins {command[0]!r}. Check its quotes and its end."
+            f"setup: bash cannot read the command that begins {hide(command[0])!r}. Check its quotes and its end."
         )
+
+
+def out_of_sight(script: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The command and the variables that run it. Anyone can read a process's arguments, and its owner alone those."""
+    return [BASH, "-c", 'eval "unset DDPJOBS_LINES; $DDPJOBS_LINES"'], {**env, "DDPJOBS_LINES": script}
 
 
 def python_module(module: str, *args: object) -> list[str]:

@@ -1,65 +1,132 @@
-"""The copy of a script's source tree that its job runs, so that later edits do not reach a job in the queue."""
+"""The copy of a script's code and configuration that its job runs, so that later edits do not reach the job."""
 
-import fnmatch
+import dataclasses
 import os
+import re
 import shutil
-import tempfile
-from collections import Counter
-from collections.abc import Container
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.textfiles import read_text
-from ddpjobs.store.folder import SWEEP_FILE
+from ddpjobs.launch.source_tree import IGNORE_FILE, list_code
+from ddpjobs.store.files import OWNER_ALONE, narrow_folder
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.manifest import Manifest
+from ddpjobs.store.snapshot import (
+    CODE,
+    CONFIG,
+    MAX_CONFIG_BYTES,
+    SnapshotRecord,
+    digest_without_secrets,
+    has_secrets,
+    is_configuration,
+    is_named_as_secret,
+    speaks_of_configuration,
+    stamp_of,
+    write_snapshot,
+)
 
-MAX_BYTES = 100_000_000
-MAX_FILES = 10_000
-MAX_CONFIG_BYTES = 1_000_000
-IGNORE_FILE = ".ddpjobsignore"
-
-_CODE = {".py", ".pyi", ".pyx", ".pxd", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh"}
-_CONFIG = {".toml", ".yaml", ".yml", ".json", ".jsonnet", ".cfg", ".conf", ".ini", ".gin", ".txt", ".jinja", ".j2"}
-_ROOT_MARKS = (IGNORE_FILE, ".git", "pyproject.toml")
-_SKIPPED_FOLDERS = {"__pycache__", "site-packages", "node_modules", "wandb", "mlruns", "lightning_logs"}
-_MAYBE_DATA = {".json", ".txt"}
-# A folder without code is a data set once it has this many such files, or subfolders.
-_DATA_FILES, _DATA_FOLDERS = 500, 100
-
-
-def source_root(folder: Path) -> Path:
-    """The tree that code in `folder` belongs to: its project, else the working directory, else the folder itself."""
-    above = [path for path in (folder, *folder.parents) if not _holds_everything(path)]
-    projects = (path for path in above if any(os.path.exists(path / mark) for mark in _ROOT_MARKS))
-    return next(projects, Path.cwd() if Path.cwd() in above else folder)
+_GOING_UP = re.compile(r"""\.parent\b[\s\S]*\.parent\b|\.parents\[|["'/]\.\.["'/]|dirname\([\s\S]*dirname\(|pardir""")
 
 
-def _holds_everything(folder: Path) -> bool:
-    home = Path(os.path.realpath(os.path.expanduser("~")))
-    return home.is_relative_to(folder) or folder == Path(tempfile.gettempdir()).resolve()
+@dataclass(frozen=True)
+class Snapshot:
+    """What is to be copied."""
 
+    root: Path
+    cwd: Path
+    files: frozenset[Path] = frozenset()
+    """Relative to `root`."""
+    private: frozenset[Path] = frozenset()
+    """Those of them that git ignores, or that have secrets in them. Their copies are the owner's alone."""
+    named: frozenset[Path] = frozenset()
+    """The real paths of the configuration files that the script's arguments name."""
+    withheld: frozenset[Path] = frozenset()
+    above: tuple[str, ...] = ()
 
-def list_code(root: Path, script: str | None) -> list[Path]:
-    """The files to copy, relative to `root`. `script` is among them, whatever its name."""
-    sizes = _Walk(root).collect(Path(), ())[0]
-    if script:
-        sizes[Path(script)] = (root / script).stat().st_size
-    _check_size(root, sizes)
-    return sorted(sizes)
+    @classmethod
+    def plan(cls, manifest: Manifest) -> "Snapshot":
+        script, cwd = manifest.script, Path(manifest.cwd)
+        if not script.source:
+            return cls(cwd, cwd).with_arguments([manifest.args])
+        root = Path(script.source)
+        files = set(list_code(root, script.path))
+        unshared = _ignored_by_git(root, files) - {Path(script.path or "")}
+        files -= {
+            file for file in files if is_named_as_secret(file) and (file in unshared or file.suffix not in CODE)
+        } - {Path(script.path or "")}
+        secret = {file for file in files if (file in unshared or is_configuration(file)) and _has_secrets(root / file)}
+        withheld = {file for file in secret & unshared if file.suffix not in CODE}
+        return cls(
+            root,
+            cwd,
+            frozenset(files - withheld),
+            frozenset(secret | unshared),
+            withheld=frozenset((root / file).resolve() for file in withheld),
+            above=tuple(_looked_for_above(root, script.path)),
+        ).with_arguments([manifest.args])
 
+    def with_arguments(self, lists: Iterable[Sequence[str]]) -> "Snapshot":
+        """Also with the configuration files that these arguments name, wherever they are."""
+        given = {text for args in lists for text in _named_configuration(args)}
+        paths = {Path(os.path.realpath(self.cwd / os.path.expanduser(text))) for text in given}
+        named = {path for path in paths if os.path.isfile(path) and path.stat().st_size <= MAX_CONFIG_BYTES}
+        secret = {path for path in named if not self._has(path) and (is_named_as_secret(path) or _has_secrets(path))}
+        withheld = {path for path in secret if not is_named_as_secret(path)}
+        return dataclasses.replace(self, named=self.named | (named - secret), withheld=self.withheld | withheld)
 
-def copy_code(root: Path, files: list[Path], target: Path, twin: Path | None = None) -> None:
-    """`twin` is a copy that was just made. Where the file system allows, this one is hard links to it."""
-    target.mkdir()
-    for file in files:
+    def _has(self, path: Path) -> bool:
+        return path.is_relative_to(self.root) and path.relative_to(self.root) in self.files
+
+    def take(self, folder: RunFolder, twin: RunFolder | None = None) -> None:
+        """`twin` has just taken this snapshot. Where the file system allows, the two share their code by hard links."""
+        record = SnapshotRecord(above=list(self.above))
+        folder.snapshot_notes.mkdir(mode=0o700, exist_ok=True)
+        file = Path()
         try:
-            (target / file).parent.mkdir(parents=True, exist_ok=True)
-            if not (twin and _linked(twin / file, target / file)):
-                shutil.copy2((twin or root) / file, target / file)
+            self._make_folders(folder.code)
+            for file in sorted(self.files):
+                original, copy = (twin.code if twin else self.root) / file, folder.code / file
+                if not (twin and file.suffix in CODE and _linked(original, copy)):
+                    copy_file(original, copy, is_private=file in self.private)
+                record.copied[str(file)] = stamp_of(copy) or (0, 0)
+            for number, file in enumerate(sorted(self.named)):
+                if self._has(file):
+                    record.named.append(str(file.relative_to(self.root)))
+                else:
+                    record.outside[str(file)] = name = f"{number}-{file.name}"
+                    copy_file(twin.snapshot_notes / name if twin else file, folder.snapshot_notes / name)
+            for file in self.withheld:
+                record.withheld[str(file)] = digest_without_secrets(file)
         except OSError as error:
             raise UsageError(
-                f"cannot copy {root / file} to the run folder: {error.strerror}."
-                f" Mend that, or list the file in {root / IGNORE_FILE}."
+                f"cannot copy {self.root / file} to the run folder: {error.strerror}."
+                f" Mend that, or list the file in {self.root / IGNORE_FILE}."
             ) from None
+        write_snapshot(folder, record)
+
+    def _make_folders(self, code: Path) -> None:
+        """The tree may be private by a folder above it, such as the home directory, that the copy is not in."""
+        for folder in sorted({Path(), *(parent for file in self.files for parent in file.parents)}):
+            mirror_folder(self.root / folder, code / folder)
+        for outer in set(self.root.parents) - set(code.parents):
+            narrow_folder(code, outer.stat().st_mode << 2)  # It is enough to be let through.
+
+
+def mirror_folder(original: Path, copy: Path) -> None:
+    """Makes it, and no more open than the original."""
+    copy.mkdir(original.stat().st_mode & 0o777 | 0o700, exist_ok=True)
+
+
+def copy_file(original: Path, copy: Path, *, is_private: bool = False) -> None:
+    copy.touch(OWNER_ALONE)
+    shutil.copyfile(original, copy)
+    status = original.stat()
+    copy.chmod(status.st_mode & (0o700 if is_private else 0o777))
+    os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _linked(source: Path, link: Path) -> bool:
@@ -70,81 +137,41 @@ def _linked(source: Path, link: Path) -> bool:
     return True
 
 
-def _check_size(root: Path, sizes: dict[Path, int]) -> None:
-    too_many = len(sizes) > MAX_FILES
-    if too_many or sum(sizes.values()) > MAX_BYTES:
-        shares: Counter[str] = Counter()
-        for file, size in sizes.items():
-            shares[file.parts[0]] += 1 if too_many else size
-        raise UsageError(
-            f"the code under {root} is over the snapshot's cap of {MAX_BYTES // 1_000_000} MB and {MAX_FILES:,} files;"
-            f" the largest part is {shares.most_common(1)[0][0]}. List what the job does not need in"
-            f" {root / IGNORE_FILE}, or put an empty {IGNORE_FILE} in the one folder to copy."
-        )
+def _has_secrets(path: Path) -> bool:
+    try:
+        return path.suffix != ".so" and has_secrets(path)
+    except OSError:  # The copy will say so.
+        return False
 
 
-class _Walk:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._packages_only = _holds_everything(root)
-        lines = read_text(root / IGNORE_FILE).split("\n") if os.path.isfile(root / IGNORE_FILE) else []
-        patterns = (line.strip().removeprefix("./").rstrip("/") for line in lines)
-        self._ignored = [pattern for pattern in patterns if pattern and not pattern.startswith("#")]
-
-    def collect(self, folder: Path, above: tuple[str, ...]) -> tuple[dict[Path, int], bool]:
-        """The size of each file to copy from a folder, and whether any is code."""
-        real = os.path.realpath(self._root / folder)
-        try:
-            entries = {entry.name: entry for entry in os.scandir(real)}
-        except OSError:
-            return {}, False
-        if real in above or (above and self._is_foreign(entries, top=len(above) == 1)):
-            return {}, False
-        kept = [entries[name] for name in sorted(entries) if not self._is_ignored(folder / name)]
-        has_code = not above or any(_suffix(entry) in _CODE for entry in kept)
-        files = [entry for entry in kept if _suffix(entry) in _CODE or _suffix(entry) in _CONFIG]
-        if sum(_suffix(entry) in _MAYBE_DATA for entry in files) > _DATA_FILES:
-            files = [entry for entry in files if _suffix(entry) not in _MAYBE_DATA]
-        sizes = {folder / entry.name: entry.stat().st_size for entry in files if os.path.isfile(entry)}
-        sizes = {file: size for file, size in sizes.items() if file.suffix in _CODE or size <= MAX_CONFIG_BYTES}
-
-        for number, entry in enumerate(entry for entry in kept if _is_folder(entry)):
-            if not has_code and number >= _DATA_FOLDERS:
-                return {}, False
-            below, code_below = self.collect(folder / entry.name, (*above, real))
-            if code_below or not entry.is_symlink():  # A link without code leads to data or to outputs.
-                sizes |= below
-            has_code |= code_below
-            if has_code:
-                _check_size(self._root, sizes)
-        if not has_code and sum(file.suffix in _MAYBE_DATA for file in sizes) > _DATA_FILES:
-            return {}, False
-        return sizes, has_code
-
-    def _is_foreign(self, names: Container[str], *, top: bool) -> bool:
-        """A Python environment, a run, a sweep, or in a home directory anything but a package."""
-        if "pyvenv.cfg" in names or "conda-meta" in names or ("logs" in names and _is_ours(names)):
-            return True
-        return top and self._packages_only and "__init__.py" not in names
-
-    def _is_ignored(self, path: Path) -> bool:
-        if path.name.startswith("."):
-            return True
-        if path.name in _SKIPPED_FOLDERS and not os.path.exists(self._root / path / "__init__.py"):
-            return True
-        return any(
-            fnmatch.fnmatch(str(path) if "/" in pattern else path.name, pattern.lstrip("/"))
-            for pattern in self._ignored
-        )
+def _ignored_by_git(root: Path, files: set[Path]) -> set[Path]:
+    """git refuses to answer for a path behind a link."""
+    asked = b"\0".join(
+        os.fsencode(file) for file in files if os.path.realpath(root / file.parent) == str(root / file.parent)
+    )
+    try:
+        command = ["git", "-C", str(root), "check-ignore", "-z", "--stdin"]
+        answer = subprocess.run(command, input=asked, capture_output=True, timeout=10).stdout
+    except (OSError, subprocess.SubprocessError):
+        return set()
+    return {Path(os.fsdecode(name)) for name in answer.split(b"\0") if name}
 
 
-def _is_ours(names: Container[str]) -> bool:
-    return "journal" in names or SWEEP_FILE in names or ("run.json" in names and "results.h5" in names)
+def _named_configuration(args: Sequence[str]) -> Iterator[str]:
+    """As `--config a.json`, `--model=a.yaml`, argparse's `@a.txt`, and the lone `a.json` of Hugging Face's scripts."""
+    for before, arg in zip(["", *args], args, strict=False):
+        name, _, value = arg.partition("=") if "=" in arg else (before, "", arg)
+        path = Path(value.removeprefix("@"))
+        is_said = speaks_of_configuration(name) or value.startswith("@") or not name
+        if path.suffix in CONFIG | {".py"} and (is_said or is_configuration(Path(*path.parts[-2:]))):
+            yield str(path)
 
 
-def _suffix(entry: os.DirEntry[str]) -> str:
-    return os.path.splitext(entry.name)[1]
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+def _looked_for_above(root: Path, script: str | None) -> Iterator[str]:
+    """Names of the folder above the tree that the script spells, if it goes up from its own `__file__`."""
+    with suppress(OSError):
+        text = (root / script).read_text(errors="replace") if script else ""
+        if "__file__" in text and _GOING_UP.search(text):
+            lines = [line for line in text.splitlines() if not re.search(r"\.dir\b|RUN_DIR", line)]
+            spelled = set(re.findall(r"""(?:(?<=["'])|(?<=\.\./))[\w.-]+(?=["'/])""", "\n".join(lines)))
+            yield from sorted(spelled.intersection(os.listdir(root.parent)))

@@ -15,12 +15,14 @@ from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.endings import PREEMPTED, SCANCEL, SLURMS_LIMIT, Evidence, judge_unseen
 from ddpjobs.store.attempts import concluded, finalise, step_count
 from ddpjobs.store.folder import RunFolder, batch_script_name
+from ddpjobs.store.holder import HEARTBEAT_SECONDS
 from ddpjobs.store.manifest import Manifest, Slot, read_manifest
-from ddpjobs.store.notes import cancel_requested
+from ddpjobs.store.notes import cancel_requested, read_long_work
 from ddpjobs.store.placement import Placed, placement_of
 from ddpjobs.store.sweep import pack_of
 
-SLOWEST_POLL_SECONDS = 30.0
+ASK_SLURM_SECONDS = (2.0, 60.0)
+"""The first and the longest pause between two questions about a job. Each pause is twice the last."""
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,17 +49,19 @@ def describe(folder: RunFolder, manifest: Manifest) -> Status:
     now = time.time() if manifest.state is State.RUNNING else None
     ends = [attempt.end or (now if attempt.state is State.RUNNING else None) for attempt in manifest.attempts]
     lengths = [end - attempt.start for attempt, end in zip(manifest.attempts, ends, strict=True) if end]
+    work = read_long_work(folder, len(manifest.attempts) - 1) if manifest.state is State.RUNNING else None
+    secrets = manifest.secrets
     return Status(
         dir=str(folder.path),
-        name=manifest.name,
+        name=secrets.in_text(manifest.name),
         state=manifest.state,
-        reason=manifest.reason,
+        reason=secrets.in_text(manifest.reason) or str(work or ""),
         job_id=manifest.job_id,
         step=step_count(folder, manifest),
         attempts=len(manifest.attempts),
         ranks=manifest.ranks,
         seconds=round(sum(lengths), 3) if ends and all(ends) else None,
-        grid=manifest.grid,
+        grid=secrets.in_table(manifest.grid),
         slot=manifest.attempts[-1].slot if manifest.attempts else None,
         placement=_placement(folder) if manifest.sweep and manifest.attempts and not manifest.state.active else [],
     )
@@ -108,16 +112,57 @@ def refresh(folders: Sequence[RunFolder]) -> list[Manifest]:
     ]
 
 
+class Watcher:
+    """`refresh` for a loop. Sites forbid polling, so it asks Slurm seldom, and never while a run has a heartbeat."""
+
+    def __init__(self) -> None:
+        self._answers: dict[RunFolder, tuple[Manifest, Manifest]] = {}
+        """What run.json held when Slurm was last asked, and what followed from the answer."""
+        self._touched: dict[RunFolder, tuple[float, float]] = {}
+        """The modification time of each run.json, and when that was first seen."""
+        self._pause, self._next_question = ASK_SLURM_SECONDS[0], 0.0
+
+    def refresh(self, folders: Sequence[RunFolder]) -> list[Manifest]:
+        written, now = {folder: read_manifest(folder) for folder in folders}, time.monotonic()
+        in_slurm = {folder: manifest for folder, manifest in written.items() if _needs_slurm(manifest)}
+        latest = {folder: self._last_answer(folder, manifest) for folder, manifest in in_slurm.items()}
+        to_check = [folder for folder in written if folder not in in_slurm and written[folder].state.active]
+        is_first, has_silent = not self._next_question, self._has_silent(in_slurm, now)
+        if in_slurm and (is_first or (has_silent and now >= self._next_question)):
+            to_check += in_slurm
+            self._next_question, self._pause = now + self._pause, min(2 * self._pause, ASK_SLURM_SECONDS[1])
+        for folder, checked in zip(to_check, refresh(to_check), strict=True):
+            self._answers[folder], latest[folder] = (written[folder], checked), checked
+        return [latest.get(folder, written[folder]) for folder in folders]
+
+    def _last_answer(self, folder: RunFolder, written: Manifest) -> Manifest:
+        asked_about, answer = self._answers.get(folder, (None, written))
+        return answer if asked_about == written else written
+
+    def _has_silent(self, runs: dict[RunFolder, Manifest], now: float) -> bool:
+        """A running job's supervisor touches run.json. One such run speaks for the others of its pack."""
+        alive = set()
+        for folder, manifest in runs.items():
+            if manifest.state is State.RUNNING:
+                touched = folder.manifest.stat().st_mtime
+                if self._touched.get(folder, (None,))[0] != touched:
+                    self._touched[folder] = touched, now
+                if now - self._touched[folder][1] < HEARTBEAT_SECONDS + 2:
+                    alive.add(manifest.job_id)
+        return any(manifest.job_id not in alive for manifest in runs.values())
+
+
 def watch_all(folders: Sequence[RunFolder]) -> Iterator[list[Manifest]]:
     """Yields the manifests again and again, until all are over. It looks less often the longer nothing changes."""
-    latest, since = dict(zip(folders, refresh(folders), strict=True)), time.monotonic()
+    watcher = Watcher()
+    latest, since = dict(zip(folders, watcher.refresh(folders), strict=True)), time.monotonic()
     while True:
         yield list(latest.values())
         if not (active := [folder for folder, manifest in latest.items() if manifest.state.active]):
             return
-        least, most = (1.0, SLOWEST_POLL_SECONDS) if any(_needs_slurm(latest[one]) for one in active) else (0.2, 1.0)
-        time.sleep(min(max(least, len(active) / 100, (time.monotonic() - since) / 20), most))
-        if (news := latest | dict(zip(active, refresh(active), strict=True))) != latest:
+        most = 10.0 if any(_needs_slurm(latest[one]) for one in active) else 1.0
+        time.sleep(min(max(0.2, len(active) / 100, (time.monotonic() - since) / 20), most))
+        if (news := latest | dict(zip(active, watcher.refresh(active), strict=True))) != latest:
             latest, since = news, time.monotonic()
 
 

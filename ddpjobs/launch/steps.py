@@ -33,28 +33,31 @@ def ranks_step(manifest: Manifest, plugin: str, inherited: Mapping[str, str]) ->
         words.append(f"--cpus-per-task={manifest.settings.cpus_per_task}")
     if manifest.launcher == "srun":  # The user's shell may itself be a step that holds the allocation.
         words.append("--overlap")
-    step = words, _fresh(inherited)
-    return _with_every_gpu(step) if "SLURM_GPUS" in inherited and "SLURM_GPUS_PER_TASK" not in inherited else step
+    # A task that Slurm binds to one GPU knows it as 0, so set_device(LOCAL_RANK) would fail, and NCCL lose NVLink.
+    gpus_per_task = inherited.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    if gpus_per_task and (gpus_per_task != "1" or manifest.settings.pin == "rank"):
+        return words, _fresh(inherited)
+    return _with_every_gpu(words, inherited, _GPUS_BY_TASK if manifest.settings.pin == "node" else set())
 
 
 def nodes_step(nodes: int, owner: str, inherited: Mapping[str, str]) -> Step:
     """One task on each node, with all that the job has there. A task's failure leaves the others alone."""
     words = ["srun", "--mpi=none", f"--job-name={step_name(owner)}", "--kill-on-bad-exit=0", *_ALWAYS]
     words += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
-    step = words, {name: value for name, value in _fresh(inherited).items() if name not in _GPUS_BY_TASK}
-    return _with_every_gpu(step) if inherited.keys() & {"SLURM_GPUS", *_GPUS_BY_TASK} else step
+    return _with_every_gpu(words, inherited, _GPUS_BY_TASK)
 
 
 def _fresh(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not _STALE.match(name)}
 
 
-def _with_every_gpu(step: Step) -> Step:
-    """For a job that did not ask for its GPUs by the node.
+def _with_every_gpu(words: list[str], inherited: Mapping[str, str], bindings: set[str]) -> Step:
+    """Asks for the job's GPUs by the node, however the job did. `bindings` are the variables to leave out.
 
     A step inherits the total of `--gpus`. On fewer nodes it then cannot start, and with `--overlap` it gets too few.
     """
-    words, env = step
-    if not (count := slurm.gpus_per_node(env.get("SLURM_JOB_ID", ""))):
-        return step
+    env = {name: value for name, value in _fresh(inherited).items() if name not in bindings}
+    is_by_node = not inherited.keys() & {"SLURM_GPUS", *bindings}
+    if is_by_node or not (count := slurm.gpus_per_node(env.get("SLURM_JOB_ID", ""))):
+        return words, env
     return [*words, f"--gpus-per-node={count}"], {name: value for name, value in env.items() if name != "SLURM_GPUS"}

@@ -16,11 +16,13 @@ import msgspec
 
 from ddpjobs.config import slurm
 from ddpjobs.config.durations import format_duration
+from ddpjobs.config.environment import BEGAN
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import GRACE_SECONDS, STACKS_WANTED, Stopwatch, adopt_orphans, pulse_seconds
+from ddpjobs.config.linux import GRACE_SECONDS, STACKS_WANTED, Stopwatch, adopt_orphans, process_age, pulse_seconds
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.endings import PREEMPTED, SLURMS_LIMIT, Evidence, announcement, judge
 from ddpjobs.launch.hangs import Hang
+from ddpjobs.launch.links import completed_snapshot
 from ddpjobs.launch.ranks import Ranks, say
 from ddpjobs.launch.requeue import Ending, Sequel, attempts_used_up, plan_sequel, requeue
 from ddpjobs.store import notes
@@ -62,6 +64,7 @@ class Supervisor:
         self._attempt = len(self._manifest.attempts) - 1
         self._silence: float | None = None
         """The seconds since a rank last showed progress. None until the keepers are heard at all."""
+        self._next_note, self._has_noted_work = 0.0, False
         self._heartbeat = Heartbeat(folder)
         self._checkpoints_at_start, self._requeued = folder.list_checkpoints(), False
 
@@ -71,7 +74,7 @@ class Supervisor:
     def run(self) -> State:
         folder = self._folder
         try:
-            ending = Ending(CANCELLED) if notes.cancel_requested(folder) else self._run_ranks()
+            ending = Ending(CANCELLED) if notes.cancel_requested(folder) else self._run_in_snapshot()
         except UsageError as error:
             ending = Ending(Verdict(State.FAILED, str(error)))
         verdict, how = self._sequel(ending)
@@ -106,6 +109,14 @@ class Supervisor:
         """At its own limit, Slurm kills this process together with any ranks that are still at work."""
         if not self._pack and self._timed_out() and self._sequel(Ending(SLURMS_LIMIT, "limit")).requeue:
             self._requeued = requeue(self._manifest.job_id or "", timed_out=True) is None
+
+    def _run_in_snapshot(self) -> Ending:
+        """A change in the source tree is the job's own from its set-up lines on, or if it has waited for another."""
+        began = float(os.environ.get(BEGAN) or time.time() - process_age())
+        since = 0.0 if self._manifest.settings.dependency else began
+        os.environ[BEGAN] = str(since)
+        with completed_snapshot(self._folder, self._manifest, since=since):
+            return self._run_ranks()
 
     def _run_ranks(self) -> Ending:
         self._count_time()
@@ -146,7 +157,17 @@ class Supervisor:
         self._count_time()
         if alive:
             self._silence = 0.0
+        self._note_long_work(ranks)
         return ranks.code is None
+
+    def _note_long_work(self, ranks: Ranks) -> None:
+        """For `status`. Each keeper speaks at least once between two notes."""
+        if time.monotonic() >= self._next_note:
+            self._next_note = time.monotonic() + 2 * pulse_seconds(self._manifest.settings.hang_seconds)
+            work = ranks.take_long_work()
+            if work or self._has_noted_work:
+                notes.write_long_work(self._folder, self._attempt, work)
+            self._has_noted_work = work is not None
 
     def _count_time(self) -> None:
         seconds = self._time.tick()
@@ -177,10 +198,10 @@ class Supervisor:
         return self._parent is not None and os.getppid() != self._parent
 
     def _stop(self, ranks: Ranks) -> None:
-        """Asks the ranks to end, and kills them when the grace is over or no one will wait for it."""
+        """Asks the ranks to end, and kills them when the grace is over."""
 
         def hurried() -> bool:
-            return notes.cancel_requested(self._folder) == "now" or self._orphaned() or self._hangs()
+            return notes.cancel_requested(self._folder) == "now" or self._hangs()
 
         by_slurm = self._signal and self._manifest.launcher == "sbatch" and not self._pack  # It tells the ranks itself.
         if not (hurried() or ranks.signal(signal.SIGTERM) or by_slurm):

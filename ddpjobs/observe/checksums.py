@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ddpjobs.observe.marks import Attachment
-from ddpjobs.store.schema import CHECKSUMS, Row
+from ddpjobs.store.schema import CHECKSUMS, Row, Table
 
 TENSORS, WEIGHTS_PER_TENSOR = 16, 256
 """What one checksum of the weights reads, at most. The next takes other tensors."""
@@ -20,6 +20,7 @@ FIRST_SAMPLES = 4
 """The samples with the lowest indices, whose contents are summed wherever in a pass they come."""
 PASSES_WITH_CONTENTS = 8
 
+_KEPT_TENSORS, _MOST_KEPT_BYTES = 4, 1 << 20
 _VALUES_PER_FIELD = 1024
 _MASK = 2**63 - 1
 
@@ -32,19 +33,51 @@ def next_due(exchanges: int) -> int:
 
 def of_weights(optimizer: torch.optim.Optimizer, source: int, turn: int) -> Attachment | None:
     """Copies a few of the optimizer's weights without waiting for the GPU. Shards, as of FSDP, are left out."""
-    whole = [
+    whole = _whole_weights(optimizer)
+    stride = -(-len(whole) // TENSORS)
+    if not whole:
+        return None
+    (copy, sizes), total = _sample(whole[turn % stride :: stride]), sum(map(torch.numel, whole))
+    return lambda step: [
+        (CHECKSUMS, ("weights", source, step, _of_values(copy), len(copy), total)),
+        *_nan_rows(copy, sizes, source, step),
+    ]
+
+
+def smallest_weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """Trained ones that cost next to nothing if they are kept after the script has let go of its model."""
+    trained = [weight for weight in _whole_weights(optimizer) if weight.grad is not None and not weight.is_sparse]
+    small = [weight for weight in trained if weight.untyped_storage().nbytes() <= _MOST_KEPT_BYTES]
+    return [weight.detach() for weight in sorted(small, key=torch.numel)[:_KEPT_TENSORS]]
+
+
+def last_look(weights: list[torch.Tensor], source: int) -> Attachment:
+    """For NaN that came after the last checksum. A library may have freed a tensor's memory, to fill it again later."""
+    copy, sizes = _sample([weight for weight in weights if weight.untyped_storage().nbytes() >= weight.nbytes])
+    return lambda step: _nan_rows(copy, sizes, source, step)
+
+
+def _whole_weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [
         weight
         for group in optimizer.param_groups
         for weight in group["params"]
         if type(weight) in (torch.nn.Parameter, torch.Tensor) and not hasattr(weight, "_fsdp_flattened")
     ]
-    stride = -(-len(whole) // TENSORS)
-    chosen = [weight.detach() for weight in whole[turn % stride :: stride]] if whole else []
-    parts = [_spread(weight, WEIGHTS_PER_TENSOR) for weight in chosen if weight.device == chosen[0].device]
-    if not parts:
-        return None
-    copy, total = torch.cat(parts).to("cpu", non_blocking=parts[0].is_cuda), sum(map(torch.numel, whole))
-    return lambda step: [(CHECKSUMS, ("weights", source, step, _of_values(copy), len(copy), total))]
+
+
+def _sample(weights: list[torch.Tensor]) -> tuple[torch.Tensor, list[int]]:
+    """Some values of each, on their way to the host, and how many."""
+    parts = [_spread(weight.detach(), WEIGHTS_PER_TENSOR) for weight in weights if weight.device == weights[0].device]
+    return torch.cat(parts).to("cpu", non_blocking=parts[0].is_cuda), [len(part) for part in parts]
+
+
+def _nan_rows(copy: torch.Tensor, sizes: list[int], source: int, step: int) -> list[tuple[Table, Row]]:
+    """A NaN takes whole tensors. Weights that were never initialised may hold a few, and a mask may hold infinity."""
+    is_nan = copy.isnan()
+    if not is_nan.any() or not any(2 * int(part.sum()) > len(part) for part in is_nan.split(sizes)):
+        return []
+    return [(CHECKSUMS, ("nan weights", source, step, int(is_nan.sum()), len(copy), -1))]
 
 
 def _spread(tensor: torch.Tensor, most: int) -> torch.Tensor:

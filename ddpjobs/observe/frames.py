@@ -44,7 +44,9 @@ def place_of(frame: FrameType) -> Place:
     innermost = next(own_frames(frame), frame)
     users = next((one for one in own_frames(frame) if not _is_library(one.f_code.co_filename)), innermost)
     code = innermost.f_code
-    return Place(f"{_short(users.f_code.co_filename)}:{users.f_lineno}", f"{code.co_name} ({_short(code.co_filename)})")
+    return Place(
+        f"{short_name(users.f_code.co_filename)}:{users.f_lineno}", f"{code.co_name} ({short_name(code.co_filename)})"
+    )
 
 
 _is_library = functools.lru_cache(4096)(is_library)
@@ -52,7 +54,7 @@ _is_library(__file__)  # The first call imports a module, which a sampler's thre
 
 
 @functools.lru_cache(4096)
-def _short(file: str) -> str:
+def short_name(file: str) -> str:
     """Relative to the snapshot of the code, or to where the library is installed."""
     for folder in Path(file).parents:
         if folder.name == "code" and (folder.parent / "journal").is_dir():

@@ -258,6 +258,51 @@ class Patches:
 
         self._wrap(dist.distributed_c10d, "_new_process_group_helper", preparing)
 
+    def choose_stores(self, connect: _Function) -> None:
+        """`connect` gets torch's function that makes the store of an env:// or tcp:// rendezvous, and its arguments."""
+
+        def choosing(original: _Function) -> _Function:
+            def create(hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any) -> Any:
+                return connect(functools.partial(original, **kwargs), hostname, port, rank, world_size, *args)
+
+            return create
+
+        self._wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", choosing)
+
+    def before_files_are_used(self, saving: _Function, loading: _Function) -> None:
+        """They get the file of torch.save with its object, and that of torch.load. torch may open it in C."""
+
+        def announcing_save(original: _Function) -> _Function:
+            def save(obj: object, f: object, *args: Any, **kwargs: Any) -> Any:
+                if not is_compiling():
+                    saving(f, obj)
+                return original(obj, f, *args, **kwargs)
+
+            return passed_over(save)
+
+        def announcing_load(original: _Function) -> _Function:
+            def open_file(name_or_buffer: object, mode: str) -> Any:
+                if "r" in mode:
+                    loading(name_or_buffer)
+                return original(name_or_buffer, mode)
+
+            return open_file
+
+        self._wrap(torch.serialization, "save", announcing_save)
+        self._replace(torch, "save", torch.serialization.save)
+        self._wrap(torch.serialization, "_open_file_like", announcing_load)
+
+    def before_backward(self, work: Callable[[], None]) -> None:
+        def preceded(original: _Function) -> _Function:
+            def run_backward(*args: Any, **kwargs: Any) -> Any:
+                if not is_compiling():
+                    work()
+                return original(*args, **kwargs)
+
+            return passed_over(run_backward)
+
+        self._wrap(torch.autograd, "_engine_run_backward", preceded)
+
     def shield_workers(self) -> None:
         """Slurm signals a DataLoader's workers too. If one died of that, torch would raise before the save.
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 
+from ddpjobs.config.linux import WITNESS_NAME
 from ddpjobs.observe.lines import WORKER_NAME
 from ddpjobs.observe.sockets import Traffic
 from ddpjobs.store.schema import PROCESSES, Row, Table
@@ -46,7 +47,10 @@ class Family:
         new = {}
         for pid in alive - self._strangers - self._members.keys():
             with suppress(psutil.Error):
-                new[pid] = (process := psutil.Process(pid)), process.ppid()
+                if (process := psutil.Process(pid)).name() == WITNESS_NAME:
+                    self._strangers.add(pid)
+                else:
+                    new[pid] = process, process.ppid()
         while kin := {pid: rank for pid, (_, parent) in new.items() if (rank := self._descent(pid, parent)) >= 0}:
             self._members |= {pid: (new.pop(pid)[0], rank) for pid, rank in kin.items()}
         self._strangers |= new.keys()

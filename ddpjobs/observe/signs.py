@@ -59,6 +59,8 @@ class Signs:
         self._exchanges = 0
         """Those that the rank has shadowed too, so that all ranks count alike."""
         self._due: dict[int, int] = {}
+        self._kept_weights: tuple[list[torch.Tensor], int] = [], 0
+        """For a last look, and the number of their optimizer."""
 
     @never_compiled
     def is_training_thread(self) -> bool:
@@ -245,8 +247,11 @@ class Signs:
                 chore()
             is_capturing = self.timeline.gpu and torch.cuda.is_current_stream_capturing()
             turn = hash((due, due))  # A multiple of 256 would always choose the same tensors.
-            if not is_capturing and (rows := checksums.of_weights(optimizer, list(self._due).index(key), turn)):
+            source = list(self._due).index(key)
+            if not is_capturing and (rows := checksums.of_weights(optimizer, source, turn)):
                 self.timeline.note("attach", rows)
+                if source != self._kept_weights[1] or not self._kept_weights[0]:
+                    self._kept_weights = checksums.smallest_weights(optimizer), source
         with self._guarded("DDP's buckets are unknown"):
             if rows := self._habits.news():
                 self.timeline.note("attach", rows)
@@ -295,6 +300,9 @@ class Signs:
             self._warn("steps", "no step is on record: the script made an optimizer, and never called its step.")
         with self._guarded("host syncs are not counted"):
             self.timeline.note("finish", self.host_syncs.stop())
+        with suppress(Exception):  # The script may have ended by a fault of the GPU, or have freed the weights.
+            if self._kept_weights[0]:
+                self.timeline.note("finish", checksums.last_look(*self._kept_weights))
 
     @contextmanager
     def _guarded(self, loss: str) -> Iterator[None]:

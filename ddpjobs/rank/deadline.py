@@ -1,24 +1,18 @@
 """How much time the attempt has left. Only durations pass between hosts, whose clocks may differ."""
 
 import math
-import os
 import signal
 import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
-from ddpjobs.config import slurm
 from ddpjobs.config.environment import TIME_LEFT
+from ddpjobs.config.job_end import JobEnd
 from ddpjobs.config.linux import LONGEST_TICK_SECONDS, process_age
 
 FIRST_ANSWER_SECONDS = 3.0
-ASK_SLURM_SECONDS = (3.0, 60.0)
-"""The least and the most between two questions. They come oftener near the job's start and near its end."""
 _SLOWEST_LAUNCH_SECONDS = 120.0
-_AS_GOOD_AS_NEVER_SECONDS = 300 * 86400
-"""Slurm gives a job with no limit a year."""
 
 Clock = Callable[[], float]
 
@@ -65,30 +59,30 @@ class Deadline:
 
     def __init__(self, clock: Clock, seconds_left: float) -> None:
         self._clock = clock
-        self._own_end, self._slurms_end = clock() + seconds_left, math.inf
+        self._own_end = clock() + seconds_left
+        self._slurms_end: JobEnd | None = None
 
     def left(self) -> float:
-        return min(self._own_end, self._slurms_end) - self._clock()
+        return min(self._own_end - self._clock(), self._slurms_end.seconds_left() if self._slurms_end else math.inf)
 
     def follow(self, seconds_left: float) -> None:
         self._own_end = self._clock() + seconds_left
 
-    def watch_slurm(self, job_id: str) -> None:
-        """Slurm's end can change while the job runs, so a thread keeps asking."""
-        with suppress(KeyError, ValueError):  # For a container with no squeue. It exists from Slurm 23.02.
-            if 0 < (left := int(os.environ["SLURM_JOB_END_TIME"]) - time.time()) < _AS_GOOD_AS_NEVER_SECONDS:
-                self._slurms_end = self._clock() + left
-        answered = threading.Event()
-        threading.Thread(target=self._keep_asking, args=(job_id, answered), name="ddpjobs-slurm", daemon=True).start()
-        answered.wait(FIRST_ANSWER_SECONDS)
+    def watch_slurm(self, job_id: str, *, just_asked: bool = False) -> None:
+        """Slurm's end can change while the job runs, so a thread asks again now and then.
 
-    def _keep_asking(self, job_id: str, answered: threading.Event) -> None:
-        start, (least, most) = self._clock(), ASK_SLURM_SECONDS
-        while True:
-            asked = self._clock()
-            with suppress(slurm.SlurmError):
-                if (left := slurm.seconds_left(job_id)) is not None:
-                    # It counts in whole seconds.
-                    self._slurms_end = asked + left - 1 if left < _AS_GOOD_AS_NEVER_SECONDS else math.inf
+        `just_asked`: the environment has a recent answer, as a pack gives to each of its runs.
+        """
+        self._slurms_end = end = JobEnd(job_id, self._clock)
+        answered = threading.Event()
+
+        def keep_asking() -> None:
+            if not just_asked:
+                end.ask_slurm()
             answered.set()
-            time.sleep(min(max(min(asked - start, self.left()) / 10, least), most))
+            while True:
+                time.sleep(end.seconds_to_next_question())
+                end.ask_slurm()
+
+        threading.Thread(target=keep_asking, name="ddpjobs-slurm", daemon=True).start()
+        answered.wait(FIRST_ANSWER_SECONDS)

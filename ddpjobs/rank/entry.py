@@ -10,19 +10,25 @@ import sys
 import time
 from contextlib import suppress
 
-from ddpjobs.config.environment import TIME_LEFT
+from ddpjobs.config.environment import BEGAN, TIME_LEFT
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.placeholders import filled
 from ddpjobs.config.words import counted
+from ddpjobs.rank.checkpoint_owners import CheckpointOwners
+from ddpjobs.rank.children import in_spawned_children
 from ddpjobs.rank.deadline import seconds_left_at_start
 from ddpjobs.rank.failures import Paused, exit_failure, failure_of, print_mistake, users_line, users_traceback
+from ddpjobs.rank.file_calls import FileCalls
 from ddpjobs.rank.keeper import MAY_EXIT, MPI_STARTED, OUTLIVED_SIGNALS, Keeper, fork_rank
 from ddpjobs.rank.leaving import before_hard_exit, leave
 from ddpjobs.rank.origin import Origin, find_origin
 from ddpjobs.rank.script import missing_from_snapshot, run_script
 from ddpjobs.rank.session import Session
+from ddpjobs.rank.snapshot_view import SnapshotView
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest, read_manifest
 from ddpjobs.store.notes import Failure, Failures, write_failure
+from ddpjobs.store.snapshot import read_snapshot
 
 LAST_WORDS_SECONDS = 20
 """The time that a failed script has for its exit handlers and threads, while the other ranks wait for it."""
@@ -65,8 +71,10 @@ class _Rank:
             sys.exit(1)
 
     def _run_script(self) -> None:
+        self._watch_files()
         try:
-            run_script(self._manifest.script, self._manifest.args, self._folder.code)
+            args = filled(self._manifest.args, {"dir": str(self._folder.path)})
+            run_script(self._manifest.script, args, self._folder.code)
         except Paused:  # The supervisor learns of it from a note. A launcher would take any code but 0 for a crash.
             pass
         except SystemExit as request:
@@ -75,6 +83,14 @@ class _Rank:
         if os.getpid() == self._pid and Session.current:
             self._keeper.pulse.set_ending(True)
             self._outlived_signals = Session.current.at_the_end()
+
+    def _watch_files(self) -> None:
+        folder, manifest, attempt, rank = self._folder, self._manifest, self._attempt, self._origin.rank
+        record, since = read_snapshot(folder, manifest), float(os.environ.pop(BEGAN, 0))
+        view = SnapshotView(folder, manifest.script.source, record, attempt, since, speaks=rank == 0)
+        calls = FileCalls(view, CheckpointOwners(folder, attempt, rank) if manifest.sweep else None)
+        calls.wrap()
+        in_spawned_children(calls.wrap)
 
     def _start(self) -> None:
         from ddpjobs.rank.placement import place  # MPI is loaded after the fork.

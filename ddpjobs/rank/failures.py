@@ -13,7 +13,7 @@ from ddpjobs.store.notes import Failure
 RANK_LEFT = "another rank has left its script"
 
 _PACKAGE = Path(__file__).parents[1]
-_HOOKS = str(_PACKAGE / "observe" / "hooks.py")
+_HOOKS, _FILE_CALLS = str(_PACKAGE / "observe" / "hooks.py"), str(_PACKAGE / "rank" / "file_calls.py")
 _LOST_PEER = re.compile(
     f"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|{RANK_LEFT}", re.IGNORECASE
 )
@@ -57,8 +57,9 @@ def users_traceback(error: BaseException) -> TracebackType | None:
     while frames and _is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     kept = frames
-    while kept and kept.tb_next:  # Plain Python would not show the wrappers that watch for progress.
-        if kept.tb_next.tb_frame.f_code.co_filename == _HOOKS and kept.tb_next.tb_next:
+    while kept and kept.tb_next:  # Plain Python would not show our wrappers.
+        file = kept.tb_next.tb_frame.f_code.co_filename
+        if file == _FILE_CALLS or (file == _HOOKS and kept.tb_next.tb_next):
             kept.tb_next = kept.tb_next.tb_next
         else:
             kept = kept.tb_next

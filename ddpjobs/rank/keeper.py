@@ -22,11 +22,13 @@ from ddpjobs.config.linux import (
     adopt_orphans,
     describe_exit,
     die_with_parent,
+    has_signal,
     pulse_seconds,
 )
 from ddpjobs.observe.pulse import Pulse
 from ddpjobs.rank.origin import Origin
 from ddpjobs.rank.vitals import Vitals
+from ddpjobs.rank.witness import Witness
 from ddpjobs.store import notes
 from ddpjobs.store.files import cannot_write
 from ddpjobs.store.folder import RunFolder
@@ -90,6 +92,7 @@ class _Keeping:
     def __init__(self, folder: RunFolder, attempt: int, origin: Origin, vitals: Vitals, launcher: int) -> None:
         self._folder, self._attempt, self._origin, self._vitals = folder, attempt, origin, vitals
         self._launcher, self._told = launcher, False
+        self._witness = Witness() if origin.launcher == "srun" else None
 
     def wait_for(self, child: int, supervisor: int, look_seconds: float) -> int:
         """Returns the rank's exit code, which is negative for a signal."""
@@ -103,7 +106,7 @@ class _Keeping:
                 self._follow_launcher()
             if info.si_signo == signal.SIGALRM:
                 with suppress(OSError):
-                    os.write(supervisor, ALIVE * self._vitals.is_alive())
+                    os.write(supervisor, self._sign_of_life())
             elif info.si_signo == signal.SIGCHLD:
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                     if ended[0] == child:
@@ -112,8 +115,26 @@ class _Keeping:
                 notes.write_stacks(self._folder, self._attempt, self._origin.rank, self._vitals.stacks())
             else:
                 self._note(info)
-                if info.si_pid != os.getppid():  # A launcher signals the rank itself as well.
-                    os.kill(child, info.si_signo)
+                self._pass_on(info, child)
+
+    def _sign_of_life(self) -> bytes:
+        if not self._vitals.is_alive():
+            return b""
+        if not self._vitals.long_work:
+            return ALIVE + b"\n"
+        line, seconds = self._vitals.long_work
+        return ALIVE + msgspec.json.encode(notes.LongWork(rank=self._origin.rank, line=line, seconds=seconds)) + b"\n"
+
+    def _pass_on(self, info: signal.struct_siginfo, rank: int) -> None:
+        # mpiexec signals the whole process group.
+        if self._witness.got(info.si_signo) if self._witness else info.si_pid == os.getppid():
+            return
+        spawned = self._vitals.spawned_ranks()
+        # If the parent of mp.spawn died of the signal, torch would interrupt its processes in their save.
+        is_spared = spawned and not has_signal(rank, "SigCgt", info.si_signo)
+        for pid in spawned if is_spared else [rank, *spawned]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, info.si_signo)
 
     def _follow_launcher(self) -> NoReturn:
         """Nothing else would end this rank, and it would go on writing in a run that counts as over."""
@@ -137,7 +158,8 @@ class _Keeping:
         with suppress(BlockingIOError):
             milestones = os.read(hear, 16)
         if code == 0 and MAY_EXIT in milestones:
-            if OUTLIVED_SIGNALS in milestones:
+            failure = notes.read_failure(folder, attempt, rank) if OUTLIVED_SIGNALS in milestones else None
+            if failure and failure.kind == "told":
                 notes.withdraw_failure(folder, attempt, rank)
             os._exit(0)
         self._record_end(code, mpi_started=MPI_STARTED in milestones)

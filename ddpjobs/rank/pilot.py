@@ -59,7 +59,7 @@ class Pilot:
         """The time left, what earlier attempts measured, and how long a shut-down takes."""
         session = self._session
         if job_id := os.environ.get("SLURM_JOB_ID"):
-            self.deadline.watch_slurm(job_id)
+            self.deadline.watch_slurm(job_id, just_asked=session.is_packed)
         shutdown = session.startup_seconds  # It unloads the same libraries, on the same machine.
         if session.attempt and (halt := notes.read_halt(session.folder, session.attempt - 1)) and halt.paused:
             end = read_manifest(session.folder).attempts[session.attempt - 1].end

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.gpus import Grant, Pin, choose_gpu, granted_gpus
+from ddpjobs.config.gpus import Grant, Pin, choose_gpu, granted_gpus, whose_gpus
 from ddpjobs.config.linux import node_cpus
 from ddpjobs.config.settings import Settings
 from ddpjobs.rank.threads import choose_threads, users_threads
@@ -26,7 +26,7 @@ class Placement:
     local_rank: int
     scripts_local_rank: int
     """LOCAL_RANK. Scripts pass it to `set_device`, so under `pin = "node"` it is the number of the rank's GPU.
-    That differs from `local_rank` only where Slurm binds GPUs to tasks, or ranks share them."""
+    That differs from `local_rank` only where ranks share GPUs."""
     local_size: int
     threads: int
     pin: Pin | None
@@ -54,7 +54,8 @@ def place(world: World, settings: Settings) -> Placement:
 
     were_named = "CUDA_VISIBLE_DEVICES" in os.environ or bool(settings.gpu_count)
     entries = granted_gpus(settings, os.environ, _installed_gpus)
-    granted = world.gather(Grant(entries, os.environ.get("SLURM_STEP_GPUS", "")))
+    granted = world.gather(Grant(entries, whose_gpus(os.environ, local_rank, len(neighbours))))
+    sees_all = settings.pin == "node" and len({granted[rank] for rank in neighbours}) == 1
     pin, device = world.agree(lambda: _take_gpu([granted[rank] for rank in neighbours], local_rank, settings))
     # NCCL refuses two ranks on one GPU.
     backend = "nccl" if all(world.gather(device != "cpu" and pin is not None and not pin.shared)) else "gloo"
@@ -62,7 +63,7 @@ def place(world: World, settings: Settings) -> Placement:
         hosts=tuple(dict.fromkeys(seat.host for seat in seats)),
         host=host,
         local_rank=local_rank,
-        scripts_local_rank=pin.ordinal if pin and settings.pin == "node" else local_rank,
+        scripts_local_rank=pin.ordinal if pin and sees_all else local_rank,
         local_size=len(neighbours),
         threads=threads,
         pin=pin,

@@ -56,7 +56,7 @@ def _import_from_snapshot(source: Path, code: Path) -> None:
         if not folder.is_relative_to(source) or folder.is_relative_to(code) or folder.is_relative_to(_PACKAGE):
             return None
         copy = code / folder.relative_to(source)
-        return str(copy) if os.path.isdir(copy) else None
+        return str(copy) if os.path.isdir(copy) and os.path.realpath(copy) == str(copy) else None  # Not by a link.
 
     def hook(entry: str) -> Any:
         if (copy := copy_of(entry)) is None or (finder := pkgutil.get_importer(copy)) is None:
@@ -70,7 +70,7 @@ def _import_from_snapshot(source: Path, code: Path) -> None:
 
 
 def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> str | None:
-    """A hint, if the script looked beside itself for a file that is not code, or for a module above its tree."""
+    """A hint, if the script looked from its `__file__` for a module or a file that is above its tree, or in a run."""
     if script.source and isinstance(error, ModuleNotFoundError) and error.name:
         entries = [entry for entry in sys.path if Path(entry).is_absolute() and _is_near(Path(entry), code)]
         for entry in entries:
@@ -84,8 +84,9 @@ def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> s
     if not script.source or not isinstance(name, str | os.PathLike):
         return None
     wanted = Path(os.path.abspath(name))
-    if wanted.is_relative_to(code) and os.path.exists(original := Path(script.source, wanted.relative_to(code))):
-        return f"The snapshot holds code alone. Open {original} by that path, or relative to the working directory."
+    original = os.path.normpath(Path(script.source, os.path.relpath(wanted, code)))
+    if wanted.is_relative_to(code.parent) and os.path.exists(original):
+        return f"The snapshot lacks it. Open {original} by that path, or relative to the working directory."
     return None
 
 

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from ddpjobs.config.environment import EXPORTED, RANK_MARK
+from ddpjobs.config.environment import EXPORTED, RANK_MARK, RUN_DIR
 from ddpjobs.config.linux import process_age
 from ddpjobs.config.words import tell_user
 from ddpjobs.observe.pulse import Pulse
+from ddpjobs.rank.children import share_with_children
 from ddpjobs.rank.deadline import Deadline, JobClock
+from ddpjobs.rank.stores import JobStore
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest
 
@@ -63,6 +65,7 @@ class Session:
 
         self.world, self.placement, self.folder, self.attempt = world, placement, folder, attempt
         self.settings, self.pulse, self.pid = manifest.settings, pulse, os.getpid()
+        self.is_packed = manifest.pack is not None and bool(keeper)
         self.at_the_end: Callable[[], bool] = lambda: False
         """Called when the script has ended well. It returns whether a stop signal could not have been the cause."""
         self.facts = Facts(world.rank, world.size, placement.local_rank, placement.device, str(folder.path))
@@ -70,6 +73,9 @@ class Session:
             torch.set_num_threads(placement.threads)
 
         self._store, variables = meet(world, placement, manifest.id, attempt)
+        store = JobStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), world.size, self.pid)
+        share_with_children(pulse, store, has_keeper=bool(keeper))
+        variables[RUN_DIR] = str(folder.path)
         variables[RANK_MARK] = json.dumps(vars(self.facts))
         os.environ.update(variables)
         os.environ[EXPORTED] = ",".join([*variables, *placement.exported])

@@ -1,7 +1,6 @@
 """A rank that ddpjobs did not launch: under plain python, or bare srun or mpiexec. It keeps its own run folder."""
 
 import atexit
-import builtins
 import importlib
 import os
 import sys
@@ -9,13 +8,14 @@ import threading
 import time
 from pathlib import Path
 from types import TracebackType
-from typing import NoReturn
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.linux import GRACE_SECONDS, process_age
 from ddpjobs.config.settings import Settings, key_name
 from ddpjobs.config.states import WRONG_REQUEST, State, Verdict
+from ddpjobs.config.words import tell_user
 from ddpjobs.observe.pulse import Pulse
+from ddpjobs.rank.exit_codes import exit_with, on_system_exit
 from ddpjobs.rank.failures import exit_failure, failure_of, print_mistake
 from ddpjobs.rank.leaving import before_hard_exit, exit_at_once, leave
 from ddpjobs.rank.origin import find_origin
@@ -78,7 +78,8 @@ class Standalone:
         session = self._session = Session(world, placement, folder, manifest, attempt, pulse=pulse, seconds_left=left)
         if world.rank == 0:
             session.recorder.after_flush += [Heartbeat(folder).beat, lambda: self._obey_cancel(session)]
-        self._watch_exit_code()
+        if not _is_interactive():
+            on_system_exit(lambda code: self._fail(exit_failure(self._rank, code)))
         importlib.import_module("ddpjobs.store.hdf5")  # h5py crashes the exit if an exit handler first imports it.
         atexit.register(self._at_exit, session)
         before_hard_exit(lambda code: self._on_hard_exit(session, code))
@@ -100,23 +101,6 @@ class Standalone:
         if failure and (session := self._session) and session.pid == os.getpid():
             self._failed, self._interrupted = True, interrupted
             write_failure(session.folder, session.attempt, failure)
-
-    def _watch_exit_code(self) -> None:
-        """Python tells exit handlers nothing of the exit code. It does read the exception's, and only if it exits."""
-        rank, fail = self._rank, self._fail
-
-        class Exit(SystemExit):
-            def __getattribute__(self, name: str) -> object:
-                value = super().__getattribute__(name)
-                if name == "code" and sys._getframe().f_back is None:  # The reader is the interpreter itself.
-                    fail(exit_failure(rank, value))
-                return value
-
-        def exit(code: object = None) -> NoReturn:
-            raise (Exit if threading.current_thread() is threading.main_thread() else SystemExit)(code)
-
-        if not _is_interactive():
-            sys.exit = builtins.exit = builtins.quit = exit  # type: ignore[assignment]
 
     def _obey_cancel(self, session: Session) -> None:
         """A job that will save is left to do so, and then has the usual grace to end."""
@@ -150,7 +134,12 @@ class Standalone:
         leave(session, hard=hard)
         if session.world.rank == 0:
             halt = read_halt(session.folder, session.attempt)
-            end_attempt(session.folder, halt.verdict if halt else Verdict(State.COMPLETED))
+            verdict = halt.verdict if halt else Verdict(State.COMPLETED)
+            end_attempt(session.folder, verdict)
+            if code := verdict.state.exit_code:  # The script may have run to its end, after its loops were cut short.
+                if verdict.state is State.FAILED:
+                    tell_user(verdict.reason)
+                (exit_at_once if hard else exit_with)(code)
 
     def _end_early(self, session: Session, verdict: Verdict) -> None:
         """Any rank may come here, while the others wait for it. Bare srun would leave them waiting."""

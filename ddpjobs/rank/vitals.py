@@ -1,6 +1,7 @@
 """What a keeper sees of its rank from outside, even while that holds the GIL: progress, stacks and memory."""
 
 import faulthandler
+import math
 import os
 import re
 import select
@@ -11,15 +12,19 @@ from pathlib import Path
 
 import psutil
 
-from ddpjobs.config.linux import LONGEST_TICK_SECONDS
-from ddpjobs.observe.pulse import Pulse
+from ddpjobs.config.faulthandler_dumps import main_stack
+from ddpjobs.config.linux import LONGEST_TICK_SECONDS, has_signal
+from ddpjobs.config.shipped import is_library
+from ddpjobs.observe.frames import short_name
+from ddpjobs.observe.pulse import STALE_SECONDS, Pulse
+from ddpjobs.rank.work import Work
 from ddpjobs.store.notes import Stacks
 
 SLOW_WORK_FACTOR, SLOW_WORK_SECONDS = 6, 30.0
 """A start, or Python code that keeps moving, may go so many `hang_timeout`s without progress, and at least this."""
 SLOW_SAVE_SECONDS = 1800.0
-MOVING_BYTES_PER_SECOND = 1e6
-WORKING_SHARE_OF_A_CORE = 0.2
+LONG_WORK_SECONDS = 60.0
+"""Work without progress shows in `status` after so long, or after half of `hang_timeout`."""
 
 _DUMP_SIGNAL = signal.SIGRTMIN + 5
 _DUMP_PATIENCE_SECONDS = 1.5
@@ -40,8 +45,10 @@ class Vitals:
         self._hang_seconds = hang_seconds
         self._dumps, self._dump_here = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._looked, self._quiet = time.monotonic(), 0.0
-        self._has_beaten = False
-        self._bytes = self._cpu_seconds = 0.0
+        self._last_beat, self._dumped = self._looked, (0.0, "")
+        self._work = Work(self.pulse.take_wait)
+        self.long_work: tuple[str, float] | None = None
+        """The line at which the rank is working without progress, and the seconds since its last progress."""
         self._oom_kills = [_oom_kills()] * 2
 
     def enter_rank(self) -> None:
@@ -55,27 +62,37 @@ class Vitals:
     def is_alive(self) -> bool:
         """Whether the rank has made progress since the last call, or is at work that may take long."""
         last, self._looked = self._looked, time.monotonic()
-        seconds, beaten = self._looked - last, self.pulse.take_beat()
-        self._oom_kills = [self._oom_kills[1], _oom_kills()]
-        self._has_beaten |= beaten
-        if beaten or self._is_at_work(seconds):
-            self._quiet = 0.0
-            return True
-        self._quiet += min(seconds, max(self._hang_seconds / 5, LONGEST_TICK_SECONDS))
-        return self._quiet < extra_patience(self._hang_seconds, **self.pulse.phases())
+        seconds, beaten = self._looked - last, self.pulse.take_beat(self._rank.pid)
+        self._oom_kills, self.long_work = [self._oom_kills[1], _oom_kills()], None
+        if beaten:
+            self._last_beat = self._looked
+        elif self._work.goes_on(self._family(), seconds):
+            since = self._looked - self._last_beat
+            if self._hang_seconds < math.inf and since >= min(self._hang_seconds / 2, LONG_WORK_SECONDS):
+                self.long_work = self._line(), since
+        else:
+            self._quiet += min(seconds, max(self._hang_seconds / 5, LONGEST_TICK_SECONDS))
+            return self._quiet < extra_patience(self._hang_seconds, **self.pulse.phases())
+        self._quiet = 0.0
+        return True
 
-    def _is_at_work(self, seconds: float) -> bool:
-        """It reads or writes files, or computes and has yet to use torch. Later, a rank that spins may be waiting."""
-        moved = cpu = 0.0
-        for process in self._family():
-            with suppress(psutil.Error, OSError, AttributeError):
-                cpu += sum(process.cpu_times()[:4])
-                counters = process.io_counters()
-                moved += counters.read_chars + counters.write_chars
-        moves = moved - self._bytes >= MOVING_BYTES_PER_SECOND * seconds
-        computes = cpu - self._cpu_seconds >= WORKING_SHARE_OF_A_CORE * seconds
-        self._bytes, self._cpu_seconds = moved, cpu
-        return moves or (computes and not self._has_beaten)
+    def _line(self) -> str:
+        """While a call holds the GIL, the rank cannot look at itself, and faulthandler is asked once."""
+        when, line = self.pulse.last_sighting()
+        if when > self._last_beat and self._looked - when < STALE_SECONDS:
+            return line
+        if self._dumped[0] <= max(when, self._last_beat):
+            with suppress(psutil.Error):
+                if not self.pulse.knows(self._rank.pid) or self._rank.status() != psutil.STATUS_RUNNING:
+                    return ""  # A signal would cut a sleep short.
+                stack = main_stack(self._dump(self._rank))
+                frames = [frame for frame in stack if not is_library(frame.file)] or stack
+                self._dumped = self._looked, f"{short_name(frames[-1].file)}:{frames[-1].line}" if frames else ""
+        return self._dumped[1]
+
+    def spawned_ranks(self) -> list[int]:
+        """The rank's child processes that have joined a process group, as those of `mp.spawn` do."""
+        return [child.pid for child in self._family()[1:] if self.pulse.knows(child.pid)]
 
     def _family(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
@@ -90,7 +107,9 @@ class Vitals:
         status = "gone"
         with suppress(psutil.Error):
             status = self._rank.status()
-        own, children = self._dump(self._rank), [child for child in self._family()[1:] if _would_dump(child)]
+        # A forked child, such as a loader's worker, has the rank's handler. The signal would kill any other.
+        children = [child for child in self._family()[1:] if has_signal(child.pid, "SigCgt", _DUMP_SIGNAL)]
+        own = self._dump(self._rank)
         return Stacks(status=status, own=own, children=[self._dump(c, 0.3) for c in children[:_MOST_CHILDREN]])
 
     def _dump(self, process: psutil.Process, patience: float = _DUMP_PATIENCE_SECONDS) -> str:
@@ -100,14 +119,6 @@ class Vitals:
         while select.select([self._dumps], [], [], 0.1 if text else patience)[0]:
             text += os.read(self._dumps, 1 << 16)
         return text.decode(errors="replace")
-
-
-def _would_dump(process: psutil.Process) -> bool:
-    """A forked child, such as a loader's worker, has the rank's handler. The signal would kill any other."""
-    with suppress(OSError):
-        if caught := re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text(errors="replace")):
-            return bool(int(caught[1], 16) >> (_DUMP_SIGNAL - 1) & 1)
-    return False
 
 
 def _oom_kills() -> int:

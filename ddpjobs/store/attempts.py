@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import sys
 import time
 
@@ -12,8 +11,6 @@ from ddpjobs.config import slurm
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.config.words import tell_user
-from ddpjobs.store.files import replacing
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Attempt, Manifest, Slot, editing_manifest
@@ -39,7 +36,7 @@ def begin_attempt(
                     " Wait for that run, or end it with ddpjobs cancel."
                 )
             manifest.attempts[-1].state, manifest.attempts[-1].reason = State.FAILED, UNSEEN_END
-        spare_results(folder, manifest)
+        folder.journals.mkdir(exist_ok=True)
         manifest.ranks, manifest.settings = world_size or manifest.ranks, settings or manifest.settings
         limit = seconds if (seconds := manifest.settings.limit_seconds) < math.inf else None
         manifest.attempts.append(
@@ -53,22 +50,12 @@ def begin_attempt(
     return manifest
 
 
-def spare_results(folder: RunFolder, manifest: Manifest) -> None:
-    """For a run that is to go on. If its journals were deleted, the next results.h5 will lack all that this one has."""
-    folder.journals.mkdir(exist_ok=True)
-    spared = folder.results.with_stem(f"results-before-attempt-{len(manifest.attempts)}")
-    has_worked = manifest.step or manifest.state in (State.COMPLETED, State.STOPPED)
-    if has_worked and folder.results.exists() and not (folder.list_journals() or spared.exists()):
-        with replacing(spared) as draft:
-            shutil.copy(folder.results, draft)
-        tell_user(f"the run's journals are gone, so its records until now are kept apart, in {spared}")
-
-
 def end_attempt(folder: RunFolder, verdict: Verdict, *, requeued: bool = False) -> None:
     """Records how the attempt ended, and then finalises the run."""
     drop_ballast(folder)
     with editing_manifest(folder) as manifest:
         attempt = manifest.attempts[-1]
+        verdict = Verdict(verdict.state, manifest.secrets.in_text(verdict.reason))  # A resume may bring other secrets.
         attempt.end, (attempt.state, attempt.reason) = time.time(), verdict
     finalise(folder, manifest, Verdict(State.PENDING, verdict.reason) if requeued else verdict)
 

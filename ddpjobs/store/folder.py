@@ -46,6 +46,14 @@ class RunFolder:
         return self.path / "code"
 
     @property
+    def snapshot_notes(self) -> Path:
+        return self.logs / "snapshot"
+
+    @property
+    def snapshot_record(self) -> Path:
+        return self.snapshot_notes / "snapshot.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -68,6 +76,10 @@ class RunFolder:
     @property
     def results(self) -> Path:
         return self.path / "results.h5"
+
+    def parted_results(self) -> list[Path]:
+        """In format 1, a run that was resumed without its journals may have its earlier records in these."""
+        return sorted(self.path.glob("results-before-attempt-*.h5"))
 
     @property
     def journals(self) -> Path:
@@ -114,6 +126,9 @@ class RunFolder:
 
     def stacks(self, attempt: int, rank: int) -> Path:
         return self.attempt_logs(attempt) / f"rank-{rank}.stacks.json"
+
+    def long_work(self, attempt: int) -> Path:
+        return self.attempt_logs(attempt) / "long-work.json"
 
     def hang_report(self, attempt: int) -> Path:
         return self.attempt_logs(attempt) / "hang.txt"

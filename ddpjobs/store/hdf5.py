@@ -16,22 +16,18 @@ import numpy.typing as npt
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.store.chunks import write_numbers
-from ddpjobs.store.files import remove_drafts, replacing
+from ddpjobs.store.files import USUAL_MODE, is_lack_of_room, remove_drafts, replacing
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import FORMAT, Attempt, Manifest, read_manifest
 from ddpjobs.store.merge import Array, Merger
 from ddpjobs.store.records import Records, records_of
+from ddpjobs.store.salvage import EarlierResults
+from ddpjobs.store.tables import open_results
 
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 # The name by which netCDF readers know a dimension that has no coordinate.
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 
-
-@contextmanager
-def open_results(path: Path) -> Iterator[h5py.File]:
-    """Opens it through a Python file, which needs no lock and does not clash with a user's own h5py.File."""
-    with path.open("rb") as stream, h5py.File(stream, "r") as file:
-        yield file
+_Attributes = Mapping[str, str | int | None]
 
 
 def is_current(folder: RunFolder, manifest: Manifest) -> bool:
@@ -44,29 +40,70 @@ def is_current(folder: RunFolder, manifest: Manifest) -> bool:
 
 
 def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
-    """Builds the file beside `target` and renames it into place. Returns the number of finished steps."""
+    """Builds the file beside `target` and renames it into place. Returns the number of finished steps.
+
+    What the journals have lost is taken from the file that is there.
+    """
     with suppress(UsageError):
         if target == folder.results and not read_manifest(folder).state.active:  # No finaliser needs its draft now.
             remove_drafts(folder.path, target.name)
     fingerprint = _fingerprint(folder, manifest)  # Taken first: records that come in meanwhile leave the file stale.
     attributes = _attributes(manifest) | {"built_from": fingerprint}
-    return write_results(target, attributes, records_of(folder, manifest.attempts), manifest.attempts)
+    earlier = []
+    for path in filter(os.path.exists, [folder.results, *folder.parted_results()]):
+        with _unless_it_is_needed(folder, manifest, path):
+            earlier.append((path, EarlierResults(path, manifest.attempts)))
+    with _plain_errors(), closing(Merger(_shareable_attempts(manifest), target.parent)) as merger:
+        journals = records_of(folder, manifest.attempts)
+        merger.add(one for one in journals if not any(file.is_better_than(one) for _, file in earlier))
+        for path, file in earlier:
+            with _unless_it_is_needed(folder, manifest, path):
+                file.add_lost_rows(merger)
+        return _write(target, attributes, merger, manifest.mode)
+
+
+@contextmanager
+def _unless_it_is_needed(folder: RunFolder, manifest: Manifest, earlier: Path) -> Iterator[None]:
+    """Passes over an earlier file that cannot be read, unless records might go with it."""
+    try:
+        yield
+    except OSError as error:
+        if is_lack_of_room(error):
+            raise
+        if earlier == folder.results and _lacks_journals(folder, manifest):
+            raise UsageError(
+                f"{earlier} cannot be read ({error}), and may hold records whose journals are gone."
+                " Try again, restore it from a backup, or move it away to build it from what is left."
+            ) from None
+
+
+def _lacks_journals(folder: RunFolder, manifest: Manifest) -> bool:
+    """In a run without steps, an attempt that has no journal at all has probably never had one."""
+    found = {(attempt, rank) for attempt, rank, _ in folder.list_journals()}
+    begun = {attempt for attempt, _ in found} if manifest.step == 0 else range(len(manifest.attempts))
+    sizes = {number: attempt.world_size for number, attempt in enumerate(manifest.attempts) if number in begun}
+    return any((number, rank) not in found for number, size in sizes.items() for rank in range(size))
 
 
 def write_results(
-    target: Path, attributes: Mapping[str, str | int | None], journals: Iterable[Records], attempts: list[Attempt]
+    target: Path, attributes: _Attributes, journals: Iterable[Records], attempts: list[Attempt], mode: int = USUAL_MODE
 ) -> int:
-    """Writes the whole file or nothing, and returns the finished steps. An attribute that is None is left out."""
+    """For records that are in no run's folder."""
     with _plain_errors(), closing(Merger(attempts, target.parent)) as merger:
         merger.add(journals)
-        # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
-        with replacing(target) as draft, h5py.File(_with_room(draft), "w", locking=False, rdcc_nbytes=0) as file:
-            for name, value in attributes.items():
-                if value is not None:
-                    file.attrs[name] = _storable(value) if isinstance(value, str) else value
-            for name, arrays in merger.groups():
-                _write_group(file.create_group(name, track_order=True), arrays)
-        return merger.finished_steps
+        return _write(target, attributes, merger, mode)
+
+
+def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> int:
+    """Writes the whole file or nothing, and returns the finished steps. An attribute that is None is left out."""
+    # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
+    with replacing(target, mode=mode) as draft, h5py.File(_with_room(draft), "w", locking=False, rdcc_nbytes=0) as file:
+        for name, value in attributes.items():
+            if value is not None:
+                file.attrs[name] = _storable(value) if isinstance(value, str) else value
+        for name, arrays in merger.groups():
+            _write_group(file.create_group(name, track_order=True), arrays)
+    return merger.finished_steps
 
 
 def _with_room(draft: Path) -> Path:
@@ -88,27 +125,32 @@ def _plain_errors() -> Iterator[None]:
 
 def _fingerprint(folder: RunFolder, manifest: Manifest) -> str:
     """Journals only grow, so their sizes tell what modification times on several hosts cannot."""
-    sizes = [(path.name, path.stat().st_size) for _, _, path in folder.list_journals()]
+    files = [*(path for _, _, path in folder.list_journals()), *folder.parted_results()]
+    sizes = [(path.name, path.stat().st_size) for path in files]
     return hashlib.sha256(msgspec.json.encode([_attributes(manifest), manifest.attempts, sizes])).hexdigest()[:16]
 
 
 def _attributes(manifest: Manifest) -> dict[str, str | int | None]:
-    settings = msgspec.to_builtins(manifest.settings)
-    # People pass this file around. run.json keeps the values.
-    settings["env"] = {name: "(hidden)" if _SECRET.search(name) else value for name, value in settings["env"].items()}
+    """People pass this file around, so it has no secret. run.json keeps those."""
+    secrets = manifest.secrets
     return {
         "format": FORMAT,
-        "name": manifest.name,
+        "name": secrets.in_text(manifest.name),
         "state": str(manifest.state),
-        "reason": manifest.reason,
+        "reason": secrets.in_text(manifest.reason),
         "script": manifest.script.given,
-        "arguments": json.dumps(manifest.args),
-        "grid": json.dumps(manifest.grid) if manifest.grid else None,
+        "arguments": json.dumps(secrets.in_arguments(manifest.args)),
+        "grid": json.dumps(secrets.in_table(manifest.grid)) if manifest.grid else None,
         "template": manifest.template,
-        "settings": json.dumps(settings),
+        "settings": json.dumps(secrets.in_table(msgspec.to_builtins(manifest.settings))),
         "git_commit": manifest.git_commit,
         "versions": json.dumps(manifest.versions),
     }
+
+
+def _shareable_attempts(manifest: Manifest) -> list[Attempt]:
+    secrets = manifest.secrets
+    return [msgspec.structs.replace(one, reason=secrets.in_text(one.reason)) for one in manifest.attempts]
 
 
 def _write_group(group: h5py.Group, arrays: Iterable[Array]) -> None:

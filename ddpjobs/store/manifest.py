@@ -10,11 +10,12 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State
 from ddpjobs.config.textfiles import decoded, read_bytes
 from ddpjobs.config.words import listed_numbers
-from ddpjobs.store.files import locked, replacing
+from ddpjobs.store.files import OWNER_ALONE, USUAL_MODE, locked, narrow_folder, replacing
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
 
@@ -100,9 +101,20 @@ class Manifest(msgspec.Struct, kw_only=True):
     sweep: str | None = None
     """The id of the sweep whose folder holds this run."""
     grid: dict[str, str] = {}
-    """Its point of that sweep's grid. `args` ends with it."""
+    """Its point of that sweep's grid. `args` has it too."""
     pack: str | None = None
     """The id of the pack that gives it a slot."""
+    mode: int = USUAL_MODE
+    """The widest permissions for a file that has its settings, which are those of its template."""
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets(self.args, vars(self.settings), self.grid)
+
+    @property
+    def private_mode(self) -> int:
+        """The widest permissions for a file that has its settings or arguments with nothing hidden."""
+        return OWNER_ALONE if self.secrets else self.mode
 
     @property
     def uses_mpiexec(self) -> bool:
@@ -133,8 +145,8 @@ def read_record(path: Path, kind: type[_Record]) -> _Record:
         ) from None
 
 
-def write_record(path: Path, record: msgspec.Struct) -> None:
-    with replacing(path) as draft:
+def write_record(path: Path, record: msgspec.Struct, mode: int = USUAL_MODE) -> None:
+    with replacing(path, mode=mode) as draft:
         draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
@@ -143,7 +155,8 @@ def read_manifest(folder: RunFolder) -> Manifest:
 
 
 def write_manifest(folder: RunFolder, manifest: Manifest) -> None:
-    write_record(folder.manifest, manifest)
+    write_record(folder.manifest, manifest, mode := manifest.private_mode)
+    narrow_folder(folder.logs, mode)  # A script may print its arguments, and a set-up line its variables.
 
 
 @contextmanager

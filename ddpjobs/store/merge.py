@@ -45,24 +45,27 @@ class Merger:
         """Long columns wait in the folder `scratch`, until `close`."""
         self._attempts = attempts
         self._world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
-        self._stacks = {table: Stack(table, scratch) for table in RECORDED}
+        self.stacks = {table: Stack(table, scratch) for table in RECORDED}
         self._starts = np.full(len(attempts), _NEVER)
         """The step from which each attempt went on."""
         self._ranges: dict[int, tuple[int, int]] = {}
         """The first and the last step that each recorded."""
 
     def add(self, journals: Iterable[Records]) -> None:
-        """They are on one clock, and in the order of their attempts."""
+        """They are on one clock."""
         for journal in journals:
             attempt, events, steps = journal.attempt, journal.tables[EVENTS.name], journal.tables[STEPS.name]["step"]
-            for table, stack in self._stacks.items():
+            for table, stack in self.stacks.items():
                 stack.add(attempt, journal.rank, journal.tables[table.name])
-            self._starts[attempt] = min(
-                [self._starts[attempt], *events["step"][events["name"] == "resume"], *steps[:1]]
-            )
+            self._starts[attempt] = min([self._starts[attempt], *events["step"][events["name"] == "resume"]])
             if len(steps):
-                first, last = self._ranges.get(attempt, (_NEVER, -1))
-                self._ranges[attempt] = min(first, steps.min()), max(last, steps.max())
+                self.widen(attempt, steps.min(), steps.max())
+
+    def widen(self, attempt: int, first_step: int, last_step: int) -> None:
+        """Notes that the attempt recorded these steps."""
+        first, last = self._ranges.get(attempt, (_NEVER, -1))
+        self._ranges[attempt] = min(first, first_step), max(last, last_step)
+        self._starts[attempt] = min(self._starts[attempt], first_step)
 
     def groups(self) -> Iterator[tuple[str, Iterable[Array]]]:
         """Those of results.h5, by name."""
@@ -80,7 +83,7 @@ class Merger:
         return int(max(standing, default=0))
 
     def close(self) -> None:
-        for stack in self._stacks.values():
+        for stack in self.stacks.values():
             stack.close()
 
     def _undone_from(self) -> npt.NDArray[np.int64]:
@@ -98,7 +101,7 @@ class Merger:
         return (Array(column, ("attempt",), columns[column.name]) for column in ATTEMPTS.columns)
 
     def _rank_arrays(self) -> Iterator[Array]:
-        stack, shape = self._stacks[RANKS], (len(self._attempts), int(self._world_sizes.max(initial=0)))
+        stack, shape = self.stacks[RANKS], (len(self._attempts), int(self._world_sizes.max(initial=0)))
         yield from (_axis(ATTEMPT, shape[0]), _axis(RANK, shape[1]))
         for column in RANKS.columns:
             values, numbering = missing(column.kind, shape), stack.numberings.get(column.name)
@@ -108,7 +111,7 @@ class Merger:
 
     def _step_arrays(self) -> Iterator[Array]:
         """One column for each step."""
-        stack, ranks = self._stacks[STEPS], int(self._world_sizes.max(initial=0))
+        stack, ranks = self.stacks[STEPS], int(self._world_sizes.max(initial=0))
         kept = (stack["step"] < self._undone_from()[stack["attempt"]]) & (stack["rank"] >= 0)
         step = np.unique(stack["step"][kept])
         cells = np.searchsorted(step, stack["step"][kept])
@@ -126,7 +129,7 @@ class Merger:
                 yield Array(column, ("rank", "step"), values.reshape(ranks, len(step)))
 
     def _row_arrays(self, table: Table) -> Iterator[Array]:
-        stack = self._stacks[table]
+        stack = self.stacks[table]
         by = "attempt" if table is EVENTS else next(name for name in ("step", "time", "start") if name in table)
         order = np.argsort(stack[by], kind="stable")
         if table is METRICS and len(self._attempts) > 1:
@@ -141,7 +144,7 @@ class Merger:
 
     def _standing_metrics(self) -> npt.NDArray[np.bool_]:
         """Not those of undone steps, nor a value that a later attempt logged again, by name and step."""
-        stack = self._stacks[METRICS]
+        stack = self.stacks[METRICS]
         attempt, is_between = stack["attempt"], stack["count"] < 0
         # What was logged between steps s - 1 and s, such as an epoch's accuracy, came before the save.
         kept: npt.NDArray[np.bool_] = stack["step"] - is_between < self._undone_from()[attempt]

@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from ddpjobs.config.durations import format_duration
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.config.textfiles import read_bytes
@@ -48,6 +49,9 @@ class Halt(msgspec.Struct, kw_only=True):
 
     @property
     def verdict(self) -> Verdict:
+        if self.cause == "signal" and not self.paused:
+            lost = "so its training is unfinished and unsaved. Call job.track to make it resumable."
+            return Verdict(State.FAILED, f"{self.reason} at step {self.step}, {lost}")
         state = State.CANCELLED if self.cause == "cancel" else State.PAUSED if self.paused else State.STOPPED
         return Verdict(state, self.reason)
 
@@ -67,6 +71,19 @@ class Stacks(msgspec.Struct, kw_only=True):
     """The kernel's state of the process, as psutil names it."""
     own: str
     children: list[str] = []
+
+
+class LongWork(msgspec.Struct, kw_only=True):
+    """A rank that has made no progress for long, and is no hang, since it computes or reads or writes files."""
+
+    rank: int
+    line: str
+    seconds: float
+    host: str = msgspec.field(default_factory=socket.gethostname)
+
+    def __str__(self) -> str:
+        where = f", now at {self.line}" if self.line else ""
+        return f"rank {self.rank} on {self.host} has worked for {format_duration(self.seconds)} without a step{where}"
 
 
 class Failure(msgspec.Struct, kw_only=True):
@@ -132,6 +149,18 @@ def write_stacks(folder: RunFolder, attempt: int, rank: int, stacks: Stacks) -> 
 
 def read_stacks(folder: RunFolder, attempt: int, rank: int) -> Stacks | None:
     return _read(folder.stacks(attempt, rank), Stacks)
+
+
+def write_long_work(folder: RunFolder, attempt: int, work: LongWork | None) -> None:
+    with suppress(OSError):
+        if work:
+            _write(folder.long_work(attempt), work)
+        else:
+            folder.long_work(attempt).unlink()
+
+
+def read_long_work(folder: RunFolder, attempt: int) -> LongWork | None:
+    return _read(folder.long_work(attempt), LongWork)
 
 
 def read_failure(folder: RunFolder, attempt: int, rank: int) -> Failure | None:

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.states import State
 from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.hdf5 import build_results, is_current, open_results
+from ddpjobs.store.hdf5 import build_results, is_current
 from ddpjobs.store.journal import ColumnsView
 from ddpjobs.store.manifest import Manifest, check_format
-from ddpjobs.store.schema import ATTEMPTS, RANKS, RECORDED, STEPS, Table
-from ddpjobs.store.tables import Shelf, read_table
+from ddpjobs.store.schema import ATTEMPTS, EVENTS, RANKS, RECORDED, STEPS, Table
+from ddpjobs.store.tables import Shelf, open_results, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,17 +55,34 @@ class Results:
                 if sparing and path.stat().st_size > LARGE_FILE_BYTES:
                     read = Shelf(path, lambda error: UsageError(_why_unreadable(path, error))).table
                 self._groups = {table.name: read(table) for table in tables}
+                self._correct_format_1()
         except UsageError:
             raise
         except (OSError, RuntimeError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise _UnreadableError(_why_unreadable(path, error)) from None
 
+    def _correct_format_1(self) -> None:
+        """A file may have secrets in it, and may call an imported run completed, which no log shows."""
+        attrs, groups = self.attrs, self._groups
+        secrets = Secrets(attrs.get("arguments", []), attrs.get("settings", {}), attrs.get("grid", {}))
+        hiders: dict[str, Callable[[Any], Any]] = {"name": secrets.in_text, "reason": secrets.in_text}
+        hiders |= {"arguments": secrets.in_arguments, "settings": secrets.in_table, "grid": secrets.in_table}
+        attrs |= {name: hider(attrs[name]) for name, hider in hiders.items() if name in attrs}
+        changes: list[tuple[Table, str, Callable[[str], str]]] = [(ATTEMPTS, "reason", secrets.in_text)]
+        changes += [(EVENTS, "detail", secrets.in_output)] * bool(secrets)
+        if "imported_from" in attrs and attrs["state"] == State.COMPLETED:
+            attrs["state"] = str(State.UNKNOWN)
+            changes.append((ATTEMPTS, "state", lambda _: str(State.UNKNOWN)))
+        for table, column, change in changes:
+            if (columns := groups.get(table.name)) is not None:
+                groups[table.name] = {**columns, column: np.array([change(text) for text in columns[column]], object)}
+
     @classmethod
     def of_run(cls, folder: RunFolder, manifest: Manifest, *, sparing: bool = False) -> Results:
         """Reads a run's results.h5, and first builds it if it is missing, damaged or stale."""
-        journals_deleted = not manifest.state.active and not folder.list_journals() and folder.results.exists()
+        is_all = not (manifest.state.active or folder.list_journals() or folder.parted_results())
         with suppress(OSError, RuntimeError):
-            if journals_deleted:
+            if is_all and folder.results.exists():
                 return cls(folder.results, sparing=sparing)
             with suppress(_UnreadableError):
                 if is_current(folder, manifest):

@@ -225,10 +225,10 @@ NETWORK = Table(
 CHECKSUMS = Table(
     "checksums",
     (
-        Column("name", "label", "`weights`, `first batch`, `indices` or `first samples`"),
+        Column("name", "label", "`weights`, `nan weights`, `first batch`, `indices` or `first samples`"),
         Column("source", "int32", "which optimizer, or which pass over a DataLoader, counted from 0 in each attempt"),
         Column("step", "int64", "the step in which it was taken"),
-        Column("value", "int64", "the checksum"),
+        Column("value", "int64", "the checksum; for `nan weights`, how many were NaN"),
         Column("count", "int64", "the weights or samples that went into it", "1"),
         Column("total", "int64", "the optimizer's weights, or the data set's length", "1"),
     ),

@@ -11,7 +11,7 @@ import msgspec
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import Settings
-from ddpjobs.store.files import locked
+from ddpjobs.store.files import locked, narrow_folder
 from ddpjobs.store.folder import SWEEP_FILE, RunFolder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import FORMAT, Launcher, Manifest, read_manifest, read_record, write_record
@@ -68,9 +68,14 @@ class SweepFolder:
     def pack(self, pack_id: str) -> "PackFolder":
         return PackFolder(self.logs / f"pack-{pack_id}")
 
-    def add_pack(self, pack: Pack, holder: Holder) -> None:
+    def add_pack(self, pack: Pack, holder: Holder, mode: int) -> None:
         self.pack(pack.id).path.mkdir(parents=True)
-        self.pack(pack.id).write(msgspec.structs.replace(pack, holder=holder))
+        narrow_folder(self.logs, mode)
+        write_record(self.pack(pack.id).manifest, msgspec.structs.replace(pack, holder=holder), mode)
+
+    @property
+    def checkpoint_owners(self) -> Path:
+        return self.logs / "checkpoint-owners"
 
     def pack_logs(self) -> list[Path]:
         """The oldest first."""

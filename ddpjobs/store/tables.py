@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.store.chunks import check_size, read_numbers
-from ddpjobs.store.hdf5 import open_results
 from ddpjobs.store.journal import Columns, missing
 from ddpjobs.store.schema import RANKS, ROW_TABLES, STEPS, Table
 
@@ -22,6 +21,13 @@ KEPT_COLUMNS = 4.5
 """Others are kept until together they are so many times the largest. A loop over ranks needs four at once."""
 
 Reader = Callable[[], npt.NDArray[Any]]
+
+
+@contextmanager
+def open_results(path: Path) -> Iterator[h5py.File]:
+    """Opens it through a Python file, which needs no lock and does not clash with a user's own h5py.File."""
+    with path.open("rb") as stream, h5py.File(stream, "r") as file:
+        yield file
 
 
 def read_table(file: h5py.File, table: Table) -> Columns:

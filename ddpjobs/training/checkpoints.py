@@ -1,5 +1,6 @@
 """Checkpoint files: written whole or not at all, and checked before they are trusted."""
 
+import errno
 import os
 import zipfile
 import zlib
@@ -96,19 +97,39 @@ def newest_whole(folder: RunFolder, warn: Callable[[str], None]) -> Path | None:
 
 
 def _damage(path: Path) -> str | None:
+    """zipfile and torch report a failed read as a bad file. So damage counts if it stays after a read of all bytes."""
+    if not _flaw(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            while file.read(1 << 24):
+                pass
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    return _flaw(path)
+
+
+def _unreadable(path: Path, error: OSError) -> UsageError:
+    return UsageError(
+        f"cannot read the checkpoint {path}: {error.strerror}. It may well be intact. Resume once it can be read,"
+        " or move it away to use the one before it."
+    )
+
+
+def _flaw(path: Path) -> str | None:
     """torch writes a CRC-32 of each record, and never reads it."""
     try:
-        file = path.open("rb")
-    except OSError as error:  # That says nothing against its contents.
-        raise UsageError(f"cannot read the checkpoint {path}: {error.strerror}. Mend that, and resume.") from None
-    try:
-        with file, zipfile.ZipFile(file) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             # torch would read a record that is flagged as a folder without an error, and get rubbish.
             if archive.testzip() or any(record.external_attr & _FOLDER_FLAG for record in archive.infolist()):
                 return "a checksum is wrong"
         torch._C.PyTorchFileReader(str(path))  # torch reads some header fields that zipfile does not.
         return None
-    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        for cause in (error, error.__context__):
+            # EINVAL is a seek to where a damaged header points.
+            if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+                raise _unreadable(path, cause) from None
         return "it is cut short or overwritten"
 
 
@@ -120,6 +141,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         except RuntimeError:  # Some file systems map nothing.
             contents = torch.load(path, weights_only=True, map_location="cpu")
         found = contents[OWN_KEY]["format"]
+    except OSError as error:
+        raise _unreadable(path, error) from None
     except Exception as error:
         detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
         raise UsageError(

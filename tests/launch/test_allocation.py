@@ -15,28 +15,30 @@ def test_run_fills_the_nodes_of_salloc_evenly(login, ask):
     assert [rank["host"] for rank in login.reports(4)] == ["node1", "node1", "node2", "node2"]
 
 
-def test_uneven_tasks_that_each_see_one_gpu_numbered_0_keep_it(login):
-    """The test cluster has no cgroups, so a task prolog numbers the GPUs as they would."""
-    write("prolog", "#!/bin/sh\necho export CUDA_VISIBLE_DEVICES=0").chmod(0o755)
-    script = login.script("e = os.environ; report(seat=[e['SLURMD_NODENAME'], e['LOCAL_WORLD_SIZE']])")
-    command = (
-        "salloc",
-        "-N",
-        2,
-        "-n",
-        3,
-        "--gpus-per-task=1",
-        "ddpjobs",
-        "run",
-        script,
-        "--device",
-        "cpu",
-        "--dir",
-        "run",
-    )
-    login.run(*command, env={"SLURM_TASK_PROLOG": str(login.folder / "prolog")})
-    assert [rank["seat"] for rank in login.reports(3)] == [["node1", "2"], ["node1", "2"], ["node2", "1"]]
-    assert ddpjobs.load("run").ranks["gpu"].tolist() == ["0"] * 3
+OWN_GPU = """
+    import errno
+    def can_open(device):
+        try:
+            open(device).close()
+        except OSError as error:
+            return error.errno != errno.EPERM
+    e = os.environ
+    allowed = "".join(gpu for gpu in "01" if can_open(f"{os.path.dirname(e['SLURM_CONF'])}/gpu{gpu}"))
+    report(seat=[e["SLURMD_NODENAME"], e["LOCAL_RANK"], e["LOCAL_WORLD_SIZE"], e["CUDA_VISIBLE_DEVICES"], allowed])
+"""
+
+
+@pytest.mark.parametrize(
+    ("pin", "seats"),
+    [
+        ("node", ["node1 0 2 0,1 01", "node1 1 2 0,1 01", "node2 0 1 0 0"]),
+        ("rank", ["node1 0 2 0 0", "node1 1 2 0 1", "node2 0 1 0 0"]),
+    ],
+)
+def test_with_one_gpu_for_each_task_each_rank_has_its_own_and_its_local_rank(login, pin, seats):
+    options = "--device", "cpu", "--pin", pin
+    login.run("salloc", "-N", 2, "-n", 3, "--gpus-per-task=1", "ddpjobs", "run", login.script(OWN_GPU), *options)
+    assert [" ".join(rank["seat"]) for rank in login.reports(3)] == seats
 
 
 STEPS = """
@@ -56,7 +58,7 @@ STEPS = """
     ("ask", "by_default", "one_rank", "pack"),
     [
         ("--gpus=4 -c2", "0,1 0,1 0,1 0,1", "0,1", "0,1 0,1"),
-        ("--gpus-per-task=1 --ntasks-per-node=2", "0 0 1 1", "0", "0,1 0,1"),
+        ("--gpus-per-task=1 --ntasks-per-node=2", "0,1 0,1 0,1 0,1", "0,1", "0,1 0,1"),
         ("--gres=gpu --exclusive", "0 0", "0", "0 0"),
     ],
 )

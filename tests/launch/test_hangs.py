@@ -1,3 +1,4 @@
+import re
 import socket
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import ddpjobs
 from ddpjobs.launch.hangs import Hang, name_ranks
 from ddpjobs.rank.vitals import extra_patience
 from ddpjobs.store.notes import Stacks
-from tests.support import all_gone
+from tests.support import all_gone, wait_until, write
 
 UNCHANGED = """
     import ctypes, time, torch, torch.distributed as dist
@@ -95,6 +96,46 @@ def test_a_slow_start_a_long_evaluation_a_long_save_and_bare_collectives_are_no_
     """
     run = ddpjobs.run(here.script(UNCHANGED, body), ranks=2, hang_timeout="3s")
     assert (run.state, run.reason) == ("completed", "")
+
+
+def test_long_work_on_one_rank_is_no_hang_and_status_says_where_it_is(here):
+    body = """
+        import hashlib, subprocess
+        def until(name):
+            return not os.path.exists(name)
+        step()
+        if rank == 0:
+            open("began", "w").close()
+            while until("seen"):
+                sum(range(10**5))  # A long metric.
+            burn = "import time\\nend = time.time() + 5\\nwhile time.time() < end: pass"
+            subprocess.run([sys.executable, "-c", burn])
+            start = time.process_time()
+            sum(range(10**7))
+            sum(range(int(5 * 10**7 / (time.process_time() - start))))  # One call of 5 s that holds the GIL.
+        step()
+    """
+    run = ddpjobs.run(here.script(UNCHANGED, body), ranks=2, hang_timeout="2s", wait=False)
+    wait_until((here.folder / "began").exists)
+    lines = "|".join(str(line_of(text)) for text in ("A long metric", 'until("seen', "not os.path.exists"))
+    wait_until(
+        lambda: re.fullmatch(rf"rank 0 on \S+ has worked for .+s without a step, now at train.py:({lines})", run.reason)
+    )
+    write("seen")
+    assert (run.wait(), run.reason) == ("completed", "")
+
+
+@pytest.mark.parametrize("wait", ["while not work.is_completed(): pass", "MPI.COMM_WORLD.Barrier()"])
+def test_a_rank_that_spins_while_it_waits_is_not_at_work(here, wait):
+    body = f"""
+        from mpi4py import MPI
+        step()
+        time.sleep(600 * rank)
+        work = dist.barrier(async_op=True)
+        {wait}
+    """
+    run = ddpjobs.run(here.script(UNCHANGED, body), ranks=2, hang_timeout="2s")
+    assert "no progress for 2s" in run.reason
 
 
 def test_watching_adds_no_graph_to_a_compiled_model(here):

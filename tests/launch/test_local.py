@@ -127,7 +127,8 @@ def test_a_run_whose_journals_were_deleted_keeps_its_records_when_it_goes_on(her
     record_attempt(folder, range(3), ranks=1)
     shutil.rmtree(folder.journals)
     here.script("import ddpjobs\nddpjobs.init().log(more=1)")
-    assert "results-before-attempt-1.h5" in here.ddpjobs("resume", "run", "--refresh-code").stderr
-    assert len(ddpjobs.load("run/results-before-attempt-1.h5").steps) == 3
-    assert ddpjobs.load("run").metrics["name"].tolist() == ["more"]
+    here.ddpjobs("resume", "run", "--refresh-code")
+    assert [path.name for path in folder.path.glob("*.h5")] == ["results.h5"]
+    results = ddpjobs.load("run")
+    assert (len(results.steps), sorted(results.metrics["name"])) == (3, ["loss"] * 3 + ["more"])
     assert [path.name for path in folder.code.iterdir()] == ["train.py"]

@@ -7,22 +7,24 @@ from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.requeue import Ending, plan_sequel
 from ddpjobs.store.manifest import Attempt, Manifest, Script
-from tests.support import outcome, wait_until
+from tests.support import NO_POLL, outcome, wait_until
 
 
 def test_a_job_that_needs_three_allocations_finishes_untouched(login, unbroken):
     """Its own limit ends the first, and Slurm's end, brought forward, the second."""
-    options = "-N", 2, "-t", "45s", "--dir", "run", "--wait"
-    login.ddpjobs("submit", login.resumable(), *options, "--", "limit@1", "shorten@12")
+    shorten = '[ "$SLURM_RESTART_COUNT" != 1 ] || scontrol update JobId=$SLURM_JOB_ID EndTime=now+30'
+    options = "-N", 2, "-t", "40s", "--setup", shorten, "--dir", "run", "--wait"
+    login.ddpjobs("submit", login.resumable(), *options, "--", "limit@1", "limit@12")
     attempts = ddpjobs.load("run").attempts
     assert attempts["state"].tolist() == ["paused", "paused", "completed"]
     assert attempts["job_id"].nunique() == 1
+    assert attempts["end"][1] - attempts["start"][1] < 36
     assert outcome("run") == unbroken(2)
 
 
 def test_a_job_outlives_preemption_a_lost_node_and_scancel_with_identical_weights(login, unbroken):
     mishaps = "wait@1", "wait@8", "wait@18"
-    login.ddpjobs("submit", login.resumable(), "-N", 2, "-p", "preemptible", "--dir", "run", "--", *mishaps)
+    login.ddpjobs("submit", login.resumable(), "-N", 2, "-p", "preemptible", *NO_POLL, "--dir", "run", "--", *mishaps)
     wait_until((login.folder / "run/waiting-0").exists)
     login.run("srun", "-N", 2, "--exclusive", "true")
     wait_until((login.folder / "run/waiting-1").exists)

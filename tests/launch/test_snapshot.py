@@ -1,82 +1,162 @@
+"""A script sees the same files as it would in place, with code and configuration as they were submitted."""
+
+import json
 import os
+import stat
 from pathlib import Path
 
 import pytest
 
-from ddpjobs import UsageError
-from ddpjobs.launch import snapshot
-from ddpjobs.launch.scripts import find_script
-from tests.support import made_run, write
+import ddpjobs
+from tests.support import contents, write
+
+HERE = "from pathlib import Path\nHERE = Path(__file__).resolve().parent\n"
+
+LOOKING = """
+    import glob
+    def names(paths):
+        return sorted(os.path.basename(path) for path in paths)
+    print(json.dumps({
+        "beside": names(glob.glob(f"{HERE}/shard-*")),
+        "marker": [(HERE / name).exists() for name in (".project-root", ".env", "empty", "nothing")],
+        "small": names(os.listdir(HERE / "small")),
+        "deep": [len(list(top.rglob("*.bin"))) for top in (HERE, Path())],
+        "walked": [sum(name.endswith(".bin") for *_, all in os.walk(top) for name in all) for top in (HERE, ".")],
+        "globbed": [len(glob.glob(f"{top}/**/*.bin", recursive=True)) for top in (HERE, ".")],
+        "read": [(HERE / name).read_text() for name in ("shard-4.bin", "large/7/x.bin", "../sibling/table.csv")],
+    }))
+"""
 
 
-def copied(root="."):
-    return sorted(map(str, snapshot.list_code(Path(root).resolve(), None)))
+def test_a_script_finds_beside_itself_what_it_would_in_place(here, monkeypatch):
+    for name in (".project-root", ".env", "small/a.bin", "small/index.json", "../sibling/table.csv"):
+        write(f"project/{name}" if ".." not in name else name[3:], name)
+    for number in range(5):
+        write(f"project/shard-{number}.{'json' if number < 3 else 'bin'}", str(number))
+    for number in range(300):
+        write(f"project/large/{number}/x.bin", str(number))
+    Path("project/empty").mkdir()
+    here.script(HERE, LOOKING, name="project/train.py")
+    in_place = json.loads(here.run("env", "--chdir=project", "python", "train.py").stdout)
+    monkeypatch.chdir("project")
+    run = ddpjobs.run("train.py")
+    assert json.loads(run.folder.rank_log(0, 0).read_text()) == in_place
+    assert not [path for path in run.dir.rglob("*") if path.is_symlink()]
 
 
-def test_code_and_configuration_are_copied_and_nothing_else():
-    code = ["conf/model/small.yaml", "lib/ops.cu", "lib/util.py", "train.py"]
-    others = ["data/x.npy", "last.pt", ".git/hook.py", "env/pyvenv.cfg", "env/lib/a.py", "wandb/run/train.py"]
-    for name in code + others:
-        write(name)
-    write("data/big.json", "0" * 2_000_000)
-    write(made_run("runs/old").code / "train.py")
-    assert copied() == code
+READING = """
+    import importlib.util, multiprocessing, pickle, runpy, subprocess
+    def read(name):
+        return Path(name).read_text() if os.path.exists(name) else None
+    def loaded(path):
+        spec = importlib.util.spec_from_file_location("settings", path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.LR
+    if __name__ == "__main__":
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            in_child = pool.apply(read, ["config.yaml"])
+        names = "config.yaml", "lr.json", "gone.toml", "new.yaml", "made.txt", sys.argv[2]
+        seen = {name: read(name) for name in names}
+        subprocess.run("echo fresh >vocab.txt; echo new >shard.bin", shell=True)
+        Path("log.txt").open("a").write(" more")
+        Path("out.yaml").write_text("written")
+        (HERE / "own.pt").write_text("own")
+        names = "vocab.txt", "shard.bin", "log.txt", "out.yaml", "own.pt"
+        report(
+            seen=seen,
+            elsewhere=[in_child, read(os.path.abspath("config.yaml")), read(HERE / "config.yaml")],
+            python=[loaded("conf/base.py"), runpy.run_path("conf/base.py")["LR"]],
+            after=[read(top / name) for name in names for top in (HERE, Path())],
+            pickles=pickle.loads(pickle.dumps([open, os.stat])) == [open, os.stat],
+        )
+"""
 
 
-def test_a_data_set_of_many_small_texts_is_no_configuration():
-    for number in range(600):
-        write(f"corpus/{number}.txt")
-    assert copied() == []
+def test_a_job_reads_its_configuration_as_submitted_and_its_own_writes_as_written(login):
+    project, outside = login.folder / "project", login.folder / "site.yaml"
+    for name in (
+        "config.yaml",
+        "lr.json",
+        "gone.toml",
+        "made.txt",
+        "vocab.txt",
+        "log.txt",
+        "out.yaml",
+        "own.pt",
+        outside,
+    ):
+        write(project / name, "0.1")
+    write(project / "conf/base.py", "LR = 0.1")
+    login.script(HERE, READING, name="project/train.py")
+    options = "--sbatch", "hold", "--setup", "printf made >made.txt", "--dir", "../run"
+    login.run("env", "--chdir=project", "ddpjobs", "submit", "train.py", *options, "--", "--site", outside)
+    for name in ("config.yaml", "lr.json", "new.yaml", outside):
+        write(project / name, "999")
+    write(project / "conf/base.py", "LR = 999")
+    (project / "gone.toml").unlink()
+    login.run("sleep", 1.1)  # A process knows its own start to a second.
+    login.run("scontrol", "release", login.status()["job_id"])
+    assert "config.yaml has changed since the run was submitted" in login.ddpjobs("logs", "run", "--follow").stdout
+
+    report = json.loads((project / "report-0.json").read_text())
+    as_submitted = dict.fromkeys(["config.yaml", "lr.json", "gone.toml", str(outside)], "0.1")
+    assert report["seen"] == as_submitted | {"new.yaml": "999", "made.txt": "made"}
+    assert (report["elsewhere"], report["python"], report["pickles"]) == (["0.1"] * 3, [0.1] * 2, True)
+    assert report["after"][::2] == report["after"][1::2] == ["fresh\n", "new\n", "0.1 more", "written", "own"]
+    on_record = [
+        Path("run", name).read_text() for name in ("code/config.yaml", "code/new.yaml", "logs/attempt-0/read/made.txt")
+    ]
+    assert on_record == ["0.1", "999", "made"]
+    assert [(project / name).read_text() for name in ("config.yaml", "own.pt")] == ["999", "0.1"]
 
 
-def test_the_ignore_file_takes_names_and_paths():
-    for name in ("train.py", "old/a.py", "lib/old/b.py", "lib/scratch_1.py", "lib/keep.py", "notes/a.py"):
-        write(name)
-    Path(".ddpjobsignore").write_bytes(b"\xef\xbb\xbf# not these\r\nold/\r\nlib/scratch_*\r\n\r\n/notes\r\n")
-    assert copied() == ["lib/keep.py", "train.py"]
-    write(".ddpjobsignore", "old\n" * 300_000)
-    with pytest.raises(UsageError, match="1 MB"):
-        copied()
+def test_what_each_run_of_a_sweep_writes_beside_its_script_is_its_own(here):
+    names = "metrics.json", "model.pt", "out/last.pt", "generated.py"
+    for name in names:
+        write(name, "before")
+    script = here.script(HERE, f"for name in {names}: (HERE / name).write_text(sys.argv[2])")
+    runs = ddpjobs.sweep(script, {"lr": [1, 2]}, local=True).runs
+    assert [[(run.dir / "code" / name).read_text() for name in names] for run in runs] == [["1"] * 4, ["2"] * 4]
+    assert [Path(name).read_text() for name in names] == ["before"] * 4
 
 
-def test_linked_code_is_copied_and_linked_data_and_circles_are_not():
-    write("elsewhere/shared/util.py")
-    write("elsewhere/outputs/config.json")
-    write("project/train.py")
-    for name, target in (("shared", "../elsewhere/shared"), ("out", "../elsewhere/outputs"), ("self", ".")):
-        os.symlink(target, f"project/{name}")
-    os.symlink("nowhere", "project/broken.py")
-    assert copied("project") == ["shared/util.py", "train.py"]
+@pytest.mark.parametrize("has_record", [True, False], ids=["now", "format 1"])
+def test_new_code_finds_the_checkpoints_that_the_script_kept_beside_itself(here, has_record):
+    body = """
+        (HERE / "saves").mkdir(exist_ok=True)
+        step = int((HERE / "saves/latest").read_text()) if (HERE / "saves/latest").exists() else 0
+        (HERE / f"saves/{step + 1}.pt").write_text(str(step + 1))
+        (HERE / "saves/latest").unlink(missing_ok=True)
+        (HERE / "saves/latest").symlink_to(f"{step + 1}.pt")
+        (HERE / "best.json").write_text((HERE / "best.json").read_text() + "+")
+        report(step=step, best=(HERE / "best.json").read_text(), lr=(HERE / "config.yaml").read_text())
+    """
+    write("best.json", "0"), write("config.yaml", "old"), write("dropped.py")
+    run = ddpjobs.run(here.script(HERE, body))
+    if not has_record:
+        run.folder.snapshot_record.unlink()
+    write("config.yaml", "new"), Path("dropped.py").unlink()
+    assert run.resume(refresh_code=True).state == "completed"
+    assert here.reports(1) == [{"step": 1, "best": "0++", "lr": "new"}]
+    assert not (run.dir / "code/dropped.py").exists()
 
 
-def test_past_the_cap_the_message_names_it_and_the_largest_part():
-    os.truncate(write("vendor/huge.so"), snapshot.MAX_BYTES + 1)
-    with pytest.raises(UsageError, match=r"100 MB.*largest part is vendor.*\.ddpjobsignore"):
-        copied()
+def mode(path):
+    return stat.S_IMODE(os.stat(path).st_mode)
 
 
-def test_the_tree_is_the_scripts_project_from_wherever_it_is_started(tmp_path):
-    write("project/pyproject.toml")
-    script = find_script(str(write("project/tools/train.py")), path_may_change=False)
-    assert (script.source, script.path) == (str(tmp_path / "project"), "tools/train.py")
+def test_secrets_stay_where_they_are_and_nothing_becomes_more_open(here):
+    here.run("git", "init", "-q")
+    write(".gitignore", "secrets.yaml\nlocal*\ncredentials.py")
+    for name in ("secrets.yaml", "local.yaml", "credentials.py"):
+        write(name, "lr = 1\nhub_token = 'hunter2hunter2'")
+    write("local-paths.yaml", "data: /scratch")
+    write("private/notes.yaml").parent.chmod(0o700)
+    body = "import credentials; report(read=[open(HERE / 'secrets.yaml').read(), open('local.yaml').read()])"
+    run = ddpjobs.run(here.script(HERE, body))
+    assert here.reports(1) == [{"read": ["lr = 1\nhub_token = 'hunter2hunter2'"] * 2}]
+    assert not [path for path, data in contents(run.dir).items() if data and b"hunter2" in data]
+    assert [mode(run.dir / "code" / name) for name in ("private", "local-paths.yaml")] == [0o700, 0o600]
 
-
-def test_a_script_in_the_home_directory_does_not_take_all_of_it(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    for name in ("train.py", "package/__init__.py", "other-project/big.py"):
-        write(name)
-    assert copied() == ["package/__init__.py", "train.py"]
-
-
-def test_a_module_is_found_without_importing_it_and_an_installed_one_is_not_copied(tmp_path):
-    write("package/__init__.py", "raise SystemExit")
-    write("package/train.py")
-    assert find_script("-m package.train", path_may_change=False).source == str(tmp_path)
-    assert find_script("-m json.tool", path_may_change=False).source is None
-
-
-def test_a_package_named_like_a_logger_and_many_configurations_are_still_code():
-    names = [f"src/conf/{number}.yaml" for number in range(600)] + ["src/loggers/wandb/__init__.py"]
-    for name in (*names, *(f"src/data/{number % 2}/{number}.json" for number in range(600))):
-        write(name)
-    assert copied() == sorted(names)
+    write("local.yaml", "lr = 999\nhub_token = 'hunter2hunter2'")
+    assert "local.yaml has changed since the run was submitted" in run.resume([]).reason

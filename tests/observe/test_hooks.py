@@ -15,7 +15,7 @@ def test_each_kind_of_progress_sets_the_pulse_until_the_patches_are_undone(patch
     works = [lambda: model(torch.ones(1)), torch.optim.SGD(model.parameters()).step, lambda: list(DataLoader([1]))]
 
     def beats():
-        return [(work(), pulse.take_beat())[1] for work in works]
+        return [(work(), pulse.take_beat(1))[1] for work in works]
 
     assert beats() == [True] * 3
     patches.undo()

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ddpjobs.config import slurm
+from ddpjobs.config import job_end, slurm
 from ddpjobs.config.environment import TIME_LEFT
 from ddpjobs.rank import deadline
 from ddpjobs.rank.deadline import Deadline, JobClock, seconds_left_at_start
@@ -37,11 +37,22 @@ def test_slurms_words_for_the_time_left(monkeypatch, line, left):
 )
 def test_the_deadline_is_the_earlier_of_the_two(monkeypatch, own, slurms, left):
     monkeypatch.setattr(slurm, "seconds_left", lambda job: slurms)
-    monkeypatch.setattr(deadline, "ASK_SLURM_SECONDS", (1e6, 1e6))
+    monkeypatch.setattr(job_end, "ASK_SLURM_SECONDS", (1e6, 1e6))
     monkeypatch.setattr(deadline, "FIRST_ANSWER_SECONDS", 100)
     watched = Deadline(lambda: 0.0, own)
     watched.watch_slurm("7")
     assert watched.left() == left
+
+
+def test_slurm_is_asked_seldom_and_more_often_near_an_end_that_may_move(monkeypatch):
+    now, answers = [0.0], iter([86401, 241, 101, 3601])
+    monkeypatch.setattr(slurm, "seconds_left", lambda job: next(answers))
+    end, pauses = job_end.JobEnd("7", lambda: now[0]), []
+    for _ in range(4):
+        end.ask_slurm()
+        pauses.append(end.seconds_to_next_question())
+        now[0] += pauses[-1]
+    assert (pauses, end.seconds_left()) == ([600, 120, 60, 600], 3000)
 
 
 @pytest.mark.parametrize(("host", "skew", "spent"), [(socket.gethostname(), 9, 9), ("far", 3600, 2), ("far", -3600, 2)])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ddpjobs
-from tests.support import all_gone, is_gone, write
+from tests.support import all_gone, is_gone, made_run, write
 
 IN_A_COLLECTIVE = """
     import ctypes, signal, threading, time, torch, torch.distributed as dist
@@ -70,10 +70,11 @@ def test_a_rank_that_leaves_quietly_does_not_hang_one_that_still_needs_it(here, 
 
 
 def test_a_file_that_the_snapshot_lacks_gets_a_hint(here):
-    write("weights.bin")
-    run = ddpjobs.run(here.script("open(os.path.join(os.path.dirname(__file__), 'weights.bin'))"))
+    write(made_run("runs/old").path / "weights.bin")
+    run = ddpjobs.run(here.script("open(os.path.join(os.path.dirname(__file__), 'runs/old/weights.bin'))"))
     assert run.state == "failed"
-    assert f"Open {here.folder / 'weights.bin'} by that path" in run.reason
+    assert f"Open {here.folder / 'runs/old/weights.bin'} by that path" in run.reason
+    assert "file_calls" not in here.ddpjobs("logs", run.dir).stdout
 
 
 def test_a_setup_line_that_fails_is_named(here):

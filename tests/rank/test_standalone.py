@@ -43,6 +43,26 @@ def test_a_folder_is_continued_and_each_ending_is_recorded(here):
     assert len(results.steps) == 6
 
 
+def test_a_script_that_gives_up_has_failed_unless_it_catches_that(here):
+    script = here.script(SCRIPT)
+    here.run("python", script, env={"DIR": "run", "LAST_ACT": "raise SystemExit('giving up')"}, code=1)
+    here.run("python", script, env={"DIR": "run", "LAST_ACT": "try: sys.exit(3)\nexcept SystemExit as e: e.code"})
+    attempts = ddpjobs.load("run").attempts
+    assert attempts["state"].tolist() == ["failed", "completed"]
+    assert attempts["reason"][0].endswith("exited with code 1: giving up")
+
+
+@pytest.mark.parametrize("start", ["python", "ddpjobs run"])
+def test_sigterm_fails_a_script_that_tracks_nothing(here, start):
+    body = """
+        import signal, time, ddpjobs
+        for step in ddpjobs.init().steps(range(1000)):
+            signal.raise_signal(signal.SIGTERM) if step == 3 else time.sleep(0.01)
+    """
+    assert "unfinished and unsaved" in here.run(*start.split(), here.script(body), code=1).stderr
+    assert here.status("runs")["state"] == "failed"
+
+
 def test_another_runs_folder_is_refused(here):
     before = made_run("run").manifest.read_bytes()
     done = here.run("python", here.script(SCRIPT), env={"DIR": "run"}, code=2)

@@ -1,4 +1,6 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -43,11 +45,33 @@ def test_edits_from_many_hands_all_count():
     assert read_manifest(folder).step == 20
 
 
-def test_the_lock_of_a_killed_process_is_broken(monkeypatch):
+@pytest.mark.parametrize("left", [".lock/its-hold", ".lock"], ids=["now", "format 1"])
+def test_the_lock_of_a_killed_process_is_broken(monkeypatch, left):
     monkeypatch.setattr(files, "LOCK_PATIENCE_SECONDS", 0.05)
     folder = made_run("run")
-    folder.lock.mkdir()
+    (folder.path / left).mkdir(parents=True)
     assert len(begin_attempt(folder).attempts) == 1
+    assert not list(folder.path.glob(".lock*"))
+
+
+def test_a_waiter_that_is_slow_to_break_a_stale_lock_spares_the_next_holders(monkeypatch):
+    """It has judged the lock stale, and another breaks and takes that before it acts."""
+    monkeypatch.setattr(files, "LOCK_PATIENCE_SECONDS", 0.05)
+    lock, other, rmdir, order = Path("lock"), ExitStack(), Path.rmdir, []
+    (killed := files.locked(lock)).__enter__()
+
+    def overtaken(path):
+        monkeypatch.setattr(Path, "rmdir", rmdir)
+        other.enter_context(files.locked(lock))
+        monkeypatch.setattr(files, "LOCK_PATIENCE_SECONDS", 100)
+        threading.Timer(0.2, lambda: (order.append("other leaves"), other.close())).start()
+        rmdir(path)
+
+    monkeypatch.setattr(Path, "rmdir", overtaken)
+    with files.locked(lock):
+        order.append("slow one enters")
+    assert order == ["other leaves", "slow one enters"]
+    killed.__exit__(None, None, None)
 
 
 def test_only_one_attempt_holds_a_run():

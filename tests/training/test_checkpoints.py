@@ -1,6 +1,10 @@
+import errno
+import io
+import itertools
 import re
 import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +43,24 @@ def test_a_damaged_checkpoint_is_never_trusted(place, damage):
         chosen = newest_whole(folder, warnings.append)
         assert len(warnings) == (chosen == older)  # A flip in the padding harms nothing.
         assert torch.equal(read_checkpoint(chosen)["weights"], torch.arange(300.0) + 1 + (chosen == newer))
+
+
+@pytest.mark.parametrize("failing_read", range(0, 24, 2))
+def test_one_failed_read_sets_no_checkpoint_aside(monkeypatch, failing_read):
+    folder, reads = RunFolder.at("."), itertools.count()
+    _, newest = save(folder, 1), save(folder, 2)
+
+    class Flaky(io.FileIO):
+        def read(self, *size):
+            if next(reads) == failing_read:
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(*size)
+
+    monkeypatch.setattr(Path, "open", lambda path, mode: Flaky(path))
+    with suppress(UsageError):
+        assert newest_whole(folder, pytest.fail) == newest
+    monkeypatch.undo()
+    assert folder.list_checkpoints()[-1][2] == newest
 
 
 def test_with_no_whole_checkpoint_the_run_does_not_start_again_in_silence():

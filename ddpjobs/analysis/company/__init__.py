@@ -1,5 +1,6 @@
 """Why the same work takes longer in company than alone: cores, disk waits, throttling, a shared GPU or host syncs."""
 
+import re
 from collections.abc import Callable
 
 from ddpjobs.analysis.answers import Finding
@@ -61,7 +62,9 @@ def _pair(alone: Record, company: Record) -> Pair | None:
     if after.period < before.period * (1 + max(least_share(old), least_share(new))):
         return None
     differing = differences_in_work(alone.results, company.results)
-    if any(f"--{name}" in differing for name in alone.results.grid | company.results.grid):
+    grids = alone.results.grid, company.results.grid
+    is_placed = all(grids) and grids[0] != grids[1] and any(re.search("^-|=$|^arguments$", key) for key in differing)
+    if is_placed or any(f"--{name}" in differing for name in grids[0] | grids[1]):
         return None
     if old.mean_samples and new.mean_samples:
         is_same_work = abs(new.mean_samples / old.mean_samples - 1) <= SAME_SAMPLES

@@ -1,4 +1,4 @@
-"""The eleven causes. Each is a function from a record to a finding or None, or raises Undecided."""
+"""The causes. Each is a function from a record to a finding or None, or raises Undecided."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from ddpjobs.analysis.findings.checksums import duplicated_data, replicas_diverg
 from ddpjobs.analysis.findings.cores import cpu_oversubscribed
 from ddpjobs.analysis.findings.input import slow_input
 from ddpjobs.analysis.findings.network import slow_network
+from ddpjobs.analysis.findings.non_finite import non_finite
 from ddpjobs.analysis.findings.saves import slow_checkpoint
 from ddpjobs.analysis.findings.shares import uneven_data
 from ddpjobs.analysis.findings.sharing import shared_gpu
@@ -18,6 +19,7 @@ from ddpjobs.analysis.findings.throttling import gpu_throttled
 from ddpjobs.analysis.record import Record, Undecided
 
 CAUSES: dict[str, Callable[[Record], Finding | None]] = {
+    "non-finite": non_finite,
     "slow-network": slow_network,
     "slow-input": slow_input,
     "straggler": straggler,
@@ -40,7 +42,7 @@ _SLOW_A_RANK = "cpu-oversubscribed", "host-sync", "shared-gpu", "gpu-throttled"
 
 
 def find_causes(record: Record) -> tuple[list[Finding], dict[str, str]]:
-    """The findings, costliest first, and why the other causes could not be checked."""
+    """The findings, a ruined result first and then the costliest, and why the other causes could not be checked."""
     found, not_checked = {}, {}
     for cause, check in CAUSES.items():
         try:
@@ -52,7 +54,7 @@ def find_causes(record: Record) -> tuple[list[Finding], dict[str, str]]:
             not_checked[cause] = str(why)
     for cause in _symptoms(found):
         del found[cause]
-    return sorted(found.values(), key=lambda finding: -(finding.lost_seconds or 0)), not_checked
+    return sorted(found.values(), key=lambda one: (one.cause != "non-finite", -(one.lost_seconds or 0))), not_checked
 
 
 def _symptoms(found: dict[str, Finding]) -> list[str]:

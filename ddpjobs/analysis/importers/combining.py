@@ -11,7 +11,7 @@ from ddpjobs.analysis.importers.nccl_logs import NcclLog
 from ddpjobs.analysis.importers.smi import GpuLog
 from ddpjobs.analysis.importers.traces import RankTrace
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.states import State
+from ddpjobs.config.states import State, Verdict
 from ddpjobs.store.manifest import Attempt
 from ddpjobs.store.records import Records, with_steps_of_spans
 from ddpjobs.store.schema import CLOCKS, GPUS, NETWORK, RANKS, SPANS, STEPS
@@ -42,7 +42,8 @@ def combine(parts: list[Part]) -> tuple[list[Records], Attempt]:
         records.append(Records.of(0, -1, {GPUS: {str(name): values.to_numpy() for name, values in samples.items()}}))
         if not traces:
             start, end = samples["time"].min(), samples["time"].max()
-    return records, Attempt(job_id=None, world_size=world_size, start=start, end=end, state=State.COMPLETED)
+    state, reason = next((log.ending for log in nccl_logs if log.ending), Verdict(State.UNKNOWN))
+    return records, Attempt(job_id=None, world_size=world_size, start=start, end=end, state=state, reason=reason)
 
 
 def _world_size(traces: list[RankTrace], logs: list[NcclLog]) -> int:

@@ -12,10 +12,11 @@ from ddpjobs.analysis.importers.smi import read_gpu_log
 from ddpjobs.analysis.importers.sources import ForeignFileError, read_source
 from ddpjobs.analysis.importers.traces import read_trace
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.states import State
+from ddpjobs.store.files import mode_of
 from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.hdf5 import open_results, write_results
+from ddpjobs.store.hdf5 import write_results
 from ddpjobs.store.manifest import FORMAT
+from ddpjobs.store.tables import open_results
 
 _KINDS = "PyTorch profiler traces, nvidia-smi CSV or NCCL logs"
 
@@ -43,12 +44,12 @@ def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLi
     attributes: dict[str, str | int] = {
         "format": FORMAT,
         "name": shown.stem,
-        "state": str(State.COMPLETED),
-        "reason": "",
+        "state": str(attempt.state),
+        "reason": attempt.reason,
         "imported_from": json.dumps([str(path) for path in parts]),
     }
     try:
-        write_results(target, attributes, records, [attempt])
+        write_results(target, attributes, records, [attempt], mode_of(*parts))
     except (OSError, RuntimeError) as error:  # h5py raises either.
         cause = os.strerror(number) if (number := getattr(error, "errno", None)) else "HDF5 failed"
         raise UsageError(f"cannot write {shown}: {cause}. Name a place that you may write, and with room.") from None

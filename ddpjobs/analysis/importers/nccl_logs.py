@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddpjobs.analysis.importers.sources import MOST_IMPORTED_RANKS
+from ddpjobs.config.states import State, Verdict
 from ddpjobs.config.words import counted
 from ddpjobs.store.nccl import transports_in
 
@@ -15,6 +16,17 @@ _SPEAKER = re.compile(r"(?<![\w.-])([\w.-]+):(\d{1,9}):\d+ \[(\d{1,4})\] $")
 _SPEAKER_LENGTH = 150
 _POWER_HEADER = "power.draw [W]"
 _MEMBERSHIP = re.compile(r" rank (\d{1,9}) nranks (\d{1,9}) ", re.IGNORECASE)
+_DEATHS = {
+    "DUE TO TIME LIMIT ***": Verdict(State.TIMEOUT, "it reached Slurm's time limit"),
+    "Watchdog caught collective operation timeout": Verdict(State.FAILED, "a collective of NCCL timed out"),
+    "ChildFailedError": Verdict(State.FAILED, "torchrun reported a failed rank"),
+    "ProcessRaisedException": Verdict(State.FAILED, "a process of mp.spawn raised an exception"),
+    "ProcessExitedException": Verdict(State.FAILED, "a process of mp.spawn died"),
+    "DUE TO NODE FAILURE": Verdict(State.FAILED, "one of its nodes failed"),
+}
+_FAILED_TASK = re.compile(
+    r"srun: error: \S+ tasks? [\d,-]+: (Exited with exit code \d+|Killed|Aborted|Segmentation fault|Out Of Memory)"
+)
 
 
 class Speaker(NamedTuple):
@@ -34,6 +46,8 @@ class NcclLog:
     """In that communicator."""
     transports: list[tuple[Speaker | None, str]]
     remarks: list[str]
+    ending: Verdict | None
+    """If it shows that the job died."""
 
 
 def read_nccl_log(path: Path, text: str) -> NcclLog | None:
@@ -58,7 +72,16 @@ def read_nccl_log(path: Path, text: str) -> NcclLog | None:
     remarks = [f"an NCCL log{whose}", _described(sorted({name for _, name in transports}))]
     if _POWER_HEADER in text:
         remarks.append("the lines of nvidia-smi in it were not read, and need a file of their own")
-    return NcclLog(path, world_size, ranks, list(transports), remarks)
+    return NcclLog(path, world_size, ranks, list(transports), remarks, _ending(text))
+
+
+def _ending(text: str) -> Verdict | None:
+    """Only what no job survives. A traceback alone may be of an error that the script caught."""
+    for phrase, ending in _DEATHS.items():
+        if phrase in text:
+            return ending
+    task = _FAILED_TASK.search(text)
+    return Verdict(State.FAILED, f"srun reported a failed task: {task[1]}") if task else None
 
 
 def _speaker(text: str, at: int) -> Speaker | None:

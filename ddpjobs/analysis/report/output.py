@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddpjobs.analysis.report.page import render
 from ddpjobs.config.errors import UsageError
-from ddpjobs.store.files import replacing
+from ddpjobs.store.files import mode_of, replacing
 from ddpjobs.store.results import Results
 
 _REMEDY = "Name another file with -o, as in: -o report.html"
@@ -20,7 +20,11 @@ def write_report(runs: Mapping[str, Results], output: Path) -> None:
     try:
         if target.exists() and (why := _why_kept(target, runs)):
             raise UsageError(f"{output} {why}. {_REMEDY}")
-        with replacing(target) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        mode = mode_of(*(run.path for run in runs.values() if run.path))
+        with (
+            replacing(target, mode=mode) as draft,
+            draft.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        ):
             file.write(render(runs))
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}. {_REMEDY}") from None

@@ -13,7 +13,7 @@ import msgspec
 
 from ddpjobs.config import slurm
 from ddpjobs.config.durations import format_duration
-from ddpjobs.config.environment import without_rank
+from ddpjobs.config.environment import state_folder, without_rank
 from ddpjobs.config.errors import UsageError
 from ddpjobs.config.words import counted
 from ddpjobs.launch import shell
@@ -24,8 +24,8 @@ from ddpjobs.launch.doctor.plan import Orders, Place
 from ddpjobs.launch.doctor.processes import listen_to, module
 from ddpjobs.launch.doctor.records import Done, Records
 from ddpjobs.launch.doctor.scratch import Scratch
-from ddpjobs.launch.locate import state_folder
-from ddpjobs.launch.status import SLOWEST_POLL_SECONDS
+from ddpjobs.launch.status import ASK_SLURM_SECONDS
+from ddpjobs.store.files import OWNER_ALONE
 from ddpjobs.store.manifest import Manifest
 
 OVERTIME_SECONDS = 120.0
@@ -41,7 +41,7 @@ class CheckingJob:
         self._manifest, self._folder, self._progress = manifest, folder, progress
         # It stays where Slurm starts it: the survey tells which nodes lack the working directory.
         settings = dataclasses.replace(manifest.settings, env={}, setup=())  # Others can read a process's arguments.
-        self._bare = msgspec.structs.replace(manifest, settings=settings, cwd=".")
+        self._bare = msgspec.structs.replace(manifest, settings=settings, cwd=".", mode=OWNER_ALONE)
         self._scratches: list[Scratch] = []
         self._in_queue = False
         self.id: str | None = None
@@ -54,7 +54,7 @@ class CheckingJob:
             return Check("job", Outcome.NOT_CHECKED, "there is no folder for its log")
         limit = self._manifest.settings.limit_seconds
         if self._manifest.launcher != "sbatch":
-            ended = listen_to([shell.BASH, "-c", self._script()], without_rank(os.environ), limit).trouble
+            ended = listen_to(*shell.out_of_sight(self._script(), without_rank(os.environ)), limit).trouble
             return self._judge("the ranks on this machine", ended)
         try:
             return self._submit() or self._wait(limit)
@@ -98,7 +98,8 @@ class CheckingJob:
 
     def _script(self) -> str:
         """The set-up lines are part of it, so that they write in the log."""
-        orders = msgspec.json.encode(Orders(self._bare, self.places)).decode()
+        shown = dataclasses.replace(self._bare.settings, sbatch=self._bare.secrets.in_table(self._bare.settings.sbatch))
+        orders = msgspec.json.encode(Orders(msgspec.structs.replace(self._bare, settings=shown), self.places)).decode()
         logs = shlex.join(str(scratch.path / _LOG) for scratch in self._scratches)
         return "\n".join(
             [
@@ -132,7 +133,7 @@ class CheckingJob:
             if now < next_look:
                 time.sleep(0.1 if now - start < 60 else 1)
                 continue
-            next_look = now + min(max(1.0, (now - start) / 10), SLOWEST_POLL_SECONDS)
+            next_look = now + min(max(1.0, (now - start) / 2), ASK_SLURM_SECONDS[1])
             try:
                 job = slurm.jobs([self.id]).get(self.id)
             except slurm.SlurmError:

@@ -48,7 +48,7 @@ def make_plan(
     *, ranks: int | str | None, template: PathLike | None, dir: PathLike | None, keys: Mapping[str, object]
 ) -> Plan:
     checked_arguments([os.getcwd(), os.fspath(dir or "")])
-    settings, template = settings_from(template, keys, Settings())
+    settings, template, _ = settings_from(template, keys, Settings())
     folder = RunFolder.at(dir or DEFAULT_PARENT).path
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise UsageError(

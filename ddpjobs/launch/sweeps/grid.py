@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.placeholders import filled, names_in
+from ddpjobs.config.secrets import hide_value
 
 MOST_POINTS = 10_000
 _LONGEST_LABEL = 80
@@ -61,10 +63,18 @@ def points(grid: Grid) -> list[Point]:
 
 
 def with_point(args: Sequence[str], point: Point) -> list[str]:
-    for name in point:
+    """A value goes where the arguments have its `{NAME}`, and otherwise to their end as `--NAME VALUE`."""
+    placed = names_in(args)
+    if "dir" in placed & point.keys():
+        raise UsageError("{dir} is the run's folder, so it cannot be the grid's dir too. Give that one another name.")
+    appended = {name: value for name, value in point.items() if name not in placed}
+    for name in appended:
         if any(arg.partition("=")[0] == f"--{name}" for arg in args):
-            raise UsageError(f"--{name} is given twice: by the grid, and in the script's arguments. Keep one.")
-    return [*args, *(word for name, value in point.items() for word in _option(name, value))]
+            raise UsageError(
+                f"--{name} is given twice: by the grid, and in the script's arguments."
+                f" Keep one, or write --{name}={{{name}}}."
+            )
+    return [*filled(args, point), *(word for name, value in appended.items() for word in _option(name, value))]
 
 
 def _option(name: str, value: str) -> list[str]:
@@ -74,12 +84,16 @@ def _option(name: str, value: str) -> list[str]:
 
 
 def label(point: Point) -> str:
-    return " ".join(f"{name}={value}" for name, value in point.items())
+    return " ".join(_shown(point))
+
+
+def _shown(point: Point) -> list[str]:
+    return [f"{name}={hide_value(name, value)}" for name, value in point.items()]
 
 
 def folder_names(all_points: Sequence[Point]) -> list[str]:
     """They sort in the grid's order, and need no quotes in a shell."""
     width = len(str(len(all_points) - 1))
-    labels = ("-".join(f"{name}={value}" for name, value in point.items()) for point in all_points)
+    labels = ("-".join(_shown(point)) for point in all_points)
     safe = (re.sub(r"[^\w.=+-]+", "_", text, flags=re.ASCII)[:_LONGEST_LABEL] for text in labels)
     return [f"{number:0{width}d}-{text}" for number, text in enumerate(safe)]

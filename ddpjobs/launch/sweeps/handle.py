@@ -11,7 +11,7 @@ from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State
 from ddpjobs.launch import local, shell
 from ddpjobs.launch.cancel import cancel_runs
-from ddpjobs.launch.handle import Run
+from ddpjobs.launch.handle import Run, cancel_at_interrupt
 from ddpjobs.launch.locate import find_runs, runs_in
 from ddpjobs.launch.status import Status, describe, refresh, watch_all
 from ddpjobs.launch.sweeps.resume import Plan, unfinished
@@ -118,13 +118,14 @@ def start(plan: Plan, *, wait: bool | None) -> Sweep:
             pass
     except KeyboardInterrupt:
         if not is_queued(plan):
-            started.cancel(now=True)
+            cancel_at_interrupt(started.cancel)
         raise
     return started
 
 
-def interrupt(sweep: Sweep, pack: Pack) -> None:
-    """Passes SIGTERM on to a pack that runs here, so that its runs save and pause."""
+def interrupt(sweep: Sweep, pack: Pack) -> bool:
+    """Passes SIGTERM on to a pack that runs here, so that its runs save and pause. False if it has no process."""
     if holder := sweep.folder.pack(pack.id).read().holder:
         with suppress(ProcessLookupError):
             os.kill(holder.pid, signal.SIGTERM)
+    return holder is not None

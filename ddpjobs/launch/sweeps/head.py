@@ -13,8 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.config import slurm
+from ddpjobs.config.environment import BEGAN
 from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import Stopwatch, die_with_parent, sleep_unless_it_ends
+from ddpjobs.config.linux import Stopwatch, die_with_parent, process_age, sleep_unless_it_ends
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.launch.endings import PACK_BEGINS, SCANCEL, SLURMS_LIMIT, TAKEN_AWAY, Evidence, judge_unseen
 from ddpjobs.launch.ranks import say
@@ -35,6 +36,7 @@ class Head:
         self._folder, self._parent, self._start = folder, parent, os.urandom(4).hex()
         self._signals: list[int] = []
         catch_signals(self._signals)
+        os.environ[BEGAN] = str(time.time() - process_age())
         self._time, self._heartbeat = Stopwatch(), Heartbeat(folder)
         self._job_id, self._requeued = os.environ.get("SLURM_JOB_ID", ""), False
         with folder.editing() as self._pack:
@@ -82,6 +84,8 @@ class Head:
                 signalled = signalled or time.monotonic()
                 if slurm.signal_step(self._job_id, step, self._signals[0]) or time.monotonic() - signalled > 10:
                     self._signals.pop(0)
+                else:  # The step has yet to begin.
+                    sleep_unless_it_ends(process.pid, NOTICE_SECONDS)
             if signalled and time.monotonic() - signalled > NOTICE_SECONDS and not self._requeued:
                 self._requeue_before_the_kill()
         return process.returncode

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
-from ddpjobs.config import slurm
 from ddpjobs.config.environment import without_tasks
 from ddpjobs.config.errors import UsageError
+from ddpjobs.config.job_end import END_TIME, JobEnd
 from ddpjobs.config.linux import Stopwatch, adopt_orphans
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.config.words import counted
@@ -64,6 +64,8 @@ class Node:
         self._waiting = deque(map(folder.run, self._pack.runs))
         self._tenants: dict[Slot, _Tenant] = {}
         self._busy_until: dict[Slot, float] = {}
+        job_id = os.environ.get("SLURM_JOB_ID")
+        self._job_end, self._next_question = JobEnd(job_id, time.monotonic) if job_id else None, 0.0
         self._slots, self._exclusive = self._plan(folder.sweep.read().size)
 
     def _plan(self, points: int) -> tuple[list[Slot], set[str]]:
@@ -157,10 +159,13 @@ class Node:
                 return
 
     def _seconds_left(self) -> float:
-        by_slurm = None
-        with suppress(slurm.SlurmError, KeyError):
-            by_slurm = slurm.seconds_left(os.environ["SLURM_JOB_ID"])
-        return min(self._pack.settings.limit_seconds - self._time.spent, math.inf if by_slurm is None else by_slurm)
+        left = self._pack.settings.limit_seconds - self._time.spent
+        if not self._job_end:
+            return left
+        if time.monotonic() >= self._next_question:
+            self._job_end.ask_slurm()
+            self._next_question = time.monotonic() + self._job_end.seconds_to_next_question()
+        return min(left, self._job_end.seconds_left())
 
     def _start(self, run: RunFolder, turn: Turn) -> None:
         slot, seen = turn.slot, read_manifest(run)
@@ -188,6 +193,9 @@ class Node:
         for name in set(_THREAD_COUNTS) - self._pack.settings.env.keys():  # A shell's own were meant for a whole node.
             if name in env or name == "OMP_NUM_THREADS":
                 env[name] = str(slot.threads)
+        env.pop(END_TIME, None)
+        if self._job_end and (left := self._job_end.seconds_left()) < math.inf:  # So that no run need ask.
+            env[END_TIME] = str(int(time.time() + left))
         return env
 
     def _mark(self, slot: Slot) -> str:

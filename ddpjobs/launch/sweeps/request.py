@@ -1,5 +1,8 @@
 """A request for a sweep: checked in full before anything is written, and then made into a folder of runs."""
 
+import dataclasses
+import functools
+import operator
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,10 +14,10 @@ import msgspec
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.launch.request import PathLike, Request, checked_arguments, make_request, nodes_and_gpus
-from ddpjobs.launch.snapshot import copy_code
 from ddpjobs.launch.sweeps.grid import Axes, checked_grid, folder_names, label, points, with_point
 from ddpjobs.launch.sweeps.slots import count_slots
 from ddpjobs.store import provenance
+from ddpjobs.store.files import narrow_folder
 from ddpjobs.store.folder import RunFolder, claimed_folder, new_folder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest, write_manifest, write_record
@@ -52,12 +55,13 @@ class SweepRequest:
         commit, versions, me = provenance.git_commit(source), provenance.versions(), Holder.of(os.getpid())
         first: RunFolder | None = None
         try:
-            write_record(sweep.record, self.record)
+            write_record(sweep.record, self.record, mode := mode_for_all(self.runs.values()))
+            narrow_folder(sweep.logs, mode)
             if self.pack:
-                sweep.add_pack(self.pack, me)
+                sweep.add_pack(self.pack, me, mode)
             for name, manifest in self.runs.items():
                 with new_folder(sweep.path / name, name) as run:
-                    copy_code(source, self.common.code, run.code, first.code if first else None)
+                    self.common.code.take(run, twin=first)
                     manifest.git_commit, manifest.versions, manifest.holder = commit, versions, me
                     write_manifest(run, manifest)
                 first = first or run
@@ -96,9 +100,15 @@ def make_sweep(
         )
         for name, point in zip(folder_names(all_points), all_points, strict=True)
     }
+    common = dataclasses.replace(common, code=common.code.with_arguments(run.args for run in runs.values()))
     if shared.settings.slots and not packed:
         count_slots(shared.settings, 1, shared.settings.gpu_count or 0)
     return SweepRequest(record, common, runs, plan_pack(list(runs), list(runs.values())) if packed else None)
+
+
+def mode_for_all(manifests: Iterable[Manifest]) -> int:
+    """The widest permissions for what the runs share."""
+    return functools.reduce(operator.and_, (manifest.private_mode for manifest in manifests))
 
 
 def plan_pack(names: list[str], manifests: Sequence[Manifest]) -> Pack:

@@ -15,7 +15,7 @@ from ddpjobs.launch.locate import runs_in
 from ddpjobs.launch.request import PathLike, checked_arguments
 from ddpjobs.launch.resume import Resumption, make_resumption
 from ddpjobs.launch.status import refresh
-from ddpjobs.launch.sweeps.request import SweepRequest, plan_pack
+from ddpjobs.launch.sweeps.request import SweepRequest, mode_for_all, plan_pack
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest
@@ -50,7 +50,7 @@ class SweepResumption:
 
     def _add_pack(self, pack: Pack) -> None:
         try:
-            self.sweep.add_pack(pack, Holder.of(os.getpid()))
+            self.sweep.add_pack(pack, Holder.of(os.getpid()), mode_for_all(self.runs.values()))
         except OSError as error:
             raise UsageError(f"cannot write in {self.sweep.logs}: {error.strerror}. Mend that, and resume.") from None
 

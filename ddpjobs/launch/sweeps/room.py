@@ -12,10 +12,10 @@ from pathlib import Path
 
 import msgspec
 
+from ddpjobs.config.environment import state_folder
 from ddpjobs.config.gpus import GpuFacts, granted_gpus
 from ddpjobs.config.linux import node_cpus
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.locate import state_folder
 from ddpjobs.launch.request import installed_gpus
 from ddpjobs.launch.shell import python_module
 from ddpjobs.launch.sweeps.slots import Room

@@ -1,0 +1,46 @@
+"""non-finite: the weights or the loss have become NaN, so the run's result is worthless."""
+
+import numpy as np
+
+from ddpjobs.analysis import phrases
+from ddpjobs.analysis.answers import Finding
+from ddpjobs.analysis.record import Record, Undecided
+from ddpjobs.analysis.rows import Rows
+
+
+def non_finite(record: Record) -> Finding | None:
+    sums, losses = record.rows("checksums"), _losses(record)
+    if not len(sums.where(name="weights")) and not losses:
+        raise Undecided("neither weights nor a loss are on record")
+    # A later attempt may have gone on from before the fault.
+    weights = sums.where(name="nan weights", attempt=sums["attempt"].max(initial=0))
+    signs = {f"The logged {name} is not finite from step {{}} on.": _bad_end(rows) for name, rows in losses.items()}
+    signs = {text: rows for text, rows in {"Weights were NaN by step {}.": weights, **signs}.items() if len(rows)}
+    if not signs:
+        return None
+    step = min(int(rows["step"].min()) for rows in signs.values())
+    ranks = sorted({rank for rows in signs.values() for rank in rows.where(step=step)["rank"].tolist()})
+    evidence = [text.replace("{}", str(rows["step"].min())) for text, rows in signs.items()][:2]
+    return Finding(
+        cause="non-finite",
+        ranks=ranks,
+        lost_seconds=None,
+        evidence=f"{' '.join(evidence)} It shows first on {phrases.ranks(ranks)}.",
+        fix=f"go back to a checkpoint from before step {step}, and lower the learning rate, clip the gradients,"
+        " or look for a bad sample",
+        figures={"step": step},
+        predicted_speedup=None,
+    )
+
+
+def _losses(record: Record) -> dict[str, Rows]:
+    """A rank that had no samples in a step may log the mean of nothing."""
+    logged = record.rows("metrics")
+    names = [name for name in set(logged["name"].tolist()) if "loss" in name.lower() and "best" not in name.lower()]
+    return {name: (rows := logged.where(name=name)).take(rows["count"] != 0) for name in sorted(names)}
+
+
+def _bad_end(losses: Rows) -> Rows:
+    """Those after the last step in which all were finite. A script may skip a bad step, and go on well."""
+    steps, is_bad = losses["step"], ~np.isfinite(losses["value"])
+    return losses.take(is_bad & (steps > np.setdiff1d(steps, steps[is_bad]).max(initial=-1)))

@@ -1,0 +1,161 @@
+"""Finds tokens and passwords in what a run was given, so that nothing that is shown or shared has them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+HIDDEN = "(hidden)"
+
+_SHORTEST_ELSEWHERE = 6
+"""A shorter secret is hidden only where it is given, or a `1` would vanish from every text."""
+_SECRET_WORD = re.compile(r"\w*(passw(or)?d|passphrase|secrets?|credentials?|apikey|authtoken)|authorization|webhook")
+_OF_A_MODEL = {
+    *("pad", "eos", "bos", "unk", "mask", "sep", "cls", "class", "special", "start", "end", "stop", "eot", "blank"),
+    *(
+        "placeholder",
+        "initializer",
+        "image",
+        "img",
+        "im",
+        "patch",
+        "per",
+        "max",
+        "min",
+        "num",
+        "n",
+        "first",
+        "last",
+        "next",
+    ),
+}
+_OF_A_SERVICE = {
+    *("api", "access", "account", "auth", "private", "license", "subscription", "app", "signing", "encryption"),
+    *("wandb", "hf", "hub", "openai", "anthropic", "comet", "neptune", "kaggle", "aws", "s3", "azure"),
+}
+_WHERE_IT_IS = {"file", "path", "dir", "name", "env", "var", "type"}
+_NO_VALUE = re.compile(r"|true|false|none|null|yes|no|\$\w+|\$\{.*|\$\(.*|`.*|\(hidden\)", re.IGNORECASE)
+
+_VALUE = r"""(?:"(?P<a>[^"\n]*)"|'(?P<b>[^'\n]*)'|(?P<c>[^\s"';&|]+))"""
+_NAMED = re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]{{1,80}})(?P<sign>["']?[ \t]*[=:][ \t]*|[ \t]+(?!-)){_VALUE})""")
+_BY_FORM = [
+    re.compile(pattern)
+    for pattern in (
+        r"://[^\s/:@]{0,200}:([^\s/]{1,500})@",
+        r"://([^\s/:@]{16,500})@",
+        r"(?i)[?&](?:key|sig|signature|x-amz-signature|x-goog-signature|auth)=([^\s&\"']+)",
+        r"hooks\.slack\.com/services/([\w/]+)",
+        r"\b(?:Bearer|Authorization: Basic) +([\w.~+/=-]{6,})",
+        r"\bwandb login(?: +-\S+){0,9} +[\"']?(\w[\w-]{5,})",
+        r"\b(?:login\b[^\n;&|]{0,200} -p|sshpass -p) *[\"']?([^\s\"';&|]+)",
+        r"\bcurl\b[^\n;|]{0,200} (?:-u|--user)[ =]*[\"']?[^\s:]{1,200}:([^\s\"';&|]+)",
+        r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{32,}|xox[abp]-[\w-]{20,})",
+        r"\b(A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,2000}\.eyJ[\w-]{8,}\.[\w-]+|wandb_v1_\w{30,})",
+        r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(.{1,9000}?)-----END",
+    )
+]
+
+
+def words_of(name: str) -> list[str]:
+    """`--hf-token`, `HF_TOKEN`, `hub.token` and `hubToken` all have two."""
+    return [word.lower() for word in re.findall(r"[A-Z]+[0-9]*(?![a-z])|[A-Z]?[a-z][a-z0-9]*", name)]
+
+
+def is_secret_name(name: str) -> bool:
+    """Training has many tokens and keys that are no secrets: `--eos-token`, `--max-tokens`, `--text-key`."""
+    words = words_of(name)
+    if not words or words[-1] in _WHERE_IT_IS:
+        return False
+    if any(map(_SECRET_WORD.fullmatch, words)):
+        return True
+    if words[-1].endswith("token"):
+        return not _OF_A_MODEL.intersection(words)
+    if name.isupper():  # A variable.
+        return any(word.endswith(("key", "token")) for word in words) or (
+            words[-1] in ("pass", "pwd", "pat") and len(words) > 1
+        )
+    return words[-1] == "key" and (len(words) == 1 or bool(_OF_A_SERVICE.intersection(words)))
+
+
+def _places(text: str) -> Iterator[tuple[int, int]]:
+    """Of the secrets in a shell line, a URL or a configuration file."""
+    for match in _NAMED.finditer(text):
+        name, sign, part = match["name"], match["sign"].strip(), match.lastgroup or ""
+        is_given = name.startswith("--") if not sign else name != "key" or sign == "="
+        if is_given and is_secret_name(name) and not _NO_VALUE.fullmatch(match[part]):
+            start, end = match.span(part)
+            following = re.search(r",\w+(=|,|$)|[,}]+$", match[part]) if part == "c" else None  # As in sbatch's export.
+            yield start, start + following.start() if following else end
+    for pattern in _BY_FORM:
+        yield from (match.span(1) for match in pattern.finditer(text) if not _NO_VALUE.fullmatch(match[1]))
+
+
+def _without(text: str, places: Iterable[tuple[int, int]]) -> str:
+    parts, done = [], 0
+    for start, end in sorted(places):
+        if start >= done:
+            parts += [text[done:start], HIDDEN]
+        done = max(done, end)
+    return "".join([*parts, text[done:]])
+
+
+def hide(text: str) -> str:
+    """With the secrets hidden that the text itself gives away, by a name or by their form."""
+    return _without(text, _places(text))
+
+
+def hide_value(name: str, value: str) -> str:
+    return HIDDEN if _is_secret(name, value) else hide(value)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return is_secret_name(name) and not re.fullmatch("|true|false|none", value, re.IGNORECASE)
+
+
+def _named_arguments(args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """For each argument: the name that it is the value of, what stands before that value, and the value."""
+    for before, arg in zip(["", *args], args, strict=False):
+        if re.fullmatch(r"--?[\w.-]+", before) and is_secret_name(before) and not arg.startswith("--"):
+            yield before, "", arg
+        elif joined := re.fullmatch(r"(?s)([+~]*[\w.-]+=)(.*)", arg):
+            yield joined[1], joined[1], joined[2]
+        else:
+            yield "", "", arg
+
+
+class Secrets:
+    """Those of one run. Once known, each is hidden wherever else it stands, as in an error message."""
+
+    def __init__(self, args: Sequence[str], settings: Mapping[str, Any], grid: Mapping[str, str]) -> None:
+        named = [(name, value) for name, _, value in _named_arguments(args)]
+        named += [("", line) for line in settings.get("setup") or ()]
+        for table in (grid, settings.get("env") or {}, settings.get("sbatch") or {}):
+            named += [(name, str(value)) for name, value in table.items()]
+        found = {value for name, value in named if _is_secret(name, value)}
+        found |= {value[start:end] for _, value in named for start, end in _places(value)}
+        self._found = sorted(found - {HIDDEN}, key=len, reverse=True)
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def in_output(self, text: str) -> str:
+        """Quick enough for each line of a log."""
+        for secret in self._found:
+            text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_ELSEWHERE else text
+        return text
+
+    def in_text(self, text: str) -> str:
+        return hide(self.in_output(text))
+
+    def in_arguments(self, args: Sequence[str]) -> list[str]:
+        return [start + self.in_output(hide_value(name, value)) for name, start, value in _named_arguments(args)]
+
+    def in_table(self, table: Mapping[str, Any]) -> dict[str, Any]:
+        """For the settings, or a grid's point."""
+        return {name: self._in_entry(name, value) for name, value in table.items()}
+
+    def _in_entry(self, name: str, value: object) -> object:
+        if isinstance(value, Mapping):
+            return self.in_table(value)
+        if isinstance(value, list | tuple):
+            return [self._in_entry(name, item) for item in value]
+        return self.in_output(hide_value(name, value)) if isinstance(value, str) else value

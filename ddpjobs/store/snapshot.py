@@ -1,0 +1,101 @@
+"""What a run's snapshot holds, for the command that takes it, the supervisor that completes it, and the ranks."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from ddpjobs.config.secrets import hide, words_of
+from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.manifest import FORMAT, Manifest, read_record, write_record
+
+CODE = {".py", ".pyi", ".pyx", ".pxd", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh"}
+MAYBE_DATA = {".json", ".txt"}
+CONFIG = {".toml", ".yaml", ".yml", ".jsonnet", ".cfg", ".conf", ".ini", ".gin", ".jinja", ".j2", *MAYBE_DATA}
+MAX_CONFIG_BYTES = 1_000_000
+
+_CONFIG_WORDS = {
+    *("config", "configs", "configuration", "conf", "cfg", "settings", "args", "arguments", "options", "opts"),
+    *("param", "params", "parameters", "hparams", "hyperparams", "hyperparameters", "deepspeed"),
+}
+
+Stamp = tuple[int, int]
+
+
+class SnapshotRecord(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    taken: float = msgspec.field(default_factory=time.time)
+    copied: dict[str, Stamp] = {}
+    """By their paths in code/. Any other file there is the script's own."""
+    named: list[str] = []
+    """Those of them that the script's arguments name as its configuration."""
+    outside: dict[str, str] = {}
+    """For such a file outside the tree, by its real path, the name of its copy beside this record."""
+    withheld: dict[str, str] = {}
+    """For a configuration that has secrets and was not copied, by its real path, the digest of all else in it."""
+    above: list[str] = []
+    """What the script looks for in the folder above its tree."""
+
+
+def read_snapshot(folder: RunFolder, manifest: Manifest) -> SnapshotRecord:
+    """A run of format 1 may have no record. Its copies are older than its first attempt."""
+    if folder.snapshot_record.exists():
+        return read_record(folder.snapshot_record, SnapshotRecord)
+    began = manifest.attempts[0].start if manifest.attempts else time.time()
+    files = {path: stamp_of(folder.code / path) for path in entries_of(folder.code) if path.suffix in CODE | CONFIG}
+    copied = {
+        str(path): stamp for path, stamp in files.items() if stamp and (path.suffix in CODE or stamp[1] < began * 1e9)
+    }
+    return SnapshotRecord(taken=manifest.created, copied=copied)
+
+
+def write_snapshot(folder: RunFolder, record: SnapshotRecord) -> None:
+    folder.snapshot_notes.mkdir(mode=0o700, exist_ok=True)
+    write_record(folder.snapshot_record, record)
+
+
+def entries_of(tree: Path) -> Iterator[Path]:
+    """All that is in it, relative to it, and each folder after its contents. Links are not followed."""
+    for parent, folders, files in os.walk(tree, topdown=False):
+        yield from (Path(parent, name).relative_to(tree) for name in (*files, *folders))
+
+
+def stamp_of(path: str | Path) -> Stamp | None:
+    """A copy has the size and the modification time of its original."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def speaks_of_configuration(text: str) -> bool:
+    return not _CONFIG_WORDS.isdisjoint(words_of(text))
+
+
+def is_configuration(path: Path) -> bool:
+    """JSON and text are as often data or results, so for those the path must say so."""
+    return path.suffix in CONFIG and (path.suffix not in MAYBE_DATA or speaks_of_configuration(str(path)))
+
+
+def is_named_as_secret(path: Path) -> bool:
+    words = words_of(path.stem) + words_of(path.parent.name)
+    is_key = words_of(path.stem)[-1:] in (["token"], ["key"], ["keys"], ["auth"]) and path.suffix not in CODE
+    return is_key or any(word.startswith(("secret", "credential", "creds", "passw", "apikey")) for word in words)
+
+
+def has_secrets(path: Path) -> bool:
+    text = path.read_text(errors="replace")
+    return hide(text) != text
+
+
+def digest_without_secrets(path: Path) -> str:
+    """It stays the same when a token is renewed."""
+    return hashlib.sha256(hide(path.read_text(errors="replace")).encode()).hexdigest()
+
+
+def is_link_to(link: str | Path, original: str | Path) -> bool:
+    return os.path.islink(link) and os.readlink(link) == os.fspath(original)

@@ -78,7 +78,7 @@ class RunFolder:
         return self.path / "results.h5"
 
     def parted_results(self) -> list[Path]:
-        """In format 1, a run that was resumed without its journals may have its earlier records in these."""
+        """A run that 0.1.0 resumed without its journals has its earlier records in these."""
         return sorted(self.path.glob("results-before-attempt-*.h5"))
 
     @property

@@ -55,14 +55,14 @@ class Results:
                 if sparing and path.stat().st_size > LARGE_FILE_BYTES:
                     read = Shelf(path, lambda error: UsageError(_why_unreadable(path, error))).table
                 self._groups = {table.name: read(table) for table in tables}
-                self._correct_format_1()
+                self._correct_old_file()
         except UsageError:
             raise
         except (OSError, RuntimeError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise _UnreadableError(_why_unreadable(path, error)) from None
 
-    def _correct_format_1(self) -> None:
-        """A file may have secrets in it, and may call an imported run completed, which no log shows."""
+    def _correct_old_file(self) -> None:
+        """One of 0.1.0 may have secrets in it, and may call an imported run completed, which no log shows."""
         attrs, groups = self.attrs, self._groups
         secrets = Secrets(attrs.get("arguments", []), attrs.get("settings", {}), attrs.get("grid", {}))
         hiders: dict[str, Callable[[Any], Any]] = {"name": secrets.in_text, "reason": secrets.in_text}

@@ -41,7 +41,7 @@ class SnapshotRecord(msgspec.Struct, kw_only=True):
 
 
 def read_snapshot(folder: RunFolder, manifest: Manifest) -> SnapshotRecord:
-    """A run of format 1 may have no record. Its copies are older than its first attempt."""
+    """A run of 0.1.0 has no record. Its copies are older than its first attempt."""
     if folder.snapshot_record.exists():
         return read_record(folder.snapshot_record, SnapshotRecord)
     began = manifest.attempts[0].start if manifest.attempts else time.time()

@@ -65,7 +65,7 @@ def test_an_imported_run_is_never_called_completed(ending, state):
     assert results.state == results.attempts["state"][0] == state
 
 
-def test_nor_is_one_that_format_1_imported():
+def test_nor_is_one_that_an_older_release_imported():
     ddpjobs.import_logs(ROOT / "tests/data/nccl/socket.log", "imported.h5")
     with h5py.File(shutil.copy("imported.h5", "old.h5"), "r+") as file:
         file.attrs["state"] = file["attempts/state"][0] = "completed"

@@ -120,7 +120,7 @@ def test_what_each_run_of_a_sweep_writes_beside_its_script_is_its_own(here):
     assert [Path(name).read_text() for name in names] == ["before"] * 4
 
 
-@pytest.mark.parametrize("has_record", [True, False], ids=["now", "format 1"])
+@pytest.mark.parametrize("has_record", [True, False], ids=["now", "0.1.0"])
 def test_new_code_finds_the_checkpoints_that_the_script_kept_beside_itself(here, has_record):
     body = """
         (HERE / "saves").mkdir(exist_ok=True)

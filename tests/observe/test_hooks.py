@@ -29,6 +29,9 @@ def test_every_patch_finds_its_place_in_this_torch(patches, monkeypatch):
     Watched(patches)
     patches.around_join(print, print)
     patches.before_a_group_is_made(print)
+    patches.choose_stores(print)
+    patches.before_files_are_used(print, print)
+    patches.before_backward(print)
     patches.shield_workers()
     patches.steady_persistent_loaders()
     assert [place for place, is_there in found.items() if not is_there] == []

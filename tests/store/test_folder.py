@@ -45,7 +45,7 @@ def test_edits_from_many_hands_all_count():
     assert read_manifest(folder).step == 20
 
 
-@pytest.mark.parametrize("left", [".lock/its-hold", ".lock"], ids=["now", "format 1"])
+@pytest.mark.parametrize("left", [".lock/its-hold", ".lock"], ids=["now", "0.1.0"])
 def test_the_lock_of_a_killed_process_is_broken(monkeypatch, left):
     monkeypatch.setattr(files, "LOCK_PATIENCE_SECONDS", 0.05)
     folder = made_run("run")

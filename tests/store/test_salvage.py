@@ -60,7 +60,7 @@ def test_a_run_that_goes_on_after_a_purge_is_the_same_one_file(lost):
     assert [path.name for path in folders[1].path.glob("*.h5")] == ["results.h5"]
 
 
-def test_a_run_that_format_1_parted_over_two_files_opens_as_one():
+def test_a_run_that_an_older_release_parted_over_two_files_opens_as_one():
     folder = made_run("run")
     record_attempt(folder, range(3))
     shutil.rmtree(folder.journals)

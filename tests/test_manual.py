@@ -28,8 +28,9 @@ def test_a_first_run_and_the_pages_that_look_into_it(here):
     exec(blocks("docs/watching.md", "python")[0], found := {"ddpjobs": ddpjobs})
     assert len(found["results"].steps) == 60
 
-    array, pack, *local = commands("docs/sweeps.md")
-    assert all("#SBATCH" in script for script in type_in(here, [f"{array} --dry-run", f"{pack} --dry-run"]))
+    array, pack, *local, hydra, flags = commands("docs/sweeps.md")
+    dry_runs = [line.replace("train.py", "train.py --dry-run") for line in (array, pack, hydra, flags)]
+    assert all("#SBATCH" in script for script in type_in(here, dry_runs))
     assert "4 runs: 4 completed" in type_in(here, local)[-1]
 
     for name in ("demo", "demo-join", "join", "rebalance"):

@@ -4,10 +4,11 @@ import ctypes
 import gc
 import sys
 from collections.abc import Callable
+from typing import NoReturn
 
 
-def on_system_exit(observe: Callable[[object], None]) -> None:
-    """Calls `observe` with the argument of the SystemExit that ends the process, before the exit handlers run.
+def on_system_exit(observe: Callable[[SystemExit, object], None]) -> None:
+    """Calls `observe` with the SystemExit that ends the process and its code, before the exit handlers run.
 
     No hook sees that exception. But the interpreter reads its `code`, and so that attribute is watched.
     """
@@ -17,9 +18,13 @@ def on_system_exit(observe: Callable[[object], None]) -> None:
     def read(request: SystemExit) -> object:
         code = member.__get__(request)
         if sys._getframe().f_back is None:  # The reader is the interpreter itself.
-            observe(code)
+            observe(request, code)
         return code
 
+    def exit(code: object = None, /) -> NoReturn:
+        raise SystemExit(code)  # Python 3.11's own may hand the interpreter the bare code, and make no exception.
+
+    sys.exit = exit
     attributes["code"] = property(read, member.__set__, member.__delete__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
 

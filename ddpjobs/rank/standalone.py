@@ -16,7 +16,7 @@ from ddpjobs.config.states import WRONG_REQUEST, State, Verdict
 from ddpjobs.config.words import tell_user
 from ddpjobs.observe.pulse import Pulse
 from ddpjobs.rank.exit_codes import exit_with, on_system_exit
-from ddpjobs.rank.failures import exit_failure, failure_of, print_mistake
+from ddpjobs.rank.failures import Paused, exit_failure, failure_of, print_mistake
 from ddpjobs.rank.leaving import before_hard_exit, exit_at_once, leave
 from ddpjobs.rank.origin import find_origin
 from ddpjobs.rank.session import Session
@@ -79,7 +79,7 @@ class Standalone:
         if world.rank == 0:
             session.recorder.after_flush += [Heartbeat(folder).beat, lambda: self._obey_cancel(session)]
         if not _is_interactive():
-            on_system_exit(lambda code: self._fail(exit_failure(self._rank, code)))
+            on_system_exit(self._on_system_exit)
         importlib.import_module("ddpjobs.store.hdf5")  # h5py crashes the exit if an exit handler first imports it.
         atexit.register(self._at_exit, session)
         before_hard_exit(lambda code: self._on_hard_exit(session, code))
@@ -96,6 +96,10 @@ class Standalone:
             print_mistake(error)
         if not interactive:
             raise SystemExit(WRONG_REQUEST if self._session is None else 1)
+
+    def _on_system_exit(self, request: SystemExit, code: object) -> None:
+        if not isinstance(request, Paused):
+            self._fail(exit_failure(self._rank, code))
 
     def _fail(self, failure: Failure | None, *, interrupted: bool = False) -> None:
         if failure and (session := self._session) and session.pid == os.getpid():

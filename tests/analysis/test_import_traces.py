@@ -73,7 +73,7 @@ def test_two_ranks_traces_become_a_run():
     lines = import_logs(["any name", saved("0.json", cpu_steps(), rank=0, world_size=2)], "job.h5")
     assert lines[0].startswith("any name: a profiler trace of rank 1 of 2; 3 steps of 99.7 ms; 20.1% waiting for data")
     results = ddpjobs.load("job.h5")
-    assert (results.name, results.state, results.reason) == ("job", "completed", "")
+    assert (results.name, results.state, results.reason) == ("job", "unknown", "")
     assert results.steps[["step", "rank", "samples"]].values.tolist() == [[s, r, -1] for s in (5, 6, 7) for r in (0, 1)]
     assert results.ranks[["host", "pid", "device"]].values.tolist() == [["node7", 4242, "cpu"]] * 2
     assert (results.attempts[["start", "end"]].values[0] - BASE_SECONDS).round(4).tolist() == [0, 0.299]

@@ -9,30 +9,14 @@ HIDDEN = "(hidden)"
 _SHORTEST_ELSEWHERE = 6
 """A shorter secret is hidden only where it is given, or a `1` would vanish from every text."""
 _SECRET_WORD = re.compile(r"\w*(passw(or)?d|passphrase|secrets?|credentials?|apikey|authtoken)|authorization|webhook")
-_OF_A_MODEL = {
-    *("pad", "eos", "bos", "unk", "mask", "sep", "cls", "class", "special", "start", "end", "stop", "eot", "blank"),
-    *(
-        "placeholder",
-        "initializer",
-        "image",
-        "img",
-        "im",
-        "patch",
-        "per",
-        "max",
-        "min",
-        "num",
-        "n",
-        "first",
-        "last",
-        "next",
-    ),
-}
+_MAYBE_SECRET_WORD = re.compile(r"\w*(tokens?|keys?)|auth|pass|pwd|pat|pw")
+_OPAQUE = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z0-9]{8})[A-Za-z0-9]*[0-9][A-Za-z]|[A-Za-z0-9]{20}")
 _OF_A_SERVICE = {
     *("api", "access", "account", "auth", "private", "license", "subscription", "app", "signing", "encryption"),
     *("wandb", "hf", "hub", "openai", "anthropic", "comet", "neptune", "kaggle", "aws", "s3", "azure"),
+    *("huggingface", "github", "gitlab", "slack", "bot", "db", "database", "user", "smtp", "ftp", "proxy"),
 }
-_WHERE_IT_IS = {"file", "path", "dir", "name", "env", "var", "type"}
+_ABOUT_IT = {"file", "path", "dir", "name", "env", "var", "type", "len", "length", "size", "dim"}
 _NO_VALUE = re.compile(r"|true|false|none|null|yes|no|\$\w+|\$\{.*|\$\(.*|`.*|\(hidden\)", re.IGNORECASE)
 
 _VALUE = r"""(?:"(?P<a>[^"\n]*)"|'(?P<b>[^'\n]*)'|(?P<c>[^\s"';&|]+))"""
@@ -44,8 +28,8 @@ _BY_FORM = [
         r"://([^\s/:@]{16,500})@",
         r"(?i)[?&](?:key|sig|signature|x-amz-signature|x-goog-signature|auth)=([^\s&\"']+)",
         r"hooks\.slack\.com/services/([\w/]+)",
-        r"\b(?:Bearer|Authorization: Basic) +([\w.~+/=-]{6,})",
-        r"\bwandb login(?: +-\S+){0,9} +[\"']?(\w[\w-]{5,})",
+        r"\b(?:Bearer|Authorization: \w+) +([\w.~+/=-]{6,})",
+        r"\bwandb login(?: +(?:-|https?://)\S+){0,9} +[\"']?(\w[\w-]{5,})",
         r"\b(?:login\b[^\n;&|]{0,200} -p|sshpass -p) *[\"']?([^\s\"';&|]+)",
         r"\bcurl\b[^\n;|]{0,200} (?:-u|--user)[ =]*[\"']?[^\s:]{1,200}:([^\s\"';&|]+)",
         r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{32,}|xox[abp]-[\w-]{20,})",
@@ -61,27 +45,33 @@ def words_of(name: str) -> list[str]:
 
 
 def is_secret_name(name: str) -> bool:
-    """Training has many tokens and keys that are no secrets: `--eos-token`, `--max-tokens`, `--text-key`."""
+    """Whether the name alone says so. Training has many tokens and keys that are no secrets, such as `--eos-token`."""
     words = words_of(name)
-    if not words or words[-1] in _WHERE_IT_IS:
+    if not words or words[-1] in _ABOUT_IT or words[0] in ("use", "no"):
         return False
     if any(map(_SECRET_WORD.fullmatch, words)):
         return True
-    if words[-1].endswith("token"):
-        return not _OF_A_MODEL.intersection(words)
-    if name.isupper():  # A variable.
-        return any(word.endswith(("key", "token")) for word in words) or (
-            words[-1] in ("pass", "pwd", "pat") and len(words) > 1
-        )
-    return words[-1] == "key" and (len(words) == 1 or bool(_OF_A_SERVICE.intersection(words)))
+    if words[-1].endswith("tokens") or not _MAYBE_SECRET_WORD.fullmatch(words[-1]):
+        return False
+    is_variable = name.isupper() and "." not in name and name.rstrip("=") != "PWD"
+    return is_variable or words == ["token"] or bool(_OF_A_SERVICE.intersection(words))
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    """The name leaves it open, and the value looks drawn at random."""
+    words = words_of(name)
+    is_likely = any(_MAYBE_SECRET_WORD.fullmatch(word) or _SECRET_WORD.fullmatch(word) for word in words)
+    return is_likely and words[-1] not in _ABOUT_IT and not value.startswith("/") and bool(_OPAQUE.search(value))
 
 
 def _places(text: str) -> Iterator[tuple[int, int]]:
     """Of the secrets in a shell line, a URL or a configuration file."""
     for match in _NAMED.finditer(text):
         name, sign, part = match["name"], match["sign"].strip(), match.lastgroup or ""
-        is_given = name.startswith("--") if not sign else name != "key" or sign == "="
-        if is_given and is_secret_name(name) and not _NO_VALUE.fullmatch(match[part]):
+        is_given = bool(sign) or name.startswith("--")
+        is_secret = _is_secret(name, match[part]) if is_given else "_" in name and _may_be_secret(name, match[part])
+        is_literal = part == "b" and re.match(r"\$\w", match[part])
+        if is_secret and (is_literal or not _NO_VALUE.fullmatch(match[part])):
             start, end = match.span(part)
             following = re.search(r",\w+(=|,|$)|[,}]+$", match[part]) if part == "c" else None  # As in sbatch's export.
             yield start, start + following.start() if following else end
@@ -108,13 +98,16 @@ def hide_value(name: str, value: str) -> str:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return is_secret_name(name) and not re.fullmatch("|true|false|none", value, re.IGNORECASE)
+    is_switch = re.fullmatch("|true|false|none", value, re.IGNORECASE)
+    return not is_switch and (is_secret_name(name) or _may_be_secret(name, value))
 
 
 def _named_arguments(args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
     """For each argument: the name that it is the value of, what stands before that value, and the value."""
     for before, arg in zip(["", *args], args, strict=False):
-        if re.fullmatch(r"--?[\w.-]+", before) and is_secret_name(before) and not arg.startswith("--"):
+        is_secret = _is_secret if before.startswith("-") else _may_be_secret  # The other is as in `HUB.TOKEN X`.
+        is_value = not arg.startswith("--") and (is_secret_name(before) or not re.match(r"[\w.]+=[^=]", arg))
+        if re.fullmatch(r"[\w.-]+", before) and is_value and is_secret(before, arg):
             yield before, "", arg
         elif joined := re.fullmatch(r"(?s)([+~]*[\w.-]+=)(.*)", arg):
             yield joined[1], joined[1], joined[2]

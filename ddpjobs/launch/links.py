@@ -24,6 +24,7 @@ from ddpjobs.store.snapshot import (
     is_configuration,
     is_link_to,
     is_named_as_secret,
+    is_removed,
     read_snapshot,
     stamp_of,
     write_snapshot,
@@ -119,6 +120,8 @@ class _Linker:
             if os.path.lexists(twin):
                 if twin.is_dir() and not twin.is_symlink():
                     self._fill(inner / name)
+            elif is_removed(self._folder, original):
+                continue
             elif not os.path.isdir(original):
                 self._add_file(inner / name)
             elif original.is_symlink() or name.startswith("."):

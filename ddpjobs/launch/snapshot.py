@@ -71,7 +71,7 @@ class Snapshot:
 
     def with_arguments(self, lists: Iterable[Sequence[str]]) -> "Snapshot":
         """Also with the configuration files that these arguments name, wherever they are."""
-        given = {text for args in lists for text in _named_configuration(args)}
+        given = {".env", str(self.root / ".env"), *(text for args in lists for text in _named_configuration(args))}
         paths = {Path(os.path.realpath(self.cwd / os.path.expanduser(text))) for text in given}
         named = {path for path in paths if os.path.isfile(path) and path.stat().st_size <= MAX_CONFIG_BYTES}
         secret = {path for path in named if not self._has(path) and (is_named_as_secret(path) or _has_secrets(path))}

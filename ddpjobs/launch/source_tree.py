@@ -18,6 +18,7 @@ IGNORE_FILE = ".ddpjobsignore"
 
 _ROOT_MARKS = (IGNORE_FILE, ".git", "pyproject.toml", ".project-root")
 _SKIPPED_FOLDERS = {"__pycache__", "site-packages", "node_modules", "wandb", "mlruns", "lightning_logs"}
+_HIDDEN_CONFIG = {".conf", ".configs", ".cfg"}
 _PROSE = {"", ".md", ".rst"}
 # A folder without code is a data set once it has this many such files, or subfolders.
 _DATA_FILES, _DATA_FOLDERS = 500, 100
@@ -104,7 +105,7 @@ class _Walk:
         return top and self._packages_only and "__init__.py" not in names
 
     def _is_ignored(self, path: Path) -> bool:
-        if path.name.startswith("."):
+        if path.name.startswith(".") and path.name not in _HIDDEN_CONFIG and path.suffix not in CONFIG - MAYBE_DATA:
             return True
         if path.name in _SKIPPED_FOLDERS and not os.path.exists(self._root / path / "__init__.py"):
             return True

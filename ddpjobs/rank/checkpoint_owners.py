@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from ddpjobs.config.errors import UsageError
@@ -20,6 +21,7 @@ from ddpjobs.store.sweep import SweepFolder
 _RESUMING = {"ckpt", "ckpts", "checkpoint", "checkpoints", "last", "latest", "resume", "state", "snapshot", "distcp"}
 _WEIGHTS = {"model", "weights", "best", "final", "optimizer", "epoch", "step", "safetensors"}
 _PROGRESS_KEY = re.compile(r"(global_?|last_|start_)?(step|epoch|iter(ation|_num)?)s?|optim\w*|\w*state_dict")
+_MOST_PARTS = 30
 _TEXT = (".log", ".txt", ".csv", ".tsv", ".jsonl", ".yaml", ".yml", ".lock", ".png", ".pdf", ".py", ".pyc", ".md")
 _CACHE = re.compile(r"(?i)(^|[/._-])cache[ds]?($|[/._-])|/hub/|/torchinductor|/\.triton/|^/(proc|sys)/")
 
@@ -64,9 +66,9 @@ class CheckpointOwners:
             return True
         if _CACHE.search(path):
             return False
-        has_weights = hasattr(contents, "state_dict") or any(key.endswith(("weight", "model")) for key in keys)
         words = _words(path)
-        return bool(words & _RESUMING or (self.has_trained and (has_weights or words & _WEIGHTS)))
+        is_named_as_weights = words & _WEIGHTS and not path.endswith(".json")
+        return bool(words & _RESUMING or (self.has_trained and (_has_weights(contents) or is_named_as_weights)))
 
     def _claim(self, path: str) -> None:
         """A link is made whole or not at all, so of two runs that come at once, one sees the other."""
@@ -111,6 +113,18 @@ class CheckpointOwners:
         )
         write_failure(self._folder, self._attempt, Failure(rank=self._rank, summary=str(error), kind="refusal"))
         return error
+
+
+def _has_weights(contents: object, depth: int = 3) -> bool:
+    """A module, a parameter, or the `state_dict` of a module or an optimizer, at the top or further in."""
+    if hasattr(contents, "state_dict") or hasattr(contents, "_metadata") or getattr(contents, "requires_grad", False):
+        return True
+    if not depth or not isinstance(contents, Mapping | list | tuple):
+        return False
+    keys = contents if isinstance(contents, Mapping) else ()
+    parts = islice(contents.values() if isinstance(contents, Mapping) else contents, _MOST_PARTS)
+    is_named = any(str(key).endswith(("weight", "model", "param_groups")) for key in islice(keys, _MOST_PARTS))
+    return is_named or any(_has_weights(part, depth - 1) for part in parts)
 
 
 def _words(path: str) -> set[str]:

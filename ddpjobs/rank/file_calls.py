@@ -7,11 +7,12 @@ import builtins
 import functools
 import glob
 import io
+import itertools
 import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -20,7 +21,7 @@ from typing import Any, TypeVar
 from ddpjobs.config.errors import UsageError
 from ddpjobs.rank.checkpoint_owners import CheckpointOwners
 from ddpjobs.rank.imports import after_import
-from ddpjobs.rank.snapshot_view import SnapshotView, outside_snapshots
+from ddpjobs.rank.snapshot_view import Corrections, SnapshotView, outside_snapshots
 from ddpjobs.store.snapshot import is_configuration
 
 _T = TypeVar("_T")
@@ -49,6 +50,31 @@ def _aside(work: Callable[..., _T], *paths: object, **options: Any) -> _T | None
         _busy.is_so = False
 
 
+def _led(lead: Callable[..., str], path: Any, **options: Any) -> Any:
+    """The path as the script gave it, unless it is led elsewhere."""
+    other = _aside(lead, path, **options)
+    return other if other and other != os.fsdecode(path) else path
+
+
+class _Entries(closing["_Entries"]):
+    """As `os.scandir` gives them."""
+
+    def __init__(self, entries: Any, changes: Corrections) -> None:
+        super().__init__(self)
+        with entries:
+            found = {entry.name: entry for entry in entries if not changes.is_gone(entry.name)}
+        self._entries = iter(({entry.name: entry for entry in changes.more} | found).values())
+
+    def __iter__(self) -> "_Entries":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+
 class _Builtin:
     """Like the function that it stands for, it pickles by its name, and does not become a method in a class."""
 
@@ -74,8 +100,10 @@ class FileCalls:
     def wrap(self) -> None:
         builtins.open = _Builtin(io, "open", self._open)
         _Builtin(io, "open_code", lambda original, path: original(self._to_read(path)))
-        for name in ("stat", "listdir", "scandir"):
-            _Builtin(os, name, self._look)
+        _Builtin(os, "stat", self._look)
+        _Builtin(os, "mkdir", self._make_folder)
+        _Builtin(os, "listdir", self._list)
+        _Builtin(os, "scandir", self._scan)
         for name in ("remove", "unlink"):
             _Builtin(os, name, self._remove)
         for name in ("rename", "replace"):
@@ -159,18 +187,38 @@ class FileCalls:
             return original(file, mode, *args, **kwargs)
         if "r" in mode and ("+" not in mode or _aside(lambda path: is_configuration(Path(path)), file)):
             return self._look(original, self._to_read(file), mode, *args, **kwargs)
+        file = _led(self._view.to_look_at, file)
         _aside(self._view.before_write, file, keeps="w" not in mode)
         if self._owners and "a" not in mode:
             _aside(self._owners.before_write, file)
         return original(file, mode, *args, **kwargs)
 
     def _look(self, original: _Function, *args: Any, **kwargs: Any) -> Any:
-        try:
+        if not args or kwargs.get("dir_fd") is not None:
             return original(*args, **kwargs)
+        try:
+            return original(_led(self._view.to_look_at, args[0]), *args[1:], **kwargs)
         except FileNotFoundError:
-            if not args or "dir_fd" in kwargs or not (other := _aside(self._view.instead_of, args[0])):
+            if not (other := _aside(self._view.instead_of, args[0])):
                 raise
         return original(args[0] if other == os.fsdecode(args[0]) else other, *args[1:], **kwargs)
+
+    def _make_folder(self, original: _Function, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+        if dir_fd is None:
+            _aside(self._view.make_way, path)
+        original(path if dir_fd is not None else _led(self._view.to_look_at, path), mode, dir_fd=dir_fd)
+
+    def _list(self, original: _Function, path: Any = None) -> Any:
+        changes = None if isinstance(path, bytes) else _aside(self._view.corrections, "." if path is None else path)
+        names = self._look(original, path)
+        if not changes:
+            return names
+        return list(dict.fromkeys([*itertools.filterfalse(changes.is_gone, names), *(e.name for e in changes.more)]))
+
+    def _scan(self, original: _Function, path: Any = None) -> Any:
+        changes = None if isinstance(path, bytes) else _aside(self._view.corrections, "." if path is None else path)
+        entries = self._look(original, path)
+        return _Entries(entries, changes) if changes else entries
 
     def _remove(self, original: _Function, path: Any, *, dir_fd: int | None = None) -> None:
         if dir_fd is not None:
@@ -178,12 +226,8 @@ class FileCalls:
             return
         if self._owners and not _aside(self._view.is_link, path):
             _aside(self._owners.before_removal, path)
-        original(self._to_remove(path))
+        original(_led(self._view.to_remove, path))
         _aside(self._view.after_removal, path)
-
-    def _to_remove(self, path: Any) -> Any:
-        other = _aside(self._view.to_remove, path)
-        return other if other and other != os.fsdecode(path) else path
 
     def _move(self, original: _Function, src: Any, dst: Any, **options: Any) -> None:
         if any(value is not None for value in options.values()):
@@ -192,16 +236,20 @@ class FileCalls:
         _aside(self._view.before_write, dst, keeps=False)
         if self._owners:
             _aside(self._owners.before_move, src, dst)
-        original(self._to_remove(src), dst)
+        original(_led(self._view.to_remove, src, is_moved=True), dst)
         _aside(self._view.after_removal, src)
 
     def _remove_tree(self, original: _Function, path: Any, *args: Any, **kwargs: Any) -> None:
         if _aside(self._view.is_link, path):  # rmtree refuses a link. The original stays.
             os.unlink(path)
             return
+        if kwargs.get("dir_fd") is not None:
+            original(path, *args, **kwargs)
+            return
         if self._owners:
             _aside(self._owners.before_removal, path)
-        original(path, *args, **kwargs)
+        original(_led(self._view.to_remove, path), *args, **kwargs)
+        _aside(self._view.after_removal, path)
 
     def _through_links(
         self, top: Path, found: Iterator[Path], search: Callable[[Path], Iterator[Path]]

@@ -10,7 +10,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -22,14 +22,23 @@ from ddpjobs.config.words import tell_user
 from ddpjobs.store.files import replacing
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.snapshot import (
+    CODE,
+    CONFIG,
+    MAX_CONFIG_BYTES,
     MAYBE_DATA,
     SnapshotRecord,
     digest_without_secrets,
+    entries_of,
+    has_secrets,
     is_configuration,
     is_link_to,
+    is_named_as_secret,
+    is_removed,
+    mark_removed,
     stamp_of,
 )
 
+_MOST_TOLD = 20
 _REFRESH = "To use it as it is now: ddpjobs resume --refresh-code."
 
 
@@ -40,6 +49,11 @@ class _Pair(NamedTuple):
     twin: str
     by_twin: bool
     """Whether the script named the twin."""
+
+
+class Corrections(NamedTuple):
+    more: list[os.DirEntry[str]]
+    is_gone: Callable[[str], bool]
 
 
 class SnapshotView:
@@ -65,7 +79,10 @@ class SnapshotView:
     def to_read(self, path: str) -> str:
         if self._is_apart(path) and (copy := self._apart(os.path.realpath(path))):
             return copy
-        if not (pair := self._pair(path)) or not _is_plain_file(pair.twin):
+        if not (pair := self._pair(path)):
+            return path
+        if not _is_plain_file(pair.twin):
+            self._record_if_edited(pair)
             return path
         copied = self._record.copied.get(pair.inner)
         if copied and stamp_of(pair.original) not in (copied, None) and stamp_of(pair.twin) == copied:
@@ -80,6 +97,7 @@ class SnapshotView:
         """`keeps`: the file is changed or appended to, and not written anew."""
         if self._is_apart(path):
             self._release_apart(os.path.realpath(path))
+        self.make_way(path)
         if not (pair := self._pair(path, to_change=True)):
             return
         if not pair.by_twin:
@@ -91,17 +109,68 @@ class SnapshotView:
             with replacing(Path(pair.twin), durable=False) as draft:
                 shutil.copy2(pair.twin, draft)
 
-    def to_remove(self, path: str) -> str:
-        """For a file that is deleted or renamed."""
-        if (pair := self._pair(path, to_change=True)) and not pair.by_twin and _is_plain_file(pair.twin):
-            if not os.path.lexists(pair.original):
-                return pair.twin
-            self._release(pair)
+    def make_way(self, path: str) -> None:
+        """For something new, whose folder the script may have made by the other path."""
+        if pair := self._pair(path.rstrip("/"), to_change=True):
+            if pair.by_twin and not os.path.isdir(os.path.dirname(pair.twin)):
+                self.instead_of(os.path.dirname(pair.twin))
+            elif not pair.by_twin and os.path.isdir(os.path.dirname(pair.twin)):
+                os.makedirs(os.path.dirname(pair.original), exist_ok=True)
+
+    def to_remove(self, path: str, *, is_moved: bool = False) -> str:
+        """For a file or a folder that is deleted or renamed."""
+        pair = self._pair(os.path.normpath(path), to_change=True) if os.path.basename(path) not in (".", "..") else None
+        if not pair or pair.by_twin or os.path.islink(pair.twin) or not os.path.exists(pair.twin):
+            return path
+        if not os.path.lexists(pair.original):
+            return pair.twin
+        for entry in entries_of(Path(pair.twin)):
+            inside = _Pair(f"{pair.inner}/{entry}", f"{pair.original}/{entry}", f"{pair.twin}/{entry}", False)
+            if _is_plain_file(inside.twin) and stamp_of(inside.twin) == self._record.copied.get(inside.inner):
+                self._release(inside)
+            elif _is_plain_file(inside.twin) and is_moved:  # The script's own file goes along.
+                os.makedirs(os.path.dirname(inside.original), exist_ok=True)
+                shutil.move(inside.twin, inside.original)
+        self._release(pair)
         return path
 
     def after_removal(self, path: str) -> None:
-        if (pair := self._pair(path, to_change=True)) and not pair.by_twin and is_link_to(pair.twin, pair.original):
+        """It is gone by the other path too."""
+        if not (pair := self._pair(path.rstrip("/"), to_change=True)) or os.path.basename(pair.inner) in (".", ".."):
+            return
+        self._place_of.cache_clear()
+        if pair.by_twin:
+            if os.path.lexists(pair.original):
+                mark_removed(self._folder, pair.original)
+        elif is_link_to(pair.twin, pair.original):
             os.unlink(pair.twin)
+        elif not os.path.lexists(pair.original):
+            shutil.rmtree(pair.twin)
+
+    def to_look_at(self, path: str) -> str:
+        """The twin, for an original that the script has deleted by that path."""
+        pair = self._pair(path.rstrip("/"))
+        return pair.twin if pair and not pair.by_twin and is_removed(self._folder, pair.original) else path
+
+    def corrections(self, folder: str) -> Corrections | None:
+        """For a listing, so that it shows what the script has done by the other path."""
+        if not (pair := self._pair(os.path.join(folder, "."))):
+            return None
+        source, code = os.path.dirname(pair.original), os.path.dirname(pair.twin)
+        if pair.by_twin:
+            names = set(os.listdir(source)) - set(os.listdir(code)) if os.stat(source).st_ctime >= self._began else ()
+            for name in names:
+                if Path(name).suffix not in CODE and not self._folder.path.is_relative_to(f"{source}/{name}"):
+                    self.instead_of(f"{code}/{name}")
+            return None
+        with os.scandir(code) as entries:
+            own = [entry for entry in entries if entry.name != "__pycache__" and not entry.is_symlink()]
+        own = [
+            entry
+            for entry in own
+            if not os.path.lexists(original := f"{source}/{entry.name}") or is_removed(self._folder, original)
+        ]
+        return Corrections(own, lambda name: is_removed(self._folder, f"{source}/{name}"))
 
     def is_link(self, path: str) -> bool:
         """Whether it is a link that stands for the original."""
@@ -113,10 +182,12 @@ class SnapshotView:
         if not (self._source and path.startswith(f"{self._code}/")):
             if self._is_apart(path) and (name := self._record.outside.get(os.path.realpath(path))):
                 return str(self._folder.snapshot_notes / name)
-            return pair.twin if (pair := self._pair(path)) and _is_plain_file(pair.twin) else None
+            pair = self._pair(path)
+            return pair.twin if pair and os.path.exists(pair.twin) and not os.path.islink(pair.twin) else None
         while not os.path.lexists(os.path.dirname(path)):
             path = os.path.dirname(path)
-        if (pair := self._pair(path, to_change=True)) and os.lstat(pair.original).st_ctime >= self._began:
+        pair = self._pair(path, to_change=True)
+        if pair and os.lstat(pair.original).st_ctime >= self._began and not is_removed(self._folder, pair.original):
             with suppress(FileExistsError):
                 os.symlink(pair.original, pair.twin)
             return missing
@@ -171,6 +242,18 @@ class SnapshotView:
             return
         os.symlink(pair.original, draft := f"{pair.twin}.{os.urandom(6).hex()}")
         os.replace(draft, pair.twin)
+
+    def _record_if_edited(self, pair: _Pair) -> None:
+        """For what was taken for data, and has changed between the submission and the attempt."""
+        if os.path.splitext(pair.inner)[1] in CONFIG and self._told is not None and len(self._told) < _MOST_TOLD:
+            status, path = os.stat(pair.original), Path(pair.original)
+            is_edited = self._record.taken < status.st_mtime < self._since and status.st_size <= MAX_CONFIG_BYTES
+            if is_edited and pair.original not in self._told and not (is_named_as_secret(path) or has_secrets(path)):
+                self._told.add(pair.original)
+                tell_user(
+                    f"{path} has changed since the run was submitted. It counts as data, so the job reads it as it is."
+                )
+                self._put_on_record(pair)
 
     def _put_on_record(self, pair: _Pair) -> None:
         (copy := self._folder.attempt_logs(self._attempt) / "read" / pair.inner).parent.mkdir(0o700, True, True)

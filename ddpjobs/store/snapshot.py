@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ddpjobs.config.secrets import hide, words_of
+from ddpjobs.config.secrets import hide, is_secret_name, words_of
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import FORMAT, Manifest, read_record, write_record
 
@@ -20,6 +20,7 @@ MAX_CONFIG_BYTES = 1_000_000
 _CONFIG_WORDS = {
     *("config", "configs", "configuration", "conf", "cfg", "settings", "args", "arguments", "options", "opts"),
     *("param", "params", "parameters", "hparams", "hyperparams", "hyperparameters", "deepspeed"),
+    *("experiment", "recipe", "recipes", "preset", "presets"),
 }
 
 Stamp = tuple[int, int]
@@ -84,6 +85,7 @@ def is_configuration(path: Path) -> bool:
 def is_named_as_secret(path: Path) -> bool:
     words = words_of(path.stem) + words_of(path.parent.name)
     is_key = words_of(path.stem)[-1:] in (["token"], ["key"], ["keys"], ["auth"]) and path.suffix not in CODE
+    is_key &= path.suffix == ".txt" or len(words_of(path.stem)) == 1 or is_secret_name(path.stem)  # Not cls_token.yaml.
     return is_key or any(word.startswith(("secret", "credential", "creds", "passw", "apikey")) for word in words)
 
 
@@ -99,3 +101,23 @@ def digest_without_secrets(path: Path) -> str:
 
 def is_link_to(link: str | Path, original: str | Path) -> bool:
     return os.path.islink(link) and os.readlink(link) == os.fspath(original)
+
+
+def mark_removed(folder: RunFolder, original: str) -> None:
+    """The script has deleted its twin. The original stays, but this run no longer sees it, until it changes."""
+    (folder.snapshot_notes / "removed").mkdir(exist_ok=True)
+    inside = () if os.path.islink(original) else entries_of(Path(original))
+    for path in (original, *(os.path.join(original, entry) for entry in inside)):
+        _removal_mark(folder, path).touch()
+
+
+def is_removed(folder: RunFolder, original: str | Path) -> bool:
+    try:
+        return (folder.snapshot_notes / "removed").is_dir() and _removal_mark(folder, original).exists()
+    except OSError:
+        return False
+
+
+def _removal_mark(folder: RunFolder, original: str | Path) -> Path:
+    version = os.fsencode(f"{original} {os.lstat(original).st_ctime_ns}")
+    return folder.snapshot_notes / "removed" / hashlib.sha256(version).hexdigest()[:32]

@@ -23,6 +23,10 @@ X = "s3cr3tVALUE"
         f"ALL,A=1,HF_TOKEN={X},B=2",
         f'{{"api_key": "{X}", "lr": 1}}',
         f"  password: {X}",
+        f"export OPENAI_API_KEYS={X} HF_TOKENS={X} my_key={X} DB_PASSWORD='${X}'",
+        f"aws configure set aws_secret_access_key {X}",
+        f"wandb login --host https://example.org {X}",
+        f"curl -H 'Authorization: Token {X}'",
     ],
 )
 def test_a_secret_in_a_line_is_hidden_and_hiding_it_again_changes_nothing(line):
@@ -46,6 +50,7 @@ def test_only_the_secret_goes():
         ["--db-password", f"-{X} and more"],
         ["--data", f"s3://me:{X}@bucket/a"],
         ["hf_" + X * 3],
+        *([name, X] for name in ("--db-pass", "--gemini-key", "--hf-auth", "--hf-token-read", "HUB.TOKEN", "--key")),
     ],
 )
 def test_a_secret_among_the_arguments_is_hidden_there_and_in_any_message(args):
@@ -57,12 +62,13 @@ def test_a_secret_among_the_arguments_is_hidden_there_and_in_any_message(args):
 def test_what_training_calls_a_token_or_a_key_is_no_secret():
     args = "--tokenizer gpt2 --max_tokens 512 --eos-token </s> --text-key body --use_auth_token True --token-file a"
     args += " --lr 1e-3 model.pad_token=0 --url https://example.org:8080/a@b --push_to_hub_token --seed 1"
+    args += " --key accuracy --pool-token mean --secret-len 32 MODEL.SORT_KEY=sentence1 --use-auth-token data.json"
     settings = {
         "env": {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "9", "HF_TOKEN_PATH": "/a", "PWD": "/"},
         "setup": ["export HF_TOKEN=$(cat ~/.token)", 'export WANDB_API_KEY="$MINE"', "mkdir -p a", "python -u a:b"],
         "sbatch": {"export": "ALL,HF_TOKEN", "hold": True},
     }
-    secrets = Secrets(args.split(), settings, {"key": "none"})
+    secrets = Secrets(args.split(), settings, {"key": "none", "drop_token": "0.1"})
     assert not secrets
     assert (secrets.in_arguments(args.split()), secrets.in_table(settings)) == (args.split(), settings)
 

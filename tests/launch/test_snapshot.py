@@ -110,6 +110,53 @@ def test_a_job_reads_its_configuration_as_submitted_and_its_own_writes_as_writte
     assert [(project / name).read_text() for name in ("config.yaml", "own.pt")] == ["999", "0.1"]
 
 
+MIXING = """
+    import glob, shutil
+    seen = []
+    def look(*names):
+        for top in (HERE, Path()):
+            listed = [sorted(os.path.relpath(path, top) for path in glob.glob(f"{top}/{name}/*")) for name in names]
+            seen.append([listed, [(top / name).exists() for name in names]])
+    os.makedirs("a"); (HERE / "a/1").write_text("1")
+    (HERE / "b").mkdir(); look("b"); Path("b/1").write_text("1"); (HERE / "b/2").write_text("2")
+    (HERE / "saves/2.pt").write_text("2"); Path("saves/3.pt").write_text("3")
+    look("a", "b", "saves")
+    (HERE / "LOCK").unlink(); shutil.rmtree(HERE / "results"); (HERE / "saves/1.pt").unlink()
+    look("LOCK", "results", "saves")
+    os.makedirs("results", exist_ok=True); Path("results/new").write_text("new"); Path("LOCK").write_text("again")
+    shutil.rmtree("old"); os.makedirs("old"); os.rename("b", "c")
+    look("LOCK", "results", "old", "old/state.json", "b", "c")
+    print(json.dumps([seen, sorted(os.listdir("saves"))]))
+"""
+
+
+def test_what_a_script_makes_and_deletes_by_one_path_it_sees_by_the_other(here, monkeypatch):
+    for tree in ("in-place", "project"):
+        for name in ("saves/1.pt", "LOCK", "results/table.csv", "old/state.json"):
+            write(f"{tree}/{name}", "0")
+        here.script(HERE, MIXING, name=f"{tree}/train.py")
+    in_place = json.loads(here.run("env", "--chdir=in-place", "python", "train.py").stdout)
+    monkeypatch.chdir("project")
+    run = ddpjobs.run("train.py")
+    assert run.state == "completed", run.reason
+    assert json.loads(run.folder.rank_log(0, 0).read_text()) == in_place
+    assert Path("results/table.csv").exists()
+
+
+def test_no_edit_reaches_a_job_without_being_on_record(here):
+    pinned, data = ["configs/cls_token.yaml", "plots/small.json", ".conf/a.yaml", ".env"], "plots/labels.json"
+    for name in (*pinned, data, "plots/loss.png"):
+        write(name, "0.1")
+    script = here.script(f"report(read=[open(name).read() for name in {[*pinned, data]}])")
+    run = ddpjobs.run(script, ["--experiment", pinned[1]])
+    for name in (*pinned, data):
+        write(name, "999")
+    here.run("sleep", 1.1)
+    run.resume(["--experiment", pinned[1]])
+    assert here.reports(1) == [{"read": ["0.1"] * 4 + ["999"]}]
+    assert (run.dir / "logs/attempt-1/read" / data).read_text() == "999"
+
+
 def test_what_each_run_of_a_sweep_writes_beside_its_script_is_its_own(here):
     names = "metrics.json", "model.pt", "out/last.pt", "generated.py"
     for name in names:

@@ -18,6 +18,9 @@ from tests.support import write
         ("stream.synchronize()", True, True),
         ("request.Wait()", True, True),
         ("while not work.is_completed(): pass", True, True),
+        ("while not process.done(): pass", False, False),
+        ("x = torch.svd(loss)", False, True),
+        ("x = torch.svd(matrix)", False, False),
         ("process.wait()", False, False),
         ("x = metric.compute(1)", False, False),
     ],
@@ -46,6 +49,7 @@ def test_a_call_waits_if_it_spins_for_another_rank_or_for_a_gpu_that_has_started
     script = write("train.py", line).resolve()
     for has_started in (False, True):
         monkeypatch.setattr(torch.cuda, "_initialized", has_started)
-        names = dict.fromkeys(["loss", "stream", "request", "work", "process", "metric"], Double())
+        names = dict.fromkeys(["loss", "stream", "request", "work", "process", "metric", "torch"], Double())
+        names["matrix"] = torch.ones(1)
         exec(compile(line, script, "exec"), names)
     assert seen == [on_cpu, on_gpu]

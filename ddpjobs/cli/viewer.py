@@ -78,7 +78,9 @@ class Viewer:
         (note if status.state.exit_code else say)(f"{status.name}: {status.state}{steps}{took}{attempts}{reason}")
         if status.state.exit_code == 1:
             say(f"Logs: ddpjobs logs {pasteable(folder.path)}")
-        if status.state is not State.COMPLETED and (checkpoints := folder.list_checkpoints()):
+        halt = notes.read_halt(folder, last)
+        is_over = status.state is State.COMPLETED or (status.state is State.STOPPED and halt and halt.cause == "asked")
+        if not is_over and (checkpoints := folder.list_checkpoints()):
             say(f"Go on from step {checkpoints[-1][1]}: ddpjobs resume {pasteable(folder.path)}")
         if folder.results.exists():
             say(f"Results: {short_path(folder.results)}")

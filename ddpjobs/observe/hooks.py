@@ -61,7 +61,7 @@ class Patches:
 
     def watch_progress(self, pulse: Pulse, signs: Signs) -> None:
         """Sets the pulse after each forward pass, optimizer step, batch and collective, and marks their phases."""
-        shared, timeline = pulse.bytes, signs.timeline
+        shared, reads, timeline = pulse.bytes, pulse.reads, signs.timeline
 
         def call_module(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             """It does the work of torch's own `__call__` too, so that a submodule pays for no further frame."""
@@ -76,7 +76,7 @@ class Patches:
                     result = call(*args, **kwargs)
                 finally:
                     timeline.enter(before, None if is_grad_enabled() else ("watched",))
-            shared[BEAT] = shared[STARTED] = 1
+            shared[BEAT] = shared[STARTED] = reads[0] = 1
             return result
 
         def fetching(original: _Function) -> _Function:
@@ -293,15 +293,33 @@ class Patches:
         self._wrap(torch.serialization, "_open_file_like", announcing_load)
 
     def before_backward(self, work: Callable[[], None]) -> None:
-        def preceded(original: _Function) -> _Function:
-            def run_backward(*args: Any, **kwargs: Any) -> Any:
-                if not is_compiling():
-                    work()
-                return original(*args, **kwargs)
+        self._wrap(torch.autograd, "_engine_run_backward", _preceded_by(work))
 
-            return passed_over(run_backward)
+    def around_updates(self, after_step: Callable[[Any], None], before_zeroing: Callable[[], None]) -> None:
+        hook = never_traced(lambda optimizer, *_: after_step(optimizer))
+        self._undo.callback(register_optimizer_step_post_hook(hook).remove)
+        for owner in (torch.optim.Optimizer, torch.nn.Module):
+            self._wrap(owner, "zero_grad", _preceded_by(before_zeroing))
 
-        self._wrap(torch.autograd, "_engine_run_backward", preceded)
+    def when_weights_are_read(self, work: Callable[[], None]) -> None:
+        """By `state_dict`, a copy or a pickle."""
+        self._wrap(torch.nn.Module, "_save_to_state_dict", _preceded_by(work))
+        for name in ("__deepcopy__", "__reduce_ex__"):
+            self._wrap(torch.nn.Parameter, name, _preceded_by(work))
+
+    def open_passes(self, open_pass: _Function) -> None:
+        """It stands for `iter(loader)`, and gets the loader and torch's own function."""
+
+        def opening(original: _Function) -> _Function:
+            return passed_over(lambda loader: open_pass(loader, original))
+
+        self._wrap(dataloader.DataLoader, "__iter__", opening)
+
+    def start_default_group(self, start: _Function) -> None:
+        """It stands for `init_process_group`, and gets torch's own function and its arguments."""
+        self._wrap(
+            dist, "init_process_group", lambda original: lambda *args, **kwargs: start(original, *args, **kwargs)
+        )
 
     def shield_workers(self) -> None:
         """Slurm signals a DataLoader's workers too. If one died of that, torch would raise before the save.
@@ -373,6 +391,18 @@ class Patches:
     def _replace(self, owner: object, name: str, new: object) -> None:
         self._undo.callback(setattr, owner, name, vars(owner)[name])
         setattr(owner, name, new)
+
+
+def _preceded_by(work: Callable[[], None]) -> Callable[[_Function], _Function]:
+    def wrap(original: _Function) -> _Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not is_compiling():
+                work()
+            return original(*args, **kwargs)
+
+        return passed_over(call)
+
+    return wrap
 
 
 def _in_phase(timeline: Timeline, phase: int, note: Note) -> Callable[[_Function], _Function]:

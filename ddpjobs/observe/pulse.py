@@ -40,6 +40,8 @@ class Pulse:
         file = os.open(address, os.O_RDWR) if address else memory_file(_BYTES)
         self.bytes = mmap.mmap(file, _BYTES)
         self.address = f"/proc/{os.getpid()}/fd/{file}"
+        self.reads = bytearray(1)
+        """This process's own. It is set when a module is called, copied or saved."""
         self._places: deque[tuple[str, int]] = deque(maxlen=_LOOKS)
         self._beats_taken = 0
 

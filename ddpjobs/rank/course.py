@@ -1,6 +1,6 @@
 """Wires together what takes a `Job` through its attempts: the saver, the way back to a checkpoint, and the vote."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -24,12 +24,12 @@ class Course:
         self.session, self.saver = session, Saver(session)
         bookmark = self.saver.restore()
         self.place = Place(bookmark.position if bookmark else None)
-        self.replay = Replay(bookmark, self.saver.tracked, torch.device(session.facts.device), session.say)
+        self.replay = Replay(bookmark, self.saver, torch.device(session.facts.device), session.say, session.pulse.reads)
         self.pilot = Pilot(session, self.saver, lambda: self.place.step)
         self.models = Models()
         """Those that the script wraps by itself too."""
-        self.loops = Loops(session, self.place, self.pilot, self.replay, self.models)
-        patches = Patches()
+        self.loops = Loops(session, self.place, self.pilot, self.replay, self.models, self._before_loops)
+        self.patches = patches = Patches()
         patches.after_ddp_is_made(self.models.add)
         if session.settings.watch:
             patches.around_join(self._infer_steps, self._count_inferred_steps)
@@ -42,40 +42,46 @@ class Course:
         return self.pilot.voter.tracking and self.loops.are_open
 
     def track(self, things: Mapping[str, Any]) -> None:
+        tracked = self.saver.tracked
         with self.session.pulse.saving():
-            lacking = self.saver.tracked.add(things, self.place.outer)
+            lacking = tracked.add(things, self.place.outer)
         for name in lacking:
             self.session.say(f"the checkpoint holds no {name}, which so starts afresh.")
         if not self.pilot.voter.tracking:
-            Patches().steady_persistent_loaders()
+            gradients, reads = tracked.found.gradients, self.session.pulse.reads
+            self.patches.steady_persistent_loaders()
+            self.patches.open_passes(tracked.found.passes.open)
+            self.patches.before_backward(gradients.note_backward)
+            self.patches.around_updates(gradients.note_step, gradients.note_zeroing)
+            self.patches.when_weights_are_read(lambda: reads.__setitem__(0, True))
         self.pilot.voter.tracking = True
-        for name, thing in things.items():
+        for thing in things.values():
             modules = thing.modules() if isinstance(thing, torch.nn.Module) else ()
-            if not all(settle_buckets(module) for module in modules if isinstance(module, DistributedDataParallel)):
-                self.session.say(
-                    f"with these options, such as static_graph, DDP sums the first steps of {name} in another order."
-                    " A resumed run will differ from an unbroken one in the last bits."
-                )
+            self._settle(module for module in modules if isinstance(module, DistributedDataParallel))
+
+    def _before_loops(self, outer: int) -> None:
+        self._settle(model for model in self.models.live() if model.process_group.size() == self.session.world.size)
+        with self.session.pulse.saving():
+            self.saver.tracked.begin(outer)
+
+    def _settle(self, models: Iterable[DistributedDataParallel]) -> None:
+        if not all(list(map(settle_buckets, models))) and not self.session.world.rank:
+            self.session.recorder.warn_once(
+                "buckets",
+                "with these options, such as static_graph, DDP sums its first steps in another order."
+                " A resumed run will differ from an unbroken one in the last bits.",
+            )
 
     def save(self, name: str) -> None:
         path = self.session.folder.named_checkpoint(name)
         if not self.pilot.voter.tracking:
-            raise UsageError("job.save writes what is tracked, and nothing is. First call job.track(model=model).")
+            raise UsageError("job.save writes what is tracked, and nothing is. First call job.track().")
         if not self.replay.under_way:  # Otherwise it would overwrite an earlier attempt's with later weights.
             self.saver.save(self.replay.bookmark(self.place.position()), path)
 
     def stop(self, reason: str) -> None:
         if not self.replay.under_way:
             self.pilot.wishes.add(Cause.ASKED, reason)
-
-    def note_plain_pass(self) -> None:
-        """For a shuffling `job.loader` that the script iterates by itself."""
-        if self.pilot.voter.tracking and self.place.current and not self.session.world.rank:
-            self.session.recorder.warn_once(
-                "plain pass",
-                "a job.loader is read inside a step, where its place is not saved, so a resumed run would start it"
-                " again. Give the batches to job.steps, as in job.steps(itertools.islice(batches, n)).",
-            )
 
     def _infer_steps(self) -> None:
         """`job.steps` needs every rank in every step, so a script that keeps `Join` loops without it."""

@@ -2,13 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.config.errors import UsageError
@@ -23,11 +23,13 @@ from ddpjobs.rank.rebalance import rebalance
 from ddpjobs.rank.session import Facts, Session
 from ddpjobs.rank.standalone import Standalone
 from ddpjobs.store.notes import Progress
+from ddpjobs.training.balance import Transformed
 from ddpjobs.training.buckets import settle_buckets
 from ddpjobs.training.compression import compress_gradients, wire_type
 from ddpjobs.training.gradients import weighted_backward
 from ddpjobs.training.loader import Loader, check_indexable, check_whole_number
 from ddpjobs.training.models import Models
+from ddpjobs.training.state.frames import take_for_the_scripts
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -59,8 +61,7 @@ def _start_data_plane(session: Session) -> None:
     device = torch.device(session.facts.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        dist.init_process_group(session.placement.backend)
+    session.default_group.start(session.placement.backend)
 
 
 class Job:
@@ -172,20 +173,29 @@ class Job:
             options=dataloader_kwargs,
             parts=parts,
             compare_samples=compare_samples,
-            on_plain_pass=self._course.note_plain_pass if self._course else lambda: None,
         )
 
-    def rebalance(self, shard: Any) -> Any:
-        """Moves the surplus samples between ranks, and returns this rank's even part. Every rank calls it."""
+    def rebalance(self, shard: Any, transform: Callable[[Any], Any] | None = None) -> Any:
+        """Moves the surplus samples between ranks, and returns this rank's even part. Every rank calls it.
+
+        `transform`, such as an augmentation, is applied to a sample at each read, after the move.
+        """
         with self.span("rebalance"):
-            return rebalance(shard, self._own_course.session)
+            part = rebalance(shard, self._own_course.session)
+        return part if transform is None else Transformed(part, transform)
 
     def track(self, /, **stateful: Any) -> None:
-        """Saves these from now on, and restores them now if the run has a checkpoint. Every rank calls it.
+        """Saves all that the loops change, and restores it if the run has a checkpoint. Every rank calls it.
 
-        Each needs `state_dict` and `load_state_dict`.
+        A keyword gives a thing with `state_dict` and `load_state_dict` its key in the checkpoint.
         """
+        take_for_the_scripts(sys._getframe(1))
         self._own_course.track(stateful)
+
+    def ignore(self, *things: object) -> None:
+        """Leaves these out of checkpoints. For a plain variable, give its name as the log spells it."""
+        for thing in things:
+            self._own_course.saver.tracked.found.ignore(thing)
 
     def save(self, name: str) -> None:
         """Writes what is tracked to `checkpoints/NAME.pt`, which is never pruned. Every rank calls it."""

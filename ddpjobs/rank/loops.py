@@ -3,9 +3,11 @@
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.observe.pulse import BEAT, STARTED
@@ -21,6 +23,8 @@ from ddpjobs.training.models import Models
 from ddpjobs.training.passes import LoaderPass, Pass, Start, checksum_of_parts
 from ddpjobs.training.position import Position
 from ddpjobs.training.randomness import Stage
+from ddpjobs.training.state.frames import is_leaving_a_loop, scripts_frames
+from ddpjobs.training.state.wrappers import advance_enumerates, refuse_counting_wrappers
 
 
 class Limits(NamedTuple):
@@ -29,8 +33,18 @@ class Limits(NamedTuple):
 
 
 class Loops:
-    def __init__(self, session: Session, place: Place, pilot: Pilot, replay: Replay, models: Models) -> None:
-        self._models = models
+    def __init__(
+        self,
+        session: Session,
+        place: Place,
+        pilot: Pilot,
+        replay: Replay,
+        models: Models,
+        before_loops: Callable[[int], None],
+    ) -> None:
+        self._models, self._before_loops = models, before_loops
+        self._lines: set[object] = set()
+        self._yielded = 0
         self._session, self._place, self._pilot, self._replay = session, place, pilot, replay
         self._timeline, self._keys = session.watch.timeline, itertools.count()
         self._interruptible = True
@@ -56,6 +70,8 @@ class Loops:
         elif self._pilot.may_begin():
             loop, place.loops = place.loops, place.loops + 1
             self._caps.append(limits.max_steps)
+            if self._pilot.voter.tracking:
+                self._replay.begins_loop(place.position())
             try:
                 yield from self._steps(iterable, limits, loop)
             finally:
@@ -63,12 +79,30 @@ class Loops:
 
     def _as_outermost(self, loop: Iterator[Any], *, in_epochs: bool) -> Iterator[Any]:
         self._pilot.wishes.catch_signals()
+        if self._pilot.voter.tracking and not (self._pilot.halt or self._pilot.voter.tally.gone):
+            self._replay.begins_loop(self._place.position())
+            self._before_loops(self._place.outer)
         outer, self._place.outer = self._place.outer, self._place.outer + 1
         try:
             if self._pilot.may_begin() and not self._replay.skips(outer, in_epochs=in_epochs):
                 yield from loop
+        except GeneratorExit:
+            if self._pilot.voter.tracking and not (self._replay.target or sys.is_finalizing()) and is_leaving_a_loop():
+                end = {"epoch": self._place.epoch, "is_end": True, "by_break": True} if in_epochs else {}
+                self._pilot.save_after_break(self._replay.bookmark(replace(self._place.position(), **end)))
+            raise
         finally:
             self._passes("after-outer", outer)
+
+    def _check_wrappers(self) -> bool:
+        """Once for each line of the script that has a loop. Returns whether this was that time."""
+        if self._pilot.voter.tracking and (frames := scripts_frames()):
+            line = frames[-1].f_code, frames[-1].f_lasti
+            if line not in self._lines:
+                self._lines.add(line)
+                refuse_counting_wrappers()
+                return True
+        return False
 
     def _passes(self, stage: Stage, number: int = 0) -> None:
         if self._pilot.voter.tracking and not (self._pilot.halt or sys.is_finalizing()):
@@ -80,12 +114,14 @@ class Loops:
         place.epochs, self._interruptible = n, interruptible
         is_end = bool(replay.target and replay.target.is_end)
         try:
+            self._check_wrappers()
+            advance_enumerates((replay.target and replay.target.epoch) or 0)
             for epoch in itertools.count((replay.target and replay.target.epoch) or 0):
                 place.epoch, place.loops, self._caps = epoch, 0, []
                 if replay.target and (replay.target.loop is None or epoch >= n):
                     replay.arrive()
                 if not replay.target:
-                    replay.trail.forget("epoch", "after-loop", "loop")
+                    replay.begins_epoch()
                 is_last = is_end or epoch >= n
                 if not self._edge(place.position(is_end=is_end), goes_on=not is_last, last_epoch=is_last) or is_last:
                     return
@@ -109,7 +145,9 @@ class Loops:
             return
         if not target and (outermost or not isinstance(iterable, Loader)):
             self._passes("loop")
-        if outermost and not self._edge(place.position(loop=0), goes_on=True):
+        is_first_of_its_line = self._check_wrappers()  # A loop that runs again and again saves as an epoch does.
+        self._yielded = (target and target.yielded) or 0
+        if outermost and not self._edge(place.position(loop=0), goes_on=True, source=iterable):
             return
         self._models.release()  # The script may still hold a loop that it has left in mid-step.
         self._pilot.voter.loop_begins()
@@ -125,7 +163,8 @@ class Loops:
             self._newest = None
             self._pilot.voter.loop_ends(place.step)
         if outermost and self._pilot.may_go_on():  # With a larger max_steps, a later attempt may go on in the loop.
-            self._edge(self._position_in(items, loop) if items.was_cut_short else place.position(), goes_on=False)
+            position = self._position_in(items, loop) if items.was_cut_short else place.position()
+            self._edge(position, goes_on=False, last_epoch=is_first_of_its_line, source=iterable)
 
     def _make_pass(self, iterable: Iterable[Any], limits: Limits, start: Start) -> Pass:
         world, most_steps = self._session.world, max(0, limits.max_steps - self._place.step)
@@ -142,6 +181,7 @@ class Loops:
             try:
                 if not item.is_last:
                     self._models.hold_exchange()
+                self._yielded += 1
                 yield batch
                 finished = True
                 if item.samples == 0 and not item.backwards:
@@ -167,7 +207,7 @@ class Loops:
             if decision or first:
                 if decision and not self._obey_in_loop(decision, items, loop):
                     return
-                self._pilot.check_once()
+                self._pilot.check_once(items.source)
                 timeline.note("begin", key)
                 first = False
 
@@ -178,19 +218,20 @@ class Loops:
 
     def _position_in(self, items: Pass, loop: int) -> Position:
         extent = {"length": items.length, "ran_out": items.ran_out, "parts": checksum_of_parts(items.source)}
-        return self._place.position(loop=loop, offset=items.offset, **extent)
+        return self._place.position(loop=loop, offset=items.offset, yielded=self._yielded, **extent)
 
     def _obey_in_loop(self, decision: Decision, items: Pass, loop: int) -> bool:
         position = self._position_in(items, loop)
         bookmark = self._replay.bookmark(position)
+        captured = self._pilot.capture(items.source) if decision.save else None  # The next line may read ahead.
         if not (self._replay.keeps_own_place(items.source) or items.has_more()):
             return True  # The next edge decides again. Resumed here, the script would run a loop of no steps.
         voter = self._pilot.voter
         return self._pilot.obey(
-            decision, bookmark, self._epochs_done, lambda: voter.after_step(position.step, items.remaining)
+            decision, bookmark, self._epochs_done, lambda: voter.after_step(position.step, items.remaining), captured
         )
 
-    def _edge(self, position: Position, *, goes_on: bool, last_epoch: bool = False) -> bool:
+    def _edge(self, position: Position, *, goes_on: bool, last_epoch: bool = False, source: object = None) -> bool:
         """Whether the loops go on."""
 
         def vote() -> Decision | None:
@@ -198,7 +239,10 @@ class Loops:
 
         self._session.pulse.beat()
         decision = vote()
-        if decision and not self._pilot.obey(decision, self._replay.bookmark(position), self._epochs_done, vote):
+        captured = self._pilot.capture(source) if decision and decision.save else None
+        if decision and not self._pilot.obey(
+            decision, self._replay.bookmark(position), self._epochs_done, vote, captured
+        ):
             self._replay.arrive()
             return False
         if self._epochs_done:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,12 +12,13 @@ from ddpjobs.config.states import State
 from ddpjobs.rank.deadline import Deadline
 from ddpjobs.rank.failures import Paused
 from ddpjobs.rank.forecast import Policy, Timings
-from ddpjobs.rank.saving import Bookmark, Saver
+from ddpjobs.rank.saving import Bookmark, NotFinite, Saver
 from ddpjobs.rank.session import Session
 from ddpjobs.rank.vote import Cause, Decision, Voter
 from ddpjobs.rank.wishes import Wishes
 from ddpjobs.store import notes
 from ddpjobs.store.manifest import read_manifest
+from ddpjobs.training.tracked import Captured
 
 _CAUSES: dict[Cause, Literal["limit", "asked", "signal", "cancel"]] = {
     Cause.LIMIT: "limit",
@@ -80,16 +82,49 @@ class Pilot:
         if notes.cancel_requested(self._session.folder):
             self.wishes.add(Cause.CANCEL, "it was cancelled")
 
-    def check_once(self) -> None:
+    def check_once(self, source: object = None) -> None:
         """After the attempt's first step or epoch, whether or not a save is due there."""
         if not self._checked:
             self._checked = True
             self._saver.tracked.check_all_claimed()
             if self.voter.tracking and not self.voter.tally.costs.save and not self.voter.tally.gone:
-                self._saver.check()
+                self._saver.check(source)
+
+    def capture(self, source: object) -> Captured | UsageError:
+        """For `obey`. A refusal waits until the ranks are together."""
+        try:
+            with self._session.pulse.saving():
+                return self._saver.tracked.capture(source)
+        except UsageError as error:
+            return error
+
+    def save_after_break(self, bookmark: Bookmark) -> None:
+        """Python would only print an error that is raised here."""
+        if not self.halt and self.voter.after_break(bookmark.position.step):
+            try:
+                self._saver.save(bookmark._replace(asked=self.wishes.reasons.get(Cause.ASKED)))
+            except UsageError as error:
+                self._session.say(str(error))
+
+    def _save(self, bookmark: Bookmark, captured: Captured | UsageError | None, halt: Cause) -> float:
+        """A run whose weights are not finite goes on, since the script may mend that. But it is not requeued."""
+        start = time.monotonic()
+        try:
+            return self._saver.save(bookmark._replace(asked=self.wishes.reasons.get(Cause.ASKED)), None, captured)
+        except NotFinite as error:
+            if halt is Cause.SIGNAL or (halt is Cause.LIMIT and self.voter.policy.pauses(True)):
+                raise
+            if not self._session.world.rank:
+                self._session.recorder.warn_once("not finite", str(error))
+            return time.monotonic() - start
 
     def obey(
-        self, decision: Decision | None, bookmark: Bookmark, epochs: int, vote_again: Callable[[], Decision | None]
+        self,
+        decision: Decision | None,
+        bookmark: Bookmark,
+        epochs: int,
+        vote_again: Callable[[], Decision | None],
+        captured: Captured | UsageError | None,
     ) -> bool:
         """Returns whether the loops go on. `epochs` counts those that this attempt has finished."""
         work = bookmark.position.step, epochs
@@ -97,9 +132,7 @@ class Pilot:
             saves = decision.save and work != self._work_saved
             if saves:
                 self._work_saved, self._checked = work, True
-                self.voter.saved(
-                    work[0], seconds := self._saver.save(bookmark._replace(asked=self.wishes.reasons.get(Cause.ASKED)))
-                )
+                self.voter.saved(work[0], seconds := self._save(bookmark, captured, decision.halt))
                 if not self._session.world.rank:
                     notes.write_measured(
                         self._session.folder, notes.Measured(save=seconds, gap=self.voter.tally.costs.gap)

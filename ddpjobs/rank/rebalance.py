@@ -10,14 +10,9 @@ from torch.utils.data import Subset
 from ddpjobs.config.errors import UsageError
 from ddpjobs.rank.session import Session
 from ddpjobs.rank.streams import CHUNK_BYTES, Inlet, Outlet
-from ddpjobs.training.balance import Move, blocks_of, joined, plan_moves
+from ddpjobs.training.balance import Move, blocks_of, changing_sample, joined, plan_moves
 from ddpjobs.training.loader import check_indexable
 from ddpjobs.training.parcels import read_parcel, write_parcel
-
-_FROZEN = (
-    "job.rebalance moves samples as the data set returns them, so those that it moves keep one draw of their random"
-    " augmentation for good. Rebalance the raw samples, and wrap the result in the augmentation."
-)
 
 
 def rebalance(shard: Any, session: Session) -> Any:
@@ -26,6 +21,7 @@ def rebalance(shard: Any, session: Session) -> Any:
     sizes, hosts = zip(*world.gather((size, session.placement.host)), strict=True)
     if not any(sizes):
         raise UsageError("job.rebalance was given an empty data set on every rank. Check the path or the filter.")
+    world.agree(lambda: _refuse_changing_samples(shard))
     mover = _Mover(shard, session)
     for move in plan_moves(sizes, hosts):  # All ranks keep to one order, so the first move that is left can always go.
         if world.rank == move.source:
@@ -40,6 +36,19 @@ def rebalance(shard: Any, session: Session) -> Any:
     return shard if size == len(shard) else Subset(shard, range(size))
 
 
+def _refuse_changing_samples(shard: Any) -> None:
+    try:
+        index = changing_sample(shard)
+    except Exception:  # The move will meet the same fault, and name it.
+        return
+    if index is not None:
+        raise UsageError(
+            f"job.rebalance was given a data set whose sample {index} changes from read to read, and a sample that"
+            " moves would keep one draw for good. Give it the raw samples, and the augmentation apart:"
+            " job.rebalance(part, transform=augment)."
+        )
+
+
 class _Mover:
     """After a fault it still ends each of its streams, so that no rank is left waiting."""
 
@@ -52,7 +61,7 @@ class _Mover:
         outlet = self._session.world.stream(Outlet, move.target)
         file = io.BufferedWriter(outlet, CHUNK_BYTES)
         with self._noting_faults("read and pickle"):
-            for block in () if self.fault else blocks_of(self._shard, move.samples, self._warn_of_draws):
+            for block in () if self.fault else blocks_of(self._shard, move.samples):
                 write_parcel(block, file)
                 self._session.pulse.beat()
         file.close()
@@ -65,9 +74,6 @@ class _Mover:
             while file.peek(1):
                 self.received.append(read_parcel(file))
         inlet.drain()
-
-    def _warn_of_draws(self) -> None:
-        self._session.recorder.warn_once("frozen draws", _FROZEN)
 
     @contextmanager
     def _noting_faults(self, work: str) -> Iterator[None]:

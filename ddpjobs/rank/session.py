@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -15,6 +16,7 @@ from ddpjobs.rank.deadline import Deadline, JobClock
 from ddpjobs.rank.stores import JobStore
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import Manifest
+from ddpjobs.store.snapshot import read_snapshot, stamp_of
 
 if TYPE_CHECKING:
     from ddpjobs.rank.placement import Placement
@@ -59,12 +61,17 @@ class Session:
         # These import numpy and torch, which must not come before the placement.
         import torch
 
+        from ddpjobs.observe.hooks import Patches
         from ddpjobs.observe.recorder import Recorder
+        from ddpjobs.rank.default_group import DefaultGroup
         from ddpjobs.rank.rendezvous import meet
         from ddpjobs.rank.watch import Watch
 
         self.world, self.placement, self.folder, self.attempt = world, placement, folder, attempt
         self.settings, self.pulse, self.pid = manifest.settings, pulse, os.getpid()
+        asked = (manifest.args, read_snapshot(folder, manifest).taken) if keeper else (sys.argv, stamp_of(sys.argv[0]))
+        self.request = repr([asked, manifest.settings.env])
+        """It is another if the user has given the script other arguments, variables or code."""
         self.is_packed = manifest.pack is not None and bool(keeper)
         self.at_the_end: Callable[[], bool] = lambda: False
         """Called when the script has ended well. It returns whether a stop signal could not have been the cause."""
@@ -75,6 +82,8 @@ class Session:
         self._store, variables = meet(world, placement, manifest.id, attempt)
         store = JobStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), world.size, self.pid)
         share_with_children(pulse, store, has_keeper=bool(keeper))
+        self.default_group = DefaultGroup()
+        Patches().start_default_group(self.default_group.start_scripts)
         variables[RUN_DIR] = str(folder.path)
         variables[RANK_MARK] = json.dumps(vars(self.facts))
         os.environ.update(variables)

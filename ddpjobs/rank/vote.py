@@ -51,6 +51,9 @@ class Ballot(NamedTuple):
     """The seconds since the last save."""
     tracking: float = 0.0
     not_tracking: float = 0.0
+    leaving: float = 0.0
+    """The rank has left the loops by `break`."""
+    staying: float = 0.0
     costs: Costs = Costs()
 
     def as_numbers(self) -> list[float]:
@@ -149,6 +152,14 @@ class Voter:
         decision = self._decide(step, needed + tally.costs.gap, worth_it)
         return Decision(self.tracking, Cause.NONE) if decision and decision.halt is Cause.LIMIT else decision
 
+    def after_break(self, step: int) -> bool:
+        """Whether to save, as at the loops' normal end. A rank that leaves them alone cannot."""
+        if self.tally.gone or self.policy.every == Interval():
+            return False
+        self._post(step, None, None, leaving=True)
+        self._read()
+        return not (self.tally.gone or self.tally.staying)
+
     def epochs_begin(self) -> None:
         self._timings.forget_leads()
 
@@ -158,7 +169,7 @@ class Voter:
         self._saved_step, self._saved_at = step, self._clock()
         self._leg, self._next, self._blocks = None, 0, True
 
-    def _post(self, step: int, remaining: int | None, leg: Leg | None) -> None:
+    def _post(self, step: int, remaining: int | None, leg: Leg | None, *, leaving: bool = False) -> None:
         if self._posted is not None:  # Its loop has ended, or a save is due. The new ballot says all that it did.
             self._read()
         now = self._clock()
@@ -167,7 +178,9 @@ class Voter:
         self._leg = leg and (leg, now, step)
         if not self.tally.gone:
             facts = self._wish(), -self._time_left(), -(remaining or 0), now - self._saved_at
-            self._box.post(Ballot(0, *facts, self.tracking, not self.tracking, self._timings.costs()))
+            self._box.post(
+                Ballot(0, *facts, self.tracking, not self.tracking, leaving, not leaving, self._timings.costs())
+            )
             self._posted, self._posted_at = step, now
 
     def _read(self) -> int | None:
@@ -198,7 +211,7 @@ class Voter:
 
     def _decide(self, step: int, needed: float, worth_saving: bool = False) -> Decision | None:
         tally, policy = self.tally, self.policy
-        if tally.gone:  # No save could finish.
+        if tally.gone or tally.leaving:  # No save could finish.
             return None
         halt = Cause(int(tally.wish))
         signalled_for_limit = halt is Cause.SIGNAL and tally.lateness > -1  # By the supervisor or by Slurm.

@@ -64,10 +64,14 @@ class RunFolder:
         """The number, step and path of each checkpoint that a run can go on from. The newest is the last."""
         return _numbered(self.checkpoints.glob("*.pt"), r"/resume-(\d+)-step-(\d+)\.pt$")
 
+    def checkpoint_after(self, loop: int) -> Path:
+        """What the code after that outermost loop saw. A resumed script runs that code again."""
+        return self.checkpoints / f"resume-after-loop-{loop}.pt"
+
     def named_checkpoint(self, name: object) -> Path:
         stem = name.removesuffix(".pt") if isinstance(name, str) else ""
         if (
-            not re.fullmatch(r"(?!\.|resume-\d+-step-\d+$)[^/\x00-\x1f\ud800-\udfff]+", stem)
+            not re.fullmatch(r"(?!\.|resume-(\d+-step|after-loop)-\d+$)[^/\x00-\x1f\ud800-\udfff]+", stem)
             or len(stem.encode()) > 200
         ):
             raise UsageError(f'{name!r} cannot name a checkpoint. Give a short file name with no folder, as "best".')

@@ -125,9 +125,9 @@ class _Header(msgspec.Struct):
     format: int
 
 
-def check_format(found: int, path: os.PathLike[str]) -> None:
-    if found > FORMAT:
-        raise UsageError(f"{path} has format {found}, and this ddpjobs reads up to {FORMAT}. Upgrade ddpjobs.")
+def check_format(found: int, path: os.PathLike[str], newest: int = FORMAT) -> None:
+    if found > newest:
+        raise UsageError(f"{path} has format {found}, and this ddpjobs reads up to {newest}. Upgrade ddpjobs.")
 
 
 def read_record(path: Path, kind: type[_Record]) -> _Record:

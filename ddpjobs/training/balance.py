@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+import xxhash
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from ddpjobs.training.randomness import Seeded, SeededIndices, draws_at_random, random_state_kept
+from ddpjobs.training.likeness import arrays_in
+from ddpjobs.training.randomness import Seeded, SeededIndices, only_looks_up, random_state_kept
 
 BLOCK_BYTES = 2**24
+_PLACES, _READS, _MOST_BYTES_READ = 4, 16, 2**28
 
 
 class Move(NamedTuple):
@@ -46,7 +49,7 @@ def plan_moves(sizes: Sequence[int], hosts: Sequence[str]) -> list[Move]:
     return moves
 
 
-def blocks_of(dataset: Any, indices: Sequence[int], on_draw: Callable[[], None]) -> Iterator[Any]:
+def blocks_of(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
     """Small data sets that hold those samples: rows by the megabyte where they are tensors, or else one sample each."""
     base, rows = dataset, np.asarray(indices)
     while type(base) is Subset:
@@ -59,11 +62,40 @@ def blocks_of(dataset: Any, indices: Sequence[int], on_draw: Callable[[], None])
             yield TensorDataset(*taken) if type(base) is TensorDataset else taken[0]
         return
     with random_state_kept():
-        if draws_at_random(dataset, indices[0]):
-            on_draw()
         seeded = Seeded(dataset)  # A resumed run must move the very same samples.
         for index in indices:
             yield list(seeded.__getitems__(SeededIndices([index], 0)))
+
+
+def changing_sample(dataset: Any) -> int | None:
+    """The index of one that is not the same at each read. An augmentation may leave most reads as they are."""
+    places = sorted({n * (len(dataset) - 1) // (_PLACES - 1) for n in range(_PLACES)}) if len(dataset) else []
+    seeded, bytes_read = Seeded(dataset), 0
+    with random_state_kept():
+        for index in () if only_looks_up(dataset) else places:
+            for seed in range(_READS):
+                if seed != 1 and bytes_read > _MOST_BYTES_READ:
+                    return None
+                digest = xxhash.xxh3_128()
+                for array in arrays_in(seeded.__getitems__(SeededIndices([index], seed))):
+                    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                    bytes_read += array.nbytes
+                if not seed:
+                    first = digest.digest()
+                elif digest.digest() != first:
+                    return index
+    return None
+
+
+class Transformed(Dataset[Any]):
+    def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
+        self.dataset, self.transform = dataset, transform
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(self.dataset[index])
 
 
 def _is_dense(array: object) -> bool:

@@ -18,6 +18,8 @@ from ddpjobs.store.manifest import check_format
 
 OWN_KEY = "ddpjobs"
 """A checkpoint is a dict of each tracked object's state by its name, and of all the rest under this key."""
+FORMAT = 2
+"""That of checkpoints. Format 1 holds only what was named."""
 
 _FOLDER_FLAG = 0x10
 
@@ -63,6 +65,16 @@ def _with_checksums() -> Iterator[None]:
     finally:
         if were_off:
             torch.serialization.set_crc32_options(False)
+
+
+def link_checkpoint(path: Path, link: Path) -> bool:
+    """Gives it a second name, which outlasts pruning. False if the file system cannot."""
+    try:
+        link.unlink(missing_ok=True)
+        os.link(path, link)
+    except OSError:
+        return False
+    return True
 
 
 def next_checkpoint(folder: RunFolder, step: int) -> Path:
@@ -148,5 +160,5 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} does not load as a checkpoint of ddpjobs ({detail}). Move it away to use the one before it."
         ) from None
-    check_format(found, path)
+    check_format(found, path, FORMAT)
     return contents

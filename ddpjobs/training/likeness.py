@@ -57,7 +57,7 @@ def _differ(one: Sketch, other: Sketch) -> bool:
 
 def _sketch(samples: object) -> Sketch:
     """Of the largest array alone. A small one beside it may well name the rank or the worker."""
-    array = max(_arrays(samples), key=lambda array: array.nbytes, default=np.empty(0))
+    array = max(arrays_in(samples), key=lambda array: array.nbytes, default=np.empty(0))
     if not array.size:
         return None
     if array.dtype.kind != "f":
@@ -66,7 +66,7 @@ def _sketch(samples: object) -> Sketch:
     return [float(part.mean()) for part in np.array_split(values, min(_VALUES, values.size))]
 
 
-def _arrays(value: object) -> Iterator[np.ndarray[Any, Any]]:
+def arrays_in(value: object) -> Iterator[np.ndarray[Any, Any]]:
     if isinstance(value, torch.Tensor):
         yield (value.double() if value.is_floating_point() else value).numpy(force=True)
     elif isinstance(value, str):
@@ -75,7 +75,7 @@ def _arrays(value: object) -> Iterator[np.ndarray[Any, Any]]:
         if (array := np.asarray(value)).dtype.kind != "O":
             yield array
     elif isinstance(value, Sequence) and value and all(type(item) in (int, float) for item in value):
-        yield from _arrays(np.asarray(value))
+        yield from arrays_in(np.asarray(value))
     elif isinstance(value, Mapping | Sequence):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _arrays(item)
+            yield from arrays_in(item)

@@ -43,6 +43,10 @@ class _Batches:
         return len(self.shares)
 
 
+class OwnDataLoader(DataLoader[Any]):
+    """That of a `Loader`, whose order follows from the script's place alone."""
+
+
 class Loader:
     """Pass it to `job.steps` to train, or to `job.evaluate`. Its length is the number of global batches."""
 
@@ -60,7 +64,6 @@ class Loader:
         options: Mapping[str, Any],
         parts: Sequence[int] | None = None,
         compare_samples: bool = True,
-        on_plain_pass: Callable[[], None] = lambda: None,
     ) -> None:
         """`place` tells where the script is in its loops, by numbers that are the same in a resumed run.
 
@@ -73,7 +76,7 @@ class Loader:
         self._shuffle, self._seed, self._drop_last = bool(shuffle), int(seed), bool(drop_last)
         self._check_size()
         self._may_draw = not only_looks_up(dataset) or options.get("collate_fn") is not None
-        self._options, self._on_plain_pass = options, on_plain_pass
+        self._options = options
         # A read would move a stateful data set on, at another point in a resumed run than in an unbroken one.
         self._compare_samples, self._is_agreed = bool(compare_samples) and not hasattr(dataset, "state_dict"), False
         self._borrowed: dict[int, bytes] = {}
@@ -84,7 +87,7 @@ class Loader:
         # With a generator of its own, a DataLoader draws its workers' seeds without touching the script's.
         self._generator = torch.Generator()
         source: Any = Seeded(dataset) if self._may_draw else dataset
-        self._loader = DataLoader(source, batch_sampler=self._batches, **{"generator": self._generator, **options})
+        self._loader = OwnDataLoader(source, batch_sampler=self._batches, **{"generator": self._generator, **options})
 
     @property
     def samples(self) -> int:
@@ -102,8 +105,6 @@ class Loader:
         """This rank's batches, without filler. So the ranks may get different numbers of them."""
         place = self._place()
         lap = self._laps[1] if self._laps[0] == place else 0
-        if self._shuffle:
-            self._on_plain_pass()
         yield from self.without_filler(lap)
         self._laps = place, lap + self._shuffle
 

@@ -20,7 +20,10 @@ class Position(msgspec.Struct, frozen=True, kw_only=True):
     parts: int | None = None
     """A checksum of the sizes of a sharded loader's parts."""
     is_end: bool = False
-    """Whether `max_steps` has ended the epochs here."""
+    """Whether `max_steps` or `break` has ended the epochs here."""
+    by_break: bool = False
+    yielded: int | None = None
+    """The items that the loop has given the script."""
 
     def __str__(self) -> str:
         return f"step {self.step}" + ("" if self.epoch is None else f", epoch {self.epoch}")

@@ -1,7 +1,7 @@
 """The global generators of torch, Python and numpy: their state for a checkpoint, and their seeds for a sample."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -12,8 +12,13 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 RandomState = dict[str, Any]
 Stage = Literal["init", "after-outer", "epoch", "after-loop", "loop"]
 
-_KEPT_AT_EACH_END = 3
+_KEPT_AT_EACH_END = 100
 _ODD = 0x9E3779B1  # Times an odd number, distinct indices stay distinct in the 32 bits that the generators take.
+_GLOBAL: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+    "torch": (torch.get_rng_state, torch.set_rng_state),
+    "python": (random.getstate, random.setstate),
+    "numpy": (lambda: np.random.get_state(legacy=False), np.random.set_state),
+}
 
 
 def random_state(device: torch.device) -> RandomState:
@@ -22,7 +27,7 @@ def random_state(device: torch.device) -> RandomState:
     state = {
         "torch": torch.get_rng_state(),
         "python": (version, torch.tensor(words, device="cpu"), gauss),
-        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+        "numpy": without_arrays(np.random.get_state(legacy=False)),
     }
     return state | {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
 
@@ -47,9 +52,7 @@ class Trail:
 
     def note(self, kind: Stage, number: int = 0) -> None:
         self.states[f"{kind} {number}"] = random_state(self._device)
-        same_kind = [key for key in self.states if key.startswith(f"{kind} ")]
-        for key in same_kind[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]:
-            del self.states[key]
+        self.states.pop(f"{kind} {number - _KEPT_AT_EACH_END}" if number >= 2 * _KEPT_AT_EACH_END else "", None)
 
     def revisit(self, kind: Stage, number: int = 0) -> None:
         if state := self.states.get(f"{kind} {number}"):
@@ -59,9 +62,9 @@ class Trail:
         self.states = {key: state for key, state in self.states.items() if key.partition(" ")[0] not in kinds}
 
 
-def _without_arrays(value: Any) -> Any:
+def without_arrays(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_arrays(item) for key, item in value.items()}
+        return {key: without_arrays(item) for key, item in value.items()}
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
@@ -77,8 +80,40 @@ def random_state_kept() -> Iterator[None]:
         np.random.set_state(numpys)
 
 
+class GlobalGenerators:
+    """Other states for the global generators, for work whose draws must not depend on the script's."""
+
+    def __init__(self, seed: int) -> None:
+        with random_state_kept():
+            seed_all(seed)
+            self._states = {name: get() for name, (get, _) in _GLOBAL.items()}
+        self._is_first = True
+
+    def call(self, work: Callable[..., Any], *args: object) -> Any:
+        """A generator that the first call leaves alone is left alone from then on, which saves time."""
+        scripts, before = {name: _GLOBAL[name][0]() for name in self._states}, self._states
+        for name, state in before.items():
+            _GLOBAL[name][1](state)
+        try:
+            return work(*args)
+        finally:
+            self._states = {name: _GLOBAL[name][0]() for name in before}
+            for name, state in scripts.items():
+                _GLOBAL[name][1](state)
+            if self._is_first:
+                self._is_first = False
+                self._states = {name: now for name, now in self._states.items() if _plain(now) != _plain(before[name])}
+
+
+def _plain(state: Any) -> Any:
+    return state.tolist() if torch.is_tensor(state) else without_arrays(state)
+
+
 def _seed(base: int, index: int) -> None:
-    seed = (base + index * _ODD) % 2**32
+    seed_all((base + index * _ODD) % 2**32)
+
+
+def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed ^ _ODD)  # With torch's seed, it would give torch's bits.
@@ -91,19 +126,6 @@ def only_looks_up(dataset: object) -> bool:
     if type(dataset) is ConcatDataset:
         return all(map(only_looks_up, dataset.datasets))
     return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
-
-
-def draws_at_random(dataset: Any, index: int) -> bool:
-    """Whether reading a sample moves one of the global generators."""
-
-    def next_draws(reads: bool) -> tuple[float, ...]:
-        _seed(0, index)
-        if reads:
-            dataset[index]
-        return torch.rand((), device="cpu").item(), random.random(), np.random.rand()
-
-    with random_state_kept():
-        return next_draws(reads=True) != next_draws(reads=False)
 
 
 def _takes_batches(dataset: object) -> bool:

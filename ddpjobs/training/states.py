@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -17,8 +18,26 @@ _CONTAINERS = (dict, OrderedDict, list, tuple)
 
 def state_of(thing: Any) -> Any:
     """A module's keys carry no wrapper's prefix, so that the bare module loads them."""
-    state = thing.state_dict()
-    return _renamed(state, _prefixes(thing)) if isinstance(thing, nn.Module) else state
+    if isinstance(thing, nn.Module):
+        return _renamed(thing.state_dict(), _prefixes(thing))
+    return _with_pythons_numbers(_own_shard(thing).state_dict())
+
+
+def _own_shard(thing: Any) -> Any:
+    """A ZeroRedundancyOptimizer steps by an inner one, over this rank's share of the weights."""
+    if not (hasattr(thing, "consolidate_state_dict") and hasattr(thing, "optim")):
+        return thing
+    thing._sync_param_groups(thing.param_groups, thing.optim.param_groups)
+    return thing.optim
+
+
+def _with_pythons_numbers(state: Any) -> Any:
+    """A schedule that is written with numpy gives its rates as numpy's numbers. These two compute as Python's do."""
+    if type(state) in (np.float64, np.int64):
+        return state.item()
+    if type(state) is dict:
+        return {key: _with_pythons_numbers(part) for key, part in state.items()}
+    return type(state)(map(_with_pythons_numbers, state)) if type(state) in (list, tuple) else state
 
 
 def load_state(thing: Any, state: Any) -> None:
@@ -27,7 +46,9 @@ def load_state(thing: Any, state: Any) -> None:
         state = _renamed(state, {bare: wrapped for wrapped, bare in _prefixes(thing).items()})
     elif isinstance(thing, torch.optim.Optimizer):
         _check_optimizer(thing, state)
-    thing.load_state_dict(state)
+    (shard := _own_shard(thing)).load_state_dict(state)
+    if shard is not thing:
+        thing._sync_param_groups(shard.param_groups, thing.param_groups)
 
 
 def _prefixes(module: nn.Module, wrapped: str = "", bare: str = "") -> dict[str, str]:
@@ -87,16 +108,19 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return found
 
 
-def check_loadable(value: object, where: str) -> None:
+def check_loadable(value: object, where: str, advice: str = "") -> None:
     """A value that `weights_only=True` cannot load would spoil a checkpoint, and no one would know until the resume."""
     for place, leaf in _leaves(value, where):
         if hasattr(leaf, "device_mesh"):
-            raise UsageError(f"{place} is sharded over ranks, which checkpoints do not support. Track whole tensors.")
+            raise UsageError(
+                f"{place} is sharded over ranks, which checkpoints do not support. Track whole tensors.{advice}"
+            )
         if type(leaf) not in (*_PLAIN, torch.Tensor, nn.Parameter) and not _loads(leaf):
             kind = f"{type(leaf).__module__}.{type(leaf).__qualname__}".removeprefix("builtins.")
             raise UsageError(
                 f"{place} is a {kind}, which torch.load(weights_only=True) could not read back."
                 " Use plain numbers, text, tensors, lists and dicts: float(x) and x.tolist() convert numpy's values."
+                + advice
             )
 
 

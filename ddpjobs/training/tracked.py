@@ -1,178 +1,235 @@
-"""What a script tracks, and its `job.state`: their way into a checkpoint and back."""
+"""What a script tracks by name, its `job.state`, and all that is found: their way into a checkpoint and back."""
 
-import hashlib
 from collections.abc import Callable, Mapping
-from itertools import chain, count, repeat
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.training.checkpoints import OWN_KEY
-from ddpjobs.training.states import check_loadable, load_state, map_tensors, state_of, tensors_in, to_bytes
+from ddpjobs.training.digests import memory_of
+from ddpjobs.training.parts import Part, pack, unpack
+from ddpjobs.training.state.baseline import reference_to
+from ddpjobs.training.state.found import Entries, Found
+from ddpjobs.training.state.modules import is_named, stateful_in, weights_in
+from ddpjobs.training.state.restoring import MISFITS, Restorer, misfit
+from ddpjobs.training.state.startup import StartUp
+from ddpjobs.training.state.values import extent, refill
+from ddpjobs.training.states import check_loadable, load_state, map_tensors, state_of
 
-COMPARED_BYTES = 1 << 20
-"""A module or an optimizer with a larger state is taken to be the same on every rank."""
-COPIED_BYTES = 1 << 27
-"""To undo changes to a larger state, its tensors are read from the checkpoint again."""
-
-Part = dict[str, Any]
-"""A `value` whose tensors are all on the CPU, and as `on_gpu` the numbers of those that came from the GPU."""
-
-
-def pack(value: Any) -> Part:
-    copies: dict[tuple[object, ...], torch.Tensor] = {}  # Tied weights stay one tensor.
-
-    def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cpu or tensor.layout is not torch.strided:
-            return tensor.cpu()
-        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        return copies[key] if key in copies else copies.setdefault(key, tensor.cpu())
-
-    on_gpu = [number for number, tensor in enumerate(tensors_in(value)) if not tensor.is_cpu]
-    return {"value": map_tensors(value, to_cpu), "on_gpu": on_gpu}
+STATE = "job.state"
+_LIGHT_PARTS = 2000
 
 
-def unpack(part: Part, device: torch.device) -> Any:
-    """Its tensors are copies, since the file that they are mapped from will be deleted."""
-    on_gpu, numbers = set(part["on_gpu"]), count()
-    return map_tensors(part["value"], lambda tensor: tensor.to(device if next(numbers) in on_gpu else "cpu", copy=True))
+class Saved(NamedTuple):
+    """What one rank has in a checkpoint."""
+
+    path: Path
+    named: dict[str, Part]
+    since: Mapping[str, int]
+    state: Part
+    found: Entries
+    start_up: Mapping[str, Any] | None
+
+
+class Captured(NamedTuple):
+    """The same, as it is now. Its tensors are not copies."""
+
+    named: dict[str, Any]
+    found: Entries
+    weights: dict[str, torch.Tensor]
+    """Those that are trained, and must be finite."""
 
 
 class Tracked:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(
+        self, device: torch.device, rank: int = 0, request: str = "", say: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._device, self._request, self._say = device, request, say
         self.things: dict[str, Any] = {}
         self.since: dict[str, int] = {}
         """For each name, the outermost loops that had begun when it was tracked."""
         self.state: dict[Any, Any] = {}
-        self._path = Path()
-        self._saved: dict[str, Part] = {}
-        self._saved_since: Mapping[str, int] = {}
-        self._undo: dict[str | None, Callable[[], object]] = {}
-        self._resuming = False
+        self.found = Found(rank, self.things, self.state)
+        self._restorer = Restorer(self.found, device)
+        self.start_up = StartUp(None, request, say)
+        self.overridden: set[str] = set()
+        """The variables that keep their new first values."""
+        self._saved: Saved | None = None
+        self._unclaimed: dict[str, Path] = {}
+        self._seen: dict[str, Callable[[], object]] = {}
+        self.start_up.see(STATE, self.state, {}, None, 0)
 
-    def resume_from(self, path: Path, parts: dict[str, Part], since: Mapping[str, int], state: Part) -> None:
-        self._path, self._saved, self._saved_since, self._resuming = path, parts, since, True
-        self.state.update(unpack(state, self._device))
+    def resume_from(self, saved: Saved) -> None:
+        self._saved, self._unclaimed = saved, dict.fromkeys(saved.named, saved.path)
+        self.start_up = StartUp(saved.start_up, self._request, self._say)
+        self.start_up.see(STATE, self.state, {}, saved.state["value"], 0)
+        self.state.update(unpack(saved.state, self._device))
+        self.start_up.note_restored(STATE, self.state)
 
     def add(self, things: Mapping[str, Any], outer: int) -> list[str]:
-        """Restores them, if the run is being resumed. Returns the names that its checkpoint lacks."""
+        """Restores them and what is found, if the run is being resumed. Returns the names that its checkpoint lacks."""
         for name, thing in things.items():
             if name == OWN_KEY:
                 raise UsageError(f"job.track keeps the name {OWN_KEY} for itself. Choose another.")
             if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
                 raise UsageError(
                     f"job.track needs state_dict and load_state_dict, and {name} is a {type(thing).__name__}, which"
-                    " lacks them. Keep plain values in job.state."
+                    " lacks them. Leave it out: what the loops change is saved without a name."
                 )
-        earlier = list(self.things) if self._resuming and not outer else []
         self.things |= things
         self.since |= dict.fromkeys(things, outer)
+        new = self._see_all(outer)
+        if (saved := self._saved) is None:
+            return []
         # The earlier ones too: making a scheduler has set its optimizer's rate back to the first.
-        for name in dict.fromkeys([*earlier, *things]):
-            self._undo.pop(name, None)
-            if self._saved_since.get(name, outer) <= outer:  # Otherwise the state is a later object's of that name.
-                self._restore(name)
-        return [name for name in things if self._resuming and name not in self._saved]
+        for name in [
+            name
+            for name in self.things
+            if name in things or (not outer and isinstance(self.things[name], torch.optim.Optimizer))
+        ]:
+            if name in saved.named and saved.since.get(name, outer) <= outer:  # Or it is a later object's state.
+                self._load_named(saved, name)
+                self.start_up.note_restored(name, state_of(self.things[name]))
+        for key, thing in new.items() if not outer else ():
+            if key in saved.found and not saved.found[key]["is_new"]:
+                with suppress(*MISFITS):  # The script may not be done with making it.
+                    self._restorer.load(key, thing, saved.found[key])
+                    self.start_up.note_restored(key, state_of(thing))
+        return [name for name in things if name not in saved.named and not self._was_found(name)]
 
-    def remember(self) -> None:
-        """On its way to the saved position, a script runs code in its loops that the saved state has behind it."""
-        state = map_tensors(self.state, torch.clone)
-        self._undo[None] = lambda: _refill(self.state, state, set())
-        for name in self.things:
-            self._undo[name] = self._way_back(name)
+    def _was_found(self, name: str) -> bool:
+        """For a thing that has got a name since the checkpoint. Its variable is most likely called the same."""
+        assert self._saved
+        for key, entry in self._saved.found.items():
+            if "state" in entry and entry.get("name") == name and entry["kind"] != "generator":
+                with suppress(*MISFITS):
+                    self._restorer.load(key, self.things[name], entry)
+                    self._saved.named[name] = pack(map_tensors(state_of(self.things[name]), torch.clone))
+                    return True
+        return False
 
-    def _way_back(self, name: str) -> Callable[[], None]:
-        thing = self.things[name]
-        state = state_of(thing)
-        if _size(state) <= COPIED_BYTES or name not in self._saved:
-            copy = pack(state)
-            copy["value"] = map_tensors(copy["value"], lambda tensor: tensor.detach().clone())
-            return lambda: self._load(thing, copy)
-        groups = [dict(group) for group in thing.param_groups] if isinstance(thing, torch.optim.Optimizer) else []
+    def _saved_state(self, key: str) -> Any:
+        if self._saved is None:
+            return None
+        if key in self.things:
+            return self._saved.named.get(key, {}).get("value")
+        entry = self._saved.found.get(key, {"kind": "module", "state": {}})  # A frozen module has no entry.
+        return entry["state"] if entry["kind"] in ("module", "stateful") else None
 
-        def go_back() -> None:
-            self._restore(name)
-            for number, group in enumerate(groups):
-                thing.param_groups[number].update(group)
+    def _all(self) -> dict[str, Any]:
+        return stateful_in(self.found.search(in_modules=False)) | self.things
 
-        return go_back
+    def _see_all(self, outer: int) -> dict[str, Any]:
+        """Shows the start-up the things that it has not seen, and returns the unnamed ones among them."""
+        new = {
+            key: thing for key, thing in self._all().items() if key not in self._seen or self._seen[key]() is not thing
+        }
+        for key, thing in new.items():
+            self._seen[key] = reference_to(thing)
+            if not (outer and isinstance(thing, torch.nn.Module)):
+                self.start_up.see(key, thing, state_of(thing), self._saved_state(key), outer)
+        return {key: thing for key, thing in new.items() if key not in self.things}
 
-    def arrive(self) -> None:
-        """Undoes what has happened since `remember`, and lets go of what has been restored."""
-        if self._undo:
-            for name in self.things.keys() - self._undo.keys():
-                self._restore(name)
-        while self._undo:
-            self._undo.popitem()[1]()
-        self._saved = {name: part for name, part in self._saved.items() if name not in self.things}
-        self._resuming = False
+    def begin(self, outer: int) -> None:
+        """For the start of an outermost loop, and so the end of a start-up."""
+        self._see_all(outer)
+        for key, thing in self._all().items():
+            if self.start_up.awaits(key):
+                self.start_up.finish(key, state_of(thing), self._saved_state(key))
+        self.start_up.finish(STATE, self.state, self._saved.state["value"] if self._saved else None)
+        if not self.found.baseline.is_taken:
+            found = self._saved.found if self._saved else {}
+            for key, value in self.start_up.floats(self.found.begin(), found).items():
+                found[key] = found[key] | {"kind": "value", "value": value}
+                self.overridden.add(key)
 
-    def check_all_claimed(self) -> None:
-        if unclaimed := sorted(self._saved.keys() - self.things.keys()):
-            raise UsageError(
-                f"the checkpoint {self._path} holds {' and '.join(unclaimed)}, which the script has not given to"
-                " job.track. Track it under that name, or start a new run."
+    def restore_stateful(self) -> None:
+        """For the code at the top of the epoch in which the run was saved."""
+        if saved := self._saved:
+            entries = {key: entry for key, entry in saved.found.items() if entry["kind"] in ("module", "stateful")}
+            self.restore(
+                saved._replace(found={key: one for key, one in entries.items() if not one["is_new"]}), is_final=False
             )
 
-    def states(self) -> dict[str, Any]:
-        """Each thing's state. It refuses what could not be read back, in `job.state` too."""
+    def arrive(self) -> None:
+        """Puts all as it was saved, whatever has happened on the way there, and lets go of the checkpoint."""
+        saved, self._saved = self._saved, None
+        if saved:
+            self.restore(saved, is_final=True)
+
+    def restore(self, saved: Saved, *, is_final: bool) -> None:
+        for name in saved.named.keys() & self.things.keys():
+            self._load_named(saved, name)
+        refill(self.state, unpack(saved.state, self._device), lambda _: True)
+        self._restorer.restore(saved.found, is_final=is_final)
+
+    def glance(self, *, with_weights: bool = False) -> dict[str, Any]:
+        """Copies of the small things, or else of the modules, for the code between two loops to see again."""
+        if with_weights:
+            named = {name: state_of(thing) for name, thing in self.things.items() if isinstance(thing, torch.nn.Module)}
+            found = {
+                key: entry
+                for key, entry in self.found.capture().items()
+                if entry["kind"] == "module" and not entry["is_new"]
+            }
+            return map_tensors({"named": named, "modules": found}, lambda tensor: tensor.detach().to("cpu", copy=True))  # type: ignore[no-any-return]
+        size = extent(self.state, _LIGHT_PARTS)
+        state = {"state": pack(map_tensors(self.state, torch.clone))} if size and size.bytes < 1 << 16 else {}
+        return {"found": self.found.glance(), **state}
+
+    def look_back(self, glance: Mapping[str, Any]) -> None:
+        for name in glance.get("named", {}).keys() & self.things.keys():
+            with suppress(*MISFITS):
+                load_state(self.things[name], glance["named"][name])
+        if "state" in glance:
+            refill(self.state, unpack(glance["state"], self._device), lambda _: True)
+        entries = {key: entry for key, entry in glance.get("found", {}).items() if key not in self.overridden}
+        self._restorer.restore(entries | glance.get("modules", {}), is_final=False)
+
+    def check_all_claimed(self) -> None:
+        if unclaimed := sorted(self._unclaimed.keys() - self.things.keys()):
+            raise UsageError(
+                f"the checkpoint {self._unclaimed[unclaimed[0]]} holds {' and '.join(unclaimed)}, which the script has"
+                " not given to job.track. Track it under that name, or start a new run."
+            )
+
+    def capture(self, source: object = None) -> Captured:
+        """It refuses what could not be read back. `source` is what the open `job.steps` reads."""
         self.check_all_claimed()
-        states = {name: state_of(thing) for name, thing in self.things.items()}
-        for name, state in states.items():
+        named = {name: state_of(thing) for name, thing in self.things.items()}
+        for name, state in named.items():
             check_loadable(state, f"{name}.state_dict()")
-        check_loadable(self.state, "job.state")
+        check_loadable(self.state, STATE)
+        if not self.found.baseline.is_taken:
+            self.found.begin()
+        found = self.found.capture(source)
+        for entry in (entry for entry in found.values() if entry["kind"] == "refusal"):
+            raise UsageError(entry["why"])
+        weights = weights_in(self.found.search(in_modules=False))
+        trained = {
+            memory_of(w): (name, w)
+            for name, w in weights.items()
+            if w.requires_grad and name not in self.found.baseline.never_finite
+        }
+        return Captured(named, found, dict(trained.values()))
+
+    def by_their_variables(self) -> dict[str, Any]:
+        """The whole states of the unnamed things, for a named checkpoint."""
+        search = self.found.search(in_modules=False)
+        states: dict[str, Any] = {}
+        for key, thing in stateful_in(search).items():
+            names = [str(slot.name) for own, slot in search.slots.items() if key in (own, slot.of)]
+            for name in filter(str.isidentifier, names):
+                if not is_named(key) and self.found.has_changed(key, thing):
+                    states.setdefault(name, state_of(thing))
         return states
 
-    def digests(self, states: Mapping[str, Any]) -> dict[str, bytes]:
-        """Of the states that may differ between ranks."""
-        found = {}
-        for name, state in states.items():
-            replicated = isinstance(self.things[name], torch.nn.Module | torch.optim.Optimizer)
-            if not replicated or _size(state) <= COMPARED_BYTES:
-                data = to_bytes(map_tensors(state, lambda tensor: tensor.detach().to("cpu", copy=True)))
-                found[name] = hashlib.sha256(data).digest()
-        return found
-
-    def _load(self, thing: Any, part: Part) -> None:
-        load_state(thing, part["value"] if isinstance(thing, torch.nn.Module) else unpack(part, self._device))
-
-    def _restore(self, name: str) -> None:
-        if (part := self._saved.get(name)) is None:
-            return
+    def _load_named(self, saved: Saved, name: str) -> None:
+        thing, part = self.things[name], saved.named[name]
         try:
-            self._load(self.things[name], part)
-        except (RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-            detail = " ".join(str(error).split()).removeprefix("Error(s) in loading state_dict for ")
-            raise UsageError(
-                f"the checkpoint {self._path} does not fit {name}: {detail[:400].rstrip('. ')}."
-                f" Make {name} as it was when that was saved, or start a new run."
-            ) from None
-
-
-def _size(state: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(state))
-
-
-def _refill(present: Any, wanted: Any, used: set[int]) -> Any:
-    """`wanted`, in the containers of `present` where it has them: the script may hold a list of `job.state`."""
-    if type(present) is not type(wanted) or id(present) in used:
-        return wanted
-    used.add(id(present))
-    if isinstance(wanted, dict):
-        items = {key: _refill(present.get(key), item, used) for key, item in wanted.items()}
-        present.clear()
-        for key, item in items.items():
-            present[key] = item
-    elif isinstance(wanted, list):
-        present[:] = [_refill(old, item, used) for old, item in zip(chain(present, repeat(None)), wanted, strict=False)]
-    elif isinstance(wanted, set):
-        present.clear()
-        present.update(wanted)
-    elif type(wanted) is torch.Tensor and (present.dtype, present.device) == (wanted.dtype, wanted.device):
-        present.data = wanted.data
-    else:
-        return wanted
-    return present
+            load_state(thing, part["value"] if isinstance(thing, torch.nn.Module) else unpack(part, self._device))
+        except MISFITS as error:
+            raise misfit(name, error, saved.path) from None

@@ -30,7 +30,7 @@ address, variant, width, length, steps = *sys.argv[1:3], *map(int, sys.argv[3:])
 torch.manual_seed(0)
 layers = [layer for _ in range(4 if length else 1) for layer in (nn.Linear(width, width), nn.ReLU())]
 dataset, size = TensorDataset(torch.randn(6400, length or 1, width)), 32 if length else 1
-if variant == "job":
+if variant in ("job", "tracked"):
     import ddpjobs
     job = ddpjobs.init()
     model, backward = job.ddp(nn.Sequential(*layers)), job.backward
@@ -42,6 +42,8 @@ else:
     loader = DataLoader(dataset, batch_size=size, sampler=DistributedSampler(dataset))
     batches = (batch for epoch in itertools.count() for batch, in (loader.sampler.set_epoch(epoch) or loader))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+if variant == "tracked":
+    job.track(model=model, optimizer=optimizer)
 if variant.startswith("codecarbon="):
     sys.path.append(variant.partition("=")[2])
     from codecarbon import OfflineEmissionsTracker

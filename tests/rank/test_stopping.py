@@ -108,14 +108,12 @@ def test_a_rank_that_has_left_does_not_hold_up_the_others_votes(here):
     assert [rank["step"] for rank in here.reports(2)] == [200, 800]
 
 
-def test_loops_of_the_scripts_own_that_cannot_resume_or_end_are_pointed_out(here):
+def test_a_loop_of_the_scripts_own_that_cannot_end_is_pointed_out(here):
     body = """
         job.track(model=model)
-        batches = iter(job.loader(range(99), global_batch_size=1))
         while job.step < 50:
             for _ in job.steps(range(3)):
-                next(batches), job.stop()
+                job.stop()
     """
     done = here.ddpjobs("run", here.script(WITHOUT_DDP, body), code=1)
-    assert "a job.loader is read inside a step" in done.stdout
     assert "if job.stop_reason: break" in done.stderr

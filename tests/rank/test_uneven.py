@@ -330,7 +330,7 @@ RESUMED = """
         job.track(model=model, optimizer=optimizer, stateful=stateful)
         sources = [
             job.loader(Augmented(part), global_batch_size=5, sharded=True),
-            job.loader(job.rebalance(Augmented(part)), global_batch_size=8, sharded=True),
+            job.loader(job.rebalance(part, transform=lambda x: x + torch.rand(4)), global_batch_size=8, sharded=True),
             DataLoader(part, 3, shuffle=bool(len(part))),
             stateful,
         ]
@@ -382,5 +382,15 @@ def test_all_of_it_resumes_exactly_from_every_step_and_a_sharded_pass_only_on_it
         assert [step for step, outcome in enumerate(resumed, 1) if outcome != unbroken] == []
         assert rank["extended"] == [[0, 1], [0, 1], list(range(6))]
     assert "may repeat or miss" not in done.stdout
-    assert "keep one draw of their random augmentation" in done.stdout
     assert "which only the same 3 ranks can finish" in ddpjobs.resume("run", ranks=1).reason
+
+
+def test_rebalance_refuses_samples_that_change_between_reads(here):
+    script = """
+        import torch, ddpjobs
+        class Noisy(list):
+            def __getitem__(self, index): return torch.rand(1) if job.rank else torch.ones(1)
+        job = ddpjobs.init()
+        job.rebalance(Noisy(range(1 + 8 * job.rank)))
+    """
+    assert "job.rebalance(part, transform=augment)" in ddpjobs.run(here.script(script), ranks=2).reason

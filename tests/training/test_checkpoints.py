@@ -17,8 +17,9 @@ from torch import nn
 from ddpjobs import UsageError
 from ddpjobs.store.folder import RunFolder
 from ddpjobs.training.checkpoints import newest_whole, next_checkpoint, read_checkpoint, write_checkpoint
+from ddpjobs.training.parts import pack
 from ddpjobs.training.states import check_loadable, from_bytes, load_state, state_of, to_bytes
-from ddpjobs.training.tracked import Tracked, pack
+from ddpjobs.training.tracked import Saved, Tracked
 
 CPU = torch.device("cpu")
 
@@ -115,7 +116,8 @@ def test_what_could_not_be_read_back_is_named_by_its_key(value, place):
 
 def resuming(**things):
     tracked = Tracked(CPU)
-    tracked.resume_from(Path("x.pt"), {name: pack(state_of(thing)) for name, thing in things.items()}, {}, pack({}))
+    named = {name: pack(state_of(thing)) for name, thing in things.items()}
+    tracked.resume_from(Saved(Path("x.pt"), named, {}, pack({}), {}, None))
     return tracked
 
 
@@ -127,20 +129,18 @@ def test_another_kind_of_optimizer_and_a_forgotten_object_are_refused():
     tracked = resuming(model=model)
     assert tracked.add({"net": model}, 0) == ["net"]
     with pytest.raises(UsageError, match="holds model, which the script has not given"):
-        tracked.states()
-    with pytest.raises(UsageError, match=r"best is a float.*job\.state"):
+        tracked.check_all_claimed()
+    with pytest.raises(UsageError, match="best is a float"):
         tracked.add({"best": 1.0}, 0)
 
 
-@pytest.mark.parametrize("copied", [-1, 2**20], ids=["large", "small"])
-def test_a_change_before_the_loops_stays_and_one_on_the_way_to_the_position_is_undone(monkeypatch, copied):
-    monkeypatch.setattr("ddpjobs.training.tracked.COPIED_BYTES", copied)
+def test_a_change_before_the_loops_stays_and_one_on_the_way_to_the_position_is_undone():
     model = nn.Linear(1, 1)
     optimizer, weight = torch.optim.SGD(model.parameters(), lr=1), model.weight.item()
     tracked = resuming(model=nn.Linear(1, 1), optimizer=optimizer)
     tracked.add({"model": model, "optimizer": optimizer}, 0)
     restored, optimizer.param_groups[0]["lr"] = model.weight.item(), 0.5
-    tracked.remember()
+    tracked.begin(0)
     optimizer.param_groups[0]["lr"], tracked.state["new"] = 0.25, 1
     model.weight.data.zero_()
     tracked.arrive()

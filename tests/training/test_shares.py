@@ -69,20 +69,23 @@ ROWS = torch.arange(60.0).reshape(20, 3)
 )
 def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypatch):
     monkeypatch.setattr(balance, "BLOCK_BYTES", 40)
-    blocks = [borrow(lend(block)) for block in blocks_of(dataset, range(5, 20), pytest.fail)]
+    blocks = [borrow(lend(block)) for block in blocks_of(dataset, range(5, 20))]
     assert max(map(len, blocks)) <= 5
     whole = joined(Subset(dataset, range(5)), blocks)
     assert [repr(whole[index]) for index in range(len(whole))] == [repr(dataset[index]) for index in range(20)]
 
 
-def test_moving_augmented_samples_warns_and_moves_the_same_in_every_attempt():
-    class Augmented:
-        def __getitem__(self, index):
-            return index + np.random.rand()
-
-    warnings = []
-    first, second = (list(blocks_of(Augmented(), range(3), lambda: warnings.append(1))) for _ in range(2))
-    assert (first, len(warnings)) == (second, 2)
+@pytest.mark.parametrize(
+    ("augment", "changes"),
+    [
+        (lambda x: x + np.random.rand(), True),
+        (lambda x: -x if torch.rand(()) < 0.2 else x, True),
+        (lambda x, own=np.random.default_rng(0): {"x": x + own.random()}, True),  # noqa: B008
+        (lambda x: (torch.rand(()), x, "text", None)[1:], False),
+    ],
+)
+def test_a_data_set_whose_samples_change_between_reads_is_told_from_one_that_only_draws(augment, changes):
+    assert (balance.changing_sample(balance.Transformed(ROWS + 1, augment)) is not None) == changes
 
 
 def test_a_row_travels_without_the_tensor_that_it_is_a_view_of():

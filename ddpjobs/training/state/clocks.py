@@ -1,0 +1,21 @@
+"""Readings of a clock, which mean nothing in another process, and so are not restored."""
+
+import time
+
+from ddpjobs.config.linux import process_age
+from ddpjobs.training.state import frames
+
+_CLOCKS = {"time": (), "time_ns": (), "perf_counter": ("perf_counter", "monotonic", "default_timer")}
+_BEGAN = time.monotonic() - process_age()
+
+
+def clock_of(value: object) -> str | None:
+    """The name of the clock of which it may be a reading from this process's life."""
+    if not isinstance(value, int | float) or value < 1:
+        return None
+    for clock, mentions in _CLOCKS.items():
+        age = (getattr(time, clock)() - value) / (1e9 if clock.endswith("_ns") else 1)
+        is_likely = not mentions or (type(value) is float and frames.script_mentions(*mentions))
+        if 0 <= age <= time.monotonic() - _BEGAN + 1 and is_likely:
+            return clock
+    return None

@@ -1,0 +1,178 @@
+"""Makes each pass over a script's own DataLoader follow from a little state, so that a resumed run can repeat it."""
+
+import random
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils import worker
+
+from ddpjobs.training.loader import OwnDataLoader
+from ddpjobs.training.randomness import GlobalGenerators, random_state, seed_all, set_random_state
+from ddpjobs.training.state.generators import generator_state, generators_of, restored_generator
+from ddpjobs.training.state.values import SCALARS
+
+PASSES = "_ddpjobs_passes"
+"""An attribute of the DataLoader. It is saved as any other that changes."""
+
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Pass:
+    loader: "weakref.ref[DataLoader[Any]]"
+    number: int
+    starts: list[Any]
+    """What it drew from when it was opened, and when it gave its first batch."""
+
+
+def pass_of(iterator: object) -> Pass | None:
+    found: Pass | None = getattr(iterator, "__dict__", {}).get("_ddpjobs_start")
+    return found
+
+
+def place_of(iterator: Any) -> dict[str, Any]:
+    own = pass_of(iterator)
+    return {"pass": own.number if own else -1, "batches": iterator._num_yielded, "starts": own.starts if own else []}
+
+
+class Passes:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.goals: dict[int, dict[str, Any]] = {}
+        """By a loader's id, the place to which it is to skip. Its passes before that one are empty."""
+
+    def open(self, loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any]) -> Iterator[Any]:
+        """In place of `iter(loader)`. `iterate` is torch's own."""
+        if isinstance(loader, OwnDataLoader) or get_worker_info():
+            return iterate(loader)  # type: ignore[no-any-return]
+        number = vars(loader).get(PASSES, 0)
+        vars(loader)[PASSES] = number + 1
+        if (goal := self.goals.get(id(loader))) and number < goal["pass"]:
+            return iter(())
+        starts = self.goals.pop(id(loader))["starts"] if goal else []
+        if goal:
+            vars(loader)[PASSES] = (number := goal["pass"]) + 1
+        if starts:
+            _set_sources(loader, starts[0])
+        own = Pass(weakref.ref(loader), number, [_sources(loader)])
+        seed = xxhash.xxh32_intdigest(torch.get_rng_state().numpy().tobytes() + f"{number} {self._rank}".encode())
+        iterator = (
+            _persistent(loader, iterate, number, seed) if loader.persistent_workers and number else iterate(loader)
+        )
+        vars(iterator).pop("_next_data", None)
+        vars(iterator)["_ddpjobs_start"] = own
+        if not loader.num_workers:
+            _watch_first_batch(iterator, own, starts[1:], seed if isinstance(loader.dataset, IterableDataset) else None)
+        for _ in range(goal["batches"] if goal else 0):
+            next(iterator, None)
+        return iterator  # type: ignore[no-any-return]
+
+
+def end_pass(iterator: Any) -> None:
+    def no_data() -> None:
+        raise StopIteration
+
+    vars(iterator)["_next_data"] = no_data
+
+
+def _parts(loader: DataLoader[Any]) -> list[Any]:
+    parts = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.dataset
+    return [part for part in parts if hasattr(part, "__dict__")]
+
+
+def _sources(loader: DataLoader[Any]) -> dict[str, Any]:
+    """All that the order of its samples may follow from, such as the epoch that its sampler was told."""
+    return {
+        "random": random_state(_CPU),
+        "generators": [generator_state(one) for one in generators_of(loader)],
+        "numbers": [{k: v for k, v in vars(part).items() if type(v) in SCALARS - {str}} for part in _parts(loader)],
+    }
+
+
+def _set_sources(loader: DataLoader[Any], sources: dict[str, Any]) -> None:
+    set_random_state(sources["random"], _CPU)
+    for generator, state in zip(generators_of(loader), sources["generators"], strict=False):
+        restored_generator(generator, state)
+    for part, numbers in zip(_parts(loader), sources["numbers"], strict=False):
+        vars(part).update({name: value for name, value in numbers.items() if name in vars(part)})
+
+
+def _watch_first_batch(iterator: Any, own: Pass, starts: list[Any], seed: int | None) -> None:
+    """Without workers, a sampler draws when the first batch is asked for.
+
+    A stream draws all along, between the script's own draws. So it gets generators of its own, as in a worker.
+    """
+    reference, fetch = weakref.ref(iterator), type(iterator)._next_data
+
+    def first() -> Any:
+        this: Any = reference()
+        del vars(this)["_next_data"]
+        if (loader := own.loader()) is not None:
+            if starts:
+                _set_sources(loader, starts[0])
+            own.starts = [*own.starts, _sources(loader)]
+        if seed is None:
+            return fetch(this)
+        generators = GlobalGenerators(seed)
+        vars(this)["_next_data"] = lambda: generators.call(fetch, reference())
+        return this._next_data()
+
+    vars(iterator)["_next_data"] = first
+
+
+def _persistent(loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any], number: int, seed: int) -> Any:
+    """Persistent workers would go on with their random numbers, which no checkpoint has. So each pass seeds them."""
+    if loader._iterator is None:  # This is a resumed run. A stream may count its passes, in the workers.
+        sources = _sources(loader)
+        for _ in range(number if isinstance(loader.dataset, IterableDataset) else 1):
+            iterate(loader)
+        _set_sources(loader, sources)
+
+    iterator: Any = loader._iterator
+    queues = iterator._index_queues
+    iterator._index_queues = [_Reseeding(queue, seed) for queue in queues]
+    try:
+        return iterate(loader)
+    finally:
+        iterator._index_queues = queues
+
+
+class _Reseeding:
+    """A worker's queue, in which the message that begins a pass also seeds it."""
+
+    def __init__(self, queue: Any, seed: int) -> None:
+        self._queue, self._seed = queue, seed
+
+    def put(self, message: Any) -> None:
+        self._queue.put(_Seeded(message, self._seed) if isinstance(message, worker._ResumeIteration) else message)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)
+
+
+@dataclass
+class _Seeded:
+    message: Any
+    seed: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reseed_worker, (self.message, self.seed)
+
+
+def _reseed_worker(message: Any, seed: int) -> Any:
+    """It runs as a worker unpickles the message that begins a pass."""
+    if info := get_worker_info():
+        seeds = random.Random(f"{seed} {info.id}")
+        seed_all(seeds.getrandbits(32))
+        for generator in generators_of(info.dataset):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(seeds.getrandbits(32)).state
+            else:
+                (getattr(generator, "manual_seed", None) or generator.seed)(seeds.getrandbits(32))
+    return message

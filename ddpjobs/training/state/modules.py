@@ -1,0 +1,73 @@
+"""The modules, optimizers and weights among what a search has found."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ddpjobs.training.state.gradients import weights_of
+from ddpjobs.training.state.search import Search, bare, kind_of
+
+
+def is_named(key: str) -> bool:
+    return key.startswith("job.track(")
+
+
+def modules_in(search: Search) -> dict[str, nn.Module]:
+    """Without wrappers, and without those that are part of another. The named ones come first."""
+    every = {key: bare(thing) for key, thing in search.things.items() if isinstance(thing, nn.Module)}
+    inner = {id(part) for module in every.values() for part in list(module.modules())[1:]}
+    found: dict[int, tuple[str, nn.Module]] = {}
+    for key, module in every.items():
+        if is_named(key) or not (id(module) in inner or id(module) in search.left_out):
+            found.setdefault(id(module), (key, module))
+    return dict(found.values())
+
+
+def stateful_in(search: Search) -> dict[str, Any]:
+    """The unnamed things that have a `state_dict`."""
+    kinds = {slot.of or key: slot for key, slot in search.slots.items()}
+    others = {key: thing for key, thing in search.things.items() if key in kinds and _is_stateful(thing)}
+    return {key: thing for key, thing in (modules_in(search) | others).items() if not is_named(key)}
+
+
+def weights_in(search: Search) -> dict[str, torch.Tensor]:
+    """Those of the modules, and then any others that an optimizer has."""
+    found: dict[str, torch.Tensor] = {
+        f"{key}/{name}": weight
+        for key, module in modules_in(search).items()
+        for name, weight in module.named_parameters()
+    }
+    known = set(map(id, found.values()))
+    for key, thing in search.things.items():
+        for number, weight in enumerate(weights_of([thing]) if isinstance(thing, Optimizer) else ()):
+            if id(weight) not in known and id(weight) not in search.left_out:
+                found[f"{key}/{number}"] = weight
+    return found
+
+
+def weight_names(optimizer: Optimizer, weights: Mapping[str, torch.Tensor]) -> list[list[str | None]]:
+    names = {id(weight): name for name, weight in weights.items()}
+    return [[names.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]
+
+
+def module_tensors_in(search: Search) -> dict[str, torch.Tensor]:
+    """Those that a module's `state_dict` has. Anywhere else, their name stands for them."""
+    return {
+        f"{key}/{name}": tensor
+        for key, module in modules_in(search).items()
+        for name, tensor in (*module.named_parameters(), *_lasting_buffers(module))
+    }
+
+
+def _is_stateful(thing: object) -> bool:
+    return not isinstance(thing, nn.Module) and kind_of(thing) == "stateful"
+
+
+def _lasting_buffers(module: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
+    for path, part in module.named_modules():
+        for name, buffer in part._buffers.items():
+            if buffer is not None and name not in part._non_persistent_buffers_set:
+                yield f"{path}.{name}".lstrip("."), buffer

@@ -1,0 +1,211 @@
+"""Puts what was found back into a resumed script, and makes again what its loops had made."""
+
+import copy
+import functools
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from ddpjobs.config.errors import UsageError
+from ddpjobs.training.state import frames, iterators
+from ddpjobs.training.state.found import WEIGHTS, Entries, Entry, Found, class_name
+from ddpjobs.training.state.generators import restored_generator
+from ddpjobs.training.state.modules import module_tensors_in, modules_in, weight_names, weights_in
+from ddpjobs.training.state.search import Search, bare
+from ddpjobs.training.state.values import decode, refill
+from ddpjobs.training.states import load_state, map_tensors, state_of
+
+MISFITS = RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError
+
+
+class Restorer:
+    def __init__(self, found: Found, device: torch.device) -> None:
+        self._found, self._baseline, self._device = found, found.baseline, device
+
+    def load(self, key: str, thing: Any, entry: Entry) -> None:
+        """Gives a stateful thing its state. It raises if that does not fit, and has then changed nothing."""
+        state = entry["state"]
+        if isinstance(thing, nn.Module):
+            own = state_of(thing)
+            for name, part in state.items():
+                if name not in own or (
+                    torch.is_tensor(part) and not nn.parameter.is_lazy(own[name]) and part.shape != own[name].shape
+                ):
+                    raise ValueError(f"it has no {name} of the saved size")
+            whole = copy.copy(own)
+            vars(whole).update(vars(own))
+            whole.update(state)
+            load_state(thing, whole)
+            self._baseline.restored |= {key, *(f"{key}/{name}" for name in state)}
+        else:
+            load_state(thing, map_tensors(state, lambda tensor: tensor.to(copy=True)))
+
+    def restore(self, entries: Entries, *, is_final: bool) -> None:
+        """Unless it `is_final`, it passes over what has no place yet."""
+        for restore in (self._restore_objects, self._restore_values, self._restore_iterators):
+            restore(entries, is_final)
+        if any(entry["kind"] == "iterator" for entry in entries.values()):  # Reading them has changed things.
+            self._restore_values(entries, is_final)
+            self._check_iterators(entries)
+        if (entry := entries.get(WEIGHTS)) is not None:
+            weights = weights_in(self._found.search())
+            for name in entry["trained"].keys() & weights.keys():
+                weights[name].requires_grad_(entry["trained"][name])
+                self._baseline.restored.add(name)
+            self._found.gradients.restore(weights, entry["gradients"])
+
+    def _restore_objects(self, entries: Entries, is_final: bool) -> None:
+        """Some were made inside the loops, and so the resumed script lacks them."""
+        search = self._found.search()
+        for key, entry in _of_kinds(entries, "object", "module", "stateful", "remade", "alias"):
+            present = self._thing(search, key, entry)
+            if entry["kind"] == "alias":
+                wanted = self._thing(search, entry["of"], {})
+            elif entry["kind"] == "remade":
+                if (
+                    is_final
+                    and entry["space"] in search.setters
+                    and (present is None or self._baseline.key_of(present))
+                ):
+                    raise _not_there(key)
+                continue
+            else:
+                wanted = present if self._fits(search, present, entry) else self._made(search, entry)
+            if wanted is None:
+                if is_final and entry["kind"] != "alias" and entry.get("space") in search.setters:
+                    raise _not_there(key)
+                continue
+            if "state" in entry:
+                try:
+                    self.load(key, bare(wanted) if isinstance(wanted, nn.Module) else wanted, entry)
+                except MISFITS as error:
+                    if is_final:
+                        raise misfit(key, error) from None
+            if wanted is not present and entry.get("space") in search.setters:
+                search.setters[entry["space"]](entry["name"], wanted)
+                search = self._found.search()
+
+    def _thing(self, search: Search, key: str, entry: Entry) -> Any:
+        if key in self._baseline.originals and not entry.get(
+            "is_new", entry.get("kind") in ("object", "remade", "alias")
+        ):
+            return self._baseline.originals[key]()
+        return search.slots[key].value if key in search.slots else search.things.get(key)
+
+    def _fits(self, search: Search, present: Any, entry: Entry) -> bool:
+        """Whether the script has made the object that was saved, or one like it."""
+        if present is None or not entry.get("is_new", True):
+            return present is not None
+        if class_name(type(bare(present) if isinstance(present, nn.Module) else present)) != entry["class"]:
+            return False
+        if "weights" in entry:
+            return bool(entry["weights"] == weight_names(present, weights_in(search)))
+        if entry.get("optimizer"):
+            return present.optimizer is self._optimizer(search, entry)
+        return True
+
+    def _optimizer(self, search: Search, entry: Entry) -> Any:
+        return search.things.get(entry["optimizer"])
+
+    def _made(self, search: Search, entry: Entry) -> Any:
+        """None if it cannot be made from what the script has."""
+        kind = _class_named(entry["class"])
+        if kind is None or entry.get("space") not in search.setters:
+            return None
+        if entry["kind"] == "module":
+            shapes = {name: getattr(part, "shape", None) for name, part in entry["state"].items()}
+            for module in (part for thing in modules_in(search).values() for part in thing.modules()):
+                if type(module) is kind and shapes == {
+                    n: getattr(p, "shape", None) for n, p in state_of(module).items()
+                }:
+                    return copy.deepcopy(module)
+            return None
+        with suppress(KeyError, TypeError, ValueError):
+            if "weights" in entry:
+                weights = weights_in(search)
+                return kind([{"params": [weights[name] for name in group]} for group in entry["weights"]], lr=1.0)
+            if entry["kind"] == "object":
+                return object.__new__(kind) if frames.is_scripts(kind.__module__) else kind()
+            if entry.get("optimizer") and kind.state_dict is torch.optim.lr_scheduler.LRScheduler.state_dict:
+                (made := object.__new__(kind)).optimizer = self._optimizer(search, entry)
+                return made
+        return None
+
+    def _restore_values(self, entries: Entries, _is_final: bool) -> None:
+        search = self._found.search()
+        own, in_place = module_tensors_in(search), set[int]()
+
+        def to_tensor(encoded: tuple[Any, ...]) -> torch.Tensor:
+            if encoded[0] == "of":
+                return own[encoded[1]] if encoded[2] else own[encoded[1]].detach()
+            _, values, is_cpu, was_there, is_trained = encoded
+            tensor: torch.Tensor = values.to("cpu" if is_cpu else self._device, copy=True).requires_grad_(is_trained)
+            in_place.update([id(tensor)] * (was_there or is_trained))
+            return tensor
+
+        for key, entry in _of_kinds(entries, "value", "generator", "clock"):
+            if entry["space"] not in search.setters:
+                continue
+            present = search.slots[key].value if key in search.slots else None
+            if entry["kind"] == "clock":
+                wanted = present or getattr(time, entry["clock"])()
+            elif entry["kind"] == "generator":
+                wanted = restored_generator(present, entry["state"])
+            else:
+                try:
+                    wanted = refill(present, decode(entry["value"], to_tensor), lambda tensor: id(tensor) in in_place)
+                except KeyError:  # It holds the weights of a module that is yet to be made.
+                    continue
+                in_place.clear()
+            self._baseline.restored.add(key)
+            if wanted is not present or key not in search.slots:
+                search.setters[entry["space"]](entry["name"], wanted)
+
+    def _restore_iterators(self, entries: Entries, _is_final: bool) -> None:
+        for key, entry in _of_kinds(entries, "iterator"):
+            search = self._found.search()
+            if entry["space"] in search.setters:
+                present = search.slots[key].value if key in search.slots else None
+                wanted = iterators.advanced(present, entry["marks"], search.things, self._found.passes, key)
+                if wanted is not present:
+                    search.setters[entry["space"]](entry["name"], wanted)
+
+    def _check_iterators(self, entries: Entries) -> None:
+        slots = self._found.search().slots
+        for key, entry in _of_kinds(entries, "iterator"):
+            if key in slots and iterators.contents_of(slots[key].value) != entry["contents"]:
+                raise iterators.cannot_reach(key)
+
+
+def misfit(name: str, error: Exception, checkpoint: object = "") -> UsageError:
+    detail = " ".join(str(error).split()).removeprefix("Error(s) in loading state_dict for ")
+    return UsageError(
+        f"the checkpoint {f'{checkpoint} ' * bool(checkpoint)}does not fit {name}: {detail[:400].rstrip('. ')}."
+        f" Make {name} as it was when that was saved, or start a new run."
+    )
+
+
+def _not_there(key: str) -> UsageError:
+    return UsageError(
+        f"the script made {key} in an earlier epoch or step, and a resumed run cannot make it again. Make it before"
+        f" the loops, or at the top of each epoch, and resume with --refresh-code."
+        f" If it does not matter: job.ignore({key!r})."
+    )
+
+
+def _of_kinds(entries: Entries, *kinds: str) -> Iterator[tuple[str, Entry]]:
+    """An optimizer needs its weights, and a scheduler its optimizer."""
+    chosen = [(key, entry) for key, entry in entries.items() if entry["kind"] in kinds]
+    return iter(sorted(chosen, key=lambda pair: (kinds.index(pair[1]["kind"]), "optimizer" in pair[1])))
+
+
+def _class_named(name: str) -> Any:
+    """It imports nothing."""
+    module, _, path = name.partition(":")
+    found = functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module))
+    return found if isinstance(found, type) else None

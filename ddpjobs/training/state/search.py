@@ -1,0 +1,256 @@
+"""The search through the script's variables, and through what they hold."""
+
+import argparse
+import functools
+import operator
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Mapping
+from types import FunctionType, GeneratorType, SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ddpjobs.training.loader import Loader
+from ddpjobs.training.state import frames
+from ddpjobs.training.state.values import DICTS, SCALARS, extent
+
+Kind = Literal["value", "module", "stateful", "generator", "iterator", "container", "object", "function", "alias"]
+Setter = Callable[[Any, object], None]
+
+MOST_PARTS, MOST_SEARCHED_ITEMS, DEEPEST = 200_000, 1000, 6
+GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+DATA = DataLoader, Dataset, Sampler, Loader
+
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_OF_A_DATALOADER = "generator", "sampler", "batch_sampler", "dataset", "collate_fn", "_ddpjobs_passes"
+
+
+class Slot(NamedTuple):
+    """A variable, an attribute or an item."""
+
+    space: str
+    name: Any
+    value: Any
+    kind: Kind
+    is_read: bool = True
+    """False if the script will assign it before it reads it again."""
+    is_assigned: bool = True
+    """False if no loop of the script assigns it."""
+    in_data: bool = False
+    """Whether it is part of a data set, a sampler or a loader."""
+    of: str = ""
+    """For an alias, the key under which the object is."""
+
+
+def key_of(space: str, name: object) -> str:
+    """As the script would spell it: `best`, `main().stopper.count`, `models[0]`. A space of items ends in `[]`."""
+    if space.endswith("[]"):
+        return f"{space[:-2]}[{name!r}]"
+    return f"{space}.{name}" if space else str(name)
+
+
+def bare(module: nn.Module) -> nn.Module:
+    wraps = "module" if isinstance(module, DistributedDataParallel | DataParallel) else "_orig_mod"
+    return bare(inner) if (inner := module._modules.get(wraps)) is not None else module
+
+
+class Search:
+    def __init__(
+        self,
+        named: Mapping[str, Any],
+        key_at_start: Callable[[object], str | None],
+        left_out: Container[object],
+        *,
+        in_modules: bool = True,
+    ) -> None:
+        """`left_out` has ids and keys. An object that was there at the start keeps the key that it had then."""
+        self.slots: dict[str, Slot] = {}
+        self.setters: dict[str, Setter] = {}
+        """By space."""
+        self.things: dict[str, Any] = {}
+        """Each object that is no plain value, by its one key."""
+        self._key_at_start, self.left_out, self._in_modules = key_at_start, left_out, in_modules
+        self._keys: dict[int, str] = {}
+        self._ahead: deque[tuple[str, Any, int, bool]] = deque()
+        for name, thing in named.items():
+            self._keys[id(thing)], self.things[key] = (key := f"job.track({name})"), thing
+            if isinstance(thing, nn.Module):
+                self._ahead.append((key, thing, 0, False))
+        self._add_variables()
+        while self._ahead:
+            self._descend(*self._ahead.popleft())
+
+    def _add_variables(self) -> None:
+        stack = frames.scripts_frames()
+        tops = {id(frame.f_globals): frame for frame in stack if not frames.is_function(frame)}
+        spaces = {frame.f_globals["__name__"]: frame.f_globals for frame in stack}
+        for name, variables in spaces.items():
+            top = tops.get(id(variables))
+            self._add_space(
+                "" if name == "__main__" else f"<{name}>",
+                variables,
+                variables.__setitem__,
+                top and frames.future_of(top),
+            )
+        for frame in filter(frames.is_function, stack):
+            space = f"{frame.f_code.co_name}()"
+            while space in self.setters:
+                space += "'"
+            self._add_space(
+                space, frames.locals_of(frame), functools.partial(frames.set_local, frame), frames.future_of(frame)
+            )
+        for name in _scripts_modules(len(sys.modules)):
+            if (
+                name not in spaces
+                and name in sys.modules
+                and not any(vars(sys.modules[name]) is one for one in spaces.values())
+            ):
+                self._add_space(f"<{name}>", vars(sys.modules[name]), vars(sys.modules[name]).__setitem__)
+
+    def _add_space(
+        self,
+        space: str,
+        items: Mapping[Any, Any],
+        setter: Setter,
+        future: frames.Future | None = None,
+        depth: int = 0,
+        in_data: bool = False,
+    ) -> None:
+        self.setters[space] = setter
+        for name, value in list(items.items()):
+            key = key_of(space, name)
+            is_private = isinstance(name, str) and name.startswith("__")
+            if is_private or key in self.left_out or id(value) in self.left_out or not (kind := kind_of(value)):
+                continue
+            is_read = not future or future.read is None or name in future.read
+            slot = Slot(space, name, value, kind, is_read, not future or name in future.assigned, in_data)
+            if kind != "value" and type(value) is not tuple:
+                is_new = id(value) not in self._keys
+                own = self._keys.setdefault(id(value), self._key_at_start(value) or key)
+                if own != key:
+                    slot = slot._replace(kind="alias", of=own)
+                if is_new and own not in self.things:
+                    self.things[own] = value
+                    self._ahead.append((own, value, depth + 1, in_data))
+                elif is_new:  # The object that this key had at the start is still there, by another name.
+                    self._keys[id(value)] = own = f"{key}'"
+                    self.things[own] = value
+            elif kind != "value":
+                self._ahead.append((key, value, depth + 1, in_data))
+            self.slots[key] = slot
+
+    def _descend(self, key: str, thing: Any, depth: int, in_data: bool) -> None:
+        def add(space: str, items: Mapping[Any, Any], setter: Setter) -> None:
+            self._add_space(space, items, setter, None, depth, in_data or isinstance(thing, DATA))
+
+        if depth > DEEPEST:
+            return
+        if isinstance(thing, nn.Module):
+            for path, part in thing.named_modules() if self._in_modules else ():
+                if self._keys.setdefault(-id(part), key) == key:
+                    add(f"{key}.{path}".rstrip("."), _attributes_of_module(part), functools.partial(setattr, part))
+        elif type(thing) in DICTS or type(thing) in (list, tuple, deque):
+            if len(thing) <= MOST_SEARCHED_ITEMS:
+                items = thing.items() if type(thing) in DICTS else enumerate(thing)
+                add(
+                    f"{key}[]",
+                    {name: item for name, item in items if type(name) in SCALARS},
+                    functools.partial(_set_item, thing),
+                )
+        elif isinstance(thing, GeneratorType):
+            if (
+                (frame := thing.gi_frame)
+                and not thing.gi_running
+                and frames.is_scripts(frame.f_globals.get("__name__"))
+            ):
+                add(key, frames.locals_of(frame), functools.partial(frames.set_local, frame))
+        elif isinstance(thing, FunctionType):
+            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
+            add(key, dict(_contents(cells)), lambda name, value: setattr(cells[name], "cell_contents", value))
+        elif kind_of(thing) == "object":
+            own = vars(thing)
+            names = (
+                _OF_A_DATALOADER
+                if isinstance(thing, DataLoader)
+                else ("dataset",)
+                if isinstance(thing, Loader)
+                else own
+            )
+            add(key, {name: own[name] for name in names if name in own}, own.__setitem__)
+
+
+@functools.lru_cache(1)
+def _scripts_modules(_count: int) -> list[str]:
+    return [name for name in list(sys.modules) if frames.is_scripts(name) and hasattr(sys.modules[name], "__dict__")]
+
+
+def kind_of(value: Any) -> Kind | None:
+    """None for what holds no state that could be saved, such as a file or a progress bar."""
+    kind: type = type(value)
+    if kind in SCALARS:
+        return "value"
+    if kind in DICTS or kind in (list, tuple, deque):
+        return "value" if extent(value, MOST_PARTS) else "container"
+    if kind is FunctionType:
+        return _kind_of_function(value)
+    return _kind_of_class(kind) or ("value" if extent(value, MOST_PARTS) else None)
+
+
+def _kind_of_function(function: FunctionType) -> Kind | None:
+    return "function" if frames.is_scripts(function.__module__) else None
+
+
+@functools.lru_cache(4096)
+def _kind_of_class(kind: type) -> Kind | None:
+    is_scripts, has_attributes = frames.is_scripts(kind.__module__), bool(getattr(kind, "__dictoffset__", 0))
+    if issubclass(kind, nn.Module):
+        return "module"
+    if issubclass(kind, GENERATORS):
+        return None if issubclass(kind, random.SystemRandom) else "generator"
+    if issubclass(kind, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+        return "stateful"
+    if issubclass(kind, type) or kind.__module__.startswith("ddpjobs.rank"):
+        return None
+    if has_attributes and (is_scripts or issubclass(kind, (*DATA, SimpleNamespace, argparse.Namespace))):
+        return "object"
+    if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+        return "stateful"
+    return "iterator" if hasattr(kind, "__next__") and not hasattr(kind, "write") else None
+
+
+def _attributes_of_module(module: nn.Module) -> dict[str, Any]:
+    """All that its `state_dict` lacks. A library's private attributes, as DDP's, belong to this process."""
+    is_scripts = frames.is_scripts(type(module).__module__)
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _TORCHS_OWN and (is_scripts or (not name.startswith("_") and _is_light(value)))
+    }
+    return found | {
+        name: module._buffers[name] for name in module._non_persistent_buffers_set if name in module._buffers
+    }
+
+
+def _is_light(value: object) -> bool:
+    return type(value) in SCALARS or type(value) is torch.Tensor or isinstance(value, GENERATORS)
+
+
+def _contents(cells: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, cell in cells.items():
+        try:
+            yield name, cell.cell_contents
+        except ValueError:
+            continue
+
+
+def _set_item(container: Any, name: Any, value: object) -> None:
+    if isinstance(container, list | deque) and name >= len(container):
+        container.extend([None] * (name + 1 - len(container)))
+    if not isinstance(container, tuple):
+        operator.setitem(container, name, value)

@@ -1,0 +1,196 @@
+"""Tells what a resumed script's start-up means from what it merely does again.
+
+What it also did in its first attempt is initialisation, and the checkpoint wins. What it does differently stays.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ddpjobs.training.digests import digest
+from ddpjobs.training.state.values import SCALARS
+
+Path = tuple[Any, ...]
+Marks = dict[Path, Any]
+"""A state's leaves: a number or a text as it is, and anything else as its digest in a list."""
+
+_PROGRESS = {"last_epoch", "_step_count", "_last_lr", "params"}
+_RATES = "lr", "initial_lr"
+_MOST_NAMED = 3
+
+
+def leaves(state: Any, path: Path = (), *, deepest: int = 9) -> Iterator[tuple[Path, Any]]:
+    is_nested = type(state) is list and any(type(part) is dict for part in state)
+    if len(path) < deepest and (type(state) in (dict, OrderedDict) or is_nested):
+        for name, part in enumerate(state) if is_nested else state.items():
+            yield from leaves(part, (*path, name), deepest=deepest)
+    else:
+        yield path, state
+
+
+def _marks(values: Mapping[Path, Any]) -> Marks:
+    return {path: value if type(value) in SCALARS else [digest(value)] for path, value in values.items()}
+
+
+class StartUp:
+    def __init__(self, earlier: Mapping[str, Any] | None, request: str, say: Callable[[str], None]) -> None:
+        """`earlier` is the `record` of the checkpoint. `request` is a digest of the arguments and the code."""
+        self._earlier, self._say = dict((earlier or {}).get("things", {})), say
+        self._floats: Mapping[str, float] = (earlier or {}).get("floats", {})
+        self._random = (earlier or {}).get("random")
+        self._is_new_request = bool(earlier and earlier["request"] != request)
+        self.record: dict[str, Any] = {"request": request, "things": {}, "floats": {}, "random": self._random}
+        self._made: dict[str, Marks] = {}
+        self._restored: dict[str, Marks] = {}
+
+    def see(self, key: str, thing: object, state: Any, saved: Any, outer: int) -> None:
+        """For a thing as the script has made it. What it was given differently, such as a rate, goes into `saved`."""
+        values = dict(leaves(state, deepest=1 if key == "job.state" else 9))
+        self._made[key] = made = _marks(values)
+        settings = {path: mark for path, mark in made.items() if not _has_tensors(values[path])}
+        earlier = self._earlier.get(key, {})
+        if saved is None or earlier.get("outer") != outer:
+            self.record["things"][key] = {"outer": outer, "made": settings}
+            return
+        self.record["things"][key] = earlier | {"made": settings}
+        if not (
+            self._is_new_request
+            or type(thing).__module__.startswith("torch.")
+            or isinstance(thing, torch.optim.Optimizer)
+        ):
+            return
+        for path in settings.keys() & earlier["made"].keys():
+            old, new = earlier["made"][path], settings[path]
+            if _same(old, new) or not path or path[-1] in _PROGRESS:
+                continue
+            if path[0] != "param_groups" or path[-1] not in _RATES:
+                self._keep(key, saved, {path: values[path]})
+            elif path[-1] == "initial_lr" or (*path[:-1], "initial_lr") not in settings:
+                self._change_rate(key, saved, earlier.get("start", {}), path[:-1], old, new)
+
+    def _change_rate(self, key: str, saved: Any, start: Marks, group: Path, old: float, new: float) -> None:
+        """A schedule goes on from where it is, in proportion."""
+
+        def scaled(rate: float) -> float:
+            return new if rate == old or not old else rate * (new / old)
+
+        rates = _at(saved, group)
+        for name in (name for name in _RATES if name in rates):
+            rates[name] = scaled(rates[name])
+            if isinstance(start.get((*group, name)), float):
+                start[(*group, name)] = scaled(start[(*group, name)])
+        further = "" if rates["lr"] == new else f", which its schedule has brought to {rates['lr']:g}"
+        self._say(f"{key} now has the learning rate {new:g} in place of {old:g}{further}.")
+
+    def awaits(self, key: str) -> bool:
+        return key in self._made
+
+    def note_restored(self, key: str, state: Any) -> None:
+        self._restored[key] = _marks(dict(leaves(state, deepest=1 if key == "job.state" else 9)))
+
+    def finish(self, key: str, state: Any, saved: Any) -> None:
+        """For a thing as it stands before the loop. What the script has done to it differently goes into `saved`."""
+        if (made := self._made.pop(key, None)) is None:
+            return
+        values = dict(leaves(state, deepest=1 if key == "job.state" else 9))
+        start, record, restored = _marks(values), self.record["things"][key], self._restored.pop(key, None)
+        if "start" not in record:
+            changed = [path for path in start if path not in made or not _same(made[path], start[path])]
+            record |= {"start": start, "changed": changed}
+            if saved is None or restored is None:
+                return
+            record["changed"] = []  # The checkpoint has no record of a start-up, so each change counts as meant.
+            meant = [path for path in start if path not in restored or not _same(restored[path], start[path])]
+        elif restored is None:
+            meant = self._meant_at_making(key, values, start, record["start"], saved)
+        else:
+            meant = [path for path in start if _is_meant(path, values[path], start[path], restored, record, key)]
+        self._keep(key, saved, {path: values[path] for path in meant})
+        record["start"] = record["start"] | {path: start[path] for path in meant}
+
+    def _meant_at_making(
+        self, key: str, values: Mapping[Path, Any], start: Marks, first: Marks, saved: Any
+    ) -> list[Path]:
+        """Weights that begin otherwise were most likely drawn from another seed, and must not undo the training."""
+        differing = [path for path in start if _has_tensors(values[path]) and not _same(first.get(path), start[path])]
+        is_edit = self._is_new_request and self._random == _random_mark() and 2 * len(differing) <= len(start)
+        if differing and not is_edit:
+            kept = [path for path in differing if _at(saved, path) is not None]
+            if kept and self._is_new_request:
+                self._say(
+                    f"{_spelled(key, kept)} began otherwise than in the first attempt, and the checkpoint wins."
+                    " To change it, do so after job.track."
+                )
+            if len(kept) < len(differing):
+                frozen = [path for path in differing if path not in kept]
+                self._say(
+                    f"{_spelled(key, frozen)} is frozen, and is not as it was in the first attempt."
+                    " It stays as the script has made it."
+                )
+        return differing if is_edit else []
+
+    def floats(self, now: Mapping[str, float], saved: Mapping[str, Any]) -> dict[str, float]:
+        """Variables such as a rate that the loop decays by hand, which new arguments make begin otherwise."""
+        self.record["floats"], self.record["random"] = dict(now), self._random or _random_mark()
+        known = now.keys() & self._floats.keys() & saved.keys() if self._is_new_request else ()
+        meant = {key: now[key] for key in known if not _same(now[key], self._floats[key])}
+        for key, value in meant.items():
+            self._say(f"{key} begins as {value:g} in place of {self._floats[key]:g}, and stays so.")
+        return meant
+
+    def _keep(self, key: str, saved: Any, values: Mapping[Path, Any]) -> None:
+        for path, value in values.items():
+            if path and (holder := _at(saved, path[:-1])) is not None:
+                holder[path[-1]] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
+        if values:
+            (value, *others) = values.values()
+            shown = f" to {value!r:.60}" if not others and not _has_tensors(value) else ""
+            self._say(
+                f"the script has set {_spelled(key, list(values))}{shown}, unlike in its first attempt. That stays."
+            )
+
+
+def _is_meant(path: Path, value: object, mark: Any, restored: Marks, record: Mapping[str, Any], key: str) -> bool:
+    first = record["start"].get(path, [])
+    if (path in restored and _same(restored[path], mark)) or _same(first, mark):
+        return False
+    if path not in record["changed"]:
+        return True
+    if _has_tensors(value):  # The same work on other values gives another result.
+        return False
+    numbers = record["made"].get(path), first, restored.get(path), mark
+    if key == "job.state" or not all(type(number) in (int, float) for number in numbers):
+        return True
+    made, first, before, now = numbers
+    return not (math.isclose(first * before, now * made) or math.isclose(first - made, now - before))
+
+
+def _same(one: Any, other: Any) -> bool:
+    if type(one) is type(other) is float:
+        return math.isclose(one, other, rel_tol=1e-12) or (one != one and other != other)
+    return bool(one == other)
+
+
+def _has_tensors(value: object) -> bool:
+    return torch.is_tensor(value) or (isinstance(value, list | tuple) and any(map(torch.is_tensor, value)))
+
+
+def _at(state: Any, path: Path) -> Any:
+    try:
+        for name in path:
+            state = state[name]
+    except (KeyError, IndexError, TypeError):
+        return None
+    return state
+
+
+def _spelled(key: str, paths: list[Path]) -> str:
+    names = [key + "".join(f"[{name!r}]" for name in path) for path in paths[:_MOST_NAMED]]
+    return ", ".join(names) + f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
+
+
+def _random_mark() -> str:
+    return digest(torch.get_rng_state())

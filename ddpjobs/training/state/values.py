@@ -1,0 +1,128 @@
+"""Plain values, which are numbers, texts, tensors, arrays and containers of them, in a form that a checkpoint holds."""
+
+import builtins
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+SCALARS = frozenset({bool, int, float, str, type(None)})
+DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
+_COLLECTIONS = frozenset({list, tuple, set, frozenset, deque})
+_BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in DICTS | _COLLECTIONS}
+
+
+class Extent(NamedTuple):
+    parts: int
+    bytes: int
+
+
+def extent(value: object, most_parts: int) -> Extent | None:
+    """None if it is not plain, or has more parts."""
+    parts = size = 0
+    ahead: list[Any] = [value]
+    while ahead:
+        kind = type(one := ahead.pop())
+        parts += 1
+        if kind in DICTS or kind in _COLLECTIONS:
+            if parts + len(ahead) + len(one) > most_parts:
+                return None
+            ahead += chain(one, one.values()) if kind in DICTS else one
+        elif kind in (torch.Tensor, torch.nn.Parameter):
+            size += one.numel() * one.element_size()
+        elif (kind is np.ndarray or isinstance(one, np.generic)) and one.dtype.kind in "biufcSU":
+            size += one.nbytes
+        elif kind not in SCALARS:
+            return None
+    return Extent(parts, size)
+
+
+def encode(value: Any, of_tensor: Callable[[torch.Tensor], Any], of_array: Callable[[Any], Any] | None = None) -> Any:
+    """A scalar stays as it is. All else becomes a tuple that begins with what it is."""
+    kind = type(value)
+    if kind in SCALARS:
+        return value
+    if isinstance(value, torch.Tensor):
+        return "tensor", of_tensor(value)
+    if kind in DICTS:
+        factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+        return kind.__name__, [encode(part, of_tensor, of_array) for pair in value.items() for part in pair], factory
+    if kind in _COLLECTIONS:
+        parts = [part if type(part) in SCALARS else encode(part, of_tensor, of_array) for part in value]
+        return kind.__name__, parts, getattr(value, "maxlen", None)
+    if of_array and kind is np.ndarray:
+        return "array", of_array(value)
+    data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+    return "array" if kind is np.ndarray else "number", data, value.dtype.str, list(value.shape)
+
+
+def decode(encoded: Any, to_tensor: Callable[[Any], torch.Tensor]) -> Any:
+    if type(encoded) is not tuple:
+        return encoded
+    kind, payload, *rest = encoded
+    if kind == "tensor":
+        return to_tensor(payload)
+    if kind in ("array", "number"):
+        array = np.frombuffer(payload.numpy().tobytes(), rest[0]).reshape(rest[1]).copy()
+        return array if kind == "array" else array[()]
+    parts = [decode(part, to_tensor) for part in payload]
+    if _BY_NAME[kind] in DICTS:
+        found = defaultdict(getattr(builtins, rest[0] or "", None)) if kind == "defaultdict" else _BY_NAME[kind]()
+        for key, item in zip(parts[::2], parts[1::2], strict=True):
+            found[key] = item
+        return found
+    return deque(parts, rest[0]) if kind == "deque" else _BY_NAME[kind](parts)
+
+
+def refill(present: Any, wanted: Any, in_place: Callable[[Any], bool], used: set[int] | None = None) -> Any:
+    """`wanted`, in the containers of `present` where it has them, since the script may hold those by other names too.
+
+    `in_place` says of a wanted tensor whether the present one takes its values.
+    """
+    used = set() if used is None else used
+    if present is wanted or id(present) in used:
+        return wanted
+    if isinstance(wanted, torch.Tensor):
+        if not (isinstance(present, torch.Tensor) and in_place(wanted)) or (present.dtype, present.device) != (
+            wanted.dtype,
+            wanted.device,
+        ):
+            return wanted
+        if present.shape == wanted.shape and present.is_contiguous():
+            present.data.copy_(wanted)
+        else:
+            present.data = wanted.data
+    elif type(present) is not type(wanted):
+        return wanted
+    elif isinstance(wanted, dict):
+        used.add(id(present))
+        items = {key: refill(present.get(key), item, in_place, used) for key, item in wanted.items()}
+        present.clear()
+        for key, item in items.items():
+            present[key] = item
+    elif isinstance(wanted, list | deque | tuple):
+        used.add(id(present))
+        parts = [
+            refill(old, new, in_place, used) for old, new in zip(chain(present, repeat(None)), wanted, strict=False)
+        ]
+        if isinstance(wanted, tuple):
+            return tuple(parts) if type(wanted) is tuple else wanted
+        present.clear()
+        present.extend(parts)
+    elif isinstance(wanted, set):
+        present.clear()
+        present.update(wanted)
+    elif (
+        isinstance(wanted, np.ndarray)
+        and (present.shape, present.dtype) == (wanted.shape, wanted.dtype)
+        and present.flags.owndata
+        and present.flags.writeable
+    ):
+        present[...] = wanted
+    else:
+        return wanted
+    used.add(id(present))
+    return present

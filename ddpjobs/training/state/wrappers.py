@@ -1,0 +1,46 @@
+"""What a script puts around `job.steps` or `job.epochs`. It may count the items, and a resumed loop has fewer."""
+
+import ctypes
+import gc
+import itertools
+from types import GeneratorType
+
+from ddpjobs.config.errors import UsageError
+
+_COUNTING = zip, itertools.islice, itertools.zip_longest, itertools.accumulate, itertools.pairwise
+_PASSING_ON = enumerate, map, itertools.chain
+
+
+def refuse_counting_wrappers() -> None:
+    """Call it inside the loop's generator."""
+    for wrapper in _around(_COUNTING):
+        raise UsageError(
+            f"a resumed run could not bring the {type(wrapper).__name__} around job.steps or job.epochs back to its"
+            " place. Put it inside, as in job.steps(zip(a, b)), or use max_steps."
+        )
+
+
+def advance_enumerates(count: int) -> None:
+    """Call it inside the loop's generator, before its first item. `enumerate` reads its count once it has the item."""
+    for counter in _around((enumerate,)) if count else ():
+        index = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)  # Python offers no way to set it.
+        if index.value != counter.__reduce__()[1][1]:
+            raise UsageError(
+                "on this Python, enumerate around job.steps cannot be resumed. Use job.steps(enumerate(...))."
+            )
+        index.value += count
+
+
+def _around(kinds: tuple[type, ...]) -> list[object]:
+    """Those that are waiting for this thread's generators. An outer loop's generator is suspended meanwhile."""
+    return [thing for thing in gc.get_objects() if type(thing) in kinds and _reads_a_running_generator(thing)]
+
+
+def _reads_a_running_generator(wrapper: object) -> bool:
+    held = [one for part in gc.get_referents(wrapper) for one in (part if type(part) is tuple else [part])]
+    return any(
+        one.gi_running
+        if isinstance(one, GeneratorType)
+        else isinstance(one, _PASSING_ON) and _reads_a_running_generator(one)
+        for one in held
+    )

@@ -1,0 +1,300 @@
+"""Scripts for torchrun with ordinary habits, in which three lines are changed. As a script, it resumes many of them."""
+
+import json
+import os
+import random
+import sys
+import textwrap
+from pathlib import Path
+
+SCRIPT = """
+import collections, copy, itertools, math, random, time
+import numpy as np, torch, torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+import ddpjobs
+
+job = ddpjobs.init(); job.track()
+
+class Noisy(Dataset):
+    x = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
+    def __len__(self):
+        return 8 * dist.get_world_size()
+    def __getitem__(self, index):
+        return self.x[index] + torch.randn(4) * random.random() + self.noise(), self.x[index].sum(0, keepdim=True)
+    def noise(self):
+        return 0
+{definitions}
+{main}
+"""
+MAIN = """
+rank, seen = dist.get_rank(), []
+for seed in (torch.manual_seed, random.seed, np.random.seed):
+    seed(rank)
+net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
+{before_ddp}
+model = nn.parallel.DistributedDataParallel(net, {ddp_options})
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+sampler = DistributedSampler(Noisy())
+loader = DataLoader(Noisy(), 2, sampler=sampler)
+def update(loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+{set_up}
+{phase_one}
+for epoch in {epochs}:
+    sampler.set_epoch(epoch)
+    {epoch_top}
+    for {item} in {steps}:
+        loss = (model(x) - y).square().mean()
+        {loss}
+        {update}
+        {step_end}
+    {epoch_end}
+{end}
+OUTCOME.extend([net.state_dict(), seen, job.step])
+"""
+DEFAULTS = {"epochs": "job.epochs(3)", "item": "x, y", "steps": "job.steps(loader)", "update": "update(loss)"}
+
+HABITS = {
+    "scheduler": {
+        "set_up": "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 20))",
+        "step_end": "scheduler.step()",
+    },
+    "scaler": {
+        "set_up": "scaler = torch.amp.GradScaler('cpu', init_scale=2.0**127)",
+        "update": "scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update(); optimizer.zero_grad()",
+    },
+    "accumulation by enumerate": {
+        "item": "i, (x, y)",
+        "steps": "enumerate(job.steps(loader), 1)",
+        "loss": "seen.append(i)",
+        "update": "loss.backward()\nif i % 3 == 0:\n    optimizer.step(); optimizer.zero_grad()",
+    },
+    "enumerate around a generator": {
+        "item": "i, (x, y)",
+        "steps": "enumerate(batch for batch in job.steps(loader))",
+        "loss": "loss = loss * (1 + i)",
+    },
+    "EMA module": {
+        "set_up": "ema = torch.optim.swa_utils.AveragedModel(net)",
+        "step_end": "ema.update_parameters(net)",
+        "end": "seen.append(ema.state_dict())",
+    },
+    "EMA by hand": {
+        "set_up": "shadow = {name: p.detach().clone() for name, p in net.named_parameters()}",
+        "step_end": "for name, p in net.named_parameters(): shadow[name].data.lerp_(p.data, 0.1)",
+        "end": "seen.append(shadow)",
+    },
+    "best model": {
+        "set_up": "best, best_model, best_state = math.inf, None, None",
+        "epoch_end": "if loss < best:\n    best, best_model = loss.item(), copy.deepcopy(net)\n"
+        "    best_state = copy.deepcopy(net.state_dict())",
+        "end": "seen += [best, best_model.state_dict(), best_state]",
+    },
+    "early stopping": {
+        "definitions": "class Stopper:\n    def __init__(self): self.bad = 0",
+        "set_up": "stopper = Stopper()",
+        "epoch_end": "stopper.bad += 1\nif stopper.bad == 2: seen.append(job.epoch); break",
+        "end": "seen.append(epoch)",
+    },
+    "running sums": {
+        "set_up": "recent, history = collections.deque(maxlen=3), collections.defaultdict(list)",
+        "epoch_top": "total, losses = 0.0, []",
+        "step_end": "total += loss.item(); losses.append(np.float32(loss.item())); recent.append(total)",
+        "epoch_end": "history['loss'].append((total / len(losses), float(np.mean(losses)), sum(recent)))",
+        "end": "seen.append(dict(history))",
+    },
+    "rate by hand": {
+        "set_up": "done, rate = 0, 0.02",
+        "epoch_top": "rate *= 0.9",
+        "loss": "done += 1; optimizer.param_groups[0]['lr'] = rate / done",
+    },
+    "carried tensor": {
+        "set_up": "hidden = None",
+        "loss": "loss = loss * (1 if hidden is None else hidden.mean()); hidden = x.sigmoid()",
+    },
+    "generators": {
+        "set_up": "own = torch.Generator().manual_seed(rank), np.random.default_rng(rank), random.Random(rank)",
+        "loss": "loss = loss * (torch.rand((), generator=own[0]) + own[1].random() + own[2].random())",
+    },
+    "table of each rank": {
+        "set_up": "table = nn.Embedding(70_000, 4); sparse = torch.optim.SGD(table.parameters(), lr=0.1)",
+        "loss": "loss = loss * table.weight[job.step].sum().cos()",
+        "step_end": "sparse.step(); sparse.zero_grad()",
+        "end": "seen.append(table.weight[:20])",
+    },
+    "BatchNorm of each rank": {"ddp_options": "broadcast_buffers=False,"},
+    "ZeRO": {
+        "set_up": "from torch.distributed.optim import ZeroRedundancyOptimizer as Zero\n"
+        "optimizer = Zero(model.parameters(), torch.optim.Adam, lr=0.01)"
+    },
+    "weights loaded after track": {
+        "before_ddp": "pretrained = copy.deepcopy(net.state_dict())",
+        "set_up": "job.track(model=model); net.load_state_dict(pretrained); net[0].weight.data.mul_(0.5)\n"
+        "job.state['best'] = 0.0",
+        "epoch_end": "job.state['best'] = max(job.state['best'], 1 / (epoch + 1))",
+        "end": "seen.append(job.state['best'])",
+    },
+    "module with a counter": {
+        "definitions": "class Warming(nn.Module):\n    calls = 0\n"
+        "    def forward(self, x):\n        self.calls += 1\n        return x * (1 - 0.5**self.calls)",
+        "before_ddp": "net.append(Warming())",
+        "epoch_end": "net[2].p += 0.1",
+    },
+    "unfreezing": {
+        "set_up": "head = nn.Linear(1, 1).requires_grad_(False); extra = None",
+        "epoch_top": "if epoch == 1:\n    head.requires_grad_(True); extra = torch.optim.Adam(head.parameters(), 0.1)\n"
+        "    decay = torch.optim.lr_scheduler.StepLR(extra, 2)",
+        "loss": "loss = head(loss[None]).square().sum()",
+        "step_end": "if extra: extra.step(); extra.zero_grad(); decay.step()",
+    },
+    "shuffling generator": {
+        "set_up": "loader = DataLoader(range(8), 2, True, collate_fn=lambda at: (Noisy.x[at], Noisy.x[at, :1]),"
+        " generator=torch.Generator().manual_seed(5))"
+    },
+    "persistent workers": {
+        "definitions": "class Drawing(Noisy):\n    own = None\n    def noise(self): return float(self.own.random())",
+        "set_up": "(data := Drawing()).own = np.random.default_rng(0)\n"
+        "loader = DataLoader(data, 2, sampler=sampler, num_workers=1, persistent_workers=True)",
+    },
+    "stream": {
+        "definitions": "class Stream(IterableDataset):\n    def __init__(self): self.laps = 0\n"
+        "    def __iter__(self):\n        self.laps += 1; pool = list(range(self.laps, self.laps + 8))\n"
+        "        while pool:\n            x = Noisy.x[pool.pop(torch.randint(len(pool), ()))]\n"
+        "            yield x, x[:1]",
+        "set_up": "loader = DataLoader(Stream(), 2)",
+    },
+    "next with a new iter": {
+        "set_up": "other = DataLoader(Noisy.x[:6], 2, shuffle=True); batches = iter(other)",
+        "loss": "try:\n    more = next(batches)\nexcept StopIteration:\n"
+        "    batches = iter(other); more = next(batches)\n"
+        "loss = loss * more.sum().cos()",
+    },
+    "next of an endless generator": {
+        "definitions": "def endless(loader):\n    for lap in itertools.count():\n"
+        "        loader.sampler.set_epoch(lap)\n        yield from loader",
+        "set_up": "forever = endless(DataLoader(Noisy(), 3, sampler=DistributedSampler(Noisy())))",
+        "loss": "loss = loss * next(forever)[0].sum().cos()",
+    },
+    "an iterator that the epochs share": {
+        "definitions": "def cycle(loader):\n    while True:\n        for batch in loader:\n            yield batch",
+        "phase_one": "shared = cycle(loader)",
+        "steps": "job.steps(itertools.islice(shared, 3))",
+        "item": "x, y",
+    },
+    "two phases": {
+        "phase_one": "for x, y in job.steps(loader):\n    update((model(x) - y).square().mean())\n"
+        "teacher = copy.deepcopy(net).eval(); torch.save(net.state_dict(), f'one-{rank}.pt')\n"
+        "nn.init.ones_(net[3].bias)",
+        "loss": "loss = loss + (teacher(x) - y).square().mean().detach() * loss",
+        "end": "seen.append(torch.load(f'one-{rank}.pt'))",
+    },
+    "weights at the top of the epoch": {
+        "epoch_top": "torch.save(net.state_dict(), f'top-{epoch}-{rank}.pt'); previous = copy.deepcopy(net).eval()",
+        "loss": "loss = loss * previous(x).detach().mean().cos()",
+        "end": "seen.append(torch.load(f'top-1-{rank}.pt'))",
+    },
+    "epochs of its own": {
+        "epochs": "range(3)",
+        "epoch_end": "torch.save(net.state_dict(), f'end-{epoch}-{rank}.pt'); seen.append(loss.item())",
+        "end": "seen.append(torch.load(f'end-0-{rank}.pt'))",
+    },
+    "validation": {
+        "epoch_end": "net.eval()\nwith torch.no_grad(): seen.append(net(Noisy.x).sum().item())\nnet.train()",
+    },
+    "clocks": {
+        "set_up": "began, last = time.time(), time.perf_counter()",
+        "step_end": "assert began <= last_wall if job.step and 'last_wall' in dir() else True; last_wall = time.time()",
+    },
+    "in a function": {},
+}
+REFUSED = {
+    "cycle": {"set_up": "again = itertools.cycle(loader)", "loss": "loss = loss * next(again)[0].sum()"},
+    "islice around": {"steps": "itertools.islice(job.steps(loader), 3)", "item": "x, y"},
+    "job.loader by next": {
+        "set_up": "ours = iter(job.loader(range(99), global_batch_size=3))",
+        "loss": "loss = loss * next(ours).sum()",
+    },
+}
+
+
+def script_with(names):
+    """Of two habits that need the same line, the later one has it."""
+    parts = {}
+    for habit in ((HABITS | REFUSED)[name] for name in names):
+        habit = ({"item": DEFAULTS["item"]} if "steps" in habit else {}) | habit
+        for place, text in habit.items():
+            parts[place] = text if place in DEFAULTS else f"{parts.get(place, '')}\n{text}".strip()
+    main = MAIN
+    for line in MAIN.splitlines():
+        if line.strip().startswith("{"):
+            text = (DEFAULTS | parts).get(line.strip(" {}"), "")
+            main = main.replace(line, textwrap.indent(text, line[: line.index("{")]))
+    for place in ("ddp_options", *DEFAULTS):
+        main = main.replace(f"{{{place}}}", (DEFAULTS | parts).get(place, ""))
+    if "in a function" in names:
+        main = f"def main():{textwrap.indent(main, '    ')}\nmain()"
+    return SCRIPT.replace("{definitions}", parts.get("definitions", "")).replace("{main}", main)
+
+
+def drawn(seed, scripts):
+    """Lists of habits. Between them they have every one."""
+    draw, names = random.Random(seed), list(HABITS)
+    draw.shuffle(names)
+    lists = [{*names[start::scripts], *draw.sample(names, 2)} for start in range(scripts)]
+    lists = [[name for name in HABITS if name in chosen] for chosen in lists]
+    for chosen in lists:
+        for name in [name for name in chosen if "steps" in HABITS[name]][:-1]:
+            chosen.remove(name)
+        if "ZeRO" in chosen:  # It must come before what holds the optimizer.
+            chosen.insert(0, chosen.pop(chosen.index("ZeRO")))
+    return lists
+
+
+def attempt(path):
+    """A new Job and new globals stand for a new process."""
+    import ddpjobs
+    from ddpjobs.rank import job as front
+    from ddpjobs.training.digests import digest
+
+    front._job, outcome = None, []
+    try:
+        exec(compile(path.read_text(), path, "exec"), {"__name__": "drawn", "OUTCOME": outcome})
+    except ddpjobs.UsageError as error:
+        return f"refused at step {front._job.step}: {error}"
+    finally:
+        front._job._course.patches.undo()
+    return [digest(part) for part in outcome]
+
+
+def resumes(names, draw, stops):
+    """The unbroken run's outcome, and the checkpoints from which a resumed one ends otherwise."""
+    from ddpjobs.rank.session import Session
+
+    session = Session.current
+    path = Path(f"drawn-{session.world.rank}.py").resolve()
+    path.write_text(script_with(names))
+
+    def keep_checkpoints(count):
+        for _, _, file in session.folder.list_checkpoints()[count:]:
+            file.unlink()
+
+    session.world.from_main(lambda: keep_checkpoints(0))
+    unbroken, wrong = attempt(path), {}
+    count = session.world.from_main(lambda: len(session.folder.list_checkpoints()))
+    for kept in sorted(draw.sample(range(1, count + 1), min(stops, count))):  # A later one is a resumed run's.
+        session.world.from_main(lambda kept=kept: keep_checkpoints(kept))
+        if (outcome := attempt(path)) != unbroken:
+            wrong[kept] = outcome
+    return {"habits": names, "unbroken": unbroken, "wrong": wrong}
+
+
+def main(lists, stops):
+    found = [resumes(names, random.Random(str(names)), int(stops)) for names in json.loads(lists)]
+    Path(f"report-{os.environ['RANK']}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -184,6 +184,10 @@ HABITS = {
         "steps": "job.steps(itertools.islice(shared, 3))",
         "item": "x, y",
     },
+    "a loader that shuffles anew in mid-loop": {
+        "definitions": "def laps(loader):\n    while True:\n        yield from loader",
+        "steps": "job.steps(itertools.islice(laps(DataLoader(Noisy(), len(Noisy()) // 2, shuffle=True)), 5))",
+    },
     "two phases": {
         "phase_one": "for x, y in job.steps(loader):\n    update((model(x) - y).square().mean())\n"
         "teacher = copy.deepcopy(net).eval(); torch.save(net.state_dict(), f'one-{rank}.pt')\n"

@@ -1,6 +1,7 @@
 """The way from a script's first line back to the position at which it was saved."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -113,7 +114,8 @@ class Replay:
             self._tracked.arrive()
         moved_on = shortened or keeps_own_place
         ran_out = position.ran_out and moved_on and not saved_ranks
-        resumed = make_pass(Start(offset, moved_on, ran_out, position.length if shortened else None))
+        with nullcontext() if moved_on else self._tracked.repeating_passes():
+            resumed = make_pass(Start(offset, moved_on, ran_out, position.length if shortened else None))
         advance_enumerates(
             position.offset if position.yielded is None and not isinstance(iterable, Loader) else position.yielded or 0
         )

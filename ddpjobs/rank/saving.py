@@ -19,9 +19,7 @@ from ddpjobs.training.digests import digest, is_finite, memory_of
 from ddpjobs.training.parts import Copies, Digests, Part, completed, differences, pack
 from ddpjobs.training.position import Position
 from ddpjobs.training.randomness import RandomState
-from ddpjobs.training.state.dataloaders import PASSES
-from ddpjobs.training.state.found import WEIGHTS, Entries
-from ddpjobs.training.state.modules import is_named
+from ddpjobs.training.state.found import Entries
 from ddpjobs.training.states import from_bytes, tensors_in, to_bytes
 from ddpjobs.training.tracked import Captured, Saved, Tracked
 
@@ -211,16 +209,7 @@ class Saver:
     def _list(self, captured: Captured) -> None:
         if not self._has_listed:
             self._has_listed = True
-            kinds = "module", "stateful", "generator", "iterator", "value"
-            names = [
-                key
-                for kind in kinds
-                for key, entry in captured.found.items()
-                if entry["kind"] == kind and _is_worth_naming(key)
-            ]
-            names = [name for name in names if not name.startswith(tuple(f"{other}." for other in names))]
-            names += ["gradients"] * any(map(torch.is_tensor, captured.found[WEIGHTS]["gradients"].values()))
-            if names:
+            if names := self.tracked.found.names(captured.found):
                 more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
                 self._session.say(f"found and saved without a name: {', '.join(names[:_MOST_LISTED])}{more}.")
 
@@ -246,7 +235,7 @@ class Saver:
             "ranks": list(map(from_bytes, ranks)),
         }
         if named and named != folder.checkpoint_after(position.outer):
-            tops = {name: pack(state, copies) for name, state in self.tracked.by_their_variables().items()} | tops
+            tops = {name: pack(state, copies) for name, state in self.tracked.found.whole_states().items()} | tops
         path = named or checkpoints.next_checkpoint(folder, position.step)
         checkpoints.write_checkpoint(folder, path, {name: p["value"] for name, p in tops.items()} | {OWN_KEY: own})
         checkpoints.prune(folder, self._session.settings.keep_checkpoints)
@@ -263,12 +252,8 @@ def _spelled(weight: str) -> str:
     return re.sub(r"^job\.track\((.*?)\)", r"\1", weight).replace("/", ".")
 
 
-def _is_worth_naming(key: str) -> bool:
-    return not (is_named(key) or key.endswith((PASSES, ".training", ".require_forward_param_sync", "sampler.epoch")))
-
-
 def _for_other_ranks(entries: Entries, rank: int) -> Entries:
-    left_out = ("iterator", "generator") if rank else ("iterator",)
+    left_out = ("iterator", "passes", *["generator"] * bool(rank))
     return {key: entry for key, entry in entries.items() if entry["kind"] not in left_out}
 
 

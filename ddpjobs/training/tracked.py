@@ -1,7 +1,7 @@
 """What a script tracks by name, its `job.state`, and all that is found: their way into a checkpoint and back."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from ddpjobs.training.checkpoints import OWN_KEY
 from ddpjobs.training.digests import memory_of
 from ddpjobs.training.parts import Part, pack, unpack
 from ddpjobs.training.state.baseline import reference_to
-from ddpjobs.training.state.found import Entries, Found
-from ddpjobs.training.state.modules import is_named, stateful_in, weights_in
+from ddpjobs.training.state.found import OPEN_PASSES, Entries, Found
+from ddpjobs.training.state.modules import stateful_in, weights_in
 from ddpjobs.training.state.restoring import MISFITS, Restorer, misfit
 from ddpjobs.training.state.startup import StartUp
 from ddpjobs.training.state.values import extent, refill
@@ -154,6 +154,11 @@ class Tracked:
                 saved._replace(found={key: one for key, one in entries.items() if not one["is_new"]}), is_final=False
             )
 
+    def repeating_passes(self) -> AbstractContextManager[None]:
+        entry = self._saved.found.get(OPEN_PASSES, {}) if self._saved else {}
+        keys = {id(thing): key for key, thing in self.found.search().things.items()}
+        return self.found.passes.repeating(entry.get("open", []), keys)
+
     def arrive(self) -> None:
         """Puts all as it was saved, whatever has happened on the way there, and lets go of the checkpoint."""
         saved, self._saved = self._saved, None
@@ -215,17 +220,6 @@ class Tracked:
             if w.requires_grad and name not in self.found.baseline.never_finite
         }
         return Captured(named, found, dict(trained.values()))
-
-    def by_their_variables(self) -> dict[str, Any]:
-        """The whole states of the unnamed things, for a named checkpoint."""
-        search = self.found.search(in_modules=False)
-        states: dict[str, Any] = {}
-        for key, thing in stateful_in(search).items():
-            names = [str(slot.name) for own, slot in search.slots.items() if key in (own, slot.of)]
-            for name in filter(str.isidentifier, names):
-                if not is_named(key) and self.found.has_changed(key, thing):
-                    states.setdefault(name, state_of(thing))
-        return states
 
     def _load_named(self, saved: Saved, name: str) -> None:
         thing, part = self.things[name], saved.named[name]

@@ -43,7 +43,7 @@ def test_the_first_script_of_the_manual_resumes_exactly_with_three_changed_lines
     Path("train.py").write_text("import ddpjobs\n" + text.replace("time.sleep(0.002)", ""))
 
     def last_words(done):
-        return sorted(line for line in done.stdout.splitlines() if "best loss" in line)
+        return sorted(line.partition("]")[2] for line in done.stdout.splitlines() if "best loss" in line)
 
     saves = "--checkpoint-every", "7steps", "--keep-checkpoints", 99
     whole = here.ddpjobs("run", "train.py", "-n", 2, "--dir", "run", *saves, "--", "--epochs", 30, "--lr", 0.004)
@@ -77,6 +77,16 @@ def test_a_resume_with_another_rate_trains_at_that_rate(here, env, rates):
     said = here.ddpjobs("resume", "run", "--", "0.0001").stdout
     assert "optimizer now has the learning rate 0.0001 in place of 0.01" in said
     assert here.reports(1)[0]["rates"] == pytest.approx(rates)
+
+
+def test_a_loader_that_is_brought_back_to_its_place_keeps_a_new_batch_size(here):
+    env = {
+        "SET_UP": "loader = torch.utils.data.DataLoader(range(99), int(sys.argv[2])); batches = iter(loader)",
+        "EACH_STEP": f"rates[-1] = len(next(batches)); {PAUSE}",
+    }
+    ddpjobs.run(here.script(TRAINER), ["0.01", "2"], dir="run", env=env)
+    here.ddpjobs("resume", "run", "--", "0.01", "3")
+    assert here.reports(1)[0]["rates"] == [2] + [3] * 5
 
 
 def test_a_change_of_weights_that_the_first_attempt_did_not_make_stays_and_is_printed(here):

@@ -2,7 +2,8 @@
 
 import random
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
 from ddpjobs.training.loader import OwnDataLoader
+from ddpjobs.training.passes import length_of
 from ddpjobs.training.randomness import GlobalGenerators, random_state, seed_all, set_random_state
 from ddpjobs.training.state.generators import generator_state, generators_of, restored_generator
 from ddpjobs.training.state.values import SCALARS
@@ -29,6 +31,18 @@ class Pass:
     number: int
     starts: list[Any]
     """What it drew from when it was opened, and when it gave its first batch."""
+    settings: list[dict[str, Any]]
+    """The numbers of its loader's parts that never change, such as a batch size. A resumed script may give others."""
+
+    def saved_starts(self) -> list[Any]:
+        if (loader := self.loader()) is not None:
+            _keep_unchanged(self.settings, loader)
+
+        def changing(numbers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            pairs = zip(numbers, self.settings, strict=False)
+            return [{name: value for name, value in one.items() if name not in fixed} for one, fixed in pairs]
+
+        return [start | {"numbers": changing(start["numbers"])} for start in self.starts]
 
 
 def pass_of(iterator: object) -> Pass | None:
@@ -38,7 +52,8 @@ def pass_of(iterator: object) -> Pass | None:
 
 def place_of(iterator: Any) -> dict[str, Any]:
     own = pass_of(iterator)
-    return {"pass": own.number if own else -1, "batches": iterator._num_yielded, "starts": own.starts if own else []}
+    starts = own.saved_starts() if own else []
+    return {"pass": own.number if own else -1, "batches": iterator._num_yielded, "starts": starts}
 
 
 class Passes:
@@ -46,27 +61,57 @@ class Passes:
         self._rank = rank
         self.goals: dict[int, dict[str, Any]] = {}
         """By a loader's id, the place to which it is to skip. Its passes before that one are empty."""
+        self._iterators: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
+        self._settings: weakref.WeakKeyDictionary[object, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
+        self._expected: list[dict[str, Any]] = []
+        self._keys: Mapping[int, str] = {}
+
+    def under_way(self, keys: Mapping[int, str]) -> list[dict[str, Any]]:
+        """How each open pass began. `keys` are those of the loaders, by id."""
+        return [
+            {"key": keys.get(id(loader)), "looks": _looks(loader), "pass": own.number, "starts": own.saved_starts()}
+            for own in filter(None, map(pass_of, list(self._iterators)))
+            if (loader := own.loader()) is not None
+        ]
+
+    @contextmanager
+    def repeating(self, passes: list[dict[str, Any]], keys: Mapping[int, str]) -> Iterator[None]:
+        """While a resumed loop drops what was done. Its iterable may open a pass, with no steps to draw before that."""
+        self._expected, self._keys = list(passes), keys
+        try:
+            yield
+        finally:
+            self._expected = []
+
+    def _expected_starts(self, loader: DataLoader[Any], number: int) -> list[Any]:
+        key = self._keys.get(id(loader))
+        for at, one in enumerate(self._expected):
+            if one["pass"] == number and (one["key"] == key if key else one["looks"] == _looks(loader)):
+                return list(self._expected.pop(at)["starts"])
+        return []
 
     def open(self, loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any]) -> Iterator[Any]:
         """In place of `iter(loader)`. `iterate` is torch's own."""
         if isinstance(loader, OwnDataLoader) or get_worker_info():
             return iterate(loader)  # type: ignore[no-any-return]
-        number = vars(loader).get(PASSES, 0)
+        number, settings = vars(loader).get(PASSES, 0), self._settings.setdefault(loader, _numbers(loader))
         vars(loader)[PASSES] = number + 1
         if (goal := self.goals.get(id(loader))) and number < goal["pass"]:
             return iter(())
-        starts = self.goals.pop(id(loader))["starts"] if goal else []
+        starts = self.goals.pop(id(loader))["starts"] if goal else self._expected_starts(loader, number)
         if goal:
             vars(loader)[PASSES] = (number := goal["pass"]) + 1
         if starts:
             _set_sources(loader, starts[0])
-        own = Pass(weakref.ref(loader), number, [_sources(loader)])
+        _keep_unchanged(settings, loader)
+        own = Pass(weakref.ref(loader), number, [_sources(loader)], settings)
         seed = xxhash.xxh32_intdigest(torch.get_rng_state().numpy().tobytes() + f"{number} {self._rank}".encode())
         iterator = (
             _persistent(loader, iterate, number, seed) if loader.persistent_workers and number else iterate(loader)
         )
         vars(iterator).pop("_next_data", None)
         vars(iterator)["_ddpjobs_start"] = own
+        self._iterators[iterator] = None
         if not loader.num_workers:
             _watch_first_batch(iterator, own, starts[1:], seed if isinstance(loader.dataset, IterableDataset) else None)
         for _ in range(goal["batches"] if goal else 0):
@@ -81,6 +126,11 @@ def end_pass(iterator: Any) -> None:
     vars(iterator)["_next_data"] = no_data
 
 
+def _looks(loader: DataLoader[Any]) -> str:
+    """What tells a loader that no variable holds."""
+    return f"{type(loader.dataset).__name__} {length_of(loader.dataset)} {loader.batch_size}"  # type: ignore[arg-type]
+
+
 def _parts(loader: DataLoader[Any]) -> list[Any]:
     parts = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.dataset
     return [part for part in parts if hasattr(part, "__dict__")]
@@ -91,8 +141,18 @@ def _sources(loader: DataLoader[Any]) -> dict[str, Any]:
     return {
         "random": random_state(_CPU),
         "generators": [generator_state(one) for one in generators_of(loader)],
-        "numbers": [{k: v for k, v in vars(part).items() if type(v) in SCALARS - {str}} for part in _parts(loader)],
+        "numbers": _numbers(loader),
     }
+
+
+def _numbers(loader: DataLoader[Any]) -> list[dict[str, Any]]:
+    return [{k: v for k, v in vars(part).items() if type(v) in SCALARS - {str}} for part in _parts(loader)]
+
+
+def _keep_unchanged(settings: list[dict[str, Any]], loader: DataLoader[Any]) -> None:
+    for fixed, now in zip(settings, _numbers(loader), strict=False):
+        for name in [name for name, value in fixed.items() if now.get(name) != value]:
+            del fixed[name]
 
 
 def _set_sources(loader: DataLoader[Any], sources: dict[str, Any]) -> None:

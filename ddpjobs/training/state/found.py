@@ -1,7 +1,7 @@
 """All that a script's loops change and that it has not named, as the entries of a checkpoint."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from ddpjobs.training.digests import memory_of
 from ddpjobs.training.state import frames, iterators
 from ddpjobs.training.state.baseline import LIGHT_BYTES, LIGHT_PARTS, Baseline
 from ddpjobs.training.state.clocks import clock_of
-from ddpjobs.training.state.dataloaders import Passes
+from ddpjobs.training.state.dataloaders import PASSES, Passes
 from ddpjobs.training.state.generators import generator_state
 from ddpjobs.training.state.gradients import Gradients
-from ddpjobs.training.state.modules import stateful_in, weight_names, weights_in
+from ddpjobs.training.state.modules import is_named, stateful_in, trained_in, weight_names, weights_in
 from ddpjobs.training.state.search import DATA, MOST_PARTS, Search, Slot
 from ddpjobs.training.state.values import SCALARS, encode, extent
 from ddpjobs.training.states import check_loadable, map_tensors, state_of
@@ -27,7 +27,10 @@ Entries = dict[str, Entry]
 
 WEIGHTS = "(weights)"
 """The key of the entry that has the gradients, and which weights are trained."""
+OPEN_PASSES = "(passes)"
 MOST_BYTES_IN_DATA = 1 << 20
+_LISTED = "module", "stateful", "generator", "iterator", "value"
+_NOT_LISTED = PASSES, ".training", ".require_forward_param_sync", "sampler.epoch"
 
 
 class Found:
@@ -60,11 +63,11 @@ class Found:
         search = self.search()
         self.baseline.name_tensors(search)
         weights, keys = weights_in(search), {id(thing): key for key, thing in search.things.items()}
-        entries = {}
+        entries, trained = {}, trained_in(search)
         for key, thing in stateful_in(search).items():
             slot = search.slots.get(key)
             is_new = self.baseline.key_of(search.things[key]) is None
-            if (is_new and slot and not slot.is_read) or (state := self._changed_state(key, thing)) is None:
+            if (is_new and slot and not slot.is_read) or (state := self._changed_state(key, thing, trained)) is None:
                 continue
             check_loadable(state, f"{key}.state_dict()", f" Or leave it out: job.ignore({key!r}).")
             entry = {"kind": "module" if isinstance(thing, nn.Module) else "stateful", "state": state}
@@ -77,6 +80,7 @@ class Found:
         is_zeroed = frames.script_mentions("zero_grad", "grad")
         switched = {name: w.requires_grad for name, w in weights.items() if self.baseline.was_switched(name, w)}
         gradients = self.gradients.capture(weights, is_ever_zeroed=is_zeroed)
+        entries[OPEN_PASSES] = {"kind": "passes", "open": self.passes.under_way(keys)}
         return entries | {WEIGHTS: {"kind": "weights", "gradients": gradients, "trained": switched}}
 
     def glance(self) -> Entries:
@@ -84,15 +88,38 @@ class Found:
         entries = self._variables(self.search(in_modules=False), None, light=True)
         return map_tensors(entries, lambda tensor: tensor.detach().clone())  # type: ignore[no-any-return]
 
-    def has_changed(self, key: str, thing: Any) -> bool:
-        return self._changed_state(key, thing) is not None
+    def whole_states(self) -> dict[str, Any]:
+        """Those of the unnamed things that are not frozen, by their variables."""
+        search, states = self.search(in_modules=False), dict[str, Any]()
+        for key, thing in stateful_in(search).items():
+            names = [str(slot.name) for own, slot in search.slots.items() if key in (own, slot.of)]
+            if self._changed_state(key, thing, trained_in(search)) is not None:
+                states = dict.fromkeys(filter(str.isidentifier, names), state_of(thing)) | states
+        return states
 
-    def _changed_state(self, key: str, thing: Any) -> Any:
+    def names(self, entries: Entries) -> list[str]:
+        """For the log: what is in `entries`, and what will be as soon as it changes."""
+        search = self.search(in_modules=False)
+        kinds = {key: entry["kind"] for key, entry in entries.items()}
+        for key, thing in stateful_in(search).items():
+            if isinstance(thing, nn.Module) and any(weight.requires_grad for weight in thing.parameters()):
+                kinds[key] = "module"
+        for key, slot in search.slots.items():
+            is_variable = not slot.space or slot.space.endswith("()")
+            if slot.kind == "value" and is_variable and slot.is_read and slot.is_assigned:
+                kinds.setdefault(key, "clock" if clock_of(slot.value) else "value")
+        order = {key: number for number, key in enumerate(search.slots)}
+        listed = sorted((_LISTED.index(kind), order.get(key, 0), key) for key, kind in kinds.items() if kind in _LISTED)
+        names = [key for *_, key in listed if not (is_named(key) or key.endswith(_NOT_LISTED))]
+        names = [name for name in names if not name.startswith(tuple(f"{other}." for other in names))]
+        return names + ["gradients"] * any(map(torch.is_tensor, entries[WEIGHTS]["gradients"].values()))
+
+    def _changed_state(self, key: str, thing: Any, trained: Container[int]) -> Any:
         """Of a module, the tensors that are frozen and have not changed are left out. None if that is all."""
         if not isinstance(thing, nn.Module):
             return state_of(thing)
         tensors = dict((*thing.named_parameters(remove_duplicate=False), *thing.named_buffers(remove_duplicate=False)))
-        same = {name for name, tensor in tensors.items() if self.baseline.has_same_values(tensor)}
+        same = {name for name, one in tensors.items() if id(one) not in trained and self.baseline.has_same_values(one)}
         if same == tensors.keys() and key not in self.baseline.restored:
             return None
         frozen = {

@@ -48,6 +48,12 @@ def weights_in(search: Search) -> dict[str, torch.Tensor]:
     return found
 
 
+def trained_in(search: Search) -> set[int]:
+    """The ids of the weights that an optimizer may change."""
+    optimizers = [thing for thing in search.things.values() if isinstance(thing, Optimizer)]
+    return {id(weight) for weight in weights_of(optimizers) if weight.requires_grad}
+
+
 def weight_names(optimizer: Optimizer, weights: Mapping[str, torch.Tensor]) -> list[list[str | None]]:
     names = {id(weight): name for name, weight in weights.items()}
     return [[names.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]

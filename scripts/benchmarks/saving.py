@@ -5,6 +5,8 @@ import statistics
 import subprocess
 from pathlib import Path
 
+import torch
+
 import ddpjobs
 from benchmarks.common import BIN, interval, spread
 from benchmarks.turns import TURNS, one_launch, shape_of_10_ms, under_ddpjobs
@@ -44,6 +46,7 @@ def save(folder: Path, rounds: int) -> bool:
             saves = ddpjobs.load(run).events.query("name == 'save' and rank == 0")
             seconds.setdefault(name, []).append(statistics.median(saves["seconds"]))
             for path in (run / "checkpoints").iterdir():
+                assert torch.load(path, mmap=True)["ddpjobs"]["format"] == (1 if name == "0.1.0" else 2)
                 path.unlink()
     for name, values in seconds.items():
         print(f"  {name:<6} {spread(values)}")

@@ -54,7 +54,8 @@ line.connect(address)
 while line.recv(1):
     with torch.profiler.profile() if variant == "profiler" else contextlib.nullcontext():
         start = time.perf_counter()
-        for batch in itertools.islice(batches, steps):
+        for _ in range(steps):
+            batch = next(batches)
             optimizer.zero_grad()
             backward(model(batch).square().mean())
             optimizer.step()

@@ -9,7 +9,7 @@ _FOR_JOB = {
     "accumulate": "job.steps(loader, accumulate={0}) with job.backward(loss), the optimizer's step and zero_grad under"
     " if job.sync_gradients, and a global_batch_size of {0} times the samples of one pass",
     "evaluate": "for batch in job.evaluate(loader)",
-    "workers": "num_workers={0}, persistent_workers=True in job.loader(...)",
+    "workers": "num_workers={0}, persistent_workers=True in the DataLoader or job.loader",
     "even": "shard = job.rebalance(shard), then job.loader(shard, global_batch_size=..., sharded=True)",
     "split": "job.loader(dataset, global_batch_size=...), without sharded=True",
 }

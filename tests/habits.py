@@ -212,11 +212,65 @@ HABITS = {
         "set_up": "began, last = time.time(), time.perf_counter()",
         "step_end": "assert began <= last_wall if job.step and 'last_wall' in dir() else True; last_wall = time.time()",
     },
+    "copies of the weights after track": {
+        "set_up": "job.track(model=model); reference = copy.deepcopy(net).eval().requires_grad_(False)\n"
+        "flat = nn.utils.parameters_to_vector(net.parameters()).detach()",
+        "loss": "loss = loss * reference(x).mean().cos() * flat.sum().cos()",
+    },
+    "a dict with attributes": {
+        "definitions": "class Bunch(dict):\n    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__",
+        "set_up": "nets = Bunch(gate=nn.Linear(1, 1), n=0); nets.sgd = torch.optim.SGD(nets.gate.parameters(), 0.01)",
+        "loss": "loss = loss * nets.gate(loss[None].detach()).sum().cos()",
+        "step_end": "nets.sgd.step(); nets.sgd.zero_grad(); nets.n += 1",
+        "end": "seen.append(nets.n)",
+    },
+    "a switch in one epoch": {
+        "definitions": "import enum, pathlib\nclass Phase(enum.Enum): WARM, MAIN = 1, 2",
+        "set_up": "phase, criterion, squash, kind, path = Phase.WARM, nn.MSELoss(), torch.sin, torch.float32, None",
+        "epoch_top": "scale = phase.value\nif epoch == 1: phase, path = Phase.MAIN, pathlib.Path('best.pt')",
+        "epoch_end": "if not epoch: criterion, squash, kind = nn.HuberLoss(delta=0.1), torch.cos, torch.float64",
+        "loss": "loss = loss + scale * criterion(squash(loss).to(kind), loss.detach().to(kind)).float()",
+        "end": "seen.append(repr([phase, Phase.WARM, path]))",
+    },
+    "other holders": {
+        "definitions": "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass Meter: n: int = 0\n"
+        "class Counts: n = 0\ndef tick(): tick.n += 1\ntick.n = 0\nPair = collections.namedtuple('Two', 'x n')",
+        "set_up": "meter, meters, pairs = Meter(), collections.defaultdict(Meter), collections.deque(maxlen=3)\n"
+        "queue = [Meter(n) for n in range(20)]",
+        "step_end": "meter.n += 1; meters['a'].n += 1; Counts.n += 1; tick(); pairs.append(Pair(x, queue.pop(0).n))",
+        "end": "seen += [repr([meter, dict(meters), Counts.n, tick.n, queue]), list(map(tuple, pairs))]",
+    },
+    "long lists": {
+        "set_up": "buffer, priorities = [], [0.0] * 5000",
+        "step_end": "buffer += [(random.random(), 1) for _ in range(300)]; priorities[job.step + 1] = loss.item()",
+        "end": "seen += [len(buffer), buffer[::99], priorities[:20]]",
+    },
+    "labels that change": {
+        "definitions": "class Relabelled(Noisy):\n    def noise(self): return self.labels[0]",
+        "set_up": "(relabelled := Relabelled()).labels = torch.zeros(300_000)\n"
+        "loader = DataLoader(relabelled, 2, sampler=sampler)",
+        "epoch_end": "relabelled.labels = relabelled.labels + 1",
+    },
+    "a new loader in one epoch": {
+        "epoch_top": "if epoch == 1: loader = DataLoader(Noisy(), 4, sampler=sampler)",
+    },
+    "a new group of weights": {
+        "set_up": "early, late = nn.Linear(1, 1), nn.Linear(1, 1); growing = torch.optim.Adam(early.parameters())",
+        "epoch_top": "if epoch == 1: growing.add_param_group({'params': late.parameters(), 'lr': 0.1})\n"
+        "if epoch: growing.param_groups[1]['lr'] /= 2",
+        "loss": "loss = loss * late(early(loss[None].detach())).sum().cos()",
+        "step_end": "growing.step(); early.zero_grad(); late.zero_grad()",
+    },
+    "a reader that is left over": {"set_up": "import csv; reader = csv.DictReader(['a', '1']); rows = list(reader)"},
     "in a function": {},
 }
 REFUSED = {
     "cycle": {"set_up": "again = itertools.cycle(loader)", "loss": "loss = loss * next(again)[0].sum()"},
     "islice around": {"steps": "itertools.islice(job.steps(loader), 3)", "item": "x, y"},
+    "hidden weights": {
+        "set_up": "import functools; hidden = functools.partial(torch.optim.SGD(nn.Linear(1, 1).parameters()).step)",
+        "step_end": "hidden()",
+    },
     "job.loader by next": {
         "set_up": "ours = iter(job.loader(range(99), global_batch_size=3))",
         "loss": "loss = loss * next(ours).sum()",

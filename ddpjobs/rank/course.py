@@ -51,13 +51,18 @@ class Course:
             gradients, reads = tracked.found.gradients, self.session.pulse.reads
             self.patches.steady_persistent_loaders()
             self.patches.open_passes(tracked.found.passes.open)
-            self.patches.before_backward(gradients.note_backward)
+            self.patches.before_backward(self._note_backward)
             self.patches.around_updates(gradients.note_step, gradients.note_zeroing)
             self.patches.when_weights_are_read(lambda: reads.__setitem__(0, True))
         self.pilot.voter.tracking = True
         for thing in things.values():
             modules = thing.modules() if isinstance(thing, torch.nn.Module) else ()
             self._settle(module for module in modules if isinstance(module, DistributedDataParallel))
+
+    def _note_backward(self) -> None:
+        self.saver.tracked.found.gradients.note_backward()
+        if self.place.current:
+            self.place.current.worked = True
 
     def _before_loops(self, outer: int) -> None:
         self._settle(model for model in self.models.live() if model.process_group.size() == self.session.world.size)

@@ -19,7 +19,7 @@ from ddpjobs.training.digests import digest, is_finite, memory_of
 from ddpjobs.training.parts import Copies, Digests, Part, completed, differences, pack
 from ddpjobs.training.position import Position
 from ddpjobs.training.randomness import RandomState
-from ddpjobs.training.state.found import Entries
+from ddpjobs.training.state.variables import Entries
 from ddpjobs.training.states import from_bytes, tensors_in, to_bytes
 from ddpjobs.training.tracked import Captured, Saved, Tracked
 

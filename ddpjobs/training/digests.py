@@ -41,15 +41,19 @@ def fingerprint(values: torch.Tensor | np.ndarray[Any, Any]) -> str:
         sample = values if values.nbytes <= 64 * WHOLE_BYTES else values.flat[:: values.size // _SAMPLED_VALUES | 1]
         return f"{values.shape}{xxhash.xxh3_64_hexdigest(sample.tobytes())}"
     version = 0 if values.is_inference() else values._version
+    return f"{version} {sampled_digest(values)}"
+
+
+def sampled_digest(values: torch.Tensor) -> str:
     values = getattr(values, "_local_tensor", values).detach()
     if type(values) is not torch.Tensor or values.layout is not torch.strided or values.is_nested:
-        return str(version)
+        return ""
     if values.nbytes > WHOLE_BYTES:
         places = torch.arange(0, values.numel(), values.numel() // _SAMPLED_VALUES | 1, device=values.device)
         values = (
             values.reshape(-1)[places] if values.is_contiguous() else values[torch.unravel_index(places, values.shape)]
         )
-    return f"{version} {tensor_digest(values)}"
+    return tensor_digest(values)
 
 
 def memory_of(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -12,11 +12,13 @@ from ddpjobs.training.checkpoints import OWN_KEY
 from ddpjobs.training.digests import memory_of
 from ddpjobs.training.parts import Part, pack, unpack
 from ddpjobs.training.state.baseline import reference_to
-from ddpjobs.training.state.found import OPEN_PASSES, Entries, Found
+from ddpjobs.training.state.derived import Derived
+from ddpjobs.training.state.found import OPEN_PASSES, Found, groups_key
 from ddpjobs.training.state.modules import stateful_in, weights_in
 from ddpjobs.training.state.restoring import MISFITS, Restorer, misfit
 from ddpjobs.training.state.startup import StartUp
 from ddpjobs.training.state.values import extent, refill
+from ddpjobs.training.state.variables import Entries
 from ddpjobs.training.states import check_loadable, load_state, map_tensors, state_of
 
 STATE = "job.state"
@@ -58,6 +60,7 @@ class Tracked:
         self.overridden: set[str] = set()
         """The variables that keep their new first values."""
         self._saved: Saved | None = None
+        self._derived: Derived | None = None
         self._unclaimed: dict[str, Path] = {}
         self._seen: dict[str, Callable[[], object]] = {}
         self.start_up.see(STATE, self.state, {}, None, 0)
@@ -81,7 +84,9 @@ class Tracked:
                 )
         self.things |= things
         self.since |= dict.fromkeys(things, outer)
-        new = self._see_all(outer)
+        self._see_all(outer)
+        if not outer and any(isinstance(thing, torch.nn.Module) for thing in things.values()):
+            self._derived = self._derived or Derived(self.found.search(in_modules=False))
         if (saved := self._saved) is None:
             return []
         # The earlier ones too: making a scheduler has set its optimizer's rate back to the first.
@@ -90,14 +95,10 @@ class Tracked:
             for name in self.things
             if name in things or (not outer and isinstance(self.things[name], torch.optim.Optimizer))
         ]:
-            if name in saved.named and saved.since.get(name, outer) <= outer:  # Or it is a later object's state.
+            is_later = saved.since.get(name, outer) > outer or _has_grown(saved, name)
+            if name in saved.named and not is_later:
                 self._load_named(saved, name)
                 self.start_up.note_restored(name, state_of(self.things[name]))
-        for key, thing in new.items() if not outer else ():
-            if key in saved.found and not saved.found[key]["is_new"]:
-                with suppress(*MISFITS):  # The script may not be done with making it.
-                    self._restorer.load(key, thing, saved.found[key])
-                    self.start_up.note_restored(key, state_of(thing))
         return [name for name in things if name not in saved.named and not self._was_found(name)]
 
     def _was_found(self, name: str) -> bool:
@@ -122,8 +123,8 @@ class Tracked:
     def _all(self) -> dict[str, Any]:
         return stateful_in(self.found.search(in_modules=False)) | self.things
 
-    def _see_all(self, outer: int) -> dict[str, Any]:
-        """Shows the start-up the things that it has not seen, and returns the unnamed ones among them."""
+    def _see_all(self, outer: int) -> None:
+        """Shows the start-up the things that it has not seen."""
         new = {
             key: thing for key, thing in self._all().items() if key not in self._seen or self._seen[key]() is not thing
         }
@@ -131,7 +132,6 @@ class Tracked:
             self._seen[key] = reference_to(thing)
             if not (outer and isinstance(thing, torch.nn.Module)):
                 self.start_up.see(key, thing, state_of(thing), self._saved_state(key), outer)
-        return {key: thing for key, thing in new.items() if key not in self.things}
 
     def begin(self, outer: int) -> None:
         """For the start of an outermost loop, and so the end of a start-up."""
@@ -142,17 +142,25 @@ class Tracked:
         self.start_up.finish(STATE, self.state, self._saved.state["value"] if self._saved else None)
         if not self.found.baseline.is_taken:
             found = self._saved.found if self._saved else {}
-            for key, value in self.start_up.floats(self.found.begin(), found).items():
+            floats = self.found.begin()
+            if self._derived:
+                floats = self._derived.without_measured(floats)
+                if not self._saved:
+                    self.found.baseline.restored |= self._derived.copies(self.found.search(in_modules=False))
+            for key, value in self.start_up.floats(floats, found).items():
                 found[key] = found[key] | {"kind": "value", "value": value}
                 self.overridden.add(key)
 
     def restore_stateful(self) -> None:
         """For the code at the top of the epoch in which the run was saved."""
         if saved := self._saved:
-            entries = {key: entry for key, entry in saved.found.items() if entry["kind"] in ("module", "stateful")}
-            self.restore(
-                saved._replace(found={key: one for key, one in entries.items() if not one["is_new"]}), is_final=False
-            )
+            entries = {
+                key: entry
+                for key, entry in saved.found.items()
+                if (entry["kind"] in ("module", "stateful") and not entry["is_new"]) or entry.get("is_kept")
+            }
+            named = {name: part for name, part in saved.named.items() if not _has_grown(saved, name)}
+            self.restore(saved._replace(named=named, found=entries), is_final=False)
 
     def repeating_passes(self) -> AbstractContextManager[None]:
         entry = self._saved.found.get(OPEN_PASSES, {}) if self._saved else {}
@@ -166,6 +174,7 @@ class Tracked:
             self.restore(saved, is_final=True)
 
     def restore(self, saved: Saved, *, is_final: bool) -> None:
+        self._restorer.add_groups(saved.found)
         for name in saved.named.keys() & self.things.keys():
             self._load_named(saved, name)
         refill(self.state, unpack(saved.state, self._device), lambda _: True)
@@ -227,3 +236,8 @@ class Tracked:
             load_state(thing, part["value"] if isinstance(thing, torch.nn.Module) else unpack(part, self._device))
         except MISFITS as error:
             raise misfit(name, error, saved.path) from None
+
+
+def _has_grown(saved: Saved, name: str) -> bool:
+    """Whether it is an optimizer whose state fits only once it has the groups that the loops gave it."""
+    return groups_key(f"job.track({name})") in saved.found

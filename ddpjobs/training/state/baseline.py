@@ -1,15 +1,20 @@
 """How things stood before the script's first loop. What has not changed since then needs no saving."""
 
+import marshal
 import weakref
+from collections import Counter
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
+import xxhash
 
 from ddpjobs.training.digests import digest, fingerprint, is_finite, memory_of
 from ddpjobs.training.state.generators import generator_state
-from ddpjobs.training.state.modules import module_tensors_in, weights_in
-from ddpjobs.training.state.search import MOST_SEARCHED_ITEMS, Search, Slot
+from ddpjobs.training.state.kinds import MOST_PARTS, items_of
+from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weights_in
+from ddpjobs.training.state.search import Search, Slot
 from ddpjobs.training.state.values import SCALARS, encode, extent
 
 LIGHT_PARTS, LIGHT_BYTES = 200, 1 << 16
@@ -23,6 +28,11 @@ class Baseline:
         self.marks: dict[str, object] = {}
         """What each variable held."""
         self.bulky: set[str] = set()
+        """The containers and tensors that are too large to be looked at in each epoch."""
+        self.shapes: dict[str, Any] = {}
+        """The names of each container's items, each module's structure and each optimizer's number of groups."""
+        self._ids: dict[str, int] = {}
+        self._opaque: dict[str, Callable[[], Any]] = {}
         self.never_finite: set[str] = set()
         """Weights that began so, as a mask may."""
         self.restored: set[str] = set()
@@ -39,13 +49,23 @@ class Baseline:
         self.never_finite = {name for name, weight in weights_in(search).items() if not is_finite(weight)}
         for key, thing in search.things.items():
             self._keys[id(thing)], self.originals[key] = key, reference_to(thing)
-        for key, slot in search.slots.items():
+            if isinstance(thing, torch.optim.Optimizer):
+                self.shapes[key] = len(thing.param_groups)
+        self.shapes |= {key: structure_of(module) for key, module in modules_in(search).items()}
+        inside = Counter[str]()
+        for key, slot in reversed(search.slots.items()):  # A thing comes before what it holds.
             if slot.kind == "value":
                 size = extent(slot.value, LIGHT_PARTS)
                 self.bulky |= set() if size and size.bytes <= LIGHT_BYTES else {key}
-                if not _is_long(slot.value):
-                    encode(slot.value, self._note_tensor, len)
-            self.marks[key] = self._mark(key, slot)
+                encode(slot.value, self._note_tensor, len)
+            elif slot.kind == "opaque":
+                self._opaque[key] = reference_to(slot.value)
+            elif slot.kind == "container":
+                self.shapes[key] = list(items_of(slot.value))
+            if slot.kind == "long" or (slot.kind == "container" and inside[key] > LIGHT_PARTS):
+                self.bulky.add(key)
+            inside[slot.space.removesuffix("[]")] += 1 + inside[key]
+            self.marks[key], self._ids[key] = self._mark(key, slot), id(slot.value)
 
     def name_tensors(self, search: Search) -> list[torch.Tensor]:
         """Those of the modules. Anywhere else, their name stands for them."""
@@ -60,6 +80,10 @@ class Baseline:
         """None for an object that the loops have made."""
         key = self._keys.get(id(thing))
         return key if key and self.originals[key]() is thing else None
+
+    def holds(self, key: str, value: object) -> bool:
+        """Whether the variable still has the object that it had, as far as its id tells."""
+        return self._ids.get(key) == id(value)
 
     def had(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._tensors and self._tensors[id(tensor)][0]() is tensor
@@ -80,17 +104,30 @@ class Baseline:
     def _mark(self, key: str, slot: Slot) -> object:
         if slot.kind == "generator":
             return digest(generator_state(slot.value))
+        if slot.kind == "opaque":
+            return "is", key in self._opaque and self._opaque[key]() is slot.value
+        if slot.kind == "long":
+            return _mark_of_long(slot.value)
         if slot.kind != "value":
             return "holds", slot.of or self.key_of(slot.value)
         if type(slot.value) in SCALARS:
             return type(slot.value), repr(slot.value)
-        if _is_long(slot.value) and key in self.bulky:  # A data set, most likely.
-            return len(slot.value), repr(encode(list(slot.value)[:: len(slot.value) // 16], fingerprint, fingerprint))
         return digest(encode(slot.value, lambda tensor: self.name_of(tensor) or fingerprint(tensor), fingerprint))
 
 
-def _is_long(value: object) -> bool:
-    return isinstance(value, list | tuple | dict | set) and len(value) > MOST_SEARCHED_ITEMS
+def _mark_of_long(container: Any) -> tuple[int, str]:
+    """Numbers and texts count by their values. Other items count by their ids, and some of them by their values too."""
+    step, hashed = len(container) // 16 + 1, xxhash.xxh3_64()
+    items = container.values() if isinstance(container, dict) else container
+    sample = [(item, extent(item, MOST_PARTS)) for item in islice(items, 0, None, step)]
+    hashed.update(repr([encode(item, fingerprint, fingerprint) for item, size in sample if size]).encode())
+    is_simple, rest = all(size and not size.bytes for _, size in sample), iter(items)
+    while chunk := list(islice(rest, 4096)):
+        try:
+            hashed.update(marshal.dumps(chunk if is_simple else list(map(id, chunk)), 2))
+        except ValueError:
+            hashed.update(marshal.dumps(list(map(id, chunk)), 2))
+    return len(container), hashed.hexdigest()
 
 
 def reference_to(thing: object) -> Callable[[], Any]:

@@ -1,7 +1,7 @@
 """All that a script's loops change and that it has not named, as the entries of a checkpoint."""
 
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,26 +10,28 @@ from torch.optim import Optimizer
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.training.digests import memory_of
-from ddpjobs.training.state import frames, iterators
-from ddpjobs.training.state.baseline import LIGHT_BYTES, LIGHT_PARTS, Baseline
+from ddpjobs.training.state import frames
+from ddpjobs.training.state.baseline import Baseline
 from ddpjobs.training.state.clocks import clock_of
 from ddpjobs.training.state.dataloaders import PASSES, Passes
-from ddpjobs.training.state.generators import generator_state
-from ddpjobs.training.state.gradients import Gradients
-from ddpjobs.training.state.modules import is_named, stateful_in, trained_in, weight_names, weights_in
-from ddpjobs.training.state.search import DATA, MOST_PARTS, Search, Slot
-from ddpjobs.training.state.values import SCALARS, encode, extent
+from ddpjobs.training.state.gradients import Gradients, weights_of
+from ddpjobs.training.state.modules import (
+    is_named,
+    modules_in,
+    stateful_in,
+    structure_of,
+    trained_in,
+    weight_names,
+    weights_in,
+)
+from ddpjobs.training.state.search import Search
+from ddpjobs.training.state.variables import Entries, Variables, class_name, place_of
 from ddpjobs.training.states import check_loadable, map_tensors, state_of
-
-Entry = dict[str, Any]
-"""Its `kind`, and what that needs. With `space` and `name`, it says where the thing goes."""
-Entries = dict[str, Entry]
 
 WEIGHTS = "(weights)"
 """The key of the entry that has the gradients, and which weights are trained."""
 OPEN_PASSES = "(passes)"
-MOST_BYTES_IN_DATA = 1 << 20
-_LISTED = "module", "stateful", "generator", "iterator", "value"
+_LISTED = "module", "stateful", "generator", "iterator", "value", "pickled"
 _NOT_LISTED = PASSES, ".training", ".require_forward_param_sync", "sampler.epoch"
 
 
@@ -48,15 +50,20 @@ class Found:
         if isinstance(thing, nn.Module):
             self._left_out |= {id(part) for part in thing.modules()}
 
-    def search(self, *, in_modules: bool = True) -> Search:
+    def search(self, *, in_modules: bool = True, without: Iterable[str] = (), opened: Container[str] = ()) -> Search:
         parts = self._own, *self._own.values()
         own = {id(part) for part in parts if isinstance(part, list | dict | set | torch.Tensor)}
-        return Search(self._named, self.baseline.key_of, self._left_out | own, in_modules=in_modules)
+        left_out = self._left_out.union(own, without)
+        return Search(self._named, self.baseline.key_of, left_out, in_modules=in_modules, opened=opened)
 
     def begin(self) -> dict[str, float]:
         """Notes how things stand before the first loop. Returns the variables that are floats."""
         self.baseline.take(search := self.search())
-        return {key: slot.value for key, slot in search.slots.items() if type(slot.value) is float}
+        return {
+            key: slot.value
+            for key, slot in search.slots.items()
+            if type(slot.value) is float and not clock_of(slot.value)
+        }
 
     def capture(self, source: object = None) -> Entries:
         """`source` is what the open `job.steps` reads, which a resumed run reads again by itself."""
@@ -71,12 +78,13 @@ class Found:
                 continue
             check_loadable(state, f"{key}.state_dict()", f" Or leave it out: job.ignore({key!r}).")
             entry = {"kind": "module" if isinstance(thing, nn.Module) else "stateful", "state": state}
-            entries[key] = entry | {"class": class_name(type(thing)), "is_new": is_new, **_place(slot)}
+            entries[key] = entry | {"class": class_name(type(thing)), "is_new": is_new, **place_of(slot)}
             if isinstance(thing, Optimizer):
                 entries[key]["weights"] = weight_names(thing, weights)
             elif isinstance(getattr(thing, "optimizer", None), Optimizer):
                 entries[key]["optimizer"] = keys.get(id(thing.optimizer))
-        entries |= self._variables(search, source, light=False)
+        entries |= Variables(search, self.baseline, light=False).entries(source) | self._shapes(search, light=False)
+        self._refuse_hidden_weights(search, weights)
         is_zeroed = frames.script_mentions("zero_grad", "grad")
         switched = {name: w.requires_grad for name, w in weights.items() if self.baseline.was_switched(name, w)}
         gradients = self.gradients.capture(weights, is_ever_zeroed=is_zeroed)
@@ -85,7 +93,8 @@ class Found:
 
     def glance(self) -> Entries:
         """The small things alone, as copies. It is quick enough for each epoch."""
-        entries = self._variables(self.search(in_modules=False), None, light=True)
+        search = self.search(in_modules=False, without=self.baseline.bulky)
+        entries = Variables(search, self.baseline, light=True).entries() | self._shapes(search, light=True)
         return map_tensors(entries, lambda tensor: tensor.detach().clone())  # type: ignore[no-any-return]
 
     def whole_states(self) -> dict[str, Any]:
@@ -131,73 +140,36 @@ class Found:
         state = state_of(thing)
         return {name: part for name, part in state.items() if not (torch.is_tensor(part) and memory_of(part) in gone)}
 
-    def _variables(self, search: Search, source: object, *, light: bool) -> Entries:
-        entries, unread, keys = {}, list[str](), {id(thing): key for key, thing in search.things.items()}
-        of_the_loop = set() if source is None else set(map(id, iterators.parts_of(source)))
-        for key, slot in search.slots.items():
-            is_passing = not slot.is_read and self.baseline.key_of(slot.value) is None
-            if (
-                is_passing
-                or (slot.kind == "iterator" and id(slot.value) in of_the_loop)
-                or key.startswith(tuple(unread))
-            ):
-                unread += [f"{key}.", f"{key}["] * (slot.kind != "value")
-            elif not (light and key in self.baseline.bulky) and (entry := self._entry(key, slot, keys, light=light)):
-                entries[key] = entry | _place(slot)
+    def _shapes(self, search: Search, *, light: bool) -> Entries:
+        """What the loops have added to an optimizer or a module, beside their states."""
+        entries, before = {}, self.baseline.shapes
+        for key, thing in search.things.items():
+            if isinstance(thing, Optimizer) and len(thing.param_groups) > before.get(key, sys.maxsize):
+                names = weight_names(thing, weights_in(search))
+                entries[groups_key(key)] = {"kind": "groups", "of": key, "weights": names}
+        for key, module in {} if light else modules_in(search).items():
+            is_watched = (
+                key in before and self.baseline.key_of(search.things[key]) and f"{key}.hooks" not in self._left_out
+            )
+            if is_watched and (structure := structure_of(module)) != before[key]:
+                entries[f"{key}.hooks"] = {"kind": "structure", "of": key, "structure": structure}
         return entries
 
-    def _entry(self, key: str, slot: Slot, keys: Mapping[int, str], *, light: bool) -> Entry | None:
-        value = slot.value
-        if slot.kind == "iterator":
-            return self._iterator_entry(key, value, keys)
-        if slot.kind == "value" and type(value) not in SCALARS:
-            size = extent(value, LIGHT_PARTS if light and key in self.baseline.marks else MOST_PARTS)
-            if not size or size.bytes > (LIGHT_BYTES if light else MOST_BYTES_IN_DATA if slot.in_data else sys.maxsize):
-                return None
-        if self.baseline.is_unchanged(key, slot):
-            return None
-        if (
-            key not in self.baseline.marks
-            and not slot.is_assigned
-            and (type(value) in SCALARS or slot.kind in ("alias", "function"))
-        ):
-            return None
-        if slot.kind == "value":
-            if clock := clock_of(value):
-                return {"kind": "clock", "clock": clock}
-            return {"kind": "value", "value": encode(value, self._encoded)}
-        if slot.kind == "generator":
-            return {"kind": "generator", "state": generator_state(value)}
-        if slot.kind == "alias":
-            return {"kind": "alias", "of": slot.of}
-        if slot.kind in ("object", "function", "container") and self.baseline.key_of(value) is None and not light:
-            can_be_made = slot.kind != "function" and not isinstance(value, (*DATA, tuple))
-            return {"kind": "object" if can_be_made else "remade", "class": class_name(type(value))}
-        return None
-
-    def _iterator_entry(self, key: str, iterator: Any, keys: Mapping[int, str]) -> Entry | None:
-        if getattr(iterator, "gi_running", False) or any(map(_is_a_loop, iterators.parts_of(iterator))):
-            return None
-        try:
-            marks = iterators.marks_of(iterator, lambda loader: keys.get(id(loader)), key)
-        except UsageError as error:
-            return {"kind": "refusal", "why": f"{error} If its place does not matter: job.ignore({key!r})."}
-        return {"kind": "iterator", "marks": marks, "contents": iterators.contents_of(iterator)}
-
-    def _encoded(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        if name := self.baseline.name_of(tensor):
-            return "of", name, isinstance(tensor, nn.Parameter)
-        return "own", tensor.detach(), tensor.is_cpu, self.baseline.had(tensor), tensor.is_leaf and tensor.requires_grad
+    def _refuse_hidden_weights(self, search: Search, weights: Mapping[str, torch.Tensor]) -> None:
+        """An object of another library may have them in its `state_dict`."""
+        others = [
+            one for one in (*stateful_in(search).values(), *self._named.values()) if not isinstance(one, nn.Module)
+        ]
+        if any(not type(one).__module__.startswith("torch.") for one in others):
+            return
+        known = set(map(id, weights.values()))
+        for optimizer in self.gradients.optimizers():
+            if id(optimizer) not in self._left_out and known.isdisjoint(map(id, weights_of([optimizer]))):
+                raise UsageError(
+                    f"an optimizer ({type(optimizer).__name__}) trains weights that no variable of the script leads to,"
+                    " so they would not be saved. Name both, as in job.track(model=model, optimizer=optimizer)."
+                )
 
 
-def _place(slot: Slot | None) -> Entry:
-    return {"space": slot.space, "name": slot.name} if slot else {}
-
-
-def _is_a_loop(part: object) -> bool:
-    frame = getattr(part, "gi_frame", None)
-    return bool(frame and frame.f_globals.get("__name__", "").startswith("ddpjobs.rank."))
-
-
-def class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+def groups_key(optimizer: str) -> str:
+    return f"{optimizer}.param_groups"

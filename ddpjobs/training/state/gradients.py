@@ -22,6 +22,10 @@ class Gradients:
     def note_step(self, optimizer: Optimizer) -> None:
         self._used[optimizer] = self._backwards
 
+    def optimizers(self) -> list[Optimizer]:
+        """Those that have taken a step."""
+        return list(self._used)
+
     def note_zeroing(self) -> None:
         self._is_zeroed = True
 

@@ -7,8 +7,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ddpjobs.training.digests import digest
+from ddpjobs.training.state.frames import is_scripts
 from ddpjobs.training.state.gradients import weights_of
-from ddpjobs.training.state.search import Search, bare, kind_of
+from ddpjobs.training.state.kinds import kind_of
+from ddpjobs.training.state.search import Search, bare
 
 
 def is_named(key: str) -> bool:
@@ -66,6 +69,16 @@ def module_tensors_in(search: Search) -> dict[str, torch.Tensor]:
         for key, module in modules_in(search).items()
         for name, tensor in (*module.named_parameters(), *_lasting_buffers(module))
     }
+
+
+def structure_of(module: nn.Module) -> list[Any]:
+    """What no `state_dict` has: the classes of its parts, and the number of the script's hooks on them."""
+    hooks = [weight._backward_hooks or {} for weight in module.parameters()]
+    for part in module.modules():
+        hooks += [part._forward_pre_hooks, part._forward_hooks, part._backward_pre_hooks, part._backward_hooks]
+    own = sum(is_scripts(getattr(hook, "__module__", None)) for some in hooks for hook in some.values())
+    classes = [getattr(type(part), "cls_to_become", None) or type(part) for part in module.modules()]
+    return [own, digest([kind.__name__ for kind in classes])]
 
 
 def _is_stateful(thing: object) -> bool:

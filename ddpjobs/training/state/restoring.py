@@ -2,9 +2,9 @@
 
 import copy
 import functools
-import sys
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +13,14 @@ from torch import nn
 
 from ddpjobs.config.errors import UsageError
 from ddpjobs.training.state import frames, iterators
-from ddpjobs.training.state.found import WEIGHTS, Entries, Entry, Found, class_name
+from ddpjobs.training.state.found import WEIGHTS, Found
 from ddpjobs.training.state.generators import restored_generator
-from ddpjobs.training.state.modules import module_tensors_in, modules_in, weight_names, weights_in
+from ddpjobs.training.state.kinds import CONTAINERS, items_of
+from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weight_names, weights_in
+from ddpjobs.training.state.pickling import unpickled
 from ddpjobs.training.state.search import Search, bare
 from ddpjobs.training.state.values import decode, refill
+from ddpjobs.training.state.variables import Entries, Entry, class_name
 from ddpjobs.training.states import load_state, map_tensors, state_of
 
 MISFITS = RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError
@@ -26,6 +29,12 @@ MISFITS = RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexEr
 class Restorer:
     def __init__(self, found: Found, device: torch.device) -> None:
         self._found, self._baseline, self._device = found, found.baseline, device
+        self._spaces: set[str] = set()
+        self._is_stale = False
+        """Whether something has been unpickled since the last search."""
+
+    def _search(self) -> Search:
+        return self._found.search(opened=self._spaces)
 
     def load(self, key: str, thing: Any, entry: Entry) -> None:
         """Gives a stateful thing its state. It raises if that does not fit, and has then changed nothing."""
@@ -47,31 +56,50 @@ class Restorer:
 
     def restore(self, entries: Entries, *, is_final: bool) -> None:
         """Unless it `is_final`, it passes over what has no place yet."""
-        for restore in (self._restore_objects, self._restore_values, self._restore_iterators):
+        if not entries:
+            return
+        self._spaces = {entry["space"] for entry in entries.values() if "space" in entry}
+        self.add_groups(entries)
+        for restore in (self._restore_objects, self._restore_values, self._restore_items, self._restore_iterators):
             restore(entries, is_final)
+        for key, entry in _of_kinds(entries, "structure") if is_final else ():
+            module = modules_in(self._search()).get(entry["of"])
+            if module is not None and structure_of(module) != entry["structure"] and key not in self._search().left_out:
+                raise _not_there(key, f"a hook or a layer of {entry['of']}")
         if any(entry["kind"] == "iterator" for entry in entries.values()):  # Reading them has changed things.
             self._restore_values(entries, is_final)
             self._check_iterators(entries)
-        if (entry := entries.get(WEIGHTS)) is not None:
+        if WEIGHTS in entries:
+            entry = entries[WEIGHTS]
             weights = weights_in(self._found.search())
             for name in entry["trained"].keys() & weights.keys():
                 weights[name].requires_grad_(entry["trained"][name])
                 self._baseline.restored.add(name)
             self._found.gradients.restore(weights, entry["gradients"])
 
+    def add_groups(self, entries: Entries) -> None:
+        """Those that the loops had given to an optimizer. Its state has their settings."""
+        for _, entry in _of_kinds(entries, "groups"):
+            search = self._search()
+            optimizer, weights = search.things.get(entry["of"]), weights_in(search)
+            for names in entry["weights"][len(optimizer.param_groups) :] if optimizer else ():
+                if optimizer and weights.keys() >= set(names):
+                    optimizer.add_param_group({"params": [weights[name] for name in names]})
+
     def _restore_objects(self, entries: Entries, is_final: bool) -> None:
         """Some were made inside the loops, and so the resumed script lacks them."""
-        search = self._found.search()
-        for key, entry in _of_kinds(entries, "object", "module", "stateful", "remade", "alias"):
+        search = self._search()
+        for key, entry in _of_kinds(entries, "object", "module", "stateful", "pickled", "remade", "alias"):
+            if "space" in entry and entry["space"] not in search.setters and self._is_stale:
+                search, self._is_stale = self._search(), False
             present = self._thing(search, key, entry)
+            if entry["kind"] == "pickled":
+                self._restore_pickled(search, key, entry, is_final)
+                continue
             if entry["kind"] == "alias":
                 wanted = self._thing(search, entry["of"], {})
             elif entry["kind"] == "remade":
-                if (
-                    is_final
-                    and entry["space"] in search.setters
-                    and (present is None or self._baseline.key_of(present))
-                ):
+                if is_final and entry["space"] in search.setters and not self._is_remade(key, present):
                     raise _not_there(key)
                 continue
             else:
@@ -88,7 +116,55 @@ class Restorer:
                         raise misfit(key, error) from None
             if wanted is not present and entry.get("space") in search.setters:
                 search.setters[entry["space"]](entry["name"], wanted)
-                search = self._found.search()
+                search = self._search()
+
+    def _is_remade(self, key: str, present: object) -> bool:
+        return not (present is None or self._baseline.key_of(present) or self._baseline.holds(key, present))
+
+    def _restore_pickled(self, search: Search, key: str, entry: Entry, is_final: bool) -> None:
+        slot = search.slots.get(key)
+        present = slot.value if slot else None
+        is_kept = entry["is_kept"] and self._is_remade(key, present) and not isinstance(present, CONTAINERS)
+        if is_kept or entry["space"] not in search.setters:
+            return
+        own = functools.cache(lambda: module_tensors_in(search))
+
+        def thing_of(key: str) -> Any:
+            return search.things[key] if key in search.things else search.slots[key].value
+
+        try:
+            wanted = unpickled(entry, thing_of, lambda encoded: self._tensor(encoded, own))
+        except Exception:  # Its class may be gone.
+            if is_final:
+                raise _not_there(key) from None
+            return
+        if type(present) is type(wanted) and isinstance(wanted, dict | list | set | deque):
+            wanted = refill(present, wanted, lambda _: False)
+        self._baseline.restored.add(key)
+        search.setters[entry["space"]](entry["name"], wanted)
+        self._is_stale = True
+
+    def _tensor(self, encoded: tuple[Any, ...], own: Callable[[], dict[str, torch.Tensor]]) -> torch.Tensor:
+        """`own` gives the tensors of the modules."""
+        if encoded[0] == "of":
+            return own()[encoded[1]] if encoded[2] else own()[encoded[1]].detach()
+        _, values, is_cpu, _, is_trained = encoded
+        return values.to("cpu" if is_cpu else self._device, copy=True).requires_grad_(is_trained)  # type: ignore[no-any-return]
+
+    def _restore_items(self, entries: Entries, _is_final: bool) -> None:
+        """Drops those that the loops had taken out of a container."""
+        search = None
+        for _, entry in _of_kinds(entries, "items"):
+            search = search or self._search()
+            container = search.things.get(entry["of"])
+            if isinstance(container, dict):
+                for name in items_of(container).keys() - set(entry["names"]):
+                    del container[name]
+                for name in entry["names"] if list(items_of(container)) != entry["names"] else ():
+                    if name in container:
+                        container[name] = container.pop(name)
+            while isinstance(container, list | deque) and len(container) > len(entry["names"]):
+                container.pop()
 
     def _thing(self, search: Search, key: str, entry: Entry) -> Any:
         if key in self._baseline.originals and not entry.get(
@@ -137,15 +213,13 @@ class Restorer:
         return None
 
     def _restore_values(self, entries: Entries, _is_final: bool) -> None:
-        search = self._found.search()
+        search = self._search()
         own, in_place = module_tensors_in(search), set[int]()
 
         def to_tensor(encoded: tuple[Any, ...]) -> torch.Tensor:
-            if encoded[0] == "of":
-                return own[encoded[1]] if encoded[2] else own[encoded[1]].detach()
-            _, values, is_cpu, was_there, is_trained = encoded
-            tensor: torch.Tensor = values.to("cpu" if is_cpu else self._device, copy=True).requires_grad_(is_trained)
-            in_place.update([id(tensor)] * (was_there or is_trained))
+            tensor = self._tensor(encoded, lambda: own)
+            if encoded[0] == "own" and any(encoded[3:]):  # It was there before the loops, or is trained.
+                in_place.add(id(tensor))
             return tensor
 
         for key, entry in _of_kinds(entries, "value", "generator", "clock"):
@@ -168,7 +242,7 @@ class Restorer:
 
     def _restore_iterators(self, entries: Entries, _is_final: bool) -> None:
         for key, entry in _of_kinds(entries, "iterator"):
-            search = self._found.search()
+            search = self._search()
             if entry["space"] in search.setters:
                 present = search.slots[key].value if key in search.slots else None
                 wanted = iterators.advanced(present, entry["marks"], search.things, self._found.passes, key)
@@ -190,10 +264,10 @@ def misfit(name: str, error: Exception, checkpoint: object = "") -> UsageError:
     )
 
 
-def _not_there(key: str) -> UsageError:
+def _not_there(key: str, what: str = "") -> UsageError:
     return UsageError(
-        f"the script made {key} in an earlier epoch or step, and a resumed run cannot make it again. Make it before"
-        f" the loops, or at the top of each epoch, and resume with --refresh-code."
+        f"the script made {what or key} in an earlier epoch or step, and a resumed run cannot make it again."
+        " Make it before the loops, or at the top of each epoch, and resume with --refresh-code."
         f" If it does not matter: job.ignore({key!r})."
     )
 
@@ -205,7 +279,9 @@ def _of_kinds(entries: Entries, *kinds: str) -> Iterator[tuple[str, Entry]]:
 
 
 def _class_named(name: str) -> Any:
-    """It imports nothing."""
-    module, _, path = name.partition(":")
-    found = functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module))
-    return found if isinstance(found, type) else None
+    """It imports nothing, and also finds a class that was defined in a function."""
+    found, ahead = None, [object]
+    while ahead:
+        ahead += type.__subclasses__(kind := ahead.pop())[::-1]
+        found = kind if name.endswith(kind.__qualname__) and class_name(kind) == name else found
+    return found

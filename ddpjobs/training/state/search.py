@@ -1,33 +1,36 @@
 """The search through the script's variables, and through what they hold."""
 
-import argparse
 import functools
-import operator
-import random
 import sys
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Mapping
-from types import FunctionType, GeneratorType, SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Container, Mapping
+from types import FunctionType, GeneratorType
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader
 
 from ddpjobs.training.loader import Loader
 from ddpjobs.training.state import frames
-from ddpjobs.training.state.values import DICTS, SCALARS, extent
+from ddpjobs.training.state.kinds import (
+    CONTAINERS,
+    DATA,
+    LEAVES,
+    Kind,
+    attributes,
+    attributes_of_module,
+    contents,
+    items_of,
+    kind_of,
+    set_attribute,
+    set_in_function,
+    set_item,
+)
 
-Kind = Literal["value", "module", "stateful", "generator", "iterator", "container", "object", "function", "alias"]
 Setter = Callable[[Any, object], None]
 
-MOST_PARTS, MOST_SEARCHED_ITEMS, DEEPEST = 200_000, 1000, 6
-GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-DATA = DataLoader, Dataset, Sampler, Loader
-
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+DEEPEST = 8
 _OF_A_DATALOADER = "generator", "sampler", "batch_sampler", "dataset", "collate_fn", "_ddpjobs_passes"
 
 
@@ -68,8 +71,13 @@ class Search:
         left_out: Container[object],
         *,
         in_modules: bool = True,
+        opened: Container[str] = (),
     ) -> None:
-        """`left_out` has ids and keys. An object that was there at the start keeps the key that it had then."""
+        """`left_out` has ids and keys. An object that was there at the start keeps the key that it had then.
+
+        `opened` has the spaces of containers that are searched though they are plain, as an empty one is.
+        """
+        self._opened = opened
         self.slots: dict[str, Slot] = {}
         self.setters: dict[str, Setter] = {}
         """By space."""
@@ -128,9 +136,11 @@ class Search:
             is_private = isinstance(name, str) and name.startswith("__")
             if is_private or key in self.left_out or id(value) in self.left_out or not (kind := kind_of(value)):
                 continue
+            if kind == "value" and f"{key}[]" in self._opened and isinstance(value, CONTAINERS):
+                kind = "container"
             is_read = not future or future.read is None or name in future.read
             slot = Slot(space, name, value, kind, is_read, not future or name in future.assigned, in_data)
-            if kind != "value" and type(value) is not tuple:
+            if kind not in LEAVES and type(value) is not tuple:
                 is_new = id(value) not in self._keys
                 own = self._keys.setdefault(id(value), self._key_at_start(value) or key)
                 if own != key:
@@ -141,7 +151,7 @@ class Search:
                 elif is_new:  # The object that this key had at the start is still there, by another name.
                     self._keys[id(value)] = own = f"{key}'"
                     self.things[own] = value
-            elif kind != "value":
+            elif kind not in LEAVES:
                 self._ahead.append((key, value, depth + 1, in_data))
             self.slots[key] = slot
 
@@ -154,15 +164,15 @@ class Search:
         if isinstance(thing, nn.Module):
             for path, part in thing.named_modules() if self._in_modules else ():
                 if self._keys.setdefault(-id(part), key) == key:
-                    add(f"{key}.{path}".rstrip("."), _attributes_of_module(part), functools.partial(setattr, part))
-        elif type(thing) in DICTS or type(thing) in (list, tuple, deque):
-            if len(thing) <= MOST_SEARCHED_ITEMS:
-                items = thing.items() if type(thing) in DICTS else enumerate(thing)
-                add(
-                    f"{key}[]",
-                    {name: item for name, item in items if type(name) in SCALARS},
-                    functools.partial(_set_item, thing),
-                )
+                    add(f"{key}.{path}".rstrip("."), attributes_of_module(part), functools.partial(setattr, part))
+        elif isinstance(thing, CONTAINERS):
+            add(f"{key}[]", items_of(thing), functools.partial(set_item, thing))
+            if frames.is_scripts(type(thing).__module__):
+                add(key, attributes(thing), functools.partial(set_attribute, thing))
+        elif isinstance(thing, type):
+            own = {name: value for name, value in vars(thing).items() if not hasattr(type(value), "__get__")}
+            own.pop("_abc_impl", None)
+            add(key, own, functools.partial(setattr, thing))
         elif isinstance(thing, GeneratorType):
             if (
                 (frame := thing.gi_frame)
@@ -172,85 +182,15 @@ class Search:
                 add(key, frames.locals_of(frame), functools.partial(frames.set_local, frame))
         elif isinstance(thing, FunctionType):
             cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-            add(key, dict(_contents(cells)), lambda name, value: setattr(cells[name], "cell_contents", value))
+            add(key, dict(contents(cells)) | vars(thing), functools.partial(set_in_function, thing, cells))
         elif kind_of(thing) == "object":
-            own = vars(thing)
-            names = (
-                _OF_A_DATALOADER
-                if isinstance(thing, DataLoader)
-                else ("dataset",)
-                if isinstance(thing, Loader)
-                else own
-            )
-            add(key, {name: own[name] for name in names if name in own}, own.__setitem__)
+            own = attributes(thing)
+            if isinstance(thing, DataLoader | Loader):
+                names = _OF_A_DATALOADER if isinstance(thing, DataLoader) else ("dataset",)
+                own = {name: own[name] for name in names if name in own}
+            add(key, own, functools.partial(set_attribute, thing))
 
 
 @functools.lru_cache(1)
 def _scripts_modules(_count: int) -> list[str]:
     return [name for name in list(sys.modules) if frames.is_scripts(name) and hasattr(sys.modules[name], "__dict__")]
-
-
-def kind_of(value: Any) -> Kind | None:
-    """None for what holds no state that could be saved, such as a file or a progress bar."""
-    kind: type = type(value)
-    if kind in SCALARS:
-        return "value"
-    if kind in DICTS or kind in (list, tuple, deque):
-        return "value" if extent(value, MOST_PARTS) else "container"
-    if kind is FunctionType:
-        return _kind_of_function(value)
-    return _kind_of_class(kind) or ("value" if extent(value, MOST_PARTS) else None)
-
-
-def _kind_of_function(function: FunctionType) -> Kind | None:
-    return "function" if frames.is_scripts(function.__module__) else None
-
-
-@functools.lru_cache(4096)
-def _kind_of_class(kind: type) -> Kind | None:
-    is_scripts, has_attributes = frames.is_scripts(kind.__module__), bool(getattr(kind, "__dictoffset__", 0))
-    if issubclass(kind, nn.Module):
-        return "module"
-    if issubclass(kind, GENERATORS):
-        return None if issubclass(kind, random.SystemRandom) else "generator"
-    if issubclass(kind, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
-        return "stateful"
-    if issubclass(kind, type) or kind.__module__.startswith("ddpjobs.rank"):
-        return None
-    if has_attributes and (is_scripts or issubclass(kind, (*DATA, SimpleNamespace, argparse.Namespace))):
-        return "object"
-    if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
-        return "stateful"
-    return "iterator" if hasattr(kind, "__next__") and not hasattr(kind, "write") else None
-
-
-def _attributes_of_module(module: nn.Module) -> dict[str, Any]:
-    """All that its `state_dict` lacks. A library's private attributes, as DDP's, belong to this process."""
-    is_scripts = frames.is_scripts(type(module).__module__)
-    found = {
-        name: value
-        for name, value in vars(module).items()
-        if name not in _TORCHS_OWN and (is_scripts or (not name.startswith("_") and _is_light(value)))
-    }
-    return found | {
-        name: module._buffers[name] for name in module._non_persistent_buffers_set if name in module._buffers
-    }
-
-
-def _is_light(value: object) -> bool:
-    return type(value) in SCALARS or type(value) is torch.Tensor or isinstance(value, GENERATORS)
-
-
-def _contents(cells: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, cell in cells.items():
-        try:
-            yield name, cell.cell_contents
-        except ValueError:
-            continue
-
-
-def _set_item(container: Any, name: Any, value: object) -> None:
-    if isinstance(container, list | deque) and name >= len(container):
-        container.extend([None] * (name + 1 - len(container)))
-    if not isinstance(container, tuple):
-        operator.setitem(container, name, value)

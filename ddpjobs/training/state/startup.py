@@ -43,6 +43,8 @@ class StartUp:
         self._random = (earlier or {}).get("random")
         self._is_new_request = bool(earlier and earlier["request"] != request)
         self.record: dict[str, Any] = {"request": request, "things": {}, "floats": {}, "random": self._random}
+        self._rates: dict[float, float] = {}
+        """The new learning rate for each old one."""
         self._made: dict[str, Marks] = {}
         self._restored: dict[str, Marks] = {}
 
@@ -77,7 +79,7 @@ class StartUp:
         def scaled(rate: float) -> float:
             return new if rate == old or not old else rate * (new / old)
 
-        rates = _at(saved, group)
+        rates, self._rates[old] = _at(saved, group), new
         for name in (name for name in _RATES if name in rates):
             rates[name] = scaled(rates[name])
             if isinstance(start.get((*group, name)), float):
@@ -138,7 +140,10 @@ class StartUp:
         known = now.keys() & self._floats.keys() & saved.keys() if self._is_new_request else ()
         meant = {key: now[key] for key in known if not _same(now[key], self._floats[key])}
         for key, value in meant.items():
-            self._say(f"{key} begins as {value:g} in place of {self._floats[key]:g}, and stays so.")
+            old, reached = self._floats[key], saved[key].get("value")
+            if old and self._rates.get(old) == value and type(reached) is float:  # A rate that is decayed by hand.
+                meant[key] = reached * (value / old)
+            self._say(f"{key} begins as {value:g} in place of {old:g}, and goes on from {meant[key]:g}.")
         return meant
 
     def _keep(self, key: str, saved: Any, values: Mapping[Path, Any]) -> None:

@@ -1,0 +1,58 @@
+"""What a script's start-up makes from a module after naming it. A resumed one makes that from the trained weights."""
+
+import re
+import sys
+from contextlib import suppress
+
+import torch
+
+from ddpjobs.training.digests import sampled_digest
+from ddpjobs.training.state import frames
+from ddpjobs.training.state.modules import is_named, modules_in
+from ddpjobs.training.state.search import Search
+from ddpjobs.training.state.values import encode
+
+
+class Derived:
+    def __init__(self, search: Search) -> None:
+        """`search` is of the moment at which the first module gets its name."""
+        self._ids = {key: id(slot.value) for key, slot in search.slots.items()}
+        self._numbers = {slot.value for slot in search.slots.values() if type(slot.value) is float}
+
+    def copies(self, search: Search) -> set[str]:
+        """The keys of what has copied the weights, such as a reference model. It is saved though it never changes."""
+        later = {key: slot for key, slot in search.slots.items() if self._ids.get(key) != id(slot.value)}
+        modules = modules_in(search)
+        named = [list[torch.Tensor](module.parameters()) for key, module in modules.items() if is_named(key)]
+        groups = {key: list[torch.Tensor](module.parameters()) for key, module in modules.items() if key in later}
+        for key, slot in later.items():
+            if slot.kind == "value":
+                encode(slot.value, groups.setdefault(key, []).append, len)
+        groups = {key: tensors for key, tensors in groups.items() if _size(tensors)}
+        digests = {_digest(weight) for weights in named for weight in weights} - {""} if groups else set()
+        found = set()
+        for key, tensors in groups.items():
+            same = [tensor for tensor in tensors if _digest(tensor) in digests]
+            is_flattened = key not in modules and _size(tensors) in map(_size, named)
+            if is_flattened or 2 * _size(same) >= _size(tensors):
+                found |= {key, *(f"{key}/{name}" for name in (modules[key].state_dict() if key in modules else ()))}
+        return found
+
+    def without_measured(self, floats: dict[str, float]) -> dict[str, float]:
+        """A later number that nobody has typed, such as a first loss, is no setting."""
+        codes = [
+            code for frame in frames.scripts_frames() for code in (frame.f_code, *frames.inner_codes(frame.f_code))
+        ]
+        typed = self._numbers | {one for code in codes for one in code.co_consts if type(one) is float}
+        for word in re.split(r"[\s=,]", " ".join(sys.argv)):
+            with suppress(ValueError):
+                typed.add(float(word))
+        return {key: value for key, value in floats.items() if value in typed}
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    return "" if torch.nn.parameter.is_lazy(tensor) else sampled_digest(tensor)
+
+
+def _size(tensors: list[torch.Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))

@@ -1,0 +1,156 @@
+"""What kind of thing a value of the script is, and how its parts are read and set."""
+
+import argparse
+import datetime
+import enum
+import functools
+import operator
+import random
+from collections import UserDict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import PurePath
+from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ddpjobs.training.loader import Loader
+from ddpjobs.training.state import frames
+from ddpjobs.training.state.values import SCALARS, extent
+
+Kind = Literal[
+    "value", "long", "opaque", "module", "stateful", "generator", "iterator", "container", "object", "function", "alias"
+]
+"""A `long` container and an `opaque` object are not searched. A class counts as a `function`."""
+
+MOST_PARTS, MOST_SEARCHED_ITEMS = 4000, 1000
+LEAVES = "value", "long", "opaque"
+CONTAINERS = dict, list, tuple, deque
+GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+DATA = DataLoader, Dataset, Sampler, Loader
+
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+
+
+def kind_of(value: Any) -> Kind | None:
+    """None for what holds no state that could be saved, such as a file or a progress bar."""
+    kind: type = type(value)
+    if kind in SCALARS:
+        return "value"
+    if issubclass(kind, (*CONTAINERS, set)) and not hasattr(kind, "state_dict"):
+        if len(value) > MOST_SEARCHED_ITEMS:
+            return "long"
+        if extent(value, MOST_PARTS):
+            return "value"
+        is_record = issubclass(kind, tuple) and kind is not tuple and extent(tuple(value), MOST_PARTS)
+        return "opaque" if is_record else "long" if issubclass(kind, set) else "container"
+    if kind is FunctionType or issubclass(kind, type):
+        return "function" if frames.is_scripts(value.__module__) and not issubclass(kind, enum.EnumMeta) else "opaque"
+    found = _kind_of_class(kind)
+    return "value" if found == "opaque" and extent(value, MOST_PARTS) else found
+
+
+@functools.lru_cache(4096)
+def _kind_of_class(kind: type) -> Kind | None:
+    is_scripts = frames.is_scripts(kind.__module__)
+    if issubclass(kind, nn.Module):
+        return "module"
+    if issubclass(kind, GENERATORS):
+        return None if issubclass(kind, random.SystemRandom) else "generator"
+    if issubclass(kind, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+        return "stateful"
+    if issubclass(kind, ModuleType | datetime.date) or kind.__module__.startswith("ddpjobs.rank"):
+        return None
+    if issubclass(kind, enum.Enum | int | float | str | torch.Tensor | np.ndarray):
+        return "opaque"
+    if issubclass(kind, CONTAINERS):
+        return "container" if is_scripts else "stateful"
+    if is_scripts or issubclass(kind, (*DATA, SimpleNamespace, argparse.Namespace, UserDict)):
+        return "object"
+    if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+        return "stateful"
+    if hasattr(kind, "__next__") and not hasattr(kind, "write"):
+        return "iterator"
+    is_resource = hasattr(kind, "__exit__") or hasattr(kind, "close") or hasattr(kind, "__del__")
+    return None if is_resource and not issubclass(kind, PurePath) else "opaque"
+
+
+def items_of(container: Any) -> dict[Any, Any]:
+    """Those under a key that a checkpoint can hold."""
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    return {name: item for name, item in items if _is_a_name(name)}
+
+
+def _is_a_name(name: object) -> bool:
+    return type(name) in SCALARS or (type(name) is tuple and all(map(_is_a_name, name)))
+
+
+def attributes(thing: object) -> dict[str, Any]:
+    own = vars(thing) if type(thing).__dictoffset__ else {}
+    found = {} if own is thing else dict(own)
+    kind: type = type(thing)
+    for name, member in _members(kind).items():
+        with suppress(AttributeError):
+            found[name] = member.__get__(thing)
+    return found
+
+
+@functools.lru_cache(4096)
+def _members(kind: type) -> dict[str, MemberDescriptorType]:
+    """Those of `__slots__`."""
+    having = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return {name: one for base in having for name, one in vars(base).items() if type(one) is MemberDescriptorType}
+
+
+def set_attribute(thing: object, name: str, value: object) -> None:
+    """Past any `__setattr__`, as that of a frozen dataclass."""
+    kind: type = type(thing)
+    if member := _members(kind).get(name):
+        member.__set__(thing, value)
+    else:
+        vars(thing)[name] = value
+
+
+def set_in_function(function: FunctionType, cells: Mapping[str, Any], name: str, value: object) -> None:
+    if name in cells:
+        cells[name].cell_contents = value
+    else:
+        setattr(function, name, value)
+
+
+def attributes_of_module(module: nn.Module) -> dict[str, Any]:
+    """All that its `state_dict` lacks. A library's private attributes, as DDP's, belong to this process."""
+    is_scripts = frames.is_scripts(type(module).__module__)
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _TORCHS_OWN and (is_scripts or (not name.startswith("_") and _is_light(value)))
+    }
+    return found | {
+        name: module._buffers[name] for name in module._non_persistent_buffers_set if name in module._buffers
+    }
+
+
+def _is_light(value: object) -> bool:
+    if type(value) is list:  # As the states of a metric are.
+        return all(type(part) is torch.Tensor for part in value[:1])
+    return type(value) in SCALARS or type(value) is torch.Tensor or isinstance(value, GENERATORS)
+
+
+def contents(cells: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, cell in cells.items():
+        try:
+            yield name, cell.cell_contents
+        except ValueError:
+            continue
+
+
+def set_item(container: Any, name: Any, value: object) -> None:
+    if isinstance(container, list | deque) and name >= len(container):
+        container.extend([None] * (name + 1 - len(container)))
+    if not isinstance(container, tuple):
+        operator.setitem(container, name, value)

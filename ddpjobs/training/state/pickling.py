@@ -1,0 +1,68 @@
+"""What the loops have made and is no plain value, such as an Enum, a transform or a long list of records."""
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class TooLarge(Exception):
+    pass
+
+
+class _Buffer(io.BytesIO):
+    def __init__(self, most_bytes: float) -> None:
+        super().__init__()
+        self._left = most_bytes
+
+    def reserve(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise TooLarge
+
+    def write(self, data: Any) -> int:
+        self.reserve(memoryview(data).nbytes)
+        return super().write(data)
+
+
+def pickled(
+    value: object, keys: Mapping[int, str], of_tensor: Callable[[torch.Tensor], Any], most_bytes: float
+) -> dict[str, Any] | None:
+    """None if it cannot be pickled. `keys` are those of the things that a resumed script has too, by id."""
+    buffer, tensors, numbers = _Buffer(most_bytes), list[Any](), dict[int, int]()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> str | int | None:
+            if id(part) in keys and part is not value:
+                return keys[id(part)]
+            if type(part) in (torch.Tensor, torch.nn.Parameter):
+                if id(part) not in numbers:
+                    numbers[id(part)] = len(tensors)
+                    tensors.append((part, encoded := of_tensor(part)))
+                    buffer.reserve(part.numel() * part.element_size() if encoded[0] == "own" else 0)
+                return numbers[id(part)]
+            if issubclass(type(part), np.ndarray) and part.nbytes > most_bytes:  # Before a memory map is read.
+                raise TooLarge
+            return None
+
+    try:
+        Pickler(buffer, protocol=4).dump(value)
+    except TooLarge:
+        raise
+    except Exception:  # A library's object may raise anything.
+        return None
+    data = torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
+    return {"pickle": data, "tensors": [encoded for _, encoded in tensors]}
+
+
+def unpickled(entry: Mapping[str, Any], thing_of: Callable[[str], Any], to_tensor: Callable[[Any], Any]) -> Any:
+    tensors = [to_tensor(encoded) for encoded in entry["tensors"]]
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: str | int) -> Any:
+            return thing_of(key) if isinstance(key, str) else tensors[key]
+
+    return Unpickler(io.BytesIO(entry["pickle"].numpy().tobytes())).load()

@@ -1,9 +1,9 @@
 """Writes results.h5, so that h5py, h5dump and xarray read it with no help."""
 
 import hashlib
+import io
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -53,7 +53,7 @@ def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
     for path in filter(os.path.exists, [folder.results, *folder.parted_results()]):
         with _unless_it_is_needed(folder, manifest, path):
             earlier.append((path, EarlierResults(path, manifest.attempts)))
-    with _plain_errors(), closing(Merger(_shareable_attempts(manifest), target.parent)) as merger:
+    with closing(Merger(_shareable_attempts(manifest), target.parent)) as merger:
         journals = records_of(folder, manifest.attempts)
         merger.add(one for one in journals if not any(file.is_better_than(one) for _, file in earlier))
         for path, file in earlier:
@@ -89,15 +89,14 @@ def write_results(
     target: Path, attributes: _Attributes, journals: Iterable[Records], attempts: list[Attempt], mode: int = USUAL_MODE
 ) -> int:
     """For records that are in no run's folder."""
-    with _plain_errors(), closing(Merger(attempts, target.parent)) as merger:
+    with closing(Merger(attempts, target.parent)) as merger:
         merger.add(journals)
         return _write(target, attributes, merger, mode)
 
 
 def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> int:
     """Writes the whole file or nothing, and returns the finished steps. An attribute that is None is left out."""
-    # NFS may refuse HDF5's locks, and with a chunk cache a full disk crashes the process instead of raising.
-    with replacing(target, mode=mode) as draft, h5py.File(_with_room(draft), "w", locking=False, rdcc_nbytes=0) as file:
+    with replacing(target, mode=mode) as draft, _Unfailing(draft, "w+") as raw, h5py.File(raw, "w") as file:
         for name, value in attributes.items():
             if value is not None:
                 file.attrs[name] = _storable(value) if isinstance(value, str) else value
@@ -106,21 +105,31 @@ def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> 
     return merger.finished_steps
 
 
-def _with_room(draft: Path) -> Path:
-    """HDF5 crashes if the disk is full within a file's first few pages, so they are tried beforehand."""
-    draft.write_bytes(bytes(1 << 16))
-    return draft
+class _Unfailing(io.FileIO):
+    """Keeps an error such as a full disk until it is closed. HDF5 would crash, or be unable to close the file."""
 
+    _error: OSError | None = None
 
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """HDF5 buries the system's error, such as a full disk, among addresses and offsets."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        if found := re.search(r"\berrno = ([1-9]\d*)", str(error)):
-            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
-        raise
+    def write(self, data: Any, /) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self._error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+            return size or 0
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self._error:
+            raise self._error from None
 
 
 def _fingerprint(folder: RunFolder, manifest: Manifest) -> str:

@@ -84,7 +84,7 @@ class Tracked:
                 )
         self.things |= things
         self.since |= dict.fromkeys(things, outer)
-        self._see_all(outer)
+        new = self._see_all(outer)
         if not outer and any(isinstance(thing, torch.nn.Module) for thing in things.values()):
             self._derived = self._derived or Derived(self.found.search(in_modules=False))
         if (saved := self._saved) is None:
@@ -99,6 +99,13 @@ class Tracked:
             if name in saved.named and not is_later:
                 self._load_named(saved, name)
                 self.start_up.note_restored(name, state_of(self.things[name]))
+        # An unnamed module waits for the loops, so that the code before them sees the weights that it saw at first.
+        for key, thing in new.items() if not outer else ():
+            entry = saved.found.get(key)
+            if entry and entry["kind"] == "stateful" and not entry["is_new"]:
+                with suppress(*MISFITS):  # The script may not be done with making it.
+                    self._restorer.load(key, thing, entry)
+                    self.start_up.note_restored(key, state_of(thing))
         return [name for name in things if name not in saved.named and not self._was_found(name)]
 
     def _was_found(self, name: str) -> bool:
@@ -123,8 +130,8 @@ class Tracked:
     def _all(self) -> dict[str, Any]:
         return stateful_in(self.found.search(in_modules=False)) | self.things
 
-    def _see_all(self, outer: int) -> None:
-        """Shows the start-up the things that it has not seen."""
+    def _see_all(self, outer: int) -> dict[str, Any]:
+        """Shows the start-up the things that it has not seen, and returns them."""
         new = {
             key: thing for key, thing in self._all().items() if key not in self._seen or self._seen[key]() is not thing
         }
@@ -132,6 +139,7 @@ class Tracked:
             self._seen[key] = reference_to(thing)
             if not (outer and isinstance(thing, torch.nn.Module)):
                 self.start_up.see(key, thing, state_of(thing), self._saved_state(key), outer)
+        return new
 
     def begin(self, outer: int) -> None:
         """For the start of an outermost loop, and so the end of a start-up."""
@@ -142,12 +150,12 @@ class Tracked:
         self.start_up.finish(STATE, self.state, self._saved.state["value"] if self._saved else None)
         if not self.found.baseline.is_taken:
             found = self._saved.found if self._saved else {}
-            floats = self.found.begin()
+            starts = self.found.begin()
             if self._derived:
-                floats = self._derived.without_measured(floats)
+                starts = self._derived.without_measured(starts)
                 if not self._saved:
                     self.found.baseline.restored |= self._derived.copies(self.found.search(in_modules=False))
-            for key, value in self.start_up.floats(floats, found).items():
+            for key, value in self.start_up.variables(starts, found).items():
                 found[key] = found[key] | {"kind": "value", "value": value}
                 self.overridden.add(key)
 

@@ -97,6 +97,24 @@ def test_a_change_of_weights_that_the_first_attempt_did_not_make_stays_and_is_pr
     assert here.reports(1)[0]["bias"] == 7
 
 
+def test_new_arguments_leave_a_measured_best_alone_and_may_set_a_rate_after_track(here):
+    set_up = (
+        "job.track(model=model); best = model(torch.ones(4)).square().item()\n"
+        "optimizer.param_groups[0]['lr'] = float(sys.argv[2])"
+    )
+    env = {"SET_UP": set_up, "EACH_STEP": f"best = min(best, -1.0 - (not job.step)); rates += [best]; {PAUSE}"}
+    ddpjobs.run(here.script(TRAINER), ["0.01", "0.01"], dir="run", env=env)
+    here.ddpjobs("resume", "run", "--", "0.01", "0.002")
+    assert here.reports(1)[0]["rates"] == [0.01, -2] + [0.002, -2] * 5
+
+
+def test_a_hook_of_an_earlier_epoch_is_not_lost_in_silence(here):
+    env = {"EACH_STEP": f"job.step or model.bias.register_hook(lambda gradient: -gradient); {PAUSE}"}
+    run = ddpjobs.run(here.script(TRAINER), ["0.01"], env=env).resume()
+    assert (run.state, "job.ignore('model.hooks')" in run.reason) == ("failed", True)
+    assert run.resume(env={"SET_UP": "job.ignore('model.hooks')"}).state == "completed"
+
+
 def test_a_frozen_model_and_what_is_ignored_take_no_space(here):
     set_up = (
         "teacher = torch.nn.Linear(999, 999).requires_grad_(False); cache = torch.zeros(999, 999);"

@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ class Derived:
     def __init__(self, search: Search) -> None:
         """`search` is of the moment at which the first module gets its name."""
         self._ids = {key: id(slot.value) for key, slot in search.slots.items()}
-        self._numbers = {slot.value for slot in search.slots.values() if type(slot.value) is float}
+        self._numbers = {slot.value for slot in search.slots.values() if type(slot.value) in (int, float)}
 
     def copies(self, search: Search) -> set[str]:
         """The keys of what has copied the weights, such as a reference model. It is saved though it never changes."""
@@ -38,16 +39,16 @@ class Derived:
                 found |= {key, *(f"{key}/{name}" for name in (modules[key].state_dict() if key in modules else ()))}
         return found
 
-    def without_measured(self, floats: dict[str, float]) -> dict[str, float]:
+    def without_measured(self, starts: dict[str, Any]) -> dict[str, Any]:
         """A later number that nobody has typed, such as a first loss, is no setting."""
         codes = [
             code for frame in frames.scripts_frames() for code in (frame.f_code, *frames.inner_codes(frame.f_code))
         ]
-        typed = self._numbers | {one for code in codes for one in code.co_consts if type(one) is float}
+        typed = self._numbers | {one for code in codes for one in code.co_consts if type(one) in (int, float)}
         for word in re.split(r"[\s=,]", " ".join(sys.argv)):
             with suppress(ValueError):
                 typed.add(float(word))
-        return {key: value for key, value in floats.items() if value in typed}
+        return {key: value for key, value in starts.items() if type(value) not in (int, float) or value in typed}
 
 
 def _digest(tensor: torch.Tensor) -> str:

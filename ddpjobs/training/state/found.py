@@ -25,6 +25,7 @@ from ddpjobs.training.state.modules import (
     weights_in,
 )
 from ddpjobs.training.state.search import Search
+from ddpjobs.training.state.values import SCALARS
 from ddpjobs.training.state.variables import Entries, Variables, class_name, place_of
 from ddpjobs.training.states import check_loadable, map_tensors, state_of
 
@@ -56,13 +57,14 @@ class Found:
         left_out = self._left_out.union(own, without)
         return Search(self._named, self.baseline.key_of, left_out, in_modules=in_modules, opened=opened)
 
-    def begin(self) -> dict[str, float]:
-        """Notes how things stand before the first loop. Returns the variables that are floats."""
+    def begin(self) -> dict[str, Any]:
+        """Notes how things stand before the first loop. Returns the floats, and the scalars that the loops assign."""
         self.baseline.take(search := self.search())
         return {
             key: slot.value
             for key, slot in search.slots.items()
-            if type(slot.value) is float and not clock_of(slot.value)
+            if type(slot.value) is float or (type(slot.value) in SCALARS and slot.is_variable and slot.is_assigned)
+            if not clock_of(slot.value)
         }
 
     def capture(self, source: object = None) -> Entries:
@@ -114,8 +116,7 @@ class Found:
             if isinstance(thing, nn.Module) and any(weight.requires_grad for weight in thing.parameters()):
                 kinds[key] = "module"
         for key, slot in search.slots.items():
-            is_variable = not slot.space or slot.space.endswith("()")
-            if slot.kind == "value" and is_variable and slot.is_read and slot.is_assigned:
+            if slot.kind == "value" and slot.is_variable and slot.is_read and slot.is_assigned:
                 kinds.setdefault(key, "clock" if clock_of(slot.value) else "value")
         order = {key: number for number, key in enumerate(search.slots)}
         listed = sorted((_LISTED.index(kind), order.get(key, 0), key) for key, kind in kinds.items() if kind in _LISTED)

@@ -129,7 +129,7 @@ def _future(code: CodeType, offset: int) -> Future:
         for step in dis.get_instructions(one)
         if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in one.co_freevars)
     }
-    reads_anything = _READ_ANYTHING.intersection(code.co_names)
+    reads_anything = any(_READ_ANYTHING & _names(step, "LOAD") for step in steps)
     return Future(None if reads_anything else frozenset(read | shared), frozenset(assigned | from_afar))
 
 

@@ -50,7 +50,7 @@ def kind_of(value: Any) -> Kind | None:
         return "opaque" if is_record else "long" if issubclass(kind, set) else "container"
     if kind is FunctionType or issubclass(kind, type):
         return "function" if frames.is_scripts(value.__module__) and not issubclass(kind, enum.EnumMeta) else "opaque"
-    found = _kind_of_class(kind)
+    found = _kind_of_class(kind)  # type: ignore[arg-type]
     return "value" if found == "opaque" and extent(value, MOST_PARTS) else found
 
 

@@ -50,6 +50,10 @@ class Slot(NamedTuple):
     of: str = ""
     """For an alias, the key under which the object is."""
 
+    @property
+    def is_variable(self) -> bool:
+        return not self.space or self.space.rstrip("'").endswith("()")
+
 
 def key_of(space: str, name: object) -> str:
     """As the script would spell it: `best`, `main().stopper.count`, `models[0]`. A space of items ends in `[]`."""

@@ -39,10 +39,10 @@ class StartUp:
     def __init__(self, earlier: Mapping[str, Any] | None, request: str, say: Callable[[str], None]) -> None:
         """`earlier` is the `record` of the checkpoint. `request` is a digest of the arguments and the code."""
         self._earlier, self._say = dict((earlier or {}).get("things", {})), say
-        self._floats: Mapping[str, float] = (earlier or {}).get("floats", {})
+        self._variables: Mapping[str, Any] = (earlier or {}).get("variables", {})
         self._random = (earlier or {}).get("random")
         self._is_new_request = bool(earlier and earlier["request"] != request)
-        self.record: dict[str, Any] = {"request": request, "things": {}, "floats": {}, "random": self._random}
+        self.record: dict[str, Any] = {"request": request, "things": {}, "variables": {}, "random": self._random}
         self._rates: dict[float, float] = {}
         """The new learning rate for each old one."""
         self._made: dict[str, Marks] = {}
@@ -118,13 +118,14 @@ class StartUp:
     ) -> list[Path]:
         """Weights that begin otherwise were most likely drawn from another seed, and must not undo the training."""
         differing = [path for path in start if _has_tensors(values[path]) and not _same(first.get(path), start[path])]
-        is_edit = self._is_new_request and self._random == _random_mark() and 2 * len(differing) <= len(start)
+        are_few = 2 * len(differing) <= len(start)
+        is_edit = self._is_new_request and self._random == _random_mark() and are_few
         if differing and not is_edit:
             kept = [path for path in differing if _at(saved, path) is not None]
-            if kept and self._is_new_request:
+            if kept and (self._is_new_request or are_few):
                 self._say(
                     f"{_spelled(key, kept)} began otherwise than in the first attempt, and the checkpoint wins."
-                    " To change it, do so after job.track."
+                    " To change a module, give it a name in job.track, and change it after that line."
                 )
             if len(kept) < len(differing):
                 frozen = [path for path in differing if path not in kept]
@@ -134,16 +135,25 @@ class StartUp:
                 )
         return differing if is_edit else []
 
-    def floats(self, now: Mapping[str, float], saved: Mapping[str, Any]) -> dict[str, float]:
-        """Variables such as a rate that the loop decays by hand, which new arguments make begin otherwise."""
-        self.record["floats"], self.record["random"] = dict(now), self._random or _random_mark()
-        known = now.keys() & self._floats.keys() & saved.keys() if self._is_new_request else ()
-        meant = {key: now[key] for key in known if not _same(now[key], self._floats[key])}
-        for key, value in meant.items():
-            old, reached = self._floats[key], saved[key].get("value")
-            if old and self._rates.get(old) == value and type(reached) is float:  # A rate that is decayed by hand.
-                meant[key] = reached * (value / old)
-            self._say(f"{key} begins as {value:g} in place of {old:g}, and goes on from {meant[key]:g}.")
+    def variables(self, now: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that begin otherwise than before, and so are not restored.
+
+        A number needs new arguments or code for that. Without them it was measured, or read from an older file.
+        """
+        marks = {key: [digest(value)] if type(value) is str else value for key, value in now.items()}  # No secrets.
+        self.record["variables"] = marks if self._is_new_request else marks | dict(self._variables)
+        self.record["random"], meant = self._random or _random_mark(), {}
+        for key in now.keys() & self._variables.keys() & saved.keys():
+            value, old, reached = now[key], self._variables[key], saved[key].get("value")
+            if _same(marks[key], old) or _same(value, reached):
+                continue
+            if type(value) in (bool, str):
+                meant[key] = value
+                self._say(f"{key} begins with another value than in the first attempt, and keeps that value.")
+            elif self._is_new_request and {type(value), type(old)} <= {int, float}:
+                is_rate = old and self._rates.get(old) == value and type(reached) is float  # Decayed by hand.
+                meant[key] = reached * (value / old) if is_rate else value
+                self._say(f"{key} begins as {value:g} in place of {old:g}, and goes on from {meant[key]:g}.")
         return meant
 
     def _keep(self, key: str, saved: Any, values: Mapping[Path, Any]) -> None:

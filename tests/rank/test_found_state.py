@@ -115,6 +115,15 @@ def test_a_hook_of_an_earlier_epoch_is_not_lost_in_silence(here):
     assert run.resume(env={"SET_UP": "job.ignore('model.hooks')"}).state == "completed"
 
 
+def test_a_function_of_an_earlier_step_fails_the_resume_only_when_it_is_called(here):
+    script = TRAINER.replace(
+        "optimizer.step()", "optimizer.step(); twice = twice if job.step else lambda x: 2 * x; job.step < 5 or twice(1)"
+    )
+    run = ddpjobs.run(here.script(script), ["0.01"], env={"EACH_STEP": PAUSE}).resume()
+    assert (run.state, "job.ignore('twice')" in run.reason) == ("failed", True)
+    assert "going on from step 1" in here.ddpjobs("logs", run.dir).stdout
+
+
 def test_a_frozen_model_and_what_is_ignored_take_no_space(here):
     set_up = (
         "teacher = torch.nn.Linear(999, 999).requires_grad_(False); cache = torch.zeros(999, 999);"

@@ -100,7 +100,9 @@ class Restorer:
                 wanted = self._thing(search, entry["of"], {})
             elif entry["kind"] == "remade":
                 if is_final and entry["space"] in search.setters and not self._is_remade(key, present):
-                    raise _not_there(key)
+                    if not entry.get("is_function"):
+                        raise _not_there(key)
+                    search.setters[entry["space"]](entry["name"], _refusing(key))
                 continue
             else:
                 wanted = present if self._fits(search, present, entry) else self._made(search, entry)
@@ -270,6 +272,15 @@ def _not_there(key: str, what: str = "") -> UsageError:
         " Make it before the loops, or at the top of each epoch, and resume with --refresh-code."
         f" If it does not matter: job.ignore({key!r})."
     )
+
+
+def _refusing(key: str) -> Callable[..., None]:
+    """In place of a lost function. The script may never call it again, as with a signal handler that it put back."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise _not_there(key)
+
+    return refuse
 
 
 def _of_kinds(entries: Entries, *kinds: str) -> Iterator[tuple[str, Entry]]:

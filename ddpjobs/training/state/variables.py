@@ -104,7 +104,8 @@ class Variables:
         if parts:
             return {"kind": "pickled", "is_kept": is_kept, **parts}
         matters = slot.kind != "opaque" or callable(value)  # A thread or a handle does not.
-        return {"kind": "remade", "class": kind} if matters and not self._light else None
+        is_function = slot.is_variable and slot.kind in ("opaque", "function")
+        return {"kind": "remade", "class": kind, "is_function": is_function} if matters and not self._light else None
 
     def _long_entry(self, key: str, value: object, most_bytes: float) -> Entry | None:
         try:

@@ -183,7 +183,7 @@ class _Keeping:
             if code == -signal.SIGKILL:
                 summary, earlier = f"ran out of memory, and {summary}. {_MORE_MEMORY}", None
             elif earlier and earlier.kind == "own":  # It may have lost a worker.
-                summary = f"{earlier.summary.rstrip('. ')}. Its node has just run out of memory. {_MORE_MEMORY}"
+                summary = f"{earlier.summary.rstrip('. ')}. A process beside it ran out of memory. {_MORE_MEMORY}"
                 self._record(msgspec.structs.replace(earlier, summary=summary), overrule=True)
         elif not mpi_started:
             summary += ' while MPI started. Set mpi to the plugin that fits: "pmi2" for MPICH, "pmix" for Open MPI.'

@@ -3,15 +3,14 @@
 import faulthandler
 import math
 import os
-import re
 import select
 import signal
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
+from ddpjobs.config.cgroups import oom_counter, oom_kills
 from ddpjobs.config.faulthandler_dumps import main_stack
 from ddpjobs.config.linux import LONGEST_TICK_SECONDS, has_signal
 from ddpjobs.config.shipped import is_library
@@ -49,7 +48,8 @@ class Vitals:
         self._work = Work(self.pulse.take_wait)
         self.long_work: tuple[str, float] | None = None
         """The line at which the rank is working without progress, and the seconds since its last progress."""
-        self._oom_kills = [_oom_kills()] * 2
+        self._oom_counter = oom_counter()
+        self._oom_kills = [oom_kills(self._oom_counter)] * 2
 
     def enter_rank(self) -> None:
         os.close(self._dumps)
@@ -63,7 +63,7 @@ class Vitals:
         """Whether the rank has made progress since the last call, or is at work that may take long."""
         last, self._looked = self._looked, time.monotonic()
         seconds, beaten = self._looked - last, self.pulse.take_beat(self._rank.pid)
-        self._oom_kills, self.long_work = [self._oom_kills[1], _oom_kills()], None
+        self._oom_kills, self.long_work = [self._oom_kills[1], oom_kills(self._oom_counter)], None
         if beaten:
             self._last_beat = self._looked
         elif self._work.goes_on(self._family(), seconds):
@@ -100,8 +100,8 @@ class Vitals:
         return []
 
     def ran_out_of_memory(self) -> bool:
-        """Whether the kernel has just killed a process of this node for memory. It counts those of cgroups too."""
-        return _oom_kills() > self._oom_kills[0]
+        """Whether the kernel has just killed a process of the rank's control group for memory."""
+        return oom_kills(self._oom_counter) > self._oom_kills[0]
 
     def stacks(self) -> Stacks:
         status = "gone"
@@ -119,10 +119,3 @@ class Vitals:
         while select.select([self._dumps], [], [], 0.1 if text else patience)[0]:
             text += os.read(self._dumps, 1 << 16)
         return text.decode(errors="replace")
-
-
-def _oom_kills() -> int:
-    with suppress(OSError):
-        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(count[1])
-    return 0

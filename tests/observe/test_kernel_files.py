@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.config import linux
-from ddpjobs.config.cgroups import cpu_quota
+from ddpjobs.config.cgroups import cpu_quota, oom_counter, oom_kills
 from ddpjobs.observe import processes, sockets
 from ddpjobs.observe.node import Node
 from ddpjobs.observe.processes import Family
@@ -66,6 +66,16 @@ def test_a_damaged_cgroup_file_gives_a_usable_quota_or_none(name, noise, place):
     files[name] = files[name][:place] + noise + files[name][place + len(noise) + 1 :]
     quota = cpu_quota(lay_out(files) / "self")
     assert quota is None or quota >= 1
+
+
+def test_kills_for_memory_are_those_of_the_nearest_group_that_counts_them():
+    files = {
+        "self/cgroup": "0::/job/step/task",
+        "self/mountinfo": f"2 1 0:9 / {escaped(Path('root').absolute())} rw - cgroup2 cgroup rw",
+        "job/memory.events": "oom 9\noom_kill 7",
+        "job/step/memory.events": "oom 3\noom_kill 2\noom_group_kill 0",
+    }
+    assert oom_kills(oom_counter(lay_out(files) / "self")) == 2
 
 
 @pytest.mark.parametrize(("slurms", "quota", "cpus"), [("", None, None), ("8", None, 8), ("8", 2, 2), ("4(x2)", 6, 6)])

@@ -1,5 +1,6 @@
 import os
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -114,26 +115,36 @@ def test_ranks_that_fall_out_of_step_fail_and_do_not_hang(here, body, reason):
 
 @pytest.fixture
 def small_memory():
-    """The file by which a process joins a cgroup of 1 GB, below this process's own."""
+    """For each of two cgroups of 1 GB below this process's own, the words that run a command in it."""
     own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
     parent, limit = (f"memory{own['memory']}", "limit_in_bytes") if "memory" in own else (f".{own['']}", "max")
-    group = Path("/sys/fs/cgroup", parent, f"ddpjobs-test-{os.getpid()}")
+    groups = [Path("/sys/fs/cgroup", parent, f"ddpjobs-test-{os.getpid()}-{number}") for number in range(2)]
     try:
         try:
-            group.mkdir()
-            (group / f"memory.{limit}").write_text(str(2**30))
+            for group in groups:
+                group.mkdir()
+                (group / f"memory.{limit}").write_text(str(2**30))
         except OSError as error:
             pytest.skip(f"a memory cgroup cannot be made here: {error}")
-        yield group / "cgroup.procs"
+        yield [["sh", "-c", 'echo 0 >"$0" && exec "$@"', str(group / "cgroup.procs")] for group in groups]
     finally:
-        with suppress(OSError):
-            group.rmdir()
+        for group in groups:
+            with suppress(OSError):
+                group.rmdir()
 
 
 def test_a_rank_that_is_killed_for_memory_is_named_as_such(here, small_memory):
-    fault = f"print(0, file=open({str(small_memory)!r}, 'w'), flush=True); hog = [torch.ones(2**26) for _ in range(16)]"
-    run = ddpjobs.run(here.script(IN_A_COLLECTIVE.format(fault)), ranks=2)
-    assert run.reason.startswith(f"rank 1 on {socket.gethostname()} ran out of memory, and was killed by SIGKILL")
+    script = here.script(IN_A_COLLECTIVE.format("hog = [torch.ones(2**26) for _ in range(16)]"))
+    here.run(*small_memory[0], "ddpjobs", "run", script, "-n", 2, "--dir", "run", code=1)
+    reason = here.status()["reason"]
+    assert reason.startswith(f"rank 1 on {socket.gethostname()} ran out of memory, and was killed by SIGKILL")
+
+
+def test_another_jobs_lack_of_memory_is_not_given_as_the_reason(here, small_memory):
+    hog = [*small_memory[1], sys.executable, "-c", "b'x' * 2**32"]
+    script = here.script(f"import subprocess; raise ValueError(subprocess.run({hog!r}).returncode)")
+    here.run(*small_memory[0], "ddpjobs", "run", script, "--dir", "run", code=1)
+    assert here.status()["reason"].endswith("ValueError: -9")
 
 
 def test_a_dead_ranks_child_does_not_keep_the_job_alive(here):

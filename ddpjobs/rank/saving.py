@@ -196,7 +196,9 @@ class Saver:
         }
         own = [name for name, weight in taken.weights.items() if memory_of(weight) in unshared]
         answers = world.gather(own)
-        mine = taken.weights.items() if any(answers) else list(taken.weights.items())[world.rank :: world.size]
+        # By size, or one rank would get all the matrices and the other their biases.
+        by_size = sorted(taken.weights.items(), key=lambda pair: -pair[1].numel())
+        mine = by_size if any(answers) else by_size[world.rank :: world.size]
         bad = next((name for name, weight in mine if must_be_finite and not is_finite(weight)), None)
         for name in filter(None, world.gather(bad)):
             kept = self._session.folder.list_checkpoints()

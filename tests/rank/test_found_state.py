@@ -119,9 +119,11 @@ def test_a_function_of_an_earlier_step_fails_the_resume_only_when_it_is_called(h
     script = TRAINER.replace(
         "optimizer.step()", "optimizer.step(); twice = twice if job.step else lambda x: 2 * x; job.step < 5 or twice(1)"
     )
-    run = ddpjobs.run(here.script(script), ["0.01"], env={"EACH_STEP": PAUSE}).resume()
+    each_step = f"print(job.step, end='', file=open('last-step', 'w'), flush=True); {PAUSE}"
+    run = ddpjobs.run(here.script(script), ["0.01"], env={"EACH_STEP": each_step}).resume()
     assert (run.state, "job.ignore('twice')" in run.reason) == ("failed", True)
     assert "going on from step 1" in here.ddpjobs("logs", run.dir).stdout
+    assert Path("last-step").read_text() == "4"
 
 
 def test_a_frozen_model_and_what_is_ignored_take_no_space(here):

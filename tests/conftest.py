@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if shared := [name for name in _COSTLY if name in item.fixturenames]:
             item.add_marker(pytest.mark.xdist_group(shared[0]))
+        elif "small_memory" in item.fixturenames:  # The cluster's nodes would count its kills as their own.
+            item.add_marker(pytest.mark.xdist_group("cluster"))
         if "cluster" in shared:
             item.add_marker(pytest.mark.cluster)
 

@@ -4,6 +4,7 @@ Launchers do not say which rank died, or of what.
 """
 
 import os
+import re
 import signal
 import socket
 import sys
@@ -38,6 +39,8 @@ MPI_STARTED, MAY_EXIT, OUTLIVED_SIGNALS = b"s", b"e", b"o"
 
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _WATCHED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGALRM, STACKS_WANTED}
+# Where jobs have no memory cgroups, a kill may be another job's. So the rank's own error must speak of a lost process.
+_LOST_CHILD = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL|BrokenProcessPool")
 _MORE_MEMORY = "Raise mem, or use a smaller batch or fewer loader workers."
 
 
@@ -182,7 +185,7 @@ class _Keeping:
         if self._vitals.ran_out_of_memory():
             if code == -signal.SIGKILL:
                 summary, earlier = f"ran out of memory, and {summary}. {_MORE_MEMORY}", None
-            elif earlier and earlier.kind == "own":  # It may have lost a worker.
+            elif earlier and earlier.kind == "own" and _LOST_CHILD.search(earlier.summary):
                 summary = f"{earlier.summary.rstrip('. ')}. A process beside it ran out of memory. {_MORE_MEMORY}"
                 self._record(msgspec.structs.replace(earlier, summary=summary), overrule=True)
         elif not mpi_started:

@@ -147,6 +147,15 @@ def test_another_jobs_lack_of_memory_is_not_given_as_the_reason(here, small_memo
     assert here.status()["reason"].endswith("ValueError: -9")
 
 
+def test_only_an_error_about_a_lost_process_is_put_down_to_memory(here, small_memory):
+    hog = "import subprocess; subprocess.run([sys.executable, '-c', 'bytearray(b\"x\") * 2**32'], check={})\n"
+    script = here.script("import sys\n", hog.format("sys.argv[1] == 'lost'"), "raise ValueError('a typo')")
+    for case in "lost", "typo":
+        here.run(*small_memory[0], "ddpjobs", "run", script, "--dir", case, "--", case, code=1)
+    assert "ran out of memory" in here.status("lost")["reason"]
+    assert here.status("typo")["reason"].endswith("ValueError: a typo")
+
+
 def test_a_dead_ranks_child_does_not_keep_the_job_alive(here):
     fault = "os.kill(os.getpid(), 9) if os.fork() else (report(pid=os.getpid()), time.sleep(600))"
     run = ddpjobs.run(here.script(IN_A_COLLECTIVE.format(fault)), ranks=2, hang_timeout="never")

@@ -6,17 +6,16 @@ Each name is imported when it is first used, so `import ddpjobs` loads neither t
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State
-from ddpjobs.config.version import __version__
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.version import __version__
 
 if TYPE_CHECKING:
-    from ddpjobs.afterwards import compare, explain, import_logs, report
-    from ddpjobs.launch.api import load, resume, run, submit, sweep
-    from ddpjobs.launch.handle import Run
-    from ddpjobs.launch.sweeps.handle import Sweep
+    from ddpjobs.api import compare, explain, import_logs, load, report, resume, run, submit, sweep
+    from ddpjobs.launch.run import Run
+    from ddpjobs.launch.sweeps.sweep import Sweep
     from ddpjobs.observe.spans import span
-    from ddpjobs.rank.job import Job, init
+    from ddpjobs.rank.job.job import Job, init
     from ddpjobs.store.results import Results
 
 __all__ = [
@@ -41,21 +40,21 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Job": "rank.job",
+    "Job": "rank.job.job",
     "Results": "store.results",
-    "Run": "launch.handle",
-    "Sweep": "launch.sweeps.handle",
-    "compare": "afterwards",
-    "explain": "afterwards",
-    "import_logs": "afterwards",
-    "init": "rank.job",
-    "load": "launch.api",
-    "report": "afterwards",
-    "resume": "launch.api",
-    "run": "launch.api",
+    "Run": "launch.run",
+    "Sweep": "launch.sweeps.sweep",
+    "compare": "api",
+    "explain": "api",
+    "import_logs": "api",
+    "init": "rank.job.job",
+    "load": "api",
+    "report": "api",
+    "resume": "api",
+    "run": "api",
     "span": "observe.spans",
-    "submit": "launch.api",
-    "sweep": "launch.api",
+    "submit": "api",
+    "sweep": "api",
 }
 
 

@@ -15,8 +15,8 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from ddpjobs.config.linux import adopt_orphans
-from ddpjobs.config.words import counted
+from ddpjobs.util.process import adopt_orphans
+from ddpjobs.util.text import counted
 from soaking import family
 from soaking.attempt import Attempt, Bench
 from soaking.checks import Harm, check_completed_run, outcome

@@ -11,7 +11,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from ddpjobs.config.environment import without_job  # noqa: E402
+from ddpjobs.cluster.env import without_job  # noqa: E402
 from tests.doubles import nvml  # noqa: E402
 from tests.support import CLUSTER, Host, outcome, wait_until  # noqa: E402
 

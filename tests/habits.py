@@ -314,8 +314,8 @@ def drawn(seed, scripts):
 def attempt(path):
     """A new Job and new globals stand for a new process."""
     import ddpjobs
-    from ddpjobs.rank import job as front
-    from ddpjobs.training.digests import digest
+    from ddpjobs.rank.job import job as front
+    from ddpjobs.training.checkpoint.digests import digest
 
     front._job, outcome = None, []
     try:
@@ -329,7 +329,7 @@ def attempt(path):
 
 def resumes(names, draw, stops):
     """The unbroken run's outcome, and the checkpoints from which a resumed one ends otherwise."""
-    from ddpjobs.rank.session import Session
+    from ddpjobs.rank.context import Session
 
     session = Session.current
     path = Path(f"drawn-{session.world.rank}.py").resolve()

@@ -18,9 +18,9 @@ import psutil
 import ddpjobs
 from ddpjobs.config.states import State, Verdict
 from ddpjobs.store.attempts import begin_attempt, end_attempt
-from ddpjobs.store.folder import new_folder
 from ddpjobs.store.journal import JournalWriter
 from ddpjobs.store.manifest import Manifest, Script, write_manifest
+from ddpjobs.store.run_dir import new_folder
 from ddpjobs.store.schema import METRICS, RANKS, STEPS
 from tests.scripts import REPORT
 

@@ -10,15 +10,15 @@ import pytest
 import typer
 
 import ddpjobs
-from ddpjobs.analysis.answers import Explanation
-from ddpjobs.analysis.changes import Changes
-from ddpjobs.analysis.compared import Comparison
+from ddpjobs.analysis.compare.types import Comparison
 from ddpjobs.analysis.findings import CAUSES
+from ddpjobs.analysis.model.types import Explanation
+from ddpjobs.analysis.what_if.parse import Changes
 from ddpjobs.cli.app import app
 from ddpjobs.config.settings import KEYS
-from ddpjobs.config.shipped import shipped
-from ddpjobs.launch.doctor.examination import Report
+from ddpjobs.doctor.main import Report
 from ddpjobs.launch.status import Status
+from ddpjobs.util.resources import shipped
 from tests.support import ROOT
 
 OUTPUTS = {"status": list[Status], "explain": Explanation, "compare": Comparison, "doctor": Report}

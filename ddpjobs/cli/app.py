@@ -6,11 +6,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from ddpjobs.cli import doctor, explaining, inspecting, starting, sweeping
-from ddpjobs.cli.text import note
-from ddpjobs.config.errors import UsageError
+from ddpjobs.cli import doctor, explain, run, status, sweep
+from ddpjobs.cli.output import note
 from ddpjobs.config.states import WRONG_REQUEST
-from ddpjobs.config.version import __version__
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.version import __version__
 
 app = typer.Typer(
     add_completion=False,
@@ -31,19 +31,19 @@ class _Command(TyperCommand):
 # These refuse unknown flags themselves, with advice.
 _STARTS_A_SCRIPT = {"ignore_unknown_options": True, "token_normalize_func": lambda flag: flag.replace("_", "-")}
 for _function, _usage, _settings in (
-    (starting.run, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
-    (starting.submit, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
-    (sweeping.sweep, "SCRIPT --grid NAME=A,B ... [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
-    (starting.resume, "RUN [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
-    (inspecting.status, "[RUN...] [OPTIONS]", None),
-    (inspecting.logs, "RUN [OPTIONS]", None),
-    (inspecting.cancel, "RUN... [OPTIONS]", None),
-    (explaining.explain, "RUN [OPTIONS]", None),
-    (explaining.compare, "RUN RUN... [OPTIONS]", None),
-    (explaining.report, "RUN... [OPTIONS]", None),
-    (explaining.import_logs, "FILE... -o FILE.h5", None),
+    (run.run, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (run.submit, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (sweep.sweep, "SCRIPT --grid NAME=A,B ... [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (run.resume, "RUN [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (status.status, "[RUN...] [OPTIONS]", None),
+    (status.logs, "RUN [OPTIONS]", None),
+    (status.cancel, "RUN... [OPTIONS]", None),
+    (explain.explain, "RUN [OPTIONS]", None),
+    (explain.compare, "RUN RUN... [OPTIONS]", None),
+    (explain.report, "RUN... [OPTIONS]", None),
+    (explain.import_logs, "FILE... -o FILE.h5", None),
     (doctor.doctor, "[OPTIONS]", _STARTS_A_SCRIPT),
-    (starting.new, "[DIR]", None),
+    (run.new, "[DIR]", None),
 ):
     app.command(cls=_Command, options_metavar=_usage, context_settings=_settings)(_function)
 

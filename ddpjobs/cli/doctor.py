@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ddpjobs.cli.flags import INTERRUPTED, keys_from, plain_words, with_request_flags
-from ddpjobs.cli.text import as_json, hanging, note, pasteable, say
-from ddpjobs.config.errors import UsageError
-from ddpjobs.config.words import counted
-from ddpjobs.launch.doctor.checks import Check, Outcome
+from ddpjobs.cli.options import INTERRUPTED, keys_from, plain_words, with_request_flags
+from ddpjobs.cli.output import as_json, hanging, note, pasteable, say
+from ddpjobs.doctor.checks.result import Check, Outcome
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.text import counted
 
 if TYPE_CHECKING:
-    from ddpjobs.launch.doctor.examination import Report
+    from ddpjobs.doctor.main import Report
 
 _STATUS_WIDTH, _NAME_WIDTH = max(map(len, Outcome)), len("interfaces")
 
@@ -34,8 +34,8 @@ def doctor(
     Here it checks Python, torch, the GPUs, MPI and the run folder. With a template or -N it also submits a short job,
     which checks the nodes and the network between them. Each failure comes with its fix.
     """
-    from ddpjobs.launch.doctor.examination import examine  # submitit is slow to import.
-    from ddpjobs.launch.doctor.plan import make_plan
+    from ddpjobs.doctor.main import examine  # submitit is slow to import.
+    from ddpjobs.doctor.plan import make_plan
 
     given = context.params
     if words := plain_words(context, has_script=False):

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ddpjobs.config import values
-from ddpjobs.config.durations import parse_duration, parse_interval, parse_limit, parse_period, parse_timeout
-from ddpjobs.config.errors import UsageError, did_you_mean
+from ddpjobs.config import validators
+from ddpjobs.util.durations import parse_duration, parse_interval, parse_limit, parse_period, parse_timeout
+from ddpjobs.util.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -33,47 +33,68 @@ def _key(
 class Settings:
     """What a template and the flags asked for. None leaves the choice to ddpjobs or to Slurm."""
 
-    name: str | None = _key(values.text, "The run's name. Default: the script's.", "NAME", "-J")
-    nodes: int | None = _key(values.count, "Nodes. Default: 1, or all of an allocation.", "N", "-N")
-    ntasks_per_node: int | None = _key(values.count, "Ranks on each node. Default: one per GPU, else 1.", "N")
-    gpus_per_node: str | None = _key(values.gpus, "GPUs on each node, as 4 or a100:4.", "[TYPE:]N")
-    cpus_per_task: int | None = _key(values.count, "Cores for each rank.", "N", "-c")
-    mem: str | None = _key(values.memory, "Memory on each node, as 64G.", "SIZE")
-    time: str | None = _key(values.duration(parse_limit), "Time limit: 90s, 1h30m, or any Slurm form.", "LIMIT", "-t")
-    partition: str | None = _key(values.text, "Slurm partition.", "NAME", "-p")
-    account: str | None = _key(values.text, "Slurm account.", "NAME", "-A")
-    qos: str | None = _key(values.text, "Slurm quality of service.", "NAME", "-q")
-    constraint: str | None = _key(values.text, "Features that the nodes must have.", "LIST", "-C")
-    dependency: str | None = _key(values.text, "Jobs to wait for, as afterok:123.", "LIST", "-d")
-    setup: tuple[str, ...] = _key(values.shell_lines, "A shell line to run before the ranks.", "LINE", default=())
+    name: str | None = _key(validators.text, "The run's name. Default: the script's.", "NAME", "-J")
+    nodes: int | None = _key(validators.count, "Nodes. Default: 1, or all of an allocation.", "N", "-N")
+    ntasks_per_node: int | None = _key(validators.count, "Ranks on each node. Default: one per GPU, else 1.", "N")
+    gpus_per_node: str | None = _key(validators.gpus, "GPUs on each node, as 4 or a100:4.", "[TYPE:]N")
+    cpus_per_task: int | None = _key(validators.count, "Cores for each rank.", "N", "-c")
+    mem: str | None = _key(validators.memory, "Memory on each node, as 64G.", "SIZE")
+    time: str | None = _key(
+        validators.duration(parse_limit), "Time limit: 90s, 1h30m, or any Slurm form.", "LIMIT", "-t"
+    )
+    partition: str | None = _key(validators.text, "Slurm partition.", "NAME", "-p")
+    account: str | None = _key(validators.text, "Slurm account.", "NAME", "-A")
+    qos: str | None = _key(validators.text, "Slurm quality of service.", "NAME", "-q")
+    constraint: str | None = _key(validators.text, "Features that the nodes must have.", "LIST", "-C")
+    dependency: str | None = _key(validators.text, "Jobs to wait for, as afterok:123.", "LIST", "-d")
+    setup: tuple[str, ...] = _key(validators.shell_lines, "A shell line to run before the ranks.", "LINE", default=())
     pin: str = _key(
-        values.choice("node", "rank"), "Which GPUs a rank sees: its node's, or its own.", "node|rank", default="node"
+        validators.choice("node", "rank"),
+        "Which GPUs a rank sees: its node's, or its own.",
+        "node|rank",
+        default="node",
     )
-    mpi: str = _key(values.mpi, "auto, openmpi (the site's), or srun's MPI plugin.", "NAME", default="auto")
+    mpi: str = _key(validators.mpi, "auto, openmpi (the site's), or srun's MPI plugin.", "NAME", default="auto")
     device: str = _key(
-        values.choice("auto", "cuda", "cpu"), "Where to train. auto: on GPUs if any.", "auto|cuda|cpu", default="auto"
+        validators.choice("auto", "cuda", "cpu"),
+        "Where to train. auto: on GPUs if any.",
+        "auto|cuda|cpu",
+        default="auto",
     )
-    share_gpus: bool = _key(values.switch, "Allow more ranks or slots than GPUs.", "", default=False)
-    slots: int | None = _key(values.count, "Packed runs at once on a node. Default: one per GPU, else core.", "N")
+    share_gpus: bool = _key(validators.switch, "Allow more ranks or slots than GPUs.", "", default=False)
+    slots: int | None = _key(validators.count, "Packed runs at once on a node. Default: one per GPU, else core.", "N")
     on_limit: str | None = _key(
-        values.choice("requeue", "stop"), "At the time limit. Default: requeue, if the script tracks.", "requeue|stop"
+        validators.choice("requeue", "stop"),
+        "At the time limit. Default: requeue, if the script tracks.",
+        "requeue|stop",
     )
-    reserve: str | None = _key(values.duration(parse_duration), "Time to keep for the code after the loops.", "TIME")
-    max_attempts: int = _key(values.count, "The most starts without a resume. Default: 100.", "N", default=100)
+    reserve: str | None = _key(
+        validators.duration(parse_duration), "Time to keep for the code after the loops.", "TIME"
+    )
+    max_attempts: int = _key(validators.count, "The most starts without a resume. Default: 100.", "N", default=100)
     checkpoint_every: str | None = _key(
-        values.duration(parse_interval), "As 30m or 500steps, or never. Default: 10m.", "INTERVAL"
+        validators.duration(parse_interval), "As 30m or 500steps, or never. Default: 10m.", "INTERVAL"
     )
-    keep_checkpoints: int = _key(values.count, "Checkpoints to keep, beside named ones. Default: 2.", "N", default=2)
+    keep_checkpoints: int = _key(
+        validators.count, "Checkpoints to keep, beside named ones. Default: 2.", "N", default=2
+    )
     hang_timeout: str = _key(
-        values.duration(parse_timeout), "Time without progress that is a hang. Default: 5m.", "TIME|never", default="5m"
+        validators.duration(parse_timeout),
+        "Time without progress that is a hang. Default: 5m.",
+        "TIME|never",
+        default="5m",
     )
-    watch: bool = _key(values.switch, "Record phases, processes, GPUs and the network. Default: on.", "", default=True)
+    watch: bool = _key(
+        validators.switch, "Record phases, processes, GPUs and the network. Default: on.", "", default=True
+    )
     sample_every: str = _key(
-        values.duration(parse_period), "How often to sample processes and GPUs. Default: 1s.", "TIME", default="1s"
+        validators.duration(parse_period), "How often to sample processes and GPUs. Default: 1s.", "TIME", default="1s"
     )
-    env: dict[str, str] = _key(values.variables, "An environment variable for the ranks.", "NAME=VALUE", default=dict)
+    env: dict[str, str] = _key(
+        validators.variables, "An environment variable for the ranks.", "NAME=VALUE", default=dict
+    )
     sbatch: dict[str, str | bool] = _key(
-        values.sbatch_options, "Any other sbatch option.", "NAME[=VALUE]", default=dict
+        validators.sbatch_options, "Any other sbatch option.", "NAME[=VALUE]", default=dict
     )
 
     @property

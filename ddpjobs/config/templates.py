@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from ddpjobs.config import values
-from ddpjobs.config.errors import UsageError, did_you_mean
+from ddpjobs.config import validators
 from ddpjobs.config.settings import KEYS, Settings, key_name
-from ddpjobs.config.shipped import shipped
-from ddpjobs.config.tomlfiles import read_toml
-from ddpjobs.config.words import tell_user
+from ddpjobs.config.toml_files import read_toml
+from ddpjobs.util.errors import UsageError, did_you_mean
+from ddpjobs.util.resources import shipped
+from ddpjobs.util.text import tell_user
 
 
 def load_template(reference: str | os.PathLike[str], base: Settings | None = None) -> Settings:
@@ -49,7 +49,7 @@ def _check_places(keys: dict[str, object], path: Path) -> None:
                 message = f"{path}: the key {name} stands under [{table}]. Move it above that line."
                 if is_variable and name == key_name(name):
                     raise UsageError(message)
-                if is_variable or name.replace("_", "-").lower() not in values.RESERVED:
+                if is_variable or name.replace("_", "-").lower() not in validators.RESERVED:
                     tell_user(message)
 
 

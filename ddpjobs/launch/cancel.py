@@ -5,16 +5,16 @@ import signal
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ddpjobs.config import slurm
-from ddpjobs.config.errors import UsageError
+from ddpjobs.cluster import slurm
 from ddpjobs.config.states import State
 from ddpjobs.launch.status import Queue, refresh
 from ddpjobs.store.attempts import CANCELLED, finalise
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.holder import Held, Holder
+from ddpjobs.store.control_files import request_cancel
 from ddpjobs.store.manifest import Manifest, read_manifest
-from ddpjobs.store.notes import request_cancel
-from ddpjobs.store.sweep import PackFolder, pack_of
+from ddpjobs.store.owner import Held, Holder
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.store.sweep_dir import PackFolder, pack_of
+from ddpjobs.util.errors import UsageError
 
 
 def cancel_runs(folders: Sequence[RunFolder], *, now: bool) -> list[RunFolder]:

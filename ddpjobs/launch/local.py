@@ -7,14 +7,14 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from ddpjobs.config.environment import without_rank
+from ddpjobs.cluster.env import without_rank
 from ddpjobs.config.states import State
-from ddpjobs.launch import shell
+from ddpjobs.launch.commands import shell
 from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
+from ddpjobs.store.owner import Holder
+from ddpjobs.store.run_dir import RunFolder
 
 
 def start(request: Request | Resumption, *, attached: bool) -> RunFolder:

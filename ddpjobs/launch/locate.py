@@ -5,11 +5,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ddpjobs.config.environment import state_folder
-from ddpjobs.config.errors import UsageError
-from ddpjobs.store.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder
+from ddpjobs.cluster.env import state_folder
 from ddpjobs.store.manifest import read_manifest
-from ddpjobs.store.sweep import SweepFolder
+from ddpjobs.store.run_dir import DEFAULT_PARENT, SWEEP_FILE, RunFolder
+from ddpjobs.store.sweep_dir import SweepFolder
+from ddpjobs.util.errors import UsageError
 
 
 def find_runs(reference: str | int | os.PathLike[str]) -> list[RunFolder]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddpjobs.config.secrets import Secrets
-from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.control_files import Failures
 from ddpjobs.store.manifest import read_manifest
-from ddpjobs.store.notes import Failures
-from ddpjobs.store.sweep import SweepFolder
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.store.sweep_dir import SweepFolder
 
 LONGEST_LINE_BYTES = 1 << 20
 """Output that goes on for longer without a line break is shown in pieces."""

@@ -10,18 +10,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddpjobs.config import slurm, values
-from ddpjobs.config.errors import UsageError
+from ddpjobs.cluster import slurm
+from ddpjobs.config import validators
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.templates import read_template
-from ddpjobs.launch import layout
-from ddpjobs.launch.scripts import default_name, find_script
-from ddpjobs.launch.snapshot import Snapshot
+from ddpjobs.launch import resources
+from ddpjobs.launch.entrypoint import default_name, find_script
+from ddpjobs.launch.snapshot.copy import Snapshot
 from ddpjobs.store import provenance
-from ddpjobs.store.files import mode_of
-from ddpjobs.store.folder import RunFolder, new_folder, propose_folder
-from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Launcher, Manifest, write_manifest
+from ddpjobs.store.owner import Holder
+from ddpjobs.store.run_dir import RunFolder, new_folder, propose_folder
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import mode_of
 
 PathLike = str | os.PathLike[str]
 
@@ -99,7 +100,7 @@ def settings_from(
     if (extends := keys.pop("extends", None)) is not None:
         if template is not None:
             raise UsageError("both template and extends were given. Keep one; a template file can extend another.")
-        template = values.text(extends)
+        template = validators.text(extends)
     base, files = (base, ()) if template is None else read_template(template, base)
     settings = base.overridden(keys)
     settings.check_together()
@@ -109,12 +110,12 @@ def settings_from(
 def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packed: bool = False) -> None:
     """Fills in the launcher, the nodes and the ranks. A `packed` run's settings describe its pack."""
     try:
-        count = None if ranks is None else values.count(ranks)
+        count = None if ranks is None else validators.count(ranks)
     except UsageError as error:
         raise UsageError(f"ranks (-n): {error}") from None
     # A container in a job has its variables, and no srun.
     manifest.launcher = "sbatch" if queue else "srun" if slurm.in_allocation() and shutil.which("srun") else "mpiexec"
-    shape = layout.Layout(1, count or 1) if packed else _place(manifest.settings, count, manifest.launcher)
+    shape = resources.Layout(1, count or 1) if packed else _place(manifest.settings, count, manifest.launcher)
     manifest.nodes, manifest.ranks = shape
     if manifest.launcher == "srun":
         manifest.job_id, manifest.cluster = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_CLUSTER_NAME")
@@ -122,12 +123,12 @@ def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packe
             manifest.settings = _with_inherited_cpus(manifest.settings, shape)
 
 
-def _place(settings: Settings, ranks: int | None, launcher: Launcher) -> layout.Layout:
+def _place(settings: Settings, ranks: int | None, launcher: Launcher) -> resources.Layout:
     if launcher == "sbatch":
-        return layout.for_queue(settings, ranks)
+        return resources.for_queue(settings, ranks)
     if launcher == "srun":
-        return layout.for_allocation(settings, ranks, _allocation())
-    return layout.for_this_machine(settings, ranks, {**os.environ, **settings.env}, installed_gpus())
+        return resources.for_allocation(settings, ranks, _allocation())
+    return resources.for_this_machine(settings, ranks, {**os.environ, **settings.env}, installed_gpus())
 
 
 def nodes_and_gpus(settings: Settings, launcher: Launcher) -> tuple[int, int]:
@@ -135,9 +136,9 @@ def nodes_and_gpus(settings: Settings, launcher: Launcher) -> tuple[int, int]:
     if launcher == "sbatch":
         return settings.nodes or 1, settings.gpu_count or 0
     if launcher == "srun":
-        held = layout.nodes_held(settings, env := _allocation())
-        return settings.nodes or held, layout.gpus_of_allocation(settings, env)
-    return 1, layout.gpus_of_this_machine(settings, {**os.environ, **settings.env}, installed_gpus())
+        held = resources.nodes_held(settings, env := _allocation())
+        return settings.nodes or held, resources.gpus_of_allocation(settings, env)
+    return 1, resources.gpus_of_this_machine(settings, {**os.environ, **settings.env}, installed_gpus())
 
 
 def installed_gpus() -> int:
@@ -151,8 +152,8 @@ def _allocation() -> dict[str, str]:
     return env
 
 
-def _with_inherited_cpus(settings: Settings, shape: layout.Layout) -> Settings:
+def _with_inherited_cpus(settings: Settings, shape: resources.Layout) -> Settings:
     """srun does not take over the allocation's --cpus-per-task in Slurm 22.05 and 23.02."""
-    cpus = layout.allocated_cpus(os.environ, shape.nodes)
+    cpus = resources.allocated_cpus(os.environ, shape.nodes)
     each = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or 0), cpus // shape.ranks)
     return dataclasses.replace(settings, cpus_per_task=each or None)

@@ -11,22 +11,22 @@ from pathlib import Path
 
 import msgspec
 
-from ddpjobs.config.errors import UsageError
 from ddpjobs.config.settings import key_name
 from ddpjobs.config.states import State
-from ddpjobs.launch.endings import RESUMED
-from ddpjobs.launch.links import carry_over, remove_links
+from ddpjobs.launch.entrypoint import find_script
+from ddpjobs.launch.exit_reason import RESUMED
 from ddpjobs.launch.request import PathLike, checked_arguments, place_run, settings_from
-from ddpjobs.launch.scripts import find_script
-from ddpjobs.launch.snapshot import Snapshot
+from ddpjobs.launch.snapshot.copy import Snapshot
+from ddpjobs.launch.snapshot.links import carry_over, remove_links
 from ddpjobs.launch.status import refresh
 from ddpjobs.launch.sweeps.grid import label, with_point
 from ddpjobs.store import provenance
-from ddpjobs.store.files import cannot_write, is_lack_of_room
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest, editing_manifest, write_manifest
+from ddpjobs.store.owner import Holder
+from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import cannot_write, is_lack_of_room
 
 _SIZE_KEYS = {"nodes", "ntasks_per_node", "gpus_per_node"}
 

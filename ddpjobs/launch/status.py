@@ -9,17 +9,17 @@ from pathlib import Path
 
 import msgspec
 
-from ddpjobs.config import slurm
-from ddpjobs.config.errors import UsageError
+from ddpjobs.cluster import slurm
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.launch.endings import PREEMPTED, SCANCEL, SLURMS_LIMIT, Evidence, judge_unseen
+from ddpjobs.launch.exit_reason import PREEMPTED, SCANCEL, SLURMS_LIMIT, Evidence, judge_unseen
 from ddpjobs.store.attempts import concluded, finalise, step_count
-from ddpjobs.store.folder import RunFolder, batch_script_name
-from ddpjobs.store.holder import HEARTBEAT_SECONDS
+from ddpjobs.store.control_files import cancel_requested, read_long_work
+from ddpjobs.store.gpu_placement import Placed, placement_of
 from ddpjobs.store.manifest import Manifest, Slot, read_manifest
-from ddpjobs.store.notes import cancel_requested, read_long_work
-from ddpjobs.store.placement import Placed, placement_of
-from ddpjobs.store.sweep import pack_of
+from ddpjobs.store.owner import HEARTBEAT_SECONDS
+from ddpjobs.store.run_dir import RunFolder, batch_script_name
+from ddpjobs.store.sweep_dir import pack_of
+from ddpjobs.util.errors import UsageError
 
 ASK_SLURM_SECONDS = (2.0, 60.0)
 """The first and the longest pause between two questions about a job. Each pause is twice the last."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ddpjobs.observe.gpu_clock import prepare_reading_thread
 from ddpjobs.observe.recorder import Recorder
+from ddpjobs.observe.steps.cuda_timer import prepare_reading_thread
 from ddpjobs.store.schema import METRICS, Row
 
 

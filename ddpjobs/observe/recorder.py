@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from ddpjobs.config.words import tell_user
 from ddpjobs.store.journal import JournalWriter
 from ddpjobs.store.schema import EVENTS, Row, Table
+from ddpjobs.util.text import tell_user
 
 FLUSH_SECONDS = 0.5
 CLOSE_PATIENCE_SECONDS = 10.0

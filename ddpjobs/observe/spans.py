@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from ddpjobs.observe.inbox import Outbox
+from ddpjobs.observe.record_pipe import Outbox
 from ddpjobs.store.schema import SPANS, Row, Table
 
 _P = ParamSpec("_P")

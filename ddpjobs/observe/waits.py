@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 _WAITING_FILE = re.compile(
-    r"/torch/(distributed/|nn/parallel/|cuda/|accelerator/)|/rank/(world|ballot_box|streams)\.py$"
+    r"/torch/(distributed/|nn/parallel/|cuda/|accelerator/)|/rank/runtime/(mpi|vote_channel|byte_stream)\.py$"
 )
 _COLLECTIVES_WRAPPER = "Patches.watch_progress.<locals>.waiting."
 _WAITING_CALL = re.compile(r"(\b(MPI|comm)\.[\w.]+|\bsynchronize|\.Wait\w*|\.is_completed|\.Test\w*)$")

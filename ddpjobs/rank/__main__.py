@@ -1,3 +1,3 @@
-from ddpjobs.rank.entry import main
+from ddpjobs.rank.main import main
 
 main()

@@ -9,23 +9,23 @@ import time
 from pathlib import Path
 from types import TracebackType
 
-from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import GRACE_SECONDS, process_age
 from ddpjobs.config.settings import Settings, key_name
 from ddpjobs.config.states import WRONG_REQUEST, State, Verdict
-from ddpjobs.config.words import tell_user
-from ddpjobs.observe.pulse import Pulse
-from ddpjobs.rank.exit_codes import exit_with, on_system_exit
-from ddpjobs.rank.failures import Paused, exit_failure, failure_of, print_mistake
-from ddpjobs.rank.leaving import before_hard_exit, exit_at_once, leave
-from ddpjobs.rank.origin import find_origin
-from ddpjobs.rank.session import Session
+from ddpjobs.observe.heartbeat import Pulse
+from ddpjobs.rank.context import Session
+from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_mistake
+from ddpjobs.rank.runtime.exit_codes import exit_with, on_system_exit
+from ddpjobs.rank.runtime.launcher_env import find_origin
+from ddpjobs.rank.shutdown import before_hard_exit, exit_at_once, leave
 from ddpjobs.store import provenance
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
-from ddpjobs.store.folder import RunFolder, new_folder
-from ddpjobs.store.holder import Heartbeat, Holder
+from ddpjobs.store.control_files import Failure, Failures, cancel_requested, read_halt, read_progress, write_failure
 from ddpjobs.store.manifest import Manifest, Script, read_manifest, write_manifest
-from ddpjobs.store.notes import Failure, Failures, cancel_requested, read_halt, read_progress, write_failure
+from ddpjobs.store.owner import Heartbeat, Holder
+from ddpjobs.store.run_dir import RunFolder, new_folder
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.process import GRACE_SECONDS, process_age
+from ddpjobs.util.text import tell_user
 
 _KEYS = {
     "device",
@@ -59,8 +59,8 @@ class Standalone:
                 "torchrun starts no MPI, which a script that uses ddpjobs.init() needs."
                 f" Start it with: ddpjobs run {sys.argv[0]} -n {os.environ.get('WORLD_SIZE', 'RANKS')}"
             )
-        from ddpjobs.rank.placement import place
-        from ddpjobs.rank.world import World
+        from ddpjobs.rank.runtime.binding import place
+        from ddpjobs.rank.runtime.mpi import World
 
         settings, pulse = Settings().overridden(keys, source="ddpjobs.init"), Pulse()
         settings.check_together()
@@ -80,7 +80,9 @@ class Standalone:
             session.recorder.after_flush += [Heartbeat(folder).beat, lambda: self._obey_cancel(session)]
         if not _is_interactive():
             on_system_exit(self._on_system_exit)
-        importlib.import_module("ddpjobs.store.hdf5")  # h5py crashes the exit if an exit handler first imports it.
+        importlib.import_module(
+            "ddpjobs.store.hdf5.write"
+        )  # h5py crashes the exit if an exit handler first imports it.
         atexit.register(self._at_exit, session)
         before_hard_exit(lambda code: self._on_hard_exit(session, code))
         return session

@@ -7,14 +7,14 @@ import time
 
 import msgspec
 
-from ddpjobs.config import slurm
-from ddpjobs.config.errors import UsageError
+from ddpjobs.cluster import slurm
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.holder import Holder
+from ddpjobs.store.control_files import drop_ballast, lay_ballast, read_progress
 from ddpjobs.store.manifest import Attempt, Manifest, Slot, editing_manifest
-from ddpjobs.store.notes import drop_ballast, lay_ballast, read_progress
+from ddpjobs.store.owner import Holder
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.util.errors import UsageError
 
 UNSEEN_END = "it was killed outright, and could not record its end"
 CANCELLED = Verdict(State.CANCELLED, "by ddpjobs cancel or an interrupt")
@@ -97,7 +97,10 @@ def step_count(folder: RunFolder, manifest: Manifest) -> int:
 
 
 def _rebuild(folder: RunFolder, manifest: Manifest, *, only_if_stale: bool = False) -> int | None:
-    from ddpjobs.store.hdf5 import build_results, is_current  # h5py is slow to import, and `status` seldom needs it.
+    from ddpjobs.store.hdf5.write import (  # h5py is slow to import, and `status` seldom needs it.
+        build_results,
+        is_current,
+    )
 
     if only_if_stale and is_current(folder, manifest):
         return None

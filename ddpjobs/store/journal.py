@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ddpjobs.config.errors import UsageError
-from ddpjobs.store.frames import Frames, frame
+from ddpjobs.store.framing import Frames, frame
 from ddpjobs.store.schema import RECORDED, Kind, Row, Table
+from ddpjobs.util.errors import UsageError
 
 LAYOUT, TEXTS, FIRST_TABLE = 0, 1, 2
 LOST_TEXT = "(lost)"

@@ -9,15 +9,15 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from ddpjobs.config.errors import UsageError
 from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State
-from ddpjobs.config.textfiles import decoded, read_bytes
-from ddpjobs.config.words import listed_numbers
-from ddpjobs.store.files import OWNER_ALONE, USUAL_MODE, locked, narrow_folder, replacing
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.holder import Holder
+from ddpjobs.store.owner import Holder
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import OWNER_ALONE, USUAL_MODE, locked, narrow_folder, replacing
+from ddpjobs.util.text import listed_numbers
+from ddpjobs.util.text_files import decoded, read_bytes
 
 FORMAT = 1
 """The version of the whole run folder: this file, the journals and results.h5."""

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from ddpjobs.config.version import __version__
+from ddpjobs.util.version import __version__
 
 
 def versions() -> dict[str, str]:

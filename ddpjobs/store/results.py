@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ddpjobs.config.errors import UsageError
 from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.states import State
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.hdf5 import build_results, is_current
+from ddpjobs.store.hdf5.read import Shelf, open_results, read_table
+from ddpjobs.store.hdf5.write import build_results, is_current
 from ddpjobs.store.journal import ColumnsView
 from ddpjobs.store.manifest import Manifest, check_format
+from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.schema import ATTEMPTS, EVENTS, RANKS, RECORDED, STEPS, Table
-from ddpjobs.store.tables import Shelf, open_results, read_table
+from ddpjobs.util.errors import UsageError
 
 if TYPE_CHECKING:
     import pandas as pd

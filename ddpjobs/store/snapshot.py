@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 
 from ddpjobs.config.secrets import hide, is_secret_name, words_of
-from ddpjobs.store.folder import RunFolder
 from ddpjobs.store.manifest import FORMAT, Manifest, read_record, write_record
+from ddpjobs.store.run_dir import RunFolder
 
 CODE = {".py", ".pyi", ".pyx", ".pxd", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh"}
 MAYBE_DATA = {".json", ".txt"}

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ddpjobs.config.states import State
-from ddpjobs.observe.checksums import LONGEST_GAP
 from ddpjobs.observe.recorder import FLUSH_SECONDS
+from ddpjobs.observe.steps.checksums import LONGEST_GAP
 from ddpjobs.store import journal, schema
-from ddpjobs.store.folder import new_folder
-from ddpjobs.store.frames import frame
+from ddpjobs.store.framing import frame
 from ddpjobs.store.manifest import Attempt, Manifest, Script, write_manifest
+from ddpjobs.store.run_dir import new_folder
 from ddpjobs.store.schema import RECORDED, Table
 
 BEGINNING, START_UP = 1_800_000_000.0, 20.0

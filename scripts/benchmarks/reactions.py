@@ -44,7 +44,7 @@ VOTING = """\
 import sys, time
 from array import array
 import torch, ddpjobs
-from ddpjobs.rank.vote import Voter
+from ddpjobs.stopping.vote import Voter
 from mpi4py import MPI
 
 spent = [0.0]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ddpjobs.config.environment import without_job
+from ddpjobs.cluster.env import without_job
 from soaking import family
 from soaking.checks import Harm, check_results_file
 from soaking.disk import Disk

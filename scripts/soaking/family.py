@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 _MARKS = {
-    "sampler": "ddpjobs.observe.sampler",
+    "sampler": "ddpjobs.observe.system.sampler",
     "supervisor": "ddpjobs.launch.supervisor",
     "mpiexec": "mpiexec.hydra",
     "proxy": "hydra_pmi_proxy",

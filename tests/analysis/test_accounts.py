@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ddpjobs
-from ddpjobs.analysis.intervals import Intervals
+from ddpjobs.analysis.model.intervals import Intervals
 from tests.analysis.synthetic import Made
 
 

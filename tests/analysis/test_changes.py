@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.analysis.changes import Changes, as_typed, parse_changes
+from ddpjobs.analysis.what_if.parse import Changes, as_typed, parse_changes
 
 COUNTS = dict.fromkeys(("accumulate", "workers", "servers", "nodes"), st.integers(1, 1024))
 CHANGES = st.fixed_dictionaries({"compress": st.sampled_from(["fp16", "bf16"])}, optional=COUNTS)

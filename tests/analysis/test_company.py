@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ddpjobs
-from ddpjobs.analysis.comparison import rows
-from ddpjobs.analysis.slowdown_words import paragraphs, slowdowns
+from ddpjobs.analysis.compare.compare import rows
+from ddpjobs.analysis.compare.interference_text import paragraphs, slowdowns
 from tests.analysis.synthetic import Made
 
 GPU = "GPU-00000000"

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ddpjobs
-from ddpjobs.analysis.comparison import ComparedRun, compare, rows
-from ddpjobs.analysis.differences import by_flag
+from ddpjobs.analysis.compare.compare import ComparedRun, compare, rows
+from ddpjobs.analysis.compare.settings_diff import by_flag
 from ddpjobs.store.manifest import Script
 from tests.analysis.synthetic import BEGINNING, Made
 from tests.support import ROOT

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ddpjobs
-from ddpjobs.analysis.verdict import paragraphs
+from ddpjobs.analysis.explain.text import paragraphs
 from tests.analysis.synthetic import Made
 from tests.support import ROOT, kill, wait_until, write
 

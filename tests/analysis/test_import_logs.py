@@ -14,7 +14,7 @@ import ddpjobs
 from ddpjobs.analysis.importers import import_logs
 from ddpjobs.analysis.importers.nccl_logs import read_nccl_log
 from ddpjobs.analysis.importers.smi import read_gpu_log
-from ddpjobs.store import hdf5
+from ddpjobs.store.hdf5 import write as hdf5
 from tests.support import contents, made_run, record_attempt, write
 
 HEADER = (

@@ -13,7 +13,7 @@ from ddpjobs.analysis.importers import import_logs
 from ddpjobs.analysis.importers.combining import combine
 from ddpjobs.analysis.importers.sources import read_source
 from ddpjobs.analysis.importers.traces import read_trace
-from ddpjobs.analysis.intervals import Intervals
+from ddpjobs.analysis.model.intervals import Intervals
 from ddpjobs.store.schema import HOST_SYNCS, NETWORK, PHASES, STEPS, TRAINING
 
 BASE_SECONDS = 1_750_000_000

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpjobs
-from ddpjobs.analysis.changes import as_typed, parse_changes
+from ddpjobs.analysis.what_if.parse import as_typed, parse_changes
 from tests.analysis.synthetic import Made, served, with_link
 
 

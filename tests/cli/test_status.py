@@ -3,8 +3,8 @@ import os
 import shutil
 
 from ddpjobs import State
-from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import editing_manifest
+from ddpjobs.store.owner import Holder
 from tests.support import NO_SLURM, made_run, record_attempt
 
 

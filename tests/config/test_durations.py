@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
-from ddpjobs.config.durations import (
+from ddpjobs.util.durations import (
     Interval,
     format_duration,
     parse_interval,

@@ -1,4 +1,4 @@
-from ddpjobs.config.environment import without_job
+from ddpjobs.cluster.env import without_job
 
 
 def test_a_new_job_inherits_the_users_settings_and_nothing_of_the_old_job():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.cuda import _parse_visible_devices
 
 from ddpjobs import UsageError
-from ddpjobs.config.gpus import Grant, choose_gpu, parse_visible
+from ddpjobs.cluster.gpu_binding import Grant, choose_gpu, parse_visible
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.config import slurm
+from ddpjobs.cluster import slurm
 from tests.support import write
 
 IDS = st.integers(1, 2**26).map(str)

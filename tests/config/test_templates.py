@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ddpjobs import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.templates import load_template
-from ddpjobs.config.textfiles import read_text
+from ddpjobs.util.text_files import read_text
 from tests.support import write
 
 CLEAN = 'nodes = 2\ntime = "01:30:00"\nsetup = """\nmodule load a\nmodule load b\n"""\n[env]\nA = "1"\n'

@@ -93,4 +93,4 @@ def test_cancelling_a_run_spares_the_allocation(login):
     assert login.status()["state"] == "running"
     assert login.ddpjobs("cancel", "run", "--now").stdout == "run: cancelled\n"
     assert job.wait() == 0
-    assert sorted((login.folder / "afterwards").read_text().split()) == ["node1", "node2"]
+    assert sorted((login.folder / "api").read_text().split()) == ["node1", "node2"]

@@ -13,16 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.doctor import here as local
-from ddpjobs.launch.doctor import records as r
-from ddpjobs.launch.doctor.conductor import alternatives, offered_plugins
-from ddpjobs.launch.doctor.endings import NEVER_STARTS, judge_end, judge_refusal
-from ddpjobs.launch.doctor.interfaces import GLOO, NCCL, NO_IB, selected
-from ddpjobs.launch.doctor.job import LOG_TAIL_BYTES, CheckingJob
-from ddpjobs.launch.doctor.nodes import judge_placement
-from ddpjobs.launch.doctor.plan import Place, make_plan, manifest_for
-from ddpjobs.launch.doctor.processes import listen_to
-from ddpjobs.launch.doctor.verdicts import judge_job
+from ddpjobs.doctor import records as r
+from ddpjobs.doctor.checks import local as local
+from ddpjobs.doctor.checks.interfaces import GLOO, NCCL, NO_IB, selected
+from ddpjobs.doctor.checks.job import judge_job
+from ddpjobs.doctor.checks.job_exit import NEVER_STARTS, judge_end, judge_refusal
+from ddpjobs.doctor.checks.nodes import judge_placement
+from ddpjobs.doctor.job import LOG_TAIL_BYTES, CheckingJob
+from ddpjobs.doctor.job_main import alternatives, offered_plugins
+from ddpjobs.doctor.plan import Place, make_plan, manifest_for
+from ddpjobs.doctor.probe_process import listen_to
 from tests.support import CLUSTER, NO_SLURM, is_gone, wait_until, write
 
 NODES = "a", "b"

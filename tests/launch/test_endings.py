@@ -1,6 +1,6 @@
 import pytest
 
-from ddpjobs.launch.endings import Evidence, judge_unseen
+from ddpjobs.launch.exit_reason import Evidence, judge_unseen
 
 NOTICE = "slurmstepd-node1: error: *** {} 7 ON node1 CANCELLED AT 2026-01-01T00:00:00 {}***"
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpjobs
-from ddpjobs.launch.hangs import Hang, name_ranks
-from ddpjobs.rank.vitals import extra_patience
-from ddpjobs.store.notes import Stacks
+from ddpjobs.launch.supervisor.hang_report import Hang, name_ranks
+from ddpjobs.rank.monitor.liveness import extra_patience
+from ddpjobs.store.control_files import Stacks
 from tests.support import all_gone, wait_until, write
 
 UNCHANGED = """

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import ddpjobs
-import ddpjobs.launch.api  # Imported during a test, it would keep that test's patches.
+import ddpjobs.api  # Imported during a test, it would keep that test's patches.
 from ddpjobs.config.states import State
 from ddpjobs.store import manifest
 from ddpjobs.store.attempts import begin_attempt

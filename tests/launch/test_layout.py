@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ddpjobs import UsageError
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.layout import allocated_cpus, for_allocation, for_queue, for_this_machine, gpus_of_allocation
+from ddpjobs.launch.resources import allocated_cpus, for_allocation, for_queue, for_this_machine, gpus_of_allocation
 
 ALLOCATION = {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_CPUS_PER_NODE": "4(x2)"}
 

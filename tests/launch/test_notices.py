@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.launch.endings import Evidence
+from ddpjobs.launch.exit_reason import Evidence
 
 CAUSES = {
     "DUE TO TIME LIMIT ": "it reached Slurm's time limit",

@@ -5,7 +5,7 @@ import pytest
 import ddpjobs
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.launch.requeue import Ending, plan_sequel
+from ddpjobs.launch.restart_policy import Ending, plan_sequel
 from ddpjobs.store.manifest import Attempt, Manifest, Script
 from tests.support import NO_POLL, outcome, wait_until
 

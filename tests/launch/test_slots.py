@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.config.gpus import GpuFacts
-from ddpjobs.config.words import listed_numbers
+from ddpjobs.cluster.gpu_binding import GpuFacts
 from ddpjobs.launch.sweeps.grid import checked_grid, folder_names, parse_axis, points
 from ddpjobs.launch.sweeps.slots import Room, plan_slots
+from ddpjobs.util.text import listed_numbers
 
 VALUES = st.lists(st.text(min_size=1).filter(lambda text: not text.endswith("\\")), min_size=1, max_size=12)
 

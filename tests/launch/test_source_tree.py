@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from ddpjobs import UsageError
-from ddpjobs.launch import source_tree
-from ddpjobs.launch.scripts import find_script
+from ddpjobs.launch.entrypoint import find_script
+from ddpjobs.launch.snapshot import source_tree
 from tests.support import made_run, write
 
 

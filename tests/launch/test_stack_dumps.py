@@ -6,7 +6,7 @@ import tempfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.config.faulthandler_dumps import Frame, main_stack
+from ddpjobs.util.faulthandler_dumps import Frame, main_stack
 
 # faulthandler does not escape a backslash, so a name with one cannot be told from an escape.
 LETTERS = st.characters(exclude_characters="\\", exclude_categories=["Cc", "Cs"])

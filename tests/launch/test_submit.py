@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpjobs
-from ddpjobs.launch.batch import submitted_id
-from ddpjobs.store.folder import RunFolder
+from ddpjobs.launch.sbatch import submitted_id
 from ddpjobs.store.manifest import editing_manifest, read_manifest
+from ddpjobs.store.run_dir import RunFolder
 from tests.scripts import ENDLESS, LIGHT_SCRIPT, SLEEPER
 from tests.support import all_gone, kill, wait_until, write
 

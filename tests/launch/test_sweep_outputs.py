@@ -8,7 +8,7 @@ import torch
 
 import ddpjobs
 from ddpjobs.launch.sweeps.grid import with_point
-from ddpjobs.rank.checkpoint_owners import CheckpointOwners
+from ddpjobs.rank.script.checkpoint_owners import CheckpointOwners
 from tests.support import made_run, write
 
 RESUMING = """

@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 import torch.distributed as dist
 
-from ddpjobs.observe import gpu_clock, timeline
-from ddpjobs.observe.hooks import Patches
-from ddpjobs.observe.pulse import Pulse
-from ddpjobs.observe.signs import Signs
-from ddpjobs.observe.steps import Steps
-from ddpjobs.training.loader import count_samples
+from ddpjobs.observe.heartbeat import Pulse
+from ddpjobs.observe.steps import cuda_timer, timeline
+from ddpjobs.observe.steps.step_rows import Steps
+from ddpjobs.observe.torch.callbacks import Signs
+from ddpjobs.observe.torch.patches import Patches
+from ddpjobs.training.data.loader import count_samples
 
 
 class Clock:
@@ -61,7 +61,7 @@ def patches():
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (timeline, gpu_clock):
+    for module in (timeline, cuda_timer):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

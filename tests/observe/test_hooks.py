@@ -64,7 +64,7 @@ def test_a_stack_sample_imports_nothing(here):
     """It runs on a thread beside the script's own imports."""
     program = """
         import sys
-        from ddpjobs.observe.frames import main_frame, place_of
+        from ddpjobs.observe.stack_frames import main_frame, place_of
         before = set(sys.modules)
         print(place_of(main_frame()).inside, set(sys.modules) - before)
     """

@@ -14,13 +14,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.config import linux
-from ddpjobs.config.cgroups import cpu_quota, oom_counter, oom_kills
-from ddpjobs.observe import processes, sockets
-from ddpjobs.observe.node import Node
-from ddpjobs.observe.processes import Family
-from ddpjobs.observe.sockets import Traffic
+from ddpjobs.observe.system import processes, tcp_counters
+from ddpjobs.observe.system.node_counters import Node
+from ddpjobs.observe.system.processes import Family
+from ddpjobs.observe.system.tcp_counters import Traffic
 from ddpjobs.store.schema import PROCESSES
+from ddpjobs.util import process
+from ddpjobs.util.cgroups import cpu_quota, oom_counter, oom_kills
 
 PERIOD = 100_000
 counts = st.integers(0, 2**64 - 1)
@@ -81,8 +81,8 @@ def test_kills_for_memory_are_those_of_the_nearest_group_that_counts_them():
 @pytest.mark.parametrize(("slurms", "quota", "cpus"), [("", None, None), ("8", None, 8), ("8", 2, 2), ("4(x2)", 6, 6)])
 def test_a_node_has_the_fewer_of_slurms_cpus_and_its_quota(monkeypatch, slurms, quota, cpus):
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", slurms)
-    monkeypatch.setattr(linux, "cpu_quota", lambda: quota)
-    assert linux.node_cpus() == cpus
+    monkeypatch.setattr(process, "cpu_quota", lambda: quota)
+    assert process.node_cpus() == cpus
 
 
 @given(st.lists(st.sampled_from([b")", b"(", b" ", b"\n", b"7", b"\xff", b"R"]), max_size=15), st.integers(0, 10**6))
@@ -90,9 +90,9 @@ def test_a_process_knows_its_age_whatever_its_name(name, seconds):
     start = str(5 * os.sysconf("SC_CLK_TCK")).encode()
     root = lay_out({"stat": b"9 (%s) S %s %s 0 0\n" % (b"".join(name), b" ".join([b"1"] * 18), start)})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(linux, "Path", lambda _: root / "stat")
-        patch.setattr(linux, "time", SimpleNamespace(CLOCK_BOOTTIME=7, clock_gettime=lambda _: 5 + seconds))
-        assert linux.process_age() == seconds
+        patch.setattr(process, "Path", lambda _: root / "stat")
+        patch.setattr(process, "time", SimpleNamespace(CLOCK_BOOTTIME=7, clock_gettime=lambda _: 5 + seconds))
+        assert process.process_age() == seconds
 
 
 @given(st.tuples(counts, counts, counts) | st.sampled_from([(), (5,), ("n/a", "n/a")]))
@@ -160,7 +160,7 @@ def counters_from(*datagrams):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket, "socket", Kernel)
-        return list(sockets._counters(socket.AF_INET))
+        return list(tcp_counters._counters(socket.AF_INET))
 
 
 attributes = st.lists(st.tuples(st.integers(3, 30), st.binary(max_size=9)), max_size=3)

@@ -13,19 +13,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.observe.inbox import Inbox, Outbox
-from ddpjobs.observe.node import Node
-from ddpjobs.observe.nvml import Energy
-from ddpjobs.observe.sampler import Sampler, Task
-from ddpjobs.observe.sockets import Traffic
-from ddpjobs.rank.gpu_duties import Post, gpus_to_sample
+from ddpjobs.observe.gpu.nvml import Energy
+from ddpjobs.observe.record_pipe import Inbox, Outbox
+from ddpjobs.observe.system.node_counters import Node
+from ddpjobs.observe.system.sampler import Sampler, Task
+from ddpjobs.observe.system.tcp_counters import Traffic
+from ddpjobs.rank.profiling.gpu_assignment import Post, gpus_to_sample
 from ddpjobs.store.schema import GPU_PROCESSES, GPUS, PROCESSES, SPANS
 from tests.doubles.nvml import number_of, scripted_joules
 from tests.support import wait_until, write
 
 
 def boards(here, driver, entries, cudas_order=()):
-    program = f"import json, ddpjobs.observe.nvml as n; print(json.dumps(n.find_boards({entries}, {cudas_order})))"
+    program = f"import json, ddpjobs.observe.gpu.nvml as n; print(json.dumps(n.find_boards({entries}, {cudas_order})))"
     return json.loads(here.run("python", "-c", program, env=driver.env).stdout)
 
 
@@ -115,7 +115,7 @@ def test_old_new_odd_and_sliced_gpus_give_what_they_have_beside_a_lost_one(drive
 def test_a_pack_surveys_an_old_gpu_beside_a_lost_one(here, driver):
     driver.give("lost-0", "old-1")
     write(driver.folder / "pids-2", "7 8")
-    told = here.run("python", "-m", "ddpjobs.observe.survey", "0", "1", "2", env=driver.env).stdout
+    told = here.run("python", "-m", "ddpjobs.observe.gpu.query", "0", "1", "2", env=driver.env).stdout
     assert json.loads(told) == [["1", 3, [], []], ["2", 3, [], [7, 8]]]
 
 

@@ -16,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from ddpjobs.observe import marks
-from ddpjobs.observe.checksums import Pass, next_due
-from ddpjobs.observe.steps import Steps
+from ddpjobs.observe.steps import events
+from ddpjobs.observe.steps.checksums import Pass, next_due
+from ddpjobs.observe.steps.step_rows import Steps
 from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = 1, 10, 100, 1000, 10_000
@@ -323,7 +323,7 @@ NOTES = [
 ]
 
 
-@given(st.lists(st.tuples(st.integers(0, marks.SYNC), st.integers(0, 9), st.sampled_from(NOTES)), max_size=80))
+@given(st.lists(st.tuples(st.integers(0, events.SYNC), st.integers(0, 9), st.sampled_from(NOTES)), max_size=80))
 def test_whatever_a_script_does_no_second_is_counted_twice(history):
     rows, now = [], 0
     steps = Steps(lambda table, row: rows.append((table, row)))

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.observe import transport
-from ddpjobs.observe.transport import NcclLog
-from ddpjobs.store.nccl import transports_in
+from ddpjobs.observe import nccl_transport
+from ddpjobs.observe.nccl_transport import NcclLog
+from ddpjobs.util.nccl_log import transports_in
 from tests.support import NCCL_TRANSPORTS, ROOT, write
 
 NCCL_LOGS = ROOT / "tests" / "data" / "nccl"
@@ -41,7 +41,7 @@ def log_of(drawn):
 @pytest.fixture(autouse=True)
 def _no_settings(monkeypatch):
     monkeypatch.setattr(os, "environ", {"HOME": os.getcwd()})
-    monkeypatch.setattr(transport, "_SITES_SETTINGS", "site.conf")
+    monkeypatch.setattr(nccl_transport, "_SITES_SETTINGS", "site.conf")
 
 
 def follow(ours="ours"):

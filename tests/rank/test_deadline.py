@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from ddpjobs.config import job_end, slurm
-from ddpjobs.config.environment import TIME_LEFT
-from ddpjobs.rank import deadline
-from ddpjobs.rank.deadline import Deadline, JobClock, seconds_left_at_start
+from ddpjobs.cluster import job_end, slurm
+from ddpjobs.cluster.env import TIME_LEFT
+from ddpjobs.stopping import deadline
+from ddpjobs.stopping.deadline import Deadline, JobClock, seconds_left_at_start
 from tests.support import write
 
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
-from ddpjobs.rank import addresses
-from ddpjobs.rank.origin import find_origin
+from ddpjobs.rank.runtime import addresses
+from ddpjobs.rank.runtime.launcher_env import find_origin
 
 HYDRA, PMI = "MPI_LOCALNRANKS=1 PMI_RANK={0} PMI_SIZE={1}", "PMI_RANK={0} PMI_SIZE={1}"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_SIZE={1}"

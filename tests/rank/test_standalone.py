@@ -6,7 +6,7 @@ import pytest
 
 import ddpjobs
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.mpi import launch_command
+from ddpjobs.launch.commands.mpiexec import launch_command
 from ddpjobs.store.manifest import read_manifest
 from tests.scripts import ENDLESS
 from tests.support import made_run

@@ -1,6 +1,6 @@
 import pytest
 
-from ddpjobs.rank.threads import choose_threads
+from ddpjobs.rank.runtime.threads import choose_threads
 
 
 @pytest.mark.parametrize(

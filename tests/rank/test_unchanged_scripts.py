@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import ddpjobs
-from ddpjobs.rank.world import PATIENCE_SECONDS
+from ddpjobs.rank.runtime.mpi import PATIENCE_SECONDS
 from tests.scripts import TORCHRUN_SCRIPT
 from tests.support import write
 

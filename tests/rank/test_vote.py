@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.config.settings import Settings
-from ddpjobs.rank.forecast import Policy, Timings
-from ddpjobs.rank.vote import Ballot, Cause, Voter
+from ddpjobs.stopping.forecast import Policy, Timings
+from ddpjobs.stopping.vote import Ballot, Cause, Voter
 
 HOUR = 3600
 

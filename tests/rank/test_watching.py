@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpjobs
-from ddpjobs.rank.clocks import offset_from
+from ddpjobs.rank.profiling.clock_sync import offset_from
 from ddpjobs.store.schema import PHASES
 from tests.doubles.nvml import number_of, scripted_joules
 from tests.support import ROOT, write

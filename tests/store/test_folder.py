@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from ddpjobs import State, UsageError
-from ddpjobs.store import files
 from ddpjobs.store.attempts import begin_attempt
-from ddpjobs.store.folder import new_folder
 from ddpjobs.store.manifest import editing_manifest, read_manifest
+from ddpjobs.store.run_dir import new_folder
+from ddpjobs.util import files
 from tests.support import made_run, record_attempt
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
-from ddpjobs.store.frames import MARKER, Frames, frame
+from ddpjobs.store.framing import MARKER, Frames, frame
 from ddpjobs.store.journal import FIRST_TABLE, LAYOUT, LOST_TEXT, TABLES, TEXTS, JournalWriter, read_journal
 from ddpjobs.store.schema import METRICS
 
@@ -79,7 +79,7 @@ def test_a_stretch_that_is_lost_or_overwritten_costs_only_the_appends_in_it(appe
 def test_frames_that_claim_the_whole_file_or_more_cost_a_few_passes_over_it(monkeypatch):
     claims = [MARKER + struct.pack("<IIB", 0, length, 1) for length in [100_000] * 2000 + [2**32 - 1]]
     data, checked = b"".join(claims) + frame(1, b"kept") + bytes(100_000), []
-    monkeypatch.setattr("ddpjobs.store.frames.crc32", lambda data: checked.append(len(data)) or zlib.crc32(data))
+    monkeypatch.setattr("ddpjobs.store.framing.crc32", lambda data: checked.append(len(data)) or zlib.crc32(data))
     assert Frames(data).payloads(1) == [b"kept"]
     assert sum(checked) < 20 * len(data)
 
@@ -119,7 +119,7 @@ def test_frames_are_found_between_rubbish_whatever_they_hold(parts):
 
 def test_an_intact_journal_is_checked_in_one_go(monkeypatch):
     journal, checked = journal_of([[("loss", step, 0.5, 1)] for step in range(100)])[0], []
-    monkeypatch.setattr("ddpjobs.store.frames.crc32", lambda data: checked.append(data) or zlib.crc32(data))
+    monkeypatch.setattr("ddpjobs.store.framing.crc32", lambda data: checked.append(data) or zlib.crc32(data))
     assert (len(rows_in(journal[:-1])), len(checked)) == (99, 1)
 
 

@@ -18,11 +18,12 @@ import ddpjobs
 from ddpjobs import State, UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import Verdict
-from ddpjobs.store import chunks, journal, manifest, notes
+from ddpjobs.store import control_files, journal, manifest
 from ddpjobs.store.attempts import end_attempt
-from ddpjobs.store.folder import RunFolder
+from ddpjobs.store.hdf5 import chunks
 from ddpjobs.store.manifest import Manifest, read_manifest, read_record, write_record
-from ddpjobs.store.sweep import Pack, SweepRecord
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.store.sweep_dir import Pack, SweepRecord
 from tests.support import ROOT, made_run, record_attempt
 
 RUN_JSON = (ROOT / "tests/data/format-1/run.json").read_bytes()
@@ -61,9 +62,9 @@ def test_a_damaged_note_never_raises(data):
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))
         folder.attempt_logs(0).mkdir(parents=True)
-        failure = notes.Failure(rank=0, summary="raised an error with a long message", host="node1", time=1.0)
+        failure = control_files.Failure(rank=0, summary="raised an error with a long message", host="node1", time=1.0)
         folder.failure(0, 0).write_bytes(damaged(msgspec.json.encode(failure), data.draw))
-        assert (notes.Failures(folder, 0).blame() is None) == (notes.read_failure(folder, 0, 0) is None)
+        assert (control_files.Failures(folder, 0).blame() is None) == (control_files.read_failure(folder, 0, 0) is None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -84,10 +85,10 @@ def test_a_run_json_that_is_huge_or_claims_a_billion_ranks_is_refused():
 
 
 def test_a_huge_note_counts_as_not_written(monkeypatch):
-    notes.write_progress(folder := made_run("run"), notes.Progress(attempt=0, step=3))
-    assert notes.read_progress(folder, 0).step == 3
-    monkeypatch.setattr(notes, "MOST_MEGABYTES", 0)
-    assert notes.read_progress(folder, 0) is None
+    control_files.write_progress(folder := made_run("run"), control_files.Progress(attempt=0, step=3))
+    assert control_files.read_progress(folder, 0).step == 3
+    monkeypatch.setattr(control_files, "MOST_MEGABYTES", 0)
+    assert control_files.read_progress(folder, 0) is None
 
 
 def test_a_huge_journal_is_named_and_kept_and_the_run_still_ends(capsys):

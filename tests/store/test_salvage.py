@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ddpjobs
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.hdf5 import build_results
+from ddpjobs.store.hdf5.write import build_results
 from ddpjobs.store.manifest import read_manifest
+from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.schema import ATTEMPTS, RECORDED, ROW_TABLES
 from tests.support import ROOT, made_run, record_attempt
 

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ddpjobs import UsageError
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.training.checkpoints import newest_whole, next_checkpoint, read_checkpoint, write_checkpoint
-from ddpjobs.training.parts import pack
-from ddpjobs.training.states import check_loadable, from_bytes, load_state, state_of, to_bytes
-from ddpjobs.training.tracked import Saved, Tracked
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.training.checkpoint.rank_states import pack
+from ddpjobs.training.checkpoint.registry import Saved, Tracked
+from ddpjobs.training.checkpoint.single_file import newest_whole, next_checkpoint, read_checkpoint, write_checkpoint
+from ddpjobs.training.checkpoint.state_dict import check_loadable, from_bytes, load_state, state_of, to_bytes
 
 CPU = torch.device("cpu")
 

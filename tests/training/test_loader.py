@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch.utils.data import Subset
 
 from ddpjobs import UsageError
-from ddpjobs.training.loader import Loader, count_samples
-from ddpjobs.training.shares import loss_weight
+from ddpjobs.training.data.loader import Loader, count_samples
+from ddpjobs.training.data.sharding import loss_weight
 
 
 def make_loader(dataset, rank=0, world_size=1, epoch=0, options=None, **keys):

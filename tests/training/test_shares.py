@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset
 
-from ddpjobs.training import balance
-from ddpjobs.training.balance import blocks_of, joined, plan_moves
-from ddpjobs.training.parcels import borrow, lend, read_parcel, write_parcel
-from ddpjobs.training.shares import Share, sharer
+from ddpjobs.training.data import rebalance_plan
+from ddpjobs.training.data.pickling import borrow, lend, read_parcel, write_parcel
+from ddpjobs.training.data.rebalance_plan import blocks_of, joined, plan_moves
+from ddpjobs.training.data.sharding import Share, sharer
 
 PARTS = st.lists(st.sampled_from([0, 1]) | st.integers(0, 60), min_size=1, max_size=9).filter(any)
 
@@ -68,7 +68,7 @@ ROWS = torch.arange(60.0).reshape(20, 3)
     ids=["tensor", "array", "subsets", "dicts"],
 )
 def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypatch):
-    monkeypatch.setattr(balance, "BLOCK_BYTES", 40)
+    monkeypatch.setattr(rebalance_plan, "BLOCK_BYTES", 40)
     blocks = [borrow(lend(block)) for block in blocks_of(dataset, range(5, 20))]
     assert max(map(len, blocks)) <= 5
     whole = joined(Subset(dataset, range(5)), blocks)
@@ -85,7 +85,7 @@ def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypa
     ],
 )
 def test_a_data_set_whose_samples_change_between_reads_is_told_from_one_that_only_draws(augment, changes):
-    assert (balance.changing_sample(balance.Transformed(ROWS + 1, augment)) is not None) == changes
+    assert (rebalance_plan.changing_sample(rebalance_plan.Transformed(ROWS + 1, augment)) is not None) == changes
 
 
 def test_a_row_travels_without_the_tensor_that_it_is_a_view_of():

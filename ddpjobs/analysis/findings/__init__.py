@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ddpjobs.analysis.answers import Finding
 from ddpjobs.analysis.findings.checksums import duplicated_data, replicas_diverged
-from ddpjobs.analysis.findings.cores import cpu_oversubscribed
-from ddpjobs.analysis.findings.input import slow_input
-from ddpjobs.analysis.findings.network import slow_network
+from ddpjobs.analysis.findings.cpu_oversubscribed import cpu_oversubscribed
+from ddpjobs.analysis.findings.gpu_throttled import gpu_throttled
+from ddpjobs.analysis.findings.host_sync import host_sync
 from ddpjobs.analysis.findings.non_finite import non_finite
-from ddpjobs.analysis.findings.saves import slow_checkpoint
-from ddpjobs.analysis.findings.shares import uneven_data
-from ddpjobs.analysis.findings.sharing import shared_gpu
+from ddpjobs.analysis.findings.shared_gpu import shared_gpu
+from ddpjobs.analysis.findings.slow_checkpoint import slow_checkpoint
+from ddpjobs.analysis.findings.slow_input import slow_input
+from ddpjobs.analysis.findings.slow_network import slow_network
 from ddpjobs.analysis.findings.straggler import straggler
-from ddpjobs.analysis.findings.syncs import host_sync
-from ddpjobs.analysis.findings.throttling import gpu_throttled
-from ddpjobs.analysis.record import Record, Undecided
+from ddpjobs.analysis.findings.uneven_data import uneven_data
+from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.types import Finding
 
 CAUSES: dict[str, Callable[[Record], Finding | None]] = {
     "non-finite": non_finite,

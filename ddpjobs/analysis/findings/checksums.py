@@ -4,12 +4,12 @@ from collections import Counter
 
 import numpy as np
 
-from ddpjobs.analysis import phrases
-from ddpjobs.analysis.answers import Finding
-from ddpjobs.analysis.duplicates import find_duplication
-from ddpjobs.analysis.findings.remedies import remedy
-from ddpjobs.analysis.record import Record, Undecided
-from ddpjobs.config.words import counted
+from ddpjobs.analysis.findings.fixes import remedy
+from ddpjobs.analysis.model.duplicates import find_duplication
+from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.types import Finding
+from ddpjobs.util import units
+from ddpjobs.util.text import counted
 
 
 def duplicated_data(record: Record) -> Finding | None:
@@ -58,7 +58,7 @@ def replicas_diverged(record: Record) -> Finding | None:
     if 0 < len(joined) < record.ranks:
         ranks = joined
     equal = max((before for before, _ in compared if before < step), default=None)
-    evidence = f"The weights of {phrases.ranks(ranks)} differ from the others' at step {step}"
+    evidence = f"The weights of {units.ranks(ranks)} differ from the others' at step {step}"
     evidence += "" if equal is None else f", having been equal at step {equal}"
     evidence += f"; so it is in {len(differing)} of {counted(len(compared), 'checksum')}."
     lost = 0.0

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ddpjobs.analysis import phrases
-from ddpjobs.analysis.answers import Finding
-from ddpjobs.analysis.record import Record, Undecided
-from ddpjobs.analysis.rows import Rows
+from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.table import Rows
+from ddpjobs.analysis.model.types import Finding
+from ddpjobs.util import units
 
 
 def non_finite(record: Record) -> Finding | None:
@@ -25,7 +25,7 @@ def non_finite(record: Record) -> Finding | None:
         cause="non-finite",
         ranks=ranks,
         lost_seconds=None,
-        evidence=f"{' '.join(evidence)} It shows first on {phrases.ranks(ranks)}.",
+        evidence=f"{' '.join(evidence)} It shows first on {units.ranks(ranks)}.",
         fix=f"go back to a checkpoint from before step {step}, and lower the learning rate, clip the gradients,"
         " or look for a bad sample",
         figures={"step": step},

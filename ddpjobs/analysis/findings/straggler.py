@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from ddpjobs.analysis import phrases
-from ddpjobs.analysis.answers import Figures, Finding
-from ddpjobs.analysis.changes import Changes
-from ddpjobs.analysis.findings.input import advise_on_workers, where_loading_goes
-from ddpjobs.analysis.findings.remedies import remedy
-from ddpjobs.analysis.lateness import Lateness, lateness
-from ddpjobs.analysis.record import Record, Undecided
-from ddpjobs.analysis.replay import speedup_if
-from ddpjobs.analysis.steps import FEWEST_STEPS, OWN_PHASES
-from ddpjobs.analysis.thresholds import least_share, recurs
+from ddpjobs.analysis.findings.fixes import remedy
+from ddpjobs.analysis.findings.slow_input import advise_on_workers, where_loading_goes
+from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.steady_steps import FEWEST_STEPS, OWN_PHASES
+from ddpjobs.analysis.model.stragglers import Lateness, lateness
+from ddpjobs.analysis.model.thresholds import least_share, recurs
+from ddpjobs.analysis.model.types import Figures, Finding
+from ddpjobs.analysis.what_if.parse import Changes
+from ddpjobs.analysis.what_if.simulate import speedup_if
+from ddpjobs.util import units
 
 LEAST_SHARE_IN_TURNS = 0.2
 """Of a step, for the mean wait where no rank is late as a rule."""
@@ -36,13 +36,13 @@ def straggler(record: Record) -> Finding | None:
     lost = min(float(losses.mean()), late) if is_in_steps else late
 
     hosts = list(dict.fromkeys(filter(None, (_host(record, rank) for rank in ranks))))
-    who = phrases.ranks(record.numbers(ranks))
-    where = f" on {phrases.listed(hosts)}" if hosts else ""
+    who = units.ranks(record.numbers(ranks))
+    where = f" on {units.listed(hosts)}" if hosts else ""
     evidence = f"The others wait for {who}{where}, which come{'s' * (len(ranks) == 1)} last,"
-    evidence += f" by {phrases.seconds(late)} in a step of {phrases.seconds(steps.mean)}."
+    evidence += f" by {units.seconds(late)} in a step of {units.seconds(steps.mean)}."
     if extra[phase] >= late / 4:
         evidence += (
-            f" Rank {record.numbers(ranks)[0]} spends {phrases.seconds(extra[phase])} more in the phase {phase!r}."
+            f" Rank {record.numbers(ranks)[0]} spends {units.seconds(extra[phase])} more in the phase {phase!r}."
         )
     figures: Figures = {"phase": phase, "hosts": hosts, "late_seconds": late, "extra_seconds": extra}
     speedup: float | None = steps.speedup(lost)
@@ -97,7 +97,7 @@ def _fix(record: Record, found: Lateness, extra: dict[str, float], hosts: list[s
     if sum(extra.values()) < found.late[rank] / 2:
         return f"its phases explain little of that, so look at what rank {record.numbers([rank])[0]} does between steps"
     if min(slower) < ALL_ALIKE * max(slower) or max(extra, key=extra.__getitem__) not in ("forward", "backward"):
-        return f"take {what} out of the loop on {phrases.ranks(record.numbers(found.culprits))}, or do it more rarely"
+        return f"take {what} out of the loop on {units.ranks(record.numbers(found.culprits))}, or do it more rarely"
     if hosts and len(hosts) < len(record.hosts):
         return f'exclude = "{",".join(hosts)}" under [sbatch], since all work is slower there'
     return "all its work is slower, so check its device, and that its samples are no larger than the others'"
@@ -121,7 +121,7 @@ def _in_turns(record: Record, found: Lateness) -> Finding | None:
         ranks=np.flatnonzero(held_up >= held_up.mean() / 2).tolist(),
         lost_seconds=steps.over_the_run(float(wait.mean(axis=0).sum()) / len(found.fair)),
         evidence=f"The ranks take turns at being late, mostly in the phase {phase!r}. Each waits"
-        f" {phrases.seconds(wait.mean())} in a step of {phrases.seconds(steps.mean)}.",
+        f" {units.seconds(wait.mean())} in a step of {units.seconds(steps.mean)}.",
         fix=f"{remedy(record, 'accumulate', passes)}; or give the ranks of a step samples of like size",
         figures={"phase": phase, "in_turns": True, "wait_seconds": float(wait.mean())},
         predicted_speedup=speedup_if(record, Changes(accumulate=passes)),

@@ -10,11 +10,11 @@ import pandas as pd
 from ddpjobs.analysis.importers.nccl_logs import NcclLog
 from ddpjobs.analysis.importers.smi import GpuLog
 from ddpjobs.analysis.importers.traces import RankTrace
-from ddpjobs.config.errors import UsageError
 from ddpjobs.config.states import State, Verdict
+from ddpjobs.store.hdf5.journal_tables import Records, with_steps_of_spans
 from ddpjobs.store.manifest import Attempt
-from ddpjobs.store.records import Records, with_steps_of_spans
 from ddpjobs.store.schema import CLOCKS, GPUS, NETWORK, RANKS, SPANS, STEPS
+from ddpjobs.util.errors import UsageError
 
 Part = RankTrace | GpuLog | NcclLog
 

@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from ddpjobs.analysis.importers.kineto import ANNOTATION, OPERATOR, Arguments, Trace
 from ddpjobs.analysis.importers.phases import Steps
-from ddpjobs.analysis.intervals import Intervals
+from ddpjobs.analysis.model.intervals import Intervals
 
 _WIDTHS = {"double": 8, "float": 4, "half": 2, "bfloat16": 2}
 

@@ -12,8 +12,8 @@ import numpy.typing as npt
 
 from ddpjobs.analysis.importers.kineto import ANNOTATION, OPERATOR, PYTHON, RUNTIME, Event, Trace
 from ddpjobs.analysis.importers.phases import STEP_MARK, Steps
-from ddpjobs.analysis.intervals import Mask
-from ddpjobs.config.shipped import is_library
+from ddpjobs.analysis.model.intervals import Mask
+from ddpjobs.util.resources import is_library
 
 _WAIT = r"(cuda|cu|hip)((Stream|Device|Event|Ctx)Synchronize|Memcpy(DtoH|HtoD|WithStream)?)(_v2|_ptsz|_ptds)*$"
 _FRAME = re.compile(r"(.+?)\((\d+)\): ")

@@ -11,12 +11,12 @@ from ddpjobs.analysis.importers.nccl_logs import read_nccl_log
 from ddpjobs.analysis.importers.smi import read_gpu_log
 from ddpjobs.analysis.importers.sources import ForeignFileError, read_source
 from ddpjobs.analysis.importers.traces import read_trace
-from ddpjobs.config.errors import UsageError
-from ddpjobs.store.files import mode_of
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.hdf5 import write_results
+from ddpjobs.store.hdf5.read import open_results
+from ddpjobs.store.hdf5.write import write_results
 from ddpjobs.store.manifest import FORMAT
-from ddpjobs.store.tables import open_results
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import mode_of
 
 _KINDS = "PyTorch profiler traces, nvidia-smi CSV or NCCL logs"
 

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from ddpjobs.analysis.importers.sources import MOST_IMPORTED_RANKS, ForeignFileError
-from ddpjobs.analysis.intervals import Intervals, Mask
-from ddpjobs.config.errors import UsageError
-from ddpjobs.store.stacks import Numbering
+from ddpjobs.analysis.model.intervals import Intervals, Mask
+from ddpjobs.store.hdf5.spooled_table import Numbering
+from ddpjobs.util.errors import UsageError
 
 OPERATOR, ANNOTATION, PYTHON, RUNTIME, KERNEL, COPY = range(6)
 # In 2021 an annotation was an operator too, and the names had capitals.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ddpjobs.analysis.importers.sources import MOST_IMPORTED_RANKS
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.config.words import counted
-from ddpjobs.store.nccl import transports_in
+from ddpjobs.util.nccl_log import transports_in
+from ddpjobs.util.text import counted
 
 _MARK = "NCCL INFO "
 _MESSAGE = re.compile(rf"{_MARK}(?=([^\n]{{0,400}}))")

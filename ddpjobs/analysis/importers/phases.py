@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.analysis.importers.kineto import ANNOTATION, COPY, KERNEL, OPERATOR, PYTHON, RUNTIME, Trace
-from ddpjobs.analysis.intervals import Intervals, Mask, Times
+from ddpjobs.analysis.model.intervals import Intervals, Mask, Times
 
 STEP_MARK = r"ProfilerStep#\d{1,18}$"
 _LOADER = r"enumerate\(DataLoader\)#|.*torch/utils/data/dataloader\.py\(\d+\): __iter__$"

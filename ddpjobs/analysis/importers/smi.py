@@ -13,10 +13,10 @@ import pandas as pd
 from ddpjobs.analysis.importers import smi_cells
 from ddpjobs.analysis.importers.smi_fields import POWER_FIELDS, REASONS, SOURCES
 from ddpjobs.analysis.importers.smi_table import SmiTable, find_table
-from ddpjobs.analysis.intervals import Times
-from ddpjobs.config.errors import UsageError
-from ddpjobs.config.words import counted
+from ddpjobs.analysis.model.intervals import Times
 from ddpjobs.store.schema import GPUS
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.text import counted
 
 PAUSE_SECONDS, PAUSE_INTERVALS = 60, 20
 """A gap that is longer than both is a pause of the logging, in which no energy is counted."""

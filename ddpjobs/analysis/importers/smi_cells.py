@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import numpy as np
 import pandas as pd
 
-from ddpjobs.analysis.intervals import Times
+from ddpjobs.analysis.model.intervals import Times
 
 # A notice in brackets, such as [Not Supported], stands for a value too.
 _ABSENT = re.compile(

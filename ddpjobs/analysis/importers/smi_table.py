@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ddpjobs.analysis.importers.smi_cells import is_time, measure
 from ddpjobs.analysis.importers.smi_fields import IMPORTED, header_in, in_another_unit
 from ddpjobs.analysis.importers.sources import ForeignFileError
-from ddpjobs.config.errors import UsageError
+from ddpjobs.util.errors import UsageError
 
 _SEPARATORS = "\t;|,"
 _TITLE_LINES = 200

@@ -10,8 +10,8 @@ from typing import Any
 
 from isal import igzip, isal_zlib
 
-from ddpjobs.config.errors import UsageError
-from ddpjobs.config.textfiles import encoding_of
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.text_files import encoding_of
 
 MOST_TRACE_BYTES = 4000 * 10**6
 MOST_TEXT_BYTES = 1000 * 10**6

@@ -11,8 +11,8 @@ from ddpjobs.analysis.importers.gradients import gradient_bytes
 from ddpjobs.analysis.importers.host_syncs import count_host_syncs
 from ddpjobs.analysis.importers.kineto import ANNOTATION, COPY, KERNEL, OPERATOR, PYTHON, RUNTIME, Trace
 from ddpjobs.analysis.importers.phases import Steps, Timeline
-from ddpjobs.config.words import counted
 from ddpjobs.store.schema import HOST_SYNCS, NETWORK, RANKS, SPANS, STEPS, TRAINING, Table
+from ddpjobs.util.text import counted
 
 _MICROSECOND = 1e-6
 # The phases already tell these. A span named `evaluate` would stand for time outside the steps.

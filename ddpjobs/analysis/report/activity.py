@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ddpjobs.analysis.accounts import course_of
-from ddpjobs.analysis.record import Record
+from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.steady_steps import OWN_PHASES
+from ddpjobs.analysis.model.time_breakdown import course_of
 from ddpjobs.analysis.report.bins import BINS, filled
 from ddpjobs.analysis.report.charts import Floats, Integers, Key
 from ddpjobs.analysis.report.clock import RunClock
-from ddpjobs.analysis.steps import OWN_PHASES
 from ddpjobs.store.results import Results
 
 ACCOUNT = (

@@ -6,10 +6,10 @@ from collections import defaultdict
 import numpy as np
 import pandas as pd
 
+from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.report.bins import filled, innermost
 from ddpjobs.analysis.report.charts import Floats, Key, Lane
 from ddpjobs.analysis.report.clock import RunClock
-from ddpjobs.analysis.rows import Rows
 from ddpjobs.store.results import Results
 
 NAMED_SPANS = 6

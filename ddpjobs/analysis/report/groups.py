@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ddpjobs.analysis.answers import Explanation
+from ddpjobs.analysis.model.types import Explanation
 from ddpjobs.analysis.report.charts import Lane
 from ddpjobs.store.results import Results
 

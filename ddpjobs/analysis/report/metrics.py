@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddpjobs.analysis.logged import Series, means_over_ranks
+from ddpjobs.analysis.model.metrics import Series, means_over_ranks
 from ddpjobs.analysis.report import charts
 from ddpjobs.analysis.report.charts import Chart
 from ddpjobs.store.journal import ColumnsView

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ddpjobs.analysis.report.page import render
-from ddpjobs.config.errors import UsageError
-from ddpjobs.store.files import mode_of, replacing
 from ddpjobs.store.results import Results
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import mode_of, replacing
 
 _REMEDY = "Name another file with -o, as in: -o report.html"
 

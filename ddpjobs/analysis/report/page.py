@@ -12,11 +12,12 @@ import numpy as np
 from markupsafe import Markup
 from msgspec.structs import asdict
 
-from ddpjobs.analysis import phrases, verdict
-from ddpjobs.analysis.answers import Explanation
-from ddpjobs.analysis.comparison import compare_explained, cost, explain_all, split_by_phase
-from ddpjobs.analysis.comparison_words import MOST_SIDE_BY_SIDE, is_side_by_side, is_sweep, rows
-from ddpjobs.analysis.record import Record
+from ddpjobs.analysis.compare.compare import compare_explained, cost, explain_all, split_by_phase
+from ddpjobs.analysis.compare.interference_text import slowdowns
+from ddpjobs.analysis.compare.text import MOST_SIDE_BY_SIDE, is_side_by_side, is_sweep, rows
+from ddpjobs.analysis.explain.text import headline
+from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.types import Explanation
 from ddpjobs.analysis.report import timeline
 from ddpjobs.analysis.report.activity import ACCOUNT, Activity
 from ddpjobs.analysis.report.bars import bars
@@ -25,10 +26,10 @@ from ddpjobs.analysis.report.children import Children
 from ddpjobs.analysis.report.groups import MOST_SINGLE, culprits, grouped, rank_lanes
 from ddpjobs.analysis.report.metrics import Metrics, metrics
 from ddpjobs.analysis.report.power import power
-from ddpjobs.analysis.slowdown_words import slowdowns
-from ddpjobs.config.version import __version__
-from ddpjobs.config.words import counted
 from ddpjobs.store.results import Results
+from ddpjobs.util import units
+from ddpjobs.util.text import counted
+from ddpjobs.util.version import __version__
 
 Table = list[list[str]]
 
@@ -102,9 +103,9 @@ def render(runs: Mapping[str, Results]) -> str:
         is_sweep=comparison and is_sweep(comparison),
         most_plotted=MOST_PLOTTED_RUNS,
         version=__version__,
-        phrases=phrases,
+        phrases=units,
         counted=counted,
-        headline=verdict.headline,
+        headline=headline,
     )
 
 
@@ -161,7 +162,7 @@ def _time_by_rank(results: Results, explanation: Explanation, singled_out: list[
     if not (plot := bars(lanes, means, "Where each rank's time went", caption)):
         return None, []
     table = [
-        [lane.label, *(phrases.seconds(mean[kind]) for kind, _ in plot.legend)]
+        [lane.label, *(units.seconds(mean[kind]) for kind, _ in plot.legend)]
         for lane, mean in zip(lanes, means, strict=True)
     ]
     return plot, [["", *(key.label for key in plot.legend)], *table]
@@ -193,7 +194,7 @@ def _attempts(results: Results, most: int) -> Table:
                 attempt["job_id"] or "-",
                 f"{attempt['world_size']:,}",
                 f"{datetime.fromtimestamp(start, UTC):%Y-%m-%d %H:%M:%S}" if isfinite(start) else "-",
-                phrases.seconds(took) if isfinite(took) else "-",
+                units.seconds(took) if isfinite(took) else "-",
                 f"{attempt['first_step']:,} to {attempt['last_step']:,}" if attempt["last_step"] >= 0 else "-",
                 attempt["state"],
                 attempt["reason"] or "-",

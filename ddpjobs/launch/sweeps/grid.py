@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ddpjobs.config.errors import UsageError
 from ddpjobs.config.placeholders import filled, names_in
 from ddpjobs.config.secrets import hide_value
+from ddpjobs.util.errors import UsageError
 
 MOST_POINTS = 10_000
 _LONGEST_LABEL = 80

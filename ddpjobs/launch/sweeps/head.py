@@ -12,23 +12,23 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ddpjobs.config import slurm
-from ddpjobs.config.environment import BEGAN
-from ddpjobs.config.errors import UsageError
-from ddpjobs.config.linux import Stopwatch, die_with_parent, process_age, sleep_unless_it_ends
+from ddpjobs.cluster import slurm
+from ddpjobs.cluster.env import BEGAN
 from ddpjobs.config.states import State, Verdict
-from ddpjobs.launch.endings import PACK_BEGINS, SCANCEL, SLURMS_LIMIT, TAKEN_AWAY, Evidence, judge_unseen
-from ddpjobs.launch.ranks import say
-from ddpjobs.launch.requeue import requeue
-from ddpjobs.launch.shell import python_module
-from ddpjobs.launch.steps import nodes_step, step_name
-from ddpjobs.launch.supervisor import NOTICE_SECONDS
-from ddpjobs.launch.sweeps.node import CANNOT_PACK, POLL_SECONDS, Node, catch_signals, tell
+from ddpjobs.launch.commands.shell import python_module
+from ddpjobs.launch.commands.srun import nodes_step, step_name
+from ddpjobs.launch.exit_reason import PACK_BEGINS, SCANCEL, SLURMS_LIMIT, TAKEN_AWAY, Evidence, judge_unseen
+from ddpjobs.launch.restart_policy import requeue
+from ddpjobs.launch.supervisor.main import NOTICE_SECONDS
+from ddpjobs.launch.supervisor.worker_group import say
+from ddpjobs.launch.sweeps.node_scheduler import CANNOT_PACK, POLL_SECONDS, Node, catch_signals, tell
 from ddpjobs.store.attempts import finalise
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.holder import Heartbeat, Holder
 from ddpjobs.store.manifest import Manifest, read_manifest
-from ddpjobs.store.sweep import PackFolder
+from ddpjobs.store.owner import Heartbeat, Holder
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.store.sweep_dir import PackFolder
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.process import Stopwatch, die_with_parent, process_age, sleep_unless_it_ends
 
 
 class Head:
@@ -69,7 +69,10 @@ class Head:
         self._time.tick()
         try:
             process = subprocess.Popen(
-                [*srun, *python_module("launch.sweeps.node", self._folder.path, self._start, self._time.spent)],
+                [
+                    *srun,
+                    *python_module("launch.sweeps.node_scheduler", self._folder.path, self._start, self._time.spent),
+                ],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 preexec_fn=lambda: die_with_parent(signal.SIGTERM),

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import msgspec
 
-from ddpjobs.config.errors import UsageError
 from ddpjobs.launch.request import PathLike, Request, checked_arguments, make_request, nodes_and_gpus
 from ddpjobs.launch.sweeps.grid import Axes, checked_grid, folder_names, label, points, with_point
 from ddpjobs.launch.sweeps.slots import count_slots
 from ddpjobs.store import provenance
-from ddpjobs.store.files import narrow_folder
-from ddpjobs.store.folder import RunFolder, claimed_folder, new_folder
-from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest, write_manifest, write_record
-from ddpjobs.store.sweep import Pack, SweepFolder, SweepRecord
+from ddpjobs.store.owner import Holder
+from ddpjobs.store.run_dir import RunFolder, claimed_folder, new_folder
+from ddpjobs.store.sweep_dir import Pack, SweepFolder, SweepRecord
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import narrow_folder
 
 
 @dataclass(frozen=True)

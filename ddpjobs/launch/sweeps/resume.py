@@ -9,17 +9,17 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ddpjobs.config.errors import UsageError
-from ddpjobs.config.words import tell_user
 from ddpjobs.launch.locate import runs_in
 from ddpjobs.launch.request import PathLike, checked_arguments
 from ddpjobs.launch.resume import Resumption, make_resumption
 from ddpjobs.launch.status import refresh
 from ddpjobs.launch.sweeps.request import SweepRequest, mode_for_all, plan_pack
-from ddpjobs.store.folder import RunFolder
-from ddpjobs.store.holder import Holder
 from ddpjobs.store.manifest import Manifest
-from ddpjobs.store.sweep import Pack, SweepFolder, SweepRecord
+from ddpjobs.store.owner import Holder
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.store.sweep_dir import Pack, SweepFolder, SweepRecord
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.text import tell_user
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ddpjobs.config.errors import UsageError
-from ddpjobs.config.gpus import GpuFacts
+from ddpjobs.cluster.gpu_binding import GpuFacts
 from ddpjobs.config.settings import Settings
-from ddpjobs.config.words import counted
 from ddpjobs.store.manifest import Slot
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.text import counted
 
 
 class Room(NamedTuple):

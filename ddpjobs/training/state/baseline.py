@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import xxhash
 
-from ddpjobs.training.digests import digest, fingerprint, is_finite, memory_of
+from ddpjobs.training.checkpoint.digests import digest, fingerprint, is_finite, memory_of
 from ddpjobs.training.state.generators import generator_state
 from ddpjobs.training.state.kinds import MOST_PARTS, items_of
 from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weights_in

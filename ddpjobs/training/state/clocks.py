@@ -2,8 +2,8 @@
 
 import time
 
-from ddpjobs.config.linux import process_age
 from ddpjobs.training.state import frames
+from ddpjobs.util.process import process_age
 
 _CLOCKS = {"time": (), "time_ns": (), "perf_counter": ("perf_counter", "monotonic", "default_timer")}
 _BEGAN = time.monotonic() - process_age()

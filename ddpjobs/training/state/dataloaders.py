@@ -13,9 +13,9 @@ import xxhash
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
-from ddpjobs.training.loader import OwnDataLoader
-from ddpjobs.training.passes import length_of
-from ddpjobs.training.randomness import GlobalGenerators, random_state, seed_all, set_random_state
+from ddpjobs.training.data.epoch_iterator import length_of
+from ddpjobs.training.data.loader import OwnDataLoader
+from ddpjobs.training.rng import GlobalGenerators, random_state, seed_all, set_random_state
 from ddpjobs.training.state.generators import generator_state, generators_of, restored_generator
 from ddpjobs.training.state.values import SCALARS
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ddpjobs.training.digests import sampled_digest
+from ddpjobs.training.checkpoint.digests import sampled_digest
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.modules import is_named, modules_in
 from ddpjobs.training.state.search import Search

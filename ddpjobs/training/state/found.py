@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ddpjobs.config.errors import UsageError
-from ddpjobs.training.digests import memory_of
+from ddpjobs.training.checkpoint.digests import memory_of
+from ddpjobs.training.checkpoint.state_dict import check_loadable, map_tensors, state_of
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.baseline import Baseline
 from ddpjobs.training.state.clocks import clock_of
@@ -27,7 +27,7 @@ from ddpjobs.training.state.modules import (
 from ddpjobs.training.state.search import Search
 from ddpjobs.training.state.values import SCALARS
 from ddpjobs.training.state.variables import Entries, Variables, class_name, place_of
-from ddpjobs.training.states import check_loadable, map_tensors, state_of
+from ddpjobs.util.errors import UsageError
 
 WEIGHTS = "(weights)"
 """The key of the entry that has the gradients, and which weights are trained."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddpjobs.training.randomness import without_arrays
+from ddpjobs.training.rng import without_arrays
 
 
 def generator_state(generator: Any) -> tuple[str, Any]:

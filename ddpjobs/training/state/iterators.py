@@ -10,10 +10,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ddpjobs.config.errors import UsageError
-from ddpjobs.training.digests import digest
+from ddpjobs.training.checkpoint.digests import digest
 from ddpjobs.training.state.dataloaders import PASSES, Passes, end_pass, pass_of, place_of
 from ddpjobs.training.state.values import encode, extent
+from ddpjobs.util.errors import UsageError
 
 MOST_SKIPPED = 10_000_000
 

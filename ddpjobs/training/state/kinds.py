@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ddpjobs.training.loader import Loader
+from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.values import SCALARS, extent
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ddpjobs.training.digests import digest
+from ddpjobs.training.checkpoint.digests import digest
 from ddpjobs.training.state.frames import is_scripts
 from ddpjobs.training.state.gradients import weights_of
 from ddpjobs.training.state.kinds import kind_of

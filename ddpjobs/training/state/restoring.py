@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddpjobs.config.errors import UsageError
+from ddpjobs.training.checkpoint.state_dict import load_state, map_tensors, state_of
 from ddpjobs.training.state import frames, iterators
 from ddpjobs.training.state.found import WEIGHTS, Found
 from ddpjobs.training.state.generators import restored_generator
@@ -21,7 +21,7 @@ from ddpjobs.training.state.pickling import unpickled
 from ddpjobs.training.state.search import Search, bare
 from ddpjobs.training.state.values import decode, refill
 from ddpjobs.training.state.variables import Entries, Entry, class_name
-from ddpjobs.training.states import load_state, map_tensors, state_of
+from ddpjobs.util.errors import UsageError
 
 MISFITS = RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError
 

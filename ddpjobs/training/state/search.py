@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from ddpjobs.training.loader import Loader
+from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.kinds import (
     CONTAINERS,

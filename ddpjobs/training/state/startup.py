@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ddpjobs.training.digests import digest
+from ddpjobs.training.checkpoint.digests import digest
 from ddpjobs.training.state.values import SCALARS
 
 Path = tuple[Any, ...]

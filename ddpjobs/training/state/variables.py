@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddpjobs.config.errors import UsageError
 from ddpjobs.training.state import iterators
 from ddpjobs.training.state.baseline import LIGHT_BYTES, LIGHT_PARTS, Baseline
 from ddpjobs.training.state.clocks import clock_of
@@ -16,6 +15,7 @@ from ddpjobs.training.state.kinds import DATA, LEAVES, MOST_PARTS, items_of, kin
 from ddpjobs.training.state.pickling import TooLarge, pickled
 from ddpjobs.training.state.search import Search, Slot
 from ddpjobs.training.state.values import DICTS, SCALARS, encode, extent
+from ddpjobs.util.errors import UsageError
 
 Entry = dict[str, Any]
 """Its `kind`, and what that needs. With `space` and `name`, it says where the thing goes."""

@@ -5,7 +5,7 @@ import gc
 import itertools
 from types import GeneratorType
 
-from ddpjobs.config.errors import UsageError
+from ddpjobs.util.errors import UsageError
 
 _COUNTING = zip, itertools.islice, itertools.zip_longest, itertools.accumulate, itertools.pairwise
 _PASSING_ON = enumerate, map, itertools.chain

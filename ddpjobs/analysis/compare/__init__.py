@@ -1,0 +1,1 @@
+"""`ddpjobs compare`: runs side by side, and why one is slower."""

@@ -1,0 +1,158 @@
+"""disk-wait: the run or its loaders wait longer for storage.
+
+State D is any wait in the kernel that a signal does not end, as for the GPU driver's locks. So it counts only where the
+kernel names a function of storage, or names none that is known while the process really moves bytes.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ddpjobs.analysis.compare.interference.pair import TOO_FEW_SAMPLES, Cost, Pair, Side
+from ddpjobs.analysis.compare.interference.processes import (
+    GPU_DRIVER,
+    LOCAL_STORAGE,
+    NO_STORAGE,
+    REMOTE_STORAGE,
+    Processes,
+)
+from ddpjobs.analysis.model.run_data import Undecided
+from ddpjobs.util import units
+
+LEAST_BYTES_A_SECOND = 5e5
+"""Logs and ddpjobs's own journal stay below it."""
+MOST_CHANCE = 0.15
+"""That samples would show so much waiting if it had not grown."""
+DEVIATIONS = 2.0
+"""Samples are few. Where they come within so many standard errors of the counters' bound, that is the cost."""
+
+_COPY = """copy the data to the node first, as with --setup 'cp -r DATA "$TMPDIR"', and write there too"""
+_SPARE = "read the data from memory, as after --setup 'cp -r DATA /dev/shm'; write less often; or run fewer at a time"
+
+
+class Wait(NamedTuple):
+    """Of some processes, for storage."""
+
+    share: float = 0.0
+    """Of their time."""
+    error: float = 0.0
+    """The standard error of that share. The kernel's own count has none."""
+    bytes_a_second: float = 0.0
+    function: str = ""
+    is_named: bool = True
+    """Whether the kernel says that it is storage, by its count or by most of the functions."""
+
+
+def disk_wait(pair: Pair) -> Cost | None:
+    return pair.worst(_on_rank)
+
+
+def _on_rank(pair: Pair, rank: int) -> Cost | None:
+    main, loaders = pair.company.main(rank), pair.company.loaders(rank)
+    groups: list[tuple[Processes | None, Processes, bool]] = [(pair.alone.main(rank), main, False)]
+    groups += [(pair.alone.loaders(rank), loaders, True)] if loaders else []
+    costs, doubt = [], None
+    for before, after, are_loaders in groups:
+        try:
+            costs.append(_cost(pair, rank, before, after, are_loaders=are_loaders))
+        except Undecided as why:
+            doubt = why
+    worst = max(filter(None, costs), key=lambda cost: cost.seconds, default=None)
+    if doubt and not (worst and pair.matters(worst.seconds)):
+        raise doubt
+    return worst
+
+
+def _wait(processes: Processes) -> Wait:
+    moved = processes.rate("read_bytes") + processes.rate("written_bytes")
+    named = processes.seen_in(LOCAL_STORAGE, REMOTE_STORAGE)
+    seen = named | (processes.held & ~processes.seen_in(GPU_DRIVER, NO_STORAGE) & (moved >= LEAST_BYTES_A_SECOND))
+    moved, function, count = moved * processes.at_once, processes.commonest(seen), len(processes)
+    counted = processes.rate("disk_seconds")
+    if counted <= 1 and counted >= named.mean() / 2:  # It leaves out most waits for a network file system.
+        return Wait(counted, 0.0, moved, function)
+    if named.any() and moved >= LEAST_BYTES_A_SECOND and (missed := processes.missed_sleep):
+        return Wait(float(seen.mean()) + missed, 0.0, moved, function)
+    likely = (seen.sum() + 0.5) / (count + 1)
+    error = math.sqrt(likely * (1 - likely) / count)
+    return Wait(float(seen.mean()), error, moved, function, is_named=bool(3 * named.sum() >= seen.sum()))
+
+
+def _cost(pair: Pair, rank: int, before: Processes | None, after: Processes, *, are_loaders: bool) -> Cost | None:
+    old, new = _wait(before) if before else Wait(), _wait(after)
+    # The counters bound what the samples estimate: a wait is time asleep, and loaders cost only what the rank waits.
+    most = pair.growth("data", rank=rank) if are_loaders else pair.added(before.asleep if before else 0, after.asleep)
+    outside_passes = pair.lost - pair.growth("compute", "sync", rank=rank)
+    if not new.is_named and not are_loaders:
+        most = min(most, outside_passes)
+    if not pair.matters(most := pair.lost if math.isnan(most) else most):
+        return None
+    if not pair.matters(seconds := pair.added(old.share, new.share)):
+        _doubt_an_acquittal(pair, rank, after, new)
+        return None
+    usual = old.share + old.error
+    if not are_loaders and outside_passes >= pair.lost / 2:  # Then it cannot have waited longer than it spent there.
+        usual = min(usual, 1 - pair.alone.phase("compute", "sync", rank=rank) / pair.alone.period)
+    if new.error and _chance(new.share, len(after), -pair.added(usual, 0) / pair.company.period) > MOST_CHANCE:
+        raise Undecided(TOO_FEW_SAMPLES)
+    if seconds + DEVIATIONS * new.error * pair.company.period >= most:
+        seconds = most
+    return Cost(
+        seconds=seconds,
+        ranks=[rank],
+        evidence=_evidence(pair, rank, old, new, are_loaders=are_loaders),
+        fix=_COPY if REMOTE_STORAGE.match(new.function) else _SPARE,
+        figures={
+            "waiting_share": new.share,
+            "baseline_waiting_share": old.share,
+            "bytes_per_second": None if math.isnan(new.bytes_a_second) else new.bytes_a_second,
+            "waits_in": new.function or None,
+            "in_loaders": are_loaders,
+        },
+        is_in_loading=are_loaders or pair.growth("data", rank=rank) >= seconds / 2,
+    )
+
+
+def _chance(share: float, samples: int, true_share: float) -> float:
+    """That at least this share of the samples falls into a wait. It is the tail of the binomial distribution."""
+    p = float(np.clip(true_share, 1e-9, 1 - 1e-9))
+    seen = np.arange(samples + 1)
+    ways = np.r_[0, np.log((samples - seen[:-1]) / seen[1:]).cumsum()]
+    return float(np.exp(ways + seen * math.log(p) + (samples - seen) * math.log(1 - p))[round(share * samples) :].sum())
+
+
+def _doubt_an_acquittal(pair: Pair, rank: int, processes: Processes, wait: Wait) -> None:
+    """It sleeps longer, and was not seen to wait for storage. That need not mean that it does not."""
+    unnamed = processes.held & (processes.rows["waits_in"] == "")
+    if pair.matters(float(unnamed.mean()) * pair.company.period) and not wait.share:
+        raise Undecided(
+            "the kernel did not tell where it waits in state D, and a network file system need show no bytes"
+        )
+    is_elsewhere = np.any(processes.held & processes.seen_in(GPU_DRIVER, NO_STORAGE))
+    if (
+        wait.bytes_a_second >= LEAST_BYTES_A_SECOND
+        and pair.matters(pair.growth("data", rank=rank))
+        and not is_elsewhere
+    ):
+        raise Undecided(
+            f"it moves {units.size(wait.bytes_a_second)} a second, but its main threads were not seen to wait"
+            " longer for that, and other threads are not sampled"
+        )
+
+
+def _evidence(pair: Pair, rank: int, old: Wait, new: Wait, *, are_loaders: bool) -> str:
+    subject = f"the loaders of {pair.who(rank)} wait" if are_loaders else f"{pair.who(rank)} waits"
+    where = "a network file system" if REMOTE_STORAGE.match(new.function) else "the disk"
+    text = f"{units.sentence(subject)} for {where} in {units.share(new.share)} of"
+    text += f" {'the samples' if new.error else 'the time'}, against {units.share(old.share)}"
+    text += f", most often in the kernel's {new.function}." if new.function else "."
+    if new.bytes_a_second >= LEAST_BYTES_A_SECOND and old.bytes_a_second >= 0:
+        text += f" A step reads and writes {_a_step(pair.company, new)} at {units.size(new.bytes_a_second)} a second,"
+        text += f" against {_a_step(pair.alone, old)} at {units.size(old.bytes_a_second)} a second."
+    line = pair.company.record.busiest_line([rank], role="worker" if are_loaders else "rank")
+    return f"{text} The busiest line is {line}." if line else text
+
+
+def _a_step(side: Side, wait: Wait) -> str:
+    return units.size(wait.bytes_a_second * side.period)

@@ -1,0 +1,144 @@
+"""gpu-throttled, shared-gpu and host-sync: what company does to a run's GPU, or to its waits for it."""
+
+import math
+
+import numpy as np
+
+from ddpjobs.analysis.compare.interference.pair import PACK, Cost, Pair, Side
+from ddpjobs.analysis.compare.interference.processes import GPU_DRIVER
+from ddpjobs.analysis.findings.gpu_common import no_gpu, samples_of, short_name
+from ddpjobs.analysis.findings.gpu_throttled import POWER_CAP, REASONS, reasons_in
+from ddpjobs.analysis.findings.host_sync import LEAST_IDLING, are_many, fix_at, syncs_a_step
+from ddpjobs.analysis.findings.shared_gpu import users_of_gpus
+from ddpjobs.analysis.model.run_data import Undecided
+from ddpjobs.analysis.model.table import Rows
+from ddpjobs.util import units
+from ddpjobs.util.text import counted
+
+LEAST_LEFT_FOR_SYNCS = 0.5
+"""Of the slow-down. Syncs are there alone too, so they are blamed only where no more direct cause has most of it."""
+BUSIER = 0.05
+"""A GPU whose utilisation rose by this has more to do. Dearer syncs would leave it idler."""
+SAME_SYNCS = 0.2
+
+
+def _gpu_of(side: Side, rank: int) -> Rows:
+    """Its samples."""
+    return side.record.once(samples_of).where(uuid=side.record.place("gpu_uuid")[rank])
+
+
+def gpu_throttled(pair: Pair) -> Cost | None:
+    return pair.worst(_throttling)
+
+
+def _throttling(pair: Pair, rank: int) -> Cost | None:
+    old, new = (_gpu_of(side, rank).measured("throttle").measured("sm_clock") for side in (pair.alone, pair.company))
+    if not (len(old) and len(new)):
+        raise no_gpu(pair.company.record, "the GPUs' clocks and the reasons for them are not on record")
+    is_cut, usual = new["throttle"] & sum(REASONS) > 0, float(old["sm_clock"].mean())
+    # Two models' clocks compare only as shares of their highest.
+    scale = float(np.nan_to_num(np.fmax.reduce(old["max_sm_clock"] / new["max_sm_clock"][0]), nan=1.0))
+    cut = float(((1 - new["sm_clock"] * scale / max(usual, 1)).clip(0) * is_cut).mean())
+    if not cut:
+        return None
+    reasons, clock, host = reasons_in(new), float(new["sm_clock"].mean()), new["host"][0]
+    evidence = f"{short_name(new['uuid'][0])} runs at {clock:,.0f} MHz, against {usual:,.0f}."
+    evidence += f" It is held back by {units.listed(reasons)} in {units.share(float(is_cut.mean()))} of its samples."
+    for name, unit in (("temperature", "degrees C"), ("power_limit", "W at most")):
+        if (now := np.fmax.reduce(new[name])) != (then := np.fmax.reduce(old[name])) and math.isfinite(now + then):
+            evidence += f" It is at {now:.0f} {unit}, against {then:.0f}."
+    ask = "about its power limit" if reasons == [REASONS[POWER_CAP]] else "to check its cooling and power supply"
+    return Cost(
+        seconds=cut * pair.company.phase("compute", "other", rank=rank),
+        ranks=[rank],
+        evidence=evidence,
+        fix=f"fewer runs at a time on {host or 'the node'}, with --slots under --pack; and ask the site {ask}",
+        figures={"sm_clock": clock, "baseline_sm_clock": usual, "cut": cut, "reasons": reasons},
+    )
+
+
+def _others(side: Side) -> dict[int, tuple[str, int]]:
+    """For each rank, its GPU and how many other processes are on it."""
+    record = side.record
+    if not len(gpus := record.once(samples_of)):
+        raise no_gpu(record, "the GPUs' processes are not on record")
+    users, strangers = users_of_gpus(record, gpus, samples_of(record, "gpu_processes"))
+    return {rank: (gpu, len(ranks) - 1 + strangers.get(gpu, 0)) for gpu, ranks in users.items() for rank in ranks}
+
+
+def shared_gpu(pair: Pair, left: float) -> Cost | None:
+    after, before = _others(pair.company), _others(pair.alone)
+    had = {rank: before.get(rank, ("", 0))[1] for rank in after}
+    if not (ranks := sorted(rank for rank, (_, others) in after.items() if others > had[rank])):
+        if pair.company.record.is_on_gpus and not len(pair.company.record.latest("gpu_processes")):
+            raise Undecided("NVML lists no process on the GPU, not even the run's own")
+        return None
+    gpu, others = after[rank := max(ranks, key=lambda rank: after[rank][1])]
+    return Cost(
+        seconds=left,
+        ranks=ranks,
+        evidence=f"{units.sentence(pair.who(rank))} shares {short_name(gpu)} with {others} other"
+        f" process{'es' * (others > 1)}, against {had[rank] or 'none'}.",
+        fix=f"{PACK} gives each run a GPU of its own; under Slurm, ask for it with --gpus-per-node",
+        figures={"gpu": gpu, "other_processes": others, "baseline_other_processes": had[rank]},
+    )
+
+
+def host_sync(pair: Pair, left: float) -> Cost | None:
+    before, after = syncs_a_step(pair.alone.record), syncs_a_step(pair.company.record)
+    if not after:
+        raise no_gpu(pair.company.record, "no syncs were counted")
+    counts = {rank: sum(lines.values()) for rank, lines in after.items()}
+    records = pair.alone.record, pair.company.record
+    ranks = sorted(rank for rank, count in counts.items() if any(are_many(count, record) for record in records))
+    if not ranks or left < LEAST_LEFT_FOR_SYNCS * pair.lost:
+        return None
+    count = counts[rank := max(ranks, key=counts.__getitem__)]
+    had = sum(before[rank].values()) if rank in before else None
+    old, new = (_utilisation(side, rank) for side in (pair.alone, pair.company))
+    if new > min(old + BUSIER, 1 - LEAST_IDLING):
+        return None
+    is_as_many = had is None or abs(had / count - 1) <= SAME_SYNCS
+    if pair.differs_in and is_as_many and math.isnan(old + new):
+        raise Undecided("without the GPU's utilisation, dearer syncs look like more work")
+
+    line = next(iter(after[rank]))
+    evidence = f"The host waits for the GPU {units.figure(count)} times a step, most often at {line}"
+    if is_as_many:
+        evidence += f"{', as in the faster run' * (had is not None)}. Now each sync costs"
+        evidence += f" {units.seconds(left / count)} more, and no more direct cause accounts for that."
+    else:
+        evidence += f", against {counted(round(had or 0), 'time')}."
+    if new < old - BUSIER:
+        evidence += f" The GPU's utilisation fell from {old:.0%} to {new:.0%}."
+    return Cost(
+        seconds=left,
+        ranks=ranks,
+        evidence=evidence + _in_the_driver(pair, rank),
+        fix=fix_at(line),
+        figures={
+            "syncs_per_step": count,
+            "baseline_syncs_per_step": had,
+            "added_seconds_per_sync": left / count,
+            "utilization": None if math.isnan(new) else new,
+            "baseline_utilization": None if math.isnan(old) else old,
+        },
+    )
+
+
+def _utilisation(side: Side, rank: int) -> float:
+    samples = _gpu_of(side, rank).measured("utilization")
+    return float(samples["utilization"].mean()) / 100 if len(samples) else math.nan
+
+
+def _in_the_driver(pair: Pair, rank: int) -> str:
+    try:
+        main = pair.company.main(rank)
+    except Undecided:
+        return ""
+    if not (seen := main.held & main.seen_in(GPU_DRIVER)).any():
+        return ""
+    return (
+        f" In {units.share(float(seen.mean()))} of its samples it is in state D inside the GPU driver, in"
+        f" {main.commonest(seen)}. Some of its locks are shared by all GPUs of a node."
+    )

@@ -1,0 +1,219 @@
+"""A comparison as a table and sentences."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from ddpjobs.analysis.compare.types import NOISE, PHASES, ComparedRun, Comparison
+from ddpjobs.analysis.model.thresholds import LEAST_SHARE_OF_A_SHORT_RUN
+from ddpjobs.util import units
+from ddpjobs.util.text import counted
+
+MOST_SIDE_BY_SIDE = 3
+"""With more runs, or those of a sweep, each is a row and not a column."""
+MOST_SETTING_COLUMNS = MOST_METRIC_COLUMNS = 4
+MOST_FAILURES = 3
+WIDEST_VALUE = 32
+
+Figures = dict[str, Callable[[ComparedRun], str]]
+
+
+def is_sweep(comparison: Comparison) -> bool:
+    """A run of its own may come first, as the baseline."""
+    return sum(bool(run.grid) for run in comparison.runs) >= max(2, len(comparison.runs) - 1)
+
+
+def is_side_by_side(comparison: Comparison) -> bool:
+    return len(comparison.runs) <= MOST_SIDE_BY_SIDE and not is_sweep(comparison)
+
+
+def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
+    """The rows of a table, with its heading first, and the sentences that go below it."""
+    runs, is_wide = comparison.runs, is_side_by_side(comparison)
+    flags = {f"--{name}" for run in runs for name in run.grid}
+    settings = sorted(comparison.settings.items(), key=lambda setting: setting[0] not in flags)
+    shown = settings if is_wide else settings[: max(MOST_SETTING_COLUMNS, len(flags))]
+    if is_sweep(comparison):
+        labels, figures = _within_their_folder(runs), _figures_of_a_sweep(runs)
+        sentences = [*_of_a_sweep(runs)]
+    else:
+        labels, figures = [run.label for run in runs], _cells(runs, _figures(runs, is_wide))
+        sentences = [*(_one_by_one(runs) if is_wide else _in_sum(runs)), *_without_steps(runs), *_caveats(runs)]
+    table = [["run", *labels], *([_clipped([key])[0], *_clipped(values)] for key, values in shown), *figures]
+    if left_out := [key for key, _ in settings[len(shown) :]]:
+        sentences.append(f"They also differ in {units.listed(left_out)}. --json has every value.")
+    if not settings:
+        sentences.append("No recorded setting differs.")
+    return table if is_wide else [list(row) for row in zip(*table, strict=True)], sentences
+
+
+def _cells(runs: list[ComparedRun], figures: Figures) -> list[list[str]]:
+    return [[heading, *map(cell, runs)] for heading, cell in figures.items()]
+
+
+def _within_their_folder(runs: list[ComparedRun]) -> list[str]:
+    is_one_folder = len({os.path.dirname(run.label) for run in runs if run.grid}) == 1
+    return [os.path.basename(run.label) if is_one_folder and run.grid else run.label for run in runs]
+
+
+def _metric_names(runs: list[ComparedRun]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.metrics))
+
+
+def _figures_of_a_sweep(runs: list[ComparedRun]) -> list[list[str]]:
+    """Its runs differ by design, so no phase is held to explain their speeds."""
+    figures = _figures(runs, is_wide=True)
+    speed = ("step", "samples/s", "speed-up", "scaling", "energy/sample", "slowed by", "first finding")
+    metrics = [
+        [_clipped([name])[0], *(_or_dash(run.metrics.get(name), "{:.5g}".format) for run in runs)]
+        for name in _metric_names(runs)[:MOST_METRIC_COLUMNS]
+    ]
+    speeds = _cells(runs, {heading: figures[heading] for heading in speed if heading in figures})
+    progress = _cells(runs, {heading: figures[heading] for heading in ("state", "steps")})
+    return [*progress, *metrics, *(column for column in speeds if set(column[1:]) - {"-", "none"})]
+
+
+def _of_a_sweep(runs: list[ComparedRun]) -> Iterator[str]:
+    states = Counter(run.state for run in runs).most_common()
+    yield f"{counted(len(runs), 'run')}: {units.listed((f'{n:,} {state}' for state, n in states), len(states))}."
+    failures: dict[str, list[str]] = {}
+    for run in runs:
+        if run.state == "failed" and run.reason:
+            failures.setdefault(run.reason.partition("\n")[0].rstrip("."), []).append(run.label)
+    for reason, labels in sorted(failures.items(), key=lambda failure: -len(failure[1]))[:MOST_FAILURES]:
+        yield f"{units.listed(labels, 2)} failed: {reason}."
+    if len(failures) > MOST_FAILURES:
+        yield "Others failed for other reasons. ddpjobs status has them all."
+    judged = [run for run in runs if not run.too_short]
+    if len(speedups := [run.speedup for run in judged if run.speedup]) > 1:
+        if (spread := max(speedups) / min(speedups) - 1) < LEAST_SHARE_OF_A_SHORT_RUN:
+            yield f"Their speeds are within {max(spread, 0.01):.0%} of each other."
+        else:
+            yield from _in_sum(judged)
+    yield from _caveats(runs)
+    if left_out := _metric_names(runs)[MOST_METRIC_COLUMNS:]:
+        yield f"They also logged {units.listed(left_out)}. --json has every final value."
+
+
+def _figures(runs: list[ComparedRun], is_wide: bool) -> Figures:
+    """With a row for each run, only the columns that say something, so that the row fits a line."""
+    scaled = any(run.scaling_efficiency for run in runs)
+    figures: list[tuple[str, bool, Callable[[ComparedRun], str]]] = [
+        ("state", is_wide or any(run.state != "completed" for run in runs), lambda run: run.state),
+        ("attempts", is_wide and any(run.attempts > 1 for run in runs), lambda run: str(run.attempts)),
+        ("steps", is_wide, lambda run: f"{run.steps:,}"),
+        ("time", is_wide, lambda run: _or_dash(run.wall_seconds or None, units.seconds)),
+        ("energy", is_wide and any(run.joules for run in runs), lambda run: _or_dash(run.joules, units.joules)),
+        ("step", True, lambda run: _or_dash(run.step_seconds, units.seconds)),
+        ("samples/s", True, lambda run: _or_dash(run.samples_per_second, units.figure)),
+        ("speed-up", True, lambda run: _or_dash(run.speedup, units.times)),
+        ("scaling", scaled, lambda run: _or_dash(run.scaling_efficiency, units.share)),
+        (
+            "energy/sample",
+            is_wide or any(run.joules_per_sample for run in runs),
+            lambda run: _or_dash(run.joules_per_sample, units.joules),
+        ),
+        ("explained by", True, _phase_cell),
+        ("slowed by", any(_slowdown_cell(run) != "-" for run in runs), _slowdown_cell),
+        ("first finding", True, lambda run: run.finding.cause if run.finding else "-" if run.too_short else "none"),
+    ]
+    return {heading: cell for heading, wanted, cell in figures if wanted}
+
+
+def _or_dash(value: float | None, text: Callable[[float], str]) -> str:
+    return "-" if value is None else text(value)
+
+
+def _phase_cell(run: ComparedRun) -> str:
+    if not run.phase:
+        return "-"
+    return f"{'more' if run.phase.seconds > run.phase.baseline_seconds else 'less'} {run.phase.name}"
+
+
+def _slowdown_cell(run: ComparedRun) -> str:
+    if not (slowdown := run.slowdown):
+        return "-"
+    return ", ".join(cause.cause for cause in slowdown.causes) or ("-" if slowdown.differs_in else "unexplained")
+
+
+def _clipped(values: list[str | None]) -> list[str]:
+    """A long value is cut to the part where it begins to differ from the others."""
+    known = [value for value in values if value]
+    same = next((n for n, letters in enumerate(zip(*known, strict=False)) if len(set(letters)) > 1), None)
+    same = min(map(len, known), default=0) if same is None and len(set(known)) > 1 else same or 0
+
+    def clip(value: str) -> str:
+        if len(value) > WIDEST_VALUE and same > WIDEST_VALUE // 2:
+            value = "..." + value[min(same - WIDEST_VALUE // 4, len(value) - WIDEST_VALUE + 3) :]
+        return value if len(value) <= WIDEST_VALUE else value[: WIDEST_VALUE - 3] + "..."
+
+    return ["-" if value is None else clip(value) for value in values]
+
+
+def _one_by_one(runs: list[ComparedRun]) -> Iterator[str]:
+    baseline, *others = runs
+    for run in others:
+        if run.speedup is not None:
+            yield f"{run.label} {_speed(run, run.speedup, baseline)}{_why(run)}{_energy(run, baseline)}"
+
+
+def _in_sum(runs: list[ComparedRun]) -> Iterator[str]:
+    baseline = runs[0]
+    speedups = {n: run.speedup for n, run in enumerate(runs) if run.speedup is not None}
+    if len(speedups) > 1:
+        for word, pick in (("fastest", max), ("slowest", min)):
+            run = runs[number := pick(speedups, key=speedups.__getitem__)]
+            more = f" It {_speed(run, speedups[number], baseline)}{_why(run)}" if number else ""
+            yield f"The {word} is {run.label}{'' if number else ', the baseline'}.{more}"
+    costs = {run.label: run.joules_per_sample for run in runs if run.joules_per_sample}
+    if len(costs) > 1:
+        label = min(costs, key=costs.__getitem__)
+        yield f"{label} uses the least energy, {units.joules(costs[label])} a sample."
+
+
+def _speed(run: ComparedRun, speedup: float, baseline: ComparedRun) -> str:
+    pace = "about as fast" if abs(speedup - 1) < NOISE else f"{speedup:.2f} times as fast"
+    if run.scaling_efficiency is None:
+        return f"{'trains' if run.basis == 'sample' else 'steps'} {pace} as {baseline.label}."
+    ranks = f"{run.ranks:,} against {baseline.ranks:,} ranks"
+    return f"trains {pace} as {baseline.label}, on {ranks}: {run.scaling_efficiency:.0%} of perfect scaling."
+
+
+def _why(run: ComparedRun) -> str:
+    if not (phase := run.phase):
+        return ""
+    change = "loss" if phase.seconds > phase.baseline_seconds else "gain"
+    if run.scaling_efficiency is not None:
+        change += " against that"
+    part = "All" if phase.share >= 0.995 else f"{phase.share:.0%}"
+    count, unit = (1000, "for 1,000 samples, summed over the ranks") if run.basis == "sample" else (1, "a step")
+    old, new = (units.seconds(count * seconds) for seconds in (phase.baseline_seconds, phase.seconds))
+    return f" {part} of the {change} is in {PHASES[phase.name]}, which went from {old} to {new} {unit}."
+
+
+def _energy(run: ComparedRun, baseline: ComparedRun) -> str:
+    if not (run.joules_per_sample and baseline.joules_per_sample):
+        return ""
+    change = run.joules_per_sample / baseline.joules_per_sample - 1
+    amount = "about as much" if abs(change) < NOISE else f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
+    return f" A sample takes {amount} energy."
+
+
+def _without_steps(runs: list[ComparedRun]) -> Iterator[str]:
+    if not runs[0].step_seconds:
+        yield f"The baseline, {runs[0].label}, has no timed step, so there is no speed-up. Name another run first."
+    if untimed := [run.label for run in runs[1:] if not run.step_seconds]:
+        yield f"No step was timed in {units.listed(untimed)}."
+
+
+def _caveats(runs: list[ComparedRun]) -> Iterator[str]:
+    groups = {
+        "Too few steps to judge the speed by: {}.": [run for run in runs if run.too_short and run.step_seconds],
+        "Still running, so the figures will change: {}.": [run for run in runs if run.state == "running"],
+        "Compared by the step, which is fair only if a step is the same work, since samples are unknown: {}.": [
+            run for run in runs[1:] if run.basis == "step"
+        ],
+    }
+    for sentence, group in groups.items():
+        if group:
+            yield sentence.format(units.listed(run.label for run in group))

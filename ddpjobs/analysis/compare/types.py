@@ -1,0 +1,93 @@
+"""What `compare` returns. `--json` prints these, so their fields are public."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ddpjobs.analysis.model.types import Finding
+
+NOISE = 0.03
+"""Runs whose costs are closer than this have no difference to explain."""
+
+Basis = Literal["sample", "step"]
+
+PHASES = {
+    "data": "waiting for batches",
+    "compute": "computing",
+    "network": "the network",
+    "wait": "waiting for other ranks",
+    "eval": "evaluating",
+    "checkpoint": "saving",
+    "copies": "samples that another rank has too",
+    "other": "what is outside the measured phases",
+}
+
+
+class Phase(Struct, frozen=True, kw_only=True):
+    """The part of a step that explains most of a difference."""
+
+    name: str
+    baseline_seconds: float
+    seconds: float
+    """For each sample, or step, and summed over the ranks. Perfect scaling would leave it as it was."""
+    share: float
+    """Of the whole difference. Above 1 if other phases went the other way."""
+
+
+class Slowdown(Struct, frozen=True, kw_only=True):
+    """Why a run takes longer than another for the same work."""
+
+    against: str
+    """The label of the faster run."""
+    factor: float
+    """How many times as long a step takes, with the evaluations and saves between steps."""
+    differs_in: list[str]
+    """The settings by which the work may not be the same, although a step has as many samples."""
+    causes: list[Finding]
+    """The costliest first. Empty if the slow-down is unexplained."""
+    notes: list[str]
+    """What else was seen, and proves no cause."""
+    not_checked: dict[str, str]
+    """For each cause that the runs' data cannot decide, why."""
+
+
+class ComparedRun(Struct, frozen=True, kw_only=True):
+    """What was not measured is None."""
+
+    label: str
+    name: str
+    state: str
+    ranks: int
+    nodes: int | None
+    attempts: int
+    steps: int
+    too_short: bool
+    wall_seconds: float
+    step_seconds: float | None
+    samples_per_second: float | None
+    joules: float | None
+    joules_per_sample: float | None
+    finding: Finding | None
+    """The costliest."""
+    basis: Basis | None
+    """What `speedup` and `phase` count: samples, or steps if either run's samples are unknown."""
+    speedup: float | None
+    scaling_efficiency: float | None
+    """The speed-up over the ratio of the ranks. None if they are as many, or if samples are unknown."""
+    phase: Phase | None
+    """None too if there is no difference to speak of."""
+    reason: str = ""
+    grid: dict[str, str] = {}
+    """Its point of a sweep's grid."""
+    metrics: dict[str, float] = {}
+    """The final value of each."""
+    slowdown: Slowdown | None = None
+    """None if it is no slower than the baseline, or does other work."""
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    baseline: str
+    runs: list[ComparedRun]
+    """The baseline first."""
+    settings: dict[str, list[str | None]]
+    """Only those that differ, each with its value in each run."""

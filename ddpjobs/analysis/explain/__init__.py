@@ -1,0 +1,1 @@
+"""`ddpjobs explain`: collects the findings of a run, and prints them."""

@@ -1,0 +1,69 @@
+"""Explains a run: its accounts, its findings and a what-if."""
+
+from collections.abc import Iterable, Mapping
+
+from ddpjobs.analysis.explain import notes
+from ddpjobs.analysis.findings import find_causes
+from ddpjobs.analysis.model.energy import account_for_energy
+from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.steady_steps import FEWEST_STEPS, Steps
+from ddpjobs.analysis.model.time_breakdown import account_for_time
+from ddpjobs.analysis.model.types import Explanation, WhatIf
+from ddpjobs.analysis.what_if.parse import as_typed, parse_changes
+from ddpjobs.analysis.what_if.simulate import predict
+from ddpjobs.store.results import Results
+from ddpjobs.util.errors import UsageError
+
+
+def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
+    return explain_record(Record(results), what_if)
+
+
+def explain_record(record: Record, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
+    results, dense = record.results, record.results.dense_steps
+    prediction = _what_if(record, as_typed(what_if))
+    accounts, steps = account_for_time(record), record.warm
+    samples = int(dense["samples"].sum(where=dense["samples"] > 0)) if steps and steps.mean_samples else None
+    energy = account_for_energy(record, samples)
+    findings, not_checked = find_causes(record)
+    concerns = list(notes.concerns(record, accounts, findings))
+    is_judged = bool(steps and steps.has_phases and steps.count >= FEWEST_STEPS)
+    return Explanation(
+        name=results.name,
+        state=str(results.state),
+        reason=results.reason,
+        ranks=int(results.arrays("attempts")["world_size"][0]) if record.traced else record.ranks,
+        nodes=len(record.hosts) or None,
+        attempts=len(record.attempts),
+        steps=len(dense["step"]),
+        samples=samples,
+        wall_seconds=accounts.wall_seconds,
+        step_seconds=steps.mean if steps else None,
+        samples_per_second=steps.mean_samples / steps.mean if steps and steps.mean_samples else None,
+        step_time=_step_time(steps) if steps and steps.has_phases else None,
+        between_steps=steps.between if steps else None,
+        time=accounts.mean,
+        time_by_rank=accounts.by_rank,
+        recorded_ranks=record.numbers(list(range(len(accounts.by_rank)))),
+        energy=energy,
+        transports=record.transports,
+        findings=findings,
+        not_checked=not_checked,
+        too_short=not steps or steps.count < FEWEST_STEPS,
+        healthy=is_judged and not (results.state.died or findings or concerns),
+        notes=[*concerns, *notes.remarks(record, findings, energy)],
+        what_if=prediction,
+    )
+
+
+def _what_if(record: Record, typed: dict[str, str]) -> WhatIf | None:
+    try:
+        return predict(record, parse_changes(typed), typed) if typed else None
+    except Undecided as why:
+        asked = " ".join(f"{key}={value}" for key, value in typed.items())
+        raise UsageError(f"this run cannot tell what {asked} would do: {why}.") from None
+
+
+def _step_time(steps: Steps) -> dict[str, float]:
+    parts = {name: float(getattr(steps, name).mean()) for name in ("data", "compute", "network", "wait", "other")}
+    return {name: seconds * steps.mean / sum(parts.values()) for name, seconds in parts.items()}

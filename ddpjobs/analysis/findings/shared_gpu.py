@@ -1,0 +1,101 @@
+"""shared-gpu: several ranks or jobs on one GPU, or a granted GPU left idle."""
+
+from collections import Counter, defaultdict
+
+from ddpjobs.analysis.findings.gpu_common import no_gpu, price, samples_of, short_name
+from ddpjobs.analysis.model.energy import meters
+from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.table import Rows
+from ddpjobs.analysis.model.types import Finding
+from ddpjobs.util import units
+from ddpjobs.util.text import counted
+
+PRESENT = 0.5
+"""A process shares a GPU if it is there in this share of the samples."""
+
+
+def shared_gpu(record: Record) -> Finding | None:
+    gpus, seen = samples_of(record), samples_of(record, "gpu_processes")
+    if record.is_imported or not (len(gpus) or any(record.place("gpu"))):
+        raise no_gpu(record, "the GPUs' processes are not on record")
+    users, strangers = users_of_gpus(record, gpus, seen)
+    crowded = {gpu: ranks for gpu, ranks in users.items() if len(ranks) + strangers.get(gpu, 0) > 1}
+    whole = dict.fromkeys(gpus["uuid"][gpus["mig"] != 1].tolist())
+    unused = whole.keys() - users.keys() - set(seen["uuid"].tolist())
+    idle = [uuid for uuid in whole if uuid in unused]
+    idle = idle if len(gpus) else _never_pinned(record)
+    if not (crowded or idle):
+        return None
+
+    told, shares = [], dict[int, float]()
+    for gpu, ranks in crowded.items():
+        shares |= dict.fromkeys(ranks, 1 - 1 / (len(ranks) + strangers.get(gpu, 0)))
+        others = f" with {counted(strangers[gpu], 'other program')}" if strangers.get(gpu) else ""
+        told.append(f"{units.ranks(ranks)} share{'s' * (len(ranks) == 1)} {short_name(gpu)}{others}")
+    lost, speedup = price(record, shares)
+    wasted = sum(meter.joules for meter in record.once(meters) if meter.uuid in idle) or None
+    if idle:
+        used = f", and used {units.joules(wasted)}" if wasted else ""
+        names = units.listed(map(short_name, idle), 3)
+        told.append(f"{names} {'was' if len(idle) == 1 else 'were'} granted and left idle{used}")
+    if not crowded and (steps := record.warm):
+        lost, speedup = steps.over_the_run(steps.mean * len(idle) / (len(idle) + len(users))), None
+    each = -(-(len(users) + len(idle)) // max(1, len(record.hosts)))
+    if any(strangers.get(gpu) for gpu in crowded):
+        fix = "ask Slurm for GPUs of its own with --gpus-per-node; if it has them, show the site the other processes"
+    elif crowded and idle:
+        fix = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before the model is made'
+    elif crowded:
+        fix = f"--gpus-per-node {max(map(len, record.hosts.values()), default=record.ranks)}, without --share-gpus"
+    else:
+        fix = f"--ntasks-per-node {each}; or ask for no more GPUs than ranks"
+    return Finding(
+        cause="shared-gpu",
+        ranks=sorted(shares),
+        lost_seconds=lost,
+        lost_joules=wasted,
+        evidence=f"{units.sentence(units.listed(told, 4))}.",
+        fix=fix,
+        figures={"shared": crowded, "other_processes": sum(strangers.values()), "idle": idle},
+        predicted_speedup=speedup,
+    )
+
+
+def _never_pinned(record: Record) -> list[str]:
+    """For where NVML could not be read: of the GPUs that Slurm granted, those to which no rank was pinned."""
+    pins, seen = record.place("gpu"), record.place("visible_gpus")
+    return [
+        f"GPU {entry} of {host}"
+        for host, ranks in (record.hosts.items() if record.settings.get("gpus_per_node") else ())
+        for entry in filter(None, seen[ranks[0]].split(","))
+        if entry not in {pins[rank] for rank in ranks}
+    ]
+
+
+def users_of_gpus(record: Record, gpus: Rows, seen: Rows) -> tuple[dict[str, list[int]], dict[str, int]]:
+    """The ranks on each GPU, by where NVML saw them and else by their pins, and the other jobs' processes there."""
+    samples = Counter(gpus["uuid"].tolist())
+    sliced = set(gpus.where(mig=1)["uuid"].tolist())
+    homes, foreign = defaultdict(list), defaultdict[str, int](int)
+    for (uuid, rank, _), own in seen.groups("uuid", "rank", "pid"):
+        if len(own) >= PRESENT * samples[uuid]:
+            homes[rank].append(uuid)
+            foreign[uuid] += rank < 0
+    users = defaultdict(list)
+    for rank, (uuid, entry, host) in enumerate(zip(*map(record.place, ("gpu_uuid", "gpu", "host")), strict=True)):
+        if uuid in sliced:
+            users[uuid if uuid not in users and not _same_slice(record, rank) else entry].append(rank)
+        elif homes[rank] and uuid not in homes[rank]:
+            users[homes[rank][0]].append(rank)
+        elif uuid or entry:
+            users[uuid or f"GPU {entry} of {host}"].append(rank)
+    # In a container NVML gives the host's process ids, so the job's own look foreign.
+    unseen = {gpu: sum(gpu not in homes[rank] for rank in ranks) for gpu, ranks in users.items()}
+    is_hidden = record.is_on_gpus and not (seen["rank"] >= 0).any()
+    strangers = {gpu: foreign[gpu] - unseen[gpu] * is_hidden for gpu in users if gpu not in sliced}
+    return dict(users), {gpu: count for gpu, count in strangers.items() if count > 0}
+
+
+def _same_slice(record: Record, rank: int) -> bool:
+    entries = record.place("gpu")
+    return entries.count(entries[rank]) > 1

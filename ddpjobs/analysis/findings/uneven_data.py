@@ -1,0 +1,83 @@
+"""uneven-data: some ranks have more samples than others, which idle meanwhile."""
+
+import numpy as np
+
+from ddpjobs.analysis.findings.fixes import remedy
+from ddpjobs.analysis.model.energy import meters
+from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.steady_steps import Steps
+from ddpjobs.analysis.model.stragglers import EVEN, has_uneven_shares
+from ddpjobs.analysis.model.table import Floats
+from ddpjobs.analysis.model.types import Figures, Finding
+from ddpjobs.util import units
+
+LEAST_SHARE = 0.08
+"""Of the steps' time. The samples are counted, so chance plays no part."""
+
+
+def uneven_data(record: Record) -> Finding | None:
+    record.needs_peers()
+    steps = record.steps
+    if steps.mean_samples is None:
+        raise Undecided("the steps' samples are not on record")
+    if not has_uneven_shares(record) or (gain := _gain(steps)) < LEAST_SHARE * steps.mean:
+        return None
+
+    dense = record.dense
+    own = steps.of_these_attempts
+    totals = dense["samples"][: steps.ranks].clip(0).sum(axis=1, where=own)
+    most, least = int(totals.argmax()), int(totals.argmin())
+    idle = {rank: _idling(record, rank) for rank in np.flatnonzero(totals < totals.mean()).tolist()}
+    figures: Figures = {"samples": totals.tolist(), "idle_rank": least, "idle_seconds": float(idle[least].sum())}
+    joules = {
+        rank: sum(meter.idle_joules(rank, idle[rank]) for meter in own_meters)
+        for rank in idle
+        if (own_meters := [meter for meter in record.once(meters) if meter.ranks == [rank] and meter.waiting])
+    }
+    how = "has run out and shadows the others' steps" if (steps.samples[least] == 0).any() else "has smaller batches"
+    evidence = (
+        f"Rank {most} trained on {totals[most]:,} samples and rank {least} on {totals[least]:,}"
+        f" ({units.share(totals[most] / totals.sum())} and {units.share(totals[least] / totals.sum())})."
+        f" Rank {least} {how}, so it idles for {units.seconds(figures['idle_seconds'])}"
+    )
+    if least in joules:
+        evidence += f", in which its GPU uses about {units.joules(joules[least])}"
+        figures["idle_joules"] = joules[least]
+    return Finding(
+        cause="uneven-data",
+        ranks=np.flatnonzero(totals > (1 + EVEN / 2) * totals.mean()).tolist() or [most],
+        lost_seconds=steps.over_the_run(gain),
+        lost_joules=sum(joules.values()) if joules else None,
+        evidence=f"{evidence}.",
+        fix=remedy(record, "even"),
+        figures=figures,
+        predicted_speedup=steps.speedup(gain),
+    )
+
+
+def _gain(steps: Steps) -> float:
+    """For a mean step. Under `Join`, even shares mean fewer steps; otherwise, shorter ones."""
+    samples, work = steps.samples.clip(0), steps.seconds - steps.sync
+    full = samples.min(axis=0) >= (1 - EVEN) * samples.max(axis=0)
+    if (samples == 0).any(axis=0).mean() > EVEN / 2:
+        usual = samples.max(axis=0) * steps.ranks
+        # Ranks that all work wait a little for each other. Too few such steps cannot tell how much.
+        pace = steps.period[full].sum() / usual[full].sum() if full.sum() >= 20 else 0.0
+        pace = np.clip(pace, (alone := steps.period.sum() / usual.sum()), 1.15 * alone)
+        return float(steps.period.mean() - pace * samples.sum(axis=0).mean())
+    by_samples = work * (1 - samples.mean(axis=0) / samples.clip(1)).clip(0)
+    return float(min(steps.gain(work - work.mean(axis=0)).mean(), steps.gain(by_samples).mean()))
+
+
+def _idling(record: Record, rank: int) -> Floats:
+    """For each step of the file, the rank's `sync` if it had no samples, and its wait if it had fewer than another."""
+    dense = record.dense
+    most, least_sync = record.once(_most_samples_and_least_sync)
+    samples, sync = dense["samples"][rank], dense["sync"][rank]
+    idle = np.where(samples == 0, sync, np.where(samples < (1 - EVEN) * most, sync - least_sync, 0))
+    return np.where(record.steps.of_these_attempts, np.nan_to_num(idle), 0.0)
+
+
+def _most_samples_and_least_sync(record: Record) -> tuple[Floats, Floats]:
+    dense, ranks = record.dense, record.steps.ranks
+    return dense["samples"][:ranks].max(axis=0), dense["sync"][:ranks].min(axis=0)

@@ -1,0 +1,87 @@
+"""How long the exchange of gradients takes, and how much of that the backward pass hides."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.table import Floats
+
+PAYLOAD_SHARE = 0.956
+"""Of Ethernet's rate, what TCP leaves for data."""
+PROBE_DOUBT = 1.4
+"""By this factor an exchange may take longer than the short probe promised. What exceeds that is not the link's."""
+OVERLAP = 0.8
+"""The share of the backward pass during which its first buckets can travel."""
+FIRST_BUCKET, LATER_BUCKETS = 2**20, 25 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    gradient_bytes: float
+    """Of a step, as DDP reduces them."""
+    wire_bytes: float
+    """What each rank sends for them."""
+    is_compressed: bool
+    exchanges: float
+    probed: float
+    """In bytes a second."""
+    latency: float
+    last_share: float
+    """Of the bytes, those that are ready only when the backward pass is over."""
+    hiding: Floats
+    """For each step, how long earlier ones can travel for free."""
+    network: Floats
+
+    @property
+    def promised(self) -> float:
+        """The seconds of a step's exchanges, by the probe."""
+        return self.wire_bytes / self.probed + self.latency * self.exchanges
+
+    @property
+    def seconds(self) -> float:
+        """The same by the steps themselves, as far as the probe bears them out."""
+        exposed = float(np.median(self.network))
+        return min(exposed + float(np.median(self.hiding)), exposed / self.last_share, PROBE_DOUBT * self.promised)
+
+    def exposed(self, seconds: float) -> Floats:
+        return np.maximum(seconds - self.hiding, seconds * self.last_share)
+
+    def replay(self, seconds: float) -> Floats:
+        """Each step's `network`, if its exchanges took so long."""
+        if seconds <= self.seconds:
+            residue = max(0.0, float(np.median(self.network - self.exposed(self.seconds))))
+            kept = (residue + self.exposed(seconds).mean()) / (residue + self.exposed(self.seconds).mean() or 1)
+            return self.network * float(kept)
+        return self.network + self.exposed(seconds) - self.exposed(self.seconds)
+
+
+def ring_share(ranks: int) -> float:
+    """What each rank sends in an all-reduce, for each byte of the message."""
+    return 2 * (ranks - 1) / ranks
+
+
+def find_link(record: Record) -> Link:
+    record.needs_peers()
+    steps, probe = record.steps, record.latest("network")
+    rates, latencies = (probe.where(name=name)["value"] for name in ("bandwidth", "latency"))
+    if not (size := record.habit("gradient_bytes", table="network")) or not len(rates):
+        raise Undecided("it has no record of the gradients' size and the link's speed, as a watched DDP model gives")
+    exchanges = record.habit("exchanges") or 1
+    hooks = " ".join(record.latest("training").where(name="hook")["detail"].tolist()).lower()
+    is_halved = "16" in hooks and "compress" in hooks
+    each = size / exchanges
+    # Job counts its gradients as they travel, and DDP its buckets before any hook.
+    last = record.habit("last_bucket") or (each if each <= FIRST_BUCKET else min(each - FIRST_BUCKET, LATER_BUCKETS))
+    is_ours = "_exchange.compressed" in hooks
+    return Link(
+        gradient_bytes=size,
+        wire_bytes=size * ring_share(steps.ranks) / (2 if is_halved else 1),
+        is_compressed=is_halved or is_ours,
+        exchanges=exchanges,
+        probed=float(np.median(rates)),
+        latency=float(np.median(latencies)) if len(latencies) else 0.0,
+        last_share=min(1.0, last / (2 if is_ours else 1) / each),
+        hiding=OVERLAP * steps.backward.mean(axis=0) * min(1, exchanges / (record.habit("passes") or 1)),
+        network=steps.network,
+    )

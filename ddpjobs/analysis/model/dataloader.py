@@ -1,0 +1,177 @@
+"""A DataLoader's pipeline, as the run shows it, and the same steps replayed with other workers."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ddpjobs.analysis.model.cpu_usage import cores_of, usage
+from ddpjobs.analysis.model.dataloader_workers import Supply, find_supply
+from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.stragglers import busy_loading
+from ddpjobs.analysis.model.table import Floats, Mask
+
+PREFETCH = 2
+"""Batches that each worker loads ahead, by torch's default."""
+HANDOVER_SECONDS = 0.0016
+"""What it costs the rank to take a batch from a worker."""
+START_SECONDS = 0.02
+"""What it costs to start and end a worker, in each epoch."""
+LEFT_BEHIND = 0.15
+"""Of loading that keeps a core busy, what the rank still pays once workers do it: they share its memory and caches."""
+STARVED = 0.1
+"""A rank that waits for this share of its steps has workers that never rest, unless they were seen to."""
+PLATEAU = 0.07
+"""More workers have stopped helping where all further ones gain less."""
+MOST_WORKERS, MOST_STEPS = 64, 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    workers: int
+    load: Floats
+    """For each step, what one worker takes to load it, on the rank that waits most."""
+    opens_epoch: Mask
+    handover: float
+    start: float
+    """Of each epoch: for the run's workers, or if it had none, for each."""
+    persist: bool
+    busy: float
+    """The CPU seconds of a step's loading."""
+    own_work: float | None
+    """The CPU seconds of the rest of a step."""
+    cores: float | None
+    supply: Supply | None
+    servers: int
+
+    def replay(self, rest: Floats, workers: int, luck: float = 0.0) -> float:
+        """The mean step. `rest` is each step without its wait for data. `luck` is from -1 to 1."""
+        if not workers:
+            return float((rest + self.load).mean())
+        toll = self.handover
+        if not self.workers:
+            toll = toll * 2**-luck + self.busy * LEFT_BEHIND * (1 - luck if luck > 0 else 1 - 2.4 * luck)
+        # Of what an epoch's start takes, the run cannot tell how much is each worker's own.
+        more = (workers / self.workers) ** ((1 - luck) / 2) if self.workers else workers * 2.5**-luck
+        start = self.start * (1 if self.persist else more)
+        steps = np.s_[-MOST_STEPS:]
+        step = _simulate(rest[steps] + toll, self.load[steps], self.opens_epoch[steps], workers, start, self.serving)
+        return max(step + float(rest.mean() - rest[steps].mean()), self.least_step if workers > self.workers else 0)
+
+    @property
+    def serving(self) -> float:
+        """The step at which the servers never rest."""
+        return self.supply.serving / self.servers if self.supply and self.servers else 0.0
+
+    @property
+    def least_step(self) -> float:
+        """At which the rank's cores are full."""
+        return (self.busy + self.own_work) / self.cores if self.cores and self.own_work is not None else 0.0
+
+    def plateau(self, rest: Floats) -> tuple[int, str]:
+        """The workers past which more gain nothing, and what then sets the pace: compute, servers or cores.
+
+        It assumes good luck, so as not to name too few.
+        """
+        useful = min(MOST_WORKERS, int(2 * self.load.mean() / max(rest.mean(), 1e-9)) + 2)
+        steps = [self.replay(rest, workers, luck=1) for workers in range(1, max(useful, self.workers) + 1)]
+        enough = 1 + next(place for place, step in enumerate(steps) if step <= min(steps) * (1 + PLATEAU))
+        limits = {
+            "compute": float(rest.mean()) + self.handover,
+            "servers": self.serving,
+            "cores": self.least_step / 1.05,
+        }
+        return enough, max(limits, key=limits.__getitem__)
+
+
+def _simulate(rest: Floats, load: Floats, opens_epoch: Mask, workers: int, start: float, serving: float) -> float:
+    """Workers take batches in turn, and the rank takes them in order. A lead-in brings the pipeline to its pace."""
+    lead_in = [(float(rest.mean()), float(load.mean()), False)] * (4 * workers)
+    now = began = served = 0.0
+    free, asked = deque([now] * workers), deque([now] * (PREFETCH * workers))
+    for place, (work, seconds, opens) in enumerate(
+        [*lead_in, *zip(rest.tolist(), load.tolist(), opens_epoch, strict=True)]
+    ):
+        began = now if place == len(lead_in) else began
+        if opens:
+            now += start
+            free, asked = deque([now] * workers), deque([now] * (PREFETCH * workers))
+        ready = max(free.popleft(), asked.popleft()) + seconds
+        if serving:
+            ready = served = max(ready, served + serving)
+        free.append(ready)
+        asked.append(now := max(now, ready))
+        now += work
+    return (now - began) / len(rest)
+
+
+def rest_of_steps(record: Record) -> Floats:
+    """Each step without its wait for data."""
+    steps = record.steps
+    rest: Floats = (steps.seconds - steps.sync - steps.data).max(axis=0) + steps.network
+    return rest
+
+
+def find_loading(record: Record, rank: int | None = None) -> Loading:
+    steps = record.steps
+    rank = int(steps.data.sum(axis=1).argmax()) if rank is None else rank
+    if (workers := _workers(record, rank)) is None:
+        raise Undecided("the number of a DataLoader's workers is not on record")
+    data, supply, used = steps.data[rank], record.once(find_supply, workers), usage(record).get(rank)
+    own_work = float(steps.compute[rank].mean() + steps.other[rank].mean()) * (record.habit("threads", rank) or 1)
+    if used is None:
+        busy = float(data.mean()) * (not workers)
+    elif workers:
+        busy, own_work = used.children * steps.mean, min(own_work, used.own * steps.mean)
+    else:
+        busy = float(np.clip(used.own * steps.mean - own_work, 0, data.mean()))
+        own_work = used.own * steps.mean - busy
+    loading = Loading(
+        workers=workers,
+        load=data,
+        opens_epoch=steps.opens_epoch,
+        handover=HANDOVER_SECONDS * (record.habit("passes", rank) or 1),
+        start=START_SECONDS,
+        persist=bool(record.habit("persistent", rank)),
+        busy=busy,
+        own_work=own_work if used else None,
+        cores=cores_of(record, rank),
+        supply=supply,
+        servers=supply.servers if supply else 0,
+    )
+    return _fitted(record, rank, loading) if workers else loading
+
+
+def _workers(record: Record, rank: int) -> int | None:
+    if (workers := record.habit("workers", rank)) is not None:
+        return int(workers)
+    if record.is_imported or len(record.latest("training")):
+        return None
+    seen = record.in_training(record.latest("processes"), "time").where(rank=rank)
+    samples = len(seen.where(role="rank"))
+    return round(len(seen.where(role="worker")) / samples) if samples else None
+
+
+def _fitted(record: Record, rank: int, loading: Loading) -> Loading:
+    """Workers load out of the rank's sight. Where it waits for them, their pace follows from its own."""
+    steps, supply, workers = record.steps, loading.supply, loading.workers
+    data, rest, opens = steps.data[rank], rest_of_steps(record), steps.opens_epoch
+    recorded = float((steps.seconds - steps.sync).max(axis=0).mean() + steps.network.mean())
+    at_work = float(record.once(busy_loading)[rank])
+    inside = data[~opens] if not opens.all() else data
+    is_starved = inside.mean() - loading.handover > STARVED * steps.mean
+    serving = loading.serving
+    load = workers * recorded * (1.0 if is_starved else min(at_work, 0.9))
+    if supply and (serving > 0.85 * recorded or (not is_starved and supply.alone > load / 2)):
+        load, is_starved = supply.alone, False
+    loading = replace(loading, handover=loading.handover if is_starved else min(float(inside.mean()), steps.mean / 10))
+
+    def with_load(seconds: float) -> Loading:
+        start = max(0.0, float(np.median(data[opens])) - seconds) if opens.any() else 0.0
+        return replace(loading, load=np.full(len(data), seconds), start=start)
+
+    low, high = serving, 1.1 * load
+    for _ in range(12 if is_starved else 0):
+        load = (low + high) / 2
+        low, high = (load, high) if with_load(load).replay(rest, workers) < recorded else (low, load)
+    return with_load(load)

@@ -1,0 +1,133 @@
+"""What the processes that load batches spend their time on, by their spans, and who serves them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddpjobs.analysis.model.intervals import Intervals
+from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.table import Floats, Integers, Mask, Rows
+
+MOST_SPANS = 100_000
+"""Of more, the latest are read."""
+INSIDE = 0.85
+"""Another process serves the loaders, if so many of its spans lie inside one kind of theirs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supply:
+    """Seconds for one step of one rank."""
+
+    parts: dict[str, float]
+    """By span, the largest first. A span leaves out those inside it, and the time for which a server held it up."""
+    serving: float = 0.0
+    """The servers' own work."""
+    queueing: float = 0.0
+    """The wait for a server that was busy with another request. It is in the part of the servers' span."""
+    servers: int = 0
+    server_span: str = ""
+
+    @property
+    def alone(self) -> float:
+        """What the loading takes where no other loader is in its way."""
+        return sum(self.parts.values()) - self.queueing
+
+
+def find_supply(record: Record, workers: int | None) -> Supply | None:
+    steps, spans = record.steps, record.latest("spans").where(barrier=0)
+    spans = record.in_training(spans.take(spans["name"] != "evaluate"), "start")
+    spans = spans.take(~record.evaluations.cover.holds(spans["start"]))
+    spans = spans.take(np.argsort(spans["start"], kind="stable")[-MOST_SPANS:])
+    if record.is_imported or not len(spans):
+        return None
+    since = spans["start"][0] if len(spans) == MOST_SPANS else steps.windows[record.attempt][0]
+    rank_steps = max(1, int((steps.starts >= since).sum())) * steps.ranks
+
+    is_rank = spans["pid"] == np.array(record.place("pid"))[spans["rank"]]
+    is_child = _has_role(record, spans, "child") & ~_has_role(record, spans, "worker")
+    if workers:
+        loading, others = spans.take(~is_rank & ~is_child), spans.take(~is_rank & is_child)
+    else:
+        loading, others = _in_data_phase(record, spans.take(is_rank)), spans.take(~is_rank)
+    if not len(loading):  # A pool of the script's own may do the loading.
+        loading, others = others, others.take(np.s_[:0])
+    if not len(loading):
+        return None
+    parts = {name: seconds / rank_steps for name, seconds in _own_seconds(loading).items()}
+    for name, total in others.sums("seconds", "name").items():
+        if asking := _asking_span(loading, served := others.where(name=name)):
+            serving, servers = total / rank_steps, _most_at_once(served)
+            held = _held_up(loading.where(name=asking), served) / rank_steps
+            # A server that never rests is also busy while a request travels. The quickest one met no queue.
+            everyone = record.latest("spans").where(name=asking)
+            unqueued = float(everyone["seconds"].min()) * len(loading.where(name=asking)) / rank_steps
+            held = min(held, parts[asking] - unqueued + serving, serving * (workers or 1) / servers)
+            held = min(max(held, serving), parts[asking])
+            parts[asking] -= held
+            parts[name] = parts.get(name, 0.0) + held
+            queueing = max(0.0, held - serving)
+            return Supply(parts=_by_size(parts), serving=serving, queueing=queueing, servers=servers, server_span=name)
+    return Supply(parts=_by_size(parts))
+
+
+def _by_size(parts: dict[str, float]) -> dict[str, float]:
+    return dict(sorted(parts.items(), key=lambda part: -part[1]))
+
+
+def _has_role(record: Record, spans: Rows, role: str) -> Mask:
+    seen = [record.latest(table).where(role=role) for table in ("processes", "lines")]
+    return np.isin(_process(spans), np.concatenate([_process(rows) for rows in seen]))
+
+
+def _process(rows: Rows) -> Integers:
+    return np.asarray(rows["rank"].astype(np.int64) << 32 | rows["pid"], np.int64)
+
+
+def _in_data_phase(record: Record, spans: Rows) -> Rows:
+    """A step begins with the wait for its first batch."""
+    steps, inside = record.steps, np.zeros(len(spans), bool)
+    for rank, mine, middles in spans.middles_by_rank():
+        waits = Intervals.union(steps.start[rank], steps.start[rank] + steps.data[rank])
+        inside[mine] = waits.holds(middles)
+    return spans.take(inside)
+
+
+def _own_seconds(spans: Rows) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    for _, own in spans.groups("rank", "pid"):
+        around: list[tuple[str, float]] = []
+        for name, start, end in zip(own["name"], own["start"].tolist(), own.ends.tolist(), strict=True):
+            while around and around[-1][1] <= (start + end) / 2:
+                around.pop()
+            totals[name] += end - start
+            if around:
+                totals[around[-1][0]] -= min(end, around[-1][1]) - start
+            around.append((name, end))
+    return {name: max(0.0, seconds) for name, seconds in totals.items()}
+
+
+def _asking_span(loading: Rows, served: Rows) -> str | None:
+    """Of the loaders' spans that hold nearly all of the served ones, that which holds little else."""
+    middles: Floats = (served["start"] + served.ends) / 2
+    covers = {name: loading.where(name=name).cover for name in list(loading.sums("seconds", "name"))[:8]}
+    fits = {name: cover.holds(middles).mean() for name, cover in covers.items()}
+    best = [name for name, fit in fits.items() if fit >= max(INSIDE, max(fits.values()) - 0.01)]
+    return min(best, key=lambda name: covers[name].seconds, default=None)
+
+
+def _held_up(asking: Rows, served: Rows) -> float:
+    """The time in which loaders asked while a server was busy: that of another rank, if there is one."""
+    total = 0.0
+    for (rank,), own in asking.groups("rank"):
+        others = served.take(served["rank"] != rank)
+        total += float((others if len(others) else served).cover.within(own["start"], own.ends).sum())
+    return total
+
+
+def _most_at_once(served: Rows) -> int:
+    """A rank's servers: its processes that serve, or their threads if these overlap."""
+    own = served.where(rank=served["rank"][0])
+    middles = np.sort((own["start"] + own.ends) / 2)
+    at_once = np.searchsorted(np.sort(own["start"]), middles, "right") - np.searchsorted(np.sort(own.ends), middles)
+    return max(int(at_once.max()), len(np.unique(own["pid"])))

@@ -1,0 +1,115 @@
+"""A table of results.h5 as numpy columns. pandas would slow the verdict of each run."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ddpjobs.analysis.model.intervals import Intervals
+from ddpjobs.store.hdf5.spooled_table import Numbering
+from ddpjobs.store.journal import ColumnsView
+
+Floats = npt.NDArray[np.float64]
+Integers = npt.NDArray[np.int64]
+Mask = npt.NDArray[np.bool_]
+
+_ALL = slice(None)
+
+
+class Rows:
+    """Some rows of a table. A column is gathered only when it is asked for, since there may be millions."""
+
+    def __init__(self, columns: ColumnsView, places: Integers | slice = _ALL) -> None:
+        self._columns, self._places = columns, places
+
+    def __getitem__(self, name: str) -> npt.NDArray[Any]:
+        return self._columns[name][self._places]
+
+    def __len__(self) -> int:
+        return len(self["attempt"] if isinstance(self._places, slice) else self._places)
+
+    def first(self, name: str) -> Any:
+        """The first row's value, for which no column is gathered."""
+        places = self._places
+        place = (places.start or 0) if isinstance(places, slice) else int(places[0])
+        return self._columns.at(name, place) if isinstance(self._columns, _Gathered) else self._columns[name][place]
+
+    def take(self, which: npt.NDArray[Any] | slice) -> "Rows":
+        if isinstance(which, np.ndarray) and which.dtype == bool and which.all():
+            return self
+        places = self._places
+        if isinstance(places, slice):
+            places = np.arange(*places.indices(len(self._columns["attempt"])))
+        return Rows(self._columns, places[which])
+
+    def where(self, **values: object) -> "Rows":
+        return self.take(np.logical_and.reduce([self[name] == value for name, value in values.items()]))
+
+    def measured(self, name: str) -> "Rows":
+        return self.take(self[name] >= 0)
+
+    def groups(self, *names: str) -> Iterator[tuple[tuple[Any, ...], "Rows"]]:
+        """In order of appearance. The rows of a group keep their order."""
+        if not len(self):
+            return
+        keys = np.zeros(len(self), np.int64)
+        for name in names:
+            numbers = _numbered(self[name])
+            keys = _numbered(keys * (numbers.max() + 1) + numbers)
+        order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # Small types sort by radix.
+        ends = np.bincount(keys).cumsum()
+        starts = np.append(0, ends[:-1])
+        starts, ends = starts[ends > starts], ends[ends > starts]
+        firsts = order[starts]
+        labels = list(zip(*(self.take(firsts)[name].tolist() for name in names), strict=True))
+        gathered = _Gathered(self.take(order))
+        del keys, numbers, order
+        for group in np.argsort(firsts).tolist():
+            yield labels[group], Rows(gathered, slice(starts[group], ends[group]))
+
+    def sums(self, of: str, by: str) -> dict[Any, float]:
+        """The largest first."""
+        totals: dict[Any, float] = defaultdict(float)
+        for key, value in zip(self[by].tolist(), self[of].tolist(), strict=True):
+            totals[key] += value
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def middles_by_rank(self) -> Iterator[tuple[int, Integers, Floats]]:
+        """Each rank, the places of its rows, and their middles in time."""
+        ranks, middles = self["rank"], (self["start"] + self.ends) / 2
+        order = np.argsort(ranks, kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1) if len(order) else ():
+            yield int(ranks[places[0]]), places, middles[places]
+
+    @property
+    def ends(self) -> Floats:
+        ends: Floats = self["start"] + self["seconds"]
+        return ends
+
+    @property
+    def cover(self) -> Intervals:
+        return Intervals.union(self["start"], self.ends)
+
+
+class _Gathered(dict[str, npt.NDArray[Any]]):
+    """The columns of some rows, each gathered once for all their groups."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __missing__(self, name: str) -> npt.NDArray[Any]:
+        return self.setdefault(name, self._rows[name])
+
+    def at(self, name: str, place: int) -> Any:
+        return self._rows.take(slice(place, place + 1)).first(name)
+
+
+def _numbered(values: npt.NDArray[Any]) -> Integers:
+    """Equal values get equal numbers, from 0 and below their count."""
+    if values.dtype == object:
+        return Numbering().of(values.tolist()).astype(np.int64)
+    if values.dtype.kind == "i" and int(values.max()) - int(values.min()) < len(values):
+        return np.asarray(np.subtract(values, values.min(), dtype=np.int64))
+    return np.searchsorted(np.unique(values), values)

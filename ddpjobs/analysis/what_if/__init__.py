@@ -1,0 +1,1 @@
+"""`--what-if`: predicts the speed of a run with one setting changed."""

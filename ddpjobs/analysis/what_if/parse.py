@@ -1,0 +1,89 @@
+"""What `--what-if` may change, and how it is written."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ddpjobs.util.errors import UsageError, did_you_mean
+
+_RATE = re.compile(r"(\d{1,12}(?:\.\d*)?|\.\d+) *([kKmMgGtT]?)((?i:bits?(?:/s)?|byte/s)|b(?:ps|/s)?|B(?:/s)?|bE)")
+_MOST = 65_536
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    bandwidth: float | None = None
+    """The link's rate, in bytes a second."""
+    compress: str | None = None
+    accumulate: int | None = None
+    workers: int | None = None
+    servers: int | None = None
+    stragglers: str | None = None
+    nodes: int | None = None
+
+
+def _rate(text: str) -> float:
+    if not (match := _RATE.fullmatch(text)) or not float(match[1]):
+        raise ValueError("a rate with its unit, such as 400Mbit, 100Gbit or 50MB/s")
+    in_bytes = match[3] in ("B", "B/s") or match[3].lower() == "byte/s"
+    return float(float(match[1]) * 1000 ** " kmgt".index(match[2].lower() or " ") / (1 if in_bytes else 8))
+
+
+def _count(least: int, most: int = _MOST) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (re.fullmatch("[0-9]{1,9}", text) and least <= int(text) <= most):
+            raise ValueError(f"a whole number from {least} to {most:,}")
+        return int(text)
+
+    return parse
+
+
+def _one_of(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in words:
+            raise ValueError(" or ".join(words))
+        return text.lower()
+
+    return parse
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "bandwidth": _rate,
+    "compress": _one_of("fp16", "bf16"),
+    "accumulate": _count(1),
+    "workers": _count(0, 1024),
+    "servers": _count(1, 1024),
+    "stragglers": _one_of("none"),
+    "nodes": _count(1),
+}
+_ALIASES = {"samplers": "workers", "num_workers": "workers", "straggler": "stragglers"}
+_EXAMPLES = "bandwidth=400Mbit, compress=fp16, accumulate=4, workers=4, stragglers=none or nodes=1"
+
+
+def as_typed(what_if: Mapping[str, object] | Iterable[str] | str) -> dict[str, str]:
+    """From `KEY=VALUE` words, each of which may hold several with commas or spaces between."""
+    if isinstance(what_if, Mapping):
+        words = [f"{key}={value}" for key, value in what_if.items()]
+    else:
+        texts = [what_if] if isinstance(what_if, str) else what_if
+        words = [word for text in texts for word in re.split(r"[,\s]+(?=[\w-]+ *=)", text.strip())]
+    typed: dict[str, str] = {}
+    for word in words:
+        key, _, value = (part.strip() for part in word.partition("="))
+        key = _ALIASES.get(key := key.lower().replace("-", "_"), key)
+        if key not in _PARSERS:
+            raise UsageError(f"there is no what-if {key!r}.{did_you_mean(key, _PARSERS)} Write {_EXAMPLES}.")
+        if typed.setdefault(key, value) != value:
+            raise UsageError(f"the what-if {key} is given twice. Ask for {typed[key]} and {value} one at a time.")
+    return typed
+
+
+def parse_changes(typed: Mapping[str, str]) -> Changes:
+    values = {}
+    for key, text in typed.items():
+        try:
+            values[key] = _PARSERS[key](text)
+        except ValueError as error:
+            raise UsageError(f"the what-if {key} cannot be {text!r}. Give it {error}.") from None
+    return Changes(**values)

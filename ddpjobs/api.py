@@ -1,0 +1,176 @@
+"""The functions that scripts on a login node call. The analysis is slow to import, so each imports it when called."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ddpjobs.launch.locate import find_run, find_runs, sweep_named
+from ddpjobs.launch.request import PathLike, make_request
+from ddpjobs.launch.run import Run, start
+from ddpjobs.launch.sweeps.request import make_sweep
+from ddpjobs.launch.sweeps.sweep import Sweep
+from ddpjobs.launch.sweeps.sweep import start as start_sweep
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.util.errors import UsageError
+
+if TYPE_CHECKING:
+    from ddpjobs.analysis.compare.types import Comparison
+    from ddpjobs.analysis.model.types import Explanation
+    from ddpjobs.store.results import Results
+
+RunLike: TypeAlias = "PathLike | int | Results"
+
+
+def run(
+    script: PathLike,
+    args: Iterable[object] = (),
+    template: PathLike | None = None,
+    *,
+    ranks: int | None = None,
+    dir: PathLike | None = None,
+    wait: bool = True,
+    **keys: object,
+) -> Run:
+    """Runs a script here and now: under mpiexec, or under srun inside an allocation.
+
+    `script` is a file, `"-m package.module"` or a shipped job, and `keys` are template keys, which beat `template`.
+    A wrong request raises UsageError. A script that fails raises nothing: see the `Run`'s state and reason.
+    With `wait=False` it returns at once, and the run goes on even if this process ends.
+    """
+    request = make_request(script, args, queue=False, ranks=ranks, template=template, dir=dir, keys=keys)
+    return start(request, wait=wait)
+
+
+def submit(
+    script: PathLike,
+    args: Iterable[object] = (),
+    template: PathLike | None = None,
+    *,
+    ranks: int | None = None,
+    dir: PathLike | None = None,
+    wait: bool = False,
+    **keys: object,
+) -> Run:
+    """Puts a script in Slurm's queue. The arguments are those of `run`."""
+    request = make_request(script, args, queue=True, ranks=ranks, template=template, dir=dir, keys=keys)
+    return start(request, wait=wait)
+
+
+def sweep(
+    script: PathLike,
+    grid: Mapping[str, object],
+    args: Iterable[object] = (),
+    template: PathLike | None = None,
+    *,
+    pack: bool = False,
+    local: bool = False,
+    ranks: int | None = None,
+    dir: PathLike | None = None,
+    wait: bool | None = None,
+    **keys: object,
+) -> Sweep:
+    """A run for each point of a grid such as `{"lr": [0.1, 0.01]}`. Each gets `args`, and then `--lr 0.1`.
+
+    Where `args` have `{lr}`, the value goes there instead. `{dir}` is each run's own folder.
+
+    They are queued as a job array, or with `pack` as one job in whose slots they take turns. `local` packs them here
+    and now, and waits by default. `ranks` are those of each run. The other arguments are those of `run`.
+    """
+    plan = make_sweep(script, grid, args, pack=pack, local=local, ranks=ranks, template=template, dir=dir, keys=keys)
+    return start_sweep(plan, wait=wait)
+
+
+def resume(run: PathLike | int, *args: Any, **options: Any) -> Any:
+    """Goes on with a run or a sweep, by its folder or its job id, and returns its `Run` or its `Sweep`.
+
+    The other arguments are those of `Run.resume`.
+    """
+    return (Sweep(run) if sweep_named(run, find_runs(run)) else Run(run)).resume(*args, **options)
+
+
+def load(run: PathLike | int, *, sparing: bool = False) -> "Results":
+    """What a run has recorded so far. `run` is its folder, its job id, its `Run`, or a results file.
+
+    With `sparing`, a large column is read when it is used and is not kept, which suits a run of many ranks.
+    """
+    from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
+
+    if isinstance(run, int) or not os.path.isfile(path := Path(os.path.realpath(os.path.expanduser(run)))):
+        folder = find_run(run)
+        if not os.access(folder.manifest, os.R_OK) and os.access(folder.results, os.R_OK):  # It has another's secrets.
+            return Results(folder.results, sparing=sparing)
+        return Run(folder.path).results(sparing=sparing)
+    folder = RunFolder(path.parent)
+    if path in (folder.results, folder.manifest) and folder.holds_run():
+        try:
+            return Run(path).results(sparing=sparing)
+        except UsageError:
+            if path == folder.manifest:
+                raise
+    return Results(path, sparing=sparing)
+
+
+def explain(run: RunLike, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> "Explanation":
+    """Where a run's time and energy went, and what to change. `what_if` is such as `{"workers": 4}`."""
+    from ddpjobs.analysis.explain.explain import explain
+
+    return explain(_results_of(run), what_if)
+
+
+def compare(*runs: RunLike) -> "Comparison":
+    """Runs side by side. The first is the baseline, and a folder of runs stands for them all."""
+    from ddpjobs.analysis.compare.compare import compare
+
+    return compare(_labelled(runs))
+
+
+def report(*runs: RunLike, output: PathLike | None = None) -> Path:
+    """Writes one HTML page, and returns its path. The default is report.html, for one run or a sweep in its folder."""
+    from ddpjobs.analysis.report import write_report
+
+    found = _labelled(runs)
+    write_report(found, path := Path(os.path.expanduser(output or _place_for_a_report(list(found.values())))))
+    return path
+
+
+def _place_for_a_report(runs: list["Results"]) -> Path:
+    files, place = [run.path for run in runs if run.path], Path("report.html")
+    if len(files) == len(runs) == 1:
+        place = files[0].with_name("report.html" if files[0].name == "results.h5" else f"{files[0].stem}.html")
+    elif all(run.grid for run in runs) and len({file.parent.parent for file in files}) == 1:
+        place = files[0].parent.with_name("report.html") if files[0].name == "results.h5" else place
+    return place if os.access(place.parent, os.W_OK) else Path("report.html")
+
+
+def import_logs(files: PathLike | Iterable[PathLike], output: PathLike) -> "Results":
+    """Profiler traces, nvidia-smi CSV and NCCL logs as one results file."""
+    from ddpjobs.analysis import importers
+
+    importers.import_logs([files] if isinstance(files, str | os.PathLike) else list(files), output)
+    return load(output)
+
+
+def _results_of(run: RunLike) -> "Results":
+    return load(run, sparing=True) if isinstance(run, str | int | os.PathLike) else run
+
+
+def _labelled(runs: Iterable[RunLike]) -> dict[str, "Results"]:
+    """Each by what the user called it."""
+    found: dict[str, Results] = {}
+
+    def add(label: str, results: "Results") -> None:
+        names = (label if number == 1 else f"{label} ({number})" for number in range(1, len(found) + 2))
+        found[next(name for name in names if name not in found)] = results
+
+    for run in runs:
+        if not isinstance(run, str | int | os.PathLike):
+            add(run.name, run)
+        elif isinstance(run, int):
+            add(str(run), _results_of(run))
+        elif os.path.isdir(run) and len(folders := find_runs(run)) > 1:
+            for folder in folders:
+                add(os.path.join(run, folder.path.name), _results_of(folder.path))
+        else:
+            add(os.fspath(run), _results_of(run))
+    return found

@@ -1,0 +1,53 @@
+"""The table of runs' states. For the runs of a sweep it also has the proof of placement."""
+
+from collections.abc import Iterable, Sequence
+
+from ddpjobs.cli.output import short_path, table
+from ddpjobs.launch.status import Status
+from ddpjobs.util.durations import format_duration
+from ddpjobs.util.text import listed_numbers
+
+_UUID_SHOWN = len("GPU-12345678")
+
+
+def status_table(statuses: Sequence[Status]) -> str:
+    columns = {
+        "RUN": [short_path(entry.dir) for entry in statuses],
+        "STATE": [entry.state for entry in statuses],
+        "JOB": [entry.job_id or "-" for entry in statuses],
+        "RANKS": [str(entry.ranks) for entry in statuses],
+        "STEP": [str(entry.step or "-") for entry in statuses],
+        "TIME": ["-" if entry.seconds is None else format_duration(entry.seconds) for entry in statuses],
+    }
+    places = {
+        "HOST": [entry.slot.host if entry.slot else _joined(one.host for one in entry.placement) for entry in statuses],
+        "CORES": [listed_numbers(entry.slot.cores) if entry.slot else "" for entry in statuses],
+        "GPU GIVEN": list(map(_given, statuses)),
+        "SEEN ON": list(map(_seen, statuses)),
+    }
+    columns |= {name: [cell or "-" for cell in cells] for name, cells in places.items() if any(cells)}
+    columns["REASON"] = [entry.reason for entry in statuses]
+    return table([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return ",".join(dict.fromkeys(texts))
+
+
+def _given(entry: Status) -> str:
+    entries = _joined(gpu[:_UUID_SHOWN] for gpu in [one.gpu for one in entry.placement] or _slots_gpus(entry))
+    uuids = _joined(one.gpu_uuid[:_UUID_SHOWN] for one in entry.placement if one.gpu_uuid)
+    return f"{entries} ({uuids})" if uuids and uuids != entries else entries
+
+
+def _slots_gpus(entry: Status) -> Sequence[str]:
+    return entry.slot.gpus if entry.slot else ()
+
+
+def _seen(entry: Status) -> str:
+    if not entry.placement:
+        return ""
+    seen = _joined(uuid[:_UUID_SHOWN] for one in entry.placement for uuid in one.seen_on)
+    if any(one.ok is False for one in entry.placement):
+        return f"{seen} WRONG"
+    return seen or "not seen"

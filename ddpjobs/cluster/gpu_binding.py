@@ -1,0 +1,103 @@
+"""Which GPU a rank gets. Pure functions over the entries of CUDA_VISIBLE_DEVICES."""
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ddpjobs.config.settings import Settings
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.text import counted
+
+_ENTRY = re.compile(r"\s*(?:\+?0*(\d+)|((?:GPU|MIG)-\S+))", re.ASCII)
+
+
+class Grant(NamedTuple):
+    """The GPUs that a rank inherited."""
+
+    entries: tuple[str, ...]
+    on_the_node: str = ""
+    """Tells them from other tasks' GPUs. Where Slurm hides those by cgroup, every task's first entry is 0."""
+
+
+class Pin(NamedTuple):
+    gpu: str
+    """The rank's own entry."""
+    visible: tuple[str, ...]
+    """The entries that the rank sees."""
+    shared: bool
+    """Whether ranks outnumber these GPUs."""
+
+    @property
+    def ordinal(self) -> int:
+        """The number by which CUDA knows the rank's GPU."""
+        return self.visible.index(self.gpu)
+
+
+class GpuFacts(NamedTuple):
+    """What NVML tells of an entry. The defaults stand for what it does not."""
+
+    entry: str
+    mode: int = 0
+    """The compute mode: 0 shared, 2 prohibited, and 3 one process at a time, as 1 was for old drivers."""
+    near: tuple[int, ...] = ()
+    """The cores that are closest to it."""
+    pids: tuple[int, ...] = ()
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self.mode in (1, 3)
+
+    @property
+    def is_prohibited(self) -> bool:
+        return self.mode == 2
+
+
+def parse_visible(value: str) -> tuple[str, ...]:
+    """The GPUs that CUDA would see. An invalid entry ends the list, so `-1` and `NoDevFiles` are none.
+
+    As in CUDA, what follows an entry's digits is ignored.
+    """
+    matches = itertools.takewhile(bool, map(_ENTRY.match, value.split(",")))
+    return tuple(dict.fromkeys(match[1] or match[2] for match in matches if match))
+
+
+def granted_gpus(settings: Settings, env: Mapping[str, str], installed: Callable[[], int]) -> tuple[str, ...]:
+    """The entries that a job may use on this node. `installed` counts the node's, where no variable names any."""
+    if "CUDA_VISIBLE_DEVICES" in env:
+        return parse_visible(env["CUDA_VISIBLE_DEVICES"])[: settings.gpu_count]
+    if not settings.gpu_count and (settings.device == "cpu" or "SLURM_JOB_ID" in env):
+        return ()  # Slurm sets the variable whenever it grants a GPU. The node's others are not ours.
+    return tuple(map(str, range(installed())))[: settings.gpu_count]
+
+
+def whose_gpus(env: Mapping[str, str], local_rank: int, local_size: int) -> str:
+    """`Grant.on_the_node`. Under cgroups, SLURM_STEP_GPUS is renumbered too, so only the binding tells tasks apart."""
+    binding = " ".join(env.get(name, "") for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"))
+    is_bound = "SLURM_GPUS_PER_TASK" in env or re.search("per_task|single|closest|map_gpu|mask_gpu", binding)
+    visible, on_the_node = len(parse_visible(env.get("CUDA_VISIBLE_DEVICES", ""))), env.get("SLURM_GPUS_ON_NODE", "")
+    if is_bound and on_the_node.isdecimal() and int(on_the_node) >= visible * local_size:
+        return f"task {local_rank}"
+    return env.get("SLURM_STEP_GPUS", "")
+
+
+def check_enough_gpus(ranks: int, gpus: int, share_gpus: bool) -> None:
+    if 0 < gpus < ranks and not share_gpus:
+        raise UsageError(
+            f"{ranks} ranks on one node would share {counted(gpus, 'GPU')}. Start one rank per GPU,"
+            " or allow it with --share-gpus (share_gpus = true), or use none with --gpus-per-node 0."
+        )
+
+
+def choose_gpu(granted: Sequence[Grant], local_rank: int, *, pin: str, share_gpus: bool) -> Pin | None:
+    """The GPU of one rank, from what each rank of its node inherited. None if it inherited none.
+
+    Ranks with the same grant take its entries in turn. A rank with a grant of its own was bound by Slurm.
+    """
+    mine = granted[local_rank].entries
+    if not mine:
+        return None
+    peers = [rank for rank, theirs in enumerate(granted) if theirs == granted[local_rank]]
+    check_enough_gpus(len(peers), len(mine), share_gpus)
+    gpu = mine[peers.index(local_rank) % len(mine)]
+    return Pin(gpu, (gpu,) if pin == "rank" else mine, shared=len(peers) > len(mine))

@@ -1,0 +1,181 @@
+"""Questions and orders to Slurm. None needs accounting, which many clusters lack."""
+
+import os
+import re
+import subprocess
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from ddpjobs.util.durations import parse_time_left
+
+PATIENCE_SECONDS = 30
+_USUAL_ARRAY_SIZE = 1001
+
+_WAITING = {
+    *("PENDING", "CONFIGURING", "EXPEDITING", "REQUEUED"),
+    *("REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"),
+}
+_RUNNING = {"RUNNING", "RESIZING", "SIGNALING"}
+_OVER = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "LAUNCH_FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
+}
+
+
+class SlurmError(Exception):
+    """Slurm did not answer, or refused. That says nothing about any job."""
+
+
+class QueuedJob(NamedTuple):
+    state: str
+    reason: str
+    command: str
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in _RUNNING
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in _OVER
+
+
+def in_allocation() -> bool:
+    return bool(os.environ.get("SLURM_JOB_ID"))
+
+
+def jobs(ids: Collection[str]) -> dict[str, QueuedJob]:
+    """Those of the jobs that Slurm still knows, in one call. It forgets a job some minutes after its end.
+
+    A task of an array is known both by a number of its own and as `ARRAY_INDEX`.
+    """
+    whole = ",".join({job_id.partition("_")[0] for job_id in ids})
+    try:
+        listing = _call(
+            "squeue", "--noheader", "--all", "--array", "--states=all", f"--jobs={whole}", "-o%A|%i|%T|%r|%o"
+        )
+    except SlurmError as error:
+        if "Invalid job id" in str(error):  # Its answer when the only job asked for is unknown.
+            return {}
+        raise
+    rows = (line.split("|", 4) for line in listing.split("\n"))  # A path may hold what else splitlines cuts at.
+    return {name: QueuedJob(*row[2:]) for row in rows if len(row) == 5 for name in row[:2]}
+
+
+def batch_job_id() -> str | None:
+    """That of this process's job. An array's last task has the array's number, by which Slurm would end them all."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def cluster_name() -> str | None:
+    match = re.search(r"^ClusterName\s*=\s*(\S+)", _configuration(), re.MULTILINE)
+    return match[1] if match else None
+
+
+def largest_array() -> int:
+    """The most tasks that one array may have. Zero where the site allows none."""
+    limits = re.findall(r"(?:^MaxArraySize\s*|\bmax_array_tasks)=\s*(\d+)", _configuration(), re.MULTILINE)
+    return min(map(int, limits), default=_USUAL_ARRAY_SIZE)
+
+
+def partitions() -> list[str]:
+    """The default has a star. Empty if Slurm does not answer."""
+    with suppress(SlurmError):
+        return re.findall(r"(?m)^\S+$", _call("sinfo", "--noheader", "-o%P"))
+    return []
+
+
+def _configuration() -> str:
+    with suppress(SlurmError):
+        return _call("scontrol", "show", "config")
+    return ""
+
+
+def cancel_job(*job_ids: str) -> None:
+    _call("scancel", *job_ids)
+
+
+def requeue_job(job_id: str) -> None:
+    _call("scontrol", "requeue", job_id)
+
+
+def seconds_left(job_id: str) -> float | None:
+    """Until Slurm ends the job. Infinite without a limit, and None where Slurm does not say."""
+    for line in _call("squeue", "--noheader", "--all", f"--jobs={job_id}", "-o%A|%L|%e").splitlines():
+        match line.strip().split("|"):
+            # The time left is counted from a limit in whole minutes, and so misses a change of EndTime.
+            case [found, left, end] if found == job_id and left != "UNLIMITED" and end.isdecimal():
+                return int(end) - time.clock_gettime(time.CLOCK_REALTIME)
+            case [found, left, *_] if found == job_id:
+                return parse_time_left(left)
+    return None
+
+
+def is_preempted(job_id: str) -> bool:
+    """Whether the job is in its partition's GraceTime. Slurm begins that with a SIGTERM, and does not say why."""
+    return bool(re.search(r"(?m)^ +PreemptEligibleTime=\S+ PreemptTime=\d+ *$", _record_of(job_id)))
+
+
+def gpus_per_node(job_id: str) -> int | None:
+    """What a step of the job gets on each node. None if the nodes differ, or Slurm does not say.
+
+    A job that has its nodes to itself holds all their GPUs, and yet its steps get only what it asked for by the node.
+    """
+    record = _record_of(job_id)
+    if (asked := re.search(r"(?m)^ +TresPerNode=(\S+)", record)) and (count := count_gpus(asked[1])):
+        return count
+    held = set(map(count_gpus, re.findall(r"(?m)^ +Nodes=\S+ CPU_IDs=\S+ Mem=\d+ GRES=(\S*)", record)))
+    return held.pop() if len(held) == 1 else None
+
+
+def count_gpus(resources: str) -> int:
+    """In a list such as `gres:gpu:2` (22.05), `gres/gpu:a100:2,gres/nic`, or `gpu:2(IDX:0,3)`."""
+    plain = re.sub(r"\(CNT:(\d+)\)", r":\1", re.sub(r"\(IDX:[^)]*\)", "", resources))
+    entries = (re.split("[:=]", re.sub("^gres[:/]", "", entry)) for entry in plain.split(","))
+    return sum(int(fields[-1]) if fields[-1].isdecimal() else 1 for fields in entries if fields[0] == "gpu")
+
+
+def _record_of(job_id: str) -> str:
+    """Asked for the last task of an array, which has the array's number, scontrol shows all the tasks."""
+    with suppress(SlurmError):
+        records = re.split(r"(?m)^(?=JobId=)", _call("scontrol", "--details", "show", "job", job_id))
+        return next((record for record in records if record.startswith(f"JobId={job_id} ")), "")
+    return ""
+
+
+def signal_step(job_id: str, name: str, number: int) -> bool:
+    """Signals the tasks of the step with that name. False if there is none, or Slurm does not answer."""
+    with suppress(SlurmError):
+        for line in _call("squeue", "--noheader", "--all", "--steps", f"--jobs={job_id}", "-o%i|%j").splitlines():
+            step, _, step_name = line.strip().partition("|")
+            if step_name == name:
+                _call("scancel", f"--signal={int(number)}", step)
+                return True
+    return False
+
+
+def _call(*command: str) -> str:
+    # These variables are filters, and a job that they hide would look dead.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
+    env["SLURM_TIME_FORMAT"] = "%s"
+    if env.get("SBATCH_CLUSTERS") and not in_allocation():  # Only sbatch reads it, and the job is where that sent it.
+        env["SLURM_CLUSTERS"] = env["SBATCH_CLUSTERS"]
+    try:
+        done = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=PATIENCE_SECONDS
+        )
+    except OSError:
+        raise SlurmError(f"there is no {command[0]} on this host") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} did not answer in {PATIENCE_SECONDS} s") from None
+    if done.returncode:
+        raise SlurmError(done.stderr.strip().rpartition("\n")[2] or f"{command[0]} exited with code {done.returncode}")
+    return done.stdout

@@ -1,0 +1,125 @@
+"""Readers for the values of template keys. Each takes what TOML, a flag or Python gave, and returns one form."""
+
+import datetime
+import os
+import re
+from collections.abc import Callable, Mapping
+
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.text import tell_user
+
+_CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+
+# sbatch options that [sbatch] may not set, and what to do instead.
+RESERVED = {
+    "job-name": "Use the key name.",
+    "ntasks": "Use the keys nodes and ntasks_per_node.",
+    **{
+        key.replace("_", "-"): f"Set the key {key}, above the [sbatch] table."
+        for key in (
+            *("nodes", "ntasks_per_node", "gpus_per_node", "cpus_per_task", "mem", "time"),
+            *("partition", "account", "qos", "constraint", "dependency"),
+        )
+    },
+    **dict.fromkeys(("output", "error", "open-mode"), "Logs go to the run folder; choose that with --dir."),
+    "array": "Use ddpjobs sweep.",
+    "chdir": "Submit from that folder.",
+    "clusters": "Submit from that cluster's login node.",
+    "wait": "Use ddpjobs submit --wait.",
+    "test-only": "Use ddpjobs submit --dry-run.",
+    **dict.fromkeys(("wrap", "parsable", "quiet", "help", "usage", "version"), "Remove it."),
+}
+
+
+def text(value: object) -> str:
+    """One line of text. A line break would end an #SBATCH line and start a shell command."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, datetime.date | datetime.time):
+        value = value.isoformat()
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+        raise UsageError(f"expected text, not {value!r}.")
+    if _CONTROL.search(str(value)):
+        raise UsageError(f"{value!r} holds a line break or another unprintable character. Remove it.")
+    return str(value).strip()
+
+
+def _matching(pattern: str, value: object, expected: str) -> str:
+    word = str(value).strip()
+    if not re.fullmatch(pattern, word, re.ASCII | re.IGNORECASE):
+        raise UsageError(f"expected {expected}, not {value!r}.")
+    return word
+
+
+def count(value: object) -> int:
+    return int(_matching(r"0*[1-9]\d{0,8}", value, "a whole number from 1 up"))
+
+
+def switch(value: object) -> bool:
+    return _matching("true|false", value, "true or false").lower() == "true"
+
+
+def choice(*options: str) -> Callable[[object], str]:
+    return lambda value: _matching("|".join(options), value, " or ".join(options)).lower()
+
+
+def mpi(value: object) -> str:
+    expected = "auto, openmpi, or a plugin that `srun --mpi=list` prints (pmi2, pmix)"
+    return _matching(r"auto|openmpi|none|pmi2|pmix(_v\d+)?|cray_shasta", value, expected).lower()
+
+
+def gpus(value: object) -> str:
+    return _matching(r"([\w.+-]+:)?\d{1,4}", value, "a count such as 4, or a type and a count such as a100:4")
+
+
+def memory(value: object) -> str:
+    size = _matching(r"\d+ ?([KMGT](I?B)?)?", value, "a whole size such as 64G or 500M")
+    return size.upper().replace(" ", "").rstrip("IB")
+
+
+def duration(parse: Callable[[str], object]) -> Callable[[object], str]:
+    """Keeps a duration as it was written, once `parse` has accepted it."""
+
+    def read(value: object) -> str:
+        if isinstance(value, datetime.timedelta):
+            value = f"{value.total_seconds():f}s"
+        parse(str(value))  # TOML reads an unquoted 01:30:00 as a time of day, which prints as it was written.
+        return str(value).strip()
+
+    return read
+
+
+def shell_lines(value: object) -> tuple[str, ...]:
+    lines = [value] if isinstance(value, str) else value
+    if not isinstance(lines, list | tuple) or not all(isinstance(line, str) and "\0" not in line for line in lines):
+        raise UsageError(f'expected shell lines such as ["module load cuda"], not {value!r}.')
+    return tuple(part for line in lines for part in re.split(r"\r?\n", line.strip("\r\n")))
+
+
+def _table(value: object) -> Mapping[object, object]:
+    if not isinstance(value, Mapping):
+        raise UsageError(f"expected a table of names and values, not {value!r}.")
+    return value
+
+
+def variables(value: object) -> dict[str, str]:
+    found = {}
+    for name, item in _table(value).items():
+        name = _matching(r"[a-z_]\w*", name, "a variable's name, of letters, digits and underscores")
+        if not isinstance(item, str | int | float | os.PathLike) or "\0" in str(item):
+            raise UsageError(f"{name} must be text or a number, not {item!r}.")
+        found[name] = str(item).lower() if isinstance(item, bool) else str(item)
+    return found
+
+
+def sbatch_options(value: object) -> dict[str, str | bool]:
+    found: dict[str, str | bool] = {}
+    for name, item in _table(value).items():
+        option = str(name).removeprefix("--").replace("_", "-").lower()
+        _matching(r"[a-z][a-z0-9-]+", option, "the long name of an sbatch option, such as mail-type")
+        if option in RESERVED:
+            raise UsageError(f"{option} cannot be set here. {RESERVED[option]}")
+        if option in found:
+            tell_user(f"the sbatch option {option} is given twice, and the last one counts. Keep one.")
+        found[option] = switch(item) if str(item).lower() in ("true", "false") else text(item)
+    return found

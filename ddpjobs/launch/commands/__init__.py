@@ -1,0 +1,1 @@
+"""Builds the commands that start a job: its shell lines, srun and mpiexec."""

@@ -1,0 +1,183 @@
+"""Submission through submitit and sbatch."""
+
+import io
+import os
+import re
+import shutil
+import tempfile
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+
+from submitit.core.utils import FailedJobError
+from submitit.slurm.slurm import SlurmExecutor
+
+from ddpjobs.cluster import slurm
+from ddpjobs.cluster.env import without_job
+from ddpjobs.launch.commands import shell
+from ddpjobs.launch.locate import remember_job
+from ddpjobs.launch.request import Request
+from ddpjobs.launch.resume import Resumption
+from ddpjobs.store.manifest import Manifest, editing_manifest
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.store.sweep_dir import PackFolder
+from ddpjobs.util.durations import slurm_limit
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import replacing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One call of sbatch."""
+
+    manifest: Manifest
+    """It has the set-up lines."""
+    options: dict[str, str | bool]
+    command: str
+    script_file: Path
+
+    @classmethod
+    def of_run(cls, manifest: Manifest, folder: RunFolder) -> "Batch":
+        return cls(
+            manifest=manifest,
+            options=sbatch_options(manifest, folder),
+            command=shell.start_supervisor(folder),
+            script_file=folder.batch_script(manifest.id),
+        )
+
+    def script(self) -> str:
+        """To be shown, and so with its secrets hidden. It writes nothing, and needs no Slurm."""
+        return self.manifest.secrets.in_text(_Executor(self, scratch=Path()).script())
+
+    def queue(self) -> str:
+        """Returns the job's id."""
+        with tempfile.TemporaryDirectory() as scratch:
+            return _Executor(self, Path(scratch)).queue()
+
+
+def batch_script(request: Request) -> str:
+    """The script that `submit` would hand to sbatch."""
+    return Batch.of_run(request.manifest, request.proposed_folder()).script()
+
+
+def submit(request: Request | Resumption) -> RunFolder:
+    request.manifest.cluster = find_cluster()
+    with request.opened() as folder:
+        job_id = Batch.of_run(request.manifest, folder).queue()
+    hand_over(folder, job_id)
+    remember_job(job_id, folder.path)
+    return folder
+
+
+def find_cluster() -> str | None:
+    if not shutil.which("sbatch"):
+        raise UsageError(
+            "there is no sbatch here. Submit from a Slurm login node, or use ddpjobs run on this machine"
+            " (for a sweep, --local)."
+        )
+    return slurm.cluster_name()
+
+
+def hand_over(folder: RunFolder, job_id: str) -> None:
+    """From now on, Slurm answers for the run."""
+    with editing_manifest(folder) as manifest:
+        if len(manifest.attempts) == manifest.resumed_at:  # A quick job has already named itself.
+            manifest.job_id, manifest.holder = job_id, None
+
+
+def slurm_path(path: Path) -> str:
+    """A path as sbatch's --output takes it."""
+    if re.search(r"[\\\x00-\x1f]", str(path)):
+        raise UsageError(
+            f"Slurm cannot write a log under {str(path)!r}, for its backslash or line break."
+            " Choose another folder with --dir."
+        )
+    return str(path).replace("%", "%%")
+
+
+def sbatch_options(manifest: Manifest, folder: RunFolder | PackFolder | None) -> dict[str, str | bool]:
+    """Without a folder, Slurm keeps no log."""
+    settings, log = manifest.settings, slurm_path(folder.launcher_log) if folder else os.devnull
+    options = {
+        "job-name": re.sub(r"[\\\x00-\x1f]", "_", manifest.name),
+        "nodes": manifest.nodes,
+        "ntasks-per-node": manifest.ranks // manifest.nodes,
+        "gpus-per-node": settings.gpus_per_node if settings.gpu_count else None,
+        "cpus-per-task": settings.cpus_per_task,
+        "time": slurm_limit(settings.limit_seconds) if settings.time else None,
+        **{key: getattr(settings, key) for key in ("mem", "partition", "account", "qos", "constraint", "dependency")},
+        "output": log,
+        "error": log,
+        "open-mode": "append",
+        "requeue": not settings.sbatch.get("no-requeue"),  # Some sites' default forbids it.
+        **settings.sbatch,
+    }
+    return {name: value is True or str(value) for name, value in options.items() if value not in (None, False)}
+
+
+def submitted_id(answer: str) -> str | None:
+    """A site's wrapper of sbatch may add lines that speak of other jobs, or ask for the form of --parsable."""
+    match = re.search(r"Submitted batch job (\d+)", answer) or re.search(r"(?m)^(\d+)(?:;\S+)?$", answer)
+    match = match or re.search(r"job (\d+)", answer)
+    return match[1] if match else None
+
+
+class _Executor(SlurmExecutor):
+    """submitit's executor, made to submit the supervisor's command in place of a pickled function.
+
+    Its own files go to `scratch`, since it would replace any `%j` or `%t` in the run folder's path.
+    """
+
+    def __init__(self, batch: Batch, scratch: Path) -> None:
+        super().__init__(scratch)
+        self._options, self._command, self._script_file = batch.options, batch.command, batch.script_file
+        self._mode, self._secrets = batch.manifest.private_mode, batch.manifest.secrets
+        self.update_parameters(
+            additional_parameters=self._options,
+            setup=shell.preamble(batch.manifest.settings, batch.manifest.cwd),
+            use_srun=False,  # The supervisor runs srun, so that it outlives the ranks.
+            job_name=None,  # It would stand beside ours.
+            time=None,  # submitit's default is five minutes; ours is the partition's.
+            wckey=None,  # Some sites reject any.
+        )
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # Lets a dry run work without Slurm.
+
+    def script(self) -> str:
+        return self._make_submission_file_text(self._command, "")
+
+    def queue(self) -> str:
+        try:
+            with redirect_stderr(io.StringIO()):  # submitit prints sbatch's message as well as raising it.
+                return self._submit_command(self._command).job_id
+        except FailedJobError as error:
+            said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines())
+            raise UsageError(
+                f"sbatch refused the job: {self._secrets.in_text(said).rstrip('.')}. Change the template or the flags;"
+                " sinfo lists the partitions, and --dry-run prints what was asked for."
+            ) from None
+
+    @staticmethod
+    def _get_job_id_from_submission_command(string: bytes | str) -> str:
+        if job_id := submitted_id(os.fsdecode(string)):
+            return job_id
+        raise UsageError(f"sbatch answered {string!r}, which names no job. See with squeue whether it was queued.")
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        text = super()._make_submission_file_text(command, uid)
+        # submitit always asks for a USR2 before the limit, which would kill a script that has no handler for it.
+        return text if "signal" in self._options else re.sub(r"(?m)^#SBATCH --signal=.*\n", "", text, count=1)
+
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        with replacing(self._script_file, durable=False, mode=self._mode) as draft:
+            shutil.copyfile(submission_file_path, draft)
+        # Anyone can read sbatch's arguments, also in Slurm's accounts. So a secret is in the script alone.
+        hidden = self._secrets.in_table(self._options)
+        shown = {name: value for name, value in self._options.items() if value == hidden[name]}
+        beaten = {f"SBATCH_{name.upper().replace('-', '_')}" for name in self._options.keys() - shown.keys()}
+        unset = [f"--unset={name}" for name in os.environ.keys() - without_job(os.environ).keys() | beaten]
+        # SBATCH_* variables beat the lines of a script, and only the command line beats them.
+        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in shown.items()]
+        return ["env", *unset, "sbatch", *flags, str(self._script_file)]

@@ -1,0 +1,70 @@
+"""What this node has for a pack: its cores, and its GPUs as NVML knows them."""
+
+import errno
+import fcntl
+import os
+import socket
+import subprocess
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ddpjobs.cluster.env import state_folder
+from ddpjobs.cluster.gpu_binding import GpuFacts, granted_gpus
+from ddpjobs.config.settings import Settings
+from ddpjobs.launch.commands.shell import python_module
+from ddpjobs.launch.request import installed_gpus
+from ddpjobs.launch.sweeps.slots import Room
+from ddpjobs.store.manifest import Slot
+from ddpjobs.util.process import node_cpus
+
+NVML_PATIENCE_SECONDS = 20
+
+
+def find_room(settings: Settings) -> Room:
+    cores = sorted(os.sched_getaffinity(0), key=_place_of)
+    gpus = survey(granted_gpus(settings, os.environ, _installed_gpus))
+    return Room(socket.gethostname(), gpus, cores, min(len(cores), node_cpus() or len(cores)))
+
+
+def hold(slots: Sequence[Slot]) -> bool:
+    """Marks their cores and GPUs as this process's, until it ends. False if another pack of this user's has any."""
+    cores, gpus = {core for slot in slots for core in slot.cores}, {gpu for slot in slots for gpu in slot.gpus}
+    try:
+        state_folder().mkdir(parents=True, exist_ok=True)
+        file = os.open(state_folder() / f"packs-{slots[0].host}", os.O_RDWR | os.O_CREAT, 0o600)
+        for byte in (*cores, *(zlib.crc32(gpu.encode()) for gpu in gpus)):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+    except OSError as error:
+        return error.errno != errno.EAGAIN  # A file system without locks cannot tell.
+    return True
+
+
+def survey(entries: Sequence[str]) -> list[GpuFacts]:
+    """NVML is asked in a process of its own, since a driver may hang or crash."""
+    known: list[GpuFacts] = []
+    if entries:
+        with suppress(OSError, subprocess.SubprocessError, msgspec.DecodeError):
+            command = python_module("observe.gpu.query", *entries)
+            answer = subprocess.run(command, capture_output=True, timeout=NVML_PATIENCE_SECONDS).stdout
+            known = msgspec.json.decode(answer, type=list[GpuFacts])
+    if os.path.exists(Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control")):
+        # The server of MPS is the one process of an exclusive GPU, and any number may work through it.
+        known = [gpu._replace(mode=0) if gpu.is_exclusive else gpu for gpu in known]
+    return [next((gpu for gpu in known if gpu.entry == entry), GpuFacts(entry)) for entry in entries]
+
+
+def _installed_gpus() -> int:
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # So that a run's GPU 1 is NVML's GPU 1.
+    return installed_gpus()
+
+
+def _place_of(core: int) -> tuple[int, int, int]:
+    topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    try:
+        return int((topology / "physical_package_id").read_text()), int((topology / "core_id").read_text()), core
+    except (OSError, ValueError):
+        return 0, core, core

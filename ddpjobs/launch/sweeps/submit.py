@@ -1,0 +1,128 @@
+"""Puts a sweep in Slurm's queue: as one job for a pack, and otherwise as arrays that fit the site's limit."""
+
+import dataclasses
+import shlex
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from ddpjobs.cluster import slurm
+from ddpjobs.config.states import State, Verdict
+from ddpjobs.launch.commands import shell
+from ddpjobs.launch.locate import remember_job
+from ddpjobs.launch.sbatch import Batch, find_cluster, hand_over, sbatch_options, slurm_path
+from ddpjobs.launch.sweeps.request import SweepRequest
+from ddpjobs.launch.sweeps.resume import Plan
+from ddpjobs.store.attempts import finalise
+from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.run_dir import RunFolder, batch_script_name
+from ddpjobs.store.sweep_dir import Pack, SweepFolder
+from ddpjobs.util.errors import UsageError
+
+
+class _Job(NamedTuple):
+    batch: Batch
+    runs: list[RunFolder]
+    links: Path | None = None
+    """For an array, the folder in which each task's index is a link to its run."""
+
+    def queue(self) -> str:
+        if not self.links:
+            return self.batch.queue()
+        try:
+            self.links.mkdir(parents=True)
+            for index, run in enumerate(self.runs):
+                (self.links / str(index)).symlink_to(Path("..", "..", run.path.name))
+            return self.batch.queue()
+        except BaseException as error:
+            shutil.rmtree(self.links, ignore_errors=True)
+            if isinstance(error, OSError):
+                raise UsageError(
+                    f"cannot make links in {self.links.parent}: {error.strerror}. Choose another --dir, or use --pack."
+                ) from None
+            raise
+
+    def hand_over(self, job_id: str) -> None:
+        for index, run in enumerate(self.runs):
+            hand_over(run, f"{job_id}_{index}" if self.links else job_id)
+        remember_job(job_id, self.runs[0].path.parent)
+
+
+def batch_script(request: SweepRequest) -> str:
+    """That of the first job. It writes nothing, and needs no Slurm."""
+    return next(_jobs(request, request.proposed_folder())).batch.script()
+
+
+def submit(plan: Plan) -> SweepFolder:
+    """If sbatch refuses the first job, nothing is left. If it refuses a later one, those runs have failed."""
+    cluster = find_cluster()
+    for manifest in plan.runs.values():
+        manifest.cluster = cluster
+    with plan.opened() as sweep:
+        first, *rest = _jobs(plan, sweep)
+        job_id = first.queue()
+    first.hand_over(job_id)
+    refusal = None
+    for job in rest:
+        try:
+            if not refusal:
+                job.hand_over(job.queue())
+                continue
+        except UsageError as error:
+            refusal = Verdict(State.FAILED, f"{error} Resume the sweep once the queue has room.")
+        for run in job.runs:
+            finalise(run, read_manifest(run), refusal)
+    return sweep
+
+
+def _jobs(plan: Plan, sweep: SweepFolder) -> Iterator[_Job]:
+    if plan.pack:
+        yield _packed_job(plan, plan.pack, sweep)
+        return
+    alike: dict[bytes, list[str]] = {}  # A run that was resumed by itself may ask for something else since.
+    for name, run in (runs := plan.runs).items():
+        alike.setdefault(msgspec.json.encode([run.settings, run.nodes, run.ranks, run.cwd]), []).append(name)
+    largest = slurm.largest_array()
+    for names in alike.values():
+        asked = msgspec.structs.replace(runs[names[0]], name=plan.record.name)
+        for first in range(0, len(names), largest or 1):
+            folders = [RunFolder(sweep.path / name) for name in names[first : first + (largest or 1)]]
+            yield _array(asked, folders, sweep) if largest else _lone_job(runs[names[first]], folders[0])
+
+
+def _array(asked: Manifest, runs: list[RunFolder], sweep: SweepFolder) -> _Job:
+    links = sweep.new_array()
+    log = str(RunFolder(Path(slurm_path(links), "%a")).launcher_log)
+    batch = Batch(
+        manifest=asked,
+        options=sbatch_options(asked, runs[0]) | {"array": f"0-{len(runs) - 1}", "output": log, "error": log},
+        command=f'{shell.become("launch.supervisor")} {shlex.quote(str(links))}/"$SLURM_ARRAY_TASK_ID"',
+        script_file=links / batch_script_name(asked.sweep or asked.id),
+    )
+    return _Job(batch, runs, links)
+
+
+def _lone_job(manifest: Manifest, run: RunFolder) -> _Job:
+    return _Job(Batch.of_run(manifest, run), [run])
+
+
+def _packed_job(plan: Plan, pack: Pack, sweep: SweepFolder) -> _Job:
+    """It asks for a task for each rank of each slot, and for no GPU that would have none."""
+    folder, settings, tasks = sweep.pack(pack.id), pack.settings, (pack.slots or 1) * pack.ranks
+    if settings.gpus_per_node and (settings.gpu_count or 0) > tasks:
+        kind, colon, _ = settings.gpus_per_node.rpartition(":")
+        settings = dataclasses.replace(settings, gpus_per_node=f"{kind}{colon}{tasks}")
+    first = next(iter(plan.runs.values()))
+    asked = msgspec.structs.replace(
+        first, name=plan.record.name, nodes=pack.nodes, ranks=pack.nodes * tasks, settings=settings
+    )
+    batch = Batch(
+        manifest=asked,
+        options=sbatch_options(asked, folder),
+        command=shell.become("launch.sweeps.head", folder.path),
+        script_file=folder.path / batch_script_name(plan.record.id),
+    )
+    return _Job(batch, [folder.run(name) for name in pack.runs])

@@ -1,0 +1,1 @@
+"""Reads GPUs through their vendor's library."""

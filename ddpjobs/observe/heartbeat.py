@@ -1,0 +1,115 @@
+"""Memory that a rank and its child processes share with its keeper, to show that they make progress, or wait."""
+
+import mmap
+import os
+import struct
+import time
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+from ddpjobs.observe.stack_frames import main_frame, place_of
+from ddpjobs.observe.waits import is_waiting
+from ddpjobs.util.process import memory_file
+
+BEAT, STARTED, OWN_SAVE, SCRIPTS_SAVE, BUSY, BEATS_TAKEN = range(6)
+"""The bytes. The rank sets BEAT at any progress, and STARTED at a forward pass or a step. The next three say that
+its main thread is in a save, or keeps moving from call to call. The keeper takes each beat, and counts them."""
+
+_SAVERS = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
+_OWN_WAITS = "/ddpjobs/rank/runtime/mpi.py"
+_LOOKS, _BUSY_MOVES = 20, 3
+"""The main thread is busy if it has moved so often between the last looks. One that polls or spins stays put."""
+
+_SIGHTING, _SIGHTING_AT = struct.Struct("d255p"), 64
+"""When the rank's main thread was last seen without progress, and at which line."""
+_SLOT, _SLOTS, _SLOTS_AT = struct.Struct("?id"), 1021, mmap.PAGESIZE
+"""For a process that may wait for others: whether it was seen at anything else, its id, and when it last waited."""
+_BYTES = _SLOTS_AT + _SLOTS * _SLOT.size
+STALE_SECONDS = 3.0
+"""A look comes twice a second, unless a call holds the GIL. No wait for a rank or the GPU does that."""
+
+
+class Pulse:
+    """Make it before the fork. Setting a byte needs no call, no lock and no thread."""
+
+    def __init__(self, address: str | None = None) -> None:
+        """`address` is that of a rank's pulse, for a process that the rank has spawned."""
+        file = os.open(address, os.O_RDWR) if address else memory_file(_BYTES)
+        self.bytes = mmap.mmap(file, _BYTES)
+        self.address = f"/proc/{os.getpid()}/fd/{file}"
+        self.reads = bytearray(1)
+        """This process's own. It is set when a module is called, copied or saved."""
+        self._places: deque[tuple[str, int]] = deque(maxlen=_LOOKS)
+        self._beats_taken = 0
+
+    def beat(self) -> None:
+        self.bytes[BEAT] = 1
+
+    def set_ending(self, ending: bool) -> None:
+        """A script's exit handlers, such as one that uploads its logs, get as much time as its start."""
+        self.bytes[STARTED] = not ending
+
+    def take_beat(self, rank: int) -> bool:
+        """For the keeper of that process. What `look` saw before is over, even if the GIL lets it look no more."""
+        if beaten := bool(self.bytes[BEAT]):
+            self.bytes[BEAT] = self.bytes[SCRIPTS_SAVE] = self.bytes[BUSY] = 0
+            _SLOT.pack_into(self.bytes, _slot(rank), False, rank, 0.0)
+            self.bytes[BEATS_TAKEN] = (self.bytes[BEATS_TAKEN] + 1) % 256
+        return beaten
+
+    def take_wait(self, pid: int) -> bool:
+        """For the keeper: whether that process has done nothing but wait since the last call."""
+        has_moved, owner, waited = _SLOT.unpack_from(self.bytes, _slot(pid))
+        if owner != pid:
+            return False
+        self.bytes[_slot(pid)] = False
+        return not has_moved and time.monotonic() - waited < STALE_SECONDS
+
+    def knows(self, pid: int) -> bool:
+        return bool(_SLOT.unpack_from(self.bytes, _slot(pid))[1] == pid)
+
+    def last_sighting(self) -> tuple[float, str]:
+        when, line = _SIGHTING.unpack_from(self.bytes, _SIGHTING_AT)
+        return when, line.decode(errors="replace")
+
+    def phases(self) -> dict[str, bool]:
+        saving = self.bytes[OWN_SAVE] or self.bytes[SCRIPTS_SAVE]
+        return {"started": bool(self.bytes[STARTED]), "saving": bool(saving), "busy": bool(self.bytes[BUSY])}
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        self.bytes[OWN_SAVE] = 1
+        try:
+            yield
+        finally:
+            self.bytes[BEAT] |= self.bytes[STARTED]  # A restore is part of the start.
+            self.bytes[OWN_SAVE] = 0
+
+    def look(self) -> None:
+        """A chore for another thread. It tells slow work from a hang, by where the main thread is."""
+        last, self._beats_taken = self._beats_taken, self.bytes[BEATS_TAKEN]
+        if self.bytes[BEAT] or last != self._beats_taken or not (frame := main_frame()):
+            self._places.clear()
+            return
+        self.look_for_wait()
+        _SIGHTING.pack_into(self.bytes, _SIGHTING_AT, time.monotonic(), os.fsencode(place_of(frame).line)[-254:])
+        file = frame.f_code.co_filename
+        self._places.append((file, 0 if file.endswith(_OWN_WAITS) else frame.f_lasti))
+        files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
+        saving = any(part in file for file in files for part in _SAVERS)
+        self.bytes[SCRIPTS_SAVE], self.bytes[BUSY] = (
+            saving,
+            sum(a != b for a, b in pairwise(self._places)) >= _BUSY_MOVES,
+        )
+
+    def look_for_wait(self) -> None:
+        """A chore for another thread, in a rank or in a child process that has a process group."""
+        slot, waits = _slot(os.getpid()), bool((frame := main_frame()) and is_waiting(frame))
+        _SLOT.pack_into(self.bytes, slot, self.bytes[slot] or not waits, os.getpid(), time.monotonic() * waits)
+
+
+def _slot(pid: int) -> int:
+    return _SLOTS_AT + pid % _SLOTS * _SLOT.size

@@ -1,0 +1,71 @@
+"""Finds out which transports NCCL chose. It tells only its log, so one is asked for."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ddpjobs.store.schema import NETWORK, Row, Table
+from ddpjobs.util.nccl_log import transports_in
+from ddpjobs.util.text import tell_user
+
+_MOST_BYTES = 32 << 20
+"""The connections are made early. A log of every collective would cost more to read than it could tell."""
+_PIECE_BYTES = 1 << 20
+_SITES_SETTINGS = "/etc/nccl.conf"
+
+
+class NcclLog:
+    def __init__(self, ours: Path, output: Path, host: str, add: Callable[[Table, Row], None]) -> None:
+        """`ours` is where to have the log written, and `output` is where the rank's own output goes."""
+        self._ours, self._output, self._host, self._add = ours, output, host, add
+        self._path: Path | None = None
+        self._echoes = False
+        self._read = 0
+        self._known: set[str] = set()
+
+    def ask_for_it(self) -> None:
+        """Just before NCCL starts, so that what the script has set is respected."""
+        if self._path:
+            return
+        settings = _settings()
+        level, file = settings.get("NCCL_DEBUG", "").upper(), settings.get("NCCL_DEBUG_FILE")
+        if file:
+            fields = {"%%": "%", "%h": self._host.partition(".")[0], "%p": str(os.getpid())}
+            self._path = Path(re.sub("%[%hp]", lambda field: fields[field[0]], file))
+        elif level in ("INFO", "TRACE"):
+            self._path = self._output
+        else:
+            with suppress(OSError):
+                self._ours.parent.mkdir(exist_ok=True)
+                self._ours.touch()  # If NCCL could not open it, it would print the log.
+                self._path, self._echoes = self._ours, level == "WARN"
+                os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(self._ours).replace("%", "%%"))
+
+    def collect(self, *, wait: bool, last: bool) -> None:
+        if not self._path or self._read > _MOST_BYTES or not os.path.isfile(self._path):
+            return
+        with self._path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size < self._read:  # It was an earlier attempt's, and NCCL has emptied it.
+                self._read = 0
+            file.seek(self._read)
+            piece = file.read(_PIECE_BYTES)
+        self._read += len(whole := piece[: piece.rfind(b"\n") + 1] or piece * (len(piece) == _PIECE_BYTES))
+        text = whole.decode(errors="replace")
+        for transport in transports_in(text):
+            if transport not in self._known:
+                self._known.add(transport)
+                self._add(NETWORK, ("transport", -1, float("nan"), -1, transport))
+        for warning in re.findall(r"NCCL WARN .*", text) if self._echoes else ():
+            tell_user(warning)
+
+
+def _settings() -> dict[str, str]:
+    """As NCCL takes them: from the environment, then from the user's file, then from the site's."""
+    settings = dict(os.environ)
+    for file in (settings.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), _SITES_SETTINGS):
+        with suppress(OSError):
+            for name, value in re.findall(r"^(\w+)=(.*)", Path(file).read_text(errors="replace"), re.MULTILINE):
+                settings.setdefault(name, value)
+    return settings

@@ -1,0 +1,62 @@
+"""Where a thread is, in words that the user knows."""
+
+import functools
+import gc
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from ddpjobs.util.resources import is_library
+
+_WATCHING = str(Path(__file__).parent)
+_HOME = re.compile(r".*/(site-packages|dist-packages|lib/python3\.\d+t?)/")
+
+
+class Place(NamedTuple):
+    line: str
+    inside: str
+
+
+def main_frame() -> FrameType | None:
+    collecting = gc.isenabled() and sys.version_info < (3, 11, 8)  # Until then, a collection in here could deadlock.
+    if collecting:
+        gc.disable()
+    try:
+        return sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def own_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From the innermost outwards. A forked child has its parent's below its own, and those are left out."""
+    while frame and not (frame.f_code.co_name == "_bootstrap" and "/multiprocessing/" in frame.f_code.co_filename):
+        if not frame.f_code.co_filename.startswith(_WATCHING):
+            yield frame
+        frame = frame.f_back
+
+
+def place_of(frame: FrameType) -> Place:
+    innermost = next(own_frames(frame), frame)
+    users = next((one for one in own_frames(frame) if not _is_library(one.f_code.co_filename)), innermost)
+    code = innermost.f_code
+    return Place(
+        f"{short_name(users.f_code.co_filename)}:{users.f_lineno}", f"{code.co_name} ({short_name(code.co_filename)})"
+    )
+
+
+_is_library = functools.lru_cache(4096)(is_library)
+_is_library(__file__)  # The first call imports a module, which a sampler's thread must not do beside a script.
+
+
+@functools.lru_cache(4096)
+def short_name(file: str) -> str:
+    """Relative to the snapshot of the code, or to where the library is installed."""
+    for folder in Path(file).parents:
+        if folder.name == "code" and (folder.parent / "journal").is_dir():
+            return str(Path(file).relative_to(folder))
+    return _HOME.sub("", file)

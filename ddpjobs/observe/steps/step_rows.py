@@ -1,0 +1,177 @@
+"""Turns a rank's marks into rows: its steps, evaluations, saves, gradient bytes, checksums and habits."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ddpjobs.observe.steps.events import OTHER, SAVE, Attachment, Note
+from ddpjobs.observe.steps.phase_totals import Tally
+from ddpjobs.observe.steps.step_detector import Inference
+from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS, TRAINING, Row, Table
+
+if TYPE_CHECKING:
+    from ddpjobs.observe.steps.checksums import Pass
+
+_UNMEASURED = (math.nan,) * len(PHASES)
+
+
+class Steps:
+    """Times are on any one clock, which `to_unix` must be added to."""
+
+    def __init__(self, add: Callable[[Table, Row], None], first_step: int = 0, *, has_phases: bool = True) -> None:
+        self.infers = True
+        """False in a script that uses `Job`, whose steps are those of `job.steps`, except under `Join`."""
+        self._counts_epochs = True
+        self.next_step, self.epoch, self.to_unix = first_step, -1, 0.0
+        self._add, self._has_phases = add, has_phases
+        self._inference = Inference(self._inferred_step, self._inferred_evaluation)
+        self._marked: dict[int, Tally] = {}
+        """The step that each open `job.steps` is in."""
+        self._phase, self._now, self._pauses = OTHER, 0.0, 0
+        self._counting: tuple[Tally, ...] = ()
+        """Where time goes now."""
+        self._save_began = 0.0
+        self._bytes = 0
+        self._habits: dict[str, int] = {}
+        self._feeding: dict[Pass, int] = {}
+        """The passes that have fed training, and the last step that each has fed."""
+
+    def feed(self, phase: int, now: float, note: Note | None) -> None:
+        elapsed, before = now - self._now, self._phase
+        self._phase, self._now = phase, now
+        for tally in self._counting:
+            tally.seconds[before] += elapsed
+        if phase == SAVE != before:
+            self._save_began = now
+        if note is None:
+            return
+        if own := _OWN_NOTES.get(note[0]):
+            own(self, *note[1:])
+        elif self._pauses:
+            return
+        elif self._marked:
+            self._note_in_marked_steps(note)
+            return
+        else:
+            getattr(self._inference, note[0])(now, *note[1:])
+        current = self._inference.current
+        self._counting = () if self._pauses else (*self._marked.values(),) or ((current,) if current else ())
+
+    def finish(self) -> None:
+        self._inference.finish()
+        for source in list(self._feeding):
+            self._close(source)
+
+    def _finish(self, last_rows: Attachment | None) -> None:
+        self.finish()
+        for table, row in last_rows(self.next_step - 1) if last_rows else ():
+            self._add(table, row)
+
+    def _begin(self, loop: int) -> None:
+        self._inference.finish()
+        self._marked[loop] = Tally(self._now)
+
+    def _end(self, loop: int, step: int, epoch: int, samples: int) -> None:
+        if tally := self._marked.get(loop):
+            self._write_step(tally, step, epoch, samples)
+        self._marked[loop] = Tally(self._now)
+
+    def _leave(self, loop: int) -> None:
+        self._marked.pop(loop, None)
+
+    def _infer(self, step: int, epoch: int | None) -> None:
+        self._inference.finish()
+        self.infers, self.next_step, self._counts_epochs = True, step, False
+        self.epoch = -1 if epoch is None else epoch
+
+    def _stop_inferring(self) -> None:
+        self._inference.finish()
+        self.infers = False
+
+    def _pause(self) -> None:
+        self._pauses += 1
+
+    def _resume(self) -> None:
+        self._pauses -= 1
+
+    def _saved(self, file: str) -> None:
+        if not self._pauses:
+            step = self.next_step + self._inference.steps_held * self.infers
+            self._add(EVENTS, ("save", step, self._save_began + self.to_unix, self._now - self._save_began, file))
+
+    def _attach(self, rows: Attachment) -> None:
+        for tally in self._counting[:1]:
+            tally.attachments.append(rows)
+
+    def _note_in_marked_steps(self, note: Note) -> None:
+        if note[0] == "got":
+            note[1].take_indices(note[3])
+        for tally in self._counting:
+            if note[0] == "backward":
+                tally.note_backward(*note[1:])
+            elif note[0] == "got":
+                tally.passes.setdefault(note[1], [])
+
+    def _inferred_step(self, tally: Tally, samples: int) -> None:
+        if self.infers:
+            if self._counts_epochs and tally.passes and not any(source.has_fed for source in tally.passes):
+                self.epoch += 1
+            self._write_step(tally, self.next_step, self.epoch, samples)
+
+    def _inferred_evaluation(self, tally: Tally) -> None:
+        step = self.next_step if self.infers else -1
+        self._add(SPANS, ("evaluate", 0, step, tally.start + self.to_unix, sum(tally.phases()), os.getpid()))
+
+    def _write_step(self, tally: Tally, step: int, epoch: int, samples: int) -> None:
+        phases = tally.phases()
+        row = step, epoch, tally.start + self.to_unix, sum(phases), samples
+        self._add(STEPS, row + (phases if self._has_phases else _UNMEASURED))
+        self.next_step = step + 1
+        if tally.bytes and tally.bytes != self._bytes:
+            self._bytes = tally.bytes
+            self._add(NETWORK, ("gradient_bytes", step, tally.bytes, -1, ""))
+        if tally.backwards:
+            self._note_habit("job", step, int(not (self.infers and self._counts_epochs)))
+            self._note_habit("passes", step, tally.backwards)
+            self._note_habit("exchanges", step, tally.exchanges)
+        for rows in tally.attachments:
+            for table, attached in rows(step):
+                self._add(table, attached)
+        if tally.passes.keys() != self._feeding.keys():
+            self._change_passes(tally, step)
+        for source in tally.passes:
+            self._feeding[source] = step
+
+    def _change_passes(self, tally: Tally, step: int) -> None:
+        for source in [source for source in self._feeding if source not in tally.passes and source.is_over]:
+            self._close(source)
+        for source in tally.passes:
+            for row in source.opening_rows(step):
+                self._add(CHECKSUMS, row)
+        if tally.passes:
+            for name, value in max(tally.passes, key=lambda source: source.habits["workers"]).habits.items():
+                self._note_habit(name, step, value)
+
+    def _note_habit(self, name: str, step: int, value: int) -> None:
+        if self._habits.get(name) != value:
+            self._habits[name] = value
+            self._add(TRAINING, (name, step, value, ""))
+
+    def _close(self, source: "Pass") -> None:
+        for row in source.closing_rows(self._feeding.pop(source)):
+            self._add(CHECKSUMS, row)
+
+
+_OWN_NOTES: dict[str, Callable[..., None]] = {
+    "begin": Steps._begin,
+    "end": Steps._end,
+    "leave": Steps._leave,
+    "infer": Steps._infer,
+    "stop_inferring": Steps._stop_inferring,
+    "pause": Steps._pause,
+    "resume": Steps._resume,
+    "saved": Steps._saved,
+    "attach": Steps._attach,
+    "finish": Steps._finish,
+}

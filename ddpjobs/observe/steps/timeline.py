@@ -1,0 +1,129 @@
+"""A rank's marks: the training thread leaves them, and the recorder's thread reads them when their times are known."""
+
+import ctypes
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from ddpjobs.observe.recorder import MOST_WAITING
+from ddpjobs.observe.steps.cuda_timer import GpuClock, Stamp
+from ddpjobs.observe.steps.events import DATA, OTHER, SYNC, Note
+from ddpjobs.observe.steps.step_rows import Steps
+from ddpjobs.observe.torch.dynamo import never_compiled
+
+GPU_PATIENCE_SECONDS = 2.0
+
+_T = TypeVar("_T")
+
+
+class Timeline:
+    def __init__(self, steps: Steps, *, watching: bool = True) -> None:
+        self.steps = steps
+        self.phase = OTHER
+        self.thread = threading.get_ident() if watching else None
+        """The thread whose calls of torch are marked."""
+        self.gpu: GpuClock | None = None
+        self._stamp: Callable[[], Stamp] = time.perf_counter
+        self._marks: deque[tuple[int, Stamp, Note | None]] = deque(maxlen=MOST_WAITING)
+        self._now = self._gpu_lead = 0.0
+        self._gpu_zero: float | None = None
+        os.register_at_fork(after_in_child=self._disown)
+
+    @never_compiled
+    def enter(self, phase: int, note: Note | None = None) -> int:
+        """Returns the phase that it leaves."""
+        before, self.phase = self.phase, phase
+        self._marks.append((phase, self._stamp(), note))
+        return before
+
+    def note(self, *note: object) -> None:
+        self.enter(self.phase, note)
+
+    def use_gpu(self, device: torch.device) -> None:
+        self.gpu = GpuClock(device)
+        self._stamp = self.gpu.stamp
+
+    def fetching(self, items: Iterable[_T]) -> Iterator[_T]:
+        """The same items. The wait for each is `data`."""
+        before, is_fetching = self.enter(DATA), True
+        try:
+            for item in items:
+                self.enter(before)
+                is_fetching = False
+                yield item
+                before, is_fetching = self.enter(DATA), True
+        finally:
+            if is_fetching:
+                self.enter(before)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a wait for other ranks, on any thread."""
+        before = self.enter(SYNC) if threading.get_ident() == self.thread else None
+        try:
+            yield
+        finally:
+            if before is not None:
+                self.enter(before)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that is no part of a step, and that has a record of its own."""
+        self.note("pause")
+        try:
+            yield
+        finally:
+            self.note("resume")
+
+    def collect(self, *, wait: bool, last: bool) -> None:
+        end = time.monotonic() + GPU_PATIENCE_SECONDS
+        try:
+            while not self._read_marks() and wait and time.monotonic() < end:
+                time.sleep(0.002)
+        finally:
+            if last:
+                self.steps.finish()
+
+    def _read_marks(self) -> bool:
+        """False if the GPU has yet to reach some of them."""
+        marks, feed, now = self._marks, self.steps.feed, self._now
+        to_unix = time.time() - time.perf_counter()
+        self.steps.to_unix = to_unix + self._gpu_lead
+        for _ in range(len(marks)):
+            phase, stamp, note = marks[0]
+            if isinstance(stamp, tuple):
+                if (moment := self._on_the_gpu(*stamp)) is None:
+                    return False
+                self.steps.to_unix = to_unix + self._gpu_lead
+            else:
+                moment = stamp - self._gpu_lead
+            marks.popleft()
+            if moment > now:  # An event on another stream may have passed earlier.
+                now = self._now = moment
+            feed(phase, now, note)
+        return True
+
+    def _on_the_gpu(self, host: float, event: object) -> float | None:
+        """Phases are differences on the GPU's own clock. A better offset moves only the times at which they start."""
+        assert self.gpu
+        try:
+            if not self.gpu.has_passed(event):
+                return None
+            seconds, offset = self.gpu.read(host, event)
+        except RuntimeError:  # CUDA has failed, and the script is about to.
+            return host - self._gpu_lead
+        if self._gpu_zero is None:
+            self._gpu_zero = offset
+        self._gpu_lead = offset - self._gpu_zero
+        return self._gpu_zero + seconds
+
+    def _disown(self) -> None:
+        """In a forked child. Freeing an event or pinned memory there would abort it, so it never does, even at exit."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, self._marks)))
+        self.thread, self._stamp, self._marks = None, time.perf_counter, deque(maxlen=0)

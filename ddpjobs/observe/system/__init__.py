@@ -1,0 +1,1 @@
+"""Samples a node's processes, CPUs and network, in a process of its own."""

@@ -1,0 +1,88 @@
+"""Samples of every process of a job on one node: the ranks, and all that they have started."""
+
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import psutil
+
+from ddpjobs.observe.stack_sampler import WORKER_NAME
+from ddpjobs.observe.system.tcp_counters import Traffic
+from ddpjobs.store.schema import PROCESSES, Row, Table
+from ddpjobs.util.process import WITNESS_NAME
+
+_LETTERS = {"running": "R", "sleeping": "S", "disk-sleep": "D", "stopped": "T", "tracing-stop": "t", "zombie": "Z"}
+
+
+class Family:
+    def __init__(self, ranks: Mapping[int, int], keepers: Mapping[int, int]) -> None:
+        """Both give a rank by process id. A keeper becomes the parent of its rank's orphans."""
+        self._ranks, self._keepers = ranks, keepers
+        self._members: dict[int, tuple[psutil.Process, int]] = {}
+        self._strangers: set[int] = {os.getpid()}
+        self._traffic: Traffic | None = Traffic()
+        # Since Linux 5.14 this is off by default, and each process's wait for block I/O then reads as 0.
+        self._counts_delays = _read("/proc/sys/kernel/task_delayacct") == "1"
+
+    def rank_of(self, pid: int) -> int:
+        return self._members[pid][1] if pid in self._members else -1
+
+    def sample(self) -> Iterator[tuple[Table, Row]]:
+        traffic = {}
+        try:
+            traffic = self._traffic.update(self._members) if self._traffic else {}
+        except OSError:
+            self._traffic = None
+        for pid, (process, rank) in self._members.items():
+            with suppress(psutil.Error, OSError):
+                yield PROCESSES, self._row(process, rank, traffic.get(pid, (-1, -1)))
+
+    def look_for_newcomers(self) -> None:
+        """Only new ids are looked at, since a shared node may have thousands of processes."""
+        alive = set(psutil.pids())
+        self._strangers &= alive
+        self._members = {pid: member for pid, member in self._members.items() if pid in alive}
+        new = {}
+        for pid in alive - self._strangers - self._members.keys():
+            with suppress(psutil.Error):
+                if (process := psutil.Process(pid)).name() == WITNESS_NAME:
+                    self._strangers.add(pid)
+                else:
+                    new[pid] = process, process.ppid()
+        while kin := {pid: rank for pid, (_, parent) in new.items() if (rank := self._descent(pid, parent)) >= 0}:
+            self._members |= {pid: (new.pop(pid)[0], rank) for pid, rank in kin.items()}
+        self._strangers |= new.keys()
+
+    def _descent(self, pid: int, parent: int) -> int:
+        return self._ranks.get(pid, self._keepers.get(parent, self.rank_of(parent)))
+
+    def _row(self, process: psutil.Process, rank: int, traffic: tuple[int, int]) -> Row:
+        now, pid = time.time(), process.pid
+        with process.oneshot():
+            state = _LETTERS.get(status := process.status(), status)
+            waits_in = "" if state == "R" else _waits_in(pid)  # Next, since most waits are short.
+            name, cpu, switches = process.name(), process.cpu_times(), process.num_ctx_switches()
+            role = "rank" if pid in self._ranks else "worker" if name == WORKER_NAME else "child"
+            running, queued, disk = math.nan, math.nan, (-1, -1)
+            with suppress(ValueError):
+                running, queued = (int(word) / 1e9 for word in _read(f"/proc/{pid}/schedstat").split()[:2])
+            with suppress(psutil.AccessDenied, AttributeError, ValueError):
+                disk = process.io_counters()[2:4]
+            return (
+                *(now, rank, pid, process.ppid(), role, name, state, process.num_threads()),
+                *(process.memory_info().rss, cpu.user + cpu.system, queued, *switches, *disk, *traffic),
+                *(running, cpu.iowait if cpu.iowait or self._counts_delays else math.nan, waits_in),
+            )
+
+
+def _waits_in(pid: int) -> str:
+    """The kernel says 0 of a process that has woken meanwhile, and where it hides its symbols."""
+    return "" if (name := _read(f"/proc/{pid}/wchan")) == "0" else name
+
+
+def _read(path: str) -> str:
+    with suppress(OSError), open(path, "rb", 0) as file:
+        return file.read().decode(errors="replace").strip()
+    return ""

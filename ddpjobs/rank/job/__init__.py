@@ -1,0 +1,1 @@
+"""`Job`, and the loops, checkpoints and resumes behind it."""

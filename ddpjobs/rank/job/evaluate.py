@@ -1,0 +1,60 @@
+"""The evaluation loops of one rank. They may overlap, as under `zip`, and be left at any point."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING, Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpjobs.observe.spans import Span
+from ddpjobs.rank.job.loop_state import Place
+from ddpjobs.training.data.loader import Loader
+from ddpjobs.training.ddp.evaluation import evaluating, share_buffers
+
+if TYPE_CHECKING:  # A rank's child process imports this too, and must not load MPI.
+    from ddpjobs.rank.runtime.mpi import World
+
+
+class Evaluations:
+    def __init__(self, place: Place, pause_steps: Callable[[], AbstractContextManager[None]]) -> None:
+        self._place, self._pause_steps = place, pause_steps
+        self._made: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._open = 0
+        self._modes = ExitStack()
+
+    def over(self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "World") -> Iterator[Any]:
+        self._made.add(loop := self._loop(batches, models, world))
+        return loop
+
+    def close_abandoned(self) -> None:
+        """A loop that was left by `break`, and that the script still holds, keeps gradients off."""
+        for loop in list(self._made):
+            if inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED:
+                loop.close()
+
+    def _loop(
+        self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "World"
+    ) -> Generator[Any, None, None]:
+        together, means = isinstance(batches, Loader), world.means_taken
+        if not self._open:
+            if together:
+                share_buffers(models)
+            self._modes.enter_context(Span("evaluate", self._place.step))
+            self._modes.enter_context(self._pause_steps())
+            self._modes.enter_context(self._place.between_steps())
+            self._modes.enter_context(evaluating(models))
+        self._open += 1
+        try:
+            yield from batches.without_filler() if isinstance(batches, Loader) else batches
+            if together or world.means_taken > means:
+                world.stand_by()
+        except GeneratorExit:  # `break`, or an exception in the loop's body, which must not wait for the others.
+            if together or world.means_taken > means:
+                world.stand_by_in_background()
+            raise
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._modes.close()

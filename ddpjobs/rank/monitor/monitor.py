@@ -1,0 +1,202 @@
+"""A small parent for each rank. It tells the supervisor that the rank makes progress, and records how it ended.
+
+Launchers do not say which rank died, or of what.
+"""
+
+import os
+import re
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from ddpjobs.cluster.process_tree import kill_descendants
+from ddpjobs.observe.heartbeat import Pulse
+from ddpjobs.rank.monitor.liveness import Vitals
+from ddpjobs.rank.monitor.signal_probe import Witness
+from ddpjobs.rank.runtime.launcher_env import Origin
+from ddpjobs.store import control_files
+from ddpjobs.store.control_files import Failure
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.util.files import cannot_write
+from ddpjobs.util.process import (
+    ALIVE,
+    GRACE_SECONDS,
+    SLURMS_SIGNALS,
+    STACKS_WANTED,
+    adopt_orphans,
+    describe_exit,
+    die_with_parent,
+    has_signal,
+    pulse_seconds,
+)
+
+MPI_STARTED, MAY_EXIT, OUTLIVED_SIGNALS = b"s", b"e", b"o"
+
+_ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_WATCHED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGALRM, STACKS_WANTED}
+# Where jobs have no memory cgroups, a kill may be another job's. So the rank's own error must speak of a lost process.
+_LOST_CHILD = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL|BrokenProcessPool")
+_MORE_MEMORY = "Raise mem, or use a smaller batch or fewer loader workers."
+
+
+class Keeper:
+    """A rank's line to its keeper, by which it says how far it came."""
+
+    def __init__(self, pipe: int, pulse: Pulse) -> None:
+        self._pipe, self.pulse = pipe, pulse
+
+    def tell(self, milestone: bytes) -> None:
+        with suppress(OSError):
+            os.write(self._pipe, milestone)
+
+
+def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: float) -> Keeper:
+    """Returns in a new process, whose output goes to the rank's log."""
+    launcher, supervisor, log = os.getppid(), os.dup(1), _open_log(folder, attempt, origin.rank)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    hear, tell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    vitals = Vitals(hang_seconds)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    adopt_orphans()
+    keeper = os.getpid()
+    if child := os.fork():
+        vitals.watch(child)
+        keeping = _Keeping(folder, attempt, origin, vitals, launcher)
+        keeping.conclude(keeping.wait_for(child, supervisor, pulse_seconds(hang_seconds)), hear)
+    die_with_parent(signal.SIGKILL)
+    if os.getppid() != keeper:  # It was killed before that took hold.
+        os.kill(os.getpid(), signal.SIGKILL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask - SLURMS_SIGNALS)  # A packed run's mpiexec has them blocked.
+    os.close(hear)
+    os.close(supervisor)
+    vitals.enter_rank()
+    return Keeper(tell, vitals.pulse)
+
+
+def _open_log(folder: RunFolder, attempt: int, rank: int) -> int:
+    try:
+        folder.attempt_logs(attempt).mkdir(exist_ok=True)  # NFS may not show the supervisor's yet.
+        return os.open(folder.rank_log(attempt, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    except OSError as error:
+        refusal = cannot_write(folder.logs, error)
+        control_files.write_failure(folder, attempt, Failure(rank=rank, summary=str(refusal), kind="refusal"))
+        sys.exit(f"ddpjobs: {refusal}")
+
+
+class _Keeping:
+    def __init__(self, folder: RunFolder, attempt: int, origin: Origin, vitals: Vitals, launcher: int) -> None:
+        self._folder, self._attempt, self._origin, self._vitals = folder, attempt, origin, vitals
+        self._launcher, self._told = launcher, False
+        self._witness = Witness() if origin.launcher == "srun" else None
+
+    def wait_for(self, child: int, supervisor: int, look_seconds: float) -> int:
+        """Returns the rank's exit code, which is negative for a signal."""
+        os.set_blocking(supervisor, False)
+        # Not sigtimedwait, which in Python returns rubbish if its time runs out while the job is suspended.
+        signal.setitimer(signal.ITIMER_REAL, 0.01, look_seconds)
+        die_with_parent(signal.SIGALRM)  # Only a reason to look, since the end of a launcher's thread sends it too.
+        while True:
+            info = signal.sigwaitinfo(_WATCHED)
+            if os.getppid() != self._launcher:
+                self._follow_launcher()
+            if info.si_signo == signal.SIGALRM:
+                with suppress(OSError):
+                    os.write(supervisor, self._sign_of_life())
+            elif info.si_signo == signal.SIGCHLD:
+                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    if ended[0] == child:
+                        return os.waitstatus_to_exitcode(ended[1])
+            elif info.si_signo == STACKS_WANTED:
+                control_files.write_stacks(self._folder, self._attempt, self._origin.rank, self._vitals.stacks())
+            else:
+                self._note(info)
+                self._pass_on(info, child)
+
+    def _sign_of_life(self) -> bytes:
+        if not self._vitals.is_alive():
+            return b""
+        if not self._vitals.long_work:
+            return ALIVE + b"\n"
+        line, seconds = self._vitals.long_work
+        return (
+            ALIVE
+            + msgspec.json.encode(control_files.LongWork(rank=self._origin.rank, line=line, seconds=seconds))
+            + b"\n"
+        )
+
+    def _pass_on(self, info: signal.struct_siginfo, rank: int) -> None:
+        # mpiexec signals the whole process group.
+        if self._witness.got(info.si_signo) if self._witness else info.si_pid == os.getppid():
+            return
+        spawned = self._vitals.spawned_ranks()
+        # If the parent of mp.spawn died of the signal, torch would interrupt its processes in their save.
+        is_spared = spawned and not has_signal(rank, "SigCgt", info.si_signo)
+        for pid in spawned if is_spared else [rank, *spawned]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, info.si_signo)
+
+    def _follow_launcher(self) -> NoReturn:
+        """Nothing else would end this rank, and it would go on writing in a run that counts as over."""
+        self._record(Failure(rank=self._origin.rank, summary="lost the process that had launched it", kind="told"))
+        kill_descendants()
+        os._exit(1)
+
+    def _note(self, info: signal.struct_siginfo | None) -> None:
+        if info and info.si_signo in _ENDING:
+            self._told = True
+            summary = f"was told to end, by {signal.Signals(info.si_signo).name}"
+            self._record(Failure(rank=self._origin.rank, summary=summary, kind="told"))
+
+    def _record(self, failure: Failure, *, overrule: bool = False) -> None:
+        control_files.write_failure(self._folder, self._attempt, failure, overrule=overrule)
+
+    def conclude(self, code: int, hear: int) -> NoReturn:
+        folder, attempt, rank, milestones = self._folder, self._attempt, self._origin.rank, b""
+        if -code in _ENDING and not self._told:  # The launcher may have signalled the rank first.
+            self._note(signal.sigtimedwait(_ENDING, 0.5))
+        with suppress(BlockingIOError):
+            milestones = os.read(hear, 16)
+        if code == 0 and MAY_EXIT in milestones:
+            failure = control_files.read_failure(folder, attempt, rank) if OUTLIVED_SIGNALS in milestones else None
+            if failure and failure.kind == "told":
+                control_files.withdraw_failure(folder, attempt, rank)
+            os._exit(0)
+        self._record_end(code, mpi_started=MPI_STARTED in milestones)
+        control_files.write_mark(folder, attempt, rank, "dead")
+        # Once this process exits, the launcher kills every rank, and one of them may be saving.
+        end = time.monotonic() + GRACE_SECONDS
+        while self._told and MPI_STARTED in milestones and time.monotonic() < end:
+            if control_files.all_ranks_ended(folder, attempt, self._origin.size):
+                break
+            time.sleep(max(0.1, self._origin.size / 200))
+        # The rank's forked workers hold its connections open, so neither its peers nor mpiexec would see it gone.
+        kill_descendants()
+        if MPI_STARTED not in milestones and self._origin.launcher == "mpiexec":
+            os.kill(os.getpid(), signal.SIGKILL)  # After a mere exit, MPICH's would leave the others waiting for it.
+        os._exit(128 - code if code < 0 else code or 1)
+
+    def _record_end(self, code: int, *, mpi_started: bool) -> None:
+        rank, summary = self._origin.rank, describe_exit(code)
+        earlier = control_files.read_failure(self._folder, self._attempt, rank)
+        if self._vitals.ran_out_of_memory():
+            if code == -signal.SIGKILL:
+                summary, earlier = f"ran out of memory, and {summary}. {_MORE_MEMORY}", None
+            elif earlier and earlier.kind == "own" and _LOST_CHILD.search(earlier.summary):
+                summary = f"{earlier.summary.rstrip('. ')}. A process beside it ran out of memory. {_MORE_MEMORY}"
+                self._record(msgspec.structs.replace(earlier, summary=summary), overrule=True)
+        elif not mpi_started:
+            summary += ' while MPI started. Set mpi to the plugin that fits: "pmi2" for MPICH, "pmix" for Open MPI.'
+        elif code == 0:  # MPICH's mpiexec would kill the other ranks and call that success, and srun would hang.
+            summary += " by exec or from C code, which MPI takes for a crash. End the script with sys.exit."
+        if earlier is None:
+            self._record(Failure(rank=rank, summary=summary), overrule=True)
+            with suppress(OSError):
+                os.write(2, f"ddpjobs: rank {rank} on {socket.gethostname()} {summary}\n".encode())

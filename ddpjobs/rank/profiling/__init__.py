@@ -1,0 +1,1 @@
+"""Starts what `observe` provides, and does the measurements that need all ranks."""

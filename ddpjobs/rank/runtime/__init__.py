@@ -1,0 +1,1 @@
+"""What makes a process a rank: MPI, GPU binding, the rendezvous of torch.distributed, and error reports."""

@@ -1,0 +1,72 @@
+"""The address and the interface by which the other nodes reach this one."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from ddpjobs.util.errors import UsageError
+
+_LOCAL_BRIDGES = ("docker", "virbr", "br-", "veth", "cni", "flannel")
+
+
+def own_address(host: str, hosts: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """An address at which the other nodes reach this one, and what gloo needs to use it too."""
+    if len(hosts) == 1:
+        return "127.0.0.1", {}
+    if (addresses := resolve(host)) and not any(map(is_loopback, addresses)) and not _is_link_local(addresses[0]):
+        return addresses[0], {}
+
+    # Debian maps a host's own name to 127.0.1.1. gloo would listen there, and the other nodes would never connect.
+    interfaces = routable_interfaces()
+    if named := os.environ.get("GLOO_SOCKET_IFNAME"):
+        chosen = [name for name in named.split(",") if name in interfaces]
+    else:
+        routed = _address_towards(next(other for other in hosts if other != host))
+        chosen = [name for name, address in interfaces.items() if address == routed] or list(interfaces)
+    if not chosen:
+        raise UsageError(
+            f"the name {host} resolves to no address that other nodes can reach, and no interface has one."
+            " Name the right interface as GLOO_SOCKET_IFNAME, under [env] in the template."
+        )
+    return interfaces[chosen[0]], {} if named else {"GLOO_SOCKET_IFNAME": chosen[0]}
+
+
+def resolve(host: str) -> list[str]:
+    """IPv4 first."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except OSError:
+        return []
+    return [str(address[0]) for *_, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET)]
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _is_link_local(address: str) -> bool:
+    """systemd may answer with such an address for the host's own name. No other host could use it as it is."""
+    return address.startswith("fe80:")
+
+
+def routable_interfaces() -> dict[str, str]:
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    return {
+        name: entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in reversed(entries)
+        if name in up and not name.startswith(_LOCAL_BRIDGES)
+        if entry.family == socket.AF_INET and not is_loopback(entry.address)
+    }
+
+
+def _address_towards(peer: str) -> str | None:
+    """Connecting a UDP socket sends nothing, and makes the kernel choose a route."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 1))
+        return str(probe.getsockname()[0])
+    return None

@@ -1,0 +1,71 @@
+"""How a rank reports the exception that ends it."""
+
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+from ddpjobs.store.control_files import Failure
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.resources import is_library
+
+RANK_LEFT = "another rank has left its script"
+
+_PACKAGE = Path(__file__).parents[2]
+_HOOKS = str(_PACKAGE / "observe/torch/patches.py")
+_FILE_CALLS = str(_PACKAGE / "rank/script/file_calls.py")
+_LOST_PEER = re.compile(
+    f"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|{RANK_LEFT}", re.IGNORECASE
+)
+
+
+class Paused(SystemExit):
+    """Leaves the script, so that no code after a loop takes the job for finished. `except Exception` lets it pass."""
+
+
+def failure_of(rank: int, error: BaseException) -> Failure:
+    if isinstance(error, UsageError):
+        return Failure(rank=rank, summary=str(error), kind="refusal")
+    line = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0]
+    line = line.strip().partition("\n")[0][:300]
+    lost_peer = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+    return Failure(rank=rank, summary=f"exited with code 1: {line}", kind="disconnected" if lost_peer else "own")
+
+
+def exit_failure(rank: int, code: object) -> Failure | None:
+    """For the argument of `sys.exit`, which Python prints unless it is a number. None if it means success."""
+    if code is None or (isinstance(code, int) and code % 256 == 0):
+        return None
+    detail = f"{code % 256}" if isinstance(code, int) else f"1: {str(code).strip().partition(chr(10))[0][:300]}"
+    return Failure(rank=rank, summary=f"exited with code {detail}")
+
+
+def print_mistake(error: UsageError) -> None:
+    """One message, and the user's own line in place of a traceback."""
+    print(f"ddpjobs: {error}" + users_line(error, "\n  "), file=sys.stderr)
+
+
+def users_line(error: BaseException, separator: str) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not is_library(frame.filename)]
+    return f"{separator}at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
+
+
+def users_traceback(error: BaseException) -> TracebackType | None:
+    """The traceback from the script's own first frame on, as plain Python would show it."""
+    frames = error.__traceback__
+    while frames and _is_ours(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    kept = frames
+    while kept and kept.tb_next:  # Plain Python would not show our wrappers.
+        file = kept.tb_next.tb_frame.f_code.co_filename
+        if file == _FILE_CALLS or (file == _HOOKS and kept.tb_next.tb_next):
+            kept.tb_next = kept.tb_next.tb_next
+        else:
+            kept = kept.tb_next
+    return frames
+
+
+def _is_ours(filename: str) -> bool:
+    return Path(filename).is_relative_to(_PACKAGE) or filename.startswith("<frozen")

@@ -1,0 +1,292 @@
+"""Wraps Python's calls on files, for the snapshot's view and for the checkpoints of a sweep.
+
+An audit hook would need no wrappers, but it cannot lead a call to another file, and it slows every step.
+"""
+
+import builtins
+import functools
+import glob
+import io
+import itertools
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from ddpjobs.rank.script.checkpoint_owners import CheckpointOwners
+from ddpjobs.rank.script.import_hooks import after_import
+from ddpjobs.rank.script.snapshot_view import Corrections, SnapshotView, outside_snapshots
+from ddpjobs.store.snapshot import is_configuration
+from ddpjobs.util.errors import UsageError
+
+_T = TypeVar("_T")
+_Function = Callable[..., Any]
+
+
+class _Busy(threading.local):
+    is_so = False
+
+
+_busy = _Busy()
+
+
+def _aside(work: Callable[..., _T], *paths: object, **options: Any) -> _T | None:
+    """For the work around a call. Its own calls pass unseen, and only a refusal reaches the script."""
+    if _busy.is_so or not all(isinstance(path, str | bytes | os.PathLike) for path in paths):
+        return None
+    _busy.is_so = True
+    try:
+        return work(*map(os.fsdecode, paths), **options)  # type: ignore[arg-type]
+    except UsageError:
+        raise
+    except (OSError, ValueError, TypeError):
+        return None
+    finally:
+        _busy.is_so = False
+
+
+def _led(lead: Callable[..., str], path: Any, **options: Any) -> Any:
+    """The path as the script gave it, unless it is led elsewhere."""
+    other = _aside(lead, path, **options)
+    return other if other and other != os.fsdecode(path) else path
+
+
+class _Entries(closing["_Entries"]):
+    """As `os.scandir` gives them."""
+
+    def __init__(self, entries: Any, changes: Corrections) -> None:
+        super().__init__(self)
+        with entries:
+            found = {entry.name: entry for entry in entries if not changes.is_gone(entry.name)}
+        self._entries = iter(({entry.name: entry for entry in changes.more} | found).values())
+
+    def __iter__(self) -> "_Entries":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+
+class _Builtin:
+    """Like the function that it stands for, it pickles by its name, and does not become a method in a class."""
+
+    def __init__(self, module: ModuleType, name: str, wrapper: _Function) -> None:
+        original = getattr(module, name)
+        functools.update_wrapper(self, original)
+        self.__module__, self._name, self._call = module.__name__, name, functools.partial(wrapper, original)
+        for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            abilities.update([self] * (original in abilities))
+        setattr(module, name, self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+class FileCalls:
+    def __init__(self, view: SnapshotView, owners: CheckpointOwners | None) -> None:
+        self._view, self._owners = view, owners
+
+    def wrap(self) -> None:
+        builtins.open = _Builtin(io, "open", self._open)
+        _Builtin(io, "open_code", lambda original, path: original(self._to_read(path)))
+        _Builtin(os, "stat", self._look)
+        _Builtin(os, "mkdir", self._make_folder)
+        _Builtin(os, "listdir", self._list)
+        _Builtin(os, "scandir", self._scan)
+        for name in ("remove", "unlink"):
+            _Builtin(os, name, self._remove)
+        for name in ("rename", "replace"):
+            _Builtin(os, name, self._move)
+        _Builtin(shutil, "rmtree", self._remove_tree)
+        _Builtin(os, "walk", self._walk)
+        _Builtin(glob, "iglob", self._iglob)
+        self._wrap_methods()
+        after_import("torch", self._wrap_torch)
+        after_import("safetensors.torch", self._wrap_safetensors)
+
+    def _wrap_methods(self) -> None:
+        def search(original: _Function, is_deep: bool) -> _Function:
+            @functools.wraps(original)
+            def method(top: Path, pattern: Any, **options: Any) -> Any:
+                found = original(top, pattern, **options)
+                if not (is_deep or "**" in str(pattern)) or _busy.is_so:
+                    return found
+                return self._through_links(top, found, lambda other: original(other, pattern, **options))
+
+            return method
+
+        make_loader = SourceFileLoader.__init__
+
+        def init(loader: SourceFileLoader, fullname: str, path: str) -> None:
+            """A script may load a configuration by its path. A file that was not copied is not compiled here either."""
+            make_loader(
+                loader, fullname, os.readlink(path) if _aside(self._view.is_link, path) else self._to_read(path)
+            )
+
+        for owner, name, new in (
+            (Path, "glob", search(Path.glob, False)),
+            (Path, "rglob", search(Path.rglob, True)),
+            (SourceFileLoader, "__init__", init),
+        ):
+            setattr(owner, name, new)
+
+    def _wrap_torch(self, _torch: ModuleType) -> None:
+        from ddpjobs.observe.torch.patches import Patches
+
+        patches, owners = Patches(), self._owners
+
+        def loading(file: object) -> None:
+            if owners:
+                _aside(
+                    owners.before_read, getattr(file, "name", file) if hasattr(file, "read") else file, by_torch=True
+                )
+
+        patches.before_files_are_used(self._saving, loading)
+        if owners:
+            patches.before_backward(lambda: setattr(owners, "has_trained", True))
+
+    def _wrap_safetensors(self, module: ModuleType) -> None:
+        def save(original: _Function, tensors: object, filename: object, *args: Any, **kwargs: Any) -> Any:
+            self._saving(filename, tensors)
+            return original(tensors, filename, *args, **kwargs)
+
+        def load(original: _Function, filename: object, *args: Any, **kwargs: Any) -> Any:
+            return original(self._to_read(filename), *args, **kwargs)
+
+        _Builtin(module, "save_file", save)
+        _Builtin(module, "load_file", load)
+
+    def _saving(self, file: object, contents: object) -> None:
+        if hasattr(file, "write"):
+            file = getattr(file, "name", None)
+        else:
+            _aside(self._view.before_write, file, keeps=False)
+        if self._owners:
+            _aside(self._owners.before_write, file, contents=contents)
+
+    def _to_read(self, file: Any) -> Any:
+        if (path := _aside(self._view.to_read, file)) is None:
+            return file
+        if self._owners:
+            _aside(self._owners.before_read, path)
+        return file if path == os.fsdecode(file) else path
+
+    def _open(self, original: _Function, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(mode, str) or kwargs.get("opener"):
+            return original(file, mode, *args, **kwargs)
+        if "r" in mode and ("+" not in mode or _aside(lambda path: is_configuration(Path(path)), file)):
+            return self._look(original, self._to_read(file), mode, *args, **kwargs)
+        file = _led(self._view.to_look_at, file)
+        _aside(self._view.before_write, file, keeps="w" not in mode)
+        if self._owners and "a" not in mode:
+            _aside(self._owners.before_write, file)
+        return original(file, mode, *args, **kwargs)
+
+    def _look(self, original: _Function, *args: Any, **kwargs: Any) -> Any:
+        if not args or kwargs.get("dir_fd") is not None:
+            return original(*args, **kwargs)
+        try:
+            return original(_led(self._view.to_look_at, args[0]), *args[1:], **kwargs)
+        except FileNotFoundError:
+            if not (other := _aside(self._view.instead_of, args[0])):
+                raise
+        return original(args[0] if other == os.fsdecode(args[0]) else other, *args[1:], **kwargs)
+
+    def _make_folder(self, original: _Function, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+        if dir_fd is None:
+            _aside(self._view.make_way, path)
+        original(path if dir_fd is not None else _led(self._view.to_look_at, path), mode, dir_fd=dir_fd)
+
+    def _list(self, original: _Function, path: Any = None) -> Any:
+        changes = None if isinstance(path, bytes) else _aside(self._view.corrections, "." if path is None else path)
+        names = self._look(original, path)
+        if not changes:
+            return names
+        return list(dict.fromkeys([*itertools.filterfalse(changes.is_gone, names), *(e.name for e in changes.more)]))
+
+    def _scan(self, original: _Function, path: Any = None) -> Any:
+        changes = None if isinstance(path, bytes) else _aside(self._view.corrections, "." if path is None else path)
+        entries = self._look(original, path)
+        return _Entries(entries, changes) if changes else entries
+
+    def _remove(self, original: _Function, path: Any, *, dir_fd: int | None = None) -> None:
+        if dir_fd is not None:
+            original(path, dir_fd=dir_fd)
+            return
+        if self._owners and not _aside(self._view.is_link, path):
+            _aside(self._owners.before_removal, path)
+        original(_led(self._view.to_remove, path))
+        _aside(self._view.after_removal, path)
+
+    def _move(self, original: _Function, src: Any, dst: Any, **options: Any) -> None:
+        if any(value is not None for value in options.values()):
+            original(src, dst, **options)
+            return
+        _aside(self._view.before_write, dst, keeps=False)
+        if self._owners:
+            _aside(self._owners.before_move, src, dst)
+        original(_led(self._view.to_remove, src, is_moved=True), dst)
+        _aside(self._view.after_removal, src)
+
+    def _remove_tree(self, original: _Function, path: Any, *args: Any, **kwargs: Any) -> None:
+        if _aside(self._view.is_link, path):  # rmtree refuses a link. The original stays.
+            os.unlink(path)
+            return
+        if kwargs.get("dir_fd") is not None:
+            original(path, *args, **kwargs)
+            return
+        if self._owners:
+            _aside(self._owners.before_removal, path)
+        original(_led(self._view.to_remove, path), *args, **kwargs)
+        _aside(self._view.after_removal, path)
+
+    def _through_links(
+        self, top: Path, found: Iterator[Path], search: Callable[[Path], Iterator[Path]]
+    ) -> Iterator[Any]:
+        """pathlib's `**` enters no link, so the same search is made in the source tree."""
+        seen = set()
+        source = _aside(self._view.original_of, top)
+        for path in outside_snapshots(str(top), found):
+            seen.update([path] * bool(source))
+            yield path
+        for original in outside_snapshots(source, search(Path(source))) if source else ():
+            twin = top / os.path.relpath(original, source)  # type: ignore[call-overload]
+            if twin not in seen and os.path.lexists(twin):
+                yield twin
+
+    def _walk(
+        self, original: _Function, top: Any, topdown: bool = True, onerror: Any = None, followlinks: bool = False
+    ) -> Any:
+        if _busy.is_so or not isinstance(top, str | os.PathLike):
+            yield from original(top, topdown, onerror, followlinks)
+            return
+        for parent, folders, files in original(top, topdown, onerror, followlinks):
+            if not list(outside_snapshots(os.fspath(top), [f"{parent}/"])):
+                folders.clear()
+                continue
+            links = [] if followlinks else [name for name in folders if _aside(self._view.is_link, f"{parent}/{name}")]
+            if topdown:
+                yield parent, folders, files
+            for link in (os.path.join(parent, name) for name in links if name in folders):
+                if not os.path.islink(os.readlink(link)):
+                    yield from original(link, topdown, onerror)
+            if not topdown:
+                yield parent, folders, files
+
+    def _iglob(self, original: _Function, pathname: Any, **options: Any) -> Any:
+        found = original(pathname, **options)
+        with suppress(TypeError):
+            if options.get("recursive") and "**" in pathname and not (options.get("root_dir") or options.get("dir_fd")):
+                return outside_snapshots(pathname.partition("**")[0], found)
+        return found

@@ -1,0 +1,95 @@
+"""Runs the user's script as `__main__`, from the snapshot of its code."""
+
+import importlib.util
+import os
+import pkgutil
+import sys
+import types
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from ddpjobs.store.manifest import Script
+from ddpjobs.util.errors import UsageError
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+
+
+def run_script(script: Script, args: list[str], code: Path) -> None:
+    """As `python` would, and unlike runpy, it leaves the script as `__main__` for threads and exit handlers."""
+    main = types.ModuleType("__main__")
+    sys.path.insert(0, str((code / script.path).parent) if script.path else os.getcwd())
+    if script.source:
+        _import_from_snapshot(Path(script.source), code)
+    if script.path:
+        main.__file__ = str(code / script.path)
+        loader = SourceFileLoader("__main__", main.__file__)
+        program = loader.source_to_code(loader.get_data(main.__file__), main.__file__)
+        main.__loader__ = loader
+    else:
+        sys.argv = ["-m", *args]
+        program = _load_module(script.module or "", main)
+    sys.argv = [main.__file__ or "", *args]
+    main.__dict__["__builtins__"] = sys.modules["builtins"]
+    sys.modules["__main__"] = main
+    if "__mp_main__" in sys.modules:  # multiprocessing's alias, by which a spawned worker's results are unpickled.
+        sys.modules["__mp_main__"] = main
+    exec(program, main.__dict__)
+
+
+def _load_module(name: str, main: types.ModuleType) -> types.CodeType:
+    spec = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{name}.__main__")
+    program = spec.loader.get_code(spec.name) if spec and spec.loader else None  # type: ignore[attr-defined]
+    if spec is None or not isinstance(program, types.CodeType):
+        raise UsageError(f"{name} is not a module, nor a package with a __main__.py. Check the name after -m.")
+    main.__file__, main.__spec__, main.__loader__, main.__package__ = spec.origin, spec, spec.loader, spec.parent
+    return program
+
+
+def _import_from_snapshot(source: Path, code: Path) -> None:
+    """Leads imports from the live tree to its copy: by PYTHONPATH, an editable install or the script's sys.path."""
+
+    def copy_of(entry: str) -> str | None:
+        folder = Path(os.path.realpath(entry))
+        if not folder.is_relative_to(source) or folder.is_relative_to(code) or folder.is_relative_to(_PACKAGE):
+            return None
+        copy = code / folder.relative_to(source)
+        return str(copy) if os.path.isdir(copy) and os.path.realpath(copy) == str(copy) else None  # Not by a link.
+
+    def hook(entry: str) -> Any:
+        if (copy := copy_of(entry)) is None or (finder := pkgutil.get_importer(copy)) is None:
+            raise ImportError(entry)  # The next hook's turn.
+        return finder
+
+    sys.path[:] = [copy_of(entry) or entry for entry in sys.path]  # A spawned worker gets the list, and no hook.
+    sys.path_hooks.insert(0, hook)
+    for entry in [entry for entry in list(sys.path_importer_cache) if copy_of(entry)]:
+        del sys.path_importer_cache[entry]
+
+
+def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> str | None:
+    """A hint, if the script looked from its `__file__` for a module or a file that is above its tree, or in a run."""
+    if script.source and isinstance(error, ModuleNotFoundError) and error.name:
+        entries = [entry for entry in sys.path if Path(entry).is_absolute() and _is_near(Path(entry), code)]
+        for entry in entries:
+            live = Path(os.path.normpath(Path(script.source, os.path.relpath(entry, code), *error.name.split("."))))
+            if os.path.isdir(live) or os.path.isfile(f"{live}.py"):
+                return (
+                    f"The snapshot of {script.source} lacks {live}."
+                    " Put a .ddpjobsignore that does not list it, even an empty one, at the top of the project."
+                )
+    name = error.filename if isinstance(error, FileNotFoundError) else None
+    if not script.source or not isinstance(name, str | os.PathLike):
+        return None
+    wanted = Path(os.path.abspath(name))
+    original = os.path.normpath(Path(script.source, os.path.relpath(wanted, code)))
+    if wanted.is_relative_to(code.parent) and os.path.exists(original):
+        return f"The snapshot lacks it. Open {original} by that path, or relative to the working directory."
+    return None
+
+
+def _is_near(entry: Path, code: Path) -> bool:
+    """Whether a script could have made this path from its own `__file__`."""
+    return entry.is_relative_to(code) or code.is_relative_to(entry)

@@ -1,0 +1,149 @@
+"""How long the job needs to reach its next chance to stop, and to stop there. It is arithmetic on what was measured."""
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ddpjobs.config.settings import Settings
+from ddpjobs.util.durations import Interval, parse_duration, parse_interval
+
+SLACK = 1.25
+"""The factor on a measured step, gap, save and shut-down."""
+EPOCH_SLACK = 1.05
+"""Whole epochs vary less."""
+LEAST_MARGIN_SECONDS = 2.0
+MARGIN_SHARE, MOST_MARGIN_SECONDS = 0.002, 30.0
+"""A long job also keeps this share of its limit in hand."""
+RESERVE_SHARE = 0.005
+DEFAULT_SAVE_SECONDS = 600.0
+WORK_PER_SAVE = 20
+"""By default, saves take no more than one part in so many of the time."""
+
+Leg = Literal["steps", "gap", "lead"]
+"""What lies between two votes. `gap` is from a loop's last step, and `lead` from an epoch's start."""
+
+
+class Costs(NamedTuple):
+    """Seconds. Zero was not measured."""
+
+    step: float = 0.0
+    """The latest steps', or the usual one if that is longer."""
+    usual_step: float = 0.0
+    spike: float = 0.0
+    """What may come on top of the usual steps, such as an evaluation inside the loop."""
+    gap: float = 0.0
+    lead: float = 0.0
+    save: float = 0.0
+
+
+class _Worst:
+    """The largest sample while it is recent, and later the second largest. So a single stall is forgotten."""
+
+    def __init__(self, memory: int) -> None:
+        self._memory = memory
+        self._largest = self._second = 0.0
+        self._age = 0
+
+    def add(self, seconds: float) -> None:
+        self._age = 0 if seconds >= self._largest else self._age + 1
+        self._second, self._largest = sorted((self._second, self._largest, seconds))[1:]
+
+    @property
+    def value(self) -> float:
+        return self._largest if self._age < self._memory else self._second
+
+
+class Timings:
+    """One rank's measurements."""
+
+    def __init__(self, save: float = 0.0, gap: float = 0.0) -> None:
+        self._steps: deque[float] = deque(maxlen=5)
+        self._saves = deque([save], maxlen=3)
+        self._spikes, self._gaps = _Worst(memory=2000), _Worst(memory=20)
+        self._gaps.add(gap)
+        self.forget_leads()
+
+    def forget_leads(self) -> None:
+        self._leads = _Worst(memory=20)
+        self._last_leads: deque[float] = deque(maxlen=3)
+
+    def add_first_step(self, seconds: float) -> None:
+        """A new loop may have steps of any length, and its first is seldom the quickest."""
+        self._steps.clear()
+        self._steps.append(seconds)
+
+    def add(self, leg: Leg, seconds: float, steps: int) -> None:
+        if leg == "steps" and steps:
+            if self._steps:
+                self._spikes.add(seconds - steps * statistics.median_low(self._steps))
+            self._steps.append(seconds / steps)
+        elif leg == "gap":
+            self._gaps.add(seconds)
+        elif leg == "lead":
+            if len(self._last_leads) == 1:  # The first held the warm-up.
+                self._leads = _Worst(memory=20)
+            self._leads.add(seconds)
+            self._last_leads.append(seconds)
+
+    def add_save(self, seconds: float) -> None:
+        self._saves.append(max(seconds, 1e-6))
+
+    def costs(self) -> Costs:
+        steps, leads = self._steps or [0.0], self._last_leads
+        usual = statistics.median_low(steps)
+        growth = max(0.0, min(leads[2] - leads[1], leads[1] - leads[0])) if len(leads) == 3 else 0.0
+        lead = self._leads.value + growth
+        return Costs(max(steps[-1], usual), usual, self._spikes.value, self._gaps.value, lead, max(self._saves))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """What the settings come to. It is the same on every rank."""
+
+    on_limit: str | None = None
+    reserve: float | None = None
+    every: Interval | None = None
+    """None is the default."""
+    limit: float = math.inf
+    """The attempt's time, as it stood at the start."""
+    shutdown: float = 0.0
+
+    @classmethod
+    def of(cls, settings: Settings, limit: float, shutdown: float) -> "Policy":
+        return cls(
+            on_limit=settings.on_limit,
+            reserve=parse_duration(settings.reserve) if settings.reserve else None,
+            every=parse_interval(settings.checkpoint_every) if settings.checkpoint_every else None,
+            limit=limit if limit < math.inf else 0.0,
+            shutdown=shutdown,
+        )
+
+    def pauses(self, tracking: bool) -> bool:
+        """Whether the ranks leave the script at the limit. Otherwise its loops end, and it goes on."""
+        return self.on_limit == "requeue" if self.on_limit else tracking
+
+    def save_seconds(self, costs: Costs) -> float:
+        return self.every.seconds if self.every else max(DEFAULT_SAVE_SECONDS, WORK_PER_SAVE * costs.save)
+
+    def seconds_to_stop(self, costs: Costs, tracking: bool) -> float:
+        """From the decision until the attempt is over."""
+        margin = max(LEAST_MARGIN_SECONDS, 1 + SLACK * self.shutdown)
+        margin += min(MARGIN_SHARE * self.limit, MOST_MARGIN_SECONDS)
+        seconds = margin + SLACK * costs.save * tracking
+        if self.pauses(tracking):
+            return seconds + (self.reserve or 0.0)
+        # The rest of the epoch's code will run, and then the final evaluation, which is likely to take as long.
+        reserve = RESERVE_SHARE * self.limit + costs.gap if self.reserve is None else self.reserve
+        return seconds + SLACK * costs.gap + reserve
+
+    def seconds_for_steps(self, costs: Costs, tracking: bool, steps: int, *, may_end_loop: bool) -> float:
+        """For so many more steps and a stop after them. After a loop's last step, that waits for the next edge."""
+        gap = costs.gap * (may_end_loop and self.pauses(tracking))
+        ahead = max(SLACK * steps * costs.step, SLACK * steps * costs.usual_step + costs.spike)
+        return ahead + SLACK * gap + self.seconds_to_stop(costs, tracking)
+
+    def seconds_for_lead(self, costs: Costs, tracking: bool) -> float:
+        """For going on from an edge to the next vote, and a stop there."""
+        return EPOCH_SLACK * costs.lead + self.seconds_to_stop(costs, tracking)

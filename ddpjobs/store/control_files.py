@@ -1,0 +1,248 @@
+"""Small files by which ranks and users tell the rest how a run is going: progress, halts, failures and the like."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from ddpjobs.config.states import State, Verdict
+from ddpjobs.store.run_dir import Mark, RunFolder
+from ddpjobs.util.durations import format_duration
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import replacing
+from ddpjobs.util.text_files import read_bytes
+
+BALLAST_BYTES = 1 << 18
+MOST_MEGABYTES = 16
+"""A note that is larger, or damaged, counts as not written."""
+
+_Note = TypeVar("_Note")
+Cancel = Literal["now", "gently"]
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    """Where rank 0 stands."""
+
+    attempt: int
+    step: int = 0
+    total_steps: int | None = None
+    epoch: int | None = None
+    metrics: dict[str, float | None] = {}
+    """The last value of each. None stands for one that is not finite, which JSON cannot hold."""
+    will_save: bool = False
+    """Whether the ranks would save if they were asked to stop: they track something, and are in a loop."""
+
+
+class Halt(msgspec.Struct, kw_only=True):
+    """Why the ranks agreed to end their loops early."""
+
+    cause: Literal["limit", "asked", "signal", "cancel"]
+    reason: str
+    paused: bool
+    """Whether they left the script there. Otherwise it went on after its loops."""
+    step: int
+    time: float = msgspec.field(default_factory=time.time)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.cause == "signal" and not self.paused:
+            lost = "so its training is unfinished and unsaved. Call job.track to make it resumable."
+            return Verdict(State.FAILED, f"{self.reason} at step {self.step}, {lost}")
+        state = State.CANCELLED if self.cause == "cancel" else State.PAUSED if self.paused else State.STOPPED
+        return Verdict(state, self.reason)
+
+
+class Measured(msgspec.Struct, kw_only=True):
+    """What one attempt hands on to the next one's forecast, in seconds. Zero was not measured."""
+
+    save: float = 0.0
+    gap: float = 0.0
+
+
+class Stacks(msgspec.Struct, kw_only=True):
+    """What a keeper found in a rank that hangs. Each stack is faulthandler's text."""
+
+    host: str = msgspec.field(default_factory=socket.gethostname)
+    status: str
+    """The kernel's state of the process, as psutil names it."""
+    own: str
+    children: list[str] = []
+
+
+class LongWork(msgspec.Struct, kw_only=True):
+    """A rank that has made no progress for long, and is no hang, since it computes or reads or writes files."""
+
+    rank: int
+    line: str
+    seconds: float
+    host: str = msgspec.field(default_factory=socket.gethostname)
+
+    def __str__(self) -> str:
+        where = f", now at {self.line}" if self.line else ""
+        return f"rank {self.rank} on {self.host} has worked for {format_duration(self.seconds)} without a step{where}"
+
+
+class Failure(msgspec.Struct, kw_only=True):
+    """Why one rank ended badly."""
+
+    rank: int
+    summary: str
+    """What follows "rank 3 on node7", or a whole message if the rank refused to start."""
+    kind: Literal["own", "refusal", "disconnected", "told"] = "own"
+    """A rank that was `disconnected` from another, or `told` by its launcher to end, is seldom the cause."""
+    host: str = msgspec.field(default_factory=socket.gethostname)
+    time: float = msgspec.field(default_factory=time.time)
+
+
+def _write(path: Path, note: object) -> None:
+    with replacing(path, durable=False) as draft:
+        draft.write_bytes(msgspec.json.encode(note))
+
+
+def _read(path: Path, kind: type[_Note]) -> _Note | None:
+    try:
+        return msgspec.json.decode(read_bytes(path, MOST_MEGABYTES), type=kind)
+    except (OSError, UsageError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def write_progress(folder: RunFolder, progress: Progress) -> None:
+    _write(folder.progress, progress)
+
+
+def read_progress(folder: RunFolder, attempt: int) -> Progress | None:
+    progress = _read(folder.progress, Progress)
+    return progress if progress and progress.attempt == attempt else None
+
+
+def steps_before(folder: RunFolder, attempt: int) -> int:
+    """How far the earlier attempts came."""
+    progress = _read(folder.progress, Progress)
+    return progress.step if progress and progress.attempt < attempt else 0
+
+
+def write_halt(folder: RunFolder, attempt: int, halt: Halt) -> None:
+    _write(folder.halt(attempt), halt)
+
+
+def read_halt(folder: RunFolder, attempt: int) -> Halt | None:
+    return _read(folder.halt(attempt), Halt)
+
+
+def write_measured(folder: RunFolder, measured: Measured) -> None:
+    with suppress(OSError):
+        _write(folder.timings, measured)
+
+
+def read_measured(folder: RunFolder) -> Measured:
+    return _read(folder.timings, Measured) or Measured()
+
+
+def write_stacks(folder: RunFolder, attempt: int, rank: int, stacks: Stacks) -> None:
+    with suppress(OSError):
+        _write(folder.stacks(attempt, rank), stacks)
+
+
+def read_stacks(folder: RunFolder, attempt: int, rank: int) -> Stacks | None:
+    return _read(folder.stacks(attempt, rank), Stacks)
+
+
+def write_long_work(folder: RunFolder, attempt: int, work: LongWork | None) -> None:
+    with suppress(OSError):
+        if work:
+            _write(folder.long_work(attempt), work)
+        else:
+            folder.long_work(attempt).unlink()
+
+
+def read_long_work(folder: RunFolder, attempt: int) -> LongWork | None:
+    return _read(folder.long_work(attempt), LongWork)
+
+
+def read_failure(folder: RunFolder, attempt: int, rank: int) -> Failure | None:
+    return _read(folder.failure(attempt, rank), Failure)
+
+
+def write_failure(folder: RunFolder, attempt: int, failure: Failure, *, overrule: bool = False) -> None:
+    """Keeps a rank's first failure, unless it is to `overrule` that. It never raises: there is an error already."""
+    with suppress(OSError):
+        if overrule or not folder.failure(attempt, failure.rank).exists():
+            drop_ballast(folder)
+            _write(folder.failure(attempt, failure.rank), failure)
+
+
+def withdraw_failure(folder: RunFolder, attempt: int, rank: int) -> None:
+    with suppress(OSError):
+        folder.failure(attempt, rank).unlink()
+
+
+def lay_ballast(folder: RunFolder) -> None:
+    """Takes a little of the disk, and `drop_ballast` gives it back, so that a full one leaves room to say so."""
+    with suppress(OSError):
+        folder.ballast.write_bytes(os.urandom(BALLAST_BYTES))
+
+
+def drop_ballast(folder: RunFolder) -> None:
+    with suppress(OSError):
+        folder.ballast.unlink()
+
+
+def write_mark(folder: RunFolder, attempt: int, rank: int, kind: Mark) -> None:
+    with suppress(OSError):
+        folder.mark(attempt, rank, kind).touch()
+
+
+def all_ranks_ended(folder: RunFolder, attempt: int, ranks: int) -> bool:
+    return len({*folder.marked_ranks(attempt, "finished"), *folder.marked_ranks(attempt, "dead")}) >= ranks
+
+
+class Failures:
+    """The failures of one attempt, as they stood when this was made."""
+
+    def __init__(self, folder: RunFolder, attempt: int) -> None:
+        self._folder, self._attempt = folder, attempt
+        self._all = [failure for path in folder.failures(attempt) if (failure := _read(path, Failure))]
+
+    @property
+    def first(self) -> Failure | None:
+        """The earliest that is not the consequence of another."""
+        order = {"own": 0, "refusal": 0, "told": 1, "disconnected": 1}
+        return min(self._all, key=lambda failure: (order[failure.kind], failure.time), default=None)
+
+    @property
+    def ranks_were_told(self) -> bool:
+        """Whether the launcher told ranks to end, though none had failed by itself."""
+        kinds = {failure.kind for failure in self._all}
+        return "told" in kinds and not kinds & {"own", "refusal"}
+
+    @property
+    def peer_vanished(self) -> bool:
+        """Whether ranks lost a peer that left no word, as when its node or the network goes down."""
+        first = self.first
+        return bool(first and first.kind == "disconnected" and not self._folder.marked_ranks(self._attempt, "finished"))
+
+    def blame(self) -> str | None:
+        """What ended the attempt, in words."""
+        if (first := self.first) is None:
+            return None
+        if first.kind == "refusal":
+            return first.summary
+        if first.kind == "disconnected" and (finished := self._folder.marked_ranks(self._attempt, "finished")):
+            return (
+                f"rank {finished[0]} had already left its script when rank {first.rank} on {first.host} needed it."
+                " Make every rank take the same steps and collectives."
+            )
+        return f"rank {first.rank} on {first.host} {first.summary}"
+
+
+def request_cancel(folder: RunFolder, how: Cancel) -> None:
+    _write(folder.cancel_request, how)
+
+
+def cancel_requested(folder: RunFolder) -> Cancel | None:
+    how = _read(folder.cancel_request, str)
+    return None if how is None else "now" if how == "now" else "gently"

@@ -1,0 +1,1 @@
+"""Builds results.h5 from the journals, and reads it back."""

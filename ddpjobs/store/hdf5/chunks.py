@@ -1,0 +1,129 @@
+"""Numbers in HDF5's shuffle and gzip filters, done here: ISA-L is several times as fast, and needs no lock or GIL.
+
+HDF5 reads the files with no help, and any other layout is left to HDF5 to read.
+"""
+
+import itertools
+import math
+import zlib
+from typing import Any
+
+import h5py
+import numpy as np
+import numpy.typing as npt
+from isal import isal_zlib
+
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.parallel import each
+
+CHUNK_VALUES = 1 << 16
+CHUNKS_AHEAD = 64
+WORTH_COMPRESSING = 0.9
+MOST_GIGABYTES = 16
+"""Of a column in memory. This is 1,024 ranks by 2 million steps."""
+
+_HARMLESS_BYTES = 16 << 20
+_BEST_RATIO = 1100
+"""gzip cannot pass 1,032."""
+_OTHER_FILTERS_BYTES = 1024
+"""What they may add to a chunk before gzip gets it."""
+_ZLIB_HEAD, _LAST_BLOCK, _NO_HEAD = b"\x78\x01", b"\x03\x00", -zlib.MAX_WBITS
+_Box = tuple[slice, ...]
+
+
+def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5py.Dataset:
+    if not values.size:
+        return group.create_dataset(name, data=values)
+    width = min(values.shape[-1], CHUNK_VALUES)
+    shape = (*(min(length, CHUNK_VALUES // width) for length in values.shape[:-1]), width)
+    dataset = group.create_dataset(name, values.shape, values.dtype, chunks=shape, compression="gzip", shuffle=True)
+
+    def compress(box: _Box) -> bytes:
+        chunk = np.zeros(shape, values.dtype)  # One at an edge is stored whole.
+        chunk[_corner(values[box])] = values[box]
+        return _deflate(np.ascontiguousarray(chunk.view("u1").reshape(-1, values.itemsize).T))
+
+    boxes = _boxes(dataset)
+    for box, data in zip(boxes, each(compress, boxes, ahead=CHUNKS_AHEAD), strict=True):
+        dataset.id.write_direct_chunk([part.start for part in box], data)
+    return dataset
+
+
+def read_numbers(dataset: h5py.Dataset) -> npt.NDArray[Any]:
+    """Of a dataset that has passed `check_size`. Raises OSError if it is damaged."""
+    if dataset.compression != "gzip" or not dataset.size:
+        return np.asarray(dataset[...])
+    try:
+        return _read_gzip(dataset)
+    except (isal_zlib.error, RuntimeError, ValueError) as error:  # type: ignore[misc]
+        raise OSError(str(error)) from None
+
+
+def check_size(dataset: h5py.Dataset) -> None:
+    """A few bytes of HDF5 can claim any shape, for which reading would first take the memory."""
+    size = max(math.prod(dataset.shape), math.prod(dataset.chunks or ())) * dataset.dtype.itemsize
+    if size <= _HARMLESS_BYTES:
+        return
+    if size > _BEST_RATIO * dataset.id.get_storage_size():
+        raise OSError(f"{dataset.name} claims {size:,} bytes, more than the file holds")
+    if size > MOST_GIGABYTES << 30:
+        raise UsageError(
+            f"{dataset.name} of this results file has {size / 2**30:,.1f} GB, and the limit for a column is"
+            f" {MOST_GIGABYTES} GB. Read it in parts, with h5py or xarray."
+        )
+
+
+def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
+    shape, stored, name = dataset.chunks, dataset.id, dataset.name
+    values = np.empty(dataset.shape, dataset.dtype)
+    by_byte = values.view("u1").reshape(*values.shape, values.itemsize)
+    most = math.prod(shape) * values.itemsize + _OTHER_FILTERS_BYTES
+
+    def unpacked(data: bytes) -> bytes:
+        unpacker = isal_zlib.decompressobj()
+        content = unpacker.decompress(data, most)
+        if not unpacker.eof:
+            raise OSError(f"a chunk of {name} " + ("ends early" if len(content) < most else "inflates past its size"))
+        return content
+
+    def inflate(box: _Box) -> None:
+        skipped, data = stored.read_direct_chunk([part.start for part in box])
+        if skipped:
+            values[box] = dataset[box]
+            return
+        target = by_byte[box]
+        for place, plane in enumerate(np.frombuffer(unpacked(data), "u1").reshape(values.itemsize, *shape)):
+            target[..., place] = plane[_corner(values[box])]
+
+    is_whole = stored.get_num_chunks() >= math.prod(
+        -(-end // step) for end, step in zip(values.shape, shape, strict=True)
+    )
+    if is_whole and dataset.shuffle and stored.get_create_plist().get_nfilters() == 2:
+        list(each(inflate, _boxes(dataset), ahead=CHUNKS_AHEAD))
+        return values
+    for number in range(stored.get_num_chunks()):  # HDF5 would inflate a chunk to any size.
+        skipped, data = stored.read_direct_chunk(stored.get_chunk_info(number).chunk_offset)
+        if not skipped:
+            unpacked(data)
+    return np.asarray(dataset[...])
+
+
+def _deflate(planes: npt.NDArray[np.uint8]) -> bytes:
+    """One zlib stream. The low bytes of measurements are noise: stored as they are, they read back at no cost."""
+    parts = [_ZLIB_HEAD]
+    for plane in planes:
+        packer = isal_zlib.compressobj(1, wbits=_NO_HEAD)
+        if len(part := packer.compress(plane.data) + packer.flush(zlib.Z_SYNC_FLUSH)) > WORTH_COMPRESSING * len(plane):
+            storer = zlib.compressobj(0, wbits=_NO_HEAD)
+            part = storer.compress(plane.data) + storer.flush(zlib.Z_SYNC_FLUSH)
+        parts.append(part)
+    return b"".join([*parts, _LAST_BLOCK, isal_zlib.adler32(planes.data).to_bytes(4, "big")])
+
+
+def _boxes(dataset: h5py.Dataset) -> list[_Box]:
+    sides = zip(dataset.shape, dataset.chunks, strict=True)
+    return list(itertools.product(*([slice(at, at + step) for at in range(0, end, step)] for end, step in sides)))
+
+
+def _corner(part: npt.NDArray[Any]) -> _Box:
+    return tuple(map(slice, part.shape))

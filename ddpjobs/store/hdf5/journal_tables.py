@@ -1,0 +1,75 @@
+"""What one process recorded, ready to be merged with the others'."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddpjobs.store.journal import Columns, check_size, missing, read_journal
+from ddpjobs.store.manifest import Attempt
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.store.schema import CLOCKS, EVENTS, RECORDED, SPANS, STEPS, UNIX_SECONDS, Table
+from ddpjobs.util.parallel import each
+
+MOST_JOURNALS_AHEAD, MOST_BYTES_AHEAD = 4, 64 << 20
+
+
+@dataclass(frozen=True)
+class Records:
+    """One journal's tables, or those of an imported file."""
+
+    attempt: int
+    rank: int
+    tables: dict[str, Columns]
+
+    @classmethod
+    def of(cls, attempt: int, rank: int, known: Mapping[Table, Mapping[str, Any]]) -> "Records":
+        """From some columns of some tables. A single value stands for a whole column, and the rest is not measured."""
+        tables = {}
+        for table in RECORDED:
+            given = known.get(table, {})
+            length = max((len(values) for values in given.values() if np.ndim(values)), default=int(bool(given)))
+            tables[table.name] = {column.name: missing(column.kind, length) for column in table.columns}
+            for name, values in given.items():
+                tables[table.name][name][:] = values
+        return cls(attempt, rank, tables)
+
+
+def records_of(folder: RunFolder, attempts: list[Attempt]) -> Iterator[Records]:
+    """A run's journals, a few at a time, and on one clock."""
+    journals = folder.list_journals()
+    for _, _, path in journals:
+        check_size(path)
+    # One may have begun since run.json was read.
+    known = [(n, rank, path) for n, rank, path in journals if n < len(attempts) and rank < attempts[n].world_size]
+    largest = max((path.stat().st_size for _, _, path in known), default=0)
+    return each(_read, known, ahead=min(MOST_JOURNALS_AHEAD, MOST_BYTES_AHEAD // max(largest, 1)))
+
+
+def _read(journal: tuple[int, int, Path]) -> Records:
+    attempt, rank, path = journal
+    return Records(attempt, rank, _on_the_common_clock(with_steps_of_spans(read_journal(path))))
+
+
+def with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:
+    """A child process does not know the step, so its spans get theirs from their times."""
+    spans, steps, events = tables[SPANS.name], tables[STEPS.name], tables[EVENTS.name]
+    if len(steps["step"]):
+        latest = np.maximum(np.searchsorted(steps["start"], spans["start"], side="right") - 1, 0)
+        is_over = spans["start"] >= steps["start"][latest] + steps["seconds"][latest]
+        found = steps["step"][latest] + is_over
+    else:
+        found = events["step"][events["name"] == "resume"].max(initial=0)
+    return tables | {SPANS.name: spans | {"step": np.where(spans["step"] < 0, found, spans["step"])}}
+
+
+def _on_the_common_clock(tables: dict[str, Columns]) -> dict[str, Columns]:
+    """Between the offsets that were measured at the start and at the end, a clock is taken to drift evenly."""
+    times, offsets = tables[CLOCKS.name]["time"], tables[CLOCKS.name]["offset"]
+    for table in RECORDED if offsets.any() else ():
+        for name in (column.name for column in table.columns if column.units == UNIX_SECONDS):
+            own = tables[table.name][name]
+            tables[table.name][name] = own + np.interp(own, times, offsets)
+    return tables

@@ -1,0 +1,233 @@
+"""Every path in a run folder, and the making of a new one."""
+
+import itertools
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import cannot_write, is_lack_of_room, remove_drafts
+
+DEFAULT_PARENT = Path("runs")
+SWEEP_FILE = "sweep.json"
+
+Mark = Literal["finished", "dead"]
+"""An empty file that says that a rank's script ended well, or that its process ended badly."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        return cls(Path(os.path.realpath(os.path.expanduser(path))))
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def cancel_request(self) -> Path:
+        return self.path / "cancel"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def snapshot_notes(self) -> Path:
+        return self.logs / "snapshot"
+
+    @property
+    def snapshot_record(self) -> Path:
+        return self.snapshot_notes / "snapshot.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def checkpoint(self, number: int, step: int) -> Path:
+        return self.checkpoints / f"resume-{number:06d}-step-{step}.pt"
+
+    def list_checkpoints(self) -> list[tuple[int, int, Path]]:
+        """The number, step and path of each checkpoint that a run can go on from. The newest is the last."""
+        return _numbered(self.checkpoints.glob("*.pt"), r"/resume-(\d+)-step-(\d+)\.pt$")
+
+    def checkpoint_after(self, loop: int) -> Path:
+        """What the code after that outermost loop saw. A resumed script runs that code again."""
+        return self.checkpoints / f"resume-after-loop-{loop}.pt"
+
+    def named_checkpoint(self, name: object) -> Path:
+        stem = name.removesuffix(".pt") if isinstance(name, str) else ""
+        if (
+            not re.fullmatch(r"(?!\.|resume-(\d+-step|after-loop)-\d+$)[^/\x00-\x1f\ud800-\udfff]+", stem)
+            or len(stem.encode()) > 200
+        ):
+            raise UsageError(f'{name!r} cannot name a checkpoint. Give a short file name with no folder, as "best".')
+        return self.checkpoints / f"{stem}.pt"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.h5"
+
+    def parted_results(self) -> list[Path]:
+        """A run that 0.1.0 resumed without its journals has its earlier records in these."""
+        return sorted(self.path.glob("results-before-attempt-*.h5"))
+
+    @property
+    def journals(self) -> Path:
+        return self.path / "journal"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def launcher_log(self) -> Path:
+        return self.logs / "launcher.log"
+
+    @property
+    def progress(self) -> Path:
+        return self.logs / "progress.json"
+
+    @property
+    def timings(self) -> Path:
+        return self.logs / "timings.json"
+
+    @property
+    def ballast(self) -> Path:
+        return self.logs / ".ballast"
+
+    def batch_script(self, run_id: str) -> Path:
+        return self.logs / batch_script_name(run_id)
+
+    def attempt_logs(self, attempt: int) -> Path:
+        return self.logs / f"attempt-{attempt}"
+
+    def rank_log(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.log"
+
+    def list_rank_logs(self) -> list[tuple[int, int, Path]]:
+        """The attempt, rank and path of each rank's log, in that order."""
+        return _numbered(self.logs.glob("attempt-*/rank-*.log"), r"attempt-(\d+)/rank-(\d+)\.log$")
+
+    def nccl_log(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.nccl.txt"
+
+    def halt(self, attempt: int) -> Path:
+        return self.attempt_logs(attempt) / "halt.json"
+
+    def stacks(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.stacks.json"
+
+    def long_work(self, attempt: int) -> Path:
+        return self.attempt_logs(attempt) / "long-work.json"
+
+    def hang_report(self, attempt: int) -> Path:
+        return self.attempt_logs(attempt) / "hang.txt"
+
+    def failure(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.failure.json"
+
+    def failures(self, attempt: int) -> list[Path]:
+        return sorted(self.attempt_logs(attempt).glob("rank-*.failure.json"))
+
+    def mark(self, attempt: int, rank: int, kind: Mark) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.{kind}"
+
+    def marked_ranks(self, attempt: int, kind: Mark) -> list[int]:
+        marks = self.attempt_logs(attempt).glob(f"rank-*.{kind}")
+        return [rank for _, rank, _ in _numbered(marks, rf"attempt-(\d+)/rank-(\d+)\.{kind}$")]
+
+    def journal(self, attempt: int, rank: int, pid: int) -> Path:
+        return self.journals / f"attempt-{attempt}.rank-{rank}.pid-{pid}.journal"
+
+    def list_journals(self) -> list[tuple[int, int, Path]]:
+        """The attempt, rank and path of each journal, in that order."""
+        return _numbered(self.journals.glob("*"), r"/attempt-(\d+)\.rank-(\d+)\.pid-\d+\.journal$")
+
+    def holds_run(self) -> bool:
+        return os.path.isfile(self.manifest)
+
+    def remove_drafts(self) -> None:
+        """Call it with the lock held. A reader whose build loses its draft builds again elsewhere."""
+        for path in (self.manifest, self.results):
+            remove_drafts(self.path, path.name)
+
+
+def batch_script_name(owner: str) -> str:
+    """It holds the id of a run or a sweep, by which Slurm's job is known to be theirs."""
+    return f"ddpjobs-{owner}.sbatch"
+
+
+def _numbered(paths: Iterable[Path], pattern: str) -> list[tuple[int, int, Path]]:
+    matches = ((re.search(pattern, str(path)), path) for path in paths)
+    return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
+
+
+def propose_folder(wanted: str | os.PathLike[str] | None, name: str) -> RunFolder:
+    """Where a new run would go: `wanted` if it is free, else a new name under ./runs. Writes nothing."""
+    if wanted is None:
+        stem = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:60] or "run"
+        stem += time.strftime("-%Y%m%d-%H%M%S")
+        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        return RunFolder.at(next(DEFAULT_PARENT / n for n in names if not os.path.lexists(DEFAULT_PARENT / n)))
+    folder = RunFolder.at(wanted)
+    if folder.holds_run():
+        raise UsageError(f"{wanted} holds another run. Name a new folder, or go on with that run: ddpjobs resume.")
+    if os.path.exists(folder.path / SWEEP_FILE):
+        raise UsageError(f"{wanted} holds a sweep. Name a new folder, or go on with that sweep: ddpjobs resume.")
+    if os.path.exists(folder.path) and (not os.path.isdir(folder.path) or any(folder.path.glob("*"))):
+        raise UsageError(f"{wanted} exists and is not an empty folder. Name a new folder for the run.")
+    return folder
+
+
+@contextmanager
+def new_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[RunFolder]:
+    """Makes a run folder that no one else has. If the block fails, it takes away all that it made."""
+    with claimed_folder(wanted, name) as path:
+        folder = RunFolder(path)
+        try:
+            folder.journals.mkdir()
+            yield folder
+        except BaseException as error:
+            for part in (folder.code, folder.journals):
+                shutil.rmtree(part, ignore_errors=True)
+            with suppress(OSError):
+                folder.manifest.unlink(missing_ok=True)
+            if is_lack_of_room(error):
+                raise cannot_write(path, error) from None
+            raise
+
+
+@contextmanager
+def claimed_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[Path]:
+    """Makes a folder with logs/ in it, for a run or a sweep. If the block fails and leaves nothing else, it goes."""
+    while True:
+        folder = propose_folder(wanted, name)
+        made = [path for path in (folder.path, *folder.path.parents) if not os.path.exists(path)]
+        try:
+            folder.logs.mkdir(parents=True)  # Of several processes that want this folder, one gets past here.
+            break
+        except OSError as error:
+            if not (isinstance(error, FileExistsError) and os.path.isdir(folder.logs)):
+                raise UsageError(f"cannot make {folder.path}: {error.strerror}. Choose another with --dir.") from None
+    try:
+        yield folder.path
+    except BaseException:
+        shutil.rmtree(folder.logs, ignore_errors=True)
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+        raise

@@ -1,0 +1,73 @@
+"""Digests of tensors and of states, to tell whether they have changed, or differ between ranks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from ddpjobs.training.checkpoint.state_dict import map_tensors, to_bytes
+
+WHOLE_BYTES, _SAMPLED_VALUES = 1 << 20, 4096
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    head = f"{tensor.dtype}{tuple(tensor.shape)}"
+    if tensor.is_meta or not tensor.numel():
+        return head
+    if (
+        tensor.layout is not torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+        or type(tensor) is not torch.Tensor
+    ):
+        return head + xxhash.xxh3_128_hexdigest(to_bytes(tensor.to("cpu", copy=True)))
+    flat = tensor.cpu().resolve_conj().contiguous().reshape(-1)
+    return head + xxhash.xxh3_128_hexdigest(flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data)
+
+
+def digest(state: Any) -> str:
+    """Of a state whose other leaves print as what they are."""
+    return xxhash.xxh3_128_hexdigest(ascii(map_tensors(state, tensor_digest)).encode())
+
+
+def fingerprint(values: torch.Tensor | np.ndarray[Any, Any]) -> str:
+    """Tells a change within this process, without reading all of a frozen model or of a data set.
+
+    torch counts the changes of a tensor, but for those through `.data`. So some of its values are read too.
+    """
+    if isinstance(values, np.ndarray):
+        sample = values if values.nbytes <= 64 * WHOLE_BYTES else values.flat[:: values.size // _SAMPLED_VALUES | 1]
+        return f"{values.shape}{xxhash.xxh3_64_hexdigest(sample.tobytes())}"
+    version = 0 if values.is_inference() else values._version
+    return f"{version} {sampled_digest(values)}"
+
+
+def sampled_digest(values: torch.Tensor) -> str:
+    values = getattr(values, "_local_tensor", values).detach()
+    if type(values) is not torch.Tensor or values.layout is not torch.strided or values.is_nested:
+        return ""
+    if values.nbytes > WHOLE_BYTES:
+        places = torch.arange(0, values.numel(), values.numel() // _SAMPLED_VALUES | 1, device=values.device)
+        values = (
+            values.reshape(-1)[places] if values.is_contiguous() else values[torch.unravel_index(places, values.shape)]
+        )
+    return tensor_digest(values)
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    """The same for two tensors that show the same values, as a parameter and its entry in a `state_dict` do."""
+    if (
+        type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or tensor.layout is not torch.strided
+        or not tensor.numel()
+    ):
+        return (id(tensor),)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """The sum is quick. It may also overflow by itself."""
+    tensor = tensor.detach()
+    return bool(tensor.is_meta or tensor.sum().isfinite() or tensor.isfinite().all())

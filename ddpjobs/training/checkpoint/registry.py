@@ -1,0 +1,251 @@
+"""What a script tracks by name, its `job.state`, and all that is found: their way into a checkpoint and back."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ddpjobs.training.checkpoint.digests import memory_of
+from ddpjobs.training.checkpoint.rank_states import Part, pack, unpack
+from ddpjobs.training.checkpoint.single_file import OWN_KEY
+from ddpjobs.training.checkpoint.state_dict import check_loadable, load_state, map_tensors, state_of
+from ddpjobs.training.state.baseline import reference_to
+from ddpjobs.training.state.derived import Derived
+from ddpjobs.training.state.found import OPEN_PASSES, Found, groups_key
+from ddpjobs.training.state.modules import stateful_in, weights_in
+from ddpjobs.training.state.restoring import MISFITS, Restorer, misfit
+from ddpjobs.training.state.startup import StartUp
+from ddpjobs.training.state.values import extent, refill
+from ddpjobs.training.state.variables import Entries
+from ddpjobs.util.errors import UsageError
+
+STATE = "job.state"
+_LIGHT_PARTS = 2000
+
+
+class Saved(NamedTuple):
+    """What one rank has in a checkpoint."""
+
+    path: Path
+    named: dict[str, Part]
+    since: Mapping[str, int]
+    state: Part
+    found: Entries
+    start_up: Mapping[str, Any] | None
+
+
+class Captured(NamedTuple):
+    """The same, as it is now. Its tensors are not copies."""
+
+    named: dict[str, Any]
+    found: Entries
+    weights: dict[str, torch.Tensor]
+    """Those that are trained, and must be finite."""
+
+
+class Tracked:
+    def __init__(
+        self, device: torch.device, rank: int = 0, request: str = "", say: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._device, self._request, self._say = device, request, say
+        self.things: dict[str, Any] = {}
+        self.since: dict[str, int] = {}
+        """For each name, the outermost loops that had begun when it was tracked."""
+        self.state: dict[Any, Any] = {}
+        self.found = Found(rank, self.things, self.state)
+        self._restorer = Restorer(self.found, device)
+        self.start_up = StartUp(None, request, say)
+        self.overridden: set[str] = set()
+        """The variables that keep their new first values."""
+        self._saved: Saved | None = None
+        self._derived: Derived | None = None
+        self._unclaimed: dict[str, Path] = {}
+        self._seen: dict[str, Callable[[], object]] = {}
+        self.start_up.see(STATE, self.state, {}, None, 0)
+
+    def resume_from(self, saved: Saved) -> None:
+        self._saved, self._unclaimed = saved, dict.fromkeys(saved.named, saved.path)
+        self.start_up = StartUp(saved.start_up, self._request, self._say)
+        self.start_up.see(STATE, self.state, {}, saved.state["value"], 0)
+        self.state.update(unpack(saved.state, self._device))
+        self.start_up.note_restored(STATE, self.state)
+
+    def add(self, things: Mapping[str, Any], outer: int) -> list[str]:
+        """Restores them and what is found, if the run is being resumed. Returns the names that its checkpoint lacks."""
+        for name, thing in things.items():
+            if name == OWN_KEY:
+                raise UsageError(f"job.track keeps the name {OWN_KEY} for itself. Choose another.")
+            if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+                raise UsageError(
+                    f"job.track needs state_dict and load_state_dict, and {name} is a {type(thing).__name__}, which"
+                    " lacks them. Leave it out: what the loops change is saved without a name."
+                )
+        self.things |= things
+        self.since |= dict.fromkeys(things, outer)
+        new = self._see_all(outer)
+        if not outer and any(isinstance(thing, torch.nn.Module) for thing in things.values()):
+            self._derived = self._derived or Derived(self.found.search(in_modules=False))
+        if (saved := self._saved) is None:
+            return []
+        # The earlier ones too: making a scheduler has set its optimizer's rate back to the first.
+        for name in [
+            name
+            for name in self.things
+            if name in things or (not outer and isinstance(self.things[name], torch.optim.Optimizer))
+        ]:
+            is_later = saved.since.get(name, outer) > outer or _has_grown(saved, name)
+            if name in saved.named and not is_later:
+                self._load_named(saved, name)
+                self.start_up.note_restored(name, state_of(self.things[name]))
+        # An unnamed module waits for the loops, so that the code before them sees the weights that it saw at first.
+        for key, thing in new.items() if not outer else ():
+            entry = saved.found.get(key)
+            if entry and entry["kind"] == "stateful" and not entry["is_new"]:
+                with suppress(*MISFITS):  # The script may not be done with making it.
+                    self._restorer.load(key, thing, entry)
+                    self.start_up.note_restored(key, state_of(thing))
+        return [name for name in things if name not in saved.named and not self._was_found(name)]
+
+    def _was_found(self, name: str) -> bool:
+        """For a thing that has got a name since the checkpoint. Its variable is most likely called the same."""
+        assert self._saved
+        for key, entry in self._saved.found.items():
+            if "state" in entry and entry.get("name") == name and entry["kind"] != "generator":
+                with suppress(*MISFITS):
+                    self._restorer.load(key, self.things[name], entry)
+                    self._saved.named[name] = pack(map_tensors(state_of(self.things[name]), torch.clone))
+                    return True
+        return False
+
+    def _saved_state(self, key: str) -> Any:
+        if self._saved is None:
+            return None
+        if key in self.things:
+            return self._saved.named.get(key, {}).get("value")
+        entry = self._saved.found.get(key, {"kind": "module", "state": {}})  # A frozen module has no entry.
+        return entry["state"] if entry["kind"] in ("module", "stateful") else None
+
+    def _all(self) -> dict[str, Any]:
+        return stateful_in(self.found.search(in_modules=False)) | self.things
+
+    def _see_all(self, outer: int) -> dict[str, Any]:
+        """Shows the start-up the things that it has not seen, and returns them."""
+        new = {
+            key: thing for key, thing in self._all().items() if key not in self._seen or self._seen[key]() is not thing
+        }
+        for key, thing in new.items():
+            self._seen[key] = reference_to(thing)
+            if not (outer and isinstance(thing, torch.nn.Module)):
+                self.start_up.see(key, thing, state_of(thing), self._saved_state(key), outer)
+        return new
+
+    def begin(self, outer: int) -> None:
+        """For the start of an outermost loop, and so the end of a start-up."""
+        self._see_all(outer)
+        for key, thing in self._all().items():
+            if self.start_up.awaits(key):
+                self.start_up.finish(key, state_of(thing), self._saved_state(key))
+        self.start_up.finish(STATE, self.state, self._saved.state["value"] if self._saved else None)
+        if not self.found.baseline.is_taken:
+            found = self._saved.found if self._saved else {}
+            starts = self.found.begin()
+            if self._derived:
+                starts = self._derived.without_measured(starts)
+                if not self._saved:
+                    self.found.baseline.restored |= self._derived.copies(self.found.search(in_modules=False))
+            for key, value in self.start_up.variables(starts, found).items():
+                found[key] = found[key] | {"kind": "value", "value": value}
+                self.overridden.add(key)
+
+    def restore_stateful(self) -> None:
+        """For the code at the top of the epoch in which the run was saved."""
+        if saved := self._saved:
+            entries = {
+                key: entry
+                for key, entry in saved.found.items()
+                if (entry["kind"] in ("module", "stateful") and not entry["is_new"]) or entry.get("is_kept")
+            }
+            named = {name: part for name, part in saved.named.items() if not _has_grown(saved, name)}
+            self.restore(saved._replace(named=named, found=entries), is_final=False)
+
+    def repeating_passes(self) -> AbstractContextManager[None]:
+        entry = self._saved.found.get(OPEN_PASSES, {}) if self._saved else {}
+        keys = {id(thing): key for key, thing in self.found.search().things.items()}
+        return self.found.passes.repeating(entry.get("open", []), keys)
+
+    def arrive(self) -> None:
+        """Puts all as it was saved, whatever has happened on the way there, and lets go of the checkpoint."""
+        saved, self._saved = self._saved, None
+        if saved:
+            self.restore(saved, is_final=True)
+
+    def restore(self, saved: Saved, *, is_final: bool) -> None:
+        self._restorer.add_groups(saved.found)
+        for name in saved.named.keys() & self.things.keys():
+            self._load_named(saved, name)
+        refill(self.state, unpack(saved.state, self._device), lambda _: True)
+        self._restorer.restore(saved.found, is_final=is_final)
+
+    def glance(self, *, with_weights: bool = False) -> dict[str, Any]:
+        """Copies of the small things, or else of the modules, for the code between two loops to see again."""
+        if with_weights:
+            named = {name: state_of(thing) for name, thing in self.things.items() if isinstance(thing, torch.nn.Module)}
+            found = {
+                key: entry
+                for key, entry in self.found.capture().items()
+                if entry["kind"] == "module" and not entry["is_new"]
+            }
+            return map_tensors({"named": named, "modules": found}, lambda tensor: tensor.detach().to("cpu", copy=True))  # type: ignore[no-any-return]
+        size = extent(self.state, _LIGHT_PARTS)
+        state = {"state": pack(map_tensors(self.state, torch.clone))} if size and size.bytes < 1 << 16 else {}
+        return {"found": self.found.glance(), **state}
+
+    def look_back(self, glance: Mapping[str, Any]) -> None:
+        for name in glance.get("named", {}).keys() & self.things.keys():
+            with suppress(*MISFITS):
+                load_state(self.things[name], glance["named"][name])
+        if "state" in glance:
+            refill(self.state, unpack(glance["state"], self._device), lambda _: True)
+        entries = {key: entry for key, entry in glance.get("found", {}).items() if key not in self.overridden}
+        self._restorer.restore(entries | glance.get("modules", {}), is_final=False)
+
+    def check_all_claimed(self) -> None:
+        if unclaimed := sorted(self._unclaimed.keys() - self.things.keys()):
+            raise UsageError(
+                f"the checkpoint {self._unclaimed[unclaimed[0]]} holds {' and '.join(unclaimed)}, which the script has"
+                " not given to job.track. Track it under that name, or start a new run."
+            )
+
+    def capture(self, source: object = None) -> Captured:
+        """It refuses what could not be read back. `source` is what the open `job.steps` reads."""
+        self.check_all_claimed()
+        named = {name: state_of(thing) for name, thing in self.things.items()}
+        for name, state in named.items():
+            check_loadable(state, f"{name}.state_dict()")
+        check_loadable(self.state, STATE)
+        if not self.found.baseline.is_taken:
+            self.found.begin()
+        found = self.found.capture(source)
+        for entry in (entry for entry in found.values() if entry["kind"] == "refusal"):
+            raise UsageError(entry["why"])
+        weights = weights_in(self.found.search(in_modules=False))
+        trained = {
+            memory_of(w): (name, w)
+            for name, w in weights.items()
+            if w.requires_grad and name not in self.found.baseline.never_finite
+        }
+        return Captured(named, found, dict(trained.values()))
+
+    def _load_named(self, saved: Saved, name: str) -> None:
+        thing, part = self.things[name], saved.named[name]
+        try:
+            load_state(thing, part["value"] if isinstance(thing, torch.nn.Module) else unpack(part, self._device))
+        except MISFITS as error:
+            raise misfit(name, error, saved.path) from None
+
+
+def _has_grown(saved: Saved, name: str) -> bool:
+    """Whether it is an optimizer whose state fits only once it has the groups that the loops gave it."""
+    return groups_key(f"job.track({name})") in saved.found

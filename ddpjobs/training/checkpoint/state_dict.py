@@ -1,0 +1,152 @@
+"""The state of a tracked object: taking it, checking that it can be loaded, and putting it back."""
+
+import io
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from ddpjobs.util.errors import UsageError
+
+_PLAIN = (bool, int, float, str, type(None))
+_CONTAINERS = (dict, OrderedDict, list, tuple)
+
+
+def state_of(thing: Any) -> Any:
+    """A module's keys carry no wrapper's prefix, so that the bare module loads them."""
+    if isinstance(thing, nn.Module):
+        return _renamed(thing.state_dict(), _prefixes(thing))
+    return _with_pythons_numbers(_own_shard(thing).state_dict())
+
+
+def _own_shard(thing: Any) -> Any:
+    """A ZeroRedundancyOptimizer steps by an inner one, over this rank's share of the weights."""
+    if not (hasattr(thing, "consolidate_state_dict") and hasattr(thing, "optim")):
+        return thing
+    thing._sync_param_groups(thing.param_groups, thing.optim.param_groups)
+    return thing.optim
+
+
+def _with_pythons_numbers(state: Any) -> Any:
+    """A schedule that is written with numpy gives its rates as numpy's numbers. These two compute as Python's do."""
+    if type(state) in (np.float64, np.int64):
+        return state.item()
+    if type(state) is dict:
+        return {key: _with_pythons_numbers(part) for key, part in state.items()}
+    return type(state)(map(_with_pythons_numbers, state)) if type(state) in (list, tuple) else state
+
+
+def load_state(thing: Any, state: Any) -> None:
+    """Raises if the state does not fit."""
+    if isinstance(thing, nn.Module):
+        state = _renamed(state, {bare: wrapped for wrapped, bare in _prefixes(thing).items()})
+    elif isinstance(thing, torch.optim.Optimizer):
+        _check_optimizer(thing, state)
+    (shard := _own_shard(thing)).load_state_dict(state)
+    if shard is not thing:
+        thing._sync_param_groups(shard.param_groups, thing.param_groups)
+
+
+def _prefixes(module: nn.Module, wrapped: str = "", bare: str = "") -> dict[str, str]:
+    """For each submodule that is no wrapper, the prefix of its keys with the wrappers' names and without."""
+    for name in ("module",) if isinstance(module, DistributedDataParallel | DataParallel) else ("_orig_mod",):
+        if (inner := module._modules.get(name)) is not None:
+            return _prefixes(inner, f"{wrapped}{name}.", bare)
+    found = {wrapped: bare}
+    for name, child in module._modules.items():
+        found |= {} if child is None else _prefixes(child, f"{wrapped}{name}.", f"{bare}{name}.")
+    return found
+
+
+def _renamed(state: Mapping[str, Any], prefixes: Mapping[str, str]) -> Mapping[str, Any]:
+    def rename(key: str) -> str:
+        end = len(key)
+        while end >= 0:
+            end = key.rfind(".", 0, end)
+            if key[: end + 1] in prefixes:
+                return prefixes[key[: end + 1]] + key[end + 1 :]
+        return key
+
+    if all(old == new for old, new in prefixes.items()):
+        return state
+    renamed = OrderedDict((rename(key), value) for key, value in state.items())
+    versions = getattr(state, "_metadata", {})  # Without its version, BatchNorm takes the state for an old one's.
+    vars(renamed)["_metadata"] = {new[:-1]: versions[old[:-1]] for old, new in prefixes.items() if old[:-1] in versions}
+    return renamed
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+    """torch loads another optimizer's state without a word, and fails at the next step."""
+    for group in state["param_groups"]:
+        if lacking := {"betas", "momentum", "alpha", "rho"} & optimizer.defaults.keys() - group.keys():
+            raise ValueError(f"it was saved by an optimizer with no {min(lacking)}, not by {type(optimizer).__name__}")
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A copy of the containers, with each tensor changed."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        copy = value.copy()
+        for key, item in value.items():
+            copy[key] = map_tensors(item, change)
+        if hasattr(value, "_metadata"):
+            copy._metadata = value._metadata  # type: ignore[attr-defined]
+        return copy
+    if type(value) in (list, tuple, set):
+        return type(value)(map_tensors(item, change) for item in value)
+    return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(value, found.append)
+    return found
+
+
+def check_loadable(value: object, where: str, advice: str = "") -> None:
+    """A value that `weights_only=True` cannot load would spoil a checkpoint, and no one would know until the resume."""
+    for place, leaf in _leaves(value, where):
+        if hasattr(leaf, "device_mesh"):
+            raise UsageError(
+                f"{place} is sharded over ranks, which checkpoints do not support. Track whole tensors.{advice}"
+            )
+        if type(leaf) not in (*_PLAIN, torch.Tensor, nn.Parameter) and not _loads(leaf):
+            kind = f"{type(leaf).__module__}.{type(leaf).__qualname__}".removeprefix("builtins.")
+            raise UsageError(
+                f"{place} is a {kind}, which torch.load(weights_only=True) could not read back."
+                " Use plain numbers, text, tensors, lists and dicts: float(x) and x.tolist() convert numpy's values."
+                + advice
+            )
+
+
+def _leaves(value: Any, where: str) -> Iterator[tuple[str, object]]:
+    if type(value) not in _CONTAINERS:
+        yield where, value
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if type(key) not in _PLAIN:
+            yield f"the key {key!r} of {where}", key
+        if type(item) not in _PLAIN:
+            yield from _leaves(item, f"{where}[{key!r}]")
+
+
+def _loads(value: object) -> bool:
+    try:
+        from_bytes(to_bytes(value))
+    except Exception:
+        return False
+    return True
+
+
+def to_bytes(value: object) -> bytes:
+    torch.save(value, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def from_bytes(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), weights_only=True, map_location="cpu")

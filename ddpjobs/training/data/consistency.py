@@ -1,0 +1,81 @@
+"""Whether the ranks have passed the same data set, judged from a few of its samples."""
+
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from ddpjobs.training.collectives import Peers
+from ddpjobs.training.rng import Seeded, SeededIndices, only_looks_up, random_state_kept
+
+_PLACES, _VALUES, _REREADS = 4, 64, 16
+_OF_SPREAD, _OF_SIZE = 1e-2, 1e-5
+"""How far floats may differ. Nodes with other processors compute other last bits."""
+_FOR_WORKERS = ("worker_init_fn", "multiprocessing_context", "timeout")
+_FOLDER = re.compile(r"^/\S*/(?=\S+$)")
+
+Sketch = int | list[float] | None
+"""A checksum, some values where rounding may differ, or None for a sample that does not tell."""
+
+
+def find_difference(dataset: Any, options: Mapping[str, Any], peers: Peers) -> tuple[int, int] | None:
+    """A rank and an index at which its sample is not rank 0's. Every rank calls it, and gets the same answer."""
+    places = sorted({round(n * (len(dataset) - 1) / (_PLACES - 1)) for n in range(_PLACES)})
+    sketches = peers.gather(_read(dataset, places, options))
+    for rank, theirs in enumerate(sketches[1:], 1):
+        for number, index in enumerate(places):
+            if _differ(sketches[0][number], theirs[number]):  # The data set may draw from a generator of its own.
+                again = _read(dataset, [index] * _REREADS, options)
+                return (rank, index) if all(peers.gather(again == [sketches[peers.rank][number]] * _REREADS)) else None
+    return None
+
+
+def _read(dataset: Any, indices: list[int], options: Mapping[str, Any]) -> list[Sketch]:
+    """As the loader would, since a data set may open its files in a worker alone."""
+    in_worker = options.get("num_workers") and not only_looks_up(dataset)
+    workers = {"num_workers": 1, **{name: options[name] for name in _FOR_WORKERS if name in options}}
+    source: Any = Seeded(dataset)
+    batches = [SeededIndices([index], 0) for index in indices]
+    try:
+        with random_state_kept():
+            return list(DataLoader(source, batch_sampler=batches, collate_fn=_sketch, **workers if in_worker else {}))
+    except Exception:  # Training will meet the same fault, and show it where it belongs.
+        return [None] * len(indices)
+
+
+def _differ(one: Sketch, other: Sketch) -> bool:
+    if one is None or other is None:
+        return False
+    if isinstance(one, int) or isinstance(other, int) or len(one) != len(other):
+        return one != other
+    return bool(np.abs(np.subtract(one, other)).max() > _OF_SPREAD * np.ptp(one) + _OF_SIZE * np.abs(one).max())
+
+
+def _sketch(samples: object) -> Sketch:
+    """Of the largest array alone. A small one beside it may well name the rank or the worker."""
+    array = max(arrays_in(samples), key=lambda array: array.nbytes, default=np.empty(0))
+    if not array.size:
+        return None
+    if array.dtype.kind != "f":
+        return zlib.crc32(array.tobytes())
+    values = np.nan_to_num(array.astype("float64").ravel(), posinf=0, neginf=0)
+    return [float(part.mean()) for part in np.array_split(values, min(_VALUES, values.size))]
+
+
+def arrays_in(value: object) -> Iterator[np.ndarray[Any, Any]]:
+    if isinstance(value, torch.Tensor):
+        yield (value.double() if value.is_floating_point() else value).numpy(force=True)
+    elif isinstance(value, str):
+        yield np.asarray(_FOLDER.sub("", value))  # Each node may keep its copy of a file elsewhere.
+    elif isinstance(value, bytes | int | float) or hasattr(value, "__array_interface__"):
+        if (array := np.asarray(value)).dtype.kind != "O":
+            yield array
+    elif isinstance(value, Sequence) and value and all(type(item) in (int, float) for item in value):
+        yield from arrays_in(np.asarray(value))
+    elif isinstance(value, Mapping | Sequence):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from arrays_in(item)

@@ -1,0 +1,142 @@
+"""A pass over the script's own iterable, whose length may be unknown and may differ from rank to rank."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ddpjobs.training.collectives import Peers
+from ddpjobs.training.data.epoch_iterator import Item, Pass, Start, Step
+from ddpjobs.training.data.loader import count_samples
+from ddpjobs.training.data.pickling import borrow, lend
+from ddpjobs.util.errors import UsageError
+
+_EXACT = (range, list, tuple, torch.Tensor, np.ndarray, itertools.count)
+
+
+class Lockstep(Pass):
+    """It goes on until every rank has run out. One that has run out earlier gets filler.
+
+    A step's items are fetched together, since the last must be known before it runs. Nothing is fetched beyond them, so
+    an iterable that keeps its own place is saved at the right one.
+    """
+
+    def __init__(
+        self, source: Iterable[Any], start: Start, most_steps: float, accumulate: int, peers: Peers, *, tracked: bool
+    ) -> None:
+        super().__init__(source, start, most_steps)
+        self._accumulate, self._peers = accumulate, peers
+        self._is_even = self._compare_lengths()
+        # A tracked iterable could not give a resumed rank its last item again, so the filler would differ.
+        self._keeps_a_spare = not (tracked or self._is_even)
+        items = iter(() if self.ran_out else source)  # A stateful one that has ended would begin again.
+        last = deque(itertools.islice(items, 0 if start.moved_on else start.offset), maxlen=1)
+        self._spare = _Spare(last[0]) if last and self._keeps_a_spare else None
+        self._items = self._steps(items)
+
+    def _compare_lengths(self) -> bool:
+        """True if the ranks are sure to run out together, and so need no roll call at each step."""
+        left = None if self.length is None else 0 if self.ran_out else max(0, self.length - self.offset)
+        mine = left, self.length, self._accumulate, _has_exact_length(self.source)
+        roll = self._peers.roll_call(0, mine)
+        lefts, lengths, accumulates, exact = zip(*roll[1] if roll else [mine], strict=True)
+        if len(set(accumulates)) > 1:
+            raise UsageError(
+                f"job.steps has accumulate={min(accumulates)} on one rank and {max(accumulates)} on another."
+                " Give the same on all."
+            )
+        if None not in lefts:
+            self._left, self.steps_in_all = (-(-max(counts) // self._accumulate) for counts in (lefts, lengths))
+        return len(lefts) == 1 or (all(exact) and len(set(lefts)) == 1)
+
+    def _steps(self, source: Iterator[Any]) -> Iterator[tuple[Any, Item]]:
+        while True:
+            own = deque(() if self.ran_out else itertools.islice(source, self._accumulate))
+            self.ran_out = len(own) < self._accumulate
+            if own and self._keeps_a_spare:
+                self._spare = _Spare(own[-1])
+            if self.ran_out and self._spare and not self._spare.secure():
+                self._spare = None
+            sizes = list(map(_size_of, own))
+            step, borrowed = self._agree(own, sizes)
+            if is_short := step.items < self._accumulate:
+                self._left = min(1, step.items)
+            for number, samples in enumerate(sizes + [0] * (step.items - len(own)), 1):
+                batch = own.popleft() if own else self._spare.copy() if self._spare else borrow(borrowed)
+                yield batch, Item(step, samples, number == step.items)
+            if is_short:
+                return
+
+    def _agree(self, own: deque[Any], sizes: list[int | None]) -> tuple[Step, bytes]:
+        """The step, and filler for the ranks that have none of their own."""
+        count = sum(1 if size is None else size for size in sizes)
+        step = Step(len(own), None if None in sizes else count, None, len(own))
+        remark = (len(own), not self._spare) if self.ran_out else None
+        if self._is_even or not (roll := self._peers.roll_call(count, remark)):
+            return step, b""
+        step.total, remarks = roll
+        if not remarks:
+            return step, b""
+        holdings = [remark or (self._accumulate, False) for remark in remarks]
+        counts = [items for items, _ in holdings]
+        step.items = step.advance = max(counts)
+        step.buffers_from = counts.index(step.items)
+        if any(needs_filler and items < step.items for items, needs_filler in holdings):
+            return step, self._peers.from_rank(step.buffers_from, lambda: lend(own[-1]))
+        return step, b""
+
+
+def _has_exact_length(source: object) -> bool:
+    """That of a stream, or of a sampler that packs batches by their tokens, is often a guess."""
+    if type(source) is not DataLoader:
+        return type(source) in _EXACT
+    samplers = source.sampler, source.batch_sampler, getattr(source.batch_sampler, "sampler", None)
+    own = (sampler for sampler in samplers if sampler is not None and type(sampler) not in _EXACT)
+    is_torchs = all(type(sampler).__module__.startswith("torch.") for sampler in own)
+    return is_torchs and not isinstance(source.dataset, IterableDataset)
+
+
+def _size_of(batch: object) -> int | None:
+    if type(batch) is list and batch and all(isinstance(sample, str | int | float) for sample in batch):
+        return len(batch)
+    return count_samples(batch)
+
+
+class _Spare:
+    """A batch that may be needed again as filler, though scripts take batches apart and change them in place."""
+
+    def __init__(self, batch: Any) -> None:
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._batch = _rebuilt(batch, self._note_version)
+
+    def secure(self) -> bool:
+        """Copies its tensors, which would cost too much at every step. False if it is too late for that."""
+        if any(tensor._version != version for tensor, version in self._versions):
+            return False
+        if self._versions:
+            self._batch, self._versions = self.copy(), []
+        return True
+
+    def copy(self) -> Any:
+        return _rebuilt(self._batch, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+
+    def _note_version(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._versions += [] if tensor.is_inference() else [(tensor, tensor._version)]
+        return tensor
+
+
+def _rebuilt(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return change(batch)
+    if type(batch) in (list, tuple):
+        return type(batch)(_rebuilt(part, change) for part in batch)
+    if isinstance(batch, MutableMapping):
+        batch = copy.copy(batch)
+        for key in list(batch):
+            batch[key] = _rebuilt(batch[key], change)
+    return batch

@@ -1,0 +1,51 @@
+"""Samples and batches on their way to another rank of the same job, as pickles."""
+
+import io
+import pickle
+from typing import IO, Any
+
+import torch
+
+from ddpjobs.util.errors import UsageError
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch's own way would send all the storage that a row is a view of, and name the sender's GPU."""
+        if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_quantized:
+            return NotImplemented
+        flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+        if flat.stride() != (1,):
+            flat = flat.clone(memory_format=torch.contiguous_format)
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())  # type: ignore[arg-type]
+        return _tensor, (data, value.dtype, tuple(value.shape), value.is_cuda)
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], on_gpu: bool) -> torch.Tensor:
+    tensor = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    return tensor.reshape(shape).cuda() if on_gpu else tensor.reshape(shape)
+
+
+def write_parcel(value: object, file: IO[bytes]) -> None:
+    """A large tensor or array goes to the file as it is, with no copy."""
+    _Packer(file, protocol=5).dump(value)
+
+
+def read_parcel(file: IO[bytes]) -> Any:
+    return pickle.load(file)
+
+
+def lend(batch: object) -> bytes:
+    """For a rank that has no batch of its own to run as filler."""
+    try:
+        write_parcel(batch, file := io.BytesIO())
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"a rank without data needs one of this rank's batches as filler, and it cannot be pickled ({error})."
+            " Make batches of plain values, or give every rank some data."
+        ) from None
+    return file.getvalue()
+
+
+def borrow(parcel: bytes) -> Any:
+    return read_parcel(io.BytesIO(parcel))

@@ -1,0 +1,113 @@
+"""Which samples `job.rebalance` moves where, and how they are taken from one data set and added to another."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+
+from ddpjobs.training.data.consistency import arrays_in
+from ddpjobs.training.rng import Seeded, SeededIndices, only_looks_up, random_state_kept
+
+BLOCK_BYTES = 2**24
+_PLACES, _READS, _MOST_BYTES_READ = 4, 16, 2**28
+
+
+class Move(NamedTuple):
+    source: int
+    target: int
+    samples: range
+    """As indices of the source's part."""
+
+
+def even_sizes(sizes: Sequence[int]) -> list[int]:
+    """They differ by one at most. The odd samples stay where they are."""
+    each, extra = divmod(sum(sizes), len(sizes))
+    richest = set(sorted(range(len(sizes)), key=lambda rank: -sizes[rank])[:extra])
+    return [each + (rank in richest) for rank in range(len(sizes))]
+
+
+def plan_moves(sizes: Sequence[int], hosts: Sequence[str]) -> list[Move]:
+    """A rank gives from the end of its part, or takes, and never both. Ranks on one node settle up first."""
+    held, wanted, moves = list(sizes), even_sizes(sizes), []
+    nodes = defaultdict(list)
+    for rank, host in enumerate(hosts):
+        nodes[host].append(rank)
+    for ranks in (*nodes.values(), range(len(sizes))):
+        givers = [rank for rank in ranks if held[rank] > wanted[rank]]
+        for target in ranks:
+            while givers and held[target] < wanted[target]:
+                source = givers[-1]
+                count = min(held[source] - wanted[source], wanted[target] - held[target])
+                moves.append(Move(source, target, range(held[source] - count, held[source])))
+                held[source], held[target] = held[source] - count, held[target] + count
+                if held[source] == wanted[source]:
+                    givers.pop()
+    return moves
+
+
+def blocks_of(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
+    """Small data sets that hold those samples: rows by the megabyte where they are tensors, or else one sample each."""
+    base, rows = dataset, np.asarray(indices)
+    while type(base) is Subset:
+        rows, base = np.asarray(base.indices)[rows], base.dataset
+    arrays = base.tensors if type(base) is TensorDataset else (base,)
+    if all(type(array) is np.ndarray or _is_dense(array) for array in arrays):
+        count = max(1, BLOCK_BYTES * len(base) // max(1, sum(array.nbytes for array in arrays)))
+        for first in range(0, len(rows), count):
+            taken = [array[rows[first : first + count]] for array in arrays]
+            yield TensorDataset(*taken) if type(base) is TensorDataset else taken[0]
+        return
+    with random_state_kept():
+        seeded = Seeded(dataset)  # A resumed run must move the very same samples.
+        for index in indices:
+            yield list(seeded.__getitems__(SeededIndices([index], 0)))
+
+
+def changing_sample(dataset: Any) -> int | None:
+    """The index of one that is not the same at each read. An augmentation may leave most reads as they are."""
+    places = sorted({n * (len(dataset) - 1) // (_PLACES - 1) for n in range(_PLACES)}) if len(dataset) else []
+    seeded, bytes_read = Seeded(dataset), 0
+    with random_state_kept():
+        for index in () if only_looks_up(dataset) else places:
+            for seed in range(_READS):
+                if seed != 1 and bytes_read > _MOST_BYTES_READ:
+                    return None
+                digest = xxhash.xxh3_128()
+                for array in arrays_in(seeded.__getitems__(SeededIndices([index], seed))):
+                    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                    bytes_read += array.nbytes
+                if not seed:
+                    first = digest.digest()
+                elif digest.digest() != first:
+                    return index
+    return None
+
+
+class Transformed(Dataset[Any]):
+    def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
+        self.dataset, self.transform = dataset, transform
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(self.dataset[index])
+
+
+def _is_dense(array: object) -> bool:
+    return type(array) is torch.Tensor and array.layout is torch.strided
+
+
+def joined(dataset: Any, blocks: Iterable[Any]) -> ConcatDataset[Any]:
+    """A data set that is followed by blocks. It copies no sample."""
+    parts = [dataset]
+    for block in blocks:
+        if len(parts) > 1 and type(block) is type(parts[-1]) is list:
+            parts[-1] += block
+        else:
+            parts.append(block)
+    return ConcatDataset(parts)

@@ -1,0 +1,1 @@
+"""What `job.ddp` adds to DistributedDataParallel: weighted gradients, compression and evaluation."""

@@ -1,0 +1,107 @@
+"""The backward pass that gives the gradient of one process on the whole step, however that is shared out."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from ddpjobs.training.collectives import Peers
+from ddpjobs.training.data.epoch_iterator import Item
+from ddpjobs.training.data.sharding import loss_weight
+from ddpjobs.training.ddp.models import Models
+from ddpjobs.util.errors import UsageError
+
+
+def weighted_backward(
+    loss: torch.Tensor, count: float | None, scaler: Any, item: Item, models: Models, peers: Peers
+) -> None:
+    step, samples = item.step, 1 if item.samples is None else item.samples
+    mine = samples if count is None or item.is_filler else count
+    if not 0 <= mine < math.inf:
+        raise UsageError(f"job.backward's count is {mine}. Give the number of items that the loss is the mean of.")
+    if count is None and step.total is not None:
+        weight = loss_weight(mine, step.total, peers.size)
+    elif step.items == 1:
+        weight = loss_weight(mine, peers.sum(mine), peers.size)
+    else:
+        weight = _ledger_for(loss, item, models).weigh(mine, item, peers)
+    if weight != 1:
+        loss = loss * weight
+    if scaler is not None:
+        loss = scaler.scale(loss)
+    if weight:
+        loss.backward()
+    else:
+        with _zeroed_gradients(loss, models.live()):
+            loss.backward()
+
+
+class _Ledger:
+    """Weights for the items of a step whose total is known only at the last one, as with tokens.
+
+    Until then, this rank's gradient is its sum over the items so far, divided by a guess. Before the last backward
+    pass, in which DDP exchanges it, it is scaled to the true total.
+    """
+
+    def __init__(self) -> None:
+        self.leaves: set[torch.Tensor] = set()
+        self._count = self._divisor = 0.0
+
+    def weigh(self, count: float, item: Item, peers: Peers) -> float:
+        self._count += count
+        if item.is_last:
+            self._divide_by(peers.sum(self._count) / peers.size)
+        elif count > self._divisor:  # A weight above 1 could overflow in half precision.
+            self._divide_by(count * item.step.items)
+        return count / self._divisor if count else 0.0
+
+    def _divide_by(self, divisor: float) -> None:
+        gradients = [leaf.grad for leaf in self.leaves if leaf.grad is not None]
+        if gradients and self._divisor not in (0, divisor):
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, self._divisor / divisor)
+        self._divisor = divisor
+
+
+def _ledger_for(loss: torch.Tensor, item: Item, models: Models) -> _Ledger:
+    """An item's first `job.backward` has one, its second another, as for the two halves of a GAN."""
+    ledgers: list[_Ledger] = item.step.ledgers
+    ledgers += [_Ledger() for _ in range(len(ledgers), item.backwards + 1)]
+    own, leaves = ledgers[item.backwards], _reach(loss, models.live())
+    if any(other is not own and not other.leaves.isdisjoint(leaves) for other in ledgers):
+        raise UsageError(
+            "with accumulate, two calls of job.backward for one batch reach the same model, and their weights cannot"
+            " be told apart. Add the losses and call it once, or freeze the model that one of them must not train."
+        )
+    own.leaves |= leaves
+    return own
+
+
+def _reach(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> set[torch.Tensor]:
+    """What may get a gradient. A model counts whole: DDP exchanges it so, and reentrant checkpointing hides parts."""
+    nodes, wholes = _graph(loss), [set(model.parameters()) for model in models]
+    leaves = {node.variable for node in nodes if hasattr(node, "variable")}
+    reached = [whole for whole in wholes if not whole.isdisjoint(leaves)]
+    is_hidden = not reached and any("Checkpoint" in node.name() for node in nodes)
+    return leaves.union(*wholes if is_hidden else reached)
+
+
+@contextmanager
+def _zeroed_gradients(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """A weight of zero is not enough: the mean over no items is NaN, and zero times that would reach every rank."""
+    with ExitStack() as hooks:
+        for leaf in _reach(loss, ()).union(*(model.parameters() for model in models)):
+            if leaf.requires_grad:
+                hooks.callback(leaf.register_hook(lambda g: None if g is None else torch.zeros_like(g)).remove)
+        yield
+
+
+def _graph(loss: torch.Tensor) -> set[Any]:
+    seen, ahead = set(), [loss.grad_fn]
+    while ahead:
+        if (node := ahead.pop()) is not None and node not in seen:
+            seen.add(node)
+            ahead += [earlier for earlier, _ in node.next_functions]
+    return seen

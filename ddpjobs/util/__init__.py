@@ -1,0 +1,1 @@
+"""Small helpers that every part shares: errors, logging, units, durations, files and processes."""

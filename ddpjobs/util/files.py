@@ -1,0 +1,112 @@
+"""Whole-or-nothing writes and a lock, on file systems that are shared and may refuse `flock`."""
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeGuard
+
+from ddpjobs.util.errors import UsageError
+
+LOCK_PATIENCE_SECONDS = 10.0
+USUAL_MODE, OWNER_ALONE = 0o666, 0o600
+
+
+def mode_of(*paths: Path) -> int:
+    """The widest permissions for a file that is made from these: whoever cannot read one of them gets none."""
+    mode = USUAL_MODE
+    for path in paths:
+        with suppress(OSError):
+            mode &= ~_shut_out(path.stat().st_mode)
+    return mode
+
+
+def _shut_out(mode: int) -> int:
+    """All the bits of the group and of others, for each that may not read."""
+    return sum(0o7 << shift for shift in (0, 3) if not mode & 0o4 << shift)
+
+
+def narrow_folder(folder: Path, mode: int) -> None:
+    """Keeps out of a folder those who may not read a file of that mode."""
+    shut_out = _shut_out(mode)
+    with suppress(OSError):
+        if shut_out and (present := folder.stat().st_mode) & shut_out:
+            folder.chmod(present & ~shut_out)
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True, mode: int = USUAL_MODE) -> Iterator[Path]:
+    """Yields a path to write, which takes the place of `path` if the block succeeds.
+
+    No one may read it whom `mode` or the file that it replaces keeps out.
+    """
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        draft.touch(mode & mode_of(path))
+        yield draft
+        if durable:
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def remove_drafts(folder: Path, pattern: str) -> None:
+    """Those that `replacing` had begun, for the names that match, when its process was killed."""
+    for draft in folder.glob(f".{pattern}.*"):
+        with suppress(OSError):
+            draft.unlink()
+
+
+def is_lack_of_room(error: BaseException) -> TypeGuard[OSError]:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def cannot_write(folder: Path, error: OSError) -> UsageError:
+    return UsageError(f"cannot write in {folder}: {error.strerror or error}. Mend that, and try again.")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Holds a lock for a few milliseconds' work. It is a folder whose one entry is named for this hold alone.
+
+    An entry that stays for LOCK_PATIENCE_SECONDS was left by a killed process. Its age would be quicker to read, but
+    the file server's clock is not ours. Waiters remove it by its name, so none can remove a later holder's.
+    Of filelock's soft locks, two never break a stale lock on NFS, and one needs hard links and leaves files behind.
+    """
+    hold, seen, since = os.urandom(6).hex(), list[str](), 0.0
+    while not _took(path, hold):
+        with suppress(FileNotFoundError):
+            if (holds := os.listdir(path)) != seen:
+                seen, since = holds, time.monotonic()
+            elif holds and time.monotonic() - since > LOCK_PATIENCE_SECONDS:
+                (path / holds[0]).rmdir()
+        time.sleep(0.005)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (path / hold).rmdir()
+            path.rmdir()
+
+
+def _took(lock: Path, hold: str) -> bool:
+    """A folder can be renamed to a name that is free, or that is an empty folder's."""
+    draft = lock.with_name(f"{lock.name}.{hold}")
+    draft.mkdir()
+    try:
+        (draft / hold).mkdir()
+        draft.rename(lock)
+    except OSError as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        if (lock / hold).exists():  # NFS may report a failure for a call that it had to send twice.
+            return True
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True

@@ -21,7 +21,7 @@ import ddpjobs
 
 BYTE_VALUES, NEWLINE = 256, ord("\n")
 LENGTH, BATCH, EMBEDDING = 32, 32, 32
-MOST_HELD_OUT = 512
+MAX_HELD_OUT = 512
 MAX_TEXT_BYTES = 2**26
 
 
@@ -61,7 +61,7 @@ def main() -> None:
     args = parse_arguments()
     job = ddpjobs.init()
     windows = cut_into_windows(read_text(args.text))
-    count = min(MOST_HELD_OUT, math.ceil(len(windows) / 10))
+    count = min(MAX_HELD_OUT, math.ceil(len(windows) / 10))
     batch, pin = BATCH * job.world_size, job.device.type == "cuda"
     train = job.loader(TensorDataset(windows[:-count]), global_batch_size=batch, seed=args.seed, pin_memory=pin)
     held_out = job.loader(TensorDataset(windows[-count:]), global_batch_size=batch, shuffle=False, pin_memory=pin)

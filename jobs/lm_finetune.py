@@ -21,7 +21,7 @@ import ddpjobs
 MASKED_SHARE = 0.15
 IGNORED = -100
 """The label of a token that is not to be predicted."""
-MOST_HELD_OUT = 64
+MAX_HELD_OUT = 64
 MAX_TEXT_BYTES = 2**28
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 
@@ -59,7 +59,7 @@ def main() -> None:
         text = read_text(args.text)
         tokenizer, network = load_model(args.model, args.small)
         sequences = cut_into_sequences(text, tokenizer, args.length)
-    count = min(MOST_HELD_OUT, max(1, len(sequences) // 10))
+    count = min(MAX_HELD_OUT, max(1, len(sequences) // 10))
     masked = Masked(sequences[-count:], tokenizer)
     train, held_out = Masked(sequences[:-count], tokenizer), [masked[index] for index in range(count)]
 

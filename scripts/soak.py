@@ -23,7 +23,7 @@ from soaking.checks import Harm, check_completed_run, outcome
 from soaking.disk import Disk, enter_own_namespace
 from soaking.faults import FILLS, MOMENTS, VICTIMS, Fault, draw_faults, named_fault
 
-MOST_MISSES = 8
+MAX_MISSES = 8
 """Attempts in a row that may end before the moment of the next fault comes."""
 
 
@@ -59,7 +59,7 @@ class Soak:
         self._misses += len(met) == before
         if len(met) == before and state != "completed":
             raise Harm(f"{run.name} is {state} after an attempt that met no fault")
-        if self._misses > MOST_MISSES:
+        if self._misses > MAX_MISSES:
             raise Harm(f"the moment for {self._faults[0]} never came")
         return state
 

@@ -323,15 +323,15 @@ def attempt(path):
     except ddpjobs.UsageError as error:
         return f"refused at step {front._job.step}: {error}"
     finally:
-        front._job._course.patches.undo()
+        front._job._engine.patches.undo()
     return [digest(part) for part in outcome]
 
 
 def resumes(names, draw, stops):
     """The unbroken run's outcome, and the checkpoints from which a resumed one ends otherwise."""
-    from ddpjobs.rank.context import Session
+    from ddpjobs.rank.context import RankContext
 
-    session = Session.current
+    session = RankContext.current
     path = Path(f"drawn-{session.world.rank}.py").resolve()
     path.write_text(script_with(names))
 

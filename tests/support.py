@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 import ddpjobs
-from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.states import Outcome, State
 from ddpjobs.store.attempts import begin_attempt, end_attempt
 from ddpjobs.store.journal import JournalWriter
 from ddpjobs.store.manifest import Manifest, Script, write_manifest
@@ -26,7 +26,7 @@ from tests.scripts import REPORT
 
 ROOT = Path(__file__).resolve().parents[1]
 CLUSTER = ROOT / "scripts" / "cluster"
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
 NO_POLL = "--setup", f"PATH={ROOT / 'tests' / 'doubles' / 'no_poll'}:$PATH"
 """Options with which a job cannot ask Slurm for its end, and so learns of a preemption by the signal alone."""
@@ -41,7 +41,7 @@ NCCL_TRANSPORTS = [
 
 def wait_until(condition):
     """Returns the condition's first true value. One that is slow to check, as a command is, is checked less often."""
-    end = (asked := time.monotonic()) + PATIENCE_SECONDS
+    end = (asked := time.monotonic()) + TIMEOUT_SECONDS
     while not (value := condition()):
         assert time.monotonic() < end, "the condition never came true"
         time.sleep(min(0.05 + 2 * (time.monotonic() - asked), 1))
@@ -147,7 +147,7 @@ class Host:
         reader = threading.Thread(target=read, daemon=True)
         reader.start()
         process.wait()
-        reader.join(PATIENCE_SECONDS)
+        reader.join(TIMEOUT_SECONDS)
         os.close(ours)
         return process.returncode, b"".join(drawn).decode(errors="replace")
 
@@ -198,4 +198,4 @@ def record_attempt(folder, steps, *, ranks=2, state=State.COMPLETED):
         )
         writer.close()
     if state is not State.RUNNING:
-        end_attempt(folder, Verdict(state))
+        end_attempt(folder, Outcome(state))

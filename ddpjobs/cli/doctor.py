@@ -10,14 +10,14 @@ import typer
 
 from ddpjobs.cli.options import INTERRUPTED, keys_from, plain_words, with_request_flags
 from ddpjobs.cli.output import as_json, hanging, note, pasteable, say
-from ddpjobs.doctor.checks.result import Check, Outcome
+from ddpjobs.doctor.checks.result import Check, CheckStatus
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.text import counted
 
 if TYPE_CHECKING:
     from ddpjobs.doctor.main import Report
 
-_STATUS_WIDTH, _NAME_WIDTH = max(map(len, Outcome)), len("interfaces")
+_STATUS_WIDTH, _NAME_WIDTH = max(map(len, CheckStatus)), len("interfaces")
 
 
 @with_request_flags(without=("module", "dir"))
@@ -34,7 +34,7 @@ def doctor(
     Here it checks Python, torch, the GPUs, MPI and the run folder. With a template or -N it also submits a short job,
     which checks the nodes and the network between them. Each failure comes with its fix.
     """
-    from ddpjobs.doctor.main import examine  # submitit is slow to import.
+    from ddpjobs.doctor.main import run_doctor  # submitit is slow to import.
     from ddpjobs.doctor.plan import make_plan
 
     given = context.params
@@ -47,7 +47,7 @@ def doctor(
     if not json:
         say(f"Here, on {socket.gethostname()}:")
     try:
-        report = examine(plan, (lambda _: None) if json else _show, note)
+        report = run_doctor(plan, (lambda _: None) if json else _show, note)
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
     if json:
@@ -82,12 +82,12 @@ def _show_job(checks: list[Check]) -> None:
 def _conclude(report: "Report") -> None:
     checks = report.here + report.job
     counts = Counter(check.status for check in checks)
-    warnings = counts[Outcome.WARNING]
-    verdict = "Passed" if report.passed else f"{counted(counts[Outcome.FAILED], 'check')} failed"
+    warnings = counts[CheckStatus.WARNING]
+    verdict = "Passed" if report.passed else f"{counted(counts[CheckStatus.FAILED], 'check')} failed"
     say(verdict + f", with {counted(warnings, 'warning')}" * bool(warnings) + ".")
     if any(check.template for check in checks):
         say("The lines under a fix go in your template. Plain keys go above its first [table].")
     if report.log:
         say(f"The job's log is kept: {pasteable(report.log)}")
-    if not report.job and any(check.name == "slurm" and check.status is Outcome.OK for check in checks):
+    if not report.job and any(check.name == "slurm" and check.status is CheckStatus.OK for check in checks):
         say("To check the nodes too: ddpjobs doctor -N 2, or --template with the one that you train with.")

@@ -9,6 +9,7 @@ from ddpjobs.cli.foreground import Attendance
 from ddpjobs.cli.new import copy_starter
 from ddpjobs.cli.options import INTERRUPTED, Wait, keys_from, plain_words, script_from, with_request_flags
 from ddpjobs.cli.output import note, pasteable, say, short_path
+from ddpjobs.cli.sweep import start as start_sweep
 from ddpjobs.launch import local
 from ddpjobs.launch.locate import find_run, find_runs, sweep_named
 from ddpjobs.launch.request import Request, make_request

@@ -7,7 +7,7 @@ from pathlib import Path
 
 RANK_MARK = "DDPJOBS_RANK"
 """Set by a rank to facts about itself, for its child processes."""
-INBOX = "DDPJOBS_INBOX"
+RECORD_PIPE = "DDPJOBS_INBOX"
 """Set by a rank to where its child processes send their records."""
 TIME_LEFT = "DDPJOBS_TIME_LEFT"
 """Set by the supervisor for the ranks: the seconds left of `time`, when that was, and on which host."""
@@ -46,7 +46,7 @@ def state_folder() -> Path:
 
 def without_rank(env: Mapping[str, str]) -> dict[str, str]:
     """`env` without what makes a process a rank of some job."""
-    ours = {RANK_MARK, INBOX, EXPORTED, *env.get(EXPORTED, "").split(",")} - {"CUDA_VISIBLE_DEVICES"}
+    ours = {RANK_MARK, RECORD_PIPE, EXPORTED, *env.get(EXPORTED, "").split(",")} - {"CUDA_VISIBLE_DEVICES"}
     return {k: v for k, v in env.items() if not (k in ours or is_mpi_wiring(k) or _TORCHRUN.match(k))}
 
 

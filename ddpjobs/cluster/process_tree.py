@@ -9,13 +9,13 @@ import psutil
 
 from ddpjobs.cluster.env import RANK_MARK, TIME_LEFT
 
-PATIENCE_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 """A process that waits for a disk or a driver outlasts SIGKILL."""
 
 
 def kill_descendants() -> None:
     """Returns when they are dead, also those that were forked meanwhile."""
-    end = time.monotonic() + PATIENCE_SECONDS
+    end = time.monotonic() + TIMEOUT_SECONDS
     while sum(map(_kill, psutil.Process().children(recursive=True))) and time.monotonic() < end:
         time.sleep(0.01)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ddpjobs.util.durations import parse_time_left
 
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 _USUAL_ARRAY_SIZE = 1001
 
 _WAITING = {
@@ -170,12 +170,12 @@ def _call(*command: str) -> str:
         env["SLURM_CLUSTERS"] = env["SBATCH_CLUSTERS"]
     try:
         done = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=PATIENCE_SECONDS
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=TIMEOUT_SECONDS
         )
     except OSError:
         raise SlurmError(f"there is no {command[0]} on this host") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{command[0]} did not answer in {PATIENCE_SECONDS} s") from None
+        raise SlurmError(f"{command[0]} did not answer in {TIMEOUT_SECONDS} s") from None
     if done.returncode:
         raise SlurmError(done.stderr.strip().rpartition("\n")[2] or f"{command[0]} exited with code {done.returncode}")
     return done.stdout

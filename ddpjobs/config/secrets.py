@@ -6,7 +6,7 @@ from typing import Any
 
 HIDDEN = "(hidden)"
 
-_SHORTEST_ELSEWHERE = 6
+_MIN_ELSEWHERE = 6
 """A shorter secret is hidden only where it is given, or a `1` would vanish from every text."""
 _SECRET_WORD = re.compile(r"\w*(passw(or)?d|passphrase|secrets?|credentials?|apikey|authtoken)|authorization|webhook")
 _MAYBE_SECRET_WORD = re.compile(r"\w*(tokens?|keys?)|auth|pass|pwd|pat|pw")
@@ -133,7 +133,7 @@ class Secrets:
     def in_output(self, text: str) -> str:
         """Quick enough for each line of a log."""
         for secret in self._found:
-            text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_ELSEWHERE else text
+            text = text.replace(secret, HIDDEN) if len(secret) >= _MIN_ELSEWHERE else text
         return text
 
     def in_text(self, text: str) -> str:

@@ -34,7 +34,7 @@ class State(StrEnum):
         return 75 if self is State.PAUSED else 1
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     """A state, and why the run is in it."""
 
     state: State

@@ -14,8 +14,8 @@ import msgspec
 from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import state_folder, without_rank
 from ddpjobs.doctor.checks.job_exit import NEVER_STARTS, judge_end, judge_refusal
-from ddpjobs.doctor.checks.result import Check, Outcome
-from ddpjobs.doctor.plan import Orders, Place
+from ddpjobs.doctor.checks.result import Check, CheckStatus
+from ddpjobs.doctor.plan import JobSpec, SharedFolder
 from ddpjobs.doctor.probe_process import listen_to, module
 from ddpjobs.doctor.records import Done, Records
 from ddpjobs.doctor.scratch import Scratch
@@ -45,13 +45,13 @@ class CheckingJob:
         self._scratches: list[Scratch] = []
         self._in_queue = False
         self.id: str | None = None
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, SharedFolder] = {}
 
     def run(self) -> Check:
         """Sees the job through, and tells how it went. However this ends, the job does not outlive it."""
         self._make_logs()
         if not self._scratches:
-            return Check("job", Outcome.NOT_CHECKED, "there is no folder for its log")
+            return Check("job", CheckStatus.NOT_CHECKED, "there is no folder for its log")
         limit = self._manifest.settings.limit_seconds
         if self._manifest.launcher != "sbatch":
             ended = listen_to(*shell.out_of_sight(self._script(), without_rank(os.environ)), limit).trouble
@@ -88,18 +88,18 @@ class CheckingJob:
     def _make_logs(self) -> None:
         """The job writes in the first that its first node sees, so it is heard even if that lacks the run folder."""
         home = state_folder()
-        self.places[WORKING_FOLDER] = Place(os.getcwd(), _any_entry(), False)
+        self.places[WORKING_FOLDER] = SharedFolder(os.getcwd(), _any_entry(), False)
         for parent in (home, self._folder):
             with suppress(OSError):
                 self._scratches.append(scratch := Scratch(parent))
                 (scratch.path / _LOG).touch()
                 if parent is self._folder:
-                    self.places[RUN_FOLDER] = Place(str(scratch.path), _LOG, True)
+                    self.places[RUN_FOLDER] = SharedFolder(str(scratch.path), _LOG, True)
 
     def _script(self) -> str:
         """The set-up lines are part of it, so that they write in the log."""
         shown = dataclasses.replace(self._bare.settings, sbatch=self._bare.secrets.in_table(self._bare.settings.sbatch))
-        orders = msgspec.json.encode(Orders(msgspec.structs.replace(self._bare, settings=shown), self.places)).decode()
+        orders = msgspec.json.encode(JobSpec(msgspec.structs.replace(self._bare, settings=shown), self.places)).decode()
         logs = shlex.join(str(scratch.path / _LOG) for scratch in self._scratches)
         return "\n".join(
             [

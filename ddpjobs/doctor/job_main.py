@@ -13,8 +13,8 @@ from collections.abc import Mapping
 import msgspec
 
 from ddpjobs.doctor.checks.interfaces import VARIABLES, misnamed
-from ddpjobs.doctor.plan import Orders
-from ddpjobs.doctor.probe_process import Heard, listen_to, module
+from ddpjobs.doctor.plan import JobSpec
+from ddpjobs.doctor.probe_process import ProbeOutput, listen_to, module
 from ddpjobs.doctor.records import Done, Lost, Mpi, Node, Records, Surveyed, Trial, as_line
 from ddpjobs.launch.commands.mpiexec import launch_command
 from ddpjobs.launch.commands.shell import BASH
@@ -32,7 +32,7 @@ _OR_SAY_WHY = (
 )
 
 
-def conduct(orders: Orders) -> None:
+def conduct(orders: JobSpec) -> None:
     manifest, env = orders.manifest, dict(os.environ)
     survey = _survey(orders)
     offered = _ask(["srun", "--mpi=list"], manifest)
@@ -64,7 +64,7 @@ def alternatives(plugins: list[str]) -> list[str]:
     return [value for value, plugin in needs.items() if plugin in plugins]
 
 
-def _survey(orders: Orders) -> Records:
+def _survey(orders: JobSpec) -> Records:
     manifest, env = orders.manifest, dict(os.environ)
     launcher, env = nodes_step(manifest.nodes, manifest.id, env) if manifest.launcher == "sbatch" else ([], env)
     peers = _ask(["scontrol", "show", "hostnames"], manifest)[:2]
@@ -98,7 +98,7 @@ def _try(mpi: str, manifest: Manifest, env: Mapping[str, str], tried: list[list[
     return started
 
 
-def _run(command: list[str], env: Mapping[str, str], manifest: Manifest) -> Heard:
+def _run(command: list[str], env: Mapping[str, str], manifest: Manifest) -> ProbeOutput:
     say(f"+ {shlex.join(command)}")
     return listen_to(command, env, SILENT_SHARE * manifest.settings.limit_seconds, say)
 
@@ -108,4 +108,4 @@ def _ask(question: list[str], manifest: Manifest) -> list[str]:
 
 
 if __name__ == "__main__":
-    conduct(msgspec.json.decode(sys.argv[1], type=Orders))
+    conduct(msgspec.json.decode(sys.argv[1], type=JobSpec))

@@ -6,7 +6,7 @@ import msgspec
 
 from ddpjobs.doctor.checks import local
 from ddpjobs.doctor.checks.job import judge_job
-from ddpjobs.doctor.checks.result import Check, Outcome
+from ddpjobs.doctor.checks.result import Check, CheckStatus
 from ddpjobs.doctor.job import CheckingJob
 from ddpjobs.doctor.plan import Plan
 
@@ -22,7 +22,7 @@ class Report(msgspec.Struct, kw_only=True):
     """The job's, which is kept only if one of its checks failed."""
 
 
-def examine(plan: Plan, show: Callable[[Check], None], progress: Callable[[str], None]) -> Report:
+def run_doctor(plan: Plan, show: Callable[[Check], None], progress: Callable[[str], None]) -> Report:
     """`show` gets each check of this machine as it is made, and `progress` gets news of the job."""
     report = Report()
     for check in _checks_here(plan):
@@ -43,11 +43,11 @@ def examine(plan: Plan, show: Callable[[Check], None], progress: Callable[[str],
 def _checks_here(plan: Plan) -> Iterator[Check]:
     for check in local.check_software(plan.here):
         # The job checks the same on the nodes, after its set-up lines, and that is what counts.
-        is_moot = plan.job and check.status is Outcome.FAILED
-        yield msgspec.structs.replace(check, status=Outcome.WARNING) if is_moot else check
+        is_moot = plan.job and check.status is CheckStatus.FAILED
+        yield msgspec.structs.replace(check, status=CheckStatus.WARNING) if is_moot else check
     yield local.check_folder(plan.folder)
     yield local.check_slurm()
 
 
 def _any_failed(checks: list[Check]) -> bool:
-    return any(check.status is Outcome.FAILED for check in checks)
+    return any(check.status is CheckStatus.FAILED for check in checks)

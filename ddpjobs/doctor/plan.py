@@ -22,20 +22,20 @@ TIME_LIMIT = "10m"
 _KEYS_FOR_HERE = {"mpi", "env", "device"}
 
 
-class Place(NamedTuple):
+class SharedFolder(NamedTuple):
     """A folder that every node must see."""
 
     path: str
-    witness: str
+    marker: str
     """An entry of it, which a node's own folder of that name would lack."""
     must_write: bool
 
 
-class Orders(msgspec.Struct, frozen=True):
+class JobSpec(msgspec.Struct, frozen=True):
     """All that the job knows, since it may not see any folder of ours."""
 
     manifest: Manifest
-    places: dict[str, Place]
+    places: dict[str, SharedFolder]
 
 
 class Plan(NamedTuple):

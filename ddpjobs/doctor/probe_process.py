@@ -15,7 +15,7 @@ from ddpjobs.util.process import describe_exit, die_with_parent, is_readable
 _GRACE_SECONDS = 10.0
 
 
-class Heard(NamedTuple):
+class ProbeOutput(NamedTuple):
     records: Records
     trouble: str
     """Empty if the process ended well."""
@@ -26,9 +26,9 @@ def module(name: str, *args: str) -> list[str]:
 
 
 def listen_to(
-    command: Sequence[str], env: Mapping[str, str], patience: float, echo: Callable[[str], None] = lambda line: None
-) -> Heard:
-    """`patience` is the longest wait for the next record."""
+    command: Sequence[str], env: Mapping[str, str], timeout: float, echo: Callable[[str], None] = lambda line: None
+) -> ProbeOutput:
+    """`timeout` is the longest wait for the next record."""
     try:
         process = subprocess.Popen(
             command,
@@ -39,10 +39,10 @@ def listen_to(
             preexec_fn=lambda: die_with_parent(signal.SIGTERM),
         )
     except OSError as error:
-        return Heard(Records([]), f"cannot start {command[0]}: {error.strerror}")
+        return ProbeOutput(Records([]), f"cannot start {command[0]}: {error.strerror}")
     assert process.stdout
     lines: list[str] = []
-    unfinished, end, output = b"", time.monotonic() + patience, process.stdout.fileno()
+    unfinished, end, output = b"", time.monotonic() + timeout, process.stdout.fileno()
     try:
         while (left := end - time.monotonic()) > 0:
             has_ended = process.poll() is not None
@@ -51,7 +51,7 @@ def listen_to(
                 for line in (raw.decode(errors="replace") for raw in whole if raw):
                     lines.append(line)
                     echo(line)
-                    end = time.monotonic() + patience if MARK in line else end
+                    end = time.monotonic() + timeout if MARK in line else end
             elif has_ended:
                 break
             else:
@@ -62,8 +62,8 @@ def listen_to(
         process.stdout.close()
     records = Records([*lines, unfinished.decode(errors="replace")])
     if code is None:
-        return Heard(records, f"nothing happened for {format_duration(patience)}")
-    return Heard(records, (records.last_words() or f"it {describe_exit(code)}") if code else "")
+        return ProbeOutput(records, f"nothing happened for {format_duration(timeout)}")
+    return ProbeOutput(records, (records.last_words() or f"it {describe_exit(code)}") if code else "")
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -11,7 +11,7 @@ from ddpjobs.launch.status import Queue, refresh
 from ddpjobs.store.attempts import CANCELLED, finalise
 from ddpjobs.store.control_files import request_cancel
 from ddpjobs.store.manifest import Manifest, read_manifest
-from ddpjobs.store.owner import Held, Holder
+from ddpjobs.store.owner import Held, Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder, pack_of
 from ddpjobs.util.errors import UsageError
@@ -52,7 +52,7 @@ def cancel_runs(folders: Sequence[RunFolder], *, now: bool) -> list[RunFolder]:
     return list(active)
 
 
-def _end_set_up(holder: Holder | None, folder: Held) -> None:
+def _end_set_up(holder: Owner | None, folder: Held) -> None:
     if holder and holder.is_here and holder.is_alive(folder):
         with suppress(ProcessLookupError):
             os.killpg(holder.pid, signal.SIGTERM)

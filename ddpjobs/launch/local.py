@@ -13,7 +13,7 @@ from ddpjobs.launch.commands import shell
 from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption
 from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 
 
@@ -29,7 +29,7 @@ def parent_option(attached: bool) -> list[str]:
     return [f"--parent={os.getpid()}"] if attached else []
 
 
-def spawn(manifest: Manifest, command: str, log_file: Path) -> Holder:
+def spawn(manifest: Manifest, command: str, log_file: Path) -> Owner:
     """Starts a shell that runs the set-up lines, and then the command."""
     lines = [*shell.preamble(manifest.settings, manifest.cwd), command]
     bash, env = shell.out_of_sight("\n".join(lines), without_rank(os.environ))
@@ -42,7 +42,7 @@ def spawn(manifest: Manifest, command: str, log_file: Path) -> Holder:
             stderr=log,
             start_new_session=True,  # Ctrl-C reaches the caller alone, who then cancels the run in good order.
         )
-    holder = Holder.of(process.pid)
+    holder = Owner.of(process.pid)
     threading.Thread(target=process.wait, daemon=True).start()
     return holder
 

@@ -12,18 +12,18 @@ from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import SweepFolder
 
-LONGEST_LINE_BYTES = 1 << 20
+MAX_LINE_BYTES = 1 << 20
 """Output that goes on for longer without a line break is shown in pieces."""
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     attempt: int | None
     rank: int | None
     """Both are None in the launcher's log."""
     text: str
 
 
-def labelled(line: Line) -> str:
+def labelled(line: LogLine) -> str:
     if line.rank is None:
         return f"[launcher] {line.text}"
     return f"[rank {line.rank}{f', attempt {line.attempt}' if line.attempt else ''}] {line.text}"
@@ -47,7 +47,7 @@ class LogReader:
         self._places: dict[Path, _Place] = {}
         self._secrets = read_manifest(folder).secrets
 
-    def read(self, *, to_the_end: bool = False) -> Iterator[Line]:
+    def read(self, *, to_the_end: bool = False) -> Iterator[LogLine]:
         """`to_the_end` also yields a last line that has no line break yet. A rank that has failed comes first."""
         logs: list[tuple[int | None, int | None, Path]] = [(None, None, self._folder.launcher_log)] * self._launcher
         found = [log for log in self._folder.list_rank_logs() if log[0] >= self._since]
@@ -58,7 +58,7 @@ class LogReader:
         logs += [log for log in found if self._ranks is None or log[1] in self._ranks]
         for attempt, rank, path in logs:
             for text in _new_lines(path, self._places.setdefault(path, _Place()), to_the_end):
-                yield Line(attempt, rank, self._secrets.in_output(text))
+                yield LogLine(attempt, rank, self._secrets.in_output(text))
 
     def unfinished(self, attempt: int, rank: int) -> str:
         """The line that a rank is still writing, such as its own progress bar."""
@@ -86,11 +86,11 @@ def _new_lines(path: Path, place: _Place, to_the_end: bool) -> Iterator[str]:
     with file:
         end = os.fstat(file.fileno()).st_size  # A rank may write faster than anyone reads.
         file.seek(place.offset)
-        while place.offset < end and (chunk := file.read(LONGEST_LINE_BYTES)):
+        while place.offset < end and (chunk := file.read(MAX_LINE_BYTES)):
             place.offset += len(chunk)
             *lines, rest = (place.unfinished + chunk).split(b"\n")
             place.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
-            if len(place.unfinished) > LONGEST_LINE_BYTES:
+            if len(place.unfinished) > MAX_LINE_BYTES:
                 lines, place.unfinished = [*lines, place.unfinished], b""
             yield from map(_shown, lines)
     if to_the_end and place.unfinished:

@@ -19,7 +19,7 @@ from ddpjobs.launch.entrypoint import default_name, find_script
 from ddpjobs.launch.snapshot.copy import Snapshot
 from ddpjobs.store import provenance
 from ddpjobs.store.manifest import Launcher, Manifest, write_manifest
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder, new_folder, propose_folder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import mode_of
@@ -44,7 +44,7 @@ class Request:
             source = Path(manifest.script.source or manifest.cwd)
             self.code.take(folder)
             manifest.git_commit, manifest.versions = provenance.git_commit(source), provenance.versions()
-            manifest.holder = Holder.of(os.getpid())
+            manifest.holder = Owner.of(os.getpid())
             write_manifest(folder, manifest)
             yield folder
 

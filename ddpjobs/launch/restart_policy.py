@@ -3,24 +3,24 @@
 from typing import Literal, NamedTuple
 
 from ddpjobs.cluster import slurm
-from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.states import Outcome, State
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.text import counted
 
 Interruption = Literal["limit", "signal", "lost", "slurm"]
 """`lost`: a node or the network went down. `slurm`: Slurm took the job away, and requeues it by itself."""
 
-_TOO_LATE = Verdict(State.PAUSED, "it began too late in its pack to finish or to save, so its next attempt begins anew")
+_TOO_LATE = Outcome(State.PAUSED, "it began too late in its pack to finish or to save, so its next attempt begins anew")
 
 
-class Ending(NamedTuple):
-    verdict: Verdict
+class AttemptEnd(NamedTuple):
+    verdict: Outcome
     interruption: Interruption | None = None
     """Set where another attempt could go on."""
 
 
-class Sequel(NamedTuple):
-    verdict: Verdict
+class RestartDecision(NamedTuple):
+    verdict: Outcome
     requeue: Literal["by us", "by slurm"] | None = None
 
 
@@ -31,23 +31,23 @@ def attempts_used_up(manifest: Manifest) -> str | None:
     return f"it has had its {counted(most, 'attempt')} (max_attempts)"
 
 
-def plan_sequel(
-    ending: Ending, manifest: Manifest, *, has_checkpoint: bool, advanced: bool, cut_short: bool = False
-) -> Sequel:
+def decide_restart(
+    ending: AttemptEnd, manifest: Manifest, *, has_checkpoint: bool, advanced: bool, cut_short: bool = False
+) -> RestartDecision:
     """`advanced`: this attempt wrote a checkpoint. `cut_short`: it began late in its pack, and met the limit."""
     (verdict, interruption), queued = ending, manifest.launcher == "sbatch"
     if cut_short and manifest.settings.on_limit != "stop" and not (verdict.state is State.PAUSED and advanced):
         verdict, interruption = _TOO_LATE, "signal"  # With a whole allocation before it, it may do better.
     if interruption is None or interruption == "slurm":
-        return Sequel(verdict, "by slurm" if interruption and queued else None)
+        return RestartDecision(verdict, "by slurm" if interruption and queued else None)
     if interruption == "limit":
         asked = manifest.settings.on_limit
         if verdict.state is not State.PAUSED and not (asked == "requeue" if asked else has_checkpoint):
-            return Sequel(verdict)
+            return RestartDecision(verdict)
         if not advanced:
             tracks = has_checkpoint or verdict.state is State.PAUSED
-            return Sequel(
-                Verdict(
+            return RestartDecision(
+                Outcome(
                     State.TIMEOUT,
                     f"{verdict.reason}, and made no progress that it could save, so another attempt would do no better."
                     " Raise time, or shorten the start" + ", and save with job.track" * (not tracks) + ".",
@@ -56,10 +56,10 @@ def plan_sequel(
     if interruption == "lost":
         failed_before = len(manifest.attempts) > 1 and manifest.attempts[-2].state is State.FAILED
         if not has_checkpoint or (failed_before and not advanced):
-            return Sequel(verdict)
+            return RestartDecision(verdict)
     if queued and (used_up := attempts_used_up(manifest)):
-        return Sequel(Verdict(verdict.state, f"{verdict.reason.rstrip('.')}, and {used_up}"))
-    return Sequel(verdict, "by us" if queued else None)
+        return RestartDecision(Outcome(verdict.state, f"{verdict.reason.rstrip('.')}, and {used_up}"))
+    return RestartDecision(verdict, "by us" if queued else None)
 
 
 def requeue(job_id: str, *, timed_out: bool) -> str | None:

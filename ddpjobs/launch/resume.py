@@ -22,11 +22,11 @@ from ddpjobs.launch.status import refresh
 from ddpjobs.launch.sweeps.grid import label, with_point
 from ddpjobs.store import provenance
 from ddpjobs.store.manifest import Manifest, editing_manifest, write_manifest
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import cannot_write, is_lack_of_room
+from ddpjobs.util.files import cannot_write, is_disk_full
 
 _SIZE_KEYS = {"nodes", "ntasks_per_node", "gpus_per_node"}
 
@@ -49,7 +49,7 @@ class Resumption:
                     raise UsageError(f"{folder.path} has just been resumed by someone else. See ddpjobs status.")
                 for field in msgspec.structs.fields(manifest):
                     setattr(manifest, field.name, getattr(self.manifest, field.name))
-                manifest.holder = Holder.of(os.getpid())
+                manifest.holder = Owner.of(os.getpid())
                 folder.cancel_request.unlink(missing_ok=True)
         except OSError as error:
             raise cannot_write(folder.path, error) from None
@@ -61,7 +61,7 @@ class Resumption:
         except BaseException as error:
             with suppress(OSError):  # The run then fails, once this process is gone.
                 write_manifest(folder, self.before)
-            if is_lack_of_room(error):
+            if is_disk_full(error):
                 raise cannot_write(folder.path, error) from None
             raise
 
@@ -76,7 +76,7 @@ class Resumption:
         # If that has one already, no attempt has run the present one.
         aside = Path(tempfile.mkdtemp(dir=folder.logs)) if (kept / "code").exists() else kept
         aside.mkdir(exist_ok=True)
-        record, parts = read_snapshot(folder, self.before), (folder.code, folder.snapshot_notes)
+        record, parts = read_snapshot(folder, self.before), (folder.code, folder.snapshot_state)
         remove_links(folder, self.code.root, record)
         for part in parts:
             with suppress(FileNotFoundError):

@@ -171,8 +171,8 @@ class _Executor(SlurmExecutor):
         return text if "signal" in self._options else re.sub(r"(?m)^#SBATCH --signal=.*\n", "", text, count=1)
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        with replacing(self._script_file, durable=False, mode=self._mode) as draft:
-            shutil.copyfile(submission_file_path, draft)
+        with replacing(self._script_file, durable=False, mode=self._mode) as temporary:
+            shutil.copyfile(submission_file_path, temporary)
         # Anyone can read sbatch's arguments, also in Slurm's accounts. So a secret is in the script alone.
         hidden = self._secrets.in_table(self._options)
         shown = {name: value for name, value in self._options.items() if value == hidden[name]}

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ddpjobs.cluster import slurm
-from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.exit_reason import PREEMPTED, SCANCEL, SLURMS_LIMIT, Evidence, judge_unseen
 from ddpjobs.store.attempts import concluded, finalise, step_count
 from ddpjobs.store.control_files import cancel_requested, read_long_work
@@ -198,23 +198,23 @@ class Queue:
 
 
 def _needs_slurm(manifest: Manifest) -> bool:
-    holder_tells = manifest.launcher != "sbatch" and (manifest.pack or (manifest.holder and manifest.holder.is_here))
-    return manifest.state.active and manifest.job_id is not None and not holder_tells
+    owner_reports = manifest.launcher != "sbatch" and (manifest.pack or (manifest.holder and manifest.holder.is_here))
+    return manifest.state.active and manifest.job_id is not None and not owner_reports
 
 
 def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
     if not _needs_slurm(manifest):
-        return _check_holder(folder, manifest)
+        return _check_owner(folder, manifest)
     try:
         job = queue.job_of(folder, manifest)
     except slurm.SlurmError as error:
         if manifest.launcher != "sbatch":
-            return _check_holder(folder, manifest)
-        if manifest.state is State.RUNNING and _holder_lives(folder, manifest):
+            return _check_owner(folder, manifest)
+        if manifest.state is State.RUNNING and _owner_is_alive(folder, manifest):
             return manifest
         return msgspec.structs.replace(manifest, reason=f"last known state, since {error}")
     if job is None and manifest.state is State.RUNNING:  # A site may hide other people's jobs.
-        return _check_holder(folder, manifest)
+        return _check_owner(folder, manifest)
     if job is None and manifest.state is State.PENDING and folder.manifest.stat().st_uid != os.getuid():
         return msgspec.structs.replace(
             manifest, reason="last known state, since Slurm may show its job to its owner alone"
@@ -222,7 +222,7 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
     if job is None or job.is_over:
         return _conclude(folder, manifest, job.state if job else None)
     if manifest.launcher != "sbatch":
-        return _check_holder(folder, manifest)
+        return _check_owner(folder, manifest)
     if job.is_waiting:
         reason = "" if job.reason == "None" else f"waits in the queue: {job.reason}"
         return msgspec.structs.replace(manifest, state=State.PENDING, reason=reason)
@@ -233,7 +233,7 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
     return manifest
 
 
-def _holder_lives(folder: RunFolder, manifest: Manifest) -> bool:
+def _owner_is_alive(folder: RunFolder, manifest: Manifest) -> bool:
     if pack := pack_of(folder, manifest):
         with suppress(UsageError):  # The run has been moved out of its sweep.
             if (head := pack.read().holder) and head.is_alive(pack):
@@ -243,9 +243,9 @@ def _holder_lives(folder: RunFolder, manifest: Manifest) -> bool:
     return manifest.holder is not None and manifest.holder.is_alive(folder)
 
 
-def _check_holder(folder: RunFolder, manifest: Manifest) -> Manifest:
+def _check_owner(folder: RunFolder, manifest: Manifest) -> Manifest:
     """For a run of which Slurm cannot tell: it lives as long as its holder does."""
-    return manifest if _holder_lives(folder, manifest) else _conclude(folder, manifest, None)
+    return manifest if _owner_is_alive(folder, manifest) else _conclude(folder, manifest, None)
 
 
 def _conclude(folder: RunFolder, seen: Manifest, slurm_state: str | None) -> Manifest:
@@ -257,12 +257,12 @@ def _conclude(folder: RunFolder, seen: Manifest, slurm_state: str | None) -> Man
         evidence = Evidence.gather(folder, len(seen.attempts) - 1, pack)
     verdict = judge_unseen(evidence, started=seen.state is State.RUNNING, slurm_state=slurm_state)
     if verdict == SCANCEL and seen.settings.dependency and len(seen.attempts) == seen.resumed_at:
-        verdict = Verdict(State.CANCELLED, "by scancel, or by Slurm for a dependency that failed")
+        verdict = Outcome(State.CANCELLED, "by scancel, or by Slurm for a dependency that failed")
     last = seen.attempts[-1] if len(seen.attempts) > seen.resumed_at else None
     if seen.state is State.PENDING and last and last.state is State.PAUSED and verdict in (PREEMPTED, SLURMS_LIMIT):
-        verdict = Verdict(State.PAUSED, f"{last.reason}, and did not requeue it")
+        verdict = Outcome(State.PAUSED, f"{last.reason}, and did not requeue it")
     if seen.state is State.RUNNING and seen.attempts[-1].end:  # It was killed while it finalised.
-        verdict = Verdict(seen.attempts[-1].state, seen.attempts[-1].reason)
+        verdict = Outcome(seen.attempts[-1].state, seen.attempts[-1].reason)
     with suppress(OSError):
         if os.access(folder.path, os.W_OK):
             return finalise(folder, seen, verdict)

@@ -1,4 +1,4 @@
-"""Memory that a rank and its child processes share with its keeper, to show that they make progress, or wait."""
+"""Memory that a rank and its child processes share with its monitor, to show that they make progress, or wait."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ from ddpjobs.util.process import memory_file
 
 BEAT, STARTED, OWN_SAVE, SCRIPTS_SAVE, BUSY, BEATS_TAKEN = range(6)
 """The bytes. The rank sets BEAT at any progress, and STARTED at a forward pass or a step. The next three say that
-its main thread is in a save, or keeps moving from call to call. The keeper takes each beat, and counts them."""
+its main thread is in a save, or keeps moving from call to call. The monitor takes each beat, and counts them."""
 
 _SAVERS = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
 _OWN_WAITS = "/ddpjobs/rank/runtime/mpi.py"
@@ -32,11 +32,11 @@ STALE_SECONDS = 3.0
 """A look comes twice a second, unless a call holds the GIL. No wait for a rank or the GPU does that."""
 
 
-class Pulse:
+class Heartbeat:
     """Make it before the fork. Setting a byte needs no call, no lock and no thread."""
 
     def __init__(self, address: str | None = None) -> None:
-        """`address` is that of a rank's pulse, for a process that the rank has spawned."""
+        """`address` is that of a rank's heartbeat, for a process that the rank has spawned."""
         file = os.open(address, os.O_RDWR) if address else memory_file(_BYTES)
         self.bytes = mmap.mmap(file, _BYTES)
         self.address = f"/proc/{os.getpid()}/fd/{file}"
@@ -53,7 +53,7 @@ class Pulse:
         self.bytes[STARTED] = not ending
 
     def take_beat(self, rank: int) -> bool:
-        """For the keeper of that process. What `look` saw before is over, even if the GIL lets it look no more."""
+        """For the monitor of that process. What `look` saw before is over, even if the GIL lets it look no more."""
         if beaten := bool(self.bytes[BEAT]):
             self.bytes[BEAT] = self.bytes[SCRIPTS_SAVE] = self.bytes[BUSY] = 0
             _SLOT.pack_into(self.bytes, _slot(rank), False, rank, 0.0)
@@ -61,7 +61,7 @@ class Pulse:
         return beaten
 
     def take_wait(self, pid: int) -> bool:
-        """For the keeper: whether that process has done nothing but wait since the last call."""
+        """For the monitor: whether that process has done nothing but wait since the last call."""
         has_moved, owner, waited = _SLOT.unpack_from(self.bytes, _slot(pid))
         if owner != pid:
             return False

@@ -10,13 +10,13 @@ from ddpjobs.store.schema import NETWORK, Row, Table
 from ddpjobs.util.nccl_log import transports_in
 from ddpjobs.util.text import tell_user
 
-_MOST_BYTES = 32 << 20
+_MAX_BYTES = 32 << 20
 """The connections are made early. A log of every collective would cost more to read than it could tell."""
 _PIECE_BYTES = 1 << 20
 _SITES_SETTINGS = "/etc/nccl.conf"
 
 
-class NcclLog:
+class NcclTransports:
     def __init__(self, ours: Path, output: Path, host: str, add: Callable[[Table, Row], None]) -> None:
         """`ours` is where to have the log written, and `output` is where the rank's own output goes."""
         self._ours, self._output, self._host, self._add = ours, output, host, add
@@ -44,7 +44,7 @@ class NcclLog:
                 os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(self._ours).replace("%", "%%"))
 
     def collect(self, *, wait: bool, last: bool) -> None:
-        if not self._path or self._read > _MOST_BYTES or not os.path.isfile(self._path):
+        if not self._path or self._read > _MAX_BYTES or not os.path.isfile(self._path):
             return
         with self._path.open("rb") as file:
             if os.fstat(file.fileno()).st_size < self._read:  # It was an earlier attempt's, and NCCL has emptied it.

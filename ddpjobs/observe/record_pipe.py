@@ -11,17 +11,17 @@ import select
 from collections.abc import Callable
 from contextlib import suppress
 
-from ddpjobs.cluster.env import INBOX
+from ddpjobs.cluster.env import RECORD_PIPE
 from ddpjobs.store.schema import RECORDED, Row, Table
 from ddpjobs.util.text import tell_user
 
 _BYTES = 1 << 20
-_LONGEST_TEXT = 150
+_MAX_TEXT = 150
 """For a row that would not go in one piece. JSON may spell a character in 12 bytes."""
 _TABLES = {table.name: table for table in RECORDED}
 
 
-class Inbox:
+class RecordReceiver:
     def __init__(self, deliver: Callable[[Table, Row], None]) -> None:
         self._deliver, self._unfinished = deliver, b""
         self._pipe, self._kept_open = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -36,11 +36,11 @@ class Inbox:
                 self._deliver(_TABLES[name], tuple(row))
 
 
-class Outbox:
+class RecordSender:
     """One process's way to its rank's inbox. Outside a job, or if the rank has gone, it drops what it is given."""
 
     def __init__(self, address: str | None = None) -> None:
-        path, _, inode = (address or os.environ.get(INBOX, "")).partition(" ")
+        path, _, inode = (address or os.environ.get(RECORD_PIPE, "")).partition(" ")
         self._pipe: int | None = None
         self._has_warned = False
         with suppress(OSError):
@@ -55,7 +55,7 @@ class Outbox:
         if self._pipe is None:
             return
         if len(line := json.dumps((table.name, *row))) >= select.PIPE_BUF:
-            line = json.dumps((table.name, *(v[:_LONGEST_TEXT] if isinstance(v, str) else v for v in row)))
+            line = json.dumps((table.name, *(v[:_MAX_TEXT] if isinstance(v, str) else v for v in row)))
         try:
             os.write(self._pipe, line.encode() + b"\n")
         except BlockingIOError:

@@ -14,8 +14,8 @@ from ddpjobs.store.schema import EVENTS, Row, Table
 from ddpjobs.util.text import tell_user
 
 FLUSH_SECONDS = 0.5
-CLOSE_PATIENCE_SECONDS = 10.0
-MOST_WAITING = 1_000_000
+CLOSE_TIMEOUT_SECONDS = 10.0
+MAX_WAITING = 1_000_000
 """While the disk does not answer, older rows give way to newer ones."""
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -53,7 +53,7 @@ class Recorder:
         self.after_flush: list[Callable[[], None]] = []
         """Chores for the recorder's thread."""
         self.sources: list[Source] = []
-        self._rows: deque[tuple[Table, Row]] = deque(maxlen=MOST_WAITING)
+        self._rows: deque[tuple[Table, Row]] = deque(maxlen=MAX_WAITING)
         self._late: deque[tuple[Table, LateRow]] = deque()
         self._warned: set[str] = set()
         self._closing = False
@@ -87,14 +87,14 @@ class Recorder:
         if self._writer and not self._closing:
             self._waiting.append(written := threading.Event())
             self._wake.set()
-            written.wait(CLOSE_PATIENCE_SECONDS)
+            written.wait(CLOSE_TIMEOUT_SECONDS)
 
     def close(self) -> None:
         """Writes what is left. It gives up on a disk or a GPU that does not answer."""
         self._closing = True
         self._wake.set()
         if self._writer and threading.current_thread() is not self._thread:
-            self._thread.join(CLOSE_PATIENCE_SECONDS)
+            self._thread.join(CLOSE_TIMEOUT_SECONDS)
 
     def _disable(self) -> None:
         self._writer = None
@@ -110,7 +110,7 @@ class Recorder:
                 written.set()
         self._collect(wait=True, last=True)
         self._flush()
-        end = time.monotonic() + CLOSE_PATIENCE_SECONDS
+        end = time.monotonic() + CLOSE_TIMEOUT_SECONDS
         while self._late and time.monotonic() < end:
             time.sleep(0.01)
             self._flush()
@@ -123,9 +123,9 @@ class Recorder:
                 self.warn_once("source", f"some records are lost ({error!r}). The job goes on.")
 
     def _flush(self) -> None:
-        for chore in (self._collect_late, self._write, *self.after_flush):
+        for callback in (self._collect_late, self._write, *self.after_flush):
             try:
-                chore()
+                callback()
             except Exception as error:
                 self.warn_once("journal", f"some records are lost ({error}). The job goes on.")
 

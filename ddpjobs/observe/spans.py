@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from ddpjobs.observe.record_pipe import Outbox
+from ddpjobs.observe.record_pipe import RecordSender
 from ddpjobs.store.schema import SPANS, Row, Table
 
 _P = ParamSpec("_P")
@@ -44,7 +44,7 @@ class Span:
     def __exit__(self, *_: object) -> None:
         seconds, pid = time.perf_counter() - self._began, os.getpid()
         if (add := _sinks.get(pid)) is None:
-            add = _sinks[pid] = Outbox().add
+            add = _sinks[pid] = RecordSender().add
         add(SPANS, (*self._fields, self._start, seconds, pid))
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -16,7 +16,7 @@ _WATCHING = str(Path(__file__).parent)
 _HOME = re.compile(r".*/(site-packages|dist-packages|lib/python3\.\d+t?)/")
 
 
-class Place(NamedTuple):
+class CodeLocation(NamedTuple):
     line: str
     inside: str
 
@@ -40,11 +40,11 @@ def own_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def place_of(frame: FrameType) -> Place:
+def place_of(frame: FrameType) -> CodeLocation:
     innermost = next(own_frames(frame), frame)
     users = next((one for one in own_frames(frame) if not _is_library(one.f_code.co_filename)), innermost)
     code = innermost.f_code
-    return Place(
+    return CodeLocation(
         f"{short_name(users.f_code.co_filename)}:{users.f_lineno}", f"{code.co_name} ({short_name(code.co_filename)})"
     )
 

@@ -12,21 +12,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
-from ddpjobs.observe.record_pipe import Outbox
-from ddpjobs.observe.stack_frames import Place, main_frame, own_frames, place_of
+from ddpjobs.observe.record_pipe import RecordSender
+from ddpjobs.observe.stack_frames import CodeLocation, main_frame, own_frames, place_of
 from ddpjobs.store.schema import LINES, Row, Table
 
 CHILD_PERIOD_SECONDS = 0.1
-IDLE = Place("(idle)", "")
+IDLE = CodeLocation("(idle)", "")
 """A DataLoader's worker that has no batch to load."""
 WORKER_NAME = "pt_data_worker"
 """What torch calls such a worker's process, from 2.5 on."""
 
-_SHORTEST_SUM_SECONDS, _LONGEST_SUM_SECONDS = 2.0, 300.0
-_LONGEST_SAMPLE_SECONDS = 60.0
+_MIN_SUM_SECONDS, _MAX_SUM_SECONDS = 2.0, 300.0
+_MAX_SAMPLE_SECONDS = 60.0
 
 
-class Lines:
+class StackSampler:
     """In the rank. It sums up its children's samples, and takes one of the rank itself before each write."""
 
     def __init__(self, add: Callable[[Table, Row], None], phase: Callable[[], str]) -> None:
@@ -43,14 +43,14 @@ class Lines:
         if not wait and (frame := main_frame()):  # With `wait`, the main thread is waiting for this one.
             self.take(_sample(place_of(frame), "rank", now - self._looked, self._phase()))
             self._looked = now
-        if last or now - self._summed > min(max((now - self._began) / 4, _SHORTEST_SUM_SECONDS), _LONGEST_SUM_SECONDS):
+        if last or now - self._summed > min(max((now - self._began) / 4, _MIN_SUM_SECONDS), _MAX_SUM_SECONDS):
             for key, sums in self._sums.items():
                 self._add(LINES, (*key[:4], *sums, key[4]))
             self._sums, self._summed = {}, now
 
 
-def _sample(place: Place, role: str, seconds: float, phase: str = "") -> Row:
-    seconds = min(seconds, _LONGEST_SAMPLE_SECONDS)
+def _sample(place: CodeLocation, role: str, seconds: float, phase: str = "") -> Row:
+    seconds = min(seconds, _MAX_SAMPLE_SECONDS)
     return *place, os.getpid(), role, time.time() - seconds, seconds, 1, phase
 
 
@@ -85,14 +85,14 @@ def _arrive() -> _Follower:
 
 
 def _sample_this_child() -> None:
-    outbox, jitter, looked = Outbox(), random.Random(), time.monotonic()
+    sender, jitter, looked = RecordSender(), random.Random(), time.monotonic()
     is_named = False
     with suppress(Exception):
-        while outbox.is_open:
+        while sender.is_open:
             time.sleep(CHILD_PERIOD_SECONDS * jitter.uniform(0.5, 1.5))
             last, looked = looked, time.monotonic()
             place, role = _whereabouts(main_frame())
-            outbox.add(LINES, _sample(place, role, looked - last))
+            sender.add(LINES, _sample(place, role, looked - last))
             if role == "worker" and not is_named:
                 is_named = True
                 _name_this_worker()
@@ -105,7 +105,7 @@ def _name_this_worker() -> None:
             name.write(WORKER_NAME)
 
 
-def _whereabouts(frame: FrameType | None) -> tuple[Place, str]:
+def _whereabouts(frame: FrameType | None) -> tuple[CodeLocation, str]:
     """The frame is let go when this returns. Held longer, it would keep the script's tensors alive."""
     assert frame
     functions = [one.f_code.co_name for one in own_frames(frame)]

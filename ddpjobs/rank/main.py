@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from ddpjobs.cluster.env import BEGAN, TIME_LEFT
 from ddpjobs.config.placeholders import filled
-from ddpjobs.rank.context import Session
-from ddpjobs.rank.monitor.monitor import MAY_EXIT, MPI_STARTED, OUTLIVED_SIGNALS, Keeper, fork_rank
+from ddpjobs.rank.context import RankContext
+from ddpjobs.rank.monitor.monitor import MAY_EXIT, MPI_STARTED, OUTLIVED_SIGNALS, MonitorLink, fork_rank
 from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_mistake, users_line, users_traceback
-from ddpjobs.rank.runtime.launcher_env import Origin, find_origin
+from ddpjobs.rank.runtime.launcher_env import LauncherEnv, read_launcher_env
 from ddpjobs.rank.script.checkpoint_owners import CheckpointOwners
 from ddpjobs.rank.script.child_processes import in_spawned_children
 from ddpjobs.rank.script.file_calls import FileCalls
@@ -40,15 +40,17 @@ def main() -> None:
     folder, attempt = RunFolder.at(os.environ.pop("DDPJOBS_DIR")), int(sys.argv[1])
     if not folder.holds_run():
         sys.exit(f"ddpjobs: {os.uname().nodename} does not see {folder.path}. Choose a --dir that all nodes share.")
-    manifest, origin = read_manifest(folder), find_origin(os.environ)
-    keeper = fork_rank(folder, attempt, origin, manifest.settings.hang_seconds)
-    _Rank(folder, manifest, attempt, origin, keeper).run()
+    manifest, launcher_env = read_manifest(folder), read_launcher_env(os.environ)
+    monitor = fork_rank(folder, attempt, launcher_env, manifest.settings.hang_seconds)
+    _Rank(folder, manifest, attempt, launcher_env, monitor).run()
 
 
 class _Rank:
-    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, origin: Origin, keeper: Keeper) -> None:
-        self._folder, self._manifest, self._attempt, self._origin = folder, manifest, attempt, origin
-        self._keeper, self._pid = keeper, os.getpid()
+    def __init__(
+        self, folder: RunFolder, manifest: Manifest, attempt: int, launcher_env: LauncherEnv, monitor: MonitorLink
+    ) -> None:
+        self._folder, self._manifest, self._attempt, self._launcher_env = folder, manifest, attempt, launcher_env
+        self._monitor, self._pid = monitor, os.getpid()
         self._failed = self._leaving = self._outlived_signals = False
 
     def run(self) -> None:
@@ -58,12 +60,12 @@ class _Rank:
         try:
             self._start()
         except UsageError as error:  # Every rank has the same one. The run's reason says it once.
-            self._fail(failure_of(self._origin.rank, error))
+            self._fail(failure_of(self._launcher_env.rank, error))
             sys.exit(1)
         try:
             self._run_script()
         except SystemExit as request:
-            if failure := exit_failure(self._origin.rank, request.code):
+            if failure := exit_failure(self._launcher_env.rank, request.code):
                 self._fail(failure)
             raise
         except BaseException as error:
@@ -78,14 +80,14 @@ class _Rank:
         except Paused:  # The supervisor learns of it from a note. A launcher would take any code but 0 for a crash.
             pass
         except SystemExit as request:
-            if exit_failure(self._origin.rank, request.code):
+            if exit_failure(self._launcher_env.rank, request.code):
                 raise
-        if os.getpid() == self._pid and Session.current:
-            self._keeper.pulse.set_ending(True)
-            self._outlived_signals = Session.current.at_the_end()
+        if os.getpid() == self._pid and RankContext.current:
+            self._monitor.heartbeat.set_ending(True)
+            self._outlived_signals = RankContext.current.at_the_end()
 
     def _watch_files(self) -> None:
-        folder, manifest, attempt, rank = self._folder, self._manifest, self._attempt, self._origin.rank
+        folder, manifest, attempt, rank = self._folder, self._manifest, self._attempt, self._launcher_env.rank
         record, since = read_snapshot(folder, manifest), float(os.environ.pop(BEGAN, 0))
         view = SnapshotView(folder, manifest.script.source, record, attempt, since, speaks=rank == 0)
         calls = FileCalls(view, CheckpointOwners(folder, attempt, rank) if manifest.sweep else None)
@@ -94,29 +96,37 @@ class _Rank:
 
     def _start(self) -> None:
         from ddpjobs.rank.runtime.binding import place  # MPI is loaded after the fork.
-        from ddpjobs.rank.runtime.mpi import World
+        from ddpjobs.rank.runtime.mpi import MpiGroup
 
-        manifest, origin = self._manifest, self._origin
-        if origin.size != manifest.ranks:
+        manifest, launcher_env = self._manifest, self._launcher_env
+        if launcher_env.size != manifest.ranks:
             raise UsageError(
-                f"{manifest.ranks} ranks were asked for, but {origin.launcher} started {counted(origin.size, 'task')}."
+                f"{manifest.ranks} ranks were asked for, but {launcher_env.launcher} started"
+                f" {counted(launcher_env.size, 'task')}."
                 " Remove what else sets the number of tasks, in [sbatch], setup or the environment."
             )
-        pulse = self._keeper.pulse
-        world = World(origin, pulse.beat)
-        self._keeper.tell(MPI_STARTED + (MAY_EXIT if world.size == 1 else b""))
+        heartbeat = self._monitor.heartbeat
+        world = MpiGroup(launcher_env, heartbeat.beat)
+        self._monitor.tell(MPI_STARTED + (MAY_EXIT if world.size == 1 else b""))
         placement, left = place(world, manifest.settings), seconds_left_at_start(os.environ)
         del os.environ[TIME_LEFT]
-        session = Session(
-            world, placement, self._folder, manifest, self._attempt, pulse=pulse, seconds_left=left, keeper=os.getppid()
+        context = RankContext(
+            world,
+            placement,
+            self._folder,
+            manifest,
+            self._attempt,
+            heartbeat=heartbeat,
+            seconds_left=left,
+            monitor=os.getppid(),
         )
         if manifest.settings.hang_seconds < math.inf:
-            session.recorder.after_flush.append(pulse.look)
+            context.recorder.after_flush.append(heartbeat.look)
         gc.freeze()  # Python would spend half of its exit on looking among them again.
         gc.enable()
 
     def _report(self, error: BaseException) -> None:
-        failure = failure_of(self._origin.rank, error)
+        failure = failure_of(self._launcher_env.rank, error)
         if hint := missing_from_snapshot(error, self._manifest.script, self._folder.code):
             failure.summary += f". {hint}"
         self._fail(failure)
@@ -135,30 +145,30 @@ class _Rank:
         while time.monotonic() < end:
             if (first := Failures(self._folder, self._attempt).first) and first.kind != "disconnected":
                 return first
-            time.sleep(max(0.05, self._origin.size / 200))
+            time.sleep(max(0.05, self._launcher_env.size / 200))
         return None
 
     def _fail(self, failure: Failure) -> None:
         if os.getpid() != self._pid:  # The script forked, and this is its child.
             return
         self._failed = True
-        # A save that was refused after SIGTERM says more than the keeper's note of the signal.
+        # A save that was refused after SIGTERM says more than the monitor's note of the signal.
         write_failure(self._folder, self._attempt, failure, overrule=failure.kind == "refusal")
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(LAST_WORDS_SECONDS)
 
     def _on_hard_exit(self, code: int) -> None:
-        if failure := exit_failure(self._origin.rank, code):
+        if failure := exit_failure(self._launcher_env.rank, code):
             self._failed = True
             write_failure(self._folder, self._attempt, failure)
         self._leave(hard=True)
 
     def _leave(self, *, hard: bool = False) -> None:
-        if os.getpid() == self._pid and (session := Session.current) and not self._leaving:
+        if os.getpid() == self._pid and (context := RankContext.current) and not self._leaving:
             self._leaving = True
-            session.pulse.set_ending(False)
+            context.heartbeat.set_ending(False)
             if self._failed:
-                session.watch.close()
+                context.watch.close()
             else:
-                leave(session, hard=hard)
-                self._keeper.tell(MAY_EXIT + OUTLIVED_SIGNALS * self._outlived_signals)
+                leave(context, hard=hard)
+                self._monitor.tell(MAY_EXIT + OUTLIVED_SIGNALS * self._outlived_signals)

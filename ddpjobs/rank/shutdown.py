@@ -11,25 +11,25 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from ddpjobs.rank.context import Session
+from ddpjobs.rank.context import RankContext
 from ddpjobs.store.control_files import write_mark
 
 exit_at_once = os._exit
 _UNUSED_TAG = 2**31 - 1
 
 
-def leave(session: Session, *, hard: bool = False) -> None:
+def leave(context: RankContext, *, hard: bool = False) -> None:
     """`hard`: the script called `os._exit`, as people do where torch's own clean-up hangs."""
     import torch.distributed as dist  # The entry point imports this module before it may import torch.
 
-    session.watch.script_has_ended()
-    write_mark(session.folder, session.attempt, session.world.rank, "finished")
+    context.watch.script_has_ended()
+    write_mark(context.folder, context.attempt, context.world.rank, "finished")
     if dist.is_initialized() and not hard:
         dist.destroy_process_group()
-    session.world.leave(if_kept_waiting=_drop_connections, last_act=session.watch.measure_clock)
-    session.watch.close()
+    context.world.leave(if_kept_waiting=_drop_connections, last_act=context.watch.measure_clock)
+    context.watch.close()
     if hard:
-        session.world.sign_off()
+        context.world.sign_off()
 
 
 def before_hard_exit(last_act: Callable[[int], None]) -> None:

@@ -10,18 +10,18 @@ from pathlib import Path
 from types import TracebackType
 
 from ddpjobs.config.settings import Settings, key_name
-from ddpjobs.config.states import WRONG_REQUEST, State, Verdict
-from ddpjobs.observe.heartbeat import Pulse
-from ddpjobs.rank.context import Session
+from ddpjobs.config.states import WRONG_REQUEST, Outcome, State
+from ddpjobs.observe.heartbeat import Heartbeat
+from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_mistake
 from ddpjobs.rank.runtime.exit_codes import exit_with, on_system_exit
-from ddpjobs.rank.runtime.launcher_env import find_origin
+from ddpjobs.rank.runtime.launcher_env import read_launcher_env
 from ddpjobs.rank.shutdown import before_hard_exit, exit_at_once, leave
 from ddpjobs.store import provenance
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
 from ddpjobs.store.control_files import Failure, Failures, cancel_requested, read_halt, read_progress, write_failure
 from ddpjobs.store.manifest import Manifest, Script, read_manifest, write_manifest
-from ddpjobs.store.owner import Heartbeat, Holder
+from ddpjobs.store.owner import Owner, OwnerHeartbeat
 from ddpjobs.store.run_dir import RunFolder, new_folder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.process import GRACE_SECONDS, process_age
@@ -44,15 +44,15 @@ class Standalone:
     """Does for its own process what the supervisor does for launched ranks."""
 
     def __init__(self) -> None:
-        self._session: Session | None = None
-        self._rank = find_origin(os.environ).rank
+        self._context: RankContext | None = None
+        self._rank = read_launcher_env(os.environ).rank
         self._failed = self._interrupted = False
         self._ending = threading.Lock()
         self._spared_until = 0.0
         self._pythons_hook = sys.excepthook
         sys.excepthook = self._on_exception
 
-    def start(self, dir: str | os.PathLike[str] | None, keys: dict[str, object]) -> Session:
+    def start(self, dir: str | os.PathLike[str] | None, keys: dict[str, object]) -> RankContext:
         if "TORCHELASTIC_RUN_ID" in os.environ:
             self._rank = int(os.environ.get("LOCAL_RANK", 0))
             raise UsageError(
@@ -60,32 +60,34 @@ class Standalone:
                 f" Start it with: ddpjobs run {sys.argv[0]} -n {os.environ.get('WORLD_SIZE', 'RANKS')}"
             )
         from ddpjobs.rank.runtime.binding import place
-        from ddpjobs.rank.runtime.mpi import World
+        from ddpjobs.rank.runtime.mpi import MpiGroup
 
-        settings, pulse = Settings().overridden(keys, source="ddpjobs.init"), Pulse()
+        settings, heartbeat = Settings().overridden(keys, source="ddpjobs.init"), Heartbeat()
         settings.check_together()
         for name in sorted(set(map(key_name, keys)) - _KEYS):
             raise UsageError(f"ddpjobs.init takes no {name}, which only ddpjobs run and submit can keep to. Use those.")
-        world = World(find_origin(os.environ), pulse.beat)
+        world = MpiGroup(read_launcher_env(os.environ), heartbeat.beat)
         try:
             placement = place(world, settings)
             folder, manifest = world.from_main(lambda: _open_run(dir, settings, len(placement.hosts), world.size))
         except UsageError:
-            atexit.register(lambda: None if self._session else world.leave())
+            atexit.register(lambda: None if self._context else world.leave())
             raise
         attempt = len(manifest.attempts) - 1
         left = settings.limit_seconds - (0 if _is_interactive() else process_age())
-        session = self._session = Session(world, placement, folder, manifest, attempt, pulse=pulse, seconds_left=left)
+        context = self._context = RankContext(
+            world, placement, folder, manifest, attempt, heartbeat=heartbeat, seconds_left=left
+        )
         if world.rank == 0:
-            session.recorder.after_flush += [Heartbeat(folder).beat, lambda: self._obey_cancel(session)]
+            context.recorder.after_flush += [OwnerHeartbeat(folder).beat, lambda: self._obey_cancel(context)]
         if not _is_interactive():
             on_system_exit(self._on_system_exit)
         importlib.import_module(
             "ddpjobs.store.hdf5.write"
         )  # h5py crashes the exit if an exit handler first imports it.
-        atexit.register(self._at_exit, session)
-        before_hard_exit(lambda code: self._on_hard_exit(session, code))
-        return session
+        atexit.register(self._at_exit, context)
+        before_hard_exit(lambda code: self._on_hard_exit(context, code))
+        return context
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         interactive = _is_interactive()
@@ -94,69 +96,69 @@ class Standalone:
         if not isinstance(error, UsageError):
             self._pythons_hook(kind, error, frames)
             return
-        if self._session or self._rank == 0:  # At the start, every rank has the same message.
+        if self._context or self._rank == 0:  # At the start, every rank has the same message.
             print_mistake(error)
         if not interactive:
-            raise SystemExit(WRONG_REQUEST if self._session is None else 1)
+            raise SystemExit(WRONG_REQUEST if self._context is None else 1)
 
     def _on_system_exit(self, request: SystemExit, code: object) -> None:
         if not isinstance(request, Paused):
             self._fail(exit_failure(self._rank, code))
 
     def _fail(self, failure: Failure | None, *, interrupted: bool = False) -> None:
-        if failure and (session := self._session) and session.pid == os.getpid():
+        if failure and (context := self._context) and context.pid == os.getpid():
             self._failed, self._interrupted = True, interrupted
-            write_failure(session.folder, session.attempt, failure)
+            write_failure(context.folder, context.attempt, failure)
 
-    def _obey_cancel(self, session: Session) -> None:
+    def _obey_cancel(self, context: RankContext) -> None:
         """A job that will save is left to do so, and then has the usual grace to end."""
-        how = cancel_requested(session.folder)
-        if how == "gently" and (progress := read_progress(session.folder, session.attempt)) and progress.will_save:
+        how = cancel_requested(context.folder)
+        if how == "gently" and (progress := read_progress(context.folder, context.attempt)) and progress.will_save:
             self._spared_until = time.monotonic() + GRACE_SECONDS
         due = how == "now" or (how and time.monotonic() > self._spared_until)
         if due and self._ending.acquire(blocking=False):
-            self._end_early(session, CANCELLED)
+            self._end_early(context, CANCELLED)
             exit_at_once(State.CANCELLED.exit_code)
 
-    def _on_hard_exit(self, session: Session, code: int) -> None:
+    def _on_hard_exit(self, context: RankContext, code: int) -> None:
         if not self._ending.locked():
             self._fail(exit_failure(self._rank, code))
-            self._at_exit(session, hard=True)
+            self._at_exit(context, hard=True)
 
-    def _at_exit(self, session: Session, *, hard: bool = False) -> None:
-        if session.pid != os.getpid():
+    def _at_exit(self, context: RankContext, *, hard: bool = False) -> None:
+        if context.pid != os.getpid():
             return
         self._ending.acquire()
         try:
-            self._failed or session.at_the_end()
+            self._failed or context.at_the_end()
         except UsageError as error:
             print_mistake(error)
             self._fail(failure_of(self._rank, error))
         if self._failed:
-            session.watch.close()
-            failed = Verdict(State.FAILED, Failures(session.folder, session.attempt).blame() or "")
-            self._end_early(session, CANCELLED if self._interrupted else failed)
+            context.watch.close()
+            failed = Outcome(State.FAILED, Failures(context.folder, context.attempt).blame() or "")
+            self._end_early(context, CANCELLED if self._interrupted else failed)
             return
-        leave(session, hard=hard)
-        if session.world.rank == 0:
-            halt = read_halt(session.folder, session.attempt)
-            verdict = halt.verdict if halt else Verdict(State.COMPLETED)
-            end_attempt(session.folder, verdict)
+        leave(context, hard=hard)
+        if context.world.rank == 0:
+            halt = read_halt(context.folder, context.attempt)
+            verdict = halt.verdict if halt else Outcome(State.COMPLETED)
+            end_attempt(context.folder, verdict)
             if code := verdict.state.exit_code:  # The script may have run to its end, after its loops were cut short.
                 if verdict.state is State.FAILED:
                     tell_user(verdict.reason)
                 (exit_at_once if hard else exit_with)(code)
 
-    def _end_early(self, session: Session, verdict: Verdict) -> None:
+    def _end_early(self, context: RankContext, verdict: Outcome) -> None:
         """Any rank may come here, while the others wait for it. Bare srun would leave them waiting."""
         try:
-            end_attempt(session.folder, verdict)
+            end_attempt(context.folder, verdict)
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
-            if session.world.size > 1:
-                session.world.abort()
-            session.world.leave()
+            if context.world.size > 1:
+                context.world.abort()
+            context.world.leave()
 
 
 def _open_run(
@@ -186,7 +188,7 @@ def _open_run(
                 settings=settings,
                 git_commit=provenance.git_commit(script.parent),
                 versions=provenance.versions(),
-                holder=Holder.of(os.getpid()),
+                holder=Owner.of(os.getpid()),
             )
             write_manifest(folder, manifest)
     manifest = begin_attempt(folder, ranks, settings)

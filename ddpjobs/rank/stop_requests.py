@@ -9,19 +9,19 @@ from types import FrameType
 from typing import Any
 
 from ddpjobs.observe.torch.patches import STOP_SIGNALS, Patches
-from ddpjobs.stopping.vote import Cause
+from ddpjobs.stopping.vote import StopReason
 
 
-class Wishes:
+class StopRequests:
     def __init__(self, rank: int, on_signal: Callable[[str], None]) -> None:
         self._rank, self._on_signal, self._pid = rank, on_signal, os.getpid()
-        self.reasons: dict[Cause, str] = {}
+        self.reasons: dict[StopReason, str] = {}
         self._scripts_handlers: dict[signal.Signals, Any] = {}
 
-    def strongest(self) -> Cause:
-        return max(list(self.reasons), default=Cause.NONE)
+    def strongest(self) -> StopReason:
+        return max(list(self.reasons), default=StopReason.NONE)
 
-    def add(self, cause: Cause, reason: str) -> None:
+    def add(self, cause: StopReason, reason: str) -> None:
         self.reasons.setdefault(cause, reason)
 
     def catch_signals(self) -> None:
@@ -49,7 +49,7 @@ class Wishes:
             return
         self._on_signal(received.name)
         # The other two are what sbatch's --signal sends before the limit.
-        cause = Cause.SIGNAL if received is signal.SIGTERM else Cause.LIMIT
+        cause = StopReason.SIGNAL if received is signal.SIGTERM else StopReason.LIMIT
         self.add(cause, f"rank {self._rank} on {socket.gethostname()} got {received.name}")
         if callable(scripts):
             scripts(number, frame)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from ddpjobs.cluster.env import TIME_LEFT
 from ddpjobs.cluster.job_end import JobEnd
-from ddpjobs.util.process import LONGEST_TICK_SECONDS, process_age
+from ddpjobs.util.process import MAX_TICK_SECONDS, process_age
 
 FIRST_ANSWER_SECONDS = 3.0
 _SLOWEST_LAUNCH_SECONDS = 120.0
@@ -39,15 +39,15 @@ class JobClock:
     def tick(self) -> None:
         """Call it about twice a second."""
         last, self._tick = self._tick, self._read()
-        if self._tick - last > LONGEST_TICK_SECONDS:
-            self._stall, self._stall_ended = self._tick - last - LONGEST_TICK_SECONDS / 2, self._tick
+        if self._tick - last > MAX_TICK_SECONDS:
+            self._stall, self._stall_ended = self._tick - last - MAX_TICK_SECONDS / 2, self._tick
 
     def notice_suspensions(self) -> None:
         """A stall of the ticks is a suspension only if SIGCONT ends it. A call that holds the GIL stalls them too."""
 
         def on_continue(*_: object) -> None:
             self.tick()
-            if self._tick - self._stall_ended < 5 * LONGEST_TICK_SECONDS:
+            if self._tick - self._stall_ended < 5 * MAX_TICK_SECONDS:
                 self._suspended, self._stall = self._suspended + self._stall, 0.0
 
         if signal.getsignal(signal.SIGCONT) == signal.SIG_DFL:

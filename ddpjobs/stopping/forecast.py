@@ -13,8 +13,8 @@ SLACK = 1.25
 """The factor on a measured step, gap, save and shut-down."""
 EPOCH_SLACK = 1.05
 """Whole epochs vary less."""
-LEAST_MARGIN_SECONDS = 2.0
-MARGIN_SHARE, MOST_MARGIN_SECONDS = 0.002, 30.0
+MIN_MARGIN_SECONDS = 2.0
+MARGIN_SHARE, MAX_MARGIN_SECONDS = 0.002, 30.0
 """A long job also keeps this share of its limit in hand."""
 RESERVE_SHARE = 0.005
 DEFAULT_SAVE_SECONDS = 600.0
@@ -129,8 +129,8 @@ class Policy:
 
     def seconds_to_stop(self, costs: Costs, tracking: bool) -> float:
         """From the decision until the attempt is over."""
-        margin = max(LEAST_MARGIN_SECONDS, 1 + SLACK * self.shutdown)
-        margin += min(MARGIN_SHARE * self.limit, MOST_MARGIN_SECONDS)
+        margin = max(MIN_MARGIN_SECONDS, 1 + SLACK * self.shutdown)
+        margin += min(MARGIN_SHARE * self.limit, MAX_MARGIN_SECONDS)
         seconds = margin + SLACK * costs.save * tracking
         if self.pauses(tracking):
             return seconds + (self.reserve or 0.0)

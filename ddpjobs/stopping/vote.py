@@ -1,9 +1,9 @@
 """The vote by which all ranks save and stop at the same step.
 
-Each rank hands in a ballot, and the tally is the largest of each field. A decision follows from the tally, the step and
-the policy alone, and so do the steps of the next vote. A rank's own clock and wishes reach it only through its ballot.
+Each rank hands in a vote, and the tally is the largest of each field. A decision follows from the tally, the step and
+the policy alone, and so do the steps of the next vote. A rank's own clock and wishes reach it only through its vote.
 
-Inside a loop of short steps, a ballot is posted at one step and read at a fixed later one, so no rank waits. A vote
+Inside a loop of short steps, a vote is posted at one step and read at a fixed later one, so no rank waits. A vote
 blocks after a loop's first step, after a long step, after a save, and at an edge: the start or the end of an epoch, or
 of a loop that is in none.
 """
@@ -19,7 +19,7 @@ from ddpjobs.util.errors import UsageError
 
 VOTE_SECONDS = 0.4
 """The time between two votes. A step that takes longer is long."""
-LONGEST_STRIDE = 64
+MAX_STRIDE = 64
 """The most steps between two votes, which bounds the delay if steps suddenly turn slow."""
 SUDDEN_SLOWDOWN = 64
 """Votes come oftener near the deadline, so that it holds if steps turn this many times as slow at once."""
@@ -27,7 +27,7 @@ _STRIDE_GROWTH = 8
 _STEPS_PER_LAG = 4
 
 
-class Cause(IntEnum):
+class StopReason(IntEnum):
     """Why to stop. A later one beats an earlier one."""
 
     NONE = 0
@@ -37,13 +37,13 @@ class Cause(IntEnum):
     CANCEL = 4
 
 
-class Ballot(NamedTuple):
+class StopVote(NamedTuple):
     """Durations and flags, never a clock's reading."""
 
     gone: float = 0.0
     """The rank has left its script."""
     wish: float = 0.0
-    lateness: float = -math.inf
+    stragglers: float = -math.inf
     """The time left, negated. Rank 0 alone gives it."""
     nearness: float = -math.inf
     """The steps left in the loop, negated."""
@@ -60,43 +60,43 @@ class Ballot(NamedTuple):
         return [*self[:-1], *self.costs]
 
     @classmethod
-    def of_numbers(cls, numbers: Sequence[float]) -> "Ballot":
+    def of_numbers(cls, numbers: Sequence[float]) -> "StopVote":
         plain = len(cls._fields) - 1
         return cls._make([*numbers[:plain], Costs(*numbers[plain:])])
 
 
 class Decision(NamedTuple):
     save: bool
-    halt: Cause
+    halt: StopReason
 
 
-class Box(Protocol):
-    """Carries one ballot at a time."""
+class VoteChannel(Protocol):
+    """Carries one vote at a time."""
 
-    def post(self, ballot: Ballot) -> None: ...
+    def post(self, vote: StopVote) -> None: ...
     def nudge(self) -> None: ...
-    def read(self) -> Ballot: ...
+    def read(self) -> StopVote: ...
 
 
-class Voter:
+class StopVoter:
     def __init__(
         self,
-        box: Box,
+        channel: VoteChannel,
         policy: Policy,
         timings: Timings,
         *,
         clock: Callable[[], float],
         time_left: Callable[[], float],
-        wish: Callable[[], Cause],
+        wish: Callable[[], StopReason],
         step: int,
     ) -> None:
-        self._box, self.policy, self._timings = box, policy, timings
+        self._channel, self.policy, self._timings = channel, policy, timings
         self._clock, self._time_left, self._wish = clock, time_left, wish
         self.tracking = False
-        self.tally = Ballot()
+        self.totals = StopVote()
         """The last one that was read."""
         self.tallied_at = self._posted_at = clock()
-        """When this rank handed in its ballot for that."""
+        """When this rank handed in its vote for that."""
         self._every_steps = policy.every.steps if policy.every else math.inf
         self._saved_step, self._saved_at = step, clock()
         self._leg: tuple[Leg, float, int] | None = None
@@ -119,9 +119,9 @@ class Voter:
         """`remaining` is the steps that the loop has left, if that is known."""
         if step < self._next:
             if self._posted is not None:
-                self._box.nudge()
+                self._channel.nudge()
             return None
-        if remaining == 0 or self.tally.gone:  # What is due after the last batch waits for the next edge.
+        if remaining == 0 or self.totals.gone:  # What is due after the last batch waits for the next edge.
             return None
         if self._blocks or self._steps_are_due(step):
             if self._first_step_began is not None:
@@ -137,28 +137,28 @@ class Voter:
 
     def at_edge(self, step: int, *, goes_on: bool, last_epoch: bool = False) -> Decision | None:
         """`goes_on`: an epoch or a loop begins here. Otherwise one has ended, and none may follow."""
-        if self.tally.gone:
+        if self.totals.gone:
             return None
         self._post(step, None, "lead" if goes_on else None if last_epoch else "gap")
         self._read()
-        tally, policy = self.tally, self.policy
-        needed = policy.seconds_for_lead(tally.costs, self.tracking)
+        totals, policy = self.totals, self.policy
+        needed = policy.seconds_for_lead(totals.costs, self.tracking)
         if goes_on:
             return self._decide(step, needed)
         if last_epoch:  # The code after the loops may fail or run out of time, and that must not cost the training.
             worth_it = policy.every != Interval()
         else:
-            worth_it = policy.every is None and tally.unsaved >= WORK_PER_SAVE * tally.costs.save
-        decision = self._decide(step, needed + tally.costs.gap, worth_it)
-        return Decision(self.tracking, Cause.NONE) if decision and decision.halt is Cause.LIMIT else decision
+            worth_it = policy.every is None and totals.unsaved >= WORK_PER_SAVE * totals.costs.save
+        decision = self._decide(step, needed + totals.costs.gap, worth_it)
+        return Decision(self.tracking, StopReason.NONE) if decision and decision.halt is StopReason.LIMIT else decision
 
     def after_break(self, step: int) -> bool:
         """Whether to save, as at the loops' normal end. A rank that leaves them alone cannot."""
-        if self.tally.gone or self.policy.every == Interval():
+        if self.totals.gone or self.policy.every == Interval():
             return False
         self._post(step, None, None, leaving=True)
         self._read()
-        return not (self.tally.gone or self.tally.staying)
+        return not (self.totals.gone or self.totals.staying)
 
     def epochs_begin(self) -> None:
         self._timings.forget_leads()
@@ -170,56 +170,58 @@ class Voter:
         self._leg, self._next, self._blocks = None, 0, True
 
     def _post(self, step: int, remaining: int | None, leg: Leg | None, *, leaving: bool = False) -> None:
-        if self._posted is not None:  # Its loop has ended, or a save is due. The new ballot says all that it did.
+        if self._posted is not None:  # Its loop has ended, or a save is due. The new vote says all that it did.
             self._read()
         now = self._clock()
         if self._leg:
             self._timings.add(self._leg[0], now - self._leg[1], step - self._leg[2])
         self._leg = leg and (leg, now, step)
-        if not self.tally.gone:
+        if not self.totals.gone:
             facts = self._wish(), -self._time_left(), -(remaining or 0), now - self._saved_at
-            self._box.post(
-                Ballot(0, *facts, self.tracking, not self.tracking, leaving, not leaving, self._timings.costs())
+            self._channel.post(
+                StopVote(0, *facts, self.tracking, not self.tracking, leaving, not leaving, self._timings.costs())
             )
             self._posted, self._posted_at = step, now
 
     def _read(self) -> int | None:
         posted, self._posted = self._posted, None
         if posted is not None:
-            self.tally, self.tallied_at = self._box.read(), self._posted_at
-        if self.tally.tracking and self.tally.not_tracking:
+            self.totals, self.tallied_at = self._channel.read(), self._posted_at
+        if self.totals.tracking and self.totals.not_tracking:
             raise UsageError("some ranks have called job.track, and others have not. Call it on every rank.")
         return posted
 
     def _decide_in_loop(self, step: int, posted: int) -> Decision | None:
-        tally = self.tally
-        self._blocks = tally.costs.step >= VOTE_SECONDS
-        spare = -tally.lateness - self.policy.seconds_to_stop(tally.costs, self.tracking)
+        totals = self.totals
+        self._blocks = totals.costs.step >= VOTE_SECONDS
+        spare = -totals.stragglers - self.policy.seconds_to_stop(totals.costs, self.tracking)
         fitting = (
-            max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN)) / tally.costs.step if tally.costs.step else math.inf
+            max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN)) / totals.costs.step if totals.costs.step else math.inf
         )
-        self._stride = max(1, int(min(fitting, self._stride * _STRIDE_GROWTH, LONGEST_STRIDE)))
+        self._stride = max(1, int(min(fitting, self._stride * _STRIDE_GROWTH, MAX_STRIDE)))
         post_at = step + 1 if self._blocks else max(posted + self._stride, step + (posted == step))
         ahead = post_at - posted + (0 if self._blocks else _lag(self._stride))
-        needed = self.policy.seconds_for_steps(tally.costs, self.tracking, ahead, may_end_loop=-tally.nearness <= ahead)
+        needed = self.policy.seconds_for_steps(
+            totals.costs, self.tracking, ahead, may_end_loop=-totals.nearness <= ahead
+        )
         decision = self._decide(step, needed)
         if post_at == step and not decision:
-            self._post(step, max(0, int(-tally.nearness) - (step - posted)), "steps")
+            self._post(step, max(0, int(-totals.nearness) - (step - posted)), "steps")
             post_at += _lag(self._stride)
         self._wake_at(post_at)
         return decision
 
     def _decide(self, step: int, needed: float, worth_saving: bool = False) -> Decision | None:
-        tally, policy = self.tally, self.policy
-        if tally.gone or tally.leaving:  # No save could finish.
+        totals, policy = self.totals, self.policy
+        if totals.gone or totals.leaving:  # No save could finish.
             return None
-        halt = Cause(int(tally.wish))
-        signalled_for_limit = halt is Cause.SIGNAL and tally.lateness > -1  # By the supervisor or by Slurm.
-        if signalled_for_limit or (not halt and -tally.lateness < needed):
-            halt = Cause.LIMIT
+        halt = StopReason(int(totals.wish))
+        signalled_for_limit = halt is StopReason.SIGNAL and totals.stragglers > -1  # By the supervisor or by Slurm.
+        if signalled_for_limit or (not halt and -totals.stragglers < needed):
+            halt = StopReason.LIMIT
         # The first save comes at once. It shows that saving works, and tells the forecast how long it takes.
-        first = not tally.costs.save and (policy.every is None or tally.lateness > -math.inf)
-        due = first or self._steps_are_due(step) or tally.unsaved >= policy.save_seconds(tally.costs)
+        first = not totals.costs.save and (policy.every is None or totals.stragglers > -math.inf)
+        due = first or self._steps_are_due(step) or totals.unsaved >= policy.save_seconds(totals.costs)
         save = self.tracking and bool(halt or due or worth_saving)
         return Decision(save, halt) if save or halt else None
 
@@ -235,5 +237,5 @@ class Voter:
 
 
 def _lag(stride: int) -> int:
-    """The steps from posting a ballot to reading the tally."""
+    """The steps from posting a vote to reading the tally."""
     return -(-stride // _STEPS_PER_LAG)

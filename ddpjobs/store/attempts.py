@@ -9,22 +9,22 @@ import msgspec
 
 from ddpjobs.cluster import slurm
 from ddpjobs.config.settings import Settings
-from ddpjobs.config.states import State, Verdict
-from ddpjobs.store.control_files import drop_ballast, lay_ballast, read_progress
+from ddpjobs.config.states import Outcome, State
+from ddpjobs.store.control_files import read_progress, release_reserved_space, reserve_space
 from ddpjobs.store.manifest import Attempt, Manifest, Slot, editing_manifest
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
 
 UNSEEN_END = "it was killed outright, and could not record its end"
-CANCELLED = Verdict(State.CANCELLED, "by ddpjobs cancel or an interrupt")
+CANCELLED = Outcome(State.CANCELLED, "by ddpjobs cancel or an interrupt")
 
 
 def begin_attempt(
     folder: RunFolder, world_size: int | None = None, settings: Settings | None = None, slot: Slot | None = None
 ) -> Manifest:
     """Makes this process the run's holder, and adds an attempt. Only one attempt at a time may hold a run."""
-    me = Holder.of(os.getpid())
+    me = Owner.of(os.getpid())
     with editing_manifest(folder) as manifest:
         job_id = slurm.batch_job_id() if manifest.launcher == "sbatch" else os.environ.get("SLURM_JOB_ID")
         if manifest.attempts and manifest.attempts[-1].state is State.RUNNING:
@@ -46,21 +46,21 @@ def begin_attempt(
         manifest.cluster = os.environ.get("SLURM_CLUSTER_NAME", manifest.cluster)
         folder.attempt_logs(len(manifest.attempts) - 1).mkdir(parents=True, exist_ok=True)
         folder.remove_drafts()
-    lay_ballast(folder)
+    reserve_space(folder)
     return manifest
 
 
-def end_attempt(folder: RunFolder, verdict: Verdict, *, requeued: bool = False) -> None:
+def end_attempt(folder: RunFolder, verdict: Outcome, *, requeued: bool = False) -> None:
     """Records how the attempt ended, and then finalises the run."""
-    drop_ballast(folder)
+    release_reserved_space(folder)
     with editing_manifest(folder) as manifest:
         attempt = manifest.attempts[-1]
-        verdict = Verdict(verdict.state, manifest.secrets.in_text(verdict.reason))  # A resume may bring other secrets.
+        verdict = Outcome(verdict.state, manifest.secrets.in_text(verdict.reason))  # A resume may bring other secrets.
         attempt.end, (attempt.state, attempt.reason) = time.time(), verdict
-    finalise(folder, manifest, Verdict(State.PENDING, verdict.reason) if requeued else verdict)
+    finalise(folder, manifest, Outcome(State.PENDING, verdict.reason) if requeued else verdict)
 
 
-def concluded(manifest: Manifest, verdict: Verdict) -> Manifest:
+def concluded(manifest: Manifest, verdict: Outcome) -> Manifest:
     """A copy of the manifest in which the run has this state, and no attempt is still open."""
     attempts = [
         msgspec.structs.replace(attempt, state=verdict.state, reason=verdict.reason)
@@ -71,7 +71,7 @@ def concluded(manifest: Manifest, verdict: Verdict) -> Manifest:
     return msgspec.structs.replace(manifest, state=verdict.state, reason=verdict.reason, attempts=attempts)
 
 
-def finalise(folder: RunFolder, seen: Manifest, verdict: Verdict) -> Manifest:
+def finalise(folder: RunFolder, seen: Manifest, verdict: Outcome) -> Manifest:
     """Builds results.h5 and then gives the run its state, so that whoever sees the state finds the file.
 
     If the manifest is no longer the one that was `seen`, someone knew better, and theirs stands.

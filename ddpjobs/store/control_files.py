@@ -9,15 +9,15 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.states import Outcome, State
 from ddpjobs.store.run_dir import Mark, RunFolder
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import replacing
 from ddpjobs.util.text_files import read_bytes
 
-BALLAST_BYTES = 1 << 18
-MOST_MEGABYTES = 16
+RESERVED_BYTES = 1 << 18
+MAX_MEGABYTES = 16
 """A note that is larger, or damaged, counts as not written."""
 
 _Note = TypeVar("_Note")
@@ -37,7 +37,7 @@ class Progress(msgspec.Struct, kw_only=True):
     """Whether the ranks would save if they were asked to stop: they track something, and are in a loop."""
 
 
-class Halt(msgspec.Struct, kw_only=True):
+class StopRecord(msgspec.Struct, kw_only=True):
     """Why the ranks agreed to end their loops early."""
 
     cause: Literal["limit", "asked", "signal", "cancel"]
@@ -48,12 +48,12 @@ class Halt(msgspec.Struct, kw_only=True):
     time: float = msgspec.field(default_factory=time.time)
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Outcome:
         if self.cause == "signal" and not self.paused:
             lost = "so its training is unfinished and unsaved. Call job.track to make it resumable."
-            return Verdict(State.FAILED, f"{self.reason} at step {self.step}, {lost}")
+            return Outcome(State.FAILED, f"{self.reason} at step {self.step}, {lost}")
         state = State.CANCELLED if self.cause == "cancel" else State.PAUSED if self.paused else State.STOPPED
-        return Verdict(state, self.reason)
+        return Outcome(state, self.reason)
 
 
 class Measured(msgspec.Struct, kw_only=True):
@@ -64,7 +64,7 @@ class Measured(msgspec.Struct, kw_only=True):
 
 
 class Stacks(msgspec.Struct, kw_only=True):
-    """What a keeper found in a rank that hangs. Each stack is faulthandler's text."""
+    """What a monitor found in a rank that hangs. Each stack is faulthandler's text."""
 
     host: str = msgspec.field(default_factory=socket.gethostname)
     status: str
@@ -99,13 +99,13 @@ class Failure(msgspec.Struct, kw_only=True):
 
 
 def _write(path: Path, note: object) -> None:
-    with replacing(path, durable=False) as draft:
-        draft.write_bytes(msgspec.json.encode(note))
+    with replacing(path, durable=False) as temporary:
+        temporary.write_bytes(msgspec.json.encode(note))
 
 
 def _read(path: Path, kind: type[_Note]) -> _Note | None:
     try:
-        return msgspec.json.decode(read_bytes(path, MOST_MEGABYTES), type=kind)
+        return msgspec.json.decode(read_bytes(path, MAX_MEGABYTES), type=kind)
     except (OSError, UsageError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 
@@ -125,12 +125,12 @@ def steps_before(folder: RunFolder, attempt: int) -> int:
     return progress.step if progress and progress.attempt < attempt else 0
 
 
-def write_halt(folder: RunFolder, attempt: int, halt: Halt) -> None:
+def write_halt(folder: RunFolder, attempt: int, halt: StopRecord) -> None:
     _write(folder.halt(attempt), halt)
 
 
-def read_halt(folder: RunFolder, attempt: int) -> Halt | None:
-    return _read(folder.halt(attempt), Halt)
+def read_halt(folder: RunFolder, attempt: int) -> StopRecord | None:
+    return _read(folder.halt(attempt), StopRecord)
 
 
 def write_measured(folder: RunFolder, measured: Measured) -> None:
@@ -171,7 +171,7 @@ def write_failure(folder: RunFolder, attempt: int, failure: Failure, *, overrule
     """Keeps a rank's first failure, unless it is to `overrule` that. It never raises: there is an error already."""
     with suppress(OSError):
         if overrule or not folder.failure(attempt, failure.rank).exists():
-            drop_ballast(folder)
+            release_reserved_space(folder)
             _write(folder.failure(attempt, failure.rank), failure)
 
 
@@ -180,15 +180,15 @@ def withdraw_failure(folder: RunFolder, attempt: int, rank: int) -> None:
         folder.failure(attempt, rank).unlink()
 
 
-def lay_ballast(folder: RunFolder) -> None:
-    """Takes a little of the disk, and `drop_ballast` gives it back, so that a full one leaves room to say so."""
+def reserve_space(folder: RunFolder) -> None:
+    """Sets aside a little disk space, so that a failure can still be recorded when the disk is full."""
     with suppress(OSError):
-        folder.ballast.write_bytes(os.urandom(BALLAST_BYTES))
+        folder.reserved_space.write_bytes(os.urandom(RESERVED_BYTES))
 
 
-def drop_ballast(folder: RunFolder) -> None:
+def release_reserved_space(folder: RunFolder) -> None:
     with suppress(OSError):
-        folder.ballast.unlink()
+        folder.reserved_space.unlink()
 
 
 def write_mark(folder: RunFolder, attempt: int, rank: int, kind: Mark) -> None:

@@ -82,16 +82,16 @@ def _search(data: bytes, at: int) -> Iterator[int]:
     A wrong length costs a CRC over all that it claims. Once too much has gone that way, only frames that hold no
     marker are still checked, so that the time stays in proportion to the data.
     """
-    view, patience = memoryview(data), _WASTED_PASSES * len(data)
+    view, timeout = memoryview(data), _WASTED_PASSES * len(data)
     while (at := data.find(MARKER, at)) >= 0 and at + _HEAD.size <= len(data):
         _, checksum, length, _ = _HEAD.unpack_from(data, at)
         end = at + _HEAD.size + length
-        if end <= len(data) and (patience > 0 or data.find(MARKER, at + 1, end) < 0):
+        if end <= len(data) and (timeout > 0 or data.find(MARKER, at + 1, end) < 0):
             if crc32(view[at + _LENGTH_AT : end]) == checksum:
                 yield at
                 at = end
                 continue
-            patience -= length
+            timeout -= length
         at += 1
 
 

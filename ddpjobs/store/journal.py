@@ -21,7 +21,7 @@ from ddpjobs.util.errors import UsageError
 LAYOUT, TEXTS, FIRST_TABLE = 0, 1, 2
 LOST_TEXT = "(lost)"
 STRINGS = ("text", "label")
-MOST_GIGABYTES = 8
+MAX_GIGABYTES = 8
 """A journal is read whole. This is some 70 million steps of one rank in one attempt."""
 
 _SET_ASIDE = "Move it out of its folder to read the rest of the run."
@@ -73,8 +73,8 @@ class JournalWriter:
 
 
 def check_size(path: Path) -> None:
-    if path.stat().st_size > MOST_GIGABYTES << 30:
-        raise UsageError(f"{path} is larger than {MOST_GIGABYTES} GB, the limit for a journal. {_SET_ASIDE}")
+    if path.stat().st_size > MAX_GIGABYTES << 30:
+        raise UsageError(f"{path} is larger than {MAX_GIGABYTES} GB, the limit for a journal. {_SET_ASIDE}")
 
 
 def read_journal(path: Path) -> dict[str, Columns]:

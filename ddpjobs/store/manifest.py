@@ -12,7 +12,7 @@ import msgspec
 from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import OWNER_ALONE, USUAL_MODE, locked, narrow_folder, replacing
@@ -21,9 +21,9 @@ from ddpjobs.util.text_files import decoded, read_bytes
 
 FORMAT = 1
 """The version of the whole run folder: this file, the journals and results.h5."""
-MOST_MEGABYTES = 64
+MAX_MEGABYTES = 64
 """Of run.json, sweep.json and pack.json."""
-MOST_RANKS = 1 << 20
+MAX_RANKS = 1 << 20
 
 _Record = TypeVar("_Record")
 Launcher = Literal["sbatch", "srun", "mpiexec", "none"]
@@ -62,7 +62,7 @@ class Slot(msgspec.Struct, frozen=True, kw_only=True):
 
 class Attempt(msgspec.Struct, kw_only=True):
     job_id: str | None
-    world_size: Annotated[int, msgspec.Meta(ge=0, le=MOST_RANKS)]
+    world_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_RANKS)]
     start: float
     end: float | None = None
     """None while it runs, and for ever if nothing saw it end."""
@@ -94,7 +94,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     settings: Settings = msgspec.field(default_factory=Settings)
     git_commit: str | None = None
     versions: dict[str, str] = {}
-    holder: Holder | None = None
+    holder: Owner | None = None
     attempts: list[Attempt] = []
     resumed_at: int = 0
     """The attempts that had been made when a user last resumed it. `max_attempts` counts from there."""
@@ -133,7 +133,7 @@ def check_format(found: int, path: os.PathLike[str], newest: int = FORMAT) -> No
 def read_record(path: Path, kind: type[_Record]) -> _Record:
     """A JSON file that begins with its format."""
     try:
-        data = decoded(read_bytes(path, MOST_MEGABYTES))  # Someone may have mended it in an editor.
+        data = decoded(read_bytes(path, MAX_MEGABYTES))  # Someone may have mended it in an editor.
         check_format(msgspec.json.decode(data, type=_Header).format, path)
         return msgspec.json.decode(data, type=kind)
     except OSError as error:
@@ -146,8 +146,8 @@ def read_record(path: Path, kind: type[_Record]) -> _Record:
 
 
 def write_record(path: Path, record: msgspec.Struct, mode: int = USUAL_MODE) -> None:
-    with replacing(path, mode=mode) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+    with replacing(path, mode=mode) as temporary:
+        temporary.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
 def read_manifest(folder: RunFolder) -> Manifest:

@@ -22,14 +22,14 @@ class Held(Protocol):
     def manifest(self) -> Path: ...
 
 
-class Holder(msgspec.Struct, frozen=True):
+class Owner(msgspec.Struct, frozen=True):
     host: str
     pid: int
     started: float
     """Seconds after boot, which tell the process from a later one with its id."""
 
     @classmethod
-    def of(cls, pid: int) -> "Holder":
+    def of(cls, pid: int) -> "Owner":
         return cls(socket.gethostname(), pid, _started(psutil.Process(pid)))
 
     @property
@@ -51,7 +51,7 @@ def _started(process: psutil.Process) -> float:
     return round(process.create_time() - psutil.boot_time(), 2)
 
 
-class Heartbeat:
+class OwnerHeartbeat:
     """Touches the manifest now and then. Call `beat` as often as is convenient."""
 
     def __init__(self, folder: Held) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.states import State
-from ddpjobs.store.hdf5.read import Shelf, open_results, read_table
+from ddpjobs.store.hdf5.read import ColumnCache, open_results, read_table
 from ddpjobs.store.hdf5.write import build_results, is_current
 from ddpjobs.store.journal import ColumnsView
 from ddpjobs.store.manifest import Manifest, check_format
@@ -53,7 +53,7 @@ class Results:
                 tables = (table for table in (ATTEMPTS, *RECORDED) if only is None or table.name in only)
                 read: Callable[[Table], ColumnsView] = partial(read_table, file)
                 if sparing and path.stat().st_size > LARGE_FILE_BYTES:
-                    read = Shelf(path, lambda error: UsageError(_why_unreadable(path, error))).table
+                    read = ColumnCache(path, lambda error: UsageError(_why_unreadable(path, error))).table
                 self._groups = {table.name: read(table) for table in tables}
                 self._correct_old_file()
         except UsageError:

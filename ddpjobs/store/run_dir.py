@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import cannot_write, is_lack_of_room, remove_drafts
+from ddpjobs.util.files import cannot_write, is_disk_full, remove_drafts
 
 DEFAULT_PARENT = Path("runs")
 SWEEP_FILE = "sweep.json"
@@ -46,12 +46,12 @@ class RunFolder:
         return self.path / "code"
 
     @property
-    def snapshot_notes(self) -> Path:
+    def snapshot_state(self) -> Path:
         return self.logs / "snapshot"
 
     @property
     def snapshot_record(self) -> Path:
-        return self.snapshot_notes / "snapshot.json"
+        return self.snapshot_state / "snapshot.json"
 
     @property
     def checkpoints(self) -> Path:
@@ -106,7 +106,7 @@ class RunFolder:
         return self.logs / "timings.json"
 
     @property
-    def ballast(self) -> Path:
+    def reserved_space(self) -> Path:
         return self.logs / ".ballast"
 
     def batch_script(self, run_id: str) -> Path:
@@ -206,7 +206,7 @@ def new_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[Run
                 shutil.rmtree(part, ignore_errors=True)
             with suppress(OSError):
                 folder.manifest.unlink(missing_ok=True)
-            if is_lack_of_room(error):
+            if is_disk_full(error):
                 raise cannot_write(path, error) from None
             raise
 

@@ -54,7 +54,7 @@ def read_snapshot(folder: RunFolder, manifest: Manifest) -> SnapshotRecord:
 
 
 def write_snapshot(folder: RunFolder, record: SnapshotRecord) -> None:
-    folder.snapshot_notes.mkdir(mode=0o700, exist_ok=True)
+    folder.snapshot_state.mkdir(mode=0o700, exist_ok=True)
     write_record(folder.snapshot_record, record)
 
 
@@ -105,7 +105,7 @@ def is_link_to(link: str | Path, original: str | Path) -> bool:
 
 def mark_removed(folder: RunFolder, original: str) -> None:
     """The script has deleted its twin. The original stays, but this run no longer sees it, until it changes."""
-    (folder.snapshot_notes / "removed").mkdir(exist_ok=True)
+    (folder.snapshot_state / "removed").mkdir(exist_ok=True)
     inside = () if os.path.islink(original) else entries_of(Path(original))
     for path in (original, *(os.path.join(original, entry) for entry in inside)):
         _removal_mark(folder, path).touch()
@@ -113,11 +113,11 @@ def mark_removed(folder: RunFolder, original: str) -> None:
 
 def is_removed(folder: RunFolder, original: str | Path) -> bool:
     try:
-        return (folder.snapshot_notes / "removed").is_dir() and _removal_mark(folder, original).exists()
+        return (folder.snapshot_state / "removed").is_dir() and _removal_mark(folder, original).exists()
     except OSError:
         return False
 
 
 def _removal_mark(folder: RunFolder, original: str | Path) -> Path:
     version = os.fsencode(f"{original} {os.lstat(original).st_ctime_ns}")
-    return folder.snapshot_notes / "removed" / hashlib.sha256(version).hexdigest()[:32]
+    return folder.snapshot_state / "removed" / hashlib.sha256(version).hexdigest()[:32]

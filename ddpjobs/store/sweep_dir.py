@@ -11,7 +11,7 @@ import msgspec
 
 from ddpjobs.config.settings import Settings
 from ddpjobs.store.manifest import FORMAT, Launcher, Manifest, read_manifest, read_record, write_record
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import SWEEP_FILE, RunFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import locked, narrow_folder
@@ -44,7 +44,7 @@ class Pack(msgspec.Struct, kw_only=True):
     settings: Settings
     runs: list[str]
     """Their folders' names."""
-    holder: Holder | None = None
+    holder: Owner | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class SweepFolder:
     def pack(self, pack_id: str) -> "PackFolder":
         return PackFolder(self.logs / f"pack-{pack_id}")
 
-    def add_pack(self, pack: Pack, holder: Holder, mode: int) -> None:
+    def add_pack(self, pack: Pack, holder: Owner, mode: int) -> None:
         self.pack(pack.id).path.mkdir(parents=True)
         narrow_folder(self.logs, mode)
         write_record(self.pack(pack.id).manifest, msgspec.structs.replace(pack, holder=holder), mode)

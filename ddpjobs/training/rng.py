@@ -41,7 +41,7 @@ def set_random_state(state: RandomState, device: torch.device) -> None:
         torch.cuda.set_rng_state(state["cuda"].clone(), device)
 
 
-class Trail:
+class RngHistory:
     """The random state at the places that a resumed script passes on its way back, such as the top of the epoch.
 
     With each put back there, the script draws what it drew before: a shuffle, a split, a subset.

@@ -19,7 +19,7 @@ _SLURM_FORMS = [
 ]
 _CLOCK_FORM = _SLURM_FORMS[2]
 _NEVER = ("never", "off", "false", "none")
-_SHORTEST_PERIOD = 0.01
+_MIN_PERIOD = 0.01
 
 
 class Interval(NamedTuple):
@@ -71,7 +71,7 @@ def parse_timeout(text: str, other_forms: str = "") -> float:
 def parse_period(text: str) -> float:
     """The seconds between samples, which may be given in milliseconds too."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *ms", text.strip().lower())
-    if (seconds := float(match[1]) / 1000 if match else parse_duration(text, ", or 200ms")) < _SHORTEST_PERIOD:
+    if (seconds := float(match[1]) / 1000 if match else parse_duration(text, ", or 200ms")) < _MIN_PERIOD:
         raise UsageError(f"{text!r} is too often. Write 10ms or more, or turn watching off: watch = false.")
     return seconds
 

@@ -11,7 +11,7 @@ from typing import TypeGuard
 
 from ddpjobs.util.errors import UsageError
 
-LOCK_PATIENCE_SECONDS = 10.0
+LOCK_TIMEOUT_SECONDS = 10.0
 USUAL_MODE, OWNER_ALONE = 0o666, 0o600
 
 
@@ -43,27 +43,27 @@ def replacing(path: Path, *, durable: bool = True, mode: int = USUAL_MODE) -> It
 
     No one may read it whom `mode` or the file that it replaces keeps out.
     """
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
-        draft.touch(mode & mode_of(path))
-        yield draft
+        temporary.touch(mode & mode_of(path))
+        yield temporary
         if durable:
-            with draft.open("rb") as file:
+            with temporary.open("rb") as file:
                 os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def remove_drafts(folder: Path, pattern: str) -> None:
     """Those that `replacing` had begun, for the names that match, when its process was killed."""
-    for draft in folder.glob(f".{pattern}.*"):
+    for temporary in folder.glob(f".{pattern}.*"):
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
-def is_lack_of_room(error: BaseException) -> TypeGuard[OSError]:
+def is_disk_full(error: BaseException) -> TypeGuard[OSError]:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -75,7 +75,7 @@ def cannot_write(folder: Path, error: OSError) -> UsageError:
 def locked(path: Path) -> Iterator[None]:
     """Holds a lock for a few milliseconds' work. It is a folder whose one entry is named for this hold alone.
 
-    An entry that stays for LOCK_PATIENCE_SECONDS was left by a killed process. Its age would be quicker to read, but
+    An entry that stays for LOCK_TIMEOUT_SECONDS was left by a killed process. Its age would be quicker to read, but
     the file server's clock is not ours. Waiters remove it by its name, so none can remove a later holder's.
     Of filelock's soft locks, two never break a stale lock on NFS, and one needs hard links and leaves files behind.
     """
@@ -84,7 +84,7 @@ def locked(path: Path) -> Iterator[None]:
         with suppress(FileNotFoundError):
             if (holds := os.listdir(path)) != seen:
                 seen, since = holds, time.monotonic()
-            elif holds and time.monotonic() - since > LOCK_PATIENCE_SECONDS:
+            elif holds and time.monotonic() - since > LOCK_TIMEOUT_SECONDS:
                 (path / holds[0]).rmdir()
         time.sleep(0.005)
     try:
@@ -97,13 +97,13 @@ def locked(path: Path) -> Iterator[None]:
 
 def _took(lock: Path, hold: str) -> bool:
     """A folder can be renamed to a name that is free, or that is an empty folder's."""
-    draft = lock.with_name(f"{lock.name}.{hold}")
-    draft.mkdir()
+    temporary = lock.with_name(f"{lock.name}.{hold}")
+    temporary.mkdir()
     try:
-        (draft / hold).mkdir()
-        draft.rename(lock)
+        (temporary / hold).mkdir()
+        temporary.rename(lock)
     except OSError as error:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
         if (lock / hold).exists():  # NFS may report a failure for a call that it had to send twice.
             return True
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-MOST_THREADS = 4
+MAX_THREADS = 4
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -19,7 +19,7 @@ def each(work: Callable[[_Item], _Result], items: Sequence[_Item], *, ahead: int
         return
     begun: deque[Future[_Result]] = deque()
     rest: Sequence[_Item] = ()
-    with ThreadPoolExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
+    with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
         for place, item in enumerate(items):
             if len(begun) == ahead:
                 yield begun.popleft().result()

@@ -14,14 +14,14 @@ from ddpjobs.util.cgroups import cpu_quota
 
 GRACE_SECONDS = 30.0
 """From SIGTERM to SIGKILL, for a script that saves in a handler of its own. It is Slurm's default too."""
-LONGEST_TICK_SECONDS = 2.0
+MAX_TICK_SECONDS = 2.0
 """A longer gap between two polls means that Slurm had suspended the job, which counts against no limit."""
 ALIVE = b"ddpjobs-alive "
-"""What a keeper prints, through the launcher to the supervisor, while its rank lives. A `LongWork` may follow."""
-WITNESS_NAME = "ddpjobs-witness"
-"""A keeper's idle child, which shows whether Slurm's signals reach more than a task's top process."""
+"""What a monitor prints, through the launcher to the supervisor, while its rank lives. A `LongWork` may follow."""
+SIGNAL_PROBE_NAME = "ddpjobs-signal"
+"""A monitor's idle child, which shows whether Slurm's signals reach more than a task's top process."""
 STACKS_WANTED = signal.SIGURG
-"""Asks a keeper for its rank's stacks. Every other process that it may reach ignores it."""
+"""Asks a monitor for its rank's stacks. Every other process that it may reach ignores it."""
 SLURMS_SIGNALS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
 """Those that Slurm may send to every process of a job before it kills them."""
 
@@ -55,10 +55,10 @@ def has_signal(pid: int, mask: Literal["SigCgt", "ShdPnd"], number: int) -> bool
     return False
 
 
-def is_readable(descriptor: int, patience: float) -> bool:
+def is_readable(descriptor: int, timeout: float) -> bool:
     waiting = select.poll()
     waiting.register(descriptor, select.POLLIN)
-    return bool(waiting.poll(min(patience, 3600) * 1000))
+    return bool(waiting.poll(min(timeout, 3600) * 1000))
 
 
 def sleep_unless_it_ends(pid: int, seconds: float) -> None:
@@ -97,7 +97,7 @@ class Stopwatch:
     def tick(self) -> float:
         """Call it about once a second. It returns the time that counts since the last call."""
         last, self._tick = self._tick, time.monotonic()
-        seconds = min(self._tick - last, LONGEST_TICK_SECONDS)
+        seconds = min(self._tick - last, MAX_TICK_SECONDS)
         self.spent += seconds
         return seconds
 
@@ -108,6 +108,6 @@ def node_cpus() -> int | None:
     return min(filter(None, (int(granted) if granted.isdecimal() else None, cpu_quota())), default=None)
 
 
-def pulse_seconds(hang_seconds: float) -> float:
-    """How often a keeper looks at its rank."""
+def heartbeat_seconds(hang_seconds: float) -> float:
+    """How often a monitor looks at its rank."""
     return min(max(hang_seconds / 10, 0.1), 10.0)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ddpjobs.util.errors import UsageError
 
-MOST_MEGABYTES = 1
+MAX_MEGABYTES = 1
 
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8 or UTF-16 file, without a byte order mark, and with plain line ends."""
     try:
-        data = read_bytes(path, MOST_MEGABYTES)
+        data = read_bytes(path, MAX_MEGABYTES)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     try:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ddpjobs.util.durations import format_duration
 
-MOST_LISTED = 6
+MAX_LISTED = 6
 
 
 def figure(value: float) -> str:
@@ -45,7 +45,7 @@ def _scaled(value: float, units: Sequence[str], first_limit: float = 999.5) -> s
     return f"{figure(value)} {units[power]}"
 
 
-def listed(words: Iterable[str], most: int = MOST_LISTED) -> str:
+def listed(words: Iterable[str], most: int = MAX_LISTED) -> str:
     """`a, b and c`, or the first few `and 5 more`."""
     words = list(words)
     if len(words) > most:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ddpjobs.config.states import State
 from ddpjobs.observe.recorder import FLUSH_SECONDS
-from ddpjobs.observe.steps.checksums import LONGEST_GAP
+from ddpjobs.observe.steps.checksums import MAX_GAP
 from ddpjobs.store import journal, schema
 from ddpjobs.store.framing import frame
 from ddpjobs.store.manifest import Attempt, Manifest, Script, write_manifest
@@ -76,7 +76,7 @@ def _tables(rank: int, ranks: int, seconds: Any, ends: Any) -> Iterator[tuple[Ta
     yield schema.STEPS, {"at": ends, "step": step, "epoch": step // 1000, "samples": 32, **timing, **phases}
     loss = (draw.normal(1, 0.1, len(ends)) * (1 + 500 / (100 + step))).astype("float32")
     yield schema.METRICS, {"at": ends, "name": "loss", "step": step, "value": loss, "count": 32}
-    summed = step[::LONGEST_GAP]
+    summed = step[::MAX_GAP]
     yield schema.CHECKSUMS, {"at": ends[summed], "name": "weights", "source": 0, "step": summed, "value": 7919 * summed}
     last = step[999::1000]
     waits = {"start": ends[last], "seconds": draw.uniform(0, 1e-4, len(last))}

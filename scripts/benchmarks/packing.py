@@ -19,7 +19,7 @@ CORES = len(os.sched_getaffinity(0))
 ON_CPUS = {"CUDA_VISIBLE_DEVICES": ""}
 TRAINING_SECONDS, TRIAL_STEPS = 4, 10
 ALONE, PACKED = "alone, on one core", "packed"
-LEAST_SPEED = 0.9
+MIN_SPEED = 0.9
 
 Way = Callable[[Path, list[str]], list[Path]]
 """From an empty folder and the job's arguments to the folders of its runs, once they have ended."""
@@ -82,5 +82,5 @@ def packing(folder: Path, rounds: int) -> bool:
         ratios[way] = [one / alone for runs, (alone,) in zip(by_round, speeds[ALONE], strict=True) for one in runs]
         speed = spread([one for runs in by_round for one in runs], ".1f", " steps/s")
         print(f"  {way:<29} {speed:<29} {'' if way == ALONE else spread(ratios[way], unit='')}".rstrip())
-    print(f"  the target for packed runs is {LEAST_SPEED} at least")
-    return statistics.median(ratios[PACKED]) >= LEAST_SPEED
+    print(f"  the target for packed runs is {MIN_SPEED} at least")
+    return statistics.median(ratios[PACKED]) >= MIN_SPEED

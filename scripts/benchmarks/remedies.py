@@ -17,7 +17,7 @@ SPLITS = {"Join": ("10/90", "join"), "rebalance": ("10/90", "rebalance"), "even 
 EPOCHS = 5
 LANGUAGE_MODEL = ["--small", "--length", 64, "--batch", 4]
 FORWARD_PASSES, ACCUMULATE = 48, 4
-LEAST_EXCHANGE = 0.6
+MIN_EXCHANGE = 0.6
 
 
 def on_two_nodes(folder: Path, job: str, args: Sequence[object], nodes: int = 2) -> ddpjobs.Results:
@@ -67,7 +67,7 @@ def slow_link(folder: Path, rounds: int) -> bool:
     for megabits in (400, 280, 200, 140, 100):
         with throttled(megabits):
             trial = on_two_nodes(folder, "lm-finetune", [*LANGUAGE_MODEL, "--max-steps", 8])
-        if exchange_share(trial) >= LEAST_EXCHANGE + 0.02:
+        if exchange_share(trial) >= MIN_EXCHANGE + 0.02:
             break
     with throttled(megabits):
         for seed in range(rounds):
@@ -82,4 +82,4 @@ def slow_link(folder: Path, rounds: int) -> bool:
         )
     gains = [samples_per_second(ours) / samples_per_second(plain) for plain, ours in zip(*runs.values(), strict=True)]
     print(f"  the remedies give {spread(gains, unit='')} times the samples a second; the target is 2 at least")
-    return statistics.median(gains) >= 2 and statistics.median(map(exchange_share, runs["plain DDP"])) >= LEAST_EXCHANGE
+    return statistics.median(gains) >= 2 and statistics.median(map(exchange_share, runs["plain DDP"])) >= MIN_EXCHANGE

@@ -14,8 +14,8 @@ from benchmarks.common import BIN, spread
 
 RANKS, STEPS = 1024, 10_000
 SIZES = {"a tenth of the ranks": (RANKS // 10, STEPS), "a tenth of the steps": (RANKS, STEPS // 10)}
-MOST_SECONDS = {"build": 30, "explain": 10}
-MOST_MEMORY, MOST_REPORT = 1e9, 5e6
+MAX_SECONDS = {"build": 30, "explain": 10}
+MAX_MEMORY, MAX_REPORT = 1e9, 5e6
 ROUNDS_FOR_A_TURN = 3
 
 # A child's peak memory starts at its parent's, so this process neither writes the journals nor reads them.
@@ -54,7 +54,7 @@ def scale(folder: Path, rounds: int) -> bool:
         growth = {work: seconds[work] / tenth[work] for work in seconds}
         print(f"  from {name}, the time grows by", ", ".join(f"{g:.1f} to {work}" for work, g in growth.items()))
         is_met &= max(growth.values()) <= 10
-    print(f"  the targets are {MOST_SECONDS} s, {MOST_MEMORY / 1e6:,.0f} MB, a report of 5 MB, and a growth of 10")
+    print(f"  the targets are {MAX_SECONDS} s, {MAX_MEMORY / 1e6:,.0f} MB, a report of 5 MB, and a growth of 10")
     return is_met
 
 
@@ -86,5 +86,5 @@ def _measure(folder: Path, ranks: int, steps: int, turns: int) -> tuple[dict[str
         print(
             f"    {work}: {spread([cost.seconds for cost in each])}, at most {memory[work] / 1e6:,.0f} MB", flush=True
         )
-    fits = all(seconds[work] <= most and memory[work] <= MOST_MEMORY for work, most in MOST_SECONDS.items())
-    return seconds, fits and report < MOST_REPORT and found == [("straggler", [straggler_among(ranks)])]
+    fits = all(seconds[work] <= most and memory[work] <= MAX_MEMORY for work, most in MAX_SECONDS.items())
+    return seconds, fits and report < MAX_REPORT and found == [("straggler", [straggler_among(ranks)])]

@@ -19,10 +19,10 @@ from soaking.checks import Harm, check_results_file
 from soaking.disk import Disk
 from soaking.faults import BUILD, FILLS, SAVE, SHUT_DOWN, START_UP, TRAINING, Fault
 
-PATIENCE_SECONDS = 180.0
+TIMEOUT_SECONDS = 180.0
 LOOK_SECONDS = 0.2
 """Between two lists of the processes."""
-MOST_STEPS_BEFORE_A_FAULT = 12
+MAX_STEPS_BEFORE_A_FAULT = 12
 
 _NEWS = "began", "steps", "trained"
 _DRAFTS = {SAVE: ("checkpoints", "."), BUILD: ("", ".results.h5.")}
@@ -116,7 +116,7 @@ class Attempt:
             return fault.victim in (*FILLS, "everything", *family.living().values())
         if fault.moment == SHUT_DOWN:
             return self._count("trained") > 0
-        return fault.moment == BUILD or self._count("steps") > fault.when * MOST_STEPS_BEFORE_A_FAULT
+        return fault.moment == BUILD or self._count("steps") > fault.when * MAX_STEPS_BEFORE_A_FAULT
 
     def _hit(self, fault: Fault) -> str | None:
         """All stand still meanwhile, so that the moment can be told for certain."""
@@ -182,7 +182,7 @@ class Attempt:
                 continue
             if not self._goes_on():
                 return False
-            if (looked := now) - start > PATIENCE_SECONDS:
+            if (looked := now) - start > TIMEOUT_SECONDS:
                 raise Harm(f"{self._story()}, these have not ended: {_listed(family.living())}")
         return True
 

@@ -11,7 +11,7 @@ import ddpjobs
 from ddpjobs.analysis.importers import import_logs, sources
 from tests.support import ROOT
 
-KINDS = [(b'{"traceEvents": [', "MOST_TRACE_BYTES"), (b"log ", "MOST_TEXT_BYTES")]
+KINDS = [(b'{"traceEvents": [', "MAX_TRACE_BYTES"), (b"log ", "MAX_TEXT_BYTES")]
 MEGABYTE = random.Random(0).randbytes(5_000).hex().encode().ljust(10**5) * 10
 """It packs as a real file does, far less than a bomb."""
 

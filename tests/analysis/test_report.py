@@ -164,7 +164,7 @@ def test_several_runs_begin_with_their_comparison_and_many_are_folded(browser, m
     assert (texts(browser, "h3"), texts(browser, ".fold")) == (SECTIONS * 2, [])
     assert "--lr01" in texts(browser, ".runs tr")
 
-    monkeypatch.setattr(page, "MOST_PLOTTED_RUNS", 2)
+    monkeypatch.setattr(page, "MAX_PLOTTED_RUNS", 2)
     show(browser, report(*made))
     assert (len(texts(browser, ".fold:not([open])")), len(texts(browser, ".runs tbody tr"))) == (4, 4)
     assert texts(browser, "h3") == SECTIONS * 2 + ["Verdict"] * 2

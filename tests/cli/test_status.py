@@ -4,7 +4,7 @@ import shutil
 
 from ddpjobs import State
 from ddpjobs.store.manifest import editing_manifest
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from tests.support import NO_SLURM, made_run, record_attempt
 
 
@@ -64,7 +64,7 @@ def test_where_slurm_cannot_be_asked_a_queued_run_is_not_called_dead(here):
 def test_a_run_on_another_host_lives_as_long_as_its_heartbeat(here):
     record_attempt(folder := made_run("run"), range(3), state=State.RUNNING)
     with editing_manifest(folder) as manifest:
-        manifest.holder = Holder("another-host", 1, 0.0)
+        manifest.holder = Owner("another-host", 1, 0.0)
     assert here.status()["state"] == "running"
     os.utime(folder.manifest, (0, 0))
     assert [here.status()[key] for key in ("state", "step", "seconds")] == ["failed", 3, None]

@@ -21,7 +21,7 @@ from ddpjobs.doctor.checks.job_exit import NEVER_STARTS, judge_end, judge_refusa
 from ddpjobs.doctor.checks.nodes import judge_placement
 from ddpjobs.doctor.job import LOG_TAIL_BYTES, CheckingJob
 from ddpjobs.doctor.job_main import alternatives, offered_plugins
-from ddpjobs.doctor.plan import Place, make_plan, manifest_for
+from ddpjobs.doctor.plan import SharedFolder, make_plan, manifest_for
 from ddpjobs.doctor.probe_process import listen_to
 from tests.support import CLUSTER, NO_SLURM, is_gone, wait_until, write
 
@@ -255,7 +255,7 @@ def judged(variables=None, plugins=("pmi2",), **changes):
     } | changes
     records = r.Records(r.as_line(record) for part in parts.values() for record in part)
     manifest = msgspec.structs.replace(manifest_for(Settings(sbatch={"exclude": "old"})), nodes=2)
-    checks = judge_job(records, manifest, {"run folder": Place("/runs/doctor-1", "job.log", True)})
+    checks = judge_job(records, manifest, {"run folder": SharedFolder("/runs/doctor-1", "job.log", True)})
     for check in checks:
         assert check.fix or check.status in ("ok", "not checked")
         Settings().overridden(tomllib.loads(check.template or ""))

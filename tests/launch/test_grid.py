@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
-from ddpjobs.launch.sweeps.grid import MOST_POINTS, checked_grid, parse_axis, points, with_point
+from ddpjobs.launch.sweeps.grid import MAX_POINTS, checked_grid, parse_axis, points, with_point
 
 
 @given(st.text("ab=,\\- \n", max_size=10))
@@ -35,6 +35,6 @@ def test_a_grid_that_is_no_dict_is_shown_one(grid):
 
 
 def test_a_grid_may_reach_its_limit_and_an_endless_one_is_refused():
-    assert len(checked_grid({"seed": range(MOST_POINTS)})["seed"]) == MOST_POINTS
+    assert len(checked_grid({"seed": range(MAX_POINTS)})["seed"]) == MAX_POINTS
     with pytest.raises(UsageError, match="more than 10,000 points"):
         checked_grid({"seed": itertools.count()})

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import ddpjobs
 from ddpjobs.launch.supervisor.hang_report import Hang, name_ranks
-from ddpjobs.rank.monitor.liveness import extra_patience
+from ddpjobs.rank.monitor.liveness import extra_timeout
 from ddpjobs.store.control_files import Stacks
 from tests.support import all_gone, wait_until, write
 
@@ -210,5 +210,5 @@ def test_a_list_of_ranks_reads_back(ranks):
 def test_the_default_catches_a_hang_in_minutes_and_gives_slow_work_half_an_hour():
     timeout = ddpjobs.config.settings.Settings().hang_seconds
     phases = [(True, False, False), (False, False, False), (True, True, False), (True, False, True)]
-    minutes = [(timeout + extra_patience(timeout, started=t, saving=s, busy=b)) / 60 for t, s, b in phases]
+    minutes = [(timeout + extra_timeout(timeout, started=t, saving=s, busy=b)) / 60 for t, s, b in phases]
     assert minutes == [5, 30, 30, 30]

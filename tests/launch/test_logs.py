@@ -1,4 +1,4 @@
-from ddpjobs.launch.logs import LONGEST_LINE_BYTES, LogReader, labelled
+from ddpjobs.launch.logs import MAX_LINE_BYTES, LogReader, labelled
 from tests.support import made_run, write
 
 
@@ -15,6 +15,6 @@ def test_a_growing_log_gives_each_line_once_and_a_redrawn_bar_as_it_ended():
 
 def test_output_without_a_line_break_comes_whole_in_pieces_of_bounded_size():
     folder = made_run("run")
-    write(folder.rank_log(0, 0)).write_bytes(b"." * 7 * LONGEST_LINE_BYTES)
+    write(folder.rank_log(0, 0)).write_bytes(b"." * 7 * MAX_LINE_BYTES)
     lengths = [len(line.text) for line in LogReader(folder).read(to_the_end=True)]
-    assert (sum(lengths), max(lengths)) == (7 * LONGEST_LINE_BYTES, 2 * LONGEST_LINE_BYTES)
+    assert (sum(lengths), max(lengths)) == (7 * MAX_LINE_BYTES, 2 * MAX_LINE_BYTES)

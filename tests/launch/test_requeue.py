@@ -4,8 +4,8 @@ import pytest
 
 import ddpjobs
 from ddpjobs.config.settings import Settings
-from ddpjobs.config.states import State, Verdict
-from ddpjobs.launch.restart_policy import Ending, plan_sequel
+from ddpjobs.config.states import Outcome, State
+from ddpjobs.launch.restart_policy import AttemptEnd, decide_restart
 from ddpjobs.store.manifest import Attempt, Manifest, Script
 from tests.support import NO_POLL, outcome, wait_until
 
@@ -54,25 +54,25 @@ def test_a_resume_that_sbatch_refuses_leaves_the_run_as_it_was(login):
     assert (login.folder / "run/code/resumable.py").exists()
 
 
-PAUSED, TIMEOUT, FAILED = (Verdict(state, "why") for state in (State.PAUSED, State.TIMEOUT, State.FAILED))
+PAUSED, TIMEOUT, FAILED = (Outcome(state, "why") for state in (State.PAUSED, State.TIMEOUT, State.FAILED))
 
 
 @pytest.mark.parametrize(
     ("ending", "facts", "state", "requeue"),
     [
-        (Ending(PAUSED, "limit"), {}, "paused", "by us"),
-        (Ending(PAUSED, "limit"), {"launcher": "mpiexec"}, "paused", None),
-        (Ending(PAUSED, "limit"), {"advanced": False}, "timeout", None),
-        (Ending(PAUSED, "limit"), {"max_attempts": 2}, "paused", None),
-        (Ending(PAUSED, "limit"), {"max_attempts": 2, "resumed_at": 1}, "paused", "by us"),
-        (Ending(PAUSED, "signal"), {"advanced": False}, "paused", "by us"),
-        (Ending(TIMEOUT, "limit"), {}, "timeout", "by us"),
-        (Ending(TIMEOUT, "limit"), {"on_limit": "stop"}, "timeout", None),
-        (Ending(TIMEOUT, "limit"), {"has_checkpoint": False, "advanced": False}, "timeout", None),
-        (Ending(FAILED, "lost"), {"advanced": False}, "failed", "by us"),
-        (Ending(FAILED, "lost"), {"advanced": False, "earlier": State.FAILED}, "failed", None),
-        (Ending(FAILED, "slurm"), {"has_checkpoint": False}, "failed", "by slurm"),
-        (Ending(FAILED), {}, "failed", None),
+        (AttemptEnd(PAUSED, "limit"), {}, "paused", "by us"),
+        (AttemptEnd(PAUSED, "limit"), {"launcher": "mpiexec"}, "paused", None),
+        (AttemptEnd(PAUSED, "limit"), {"advanced": False}, "timeout", None),
+        (AttemptEnd(PAUSED, "limit"), {"max_attempts": 2}, "paused", None),
+        (AttemptEnd(PAUSED, "limit"), {"max_attempts": 2, "resumed_at": 1}, "paused", "by us"),
+        (AttemptEnd(PAUSED, "signal"), {"advanced": False}, "paused", "by us"),
+        (AttemptEnd(TIMEOUT, "limit"), {}, "timeout", "by us"),
+        (AttemptEnd(TIMEOUT, "limit"), {"on_limit": "stop"}, "timeout", None),
+        (AttemptEnd(TIMEOUT, "limit"), {"has_checkpoint": False, "advanced": False}, "timeout", None),
+        (AttemptEnd(FAILED, "lost"), {"advanced": False}, "failed", "by us"),
+        (AttemptEnd(FAILED, "lost"), {"advanced": False, "earlier": State.FAILED}, "failed", None),
+        (AttemptEnd(FAILED, "slurm"), {"has_checkpoint": False}, "failed", "by slurm"),
+        (AttemptEnd(FAILED), {}, "failed", None),
     ],
 )
 def test_a_run_is_requeued_only_while_that_can_get_it_further(ending, facts, state, requeue):
@@ -89,7 +89,7 @@ def test_a_run_is_requeued_only_while_that_can_get_it_further(ending, facts, sta
         attempts=[earlier, Attempt(job_id="1", world_size=1, start=0)],
         resumed_at=facts.get("resumed_at", 0),
     )
-    sequel = plan_sequel(
+    decision = decide_restart(
         ending, manifest, has_checkpoint=facts.get("has_checkpoint", True), advanced=facts.get("advanced", True)
     )
-    assert (sequel.verdict.state, sequel.requeue) == (state, requeue)
+    assert (decision.verdict.state, decision.requeue) == (state, requeue)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ddpjobs.cluster.gpu_binding import GpuFacts
 from ddpjobs.launch.sweeps.grid import checked_grid, folder_names, parse_axis, points
-from ddpjobs.launch.sweeps.slots import Room, plan_slots
+from ddpjobs.launch.sweeps.slots import NodeResources, plan_slots
 from ddpjobs.util.text import listed_numbers
 
 VALUES = st.lists(st.text(min_size=1).filter(lambda text: not text.endswith("\\")), min_size=1, max_size=12)
@@ -35,7 +35,7 @@ def test_any_values_come_through_as_typed_and_get_folders_of_their_own_in_order(
 def test_slots_share_no_core_that_they_need_not_and_no_exclusive_gpu(modes, cores, cpus, wanted, ranks, each, sockets):
     near = [tuple(range(number % sockets, 64, sockets)) if sockets else () for number in range(len(modes))]
     gpus = [GpuFacts(str(number), mode, near[number]) for number, mode in enumerate(modes)]
-    slots = plan_slots(Room("n", gpus, range(cores), min(cpus, cores)), wanted, ranks, each)
+    slots = plan_slots(NodeResources("n", gpus, range(cores), min(cpus, cores)), wanted, ranks, each)
     taken = [core for slot in slots for core in slot.cores]
     assert len(slots) <= (wanted or 64)
     assert all(slot.cores and 1 <= slot.threads <= min(len(slot.cores), each or 64) for slot in slots)
@@ -59,6 +59,6 @@ def test_slots_share_no_core_that_they_need_not_and_no_exclusive_gpu(modes, core
 def test_a_slots_cores_are_near_its_gpu(sockets, each, cores):
     near = {"0": tuple(range(8)), "1": tuple(range(8, 16)), "?": ()}
     gpus = [GpuFacts(str(number), near=near[socket]) for number, socket in enumerate(sockets)]
-    slots = plan_slots(Room("n", gpus, range(16), 16), None, 1, each)
+    slots = plan_slots(NodeResources("n", gpus, range(16), 16), None, 1, each)
     assert [listed_numbers(slot.cores) for slot in slots] == cores
     assert [slot.threads for slot in slots] == [len(slot.cores) for slot in slots]

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 import torch.distributed as dist
 
-from ddpjobs.observe.heartbeat import Pulse
+from ddpjobs.observe.heartbeat import Heartbeat
 from ddpjobs.observe.steps import cuda_timer, timeline
-from ddpjobs.observe.steps.step_rows import Steps
-from ddpjobs.observe.torch.callbacks import Signs
+from ddpjobs.observe.steps.step_rows import StepRows
+from ddpjobs.observe.torch.callbacks import TorchCallbacks
 from ddpjobs.observe.torch.patches import Patches
 from ddpjobs.training.data.loader import count_samples
 
@@ -35,9 +35,9 @@ class Watched:
     """This process, watched as a rank is."""
 
     def __init__(self, patches):
-        self._rows, self.warnings, self.pulse = defaultdict(list), [], Pulse()
-        self.timeline = timeline.Timeline(Steps(lambda table, row: self._rows[table].append(row)))
-        self.signs = Signs(self.timeline, count_samples, lambda _, message: self.warnings.append(message))
+        self._rows, self.warnings, self.pulse = defaultdict(list), [], Heartbeat()
+        self.timeline = timeline.Timeline(StepRows(lambda table, row: self._rows[table].append(row)))
+        self.signs = TorchCallbacks(self.timeline, count_samples, lambda _, message: self.warnings.append(message))
         patches.watch_progress(self.pulse, self.signs)
         patches.watch_steps(self.signs)
         patches.watch_saves(self.signs)

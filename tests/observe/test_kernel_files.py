@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.observe.system import processes, tcp_counters
-from ddpjobs.observe.system.node_counters import Node
-from ddpjobs.observe.system.processes import Family
-from ddpjobs.observe.system.tcp_counters import Traffic
+from ddpjobs.observe.system.node_counters import NodeCounters
+from ddpjobs.observe.system.processes import ProcessTree
+from ddpjobs.observe.system.tcp_counters import TcpCounters
 from ddpjobs.store.schema import PROCESSES
 from ddpjobs.util import process
 from ddpjobs.util.cgroups import cpu_quota, oom_counter, oom_kills
@@ -99,7 +99,7 @@ def test_a_process_knows_its_age_whatever_its_name(name, seconds):
 def test_a_process_is_sampled_whatever_its_schedstat_holds(words):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(processes, "_read", lambda path: " ".join(map(str, words)) * path.endswith("schedstat"))
-        row = Family({os.getpid(): 0}, {})._row(psutil.Process(), 0, (0, 0))
+        row = ProcessTree({os.getpid(): 0}, {})._row(psutil.Process(), 0, (0, 0))
     found = dict(zip((column.name for column in PROCESSES.columns), row, strict=True))
     wanted = [word / 1e9 for word in words[:2]] if len(words) == 3 else [math.nan] * 2
     assert [found["running_seconds"], found["queued_seconds"]] == pytest.approx(wanted, nan_ok=True)
@@ -109,7 +109,7 @@ def test_a_process_is_sampled_whatever_its_schedstat_holds(words):
 def test_cpu_energy_is_right_through_any_number_of_wraps(most, start, gains):
     zone, counter, used = "powercap/intel-rapl:0", int(start * most), 0
     root = lay_out({f"{zone}/name": "package-0", f"{zone}/max_energy_range_uj": most, f"{zone}/energy_uj": counter})
-    node = Node("host", root)
+    node = NodeCounters("host", root)
     for gain in gains:
         used += int(gain * most)
         (root / zone / "energy_uj").write_text(f"{(counter + used) % (most + 1)}\n")
@@ -123,7 +123,7 @@ def test_network_bytes_survive_a_card_that_vanishes_and_a_port_that_restarts_or_
     cards = {"veth0": SimpleNamespace(bytes_sent=10**12, bytes_recv=10**12)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(psutil, "net_io_counters", lambda **_: cards)
-        next((node := Node("host", root)).sample())
+        next((node := NodeCounters("host", root)).sample())
         cards.clear()
         for event, gain in events:
             if event == "restarts" and words >= 10**15:
@@ -191,7 +191,7 @@ def test_a_socket_that_gives_way_to_a_file_while_it_is_looked_at_ends_no_count(m
             return ask(path, name)
 
         monkeypatch.setattr(os, "getxattr", late)
-        assert list(Traffic().update([os.getpid()])) == [os.getpid()]
+        assert list(TcpCounters().update([os.getpid()])) == [os.getpid()]
 
 
 def test_a_kernel_that_names_no_sockets_protocol_gives_no_count(monkeypatch):
@@ -200,4 +200,4 @@ def test_a_kernel_that_names_no_sockets_protocol_gives_no_count(monkeypatch):
 
     monkeypatch.setattr(os, "getxattr", refuse)
     with socket.socket(socket.AF_UNIX), pytest.raises(OSError, match="not supported"):
-        Traffic().update([os.getpid()])
+        TcpCounters().update([os.getpid()])

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.observe.gpu.nvml import Energy
-from ddpjobs.observe.record_pipe import Inbox, Outbox
-from ddpjobs.observe.system.node_counters import Node
+from ddpjobs.observe.record_pipe import RecordReceiver, RecordSender
+from ddpjobs.observe.system.node_counters import NodeCounters
 from ddpjobs.observe.system.sampler import Sampler, Task
-from ddpjobs.observe.system.tcp_counters import Traffic
-from ddpjobs.rank.profiling.gpu_assignment import Post, gpus_to_sample
+from ddpjobs.observe.system.tcp_counters import TcpCounters
+from ddpjobs.rank.profiling.gpu_assignment import GpuAssignment, gpus_to_sample
 from ddpjobs.store.schema import GPU_PROCESSES, GPUS, PROCESSES, SPANS
 from tests.doubles.nvml import number_of, scripted_joules
 from tests.support import wait_until, write
@@ -32,9 +32,9 @@ def boards(here, driver, entries, cudas_order=()):
 class Sampling:
     def __init__(self, gpus=(), period=0.05):
         self._rows = defaultdict(list)
-        self._inbox = Inbox(lambda table, row: self._rows[table].append(row))
+        self._receiver = RecordReceiver(lambda table, row: self._rows[table].append(row))
         task = Task(
-            inbox=self._inbox.address,
+            receiver=self._receiver.address,
             period=period,
             host="host",
             ranks=[(0, os.getpid(), 0)],
@@ -50,7 +50,7 @@ class Sampling:
         self.stop()
 
     def __getitem__(self, table):
-        self._inbox.collect(wait=False, last=False)
+        self._receiver.collect(wait=False, last=False)
         return pd.DataFrame(self._rows[table], columns=[column.name for column in table.columns])
 
     def take(self, table, more):
@@ -133,7 +133,10 @@ def test_energy_at_a_steady_power_is_right_through_resets_and_gaps(readings):
 
 @given(st.lists(st.lists(st.sampled_from("abcd"), unique=True, min_size=1), min_size=1, max_size=5))
 def test_each_gpu_has_one_sampler_and_that_can_see_it(seen):
-    posts = [Post(rank, "host", 1, 0, tuple((gpu, False) for gpu in gpus), gpus[0]) for rank, gpus in enumerate(seen)]
+    posts = [
+        GpuAssignment(rank, "host", 1, 0, tuple((gpu, False) for gpu in gpus), gpus[0])
+        for rank, gpus in enumerate(seen)
+    ]
     duties = [(gpu, post.rank) for post in posts for gpu, *_ in gpus_to_sample(posts, post.rank)]
     assert sorted(gpu for gpu, _ in duties) == sorted({gpu for gpus in seen for gpu in gpus})
     assert all(gpu in seen[rank] for gpu, rank in duties)
@@ -156,7 +159,7 @@ def test_a_process_that_the_kernel_holds_is_in_state_d(here):
 
 
 def test_tcp_bytes_are_counted_once_and_outlast_their_socket(here):
-    traffic, pid = Traffic(), os.getpid()
+    traffic, pid = TcpCounters(), os.getpid()
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
         heir = here.start("sleep", "60", pass_fds=[client.fileno()])
         with server.accept()[0] as served:
@@ -177,9 +180,9 @@ def test_rapl_counts_packages_and_memory_once_and_through_a_wrap(tmp_path):
         for way in ("xmit", "rcv"):
             write(f"infiniband/mlx5_0/ports/1/counters/port_{way}_data", f"{10**8 - microjoules}")
 
-    assert math.isnan(next(Node("host", tmp_path).sample())[1][2])
+    assert math.isnan(next(NodeCounters("host", tmp_path).sample())[1][2])
     count(8_000_000)
-    node = Node("host", tmp_path)
+    node = NodeCounters("host", tmp_path)
     assert next(node.sample())[1][2:] == (0, 0, 0)
     count(1_000_000)
     assert next(node.sample())[1][2:] == (6, 28_000_000, 28_000_000)
@@ -188,9 +191,9 @@ def test_rapl_counts_packages_and_memory_once_and_through_a_wrap(tmp_path):
 @given(st.text(st.characters(codec=None), max_size=20), st.sampled_from([1, 5000]))
 def test_any_name_comes_through_the_inbox(name, times):
     rows = []
-    inbox = Inbox(lambda _, row: rows.append(row))
-    Outbox(inbox.address).add(SPANS, (name * times, 0, -1, 1.5, 0.25, 7))
-    inbox.collect(wait=False, last=False)
+    receiver = RecordReceiver(lambda _, row: rows.append(row))
+    RecordSender(receiver.address).add(SPANS, (name * times, 0, -1, 1.5, 0.25, 7))
+    receiver.collect(wait=False, last=False)
     ((came, *rest),) = rows
     assert rest == [0, -1, 1.5, 0.25, 7]
     assert came.encode("utf-16", "surrogatepass").startswith(name.encode("utf-16", "surrogatepass"))
@@ -198,10 +201,10 @@ def test_any_name_comes_through_the_inbox(name, times):
 
 def test_a_child_never_waits_for_a_full_inbox(capsys):
     rows = []
-    inbox = Inbox(lambda _, row: rows.append(row))
-    outbox = Outbox(inbox.address)
+    receiver = RecordReceiver(lambda _, row: rows.append(row))
+    sender = RecordSender(receiver.address)
     for _ in range(1000):
-        outbox.add(SPANS, ("x" * 2000, 0, -1, 1.5, 0.25, 7))
-    inbox.collect(wait=False, last=False)
+        sender.add(SPANS, ("x" * 2000, 0, -1, 1.5, 0.25, 7))
+    receiver.collect(wait=False, last=False)
     assert 0 < len(rows) < 1000
     assert len(capsys.readouterr().err.splitlines()) == 1

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from ddpjobs.observe.steps import events
-from ddpjobs.observe.steps.checksums import Pass, next_due
-from ddpjobs.observe.steps.step_rows import Steps
+from ddpjobs.observe.steps.checksums import EpochChecksum, next_due
+from ddpjobs.observe.steps.step_rows import StepRows
 from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = 1, 10, 100, 1000, 10_000
@@ -317,7 +317,7 @@ def test_ranks_that_have_missed_some_checksums_still_agree_on_the_next(mine, you
 
 
 NOTES = [
-    *[("ask", source) for source in (None, Pass(0, Pass, 1), Pass(1, Pass, 1))],
+    *[("ask", source) for source in (None, EpochChecksum(0, EpochChecksum, 1), EpochChecksum(1, EpochChecksum, 1))],
     *[("call", kind, 2) for kind in range(4)],
     *[("ran_out",), ("backward", 1, 8), ("optimize",), ("update", 1), ("update", 2), ("join",), ("shadow",), None],
 ]
@@ -326,7 +326,7 @@ NOTES = [
 @given(st.lists(st.tuples(st.integers(0, events.SYNC), st.integers(0, 9), st.sampled_from(NOTES)), max_size=80))
 def test_whatever_a_script_does_no_second_is_counted_twice(history):
     rows, now = [], 0
-    steps = Steps(lambda table, row: rows.append((table, row)))
+    steps = StepRows(lambda table, row: rows.append((table, row)))
     for phase, seconds, note in history:
         steps.feed(phase, now := now + seconds, note)
     steps.finish()

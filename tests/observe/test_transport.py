@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.observe import nccl_transport
-from ddpjobs.observe.nccl_transport import NcclLog
+from ddpjobs.observe.nccl_transport import NcclTransports
 from ddpjobs.util.nccl_log import transports_in
 from tests.support import NCCL_TRANSPORTS, ROOT, write
 
@@ -47,7 +47,7 @@ def _no_settings(monkeypatch):
 def follow(ours="ours"):
     """The log, and the list that gets its transports."""
     found = []
-    log = NcclLog(Path(ours), Path("output"), "node1.site", lambda _, row: found.append(row[-1]))
+    log = NcclTransports(Path(ours), Path("output"), "node1.site", lambda _, row: found.append(row[-1]))
     log.ask_for_it()
     return log, found
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ddpjobs import UsageError
 from ddpjobs.rank.runtime import addresses
-from ddpjobs.rank.runtime.launcher_env import find_origin
+from ddpjobs.rank.runtime.launcher_env import read_launcher_env
 
 HYDRA, PMI = "MPI_LOCALNRANKS=1 PMI_RANK={0} PMI_SIZE={1}", "PMI_RANK={0} PMI_SIZE={1}"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_SIZE={1}"
@@ -28,7 +28,7 @@ AROUND = "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2"
 def test_a_rank_has_the_numbers_of_the_innermost_launcher(variables, launcher, rank, more, tasks):
     env = dict(pair.split("=") for pair in variables.format(rank, rank + more).split())
     env |= {"SLURM_JOB_NODELIST": "a,b[01,03]", "SLURM_TASKS_PER_NODE": tasks}
-    assert find_origin(env) == ((launcher, rank, rank + more) if launcher != "none" else ("none", 0, 1))
+    assert read_launcher_env(env) == ((launcher, rank, rank + more) if launcher != "none" else ("none", 0, 1))
 
 
 @pytest.mark.parametrize("found", [["127.0.1.1"], ["::1"], ["192.0.2.5", "127.0.0.1"], ["fe80::1%eth0"], []], ids=str)

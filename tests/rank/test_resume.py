@@ -132,7 +132,7 @@ def test_plain_python_pauses_and_goes_on_in_its_folder_and_so_does_resume(here):
 PHASES = """
     import random, signal, torch, ddpjobs
     from torch.utils.data import DataLoader
-    from ddpjobs.rank import job as front
+    from ddpjobs.rank.job import job as front
 
     class Sum:
         def __init__(self): self.total = torch.zeros(())
@@ -172,18 +172,18 @@ PHASES = """
         warm = torch.load(job.dir / "checkpoints/warm.pt")["own"]["total"].item()
         return trace, own.total.item(), warm, job.step
 
-    session, outcomes = front.Session.current, []
+    context, outcomes = front.RankContext.current, []
     ddpjobs.init()
     for stop_at in [None, *range(21)]:  # Each new Job stands for a new process.
-        if session.world.rank == 0:
-            for _, _, path in session.folder.list_checkpoints():
+        if context.world.rank == 0:
+            for _, _, path in context.folder.list_checkpoints():
                 path.unlink()
         try:
-            outcomes.append(train(front.Job(session.facts, session), stop_at))
+            outcomes.append(train(front.Job(context.info, context), stop_at))
         except AssertionError:
             torch.rand(3)
-            outcomes.append(train(front.Job(session.facts, session), None))
-        session.world.barrier()
+            outcomes.append(train(front.Job(context.info, context), None))
+        context.world.barrier()
     report(outcomes=outcomes)
 """
 

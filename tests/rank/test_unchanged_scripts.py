@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import ddpjobs
-from ddpjobs.rank.runtime.mpi import PATIENCE_SECONDS
+from ddpjobs.rank.runtime.mpi import TIMEOUT_SECONDS
 from tests.scripts import TORCHRUN_SCRIPT
 from tests.support import write
 
@@ -81,7 +81,7 @@ def test_a_rank_that_ends_early_does_not_cost_another_its_last_work(here, ending
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         if dist.get_rank() == 1:
             {ending}
-        time.sleep({PATIENCE_SECONDS + 1})
+        time.sleep({TIMEOUT_SECONDS + 1})
         class Slow:
             def __del__(self, sleep=time.sleep, file=open("last", "w", buffering=1)):
                 sleep(0.5)

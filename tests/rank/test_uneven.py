@@ -302,7 +302,7 @@ RESUMED = """
     import torch, ddpjobs
     from torch import nn
     from torch.utils.data import DataLoader
-    from ddpjobs.rank import job as front
+    from ddpjobs.rank.job import job as front
 
     class Augmented:
         def __init__(self, rows): self.rows = rows
@@ -347,21 +347,21 @@ RESUMED = """
         return [p.tolist() for p in model.parameters()], job.state, job.step
 
     def forget():
-        session.world.barrier()
-        for _, _, path in session.folder.list_checkpoints() if session.world.rank == 0 else []:
+        context.world.barrier()
+        for _, _, path in context.folder.list_checkpoints() if context.world.rank == 0 else []:
             path.unlink()
 
-    session, outcomes = front.Session.current, []
+    context, outcomes = front.RankContext.current, []
     ddpjobs.init()
     for stop_at in [None, *range(1, 12)]:  # Each new Job stands for a new process.
         forget()
         try:
-            outcomes.append(train(front.Job(session.facts, session), stop_at))
+            outcomes.append(train(front.Job(context.info, context), stop_at))
         except AssertionError:
-            outcomes.append(train(front.Job(session.facts, session), None))
+            outcomes.append(train(front.Job(context.info, context), None))
 
     def count_to(max_steps):
-        job = front.Job(session.facts, session)
+        job = front.Job(context.info, context)
         job.track(stateful=Stateful([]))
         job.state.setdefault("seen", []).extend(job.steps(iter(range(9)), 2, max_steps))
         return job.state["seen"]
@@ -370,7 +370,7 @@ RESUMED = """
     report(outcomes=outcomes, extended=[count_to(max_steps) for max_steps in (1, 1, 3)])
 
     forget()
-    train(front.Job(session.facts, session), 1)
+    train(front.Job(context.info, context), 1)
 """
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from ddpjobs.config.settings import Settings
 from ddpjobs.stopping.forecast import Policy, Timings
-from ddpjobs.stopping.vote import Ballot, Cause, Voter
+from ddpjobs.stopping.vote import StopReason, StopVote, StopVoter
 
 HOUR = 3600
 
@@ -27,18 +27,20 @@ class Exchange:
 class Rank:
     """Runs the loops of a script, and is its own ballot box. `wishes` maps a step to the cause that arises in it."""
 
-    def __init__(self, exchange, rank=0, *, limit=math.inf, skew=0.0, tracking=True, wishes=None, **keys):
-        self.exchange, self.rank, self.wishes = exchange, rank, wishes or {}
+    def __init__(self, exchange, rank=0, *, limit=math.inf, skew=0.0, tracking=True, stop_requests=None, **keys):
+        self.exchange, self.rank, self.stop_requests = exchange, rank, stop_requests or {}
         self.now = self.trained_until = 0.0
         self.step = self.epoch = self.ballots = self.waits = 0
         self.history, self.halt, self.saved = [], None, (0, 0)
-        self.voter = Voter(
+        self.voter = StopVoter(
             self,
             Policy.of(Settings().overridden(keys), limit, shutdown=1.0),
             Timings(),
             clock=lambda: self.now + skew,
             time_left=lambda: math.inf if rank else limit - self.now,
-            wish=lambda: max((cause for step, cause in self.wishes.items() if step < self.step), default=Cause.NONE),
+            wish=lambda: max(
+                (cause for step, cause in self.stop_requests.items() if step < self.step), default=StopReason.NONE
+            ),
             step=0,
         )
         self.voter.tracking = tracking
@@ -59,7 +61,7 @@ class Rank:
         with self.exchange.changed:
             ballots = self.exchange.rounds[self.ballots]
             assert self.exchange.changed.wait_for(lambda: len(ballots) == self.exchange.ranks, 20), "a rank never voted"
-        return Ballot.of_numbers(list(map(max, zip(*ballots.values(), strict=True))))
+        return StopVote.of_numbers(list(map(max, zip(*ballots.values(), strict=True))))
 
     def obeys(self, vote):
         while decision := vote():
@@ -105,7 +107,7 @@ def alone(**keys):
     steps=st.integers(1, 120),
     limit=st.sampled_from([math.inf, 5, 12, 60]),
     every=st.sampled_from([None, "never", "1s", "7steps"]),
-    wish=st.none() | st.tuples(st.integers(0, 4), st.integers(0, 300), st.sampled_from(list(Cause)[1:])),
+    wish=st.none() | st.tuples(st.integers(0, 4), st.integers(0, 300), st.sampled_from(list(StopReason)[1:])),
     interruptible=st.booleans(),
 )
 def test_ranks_with_clocks_and_wishes_of_their_own_vote_save_and_stop_at_the_same_steps(
@@ -116,8 +118,8 @@ def test_ranks_with_clocks_and_wishes_of_their_own_vote_save_and_stop_at_the_sam
     def run(number):
         draws = random.Random(seed + number)
         speed, skew = draws.uniform(0.3, 3), draws.uniform(-1e9, 1e9)
-        wishes = {wish[1]: wish[2]} if wish and wish[0] % ranks == number else {}
-        rank = Rank(exchange, number, limit=limit, skew=skew, wishes=wishes, checkpoint_every=every)
+        stop_requests = {wish[1]: wish[2]} if wish and wish[0] % ranks == number else {}
+        rank = Rank(exchange, number, limit=limit, skew=skew, stop_requests=stop_requests, checkpoint_every=every)
         return rank.train(
             lambda _: pace * speed * draws.choice([0.5, 1, 1, 1, 8]),
             steps=steps,
@@ -131,7 +133,7 @@ def test_ranks_with_clocks_and_wishes_of_their_own_vote_save_and_stop_at_the_sam
         first, *others = pool.map(run, range(ranks))
     assert all((rank.history, rank.step, rank.halt) == (first.history, first.step, first.halt) for rank in others)
     assert len(set(first.steps_of("save"))) == len(first.steps_of("save"))
-    if wish and wish[1] < 3 * steps and wish[2] is not Cause.LIMIT:
+    if wish and wish[1] < 3 * steps and wish[2] is not StopReason.LIMIT:
         assert first.halt
     if first.halt and first.step:
         assert first.steps_of("save")[-1] == first.step
@@ -140,8 +142,8 @@ def test_ranks_with_clocks_and_wishes_of_their_own_vote_save_and_stop_at_the_sam
 
 @given(st.floats(0.001, 3), st.integers(0, 400))
 def test_a_wish_takes_effect_within_a_second_or_two_steps(pace, step):
-    rank = alone(wishes={step: Cause.ASKED}).train(lambda _: pace, steps=10**6)
-    assert rank.halt is Cause.ASKED
+    rank = alone(stop_requests={step: StopReason.ASKED}).train(lambda _: pace, steps=10**6)
+    assert rank.halt is StopReason.ASKED
     assert 1 <= rank.step - step <= max(2, 0.7 / pace)
 
 
@@ -183,7 +185,7 @@ def test_four_hours_are_used_to_99_percent_under_drifting_step_times(pace, steps
 def test_a_minute_is_not_overrun_whatever_the_steps_the_save_and_the_evaluation_take(pace, save, gap, steps, mode):
     gap *= steps * pace < 10  # One that was never measured cannot be foreseen.
     rank = alone(limit=60, on_limit=mode).train(lambda _: pace, steps=steps, gap=gap, save=save, startup=5)
-    assert rank.halt is Cause.LIMIT
+    assert rank.halt is StopReason.LIMIT
     assert rank.now + gap * (mode == "stop") <= 59
 
 
@@ -203,7 +205,7 @@ def test_an_evaluation_inside_the_loop_is_foreseen():
 def test_whole_epochs_stop_after_the_last_that_fits(epoch):
     limit = 4.4 * epoch + 5
     rank = alone(limit=limit, tracking=False).train(lambda _: 0, steps=0, gap=epoch, interruptible=False)
-    assert (rank.epoch, rank.halt) == (4, Cause.LIMIT)
+    assert (rank.epoch, rank.halt) == (4, StopReason.LIMIT)
 
 
 def test_the_reserve_is_kept():

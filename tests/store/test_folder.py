@@ -47,7 +47,7 @@ def test_edits_from_many_hands_all_count():
 
 @pytest.mark.parametrize("left", [".lock/its-hold", ".lock"], ids=["now", "0.1.0"])
 def test_the_lock_of_a_killed_process_is_broken(monkeypatch, left):
-    monkeypatch.setattr(files, "LOCK_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(files, "LOCK_TIMEOUT_SECONDS", 0.05)
     folder = made_run("run")
     (folder.path / left).mkdir(parents=True)
     assert len(begin_attempt(folder).attempts) == 1
@@ -56,14 +56,14 @@ def test_the_lock_of_a_killed_process_is_broken(monkeypatch, left):
 
 def test_a_waiter_that_is_slow_to_break_a_stale_lock_spares_the_next_holders(monkeypatch):
     """It has judged the lock stale, and another breaks and takes that before it acts."""
-    monkeypatch.setattr(files, "LOCK_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(files, "LOCK_TIMEOUT_SECONDS", 0.05)
     lock, other, rmdir, order = Path("lock"), ExitStack(), Path.rmdir, []
     (killed := files.locked(lock)).__enter__()
 
     def overtaken(path):
         monkeypatch.setattr(Path, "rmdir", rmdir)
         other.enter_context(files.locked(lock))
-        monkeypatch.setattr(files, "LOCK_PATIENCE_SECONDS", 100)
+        monkeypatch.setattr(files, "LOCK_TIMEOUT_SECONDS", 100)
         threading.Timer(0.2, lambda: (order.append("other leaves"), other.close())).start()
         rmdir(path)
 

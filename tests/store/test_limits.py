@@ -17,7 +17,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import ddpjobs
 from ddpjobs import State, UsageError
 from ddpjobs.config.settings import Settings
-from ddpjobs.config.states import Verdict
+from ddpjobs.config.states import Outcome
 from ddpjobs.store import control_files, journal, manifest
 from ddpjobs.store.attempts import end_attempt
 from ddpjobs.store.hdf5 import chunks
@@ -79,7 +79,7 @@ def test_a_run_json_that_is_huge_or_claims_a_billion_ranks_is_refused():
     folder.manifest.write_text(json.dumps(record))
     with pytest.raises(UsageError, match=r"run\.json is damaged.*world_size"):
         ddpjobs.load("run")
-    os.truncate(folder.manifest, (manifest.MOST_MEGABYTES << 20) + 1)
+    os.truncate(folder.manifest, (manifest.MAX_MEGABYTES << 20) + 1)
     with pytest.raises(UsageError, match=r"run\.json is larger than 64 MB"):
         ddpjobs.load("run")
 
@@ -87,14 +87,14 @@ def test_a_run_json_that_is_huge_or_claims_a_billion_ranks_is_refused():
 def test_a_huge_note_counts_as_not_written(monkeypatch):
     control_files.write_progress(folder := made_run("run"), control_files.Progress(attempt=0, step=3))
     assert control_files.read_progress(folder, 0).step == 3
-    monkeypatch.setattr(control_files, "MOST_MEGABYTES", 0)
+    monkeypatch.setattr(control_files, "MAX_MEGABYTES", 0)
     assert control_files.read_progress(folder, 0) is None
 
 
 def test_a_huge_journal_is_named_and_kept_and_the_run_still_ends(capsys):
     record_attempt(folder := made_run("run"), range(3), state=State.RUNNING)
-    os.truncate(huge := folder.journal(0, 1, 101), size := (journal.MOST_GIGABYTES << 30) + 1)  # It takes no disk.
-    end_attempt(folder, Verdict(State.COMPLETED))
+    os.truncate(huge := folder.journal(0, 1, 101), size := (journal.MAX_GIGABYTES << 30) + 1)  # It takes no disk.
+    end_attempt(folder, Outcome(State.COMPLETED))
     assert f"{huge} is larger than 8 GB" in capsys.readouterr().err
     assert (read_manifest(folder).state, huge.stat().st_size) == ("completed", size)
     with pytest.raises(UsageError, match=r"larger than 8 GB.*Move it out"):
@@ -141,7 +141,7 @@ def test_a_chunk_that_inflates_past_its_size_is_refused(metrics, shuffle):
 
 
 def test_a_column_past_the_limit_is_refused_before_it_is_inflated(metrics):
-    width, count = 1 << 24, (chunks.MOST_GIGABYTES << 3) + 1
+    width, count = 1 << 24, (chunks.MAX_GIGABYTES << 3) + 1
     dataset = metrics.create_dataset("value", (width * count,), "f8", chunks=(width,), compression="gzip")
     for number in range(count):
         dataset.id.write_direct_chunk([number * width], bytes(width * 8 // 1000))

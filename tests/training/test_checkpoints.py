@@ -17,7 +17,7 @@ from torch import nn
 from ddpjobs import UsageError
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.training.checkpoint.rank_states import pack
-from ddpjobs.training.checkpoint.registry import Saved, Tracked
+from ddpjobs.training.checkpoint.registry import Saved, StateRegistry
 from ddpjobs.training.checkpoint.single_file import newest_whole, next_checkpoint, read_checkpoint, write_checkpoint
 from ddpjobs.training.checkpoint.state_dict import check_loadable, from_bytes, load_state, state_of, to_bytes
 
@@ -115,7 +115,7 @@ def test_what_could_not_be_read_back_is_named_by_its_key(value, place):
 
 
 def resuming(**things):
-    tracked = Tracked(CPU)
+    tracked = StateRegistry(CPU)
     named = {name: pack(state_of(thing)) for name, thing in things.items()}
     tracked.resume_from(Saved(Path("x.pt"), named, {}, pack({}), {}, None))
     return tracked

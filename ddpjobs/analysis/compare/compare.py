@@ -10,14 +10,14 @@ from ddpjobs.analysis.compare.text import rows
 from ddpjobs.analysis.compare.types import NOISE, PHASES, Basis, ComparedRun, Comparison, Phase
 from ddpjobs.analysis.explain.explain import explain_record
 from ddpjobs.analysis.model.metrics import final_values
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.types import Explanation
 from ddpjobs.store.results import Results
 from ddpjobs.util.errors import UsageError
 
 __all__ = ["ComparedRun", "Comparison", "Phase", "compare", "rows"]
 
-Explained = Mapping[str, tuple[Record, Explanation]]
+Explained = Mapping[str, tuple[RunData, Explanation]]
 
 
 def compare(runs: Mapping[str, Results]) -> Comparison:
@@ -26,7 +26,7 @@ def compare(runs: Mapping[str, Results]) -> Comparison:
 
 
 def explain_all(runs: Mapping[str, Results]) -> Explained:
-    return {label: (record := Record(results), explain_record(record)) for label, results in runs.items()}
+    return {label: (record := RunData(results), explain_record(record)) for label, results in runs.items()}
 
 
 def compare_explained(runs: Explained) -> Comparison:

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from ddpjobs.analysis.compare.types import NOISE, PHASES, ComparedRun, Comparison
-from ddpjobs.analysis.model.thresholds import LEAST_SHARE_OF_A_SHORT_RUN
+from ddpjobs.analysis.model.thresholds import MIN_SHARE_OF_A_SHORT_RUN
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
-MOST_SIDE_BY_SIDE = 3
+MAX_SIDE_BY_SIDE = 3
 """With more runs, or those of a sweep, each is a row and not a column."""
-MOST_SETTING_COLUMNS = MOST_METRIC_COLUMNS = 4
-MOST_FAILURES = 3
+MAX_SETTING_COLUMNS = MAX_METRIC_COLUMNS = 4
+MAX_FAILURES = 3
 WIDEST_VALUE = 32
 
 Figures = dict[str, Callable[[ComparedRun], str]]
@@ -24,7 +24,7 @@ def is_sweep(comparison: Comparison) -> bool:
 
 
 def is_side_by_side(comparison: Comparison) -> bool:
-    return len(comparison.runs) <= MOST_SIDE_BY_SIDE and not is_sweep(comparison)
+    return len(comparison.runs) <= MAX_SIDE_BY_SIDE and not is_sweep(comparison)
 
 
 def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
@@ -32,7 +32,7 @@ def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
     runs, is_wide = comparison.runs, is_side_by_side(comparison)
     flags = {f"--{name}" for run in runs for name in run.grid}
     settings = sorted(comparison.settings.items(), key=lambda setting: setting[0] not in flags)
-    shown = settings if is_wide else settings[: max(MOST_SETTING_COLUMNS, len(flags))]
+    shown = settings if is_wide else settings[: max(MAX_SETTING_COLUMNS, len(flags))]
     if is_sweep(comparison):
         labels, figures = _within_their_folder(runs), _figures_of_a_sweep(runs)
         sentences = [*_of_a_sweep(runs)]
@@ -66,7 +66,7 @@ def _figures_of_a_sweep(runs: list[ComparedRun]) -> list[list[str]]:
     speed = ("step", "samples/s", "speed-up", "scaling", "energy/sample", "slowed by", "first finding")
     metrics = [
         [_clipped([name])[0], *(_or_dash(run.metrics.get(name), "{:.5g}".format) for run in runs)]
-        for name in _metric_names(runs)[:MOST_METRIC_COLUMNS]
+        for name in _metric_names(runs)[:MAX_METRIC_COLUMNS]
     ]
     speeds = _cells(runs, {heading: figures[heading] for heading in speed if heading in figures})
     progress = _cells(runs, {heading: figures[heading] for heading in ("state", "steps")})
@@ -80,18 +80,18 @@ def _of_a_sweep(runs: list[ComparedRun]) -> Iterator[str]:
     for run in runs:
         if run.state == "failed" and run.reason:
             failures.setdefault(run.reason.partition("\n")[0].rstrip("."), []).append(run.label)
-    for reason, labels in sorted(failures.items(), key=lambda failure: -len(failure[1]))[:MOST_FAILURES]:
+    for reason, labels in sorted(failures.items(), key=lambda failure: -len(failure[1]))[:MAX_FAILURES]:
         yield f"{units.listed(labels, 2)} failed: {reason}."
-    if len(failures) > MOST_FAILURES:
+    if len(failures) > MAX_FAILURES:
         yield "Others failed for other reasons. ddpjobs status has them all."
     judged = [run for run in runs if not run.too_short]
     if len(speedups := [run.speedup for run in judged if run.speedup]) > 1:
-        if (spread := max(speedups) / min(speedups) - 1) < LEAST_SHARE_OF_A_SHORT_RUN:
+        if (spread := max(speedups) / min(speedups) - 1) < MIN_SHARE_OF_A_SHORT_RUN:
             yield f"Their speeds are within {max(spread, 0.01):.0%} of each other."
         else:
             yield from _in_sum(judged)
     yield from _caveats(runs)
-    if left_out := _metric_names(runs)[MOST_METRIC_COLUMNS:]:
+    if left_out := _metric_names(runs)[MAX_METRIC_COLUMNS:]:
         yield f"They also logged {units.listed(left_out)}. --json has every final value."
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from ddpjobs.analysis.explain import notes
 from ddpjobs.analysis.findings import find_causes
 from ddpjobs.analysis.model.energy import account_for_energy
-from ddpjobs.analysis.model.run_data import Record, Undecided
-from ddpjobs.analysis.model.steady_steps import FEWEST_STEPS, Steps
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS, SteadySteps
 from ddpjobs.analysis.model.time_breakdown import account_for_time
 from ddpjobs.analysis.model.types import Explanation, WhatIf
 from ddpjobs.analysis.what_if.parse import as_typed, parse_changes
@@ -16,10 +16,10 @@ from ddpjobs.util.errors import UsageError
 
 
 def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
-    return explain_record(Record(results), what_if)
+    return explain_record(RunData(results), what_if)
 
 
-def explain_record(record: Record, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
+def explain_record(record: RunData, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
     results, dense = record.results, record.results.dense_steps
     prediction = _what_if(record, as_typed(what_if))
     accounts, steps = account_for_time(record), record.warm
@@ -27,7 +27,7 @@ def explain_record(record: Record, what_if: Mapping[str, object] | Iterable[str]
     energy = account_for_energy(record, samples)
     findings, not_checked = find_causes(record)
     concerns = list(notes.concerns(record, accounts, findings))
-    is_judged = bool(steps and steps.has_phases and steps.count >= FEWEST_STEPS)
+    is_judged = bool(steps and steps.has_phases and steps.count >= MIN_STEPS)
     return Explanation(
         name=results.name,
         state=str(results.state),
@@ -49,21 +49,21 @@ def explain_record(record: Record, what_if: Mapping[str, object] | Iterable[str]
         transports=record.transports,
         findings=findings,
         not_checked=not_checked,
-        too_short=not steps or steps.count < FEWEST_STEPS,
+        too_short=not steps or steps.count < MIN_STEPS,
         healthy=is_judged and not (results.state.died or findings or concerns),
         notes=[*concerns, *notes.remarks(record, findings, energy)],
         what_if=prediction,
     )
 
 
-def _what_if(record: Record, typed: dict[str, str]) -> WhatIf | None:
+def _what_if(record: RunData, typed: dict[str, str]) -> WhatIf | None:
     try:
         return predict(record, parse_changes(typed), typed) if typed else None
-    except Undecided as why:
+    except NotCheckable as why:
         asked = " ".join(f"{key}={value}" for key, value in typed.items())
         raise UsageError(f"this run cannot tell what {asked} would do: {why}.") from None
 
 
-def _step_time(steps: Steps) -> dict[str, float]:
+def _step_time(steps: SteadySteps) -> dict[str, float]:
     parts = {name: float(getattr(steps, name).mean()) for name in ("data", "compute", "network", "wait", "other")}
     return {name: seconds * steps.mean / sum(parts.values()) for name, seconds in parts.items()}

@@ -7,10 +7,10 @@ import numpy as np
 from ddpjobs.analysis.findings.host_sync import are_many, syncs_a_step
 from ddpjobs.analysis.findings.slow_input import note_on_loading
 from ddpjobs.analysis.model.energy import meters
-from ddpjobs.analysis.model.run_data import Line, Record
-from ddpjobs.analysis.model.steady_steps import FEWEST_STEPS, OWN_PHASES, Steps
-from ddpjobs.analysis.model.thresholds import LEAST_SECONDS
-from ddpjobs.analysis.model.time_breakdown import Accounts
+from ddpjobs.analysis.model.run_data import RunData, SampledLine
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS, OWN_PHASES, SteadySteps
+from ddpjobs.analysis.model.thresholds import MIN_SECONDS
+from ddpjobs.analysis.model.time_breakdown import TimeBreakdown
 from ddpjobs.analysis.model.types import EnergyAccount, Finding
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
@@ -27,7 +27,7 @@ _ACCOUNTED_FOR = {
 }
 
 
-def concerns(record: Record, accounts: Accounts, findings: list[Finding]) -> Iterator[str]:
+def concerns(record: RunData, accounts: TimeBreakdown, findings: list[Finding]) -> Iterator[str]:
     time, wall, steps = accounts.mean, accounts.wall_seconds, record.warm
     if time.startup > max(LARGE_SHARE * wall, LONG_START_SECONDS):
         line = record.busiest_line(list(range(record.ranks)), role="rank", phase="startup")
@@ -49,7 +49,7 @@ def concerns(record: Record, accounts: Accounts, findings: list[Finding]) -> Ite
         line = record.busiest_line(list(range(steps.ranks)), role="rank", phase="other")
         where = "outside the model, the optimizer and any DataLoader"
         yield f"{units.share(time.other / wall)} of the run is {where}{_at(line)}."
-    is_slow = steps.ranks > 1 and steps.network.mean() > max(LEAST_SECONDS, LARGE_SHARE * steps.mean)
+    is_slow = steps.ranks > 1 and steps.network.mean() > max(MIN_SECONDS, LARGE_SHARE * steps.mean)
     if is_slow and time.network > large and not (stall or causes & _ACCOUNTED_FOR["network"]):
         yield (
             f"Exchanges take {units.share(time.network / wall)} of the run, which the gradients' size does not"
@@ -59,11 +59,11 @@ def concerns(record: Record, accounts: Accounts, findings: list[Finding]) -> Ite
         yield f"The ranks wait for each other in {units.share(time.wait / wall)} of the run, but not as a habit."
 
 
-def _at(line: Line | None) -> str:
+def _at(line: SampledLine | None) -> str:
     return f". It was seen at {line}" if line else ""
 
 
-def _stall(record: Record, steps: Steps, large: float) -> str | None:
+def _stall(record: RunData, steps: SteadySteps, large: float) -> str | None:
     """The longest step, which may be one of the warm-up."""
     dense = record.dense
     periods = np.nan_to_num(steps.periods_of_the_file) * steps.of_these_attempts
@@ -81,9 +81,9 @@ def _stall(record: Record, steps: Steps, large: float) -> str | None:
     return f"{text}, which {units.ranks(record.numbers([int(rank)]))} spent in the phase {OWN_PHASES[phase]!r}."
 
 
-def remarks(record: Record, findings: list[Finding], energy: EnergyAccount | None) -> Iterator[str]:
+def remarks(record: RunData, findings: list[Finding], energy: EnergyAccount | None) -> Iterator[str]:
     if steps := record.warm:
-        if findings and steps.count < FEWEST_STEPS:
+        if findings and steps.count < MIN_STEPS:
             yield f"With {counted(steps.count, 'step')} after warm-up, it is too short to tell a habit from chance."
         if not steps.has_phases:
             yield "Watching was off, so the steps have no phases, and their time counts as other."
@@ -104,7 +104,7 @@ def remarks(record: Record, findings: list[Finding], energy: EnergyAccount | Non
         yield from _on_imports(record)
 
 
-def _on_imports(record: Record) -> Iterator[str]:
+def _on_imports(record: RunData) -> Iterator[str]:
     most = max((sum(lines.values()) for lines in syncs_a_step(record).values()), default=0)
     if most and not are_many(most, record):
         where = "a step" if record.warm else "in the trace"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ddpjobs.analysis.model.steady_steps import FEWEST_STEPS
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS
 from ddpjobs.analysis.model.types import EnergyAccount, Explanation, Finding, WhatIf
 from ddpjobs.config.states import State
 from ddpjobs.util import units
@@ -14,8 +14,8 @@ from ddpjobs.util.text import counted
 
 IN_FULL, WITH_FIX = 2, 4
 """Further findings lose their evidence, and then their fix. `--json` and the report have all."""
-MOST_REASONS = 3
-SMALLEST_SHARE = 0.005
+MAX_REASONS = 3
+MIN_SHARE = 0.005
 
 TIME_NAMES = {"startup": "start-up and exit", "wait": "waiting for other ranks", "data": "waiting for data"}
 _DEATHS: dict[str, str] = {
@@ -38,9 +38,7 @@ def headline(explanation: Explanation) -> str:
     if not explanation.steps:
         return "No step is on record, so it is too short to judge."
     if explanation.too_short:
-        return (
-            f"Too short to judge: it has {counted(explanation.steps, 'step')}, and needs {FEWEST_STEPS} after warm-up."
-        )
+        return f"Too short to judge: it has {counted(explanation.steps, 'step')}, and needs {MIN_STEPS} after warm-up."
     if explanation.step_time is None:
         return "Nothing was found, but most causes cannot be seen without watching."
     if not explanation.healthy:
@@ -108,7 +106,7 @@ def _shares(parts: dict[str, float], *, with_seconds: bool) -> str:
     return ", ".join(
         f"{TIME_NAMES.get(name, name)} {units.seconds(seconds) if with_seconds else units.share(seconds / total)}"
         for name, seconds in sorted(parts.items(), key=lambda part: -part[1])
-        if seconds >= SMALLEST_SHARE * total > 0
+        if seconds >= MIN_SHARE * total > 0
     )
 
 
@@ -140,6 +138,6 @@ def _not_checked(explanation: Explanation) -> list[Paragraph]:
     for cause, why in explanation.not_checked.items():
         by_reason[why].append(cause)
     text = "; ".join(f"{', '.join(causes)} ({why})" for why, causes in by_reason.items())
-    if len(by_reason) > MOST_REASONS:
+    if len(by_reason) > MAX_REASONS:
         text = f"{', '.join(explanation.not_checked)}; --json says why"
     return [Paragraph("Not checked", text)] if text else []

@@ -15,10 +15,10 @@ from ddpjobs.analysis.findings.slow_input import slow_input
 from ddpjobs.analysis.findings.slow_network import slow_network
 from ddpjobs.analysis.findings.straggler import straggler
 from ddpjobs.analysis.findings.uneven_data import uneven_data
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.types import Finding
 
-CAUSES: dict[str, Callable[[Record], Finding | None]] = {
+CAUSES: dict[str, Callable[[RunData], Finding | None]] = {
     "non-finite": non_finite,
     "slow-network": slow_network,
     "slow-input": slow_input,
@@ -34,23 +34,23 @@ CAUSES: dict[str, Callable[[Record], Finding | None]] = {
 }
 EXPLAINED = 0.6
 """A cause that loses this share of what a straggler does, on the same ranks, is why they straggle."""
-LEAST_LOST_SECONDS = 0.2
+MIN_LOST_SECONDS = 0.2
 """Of the whole run, for a cause that is known by its time alone."""
 
 _TIMED = "slow-network", "slow-input", "straggler", "slow-checkpoint"
 _SLOW_A_RANK = "cpu-oversubscribed", "host-sync", "shared-gpu", "gpu-throttled"
 
 
-def find_causes(record: Record) -> tuple[list[Finding], dict[str, str]]:
+def find_causes(record: RunData) -> tuple[list[Finding], dict[str, str]]:
     """The findings, a ruined result first and then the costliest, and why the other causes could not be checked."""
     found, not_checked = {}, {}
     for cause, check in CAUSES.items():
         try:
             if finding := check(record):
-                if cause in _TIMED and not record.is_imported and (finding.lost_seconds or 0) < LEAST_LOST_SECONDS:
-                    raise Undecided("too short to tell so small a loss from chance")
+                if cause in _TIMED and not record.is_imported and (finding.lost_seconds or 0) < MIN_LOST_SECONDS:
+                    raise NotCheckable("too short to tell so small a loss from chance")
                 found[cause] = replace(finding, ranks=record.numbers(finding.ranks))
-        except Undecided as why:
+        except NotCheckable as why:
             not_checked[cause] = str(why)
     for cause in _symptoms(found):
         del found[cause]

@@ -6,13 +6,13 @@ import numpy as np
 
 from ddpjobs.analysis.findings.fixes import remedy
 from ddpjobs.analysis.model.duplicates import find_duplication
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
 
-def duplicated_data(record: Record) -> Finding | None:
+def duplicated_data(record: RunData) -> Finding | None:
     if not (found := record.once(find_duplication)):
         return None
     drawn, in_step = found.samples, found.same_order
@@ -32,7 +32,7 @@ def duplicated_data(record: Record) -> Finding | None:
     )
 
 
-def replicas_diverged(record: Record) -> Finding | None:
+def replicas_diverged(record: RunData) -> Finding | None:
     record.needs_peers()
     sums = record.latest("checksums").where(name="weights")
     compared = [
@@ -41,7 +41,7 @@ def replicas_diverged(record: Record) -> Finding | None:
         if len(set(rows["rank"].tolist())) > 1
     ]
     if not compared:
-        raise Undecided("no two ranks' weights have checksums of the same step")
+        raise NotCheckable("no two ranks' weights have checksums of the same step")
     differing = [(step, values) for step, values in compared if len(set(values.values())) > 1]
     if not differing or (len(differing) == 1 and differing[0][0] != compared[-1][0]):
         return None
@@ -49,7 +49,7 @@ def replicas_diverged(record: Record) -> Finding | None:
     exchanges = record.habit("gradient_bytes", table="network") is not None
     steps = record.warm
     if not has_ddp and len(differing) == len(compared) and steps and steps.sync.mean() > steps.mean / 100:
-        raise Undecided("without DDP, each rank may hold its own part of the model")
+        raise NotCheckable("without DDP, each rank may hold its own part of the model")
 
     (step, _), (_, values) = differing[0], differing[-1]
     usual = Counter(value for _, value in sorted(values.items())).most_common(1)[0][0]

@@ -5,26 +5,26 @@ import math
 import numpy as np
 
 from ddpjobs.analysis.model.cpu_usage import cores_of, usage
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
 
-LEAST_QUEUED = 0.25
+MIN_QUEUED = 0.25
 """The share of the time for which a rank is ready, and has no core."""
 GREEDY = 1.4
 """A rank with so many busy threads for each of its cores is a culprit."""
 
 
-def cpu_oversubscribed(record: Record) -> Finding | None:
+def cpu_oversubscribed(record: RunData) -> Finding | None:
     steps = record.steps
     used = {rank: own for rank, own in usage(record).items() if math.isfinite(own.queued) and rank < steps.ranks}
     if not used:
-        raise Undecided(
+        raise NotCheckable(
             "the processes are not on record"
             if not len(record.latest("processes"))
             else "the processes were not sampled twice during the steps; try --sample-every 200ms"
         )
-    if not (starved := [rank for rank, own in used.items() if own.queued >= LEAST_QUEUED]):
+    if not (starved := [rank for rank, own in used.items() if own.queued >= MIN_QUEUED]):
         return None
     worst = max(starved, key=lambda rank: used[rank].queued)
     near = [rank for ranks in record.hosts.values() if set(ranks) & set(starved) for rank in ranks if rank in used]

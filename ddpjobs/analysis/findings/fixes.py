@@ -2,7 +2,7 @@
 
 import re
 
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 
 _FOR_JOB = {
     "compress": 'model = job.ddp(model, compress="fp16")',
@@ -34,14 +34,14 @@ _OWN_FLAGS = {
 }
 
 
-def remedy(record: Record, kind: str, value: object = "") -> str:
+def remedy(record: RunData, kind: str, value: object = "") -> str:
     line = _line(record, kind, value)
     if kind == "workers" and record.habit("stream") and not record.habit("workers"):
         return f"{line}; the stream must split itself by get_worker_info(), or each worker yields all of it"
     return line
 
 
-def _line(record: Record, kind: str, value: object) -> str:
+def _line(record: RunData, kind: str, value: object) -> str:
     attrs = record.results.attrs
     if shipped := _FOR_SHIPPED.get(attrs.get("script", ""), {}).get(kind):
         return shipped.format(value)
@@ -52,6 +52,6 @@ def _line(record: Record, kind: str, value: object) -> str:
     return (lines | _FOR_JOB if record.habit("job") else lines)[kind].format(value)
 
 
-def loaders(record: Record) -> str:
+def loaders(record: RunData) -> str:
     """What the user calls them."""
     return "sampler" if remedy(record, "workers").startswith("--samplers") else "worker"

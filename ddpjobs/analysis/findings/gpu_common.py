@@ -4,27 +4,27 @@ from contextlib import suppress
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record, Undecided
-from ddpjobs.analysis.model.steady_steps import Steps
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.steady_steps import SteadySteps
 from ddpjobs.analysis.model.table import Floats, Rows
 
 
-def samples_of(record: Record, table: str = "gpus") -> Rows:
+def samples_of(record: RunData, table: str = "gpus") -> Rows:
     """Those of the training, if it has any."""
     rows = record.latest(table)
     during = record.in_training(rows, "time")
     return during if len(record.in_training(record.latest("gpus"), "time")) else rows
 
 
-def no_gpu(record: Record, otherwise: str) -> Undecided:
+def no_gpu(record: RunData, otherwise: str) -> NotCheckable:
     has_gpus = record.is_on_gpus or len(record.latest("gpus")) or any(record.place("gpu"))
-    return Undecided(otherwise if has_gpus else "no GPU is on record" if record.is_imported else "no GPU")
+    return NotCheckable(otherwise if has_gpus else "no GPU is on record" if record.is_imported else "no GPU")
 
 
-def price(record: Record, shares: dict[int, float]) -> tuple[float | None, float | None]:
+def price(record: RunData, shares: dict[int, float]) -> tuple[float | None, float | None]:
     """The lost seconds and the speed-up, if these ranks lose these shares of their time for computing."""
-    with suppress(Undecided):
-        steps: Steps = record.steps
+    with suppress(NotCheckable):
+        steps: SteadySteps = record.steps
         saved: Floats = np.zeros_like(steps.compute)
         for rank, share in shares.items():
             saved[rank] = steps.compute[rank] * share

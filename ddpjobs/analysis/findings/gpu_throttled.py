@@ -3,13 +3,13 @@
 import numpy as np
 
 from ddpjobs.analysis.findings.gpu_common import no_gpu, price, samples_of, short_name
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
-LEAST_CUT, LEAST_CUT_BY_POWER = 0.1, 0.2
+MIN_CUT, MIN_CUT_BY_POWER = 0.1, 0.2
 """Of the clock. A GPU at full load meets its power limit by design, and gives up some of its boost."""
 
 POWER_CAP = 0x4
@@ -20,7 +20,7 @@ def reasons_in(samples: Rows) -> list[str]:
     return [reason for bits, reason in REASONS.items() if (samples["throttle"] & bits).any()]
 
 
-def gpu_throttled(record: Record) -> Finding | None:
+def gpu_throttled(record: RunData) -> Finding | None:
     gpus = samples_of(record).measured("throttle").measured("sm_clock")
     if not len(gpus):
         raise no_gpu(record, "the GPUs' clocks and the reasons for them are not on record")
@@ -30,7 +30,7 @@ def gpu_throttled(record: Record) -> Finding | None:
         is_cut = own["throttle"] & sum(REASONS) > 0
         cut = float(((1 - own["sm_clock"] / max(full, 1)) * is_cut).mean())
         by_power = not (own["throttle"] & (sum(REASONS) - POWER_CAP)).any()
-        if cut >= (LEAST_CUT_BY_POWER if by_power else LEAST_CUT) and (own["rank"][0] >= 0 or record.is_imported):
+        if cut >= (MIN_CUT_BY_POWER if by_power else MIN_CUT) and (own["rank"][0] >= 0 or record.is_imported):
             cuts[uuid] = cut, full, own.take(is_cut)
     if not cuts:
         return None

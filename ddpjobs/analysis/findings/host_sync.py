@@ -3,7 +3,7 @@
 import numpy as np
 
 from ddpjobs.analysis.findings.gpu_common import no_gpu, price, samples_of
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
@@ -12,11 +12,11 @@ FEW_SYNCS, MANY_SYNCS = 3, 10
 """In a forward and backward pass. A few come with any loop: the copies of a batch, and the loss for the log."""
 CLOSE_SECONDS = 0.002
 """Even a few matter where they come this close together."""
-LEAST_IDLING = 0.03
+MIN_IDLING = 0.03
 """A GPU that was seen to idle less does not suffer from its syncs, unless they come close together."""
 
 
-def syncs_a_step(record: Record) -> dict[int, dict[str, float]]:
+def syncs_a_step(record: RunData) -> dict[int, dict[str, float]]:
     """For each rank that counted them, by line, the most first."""
     rows = record.latest("host_syncs")
     rows = Rows(
@@ -25,13 +25,13 @@ def syncs_a_step(record: Record) -> dict[int, dict[str, float]]:
     return {rank: own.sums("rate", "name") for (rank,), own in rows.groups("rank")}
 
 
-def are_many(syncs: float, record: Record) -> bool:
+def are_many(syncs: float, record: RunData) -> bool:
     """`syncs` are those of a step."""
     each = syncs / (record.habit("passes") or 1)
     return each >= MANY_SYNCS or (each >= FEW_SYNCS and _are_close(syncs, record))
 
 
-def _are_close(syncs: float, record: Record) -> bool:
+def _are_close(syncs: float, record: RunData) -> bool:
     return bool(record.warm and record.warm.mean / syncs < CLOSE_SECONDS)
 
 
@@ -42,7 +42,7 @@ def fix_at(line: str) -> str:
     )
 
 
-def host_sync(record: Record) -> Finding | None:
+def host_sync(record: RunData) -> Finding | None:
     if not (by_rank := syncs_a_step(record)):
         raise no_gpu(
             record, "none were counted" if record.is_on_gpus or record.is_imported else "it did not compute on a GPU"
@@ -52,7 +52,7 @@ def host_sync(record: Record) -> Finding | None:
     lines = max((by_rank[rank] for rank in ranks), key=lambda lines: sum(lines.values()))
     gpus = samples_of(record).measured("utilization")
     idle = {rank: 1 - float(own["utilization"].mean()) / 100 for rank in ranks if len(own := gpus.where(rank=rank))}
-    if idle and max(idle.values()) < LEAST_IDLING and not _are_close(sum(lines.values()), record):
+    if idle and max(idle.values()) < MIN_IDLING and not _are_close(sum(lines.values()), record):
         return None
     if (steps := record.warm) and steps.has_phases:  # The GPU also idles while it waits for batches.
         for rank, share in idle.items():

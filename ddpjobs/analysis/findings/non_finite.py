@@ -2,25 +2,27 @@
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
 
 
-def non_finite(record: Record) -> Finding | None:
+def non_finite(record: RunData) -> Finding | None:
     sums, losses = record.rows("checksums"), _losses(record)
     if not len(sums.where(name="weights")) and not losses:
-        raise Undecided("neither weights nor a loss are on record")
+        raise NotCheckable("neither weights nor a loss are on record")
     # A later attempt may have gone on from before the fault.
     weights = sums.where(name="nan weights", attempt=sums["attempt"].max(initial=0))
-    signs = {f"The logged {name} is not finite from step {{}} on.": _bad_end(rows) for name, rows in losses.items()}
-    signs = {text: rows for text, rows in {"Weights were NaN by step {}.": weights, **signs}.items() if len(rows)}
-    if not signs:
+    callbacks = {f"The logged {name} is not finite from step {{}} on.": _bad_end(rows) for name, rows in losses.items()}
+    callbacks = {
+        text: rows for text, rows in {"Weights were NaN by step {}.": weights, **callbacks}.items() if len(rows)
+    }
+    if not callbacks:
         return None
-    step = min(int(rows["step"].min()) for rows in signs.values())
-    ranks = sorted({rank for rows in signs.values() for rank in rows.where(step=step)["rank"].tolist()})
-    evidence = [text.replace("{}", str(rows["step"].min())) for text, rows in signs.items()][:2]
+    step = min(int(rows["step"].min()) for rows in callbacks.values())
+    ranks = sorted({rank for rows in callbacks.values() for rank in rows.where(step=step)["rank"].tolist()})
+    evidence = [text.replace("{}", str(rows["step"].min())) for text, rows in callbacks.items()][:2]
     return Finding(
         cause="non-finite",
         ranks=ranks,
@@ -33,7 +35,7 @@ def non_finite(record: Record) -> Finding | None:
     )
 
 
-def _losses(record: Record) -> dict[str, Rows]:
+def _losses(record: RunData) -> dict[str, Rows]:
     """A rank that had no samples in a step may log the mean of nothing."""
     logged = record.rows("metrics")
     names = [name for name in set(logged["name"].tolist()) if "loss" in name.lower() and "best" not in name.lower()]

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from ddpjobs.analysis.findings.gpu_common import no_gpu, price, samples_of, short_name
 from ddpjobs.analysis.model.energy import meters
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
@@ -14,7 +14,7 @@ PRESENT = 0.5
 """A process shares a GPU if it is there in this share of the samples."""
 
 
-def shared_gpu(record: Record) -> Finding | None:
+def shared_gpu(record: RunData) -> Finding | None:
     gpus, seen = samples_of(record), samples_of(record, "gpu_processes")
     if record.is_imported or not (len(gpus) or any(record.place("gpu"))):
         raise no_gpu(record, "the GPUs' processes are not on record")
@@ -61,7 +61,7 @@ def shared_gpu(record: Record) -> Finding | None:
     )
 
 
-def _never_pinned(record: Record) -> list[str]:
+def _never_pinned(record: RunData) -> list[str]:
     """For where NVML could not be read: of the GPUs that Slurm granted, those to which no rank was pinned."""
     pins, seen = record.place("gpu"), record.place("visible_gpus")
     return [
@@ -72,7 +72,7 @@ def _never_pinned(record: Record) -> list[str]:
     ]
 
 
-def users_of_gpus(record: Record, gpus: Rows, seen: Rows) -> tuple[dict[str, list[int]], dict[str, int]]:
+def users_of_gpus(record: RunData, gpus: Rows, seen: Rows) -> tuple[dict[str, list[int]], dict[str, int]]:
     """The ranks on each GPU, by where NVML saw them and else by their pins, and the other jobs' processes there."""
     samples = Counter(gpus["uuid"].tolist())
     sliced = set(gpus.where(mig=1)["uuid"].tolist())
@@ -96,6 +96,6 @@ def users_of_gpus(record: Record, gpus: Rows, seen: Rows) -> tuple[dict[str, lis
     return dict(users), {gpu: count for gpu, count in strangers.items() if count > 0}
 
 
-def _same_slice(record: Record, rank: int) -> bool:
+def _same_slice(record: RunData, rank: int) -> bool:
     entries = record.place("gpu")
     return entries.count(entries[rank]) > 1

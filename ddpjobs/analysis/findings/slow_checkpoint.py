@@ -4,28 +4,28 @@ import math
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
-LEAST_SHARE = 0.1
+MIN_SHARE = 0.1
 """Of the time for steps and saves. A last save cannot be avoided, and does not count towards it."""
 WANTED_SHARE = 0.02
 
 
-def slow_checkpoint(record: Record) -> Finding | None:
+def slow_checkpoint(record: RunData) -> Finding | None:
     if record.is_imported:
-        raise Undecided("imported logs do not show saves")
+        raise NotCheckable("imported logs do not show saves")
     if record.is_too_short or not record.warm:
-        raise Undecided("too short to judge" if record.warm else "no step is on record")
+        raise NotCheckable("too short to judge" if record.warm else "no step is on record")
     steps, saves = record.warm, record.in_training(record.saves, "start")
     if not len(saves) and not steps.has_phases and not record.habit("job") and not len(record.saves):
-        raise Undecided("watching was off")
+        raise NotCheckable("watching was off")
     # The other ranks wait for one that saves, in their next step.
     saving, by_rank = saves.cover.seconds, record.by_rank(saves)
     stepping = steps.total - float(by_rank.max() - by_rank.mean())
-    if not saving or (share := saving / (saving + max(stepping, 0))) < LEAST_SHARE:
+    if not saving or (share := saving / (saving + max(stepping, 0))) < MIN_SHARE:
         return None
 
     ranks = np.flatnonzero(by_rank >= by_rank.max() / 2).tolist()

@@ -5,9 +5,9 @@ from contextlib import suppress
 import numpy as np
 
 from ddpjobs.analysis.findings.fixes import loaders, remedy
-from ddpjobs.analysis.model.dataloader import Loading, find_loading, rest_of_steps
-from ddpjobs.analysis.model.run_data import Record, Undecided
-from ddpjobs.analysis.model.stragglers import lateness, load_alike
+from ddpjobs.analysis.model.dataloader import LoaderModel, find_loading, rest_of_steps
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.stragglers import load_alike, stragglers
 from ddpjobs.analysis.model.thresholds import least_share, recurs
 from ddpjobs.analysis.model.types import Figures, Finding
 from ddpjobs.analysis.what_if.parse import Changes
@@ -18,18 +18,18 @@ from ddpjobs.util.text import counted
 AT_EPOCH_STARTS = 0.6
 """With so much of the wait in the epochs' first steps, starting the workers is the cause."""
 NOTABLE_SHARE = 0.02
-MOST_PARTS = 4
+MAX_PARTS = 4
 
 
-def slow_input(record: Record) -> Finding | None:
+def slow_input(record: RunData) -> Finding | None:
     """A rank whose loader alone is slow is a straggler."""
     steps = record.steps
     if record.is_imported and not steps.data.any():
-        raise Undecided("the trace shows no DataLoader")
+        raise NotCheckable("the trace shows no DataLoader")
     least = least_share(steps)
     waits = steps.data.sum(axis=1) / np.maximum((steps.samples != 0).sum(axis=1), 1)
     usual = float(np.quantile(waits[waits > 0], 0.5, method="lower")) if waits.any() else 0.0
-    is_late = np.isin(np.arange(steps.ranks), lateness(record).culprits)
+    is_late = np.isin(np.arange(steps.ranks), stragglers(record).culprits)
     common = steps.data * np.where(is_late, np.minimum(1, usual / np.maximum(waits, 1e-12)), 1)[:, None]
     losses = steps.gain(steps.data) - steps.gain(steps.data - common)
     if not recurs(losses, steps, least):
@@ -53,9 +53,9 @@ def slow_input(record: Record) -> Finding | None:
     )
 
 
-def note_on_loading(record: Record) -> str | None:
+def note_on_loading(record: RunData) -> str | None:
     """For a script that has marked its loading with spans, and waits too little for a finding."""
-    with suppress(Undecided):
+    with suppress(NotCheckable):
         steps = record.steps
         ranks, wait = list(range(steps.ranks)), float(steps.data.mean())
         if wait >= NOTABLE_SHARE * steps.mean and "span" in (split := where_loading_goes(record, ranks))[1]:
@@ -64,17 +64,17 @@ def note_on_loading(record: Record) -> str | None:
     return None
 
 
-def where_loading_goes(record: Record, ranks: list[int]) -> tuple[str, Figures]:
+def where_loading_goes(record: RunData, ranks: list[int]) -> tuple[str, Figures]:
     """By the loaders' spans, else by their lines."""
     steps, loading = record.steps, None
-    with suppress(Undecided):
+    with suppress(NotCheckable):
         loading = find_loading(record, ranks[0])
     if loading and loading.supply and (total := sum(loading.supply.parts.values())) > loading.load.mean() / 2:
         shares = {name: seconds / total for name, seconds in loading.supply.parts.items()}
         waited = float(steps.data[ranks].mean())
         parts = [f"{name} {units.share(share)}" for name, share in shares.items()]
         split = {name: steps.over_the_run(waited * share) for name, share in shares.items()}
-        text = f"By the loaders' spans, that wait is {units.listed(parts, MOST_PARTS)}."
+        text = f"By the loaders' spans, that wait is {units.listed(parts, MAX_PARTS)}."
         return text, {"span": next(iter(shares)), "wait_seconds_by_span": split}
     where = {"role": "worker"} if loading and loading.workers else {"role": "rank", "phase": "data"}
     if line := record.busiest_line(ranks, **where):
@@ -82,12 +82,12 @@ def where_loading_goes(record: Record, ranks: list[int]) -> tuple[str, Figures]:
     return "", {}
 
 
-def advise_on_workers(record: Record, rank: int) -> tuple[str, str, float | None, Figures]:
+def advise_on_workers(record: RunData, rank: int) -> tuple[str, str, float | None, Figures]:
     """The fix, a sentence on where more workers stop helping, the speed-up, and the figures."""
     steps = record.steps
     try:
         loading = find_loading(record, rank)
-    except Undecided:
+    except NotCheckable:
         return "load batches ahead, in a DataLoader with more num_workers", "", None, {}
     enough, limit = loading.plateau(rest_of_steps(record))
     noun, data = loaders(record), steps.data[rank]
@@ -115,7 +115,7 @@ def advise_on_workers(record: Record, rank: int) -> tuple[str, str, float | None
     return "make a batch cheaper to load, or raise the DataLoader's prefetch_factor", advice, None, figures
 
 
-def _limit(loading: Loading, limit: str) -> str:
+def _limit(loading: LoaderModel, limit: str) -> str:
     if limit == "servers" and loading.supply:
         busy = f"{counted(loading.servers, 'server')} for each rank"
         return f"{loading.supply.server_span} sets the pace: {units.seconds(loading.serving)} a step, with {busy}"

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from ddpjobs.analysis.findings.fixes import remedy
-from ddpjobs.analysis.model.allreduce import Link, find_link
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.allreduce import AllReduceModel, find_link
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.stragglers import has_uneven_shares
 from ddpjobs.analysis.model.thresholds import recurs
 from ddpjobs.analysis.model.types import Figures, Finding
@@ -12,24 +12,24 @@ from ddpjobs.analysis.what_if.parse import Changes
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
 
-LEAST_SHARE = 0.2
-LEAST_DOUBTFUL_SHARE = 0.35
+MIN_SHARE = 0.2
+MIN_DOUBTFUL_SHARE = 0.35
 """On one node, or where the probe promised a much shorter exchange: the least `sync` may be a wait for a core."""
 BORNE_OUT = 0.5
 WORTH_IT = 1.05
 ACCUMULATE = 4
 
 
-def slow_network(record: Record) -> Finding | None:
+def slow_network(record: RunData) -> Finding | None:
     record.needs_peers()
     steps, link = record.steps, None
-    with suppress(Undecided):
+    with suppress(NotCheckable):
         link = record.once(find_link)
     exchange, nodes = float(steps.network.mean()), len(record.hosts)
     is_borne_out = not link or link.promised >= BORNE_OUT * exchange
     if nodes == 1 and link and link.wire_bytes / link.probed < BORNE_OUT * exchange:
         return None
-    if not recurs(steps.network, steps, LEAST_SHARE if is_borne_out and nodes != 1 else LEAST_DOUBTFUL_SHARE):
+    if not recurs(steps.network, steps, MIN_SHARE if is_borne_out and nodes != 1 else MIN_DOUBTFUL_SHARE):
         return None
 
     transport = units.listed(record.transports) or "a transport that is not on record"
@@ -74,7 +74,7 @@ def slow_network(record: Record) -> Finding | None:
     )
 
 
-def _traffic(link: Link | None, transport: str, is_borne_out: bool) -> str:
+def _traffic(link: AllReduceModel | None, transport: str, is_borne_out: bool) -> str:
     if not link:
         return f"They travel over {transport}."
     text = f"{units.size(link.gradient_bytes)} travel over {transport}, which the probe measured at"

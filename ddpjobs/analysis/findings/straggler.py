@@ -4,26 +4,26 @@ import numpy as np
 
 from ddpjobs.analysis.findings.fixes import remedy
 from ddpjobs.analysis.findings.slow_input import advise_on_workers, where_loading_goes
-from ddpjobs.analysis.model.run_data import Record, Undecided
-from ddpjobs.analysis.model.steady_steps import FEWEST_STEPS, OWN_PHASES
-from ddpjobs.analysis.model.stragglers import Lateness, lateness
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS, OWN_PHASES
+from ddpjobs.analysis.model.stragglers import StragglerStats, stragglers
 from ddpjobs.analysis.model.thresholds import least_share, recurs
 from ddpjobs.analysis.model.types import Figures, Finding
 from ddpjobs.analysis.what_if.parse import Changes
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
 
-LEAST_SHARE_IN_TURNS = 0.2
+MIN_SHARE_IN_TURNS = 0.2
 """Of a step, for the mean wait where no rank is late as a rule."""
 ALL_ALIKE = 0.5
 """A rank that is slower in both passes, by ratios this near, is slower at everything."""
 
 
-def straggler(record: Record) -> Finding | None:
+def straggler(record: RunData) -> Finding | None:
     record.needs_peers()
-    steps, found = record.steps, lateness(record)
-    if found.fair.sum() < min(FEWEST_STEPS, len(found.fair)):
-        raise Undecided("the ranks' shares differ in nearly every step")
+    steps, found = record.steps, stragglers(record)
+    if found.fair.sum() < min(MIN_STEPS, len(found.fair)):
+        raise NotCheckable("the ranks' shares differ in nearly every step")
     if not (ranks := found.culprits):
         return _in_turns(record, found)
     extra = _extra_by_phase(record, found)
@@ -67,7 +67,7 @@ def straggler(record: Record) -> Finding | None:
     )
 
 
-def _host(record: Record, rank: int) -> str:
+def _host(record: RunData, rank: int) -> str:
     """Where it was in the attempt in which it waited least."""
     steps = record.steps
     lead = steps.wait.mean(axis=0) - steps.wait[rank]
@@ -75,7 +75,7 @@ def _host(record: Record, rank: int) -> str:
     return str(record.place("host", attempt)[rank])
 
 
-def _extra_by_phase(record: Record, found: Lateness) -> dict[str, float]:
+def _extra_by_phase(record: RunData, found: StragglerStats) -> dict[str, float]:
     """What the latest rank takes beyond the usual innocent one, in a mean step."""
     steps = record.steps
     means = {phase: getattr(steps, phase)[:, found.fair].mean(axis=1) for phase in OWN_PHASES}
@@ -91,7 +91,7 @@ def _extra_by_phase(record: Record, found: Lateness) -> dict[str, float]:
     }
 
 
-def _fix(record: Record, found: Lateness, extra: dict[str, float], hosts: list[str], what: str) -> str:
+def _fix(record: RunData, found: StragglerStats, extra: dict[str, float], hosts: list[str], what: str) -> str:
     steps, rank = record.steps, found.culprits[0]
     slower = [extra[name] / max(getattr(steps, name)[rank].mean(), 1e-12) for name in ("forward", "backward")]
     if sum(extra.values()) < found.late[rank] / 2:
@@ -103,11 +103,11 @@ def _fix(record: Record, found: Lateness, extra: dict[str, float], hosts: list[s
     return "all its work is slower, so check its device, and that its samples are no larger than the others'"
 
 
-def _in_turns(record: Record, found: Lateness) -> Finding | None:
+def _in_turns(record: RunData, found: StragglerStats) -> Finding | None:
     steps = record.steps
     saves = record.by_rank(record.in_training(record.saves, "start")) / steps.count
     wait = steps.wait[:, found.fair]
-    if not recurs(wait.mean(axis=0) - (saves.max() - saves.mean()), steps, LEAST_SHARE_IN_TURNS):
+    if not recurs(wait.mean(axis=0) - (saves.max() - saves.mean()), steps, MIN_SHARE_IN_TURNS):
         return None
     last, columns = steps.wait.argmin(axis=0), np.arange(len(steps.number))
     excess = {

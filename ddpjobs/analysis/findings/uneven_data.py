@@ -4,23 +4,23 @@ import numpy as np
 
 from ddpjobs.analysis.findings.fixes import remedy
 from ddpjobs.analysis.model.energy import meters
-from ddpjobs.analysis.model.run_data import Record, Undecided
-from ddpjobs.analysis.model.steady_steps import Steps
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.steady_steps import SteadySteps
 from ddpjobs.analysis.model.stragglers import EVEN, has_uneven_shares
 from ddpjobs.analysis.model.table import Floats
 from ddpjobs.analysis.model.types import Figures, Finding
 from ddpjobs.util import units
 
-LEAST_SHARE = 0.08
+MIN_SHARE = 0.08
 """Of the steps' time. The samples are counted, so chance plays no part."""
 
 
-def uneven_data(record: Record) -> Finding | None:
+def uneven_data(record: RunData) -> Finding | None:
     record.needs_peers()
     steps = record.steps
     if steps.mean_samples is None:
-        raise Undecided("the steps' samples are not on record")
-    if not has_uneven_shares(record) or (gain := _gain(steps)) < LEAST_SHARE * steps.mean:
+        raise NotCheckable("the steps' samples are not on record")
+    if not has_uneven_shares(record) or (gain := _gain(steps)) < MIN_SHARE * steps.mean:
         return None
 
     dense = record.dense
@@ -55,7 +55,7 @@ def uneven_data(record: Record) -> Finding | None:
     )
 
 
-def _gain(steps: Steps) -> float:
+def _gain(steps: SteadySteps) -> float:
     """For a mean step. Under `Join`, even shares mean fewer steps; otherwise, shorter ones."""
     samples, work = steps.samples.clip(0), steps.seconds - steps.sync
     full = samples.min(axis=0) >= (1 - EVEN) * samples.max(axis=0)
@@ -69,7 +69,7 @@ def _gain(steps: Steps) -> float:
     return float(min(steps.gain(work - work.mean(axis=0)).mean(), steps.gain(by_samples).mean()))
 
 
-def _idling(record: Record, rank: int) -> Floats:
+def _idling(record: RunData, rank: int) -> Floats:
     """For each step of the file, the rank's `sync` if it had no samples, and its wait if it had fewer than another."""
     dense = record.dense
     most, least_sync = record.once(_most_samples_and_least_sync)
@@ -78,6 +78,6 @@ def _idling(record: Record, rank: int) -> Floats:
     return np.where(record.steps.of_these_attempts, np.nan_to_num(idle), 0.0)
 
 
-def _most_samples_and_least_sync(record: Record) -> tuple[Floats, Floats]:
+def _most_samples_and_least_sync(record: RunData) -> tuple[Floats, Floats]:
     dense, ranks = record.dense, record.steps.ranks
     return dense["samples"][:ranks].max(axis=0), dense["sync"][:ranks].min(axis=0)

@@ -10,20 +10,20 @@ import pandas as pd
 from ddpjobs.analysis.importers.nccl_logs import NcclLog
 from ddpjobs.analysis.importers.smi import GpuLog
 from ddpjobs.analysis.importers.traces import RankTrace
-from ddpjobs.config.states import State, Verdict
-from ddpjobs.store.hdf5.journal_tables import Records, with_steps_of_spans
+from ddpjobs.config.states import Outcome, State
+from ddpjobs.store.hdf5.journal_tables import JournalTables, with_steps_of_spans
 from ddpjobs.store.manifest import Attempt
 from ddpjobs.store.schema import CLOCKS, GPUS, NETWORK, RANKS, SPANS, STEPS
 from ddpjobs.util.errors import UsageError
 
 Part = RankTrace | GpuLog | NcclLog
 
-MOST_RANK_STEPS = 10**7
+MAX_RANK_STEPS = 10**7
 _ZONE_SECONDS = np.arange(-26, 26.5, 0.5) * 3600
 """What two time zones can differ by."""
 
 
-def combine(parts: list[Part]) -> tuple[list[Records], Attempt]:
+def combine(parts: list[Part]) -> tuple[list[JournalTables], Attempt]:
     """Adds to a part's remarks what had to be done to it."""
     traces = sorted((part for part in parts if isinstance(part, RankTrace)), key=lambda trace: trace.rank)
     gpu_logs = [part for part in parts if isinstance(part, GpuLog)]
@@ -39,10 +39,12 @@ def combine(parts: list[Part]) -> tuple[list[Records], Attempt]:
     start, end = _period(traces) if traces else (math.nan, math.nan)
     if gpu_logs:
         samples = _gpu_samples(gpu_logs)
-        records.append(Records.of(0, -1, {GPUS: {str(name): values.to_numpy() for name, values in samples.items()}}))
+        records.append(
+            JournalTables.of(0, -1, {GPUS: {str(name): values.to_numpy() for name, values in samples.items()}})
+        )
         if not traces:
             start, end = samples["time"].min(), samples["time"].max()
-    state, reason = next((log.ending for log in nccl_logs if log.ending), Verdict(State.UNKNOWN))
+    state, reason = next((log.ending for log in nccl_logs if log.ending), Outcome(State.UNKNOWN))
     return records, Attempt(job_id=None, world_size=world_size, start=start, end=end, state=state, reason=reason)
 
 
@@ -64,8 +66,8 @@ def _world_size(traces: list[RankTrace], logs: list[NcclLog]) -> int:
         )
     size = max([*(stated or (log.world_size for log in logs)), max(by_rank, default=-1) + 1])
     steps = len({int(step) for trace in traces for step in _steps(trace)})
-    if size * steps > MOST_RANK_STEPS:
-        raise UsageError(f"{size:,} ranks times {steps:,} steps is over {MOST_RANK_STEPS:,}. Profile fewer steps.")
+    if size * steps > MAX_RANK_STEPS:
+        raise UsageError(f"{size:,} ranks times {steps:,} steps is over {MAX_RANK_STEPS:,}. Profile fewer steps.")
     return size
 
 
@@ -112,28 +114,28 @@ def _align_gpu_log(log: GpuLog, start: float, end: float) -> None:
         log.remarks.append(f"it is from another time than the traces{remedy}, so its energy is not that of their steps")
 
 
-def _trace_records(trace: RankTrace) -> Records:
-    records = Records.of(0, max(trace.rank, 0), trace.tables)
-    return Records(0, records.rank, with_steps_of_spans(records.tables)) if STEPS in trace.tables else records
+def _trace_records(trace: RankTrace) -> JournalTables:
+    records = JournalTables.of(0, max(trace.rank, 0), trace.tables)
+    return JournalTables(0, records.rank, with_steps_of_spans(records.tables)) if STEPS in trace.tables else records
 
 
-def _nccl_records(logs: list[NcclLog], world_size: int) -> Iterator[Records]:
+def _nccl_records(logs: list[NcclLog], world_size: int) -> Iterator[JournalTables]:
     """A rank in a smaller communicator is not the global one, so such a log's transports are of no known rank."""
     ranks = {speaker: rank for log in logs if log.world_size == world_size for speaker, rank in log.ranks.items()}
     for speaker, rank in ranks.items():
         place = {"host": speaker.host, "pid": speaker.pid, "device": f"cuda:{speaker.device}"}
-        yield Records.of(0, rank, {RANKS: place})
+        yield JournalTables.of(0, rank, {RANKS: place})
     found = (
         (ranks.get(speaker, -1) if speaker else -1, transport) for log in logs for speaker, transport in log.transports
     )
     for rank, transport in dict.fromkeys(found):
-        yield Records.of(0, rank, {NETWORK: {"name": "transport", "detail": transport}})
+        yield JournalTables.of(0, rank, {NETWORK: {"name": "transport", "detail": transport}})
     for log in logs:
         if log.ranks and log.world_size != world_size:
             log.remarks.append(f"the other files tell of a job of {world_size}, so its ranks were not used")
 
 
-def _fill_in_places(records: list[Records]) -> None:
+def _fill_in_places(records: list[JournalTables]) -> None:
     """What a trace does not say of its rank's place, an NCCL log may."""
     known: dict[tuple[int, str], Any] = {}
     for record in records:

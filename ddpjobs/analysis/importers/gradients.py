@@ -7,13 +7,13 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.analysis.importers.kineto import ANNOTATION, OPERATOR, Arguments, Trace
-from ddpjobs.analysis.importers.phases import Steps
+from ddpjobs.analysis.importers.phases import TraceSteps
 from ddpjobs.analysis.model.intervals import Intervals
 
 _WIDTHS = {"double": 8, "float": 4, "half": 2, "bfloat16": 2}
 
 
-def gradient_bytes(trace: Trace, steps: Steps, backward: Intervals) -> npt.NDArray[np.float64]:
+def gradient_bytes(trace: Trace, steps: TraceSteps, backward: Intervals) -> npt.NDArray[np.float64]:
     """For each step, the sizes of the all-reduces that its backward passes launched. 0 where the trace does not say."""
     # Newer releases of torch describe each call of NCCL. Otherwise only `record_shapes` tells.
     calls = np.flatnonzero(trace.named("record_param_comms$", OPERATOR))

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.analysis.importers.kineto import ANNOTATION, OPERATOR, PYTHON, RUNTIME, Event, Trace
-from ddpjobs.analysis.importers.phases import STEP_MARK, Steps
+from ddpjobs.analysis.importers.phases import STEP_MARK, TraceSteps
 from ddpjobs.analysis.model.intervals import Mask
 from ddpjobs.util.resources import is_library
 
@@ -24,7 +24,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 
 
-def count_host_syncs(trace: Trace, steps: Steps) -> Counter[tuple[str, str]]:
+def count_host_syncs(trace: Trace, steps: TraceSteps) -> Counter[tuple[str, str]]:
     """By place and CUDA call. If the trace has steps, only those in them: the profiler itself waits at its end."""
     waits = np.flatnonzero(trace.named(_WAIT, RUNTIME))
     if len(steps):

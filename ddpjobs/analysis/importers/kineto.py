@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from ddpjobs.analysis.importers.sources import MOST_IMPORTED_RANKS, ForeignFileError
+from ddpjobs.analysis.importers.sources import MAX_IMPORTED_RANKS, ForeignFileError
 from ddpjobs.analysis.model.intervals import Intervals, Mask
-from ddpjobs.store.hdf5.spooled_table import Numbering
+from ddpjobs.store.hdf5.spooled_table import Interner
 from ddpjobs.util.errors import UsageError
 
 OPERATOR, ANNOTATION, PYTHON, RUNTIME, KERNEL, COPY = range(6)
@@ -56,11 +56,11 @@ class Event(msgspec.Struct, gc=False):
 
 class _World(msgspec.Struct, frozen=True):
     backend: str = ""
-    rank: Annotated[int, msgspec.Meta(lt=MOST_IMPORTED_RANKS)] = -1
-    world_size: Annotated[int, msgspec.Meta(le=MOST_IMPORTED_RANKS)] = -1
+    rank: Annotated[int, msgspec.Meta(lt=MAX_IMPORTED_RANKS)] = -1
+    world_size: Annotated[int, msgspec.Meta(le=MAX_IMPORTED_RANKS)] = -1
 
 
-class _File(msgspec.Struct, rename="camel"):
+class _TraceFile(msgspec.Struct, rename="camel"):
     trace_events: list[Event] = []
     distributed_info: _World = _World()
     device_properties: list[msgspec.Raw] = []
@@ -68,7 +68,7 @@ class _File(msgspec.Struct, rename="camel"):
     host_name: str = msgspec.field(default="", name="host_name")
 
 
-_DECODER = msgspec.json.Decoder(_File, strict=False)
+_DECODER = msgspec.json.Decoder(_TraceFile, strict=False)
 
 
 class Trace:
@@ -86,10 +86,10 @@ class Trace:
         self.world, self.host = file.distributed_info, file.host_name
         self.had_gpus = bool(file.device_properties) or "nccl" in self.world.backend
         self.kind = np.array([kinds[event.cat] for event in events], "int8")
-        names = Numbering()
+        names = Interner()
         self._name = names.of([event.name for event in events])
         self._names = names.texts
-        self.thread = Numbering().of([event.tid for event in events])
+        self.thread = Interner().of([event.tid for event in events])
         self.correlation = np.array([event.args.correlation for event in events], "int64")
         """Equal for a call of CUDA and the GPU's work that it launched."""
         self.sequence = np.array([event.args.sequence for event in events], "int64")
@@ -112,7 +112,7 @@ class Trace:
         return Intervals.union(self.start[events], self.end[events])
 
 
-def _decoded(path: Path, data: bytes | bytearray) -> _File:
+def _decoded(path: Path, data: bytes | bytearray) -> _TraceFile:
     try:
         try:
             return _DECODER.decode(data)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpjobs.analysis.importers.sources import MOST_IMPORTED_RANKS
-from ddpjobs.config.states import State, Verdict
+from ddpjobs.analysis.importers.sources import MAX_IMPORTED_RANKS
+from ddpjobs.config.states import Outcome, State
 from ddpjobs.util.nccl_log import transports_in
 from ddpjobs.util.text import counted
 
@@ -17,12 +17,12 @@ _SPEAKER_LENGTH = 150
 _POWER_HEADER = "power.draw [W]"
 _MEMBERSHIP = re.compile(r" rank (\d{1,9}) nranks (\d{1,9}) ", re.IGNORECASE)
 _DEATHS = {
-    "DUE TO TIME LIMIT ***": Verdict(State.TIMEOUT, "it reached Slurm's time limit"),
-    "Watchdog caught collective operation timeout": Verdict(State.FAILED, "a collective of NCCL timed out"),
-    "ChildFailedError": Verdict(State.FAILED, "torchrun reported a failed rank"),
-    "ProcessRaisedException": Verdict(State.FAILED, "a process of mp.spawn raised an exception"),
-    "ProcessExitedException": Verdict(State.FAILED, "a process of mp.spawn died"),
-    "DUE TO NODE FAILURE": Verdict(State.FAILED, "one of its nodes failed"),
+    "DUE TO TIME LIMIT ***": Outcome(State.TIMEOUT, "it reached Slurm's time limit"),
+    "Watchdog caught collective operation timeout": Outcome(State.FAILED, "a collective of NCCL timed out"),
+    "ChildFailedError": Outcome(State.FAILED, "torchrun reported a failed rank"),
+    "ProcessRaisedException": Outcome(State.FAILED, "a process of mp.spawn raised an exception"),
+    "ProcessExitedException": Outcome(State.FAILED, "a process of mp.spawn died"),
+    "DUE TO NODE FAILURE": Outcome(State.FAILED, "one of its nodes failed"),
 }
 _FAILED_TASK = re.compile(
     r"srun: error: \S+ tasks? [\d,-]+: (Exited with exit code \d+|Killed|Aborted|Segmentation fault|Out Of Memory)"
@@ -46,7 +46,7 @@ class NcclLog:
     """In that communicator."""
     transports: list[tuple[Speaker | None, str]]
     remarks: list[str]
-    ending: Verdict | None
+    ending: Outcome | None
     """If it shows that the job died."""
 
 
@@ -64,7 +64,7 @@ def read_nccl_log(path: Path, text: str) -> NcclLog | None:
                     transports[_speaker(text, message.start()), transport] = None
         elif (member := _MEMBERSHIP.search(line)) and (speaker := _speaker(text, message.start())):
             rank, size = int(member[1]), int(member[2])
-            if rank < size <= MOST_IMPORTED_RANKS:
+            if rank < size <= MAX_IMPORTED_RANKS:
                 members.setdefault(size, {}).setdefault(speaker, rank)
     world_size = max(members, default=0)
     ranks = members.get(world_size, {})
@@ -75,13 +75,13 @@ def read_nccl_log(path: Path, text: str) -> NcclLog | None:
     return NcclLog(path, world_size, ranks, list(transports), remarks, _ending(text))
 
 
-def _ending(text: str) -> Verdict | None:
+def _ending(text: str) -> Outcome | None:
     """Only what no job survives. A traceback alone may be of an error that the script caught."""
     for phrase, ending in _DEATHS.items():
         if phrase in text:
             return ending
     task = _FAILED_TASK.search(text)
-    return Verdict(State.FAILED, f"srun reported a failed task: {task[1]}") if task else None
+    return Outcome(State.FAILED, f"srun reported a failed task: {task[1]}") if task else None
 
 
 def _speaker(text: str, at: int) -> Speaker | None:

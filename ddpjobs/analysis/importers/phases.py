@@ -17,7 +17,7 @@ _CALLED = OPERATOR, ANNOTATION, PYTHON
 
 
 @dataclass(frozen=True)
-class Steps:
+class TraceSteps:
     numbers: npt.NDArray[np.int64]
     starts: Times
     ends: Times
@@ -32,7 +32,7 @@ class Steps:
         return np.where(times < np.append(self.ends, -np.inf)[latest], latest, -1)
 
 
-class Timeline:
+class TraceTimeline:
     """When the host was in which phase, and when the rank exchanged with others."""
 
     def __init__(self, trace: Trace) -> None:
@@ -60,10 +60,10 @@ class Timeline:
         backends = "gloo|mpi|ucc" + "|nccl" * (not trace.of_kind(KERNEL).any())
         self.host_collectives = trace.named(rf"({backends}):\w", OPERATOR, ANNOTATION)
 
-    def steps(self) -> Steps:
+    def steps(self) -> TraceSteps:
         return self._marked_steps() if self._marks.any() else self._inferred_steps()
 
-    def phases(self, steps: Steps) -> dict[str, Times]:
+    def phases(self, steps: TraceSteps) -> dict[str, Times]:
         """Microseconds in each step. Where phases overlap, the first of them in this order has the time."""
         claims = {"sync": self._sync(), "data": self.data, **self._computing()}
         taken, before, shares = Intervals(np.empty(0), np.empty(0)), np.zeros(len(steps)), {}
@@ -106,7 +106,7 @@ class Timeline:
         found = calls[np.searchsorted(trace.correlation[calls], wanted).clip(max=len(calls) - 1)]
         return np.asarray(np.where(trace.correlation[found] == wanted, trace.start[found], trace.start[self._work]))
 
-    def _marked_steps(self) -> Steps:
+    def _marked_steps(self) -> TraceSteps:
         trace = self._trace
         marks = np.flatnonzero(self._marks)
         numbers = np.array([int(trace.events[mark].name.partition("#")[2]) for mark in marks], "int64")
@@ -117,20 +117,20 @@ class Timeline:
         # A loop that ends while the profiler is on leaves a last mark around no training.
         trained = (self.forward | self.backward | self.optimizer).within(starts, ends) > 0
         kept = len(numbers) - int(len(numbers) > 1 and trained[-2] and not trained[-1])
-        return Steps(numbers[:kept], starts[:kept], ends[:kept], are_marked=True)
+        return TraceSteps(numbers[:kept], starts[:kept], ends[:kept], are_marked=True)
 
-    def _inferred_steps(self) -> Steps:
+    def _inferred_steps(self) -> TraceSteps:
         """A step lasts until the first batch after an optimizer's step, or without batches the first forward pass."""
         updates = self.optimizer
         if not len(updates):
-            return Steps(np.empty(0, "int64"), np.empty(0), np.empty(0), are_marked=False)
+            return TraceSteps(np.empty(0, "int64"), np.empty(0), np.empty(0), are_marked=False)
         openers = self.data.starts if len(self.data) > 1 else self.forward.starts[~updates.holds(self.forward.starts)]
         if len(openers):
             ends = np.unique(np.append(openers, updates.ends[-1])[np.searchsorted(openers, updates.ends)])
         else:
             ends = updates.ends
         first = openers[0] if len(openers) and openers[0] < updates.starts[0] else 0.0
-        return Steps(np.arange(len(ends)), np.append(first, ends[:-1]), ends, are_marked=False)
+        return TraceSteps(np.arange(len(ends)), np.append(first, ends[:-1]), ends, are_marked=False)
 
 
 def _operators_in_the_graph(trace: Trace, nodes: Mask, outside_nodes: Mask) -> Mask:

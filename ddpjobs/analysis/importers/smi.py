@@ -21,7 +21,7 @@ from ddpjobs.util.text import counted
 PAUSE_SECONDS, PAUSE_INTERVALS = 60, 20
 """A gap that is longer than both is a pause of the logging, in which no energy is counted."""
 
-_MOST_GPUS = 16
+_MAX_GPUS = 16
 _ROUND_GAP_SECONDS = 0.5
 _AS_A_FLOAT = re.compile(r"^(\d+)[.,]0+$")
 
@@ -130,11 +130,11 @@ def _turns(times: Times) -> npt.NDArray[np.intp]:
     rows, gaps = np.arange(len(times)), np.abs(np.diff(times))
     if not len(gaps) or np.isnan(gaps).any():
         return rows * 0
-    sleep = np.quantile(gaps, 1 - 0.5 / _MOST_GPUS, method="higher")
+    sleep = np.quantile(gaps, 1 - 0.5 / _MAX_GPUS, method="higher")
     firsts = np.flatnonzero(np.append(True, gaps > min(sleep / 3, _ROUND_GAP_SECONDS)))
     sizes = np.diff(firsts, append=len(times))
     gpus = np.bincount(sizes[:-1] if len(sizes) > 1 else sizes).argmax()
-    if gpus > _MOST_GPUS or (len(sizes) > 1 and (sizes[:-1] == gpus).mean() < 0.9):
+    if gpus > _MAX_GPUS or (len(sizes) > 1 and (sizes[:-1] == gpus).mean() < 0.9):
         return rows * 0
     return np.asarray((rows - np.repeat(firsts, sizes)) % gpus)
 

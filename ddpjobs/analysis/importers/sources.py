@@ -13,11 +13,11 @@ from isal import igzip, isal_zlib
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.text_files import encoding_of
 
-MOST_TRACE_BYTES = 4000 * 10**6
-MOST_TEXT_BYTES = 1000 * 10**6
+MAX_TRACE_BYTES = 4000 * 10**6
+MAX_TEXT_BYTES = 1000 * 10**6
 """Both are of the unpacked file."""
-MOST_IMPORTED_RANKS = 1 << 17
-MOST_PACKING = 200
+MAX_IMPORTED_RANKS = 1 << 17
+MAX_PACKING = 200
 """Traces with stacks pack 35-fold, and a gzip bomb 1,000-fold."""
 
 _HARMLESS_BYTES = 50 * 10**6
@@ -34,7 +34,7 @@ class ForeignFileError(UsageError):
     """A file of no kind that can be imported, as opposed to a damaged one."""
 
 
-class _File(io.FileIO):
+class _CountingFile(io.FileIO):
     """It counts what was read, since a pipe cannot tell its position."""
 
     taken = 0
@@ -47,7 +47,7 @@ class _File(io.FileIO):
 def read_source(path: Path) -> bytes | bytearray | str:
     """A trace's JSON in UTF-8, or else the file's text with plain line ends and spaces."""
     try:
-        with io.BufferedReader(raw := _File(path)) as file:
+        with io.BufferedReader(raw := _CountingFile(path)) as file:
             if file.peek(len(_GZIP)).startswith(_GZIP):
                 return _content(path, igzip.IGzipFile(fileobj=file), raw)  # type: ignore[no-untyped-call]
             return _content(path, file, raw)
@@ -57,7 +57,7 @@ def read_source(path: Path) -> bytes | bytearray | str:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
-def _content(path: Path, stream: io.BufferedIOBase, file: _File) -> bytes | bytearray | str:
+def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> bytes | bytearray | str:
     head = stream.read(_HEAD_BYTES)
     encoding = encoding_of(head)
     text = head.decode(encoding, "replace")
@@ -80,16 +80,18 @@ def _content(path: Path, stream: io.BufferedIOBase, file: _File) -> bytes | byte
     return _COLOURS.sub("", text)
 
 
-def _whole(path: Path, head: bytes, stream: io.BufferedIOBase, file: _File, is_trace: bool) -> bytes | bytearray:
+def _whole(
+    path: Path, head: bytes, stream: io.BufferedIOBase, file: _CountingFile, is_trace: bool
+) -> bytes | bytearray:
     """A large file is only counted at first, so that refusing it takes no memory. A pipe can be read only once."""
     _check_size(path, os.fstat(file.fileno()).st_size, is_trace)
     data, size, is_pipe = bytearray(head), len(head), not file.seekable()
     while piece := stream.read(_PIECE_BYTES):
         size += len(piece)
         _check_size(path, size, is_trace)
-        if size > max(_HARMLESS_BYTES, MOST_PACKING * file.taken):
+        if size > max(_HARMLESS_BYTES, MAX_PACKING * file.taken):
             raise UsageError(
-                f"{path} unpacks to over {MOST_PACKING} times its size, the limit for gzip."
+                f"{path} unpacks to over {MAX_PACKING} times its size, the limit for gzip."
                 " If it really is a trace or a log, unpack it first."
             )
         if size <= _HARMLESS_BYTES or is_pipe:
@@ -101,6 +103,6 @@ def _whole(path: Path, head: bytes, stream: io.BufferedIOBase, file: _File, is_t
 
 
 def _check_size(path: Path, size: int, is_trace: bool) -> None:
-    if size > (most := MOST_TRACE_BYTES if is_trace else MOST_TEXT_BYTES):
+    if size > (most := MAX_TRACE_BYTES if is_trace else MAX_TEXT_BYTES):
         kind, remedy = ("a trace", "Profile fewer steps") if is_trace else ("a CSV or a log", "Import a part of it")
         raise UsageError(f"{path} holds more than {most / 10**6:,g} MB, the limit for {kind}. {remedy}.")

@@ -10,7 +10,7 @@ import numpy as np
 from ddpjobs.analysis.importers.gradients import gradient_bytes
 from ddpjobs.analysis.importers.host_syncs import count_host_syncs
 from ddpjobs.analysis.importers.kineto import ANNOTATION, COPY, KERNEL, OPERATOR, PYTHON, RUNTIME, Trace
-from ddpjobs.analysis.importers.phases import Steps, Timeline
+from ddpjobs.analysis.importers.phases import TraceSteps, TraceTimeline
 from ddpjobs.store.schema import HOST_SYNCS, NETWORK, RANKS, SPANS, STEPS, TRAINING, Table
 from ddpjobs.util.text import counted
 
@@ -34,7 +34,7 @@ class RankTrace:
 
 def read_trace(path: Path, data: bytes | bytearray) -> RankTrace:
     trace = Trace(path, data)
-    timeline = Timeline(trace)
+    timeline = TraceTimeline(trace)
     steps = timeline.steps()
     place = _place(trace)
     tables: dict[Table, dict[str, Any]] = {RANKS: place, SPANS: _spans(trace, timeline) | {"pid": place["pid"]}}
@@ -71,7 +71,7 @@ def _place(trace: Trace) -> dict[str, Any]:
     return {"host": trace.host, "pid": commonest_process(OPERATOR, ANNOTATION, PYTHON, RUNTIME), "device": device}
 
 
-def _spans(trace: Trace, timeline: Timeline) -> dict[str, Any]:
+def _spans(trace: Trace, timeline: TraceTimeline) -> dict[str, Any]:
     """The collectives, and the script's own `record_function` blocks."""
     blocks = trace.of_kind(ANNOTATION) | timeline.host_collectives
     chosen = timeline.nccl_kernels | blocks & ~trace.named(_NO_SPAN, OPERATOR, ANNOTATION)
@@ -87,7 +87,7 @@ def _spans(trace: Trace, timeline: Timeline) -> dict[str, Any]:
     }
 
 
-def _host_syncs(trace: Trace, steps: Steps) -> dict[str, Any]:
+def _host_syncs(trace: Trace, steps: TraceSteps) -> dict[str, Any]:
     rows = count_host_syncs(trace, steps).most_common() or [(("(none)", ""), 0)]
     return {
         "name": [name for (name, _), _ in rows],
@@ -98,7 +98,9 @@ def _host_syncs(trace: Trace, steps: Steps) -> dict[str, Any]:
     }
 
 
-def _remarks(trace: Trace, timeline: Timeline, steps: Steps, tables: dict[Table, dict[str, Any]]) -> list[str]:
+def _remarks(
+    trace: Trace, timeline: TraceTimeline, steps: TraceSteps, tables: dict[Table, dict[str, Any]]
+) -> list[str]:
     rank, world_size = trace.world.rank, trace.world.world_size
     whose = "with no rank, taken for rank 0" if rank < 0 else f"of rank {rank}" + f" of {world_size}" * (world_size > 0)
     remarks = [f"a profiler trace {whose}"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.table import Floats
 
 PAYLOAD_SHARE = 0.956
@@ -17,7 +17,7 @@ FIRST_BUCKET, LATER_BUCKETS = 2**20, 25 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Link:
+class AllReduceModel:
     gradient_bytes: float
     """Of a step, as DDP reduces them."""
     wire_bytes: float
@@ -61,12 +61,12 @@ def ring_share(ranks: int) -> float:
     return 2 * (ranks - 1) / ranks
 
 
-def find_link(record: Record) -> Link:
+def find_link(record: RunData) -> AllReduceModel:
     record.needs_peers()
     steps, probe = record.steps, record.latest("network")
     rates, latencies = (probe.where(name=name)["value"] for name in ("bandwidth", "latency"))
     if not (size := record.habit("gradient_bytes", table="network")) or not len(rates):
-        raise Undecided("it has no record of the gradients' size and the link's speed, as a watched DDP model gives")
+        raise NotCheckable("it has no record of the gradients' size and the link's speed, as a watched DDP model gives")
     exchanges = record.habit("exchanges") or 1
     hooks = " ".join(record.latest("training").where(name="hook")["detail"].tolist()).lower()
     is_halved = "16" in hooks and "compress" in hooks
@@ -74,7 +74,7 @@ def find_link(record: Record) -> Link:
     # Job counts its gradients as they travel, and DDP its buckets before any hook.
     last = record.habit("last_bucket") or (each if each <= FIRST_BUCKET else min(each - FIRST_BUCKET, LATER_BUCKETS))
     is_ours = "_exchange.compressed" in hooks
-    return Link(
+    return AllReduceModel(
         gradient_bytes=size,
         wire_bytes=size * ring_share(steps.ranks) / (2 if is_halved else 1),
         is_compressed=is_halved or is_ours,

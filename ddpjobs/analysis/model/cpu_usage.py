@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 
 
 class Usage(NamedTuple):
@@ -17,12 +17,12 @@ class Usage(NamedTuple):
     children_queued: float
 
 
-def usage(record: Record) -> dict[int, Usage]:
+def usage(record: RunData) -> dict[int, Usage]:
     """For each rank that was sampled twice during the judged steps of the latest attempt."""
     return record.once(_usage)
 
 
-def _usage(record: Record) -> dict[int, Usage]:
+def _usage(record: RunData) -> dict[int, Usage]:
     found = {}
     for (rank,), family in record.in_training(record.latest("processes"), "time").groups("rank"):
         is_own = family["role"] == "rank"
@@ -36,7 +36,7 @@ def _usage(record: Record) -> dict[int, Usage]:
     return found
 
 
-def cores_of(record: Record, rank: int) -> float | None:
+def cores_of(record: RunData, rank: int) -> float | None:
     """The rank's share of its node. Its affinity may be the same as its neighbours'."""
     cores, threads = record.place("cores")[rank], record.place("threads")[rank]
     if cores < 1:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ddpjobs.analysis.model.cpu_usage import cores_of, usage
-from ddpjobs.analysis.model.dataloader_workers import Supply, find_supply
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.dataloader_workers import WorkerUsage, find_supply
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.stragglers import busy_loading
 from ddpjobs.analysis.model.table import Floats, Mask
 
@@ -23,11 +23,11 @@ STARVED = 0.1
 """A rank that waits for this share of its steps has workers that never rest, unless they were seen to."""
 PLATEAU = 0.07
 """More workers have stopped helping where all further ones gain less."""
-MOST_WORKERS, MOST_STEPS = 64, 1000
+MAX_WORKERS, MAX_STEPS = 64, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loading:
+class LoaderModel:
     workers: int
     load: Floats
     """For each step, what one worker takes to load it, on the rank that waits most."""
@@ -41,7 +41,7 @@ class Loading:
     own_work: float | None
     """The CPU seconds of the rest of a step."""
     cores: float | None
-    supply: Supply | None
+    supply: WorkerUsage | None
     servers: int
 
     def replay(self, rest: Floats, workers: int, luck: float = 0.0) -> float:
@@ -54,7 +54,7 @@ class Loading:
         # Of what an epoch's start takes, the run cannot tell how much is each worker's own.
         more = (workers / self.workers) ** ((1 - luck) / 2) if self.workers else workers * 2.5**-luck
         start = self.start * (1 if self.persist else more)
-        steps = np.s_[-MOST_STEPS:]
+        steps = np.s_[-MAX_STEPS:]
         step = _simulate(rest[steps] + toll, self.load[steps], self.opens_epoch[steps], workers, start, self.serving)
         return max(step + float(rest.mean() - rest[steps].mean()), self.least_step if workers > self.workers else 0)
 
@@ -73,7 +73,7 @@ class Loading:
 
         It assumes good luck, so as not to name too few.
         """
-        useful = min(MOST_WORKERS, int(2 * self.load.mean() / max(rest.mean(), 1e-9)) + 2)
+        useful = min(MAX_WORKERS, int(2 * self.load.mean() / max(rest.mean(), 1e-9)) + 2)
         steps = [self.replay(rest, workers, luck=1) for workers in range(1, max(useful, self.workers) + 1)]
         enough = 1 + next(place for place, step in enumerate(steps) if step <= min(steps) * (1 + PLATEAU))
         limits = {
@@ -105,18 +105,18 @@ def _simulate(rest: Floats, load: Floats, opens_epoch: Mask, workers: int, start
     return (now - began) / len(rest)
 
 
-def rest_of_steps(record: Record) -> Floats:
+def rest_of_steps(record: RunData) -> Floats:
     """Each step without its wait for data."""
     steps = record.steps
     rest: Floats = (steps.seconds - steps.sync - steps.data).max(axis=0) + steps.network
     return rest
 
 
-def find_loading(record: Record, rank: int | None = None) -> Loading:
+def find_loading(record: RunData, rank: int | None = None) -> LoaderModel:
     steps = record.steps
     rank = int(steps.data.sum(axis=1).argmax()) if rank is None else rank
     if (workers := _workers(record, rank)) is None:
-        raise Undecided("the number of a DataLoader's workers is not on record")
+        raise NotCheckable("the number of a DataLoader's workers is not on record")
     data, supply, used = steps.data[rank], record.once(find_supply, workers), usage(record).get(rank)
     own_work = float(steps.compute[rank].mean() + steps.other[rank].mean()) * (record.habit("threads", rank) or 1)
     if used is None:
@@ -126,7 +126,7 @@ def find_loading(record: Record, rank: int | None = None) -> Loading:
     else:
         busy = float(np.clip(used.own * steps.mean - own_work, 0, data.mean()))
         own_work = used.own * steps.mean - busy
-    loading = Loading(
+    loading = LoaderModel(
         workers=workers,
         load=data,
         opens_epoch=steps.opens_epoch,
@@ -142,7 +142,7 @@ def find_loading(record: Record, rank: int | None = None) -> Loading:
     return _fitted(record, rank, loading) if workers else loading
 
 
-def _workers(record: Record, rank: int) -> int | None:
+def _workers(record: RunData, rank: int) -> int | None:
     if (workers := record.habit("workers", rank)) is not None:
         return int(workers)
     if record.is_imported or len(record.latest("training")):
@@ -152,7 +152,7 @@ def _workers(record: Record, rank: int) -> int | None:
     return round(len(seen.where(role="worker")) / samples) if samples else None
 
 
-def _fitted(record: Record, rank: int, loading: Loading) -> Loading:
+def _fitted(record: RunData, rank: int, loading: LoaderModel) -> LoaderModel:
     """Workers load out of the rank's sight. Where it waits for them, their pace follows from its own."""
     steps, supply, workers = record.steps, loading.supply, loading.workers
     data, rest, opens = steps.data[rank], rest_of_steps(record), steps.opens_epoch
@@ -166,7 +166,7 @@ def _fitted(record: Record, rank: int, loading: Loading) -> Loading:
         load, is_starved = supply.alone, False
     loading = replace(loading, handover=loading.handover if is_starved else min(float(inside.mean()), steps.mean / 10))
 
-    def with_load(seconds: float) -> Loading:
+    def with_load(seconds: float) -> LoaderModel:
         start = max(0.0, float(np.median(data[opens])) - seconds) if opens.any() else 0.0
         return replace(loading, load=np.full(len(data), seconds), start=start)
 

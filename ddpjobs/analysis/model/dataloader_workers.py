@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from ddpjobs.analysis.model.intervals import Intervals
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Floats, Integers, Mask, Rows
 
-MOST_SPANS = 100_000
+MAX_SPANS = 100_000
 """Of more, the latest are read."""
 INSIDE = 0.85
 """Another process serves the loaders, if so many of its spans lie inside one kind of theirs."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Supply:
+class WorkerUsage:
     """Seconds for one step of one rank."""
 
     parts: dict[str, float]
@@ -34,14 +34,14 @@ class Supply:
         return sum(self.parts.values()) - self.queueing
 
 
-def find_supply(record: Record, workers: int | None) -> Supply | None:
+def find_supply(record: RunData, workers: int | None) -> WorkerUsage | None:
     steps, spans = record.steps, record.latest("spans").where(barrier=0)
     spans = record.in_training(spans.take(spans["name"] != "evaluate"), "start")
     spans = spans.take(~record.evaluations.cover.holds(spans["start"]))
-    spans = spans.take(np.argsort(spans["start"], kind="stable")[-MOST_SPANS:])
+    spans = spans.take(np.argsort(spans["start"], kind="stable")[-MAX_SPANS:])
     if record.is_imported or not len(spans):
         return None
-    since = spans["start"][0] if len(spans) == MOST_SPANS else steps.windows[record.attempt][0]
+    since = spans["start"][0] if len(spans) == MAX_SPANS else steps.windows[record.attempt][0]
     rank_steps = max(1, int((steps.starts >= since).sum())) * steps.ranks
 
     is_rank = spans["pid"] == np.array(record.place("pid"))[spans["rank"]]
@@ -67,15 +67,17 @@ def find_supply(record: Record, workers: int | None) -> Supply | None:
             parts[asking] -= held
             parts[name] = parts.get(name, 0.0) + held
             queueing = max(0.0, held - serving)
-            return Supply(parts=_by_size(parts), serving=serving, queueing=queueing, servers=servers, server_span=name)
-    return Supply(parts=_by_size(parts))
+            return WorkerUsage(
+                parts=_by_size(parts), serving=serving, queueing=queueing, servers=servers, server_span=name
+            )
+    return WorkerUsage(parts=_by_size(parts))
 
 
 def _by_size(parts: dict[str, float]) -> dict[str, float]:
     return dict(sorted(parts.items(), key=lambda part: -part[1]))
 
 
-def _has_role(record: Record, spans: Rows, role: str) -> Mask:
+def _has_role(record: RunData, spans: Rows, role: str) -> Mask:
     seen = [record.latest(table).where(role=role) for table in ("processes", "lines")]
     return np.isin(_process(spans), np.concatenate([_process(rows) for rows in seen]))
 
@@ -84,7 +86,7 @@ def _process(rows: Rows) -> Integers:
     return np.asarray(rows["rank"].astype(np.int64) << 32 | rows["pid"], np.int64)
 
 
-def _in_data_phase(record: Record, spans: Rows) -> Rows:
+def _in_data_phase(record: RunData, spans: Rows) -> Rows:
     """A step begins with the wait for its first batch."""
     steps, inside = record.steps, np.zeros(len(spans), bool)
     for rank, mine, middles in spans.middles_by_rank():

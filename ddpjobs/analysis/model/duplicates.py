@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 
 WHOLE = 0.75
 """A rank that draws this share of a data set reads all but a dropped batch. A sampler leaves it half at most."""
@@ -28,13 +28,13 @@ class Duplication(NamedTuple):
     same_order: bool
 
 
-def is_duplicated(record: Record) -> bool:
-    with suppress(Undecided):
+def is_duplicated(record: RunData) -> bool:
+    with suppress(NotCheckable):
         return record.once(find_duplication) is not None
     return False
 
 
-def find_duplication(record: Record) -> Duplication | None:
+def find_duplication(record: RunData) -> Duplication | None:
     record.needs_peers()
     rows, by_rank = record.latest("checksums"), defaultdict[int, dict[int, _Pass]](dict)
     rows = rows.take(rows["name"] != "weights")
@@ -42,12 +42,12 @@ def find_duplication(record: Record) -> Duplication | None:
     for rank, source, name, *figures in zip(*columns, strict=True):
         by_rank[rank].setdefault(source, {})[name] = _Sum(*figures)
     if len(by_rank) < record.ranks:
-        raise Undecided("no DataLoader was seen on every rank")
+        raise NotCheckable("no DataLoader was seen on every rank")
     # A rank that alone evaluates numbers its passes otherwise, so they are matched by their order.
     passes = list(zip(*([own[source] for source in sorted(own)] for own in by_rank.values()), strict=False))
     verdicts = [verdict for each in passes if (verdict := _is_duplicated(each)) is not None]
     if not verdicts or (not any(verdicts) and _has_random_contents(passes)):
-        raise Undecided(
+        raise NotCheckable(
             "each rank draws all its indices, and their contents change from pass to pass"
             if verdicts
             else "no pass over the data can be compared"

@@ -9,19 +9,19 @@ from functools import cached_property
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Floats, Rows
 from ddpjobs.analysis.model.types import EnergyAccount, GpuEnergy
 
 SURE = 4.0
 """By so many standard errors the two powers must differ."""
-FEWEST_SPARE_INTERVALS = 2
+MIN_SPARE_INTERVALS = 2
 
 
 class Meter:
     """One GPU in one attempt."""
 
-    def __init__(self, record: Record, samples: Rows) -> None:
+    def __init__(self, record: RunData, samples: Rows) -> None:
         self._record, self.attempt = record, int(samples.first("attempt"))
         self.uuid, self.host, self.name = (str(samples.first(name)) for name in ("uuid", "host", "name"))
         self._from, self._to, self._used = samples["time"][:-1], samples["time"][1:], np.diff(samples["energy"])
@@ -78,7 +78,7 @@ class Meter:
         return _amount_between(starts, starts + dense["seconds"][rank, own], amounts[own], self._from, self._to)
 
 
-def _barriers(record: Record) -> dict[tuple[int, ...], Rows]:
+def _barriers(record: RunData) -> dict[tuple[int, ...], Rows]:
     return dict(record.barriers.groups("attempt", "rank"))
 
 
@@ -97,7 +97,7 @@ def _powers(seconds: Floats, joules: Floats) -> Floats:
     """Of waiting, of working, and of the time around the training. All are alike unless the fit is sure."""
     alike = np.ones(3)
     seconds = seconds if seconds[:, 2].any() else seconds[:, :2]
-    if (spare := len(joules) - seconds.shape[1]) < FEWEST_SPARE_INTERVALS:
+    if (spare := len(joules) - seconds.shape[1]) < MIN_SPARE_INTERVALS:
         return alike
     powers, _, rank, _ = np.linalg.lstsq(seconds, joules, rcond=1e-6)
     if rank < seconds.shape[1] or powers[:2].min() <= 0:
@@ -107,12 +107,12 @@ def _powers(seconds: Floats, joules: Floats) -> Floats:
     return np.maximum(np.r_[powers, powers[1]][:3], 0) if abs(powers[0] - powers[1]) > SURE * error else alike
 
 
-def meters(record: Record) -> list[Meter]:
+def meters(record: RunData) -> list[Meter]:
     groups = record.rows("gpus").measured("energy").groups("attempt", "uuid")
     return [Meter(record, samples) for _, samples in groups if np.ptp(samples["time"]) > 0]
 
 
-def account_for_energy(record: Record, samples: int | None) -> EnergyAccount | None:
+def account_for_energy(record: RunData, samples: int | None) -> EnergyAccount | None:
     by_uuid = defaultdict(list)
     for meter in record.once(meters):
         by_uuid[meter.uuid].append(meter)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from ddpjobs.analysis.model.intervals import Intervals
-from ddpjobs.analysis.model.steady_steps import FEWEST_STEPS, Steps, choose_steps
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS, SteadySteps, choose_steps
 from ddpjobs.analysis.model.table import Floats, Mask, Rows
 from ddpjobs.store.results import Results
 from ddpjobs.util.text import counted
@@ -16,11 +16,11 @@ from ddpjobs.util.text import counted
 _T = TypeVar("_T")
 
 
-class Undecided(Exception):
+class NotCheckable(Exception):
     """The run's data cannot answer a question. The text says why."""
 
 
-class Line(NamedTuple):
+class SampledLine(NamedTuple):
     name: str
     seen: int
     samples: int
@@ -29,7 +29,7 @@ class Line(NamedTuple):
         return f"{self.name}, in {self.seen:,} of {counted(self.samples, 'stack sample')}"
 
 
-class Record:
+class RunData:
     def __init__(self, results: Results) -> None:
         self.results = results
         self._done: dict[object, object] = {}
@@ -43,7 +43,7 @@ class Record:
         if 0 < len(traced) < len(self.dense["rank"]):
             self._keep_only(traced)
         self.warm = choose_steps(self.dense, self._kind_of, is_warm=self.is_imported)
-        self.is_too_short = not self.warm or (self.warm.count < FEWEST_STEPS and not self.is_imported)
+        self.is_too_short = not self.warm or (self.warm.count < MIN_STEPS and not self.is_imported)
         self.attempt = max(self.warm.windows) if self.warm else len(self.attempts) - 1
         """The one whose places and habits stand for the run."""
         self.ranks = max(0, int(self.attempts["world_size"][self.attempt])) if len(self.attempts) else 0
@@ -70,14 +70,14 @@ class Record:
         return [self.traced[rank] for rank in ranks] if self.traced else ranks
 
     @property
-    def steps(self) -> Steps:
+    def steps(self) -> SteadySteps:
         """For what needs their phases."""
         if not self.warm:
-            raise Undecided("no step is on record")
+            raise NotCheckable("no step is on record")
         if self.is_too_short:
-            raise Undecided(f"too short to judge: {counted(self.warm.count, 'step')} after warm-up")
+            raise NotCheckable(f"too short to judge: {counted(self.warm.count, 'step')} after warm-up")
         if not self.warm.has_phases:
-            raise Undecided("watching was off")
+            raise NotCheckable("watching was off")
         return self.warm
 
     def once(self, work: Callable[..., _T], *args: Hashable) -> _T:
@@ -88,7 +88,7 @@ class Record:
 
     def needs_peers(self) -> None:
         if self.ranks < 2:
-            raise Undecided(
+            raise NotCheckable(
                 "one rank" if self.ranks and not self.is_imported else "fewer than two ranks' steps are on record"
             )
 
@@ -171,11 +171,11 @@ class Record:
         rows = rows.measured("rank")
         return np.bincount(rows["rank"], np.nan_to_num(rows["seconds"]), ranks)[:ranks].astype(np.float64)
 
-    def busiest_line(self, ranks: list[int], **where: str) -> Line | None:
+    def busiest_line(self, ranks: list[int], **where: str) -> SampledLine | None:
         """Where the stack sampler saw these ranks' processes most."""
         lines = self.latest("lines").where(**where)
         lines = lines.take(~(lines["start"] > self.warm.windows[self.attempt][1])) if self.warm else lines
         lines = lines.take(np.isin(lines["rank"], ranks) & (lines["name"] != "(idle)"))
         if not (sums := lines.sums("samples", "name")):
             return None
-        return Line(next(iter(sums)), round(max(sums.values())), round(sum(sums.values())))
+        return SampledLine(next(iter(sums)), round(max(sums.values())), round(sum(sums.values())))

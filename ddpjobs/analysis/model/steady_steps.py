@@ -10,14 +10,14 @@ from ddpjobs.store.journal import ColumnsView
 
 OWN_PHASES = "data", "forward", "backward", "optimizer", "other"
 """All but `sync`."""
-FEWEST_STEPS = 5
+MIN_STEPS = 5
 WARM_UP_STEPS = 3
 """Of each attempt: DDP rebuilds its buckets, and caches fill. Slow steps that follow, as of a compiler, count too."""
-MOST_CELLS, BLOCKS = 1_000_000, 20
+MAX_CELLS, BLOCKS = 1_000_000, 20
 """A run with more ranks x steps is judged by so many stretches, from its start to its end."""
 
 
-class Steps:
+class SteadySteps:
     """Arrays are rank x step, or by step, in seconds."""
 
     def __init__(self, dense: ColumnsView, places: Integers) -> None:
@@ -44,7 +44,7 @@ class Steps:
         self.mean_samples = float(samples[counted].mean()) if counted.mean() > 0.9 else None
         """Of a step, over all ranks."""
 
-        kept = _thinned(places, MOST_CELLS // ranks)
+        kept = _thinned(places, MAX_CELLS // ranks)
         self.number: Integers = dense["step"][kept]
         self.attempt: Integers = dense["attempt"][kept]
         self.opens_epoch: Mask = np.r_[False, np.diff(dense["epoch"]) != 0][kept]
@@ -93,7 +93,7 @@ def deviation(seconds: Floats) -> float:
     return float(np.median(np.abs(np.diff(seconds, axis=1)))) / 0.954 if seconds.shape[1] > 1 else 0.0
 
 
-def choose_steps(dense: ColumnsView, kind_of: Callable[[int], Hashable], *, is_warm: bool) -> Steps | None:
+def choose_steps(dense: ColumnsView, kind_of: Callable[[int], Hashable], *, is_warm: bool) -> SteadySteps | None:
     """They are of the latest kind of attempt that took enough steps. A profiler's steps are warm."""
     by_kind: dict[Hashable, Integers] = {}
     for attempt in np.unique(dense["attempt"]).tolist():
@@ -104,8 +104,8 @@ def choose_steps(dense: ColumnsView, kind_of: Callable[[int], Hashable], *, is_w
             warm = first + whole[0 if is_warm else _warm_up(periods[whole]) :]
             kind = ranks, kind_of(attempt)
             by_kind[kind] = np.r_[by_kind.pop(kind, warm[:0]), warm]
-    choices = [places for places in by_kind.values() if len(places) >= FEWEST_STEPS] or list(by_kind.values())
-    return Steps(dense, choices[-1]) if choices else None
+    choices = [places for places in by_kind.values() if len(places) >= MIN_STEPS] or list(by_kind.values())
+    return SteadySteps(dense, choices[-1]) if choices else None
 
 
 def _warm_up(periods: Floats) -> int:

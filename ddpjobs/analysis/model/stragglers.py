@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record
-from ddpjobs.analysis.model.steady_steps import Steps, deviation
+from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.steady_steps import SteadySteps, deviation
 from ddpjobs.analysis.model.table import Floats, Mask, Rows
-from ddpjobs.analysis.model.thresholds import LEAST_SECONDS, least_share
+from ddpjobs.analysis.model.thresholds import MIN_SECONDS, least_share
 
 EVEN = 0.1
 """Shares of the samples that differ by less are even."""
@@ -18,7 +18,7 @@ USUAL = 0.5, 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lateness:
+class StragglerStats:
     fair: Mask
     """The steps in which the ranks can be compared: all, unless their shares are uneven."""
     late: Floats
@@ -29,7 +29,7 @@ class Lateness:
     """Rank x step: what it would take for the culprits to keep up. Without any, for all to."""
 
 
-def has_uneven_shares(record: Record) -> bool:
+def has_uneven_shares(record: RunData) -> bool:
     """And that shows: with samples of unequal size, a rank that has fewer may well be the slower."""
     steps = record.steps
     totals, waits = steps.samples.clip(0).sum(axis=1), steps.wait.mean(axis=1)
@@ -38,7 +38,7 @@ def has_uneven_shares(record: Record) -> bool:
     return bool(waits[totals.argmin()] > waits[totals.argmax()])
 
 
-def busy_loading(record: Record) -> Floats:
+def busy_loading(record: RunData) -> Floats:
     """For each rank, the share of their time in which its workers were seen to load."""
     lines = record.latest("lines").where(role="worker")
     busy = lines.take(lines["name"] != "(idle)")
@@ -46,17 +46,17 @@ def busy_loading(record: Record) -> Floats:
     return np.asarray(at_work / np.maximum(seen, 1), np.float64)
 
 
-def load_alike(record: Record) -> bool:
+def load_alike(record: RunData) -> bool:
     """Workers load on while their rank waits. So of loaders that are nearly as slow, only the slowest shows a wait."""
     busy = record.once(busy_loading)
     return bool(np.quantile(busy, 0.5, method="lower") >= ALIKE * busy.max() > ALIKE / 2)
 
 
-def lateness(record: Record) -> Lateness:
-    return record.once(_lateness)
+def stragglers(record: RunData) -> StragglerStats:
+    return record.once(_stragglers)
 
 
-def _lateness(record: Record) -> Lateness:
+def _stragglers(record: RunData) -> StragglerStats:
     steps = record.steps
     fair = np.ones(len(steps.number), bool)
     if has_uneven_shares(record):
@@ -65,7 +65,7 @@ def _lateness(record: Record) -> Lateness:
     wait = steps.wait + steps.data * load_alike(record)
     waited = (wait * fair).sum(axis=1) / max(1, fair.sum())
     waited += (record.by_rank(saves) + record.by_rank(barriers)) / steps.count
-    least = max(least_share(steps) * steps.mean, LEAST_SECONDS)
+    least = max(least_share(steps) * steps.mean, MIN_SECONDS)
     for usual in USUAL:
         late = np.quantile(waited, usual, method="higher") - waited
         if culprits := [int(rank) for rank in np.argsort(-late) if late[rank] >= least and fair.any()]:
@@ -81,10 +81,10 @@ def _lateness(record: Record) -> Lateness:
         saved = np.maximum(saved - 0.56 * deviation(work), 0)
     if np.ptp(saving := record.by_rank(saves)) > saving.max() / 2:  # A wait for a rank that saves is no lateness.
         saved[:, _beside(steps, saves)] = np.median(saved, axis=1, keepdims=True)
-    return Lateness(fair=fair, late=late, culprits=culprits, saved=saved)
+    return StragglerStats(fair=fair, late=late, culprits=culprits, saved=saved)
 
 
-def _beside(steps: Steps, saves: Rows) -> Mask:
+def _beside(steps: SteadySteps, saves: Rows) -> Mask:
     """The steps before and after each. The others wait in the first if a barrier follows the save."""
     after = np.searchsorted(steps.start[saves["rank"][0]], saves["start"])
     return np.isin(np.arange(len(steps.number)), np.r_[after - 1, after])

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.analysis.model.intervals import Intervals
-from ddpjobs.store.hdf5.spooled_table import Numbering
+from ddpjobs.store.hdf5.spooled_table import Interner
 from ddpjobs.store.journal import ColumnsView
 
 Floats = npt.NDArray[np.float64]
@@ -109,7 +109,7 @@ class _Gathered(dict[str, npt.NDArray[Any]]):
 def _numbered(values: npt.NDArray[Any]) -> Integers:
     """Equal values get equal numbers, from 0 and below their count."""
     if values.dtype == object:
-        return Numbering().of(values.tolist()).astype(np.int64)
+        return Interner().of(values.tolist()).astype(np.int64)
     if values.dtype.kind == "i" and int(values.max()) - int(values.min()) < len(values):
         return np.asarray(np.subtract(values, values.min(), dtype=np.int64))
     return np.searchsorted(np.unique(values), values)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Floats, Integers, Rows
 from ddpjobs.analysis.model.types import TimeAccount
 
@@ -15,14 +15,14 @@ _TIMED = {"processes": "time", "gpus": "time", "nodes": "time", "clocks": "time"
 
 
 @dataclass(frozen=True)
-class Accounts:
+class TimeBreakdown:
     wall_seconds: float
     mean: TimeAccount
     by_rank: list[TimeAccount]
     """A rank has no share in an attempt that had fewer ranks."""
 
 
-class Course(NamedTuple):
+class AttemptTimes(NamedTuple):
     """The moments of an attempt, in Unix seconds."""
 
     start: float
@@ -35,7 +35,7 @@ class Course(NamedTuple):
     end: float
 
 
-def account_for_time(record: Record) -> Accounts:
+def account_for_time(record: RunData) -> TimeBreakdown:
     most = int(record.attempts["world_size"].max(initial=0))
     mean, by_rank = np.zeros(len(KINDS)), np.zeros((len(KINDS), most))
     for attempt in range(len(record.attempts)):
@@ -43,20 +43,20 @@ def account_for_time(record: Record) -> Accounts:
         seconds = np.array([account[kind] for kind in KINDS])
         mean += seconds.mean(axis=1)
         by_rank[:, : seconds.shape[1]] += seconds[:, :most]
-    return Accounts(float(mean.sum()), _named(mean), [_named(seconds) for seconds in by_rank.T])
+    return TimeBreakdown(float(mean.sum()), _named(mean), [_named(seconds) for seconds in by_rank.T])
 
 
 def _named(seconds: Floats) -> TimeAccount:
     return TimeAccount(**dict(zip(KINDS, seconds.tolist(), strict=True)))
 
 
-def _standing_steps(record: Record, attempt: int) -> tuple[Integers, tuple[slice, slice]]:
+def _standing_steps(record: RunData, attempt: int) -> tuple[Integers, tuple[slice, slice]]:
     """Their places in the file, and their part of its arrays."""
     places, ranks = np.flatnonzero(record.dense["attempt"] == attempt), int(record.attempts["world_size"][attempt])
     return places, np.s_[: max(1, ranks), places[0] : places[-1] + 1] if len(places) else np.s_[:0, :0]
 
 
-def course_of(record: Record, attempt: int) -> Course:
+def course_of(record: RunData, attempt: int) -> AttemptTimes:
     dense, (places, own) = record.dense, _standing_steps(record, attempt)
     step_ends = dense["start"][own][:, -2:] + dense["seconds"][own][:, -2:]
     last_step_end = float(np.fmax.reduce(step_ends, axis=None, initial=-np.inf))
@@ -71,10 +71,10 @@ def course_of(record: Record, attempt: int) -> Course:
     ended = float(record.rows("clocks").where(attempt=attempt)["time"].max(initial=-np.inf))
     left = min(ended, stands_until) if len(places) and ended > last_step_end else stands_until
     only_started = not len(places) and record.attempts["state"][attempt] != "completed"
-    return Course(start, began if len(places) or only_started else start, left, stands_until, end)
+    return AttemptTimes(start, began if len(places) or only_started else start, left, stands_until, end)
 
 
-def _of_attempt(record: Record, attempt: int) -> dict[str, Floats]:
+def _of_attempt(record: RunData, attempt: int) -> dict[str, Floats]:
     dense, ranks = record.dense, max(1, int(record.attempts["world_size"][attempt]))
     places, own = _standing_steps(record, attempt)
     start, began, left, stands_until, end = record.once(course_of, attempt)
@@ -100,7 +100,7 @@ def _of_attempt(record: Record, attempt: int) -> dict[str, Floats]:
     return _adding_up(account, end - start)
 
 
-def _bounds(record: Record, attempt: int, last_step_end: float) -> tuple[float, float]:
+def _bounds(record: RunData, attempt: int, last_step_end: float) -> tuple[float, float]:
     """An attempt that runs, or whose end nothing saw, lasts until its last record."""
     start, end = float(record.attempts["start"][attempt]), float(record.attempts["end"][attempt])
     if np.isnan(start):

@@ -4,33 +4,33 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import OWN_PHASES
 from ddpjobs.analysis.model.time_breakdown import course_of
 from ddpjobs.analysis.report.bins import BINS, filled
-from ddpjobs.analysis.report.charts import Floats, Integers, Key
+from ddpjobs.analysis.report.charts import Floats, Integers, LegendEntry
 from ddpjobs.analysis.report.clock import RunClock
 from ddpjobs.store.results import Results
 
 ACCOUNT = (
-    Key("startup", "start-up and exit"),
-    Key("compute", "compute"),
-    Key("data", "data"),
-    Key("network", "network"),
-    Key("wait", "wait for other ranks"),
-    Key("eval", "evaluation"),
-    Key("checkpoint", "save"),
-    Key("redone", "redone"),
-    Key("other", "other"),
+    LegendEntry("startup", "start-up and exit"),
+    LegendEntry("compute", "compute"),
+    LegendEntry("data", "data"),
+    LegendEntry("network", "network"),
+    LegendEntry("wait", "wait for other ranks"),
+    LegendEntry("eval", "evaluation"),
+    LegendEntry("checkpoint", "save"),
+    LegendEntry("redone", "redone"),
+    LegendEntry("other", "other"),
 )
 """The fields of a TimeAccount."""
 KEYS = (
     *ACCOUNT[:2],
-    Key("forward", "forward"),
-    Key("backward", "backward"),
-    Key("optimizer", "optimizer"),
+    LegendEntry("forward", "forward"),
+    LegendEntry("backward", "backward"),
+    LegendEntry("optimizer", "optimizer"),
     *ACCOUNT[2:],
-    Key("unsplit", "step, phases not measured"),
+    LegendEntry("unsplit", "step, phases not measured"),
 )
 WAITING = ("data", "network", "wait")
 _ORDER = ("data", "forward", "backward", "wait", "network", "optimizer", "other")
@@ -40,8 +40,8 @@ Shares = dict[str, Floats]
 
 
 class Activity:
-    def __init__(self, results: Results, record: Record | None = None) -> None:
-        self.results, self._record = results, record or Record(results)
+    def __init__(self, results: Results, record: RunData | None = None) -> None:
+        self.results, self._record = results, record or RunData(results)
         self.clock = RunClock(results)
         self.steps = results.dense_steps
         self.ranks = len(self.steps["seconds"])

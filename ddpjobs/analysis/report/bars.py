@@ -8,7 +8,7 @@ from ddpjobs.analysis.report import charts
 from ddpjobs.analysis.report.activity import ACCOUNT
 from ddpjobs.analysis.report.charts import Chart, Lane, Plot
 
-LEAST_SHARE = 0.001
+MIN_SHARE = 0.001
 """A part that is less of every bar cannot be seen, and is not in the legend."""
 
 
@@ -20,7 +20,7 @@ def bars(lanes: list[Lane], accounts: Sequence[Mapping[str, float]], description
     ends = seconds.cumsum(axis=1)
     starts = ends - seconds
     bounds, limits = charts.lane_bounds(lanes)
-    seen = np.flatnonzero(seconds.max(axis=0) >= LEAST_SHARE * longest)
+    seen = np.flatnonzero(seconds.max(axis=0) >= MIN_SHARE * longest)
     marks = [
         (ACCOUNT[k].kind, charts.together(charts.box(starts[n, k], ends[n, k], *b) for n, b in enumerate(bounds)))
         for k in seen

@@ -36,7 +36,7 @@ class Tick(NamedTuple):
     text: str
 
 
-class Key(NamedTuple):
+class LegendEntry(NamedTuple):
     """An entry of a legend."""
 
     kind: str
@@ -76,7 +76,7 @@ class Plot:
     """Charts that share a legend and a caption."""
 
     charts: list[Chart]
-    legend: list[Key]
+    legend: list[LegendEntry]
     caption: str
 
 

@@ -8,12 +8,12 @@ import pandas as pd
 
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.report.bins import filled, innermost
-from ddpjobs.analysis.report.charts import Floats, Key, Lane
+from ddpjobs.analysis.report.charts import Floats, Lane, LegendEntry
 from ddpjobs.analysis.report.clock import RunClock
 from ddpjobs.store.results import Results
 
 NAMED_SPANS = 6
-MOST_LANES = 24
+MAX_LANES = 24
 """With more, a rank's workers share one lane, and so do its other children."""
 
 _PROCESS = ["attempt", "rank", "pid"]
@@ -35,7 +35,7 @@ class Children:
 
         spanned, self.keys = _span_pieces(spans)
         pieces = pd.concat([spanned, _cpu_pieces(samples, spans, len(self.keys))])
-        self.keys.append(Key("cpu", "a child's use of a core"))
+        self.keys.append(LegendEntry("cpu", "a child's use of a core"))
         processes = _processes(pieces, samples, results.ranks)
         self._pieces = pieces.merge(processes, on=_PROCESS)
         self._slots = processes[["rank", "role", "slot"]].drop_duplicates().sort_values(["rank", "slot"])
@@ -47,7 +47,7 @@ class Children:
         for number, ranks in enumerate(groups):
             slots.loc[slots["rank"].between(ranks[0], ranks[-1]), "group"] = number
         slots = slots[slots["group"] >= 0].reset_index(drop=True)
-        apart = len(slots) <= MOST_LANES and all(len(ranks) == 1 for ranks in groups)
+        apart = len(slots) <= MAX_LANES and all(len(ranks) == 1 for ranks in groups)
         lanes: list[tuple[int, Lane]] = []
         for number in range(len(groups)):
             for role, (one, several) in _ROLES.items():
@@ -71,14 +71,14 @@ class Children:
         return below
 
 
-def _span_pieces(spans: pd.DataFrame) -> tuple[pd.DataFrame, list[Key]]:
+def _span_pieces(spans: pd.DataFrame) -> tuple[pd.DataFrame, list[LegendEntry]]:
     owner = spans.groupby(_PROCESS).ngroup().to_numpy()
     span, start, end = innermost(owner, spans["start"].to_numpy(), spans["end"].to_numpy())
     number, names = pd.factorize(spans["name"])
     longest_first = np.argsort(-np.bincount(number[span], end - start, len(names)), kind="stable")
-    keys = [Key(f"span-{place}", names[name]) for place, name in enumerate(longest_first[:NAMED_SPANS])]
+    keys = [LegendEntry(f"span-{place}", names[name]) for place, name in enumerate(longest_first[:NAMED_SPANS])]
     if rest := len(names) - len(keys):
-        keys.append(Key("span-rest", f"{rest:,} other spans" if rest > 1 else names[longest_first[-1]]))
+        keys.append(LegendEntry("span-rest", f"{rest:,} other spans" if rest > 1 else names[longest_first[-1]]))
     kind = np.minimum(np.argsort(longest_first), NAMED_SPANS)[number[span]]
     return spans[_PROCESS].iloc[span].assign(start=start, end=end, kind=kind, weight=1.0), keys
 

@@ -8,18 +8,18 @@ from ddpjobs.analysis.model.types import Explanation
 from ddpjobs.analysis.report.charts import Lane
 from ddpjobs.store.results import Results
 
-MOST_SINGLE = 16
+MAX_SINGLE = 16
 GROUPS = 8
-MOST_SINGLED_OUT = 3
+MAX_SINGLED_OUT = 3
 
 
 def culprits(explanation: Explanation) -> list[int]:
     """The ranks that a mean over their neighbours must not hide."""
-    named = (rank for finding in explanation.findings if len(finding.ranks) <= MOST_SINGLE for rank in finding.ranks)
-    return list(dict.fromkeys(named))[:MOST_SINGLED_OUT]
+    named = (rank for finding in explanation.findings if len(finding.ranks) <= MAX_SINGLE for rank in finding.ranks)
+    return list(dict.fromkeys(named))[:MAX_SINGLED_OUT]
 
 
-def grouped(count: int, singled_out: list[int], *, most_single: int = MOST_SINGLE, groups: int = GROUPS) -> list[range]:
+def grouped(count: int, singled_out: list[int], *, most_single: int = MAX_SINGLE, groups: int = GROUPS) -> list[range]:
     if count <= most_single:
         return [range(number, number + 1) for number in range(count)]
     cuts = set(np.linspace(0, count, groups + 1).round().astype(int).tolist())

@@ -15,20 +15,20 @@ LARGEST = 1e300
 
 
 @dataclass(frozen=True)
-class Metrics:
+class MetricCharts:
     charts: list[Chart]
     table: list[list[str]]
     count: int
     has_bands: bool
 
 
-def metrics(logged: ColumnsView, most_charts: int, most_rows: int) -> Metrics | None:
+def metrics(logged: ColumnsView, most_charts: int, most_rows: int) -> MetricCharts | None:
     """None if nothing was logged."""
     if not (found := means_over_ranks(logged)):
         return None
     curves = [series for series in found if np.count_nonzero(np.abs(series.values) < LARGEST) > 1][:most_charts]
     table = [["metric", "last", "first", "least", "greatest", "steps"], *map(_row, found[:most_rows])]
-    return Metrics(list(map(_chart, curves)), table, len(found), any(len(s.steps) > POINTS for s in curves))
+    return MetricCharts(list(map(_chart, curves)), table, len(found), any(len(s.steps) > POINTS for s in curves))
 
 
 def _row(series: Series) -> list[str]:

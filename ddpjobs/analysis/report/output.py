@@ -22,8 +22,8 @@ def write_report(runs: Mapping[str, Results], output: Path) -> None:
             raise UsageError(f"{output} {why}. {_REMEDY}")
         mode = mode_of(*(run.path for run in runs.values() if run.path))
         with (
-            replacing(target, mode=mode) as draft,
-            draft.open("w", encoding="utf-8", errors="backslashreplace") as file,
+            replacing(target, mode=mode) as temporary,
+            temporary.open("w", encoding="utf-8", errors="backslashreplace") as file,
         ):
             file.write(render(runs))
     except OSError as error:

@@ -14,17 +14,17 @@ from msgspec.structs import asdict
 
 from ddpjobs.analysis.compare.compare import compare_explained, cost, explain_all, split_by_phase
 from ddpjobs.analysis.compare.interference_text import slowdowns
-from ddpjobs.analysis.compare.text import MOST_SIDE_BY_SIDE, is_side_by_side, is_sweep, rows
+from ddpjobs.analysis.compare.text import MAX_SIDE_BY_SIDE, is_side_by_side, is_sweep, rows
 from ddpjobs.analysis.explain.text import headline
-from ddpjobs.analysis.model.run_data import Record
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.types import Explanation
 from ddpjobs.analysis.report import timeline
 from ddpjobs.analysis.report.activity import ACCOUNT, Activity
 from ddpjobs.analysis.report.bars import bars
 from ddpjobs.analysis.report.charts import Lane, Plot
 from ddpjobs.analysis.report.children import Children
-from ddpjobs.analysis.report.groups import MOST_SINGLE, culprits, grouped, rank_lanes
-from ddpjobs.analysis.report.metrics import Metrics, metrics
+from ddpjobs.analysis.report.groups import MAX_SINGLE, culprits, grouped, rank_lanes
+from ddpjobs.analysis.report.metrics import MetricCharts, metrics
 from ddpjobs.analysis.report.power import power
 from ddpjobs.store.results import Results
 from ddpjobs.util import units
@@ -33,11 +33,11 @@ from ddpjobs.util.version import __version__
 
 Table = list[list[str]]
 
-MOST_PLOTTED_RUNS = 24
-MOST_BARS = 48
+MAX_PLOTTED_RUNS = 24
+MAX_BARS = 48
 FEW_LANES = 4
-MOST_ATTEMPTS = 100
-LONGEST_TEXT = 2000
+MAX_ATTEMPTS = 100
+MAX_TEXT = 2000
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Allowance:
 
     @classmethod
     def among(cls, runs: int) -> "Allowance":
-        return cls(min(40_000, 80_000 // runs), min(24, 96 // runs), min(1000, 2400 // runs), runs > MOST_SIDE_BY_SIDE)
+        return cls(min(40_000, 80_000 // runs), min(24, 96 // runs), min(1000, 2400 // runs), runs > MAX_SIDE_BY_SIDE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class Plots:
     whole_run: Plot | None
     close_up: Plot | None
     power: Plot | None
-    metrics: Metrics | None
+    metrics: MetricCharts | None
     attempts: Table
 
 
@@ -80,13 +80,13 @@ class Section:
 def render(runs: Mapping[str, Results]) -> str:
     explained = explain_all(runs)
     comparison = compare_explained(explained) if len(runs) > 1 else None
-    allowance = Allowance.among(min(len(runs), MOST_PLOTTED_RUNS))
+    allowance = Allowance.among(min(len(runs), MAX_PLOTTED_RUNS))
     sections = [
         Section(
             label=label,
             command=_command(record.results),
             explanation=explanation,
-            plots=_plots(record, explanation, allowance) if number < MOST_PLOTTED_RUNS else None,
+            plots=_plots(record, explanation, allowance) if number < MAX_PLOTTED_RUNS else None,
         )
         for number, (label, (record, explanation)) in enumerate(explained.items())
     ]
@@ -101,7 +101,7 @@ def render(runs: Mapping[str, Results]) -> str:
         costs=_costs(sections) if comparison else None,
         folded=comparison and not is_side_by_side(comparison),
         is_sweep=comparison and is_sweep(comparison),
-        most_plotted=MOST_PLOTTED_RUNS,
+        most_plotted=MAX_PLOTTED_RUNS,
         version=__version__,
         phrases=units,
         counted=counted,
@@ -122,11 +122,11 @@ def _printable(value: object) -> object:
     """A user's text, with what has no glyph spelled out."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
-    text = value if len(value) <= LONGEST_TEXT else f"{value[:LONGEST_TEXT]}..."
+    text = value if len(value) <= MAX_TEXT else f"{value[:MAX_TEXT]}..."
     return text if text.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def _plots(record: Record, explanation: Explanation, allowance: Allowance) -> Plots:
+def _plots(record: RunData, explanation: Explanation, allowance: Allowance) -> Plots:
     results = record.results
     activity, singled_out = Activity(results, record), culprits(explanation)
     whole_run = close_up = watts = None
@@ -136,7 +136,7 @@ def _plots(record: Record, explanation: Explanation, allowance: Allowance) -> Pl
         limits = {"most_single": FEW_LANES, "groups": FEW_LANES} if allowance.few_lanes else {}
         children, groups = Children(results, activity.clock), grouped(activity.ranks, singled_out, **limits)
         if 0 < len(recorded := explanation.recorded_ranks) < activity.ranks:
-            groups = [range(rank, rank + 1) for rank in recorded[:MOST_SINGLE]]
+            groups = [range(rank, rank + 1) for rank in recorded[:MAX_SINGLE]]
         if groups and (explanation.steps or len(results.spans) or children.exist):
             whole_run = timeline.whole_run(activity, shares, children, groups, allowance.corners)
             close_up = timeline.close_up(activity, children, groups, allowance.corners)
@@ -148,7 +148,7 @@ def _plots(record: Record, explanation: Explanation, allowance: Allowance) -> Pl
         close_up=close_up,
         power=watts,
         metrics=metrics(results.arrays("metrics"), allowance.metric_charts, allowance.table_rows),
-        attempts=_attempts(results, min(allowance.table_rows, MOST_ATTEMPTS)),
+        attempts=_attempts(results, min(allowance.table_rows, MAX_ATTEMPTS)),
     )
 
 
@@ -171,7 +171,7 @@ def _time_by_rank(results: Results, explanation: Explanation, singled_out: list[
 def _costs(sections: list[Section]) -> Plot | None:
     """The time of a sample in each run, or of a step if a run's samples are unknown."""
     timed = {section.label: section.explanation for section in sections if section.explanation.step_seconds}
-    if not 0 < len(timed) <= MOST_BARS:
+    if not 0 < len(timed) <= MAX_BARS:
         return None
     by_sample = all(run.samples_per_second for run in timed.values())
     accounts = []

@@ -8,10 +8,10 @@ import pandas as pd
 from ddpjobs.analysis.report import charts
 from ddpjobs.analysis.report.activity import WAITING, Activity, Shares
 from ddpjobs.analysis.report.bins import BINS, filled
-from ddpjobs.analysis.report.charts import Chart, Floats, Key, Plot
+from ddpjobs.analysis.report.charts import Chart, Floats, LegendEntry, Plot
 from ddpjobs.analysis.report.groups import grouped, named
 
-MOST_SINGLE = 8
+MAX_SINGLE = 8
 GROUPS = 4
 
 
@@ -34,7 +34,7 @@ def power(activity: Activity, shares: Shares, singled_out: list[int], corners: i
             waiting[pinned] += watts[pinned] * shares[kind][ranks[pinned]]
 
     alone = [number for number, gpu in enumerate(gpus) if gpu.rank in singled_out]
-    groups = grouped(len(gpus), alone, most_single=MOST_SINGLE, groups=GROUPS)
+    groups = grouped(len(gpus), alone, most_single=MAX_SINGLE, groups=GROUPS)
     bins = 2 ** int(np.log2(np.clip(corners / (4 * len(groups)), 16, BINS / 2)))
     curves = []
     for group in groups:
@@ -46,7 +46,7 @@ def power(activity: Activity, shares: Shares, singled_out: list[int], corners: i
         _chart(_title(gpus[group.start : group.stop]), *curve, activity, 1.08 * most)
         for group, curve in zip(groups, curves, strict=True)
     ]
-    legend = [Key("power", "power"), *([Key("waiting", "drawn while waiting")] if split else [])]
+    legend = [LegendEntry("power", "power"), *([LegendEntry("waiting", "drawn while waiting")] if split else [])]
     caption = (
         "The shaded part is the share of each moment in which the rank waited for other ranks, the network or"
         " batches, so its area estimates the energy of waiting."

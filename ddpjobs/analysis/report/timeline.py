@@ -8,13 +8,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ddpjobs.analysis.report import charts
 from ddpjobs.analysis.report.activity import KEYS, Activity, Shares
 from ddpjobs.analysis.report.bins import halved
-from ddpjobs.analysis.report.charts import Chart, Floats, Key, Lane, Plot
+from ddpjobs.analysis.report.charts import Chart, Floats, Lane, LegendEntry, Plot
 from ddpjobs.analysis.report.children import Children
 from ddpjobs.analysis.report.groups import rank_lanes
 
 CLOSE_UP_STEPS = 6
 CLOSE_UP_BINS = 4096
-FEWEST_BINS = 16
+MIN_BINS = 16
 LEVELS = 28
 """The heights that a share is rounded to: one for each pixel of a rank's lane."""
 
@@ -78,7 +78,7 @@ def _timeline(
     edges: Floats,
     corners: int,
     description: str,
-) -> tuple[Chart, list[Key]]:
+) -> tuple[Chart, list[LegendEntry]]:
     """`shares` has a row for each group. A process that did nothing in that time gets no lane."""
     own = [key for key in KEYS if key.kind in shares]
     keys, lanes, rows, below = [*own, *children.keys], [], [], children.lanes(groups, edges)
@@ -92,13 +92,13 @@ def _timeline(
 
 
 def _stacked(
-    lanes: list[Lane], shares: Floats, keys: list[Key], seconds: float, corners: int, description: str
-) -> tuple[Chart, list[Key]]:
+    lanes: list[Lane], shares: Floats, keys: list[LegendEntry], seconds: float, corners: int, description: str
+) -> tuple[Chart, list[LegendEntry]]:
     """Draws lane x kind x bin, in bins as fine as `corners` allows. Returns the keys that can be seen in it."""
     while True:
         tops = np.round(shares.cumsum(axis=1).clip(0, 1) * LEVELS) / LEVELS
         tops[np.diff(tops, axis=1, prepend=0) == 0] = 0  # The kinds below would cover it.
-        if 2 * np.count_nonzero(np.diff(tops)) <= corners or shares.shape[-1] <= FEWEST_BINS:
+        if 2 * np.count_nonzero(np.diff(tops)) <= corners or shares.shape[-1] <= MIN_BINS:
             break
         shares = halved(shares)
     edges = np.linspace(0, seconds, shares.shape[-1] + 1)

@@ -12,17 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpjobs.analysis.model.allreduce import PAYLOAD_SHARE, find_link, ring_share
-from ddpjobs.analysis.model.dataloader import Loading, find_loading
+from ddpjobs.analysis.model.dataloader import LoaderModel, find_loading
 from ddpjobs.analysis.model.duplicates import is_duplicated
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.steady_steps import deviation
-from ddpjobs.analysis.model.stragglers import has_uneven_shares, lateness
+from ddpjobs.analysis.model.stragglers import has_uneven_shares, stragglers
 from ddpjobs.analysis.model.table import Floats
 from ddpjobs.analysis.model.types import WhatIf
 from ddpjobs.analysis.what_if.parse import Changes
 from ddpjobs.util import units
 
-LEAST_DRIFT, MOST_DRIFT = 0.16, 0.25
+MIN_DRIFT, MAX_DRIFT = 0.16, 0.25
 """Of the time for computing, between two runs. Within these bounds, the run's own wandering decides."""
 MODEL_DOUBT = 0.07
 RATE_DOUBT = 0.06
@@ -33,12 +33,12 @@ USUAL_LINK_BYTES_A_SECOND = 3e9
 """Between nodes, where the run had one node and so cannot tell. It may be ten times as fast or as slow."""
 PACKING_SECONDS_A_BYTE = {"cpu": 3.5e-10, "gpu": 1e-11}
 """To 16 bits and back. It varies threefold either way."""
-QUICK_STEPS, MOST_DISTURBED = 0.1, 0.15
-MOST_GROUPS = 4
+QUICK_STEPS, MAX_DISTURBED = 0.1, 0.15
+MAX_GROUPS = 4
 CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 6, 8, (280e6 / 8, 700e6 / 8)
 
 
-def predict(record: Record, changes: Changes, typed: dict[str, str] | None = None) -> WhatIf:
+def predict(record: RunData, changes: Changes, typed: dict[str, str] | None = None) -> WhatIf:
     """Raises Undecided where the run's data cannot answer."""
     replay = _Replay(record, changes)
     before = _Replay(record, Changes(), like=replay).step(0).seconds
@@ -60,19 +60,19 @@ def predict(record: Record, changes: Changes, typed: dict[str, str] | None = Non
     )
 
 
-def speedup_if(record: Record, changes: Changes) -> float | None:
+def speedup_if(record: RunData, changes: Changes) -> float | None:
     try:
         return predict(record, changes).speedup
-    except Undecided:
+    except NotCheckable:
         return None
 
 
-def _drift(record: Record) -> float:
+def _drift(record: RunData) -> float:
     work = record.steps.compute.mean(axis=0)
     if len(work) < 10 or not work.any():
-        return MOST_DRIFT
+        return MAX_DRIFT
     blocks = [block.mean() for block in np.array_split(work, 5)]
-    return float(np.clip(1.5 * np.std(blocks, ddof=1) / work.mean(), LEAST_DRIFT, MOST_DRIFT))
+    return float(np.clip(1.5 * np.std(blocks, ddof=1) / work.mean(), MIN_DRIFT, MAX_DRIFT))
 
 
 class _Step(NamedTuple):
@@ -84,13 +84,13 @@ class _Step(NamedTuple):
 class _Replay:
     """Its steps keep the recorded ones' samples for each rank. `merged` of them make one of the new run."""
 
-    def __init__(self, record: Record, changes: Changes, like: "_Replay | None" = None) -> None:
+    def __init__(self, record: RunData, changes: Changes, like: "_Replay | None" = None) -> None:
         self._record, self._steps, self._changes, self._like = record, record.steps, changes, like
         self._nodes = len(record.hosts)
         self.ranks = self._steps.ranks
         if changes.nodes:
             if not self._nodes:
-                raise Undecided("the ranks' nodes are not on record")
+                raise NotCheckable("the ranks' nodes are not on record")
             self.ranks = max(1, round(self._steps.ranks / self._nodes * changes.nodes))
         self.rank_ratio = self.ranks / self._steps.ranks
         self.step_ratio = 1.0 if changes.nodes and is_duplicated(record) else self.rank_ratio
@@ -104,7 +104,7 @@ class _Replay:
         has_fewer = (self._like or self).ranks < steps.ranks
         work = steps.seconds - steps.sync if has_fewer else steps.period - steps.network - steps.wait
         if changes.stragglers and steps.ranks > 1:
-            work = work - lateness(self._record).saved
+            work = work - stragglers(self._record).saved
         data = np.minimum(steps.data, np.maximum(work - steps.compute, 0)) if changes.stragglers else steps.data
         rest = self._accumulated(work - data - self._undisturbed(), luck) + self._packing(luck)
         network = self._network(luck)
@@ -120,13 +120,13 @@ class _Replay:
         return _Step(max(float(np.mean(means)), 1e-9), own_work)
 
     @cached_property
-    def _loading(self) -> Loading | None:
+    def _loading(self) -> LoaderModel | None:
         """Workers that keep up with the recorded steps may not keep up with shorter ones."""
         changes = (self._like or self)._changes
         if changes.workers is not None or changes.servers:
             loading = find_loading(self._record)
             if changes.servers and not loading.servers:
-                raise Undecided("no process was seen to serve the loaders; mark its work with ddpjobs.span")
+                raise NotCheckable("no process was seen to serve the loaders; mark its work with ddpjobs.span")
             return replace(loading, servers=self._changes.servers or loading.servers)
         if changes.stragglers or self._record.is_imported or not self._record.habit("workers"):
             return None
@@ -141,7 +141,7 @@ class _Replay:
         if self.ranks > 1 or steps.ranks == 1 or self._record.is_on_gpus or not steps.compute.any():
             return 0.0
         share = 1 - float(np.quantile(steps.compute, QUICK_STEPS)) / float(steps.compute.mean())
-        return steps.compute * float(np.clip(share, 0, MOST_DISTURBED))
+        return steps.compute * float(np.clip(share, 0, MAX_DISTURBED))
 
     def _further_waiting(self, luck: float) -> float:
         """The last of n ranks comes about sqrt(2 ln n) deviations after their mean."""
@@ -153,7 +153,7 @@ class _Replay:
     def _groups(self) -> list[slice]:
         """With fewer ranks, those that stay could be any of the recorded ones."""
         size = min(self.ranks, self._steps.ranks)
-        return [np.s_[first : first + size] for first in range(0, self._steps.ranks - size + 1, size)][:MOST_GROUPS]
+        return [np.s_[first : first + size] for first in range(0, self._steps.ranks - size + 1, size)][:MAX_GROUPS]
 
     def _accumulated(self, rest: Floats, luck: float) -> Floats:
         """The optimizer steps more rarely. Of `other`, the run cannot tell what belongs to it, such as clipping."""
@@ -185,7 +185,7 @@ class _Replay:
         if self.ranks == 1:
             return np.zeros_like(steps.network)
         if steps.ranks == 1:
-            raise Undecided("one rank tells nothing of the link between nodes; run a few steps on two nodes")
+            raise NotCheckable("one rank tells nothing of the link between nodes; run a few steps on two nodes")
         if not (changes.bandwidth or changes.compress or self.ranks != steps.ranks):
             return steps.network * self._exchange_ratio
         link = record.once(find_link)

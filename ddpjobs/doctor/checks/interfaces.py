@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Mapping
 
-from ddpjobs.doctor.checks.result import ASK, Check, Outcome, named, rate, toml
+from ddpjobs.doctor.checks.result import ASK, Check, CheckStatus, named, rate, toml
 from ddpjobs.doctor.records import Interface, Node, Records
 
 GLOO, NCCL, NO_IB = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE"
@@ -67,12 +67,14 @@ def judge_interfaces(records: Records, variables: Mapping[str, str]) -> Check:
             for name, lacking in wrong.items()
         )
         if not choice:
-            return Check("interfaces", Outcome.FAILED, detail, f"Unset {' and '.join(wrong)}: no name fits every node.")
+            return Check(
+                "interfaces", CheckStatus.FAILED, detail, f"Unset {' and '.join(wrong)}: no name fits every node."
+            )
         line = toml(dict.fromkeys(wrong, choice), "env")
-        return Check("interfaces", Outcome.FAILED, detail, "Name one that every node has:", line)
+        return Check("interfaces", CheckStatus.FAILED, detail, "Name one that every node has:", line)
 
     if len(nodes) == 1:
-        return Check("interfaces", Outcome.NOT_CHECKED, "that needs two nodes")
+        return Check("interfaces", CheckStatus.NOT_CHECKED, "that needs two nodes")
     astray = [node for node in nodes if not node.address or ipaddress.ip_address(node.address).is_loopback]
     if astray and GLOO not in variables:
         detail = named(
@@ -81,17 +83,17 @@ def judge_interfaces(records: Records, variables: Mapping[str, str]) -> Check:
         )
         if stranded := [node.node for node in astray if not node.interface]:
             detail += f", and no interface of {named(stranded)} reaches other nodes"
-            return Check("interfaces", Outcome.FAILED, detail, f"No line can mend that: {ASK}.")
+            return Check("interfaces", CheckStatus.FAILED, detail, f"No line can mend that: {ASK}.")
         detail += f". ddpjobs works round it by taking {named(names)}; plain torchrun would fail"
         if not choice:
-            return Check("interfaces", Outcome.WARNING, detail, f"To mend /etc/hosts, {ASK}.")
+            return Check("interfaces", CheckStatus.WARNING, detail, f"To mend /etc/hosts, {ASK}.")
         fix = f"To mend /etc/hosts, {ASK}. Or name the interface:"
-        return Check("interfaces", Outcome.WARNING, detail, fix, toml({GLOO: choice}, "env"))
+        return Check("interfaces", CheckStatus.WARNING, detail, fix, toml({GLOO: choice}, "env"))
 
     speeds = [interface.bits_per_second for interface in used if interface.bits_per_second]
     detail = named(f"{interface.node} {interface.name} {interface.address}" for interface in used)
     detail = detail or named(f"{node.node} {node.address}" for node in nodes)
     if not speeds:
-        return Check("interfaces", Outcome.OK, detail)
+        return Check("interfaces", CheckStatus.OK, detail)
     figures = {"nominal_bits_per_second": min(speeds)}
-    return Check("interfaces", Outcome.OK, f"{detail}, rated {rate(min(speeds))}", figures=figures)
+    return Check("interfaces", CheckStatus.OK, f"{detail}, rated {rate(min(speeds))}", figures=figures)

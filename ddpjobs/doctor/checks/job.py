@@ -4,22 +4,22 @@ from collections.abc import Iterator, Mapping
 
 from ddpjobs.doctor.checks import network, nodes
 from ddpjobs.doctor.checks.interfaces import judge_interfaces
-from ddpjobs.doctor.checks.result import Check, Outcome
-from ddpjobs.doctor.plan import Place
+from ddpjobs.doctor.checks.result import Check, CheckStatus
+from ddpjobs.doctor.plan import SharedFolder
 from ddpjobs.doctor.records import Clock, Link, Node, Records, Refusal, Seat, Surveyed, Transport, Trial
 from ddpjobs.store.manifest import Manifest
 
 NAMES = "python", "folders", "interfaces", "mpi", "clocks", "placement", "pinning", "transport", "bandwidth"
 
 
-def judge_job(records: Records, manifest: Manifest, places: Mapping[str, Place]) -> list[Check]:
+def judge_job(records: Records, manifest: Manifest, places: Mapping[str, SharedFolder]) -> list[Check]:
     found = {check.name: check for check in _reached(records, manifest, places)}
-    blocker = next((name for name in reversed(found) if found[name].status is Outcome.FAILED), None)
+    blocker = next((name for name in reversed(found) if found[name].status is CheckStatus.FAILED), None)
     why = f"that needs {blocker} to work" if blocker else "the job did not get so far"
-    return [found.get(name) or Check(name, Outcome.NOT_CHECKED, why) for name in NAMES]
+    return [found.get(name) or Check(name, CheckStatus.NOT_CHECKED, why) for name in NAMES]
 
 
-def _reached(records: Records, manifest: Manifest, places: Mapping[str, Place]) -> Iterator[Check]:
+def _reached(records: Records, manifest: Manifest, places: Mapping[str, SharedFolder]) -> Iterator[Check]:
     if not (surveyed := records.first(Surveyed)):
         return
     if records.first(Node):
@@ -36,7 +36,9 @@ def _reached(records: Records, manifest: Manifest, places: Mapping[str, Place]) 
     seats, trouble = sorted(records.all(Seat), key=lambda seat: seat.rank), trials[-1].trouble
     if len(seats) < manifest.ranks:
         fix = "torch must import on the nodes: load what it needs in setup. If they were only slow, raise -t."
-        yield Check("placement", Outcome.FAILED, f"{len(seats)} of {manifest.ranks} ranks got ready: {trouble}", fix)
+        yield Check(
+            "placement", CheckStatus.FAILED, f"{len(seats)} of {manifest.ranks} ranks got ready: {trouble}", fix
+        )
         return
     yield nodes.judge_placement(seats, manifest)
     yield nodes.judge_pinning(seats, records.first(Refusal), manifest)
@@ -53,4 +55,4 @@ def _reached(records: Records, manifest: Manifest, places: Mapping[str, Place]) 
 
 
 def _needs_two(name: str, things: str) -> Check:
-    return Check(name, Outcome.NOT_CHECKED, f"that needs two {things}")
+    return Check(name, CheckStatus.NOT_CHECKED, f"that needs two {things}")

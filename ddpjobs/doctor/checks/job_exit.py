@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ddpjobs.doctor.checks.result import ASK, Check, Outcome, named, toml
+from ddpjobs.doctor.checks.result import ASK, Check, CheckStatus, named, toml
 from ddpjobs.doctor.records import Done, Records
 from ddpjobs.launch.commands import shell
 
@@ -20,25 +20,29 @@ def judge_refusal(detail: str, partitions: list[str]) -> Check:
     """`partitions` are as sinfo lists them, with a star on the default."""
     if re.search("invalid partition|no partition", detail, re.IGNORECASE) and partitions:
         names = [name.rstrip("*") for name in sorted(partitions, key=lambda name: not name.endswith("*"))]
-        return Check("job", Outcome.FAILED, detail, f"This cluster has {named(names)}:", toml({"partition": names[0]}))
+        return Check(
+            "job", CheckStatus.FAILED, detail, f"This cluster has {named(names)}:", toml({"partition": names[0]})
+        )
     other = f"Ask for no more than the partition's nodes have, which `sinfo -o '%P %c %m %G %f'` lists, or {ASK}."
     fix = next((fix for pattern, fix in _REMEDIES.items() if re.search(pattern, detail, re.IGNORECASE)), other)
-    return Check("job", Outcome.FAILED, detail, fix)
+    return Check("job", CheckStatus.FAILED, detail, fix)
 
 
 def judge_end(name: str, records: Records, ended: str, folder: Path) -> Check:
     if records.first(Done):
-        return Check("job", Outcome.OK, f"{name} ran to the end")
+        return Check("job", CheckStatus.OK, f"{name} ran to the end")
     if failed := [line for line in records.other_lines if line.startswith(shell.SETUP_FAILED)]:
-        return Check("job", Outcome.FAILED, failed[0].removeprefix("ddpjobs: "), "Mend or remove that line of setup.")
+        return Check(
+            "job", CheckStatus.FAILED, failed[0].removeprefix("ddpjobs: "), "Mend or remove that line of setup."
+        )
     if "CANCELLED" in ended:
-        return Check("job", Outcome.FAILED, f"{name} was cancelled", "Run the doctor again.")
+        return Check("job", CheckStatus.FAILED, f"{name} was cancelled", "Run the doctor again.")
     if not records.other_lines:
         detail = f"{name} left no log ({ended}): its first node can write neither in {folder} nor in your home"
-        return Check("job", Outcome.FAILED, detail, "Choose a folder that the nodes share, with --dir.")
+        return Check("job", CheckStatus.FAILED, detail, "Choose a folder that the nodes share, with --dir.")
     fix = "The first node must see this Python environment, under the same path. The log may say more."
     if re.search("TIMEOUT|time limit|nothing happened", ended):
         fix = "If the setup lines take so long, give the doctor more time, with -t."
     elif "OUT_OF_MEMORY" in ended:
-        return Check("job", Outcome.FAILED, f"{name} ran out of memory", "Ask for more:", toml({"mem": "16G"}))
-    return Check("job", Outcome.FAILED, f"{name} ended early ({ended}), after: {records.last_words()}", fix)
+        return Check("job", CheckStatus.FAILED, f"{name} ran out of memory", "Ask for more:", toml({"mem": "16G"}))
+    return Check("job", CheckStatus.FAILED, f"{name} ended early ({ended}), after: {records.last_words()}", fix)

@@ -7,10 +7,10 @@ from enum import StrEnum
 import msgspec
 
 ASK = "ask the cluster's administrators"
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 
-class Outcome(StrEnum):
+class CheckStatus(StrEnum):
     OK = "ok"
     WARNING = "warning"
     FAILED = "failed"
@@ -19,7 +19,7 @@ class Outcome(StrEnum):
 
 class Check(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
-    status: Outcome
+    status: CheckStatus
     detail: str
     fix: str | None = None
     template: str | None = None
@@ -35,8 +35,8 @@ def toml(keys: Mapping[str, object], table: str | None = None) -> str:
 def named(words: Iterable[str]) -> str:
     """Each once, and no more than fit on a line."""
     names = list(dict.fromkeys(words))
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    rest = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def rate(bits_per_second: float) -> str:

@@ -84,7 +84,7 @@ class Snapshot:
     def take(self, folder: RunFolder, twin: RunFolder | None = None) -> None:
         """`twin` has just taken this snapshot. Where the file system allows, the two share their code by hard links."""
         record = SnapshotRecord(above=list(self.above))
-        folder.snapshot_notes.mkdir(mode=0o700, exist_ok=True)
+        folder.snapshot_state.mkdir(mode=0o700, exist_ok=True)
         file = Path()
         try:
             self._make_folders(folder.code)
@@ -98,7 +98,7 @@ class Snapshot:
                     record.named.append(str(file.relative_to(self.root)))
                 else:
                     record.outside[str(file)] = name = f"{number}-{file.name}"
-                    copy_file(twin.snapshot_notes / name if twin else file, folder.snapshot_notes / name)
+                    copy_file(twin.snapshot_state / name if twin else file, folder.snapshot_state / name)
             for file in self.withheld:
                 record.withheld[str(file)] = digest_without_secrets(file)
         except OSError as error:

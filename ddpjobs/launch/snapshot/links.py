@@ -30,7 +30,7 @@ from ddpjobs.store.snapshot import (
 )
 from ddpjobs.util.errors import UsageError
 
-MOST_IN_A_FOLDER, MOST_IN_ALL = 200, 2000
+MAX_IN_A_FOLDER, MAX_IN_ALL = 200, 2000
 """A folder with no more entries is made anew, so that what a run writes there is its own. A larger one is one link."""
 
 _OWN_NAMES = {"code", "logs", "journal", "checkpoints", "cancel", "results.h5", "report.html"}
@@ -100,7 +100,7 @@ class _Linker:
     def __init__(self, folder: RunFolder, source: Path, record: SnapshotRecord, since: float) -> None:
         self._folder, self._source, self._record, self._since = folder, source, record, since
         self._with_copies = {parent for name in record.copied for parent in Path(name).parents}
-        self._room = MOST_IN_ALL
+        self._room = MAX_IN_ALL
 
     def link_all(self) -> None:
         known = len(self._record.copied)
@@ -132,8 +132,8 @@ class _Linker:
     def _add_folder(self, path: Path) -> None:
         original, twin = self._source / path, self._folder.code / path
         has_runs = self._folder.path.is_relative_to(original) or path.name == DEFAULT_PARENT.name
-        size = 0 if has_runs else len(list(itertools.islice(_walk(original), MOST_IN_A_FOLDER + 1)))
-        if size <= min(MOST_IN_A_FOLDER, max(self._room, 0)):
+        size = 0 if has_runs else len(list(itertools.islice(_walk(original), MAX_IN_A_FOLDER + 1)))
+        if size <= min(MAX_IN_A_FOLDER, max(self._room, 0)):
             mirror_folder(original, twin)
             self._fill(path)
         else:

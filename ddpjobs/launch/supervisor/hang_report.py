@@ -44,7 +44,7 @@ class _Group:
 
 class Hang:
     def __init__(self, answers: Mapping[int, Stacks | None], code: Path, seconds: float) -> None:
-        """`answers` has every rank. None stands for a keeper that did not answer."""
+        """`answers` has every rank. None stands for a monitor that did not answer."""
         self._answers, self._code, self._seconds = answers, code, seconds
         ranks = defaultdict(list)
         for rank, answer in answers.items():
@@ -53,7 +53,7 @@ class Hang:
 
     @property
     def node_is_lost(self) -> bool:
-        """Whether some keepers answered and others did not. They answer whatever their ranks do."""
+        """Whether some monitors answered and others did not. They answer whatever their ranks do."""
         return len({answer is None for answer in self._answers.values()}) == 2
 
     def reason(self) -> str:

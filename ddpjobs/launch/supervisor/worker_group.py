@@ -34,13 +34,13 @@ def say(line: str) -> None:
         os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="replace"))
 
 
-class Ranks:
+class WorkerGroup:
     def __init__(self, folder: RunFolder, manifest: Manifest, seconds_left: float) -> None:
         self._manifest, attempt, now = manifest, len(manifest.attempts) - 1, time.time()
         launcher, env = launch_command(manifest, os.environ)
         command = [*launcher, *_RANK, str(attempt)]
         env |= {"DDPJOBS_DIR": str(folder.path), TIME_LEFT: f"{seconds_left} {now} {socket.gethostname()}"}
-        env.setdefault("NCCL_SET_THREAD_NAME", "1")  # Its threads spin, and a keeper knows them by their names.
+        env.setdefault("NCCL_SET_THREAD_NAME", "1")  # Its threads spin, and a monitor knows them by their names.
         # After SIGTERM, mpiexec would wait for ever for a rank that ignores it. srun kills its tasks.
         if_orphaned = signal.SIGKILL if manifest.uses_mpiexec else signal.SIGTERM
         self.launcher = os.path.basename(command[0])
@@ -64,10 +64,10 @@ class Ranks:
         return self._process.poll()
 
     def listen(self, seconds: float) -> bool:
-        """Waits so long, or until the launcher ends. Returns whether a keeper said that its rank is alive."""
+        """Waits so long, or until the launcher ends. Returns whether a monitor said that its rank is alive."""
         if self.code is None:
             sleep_unless_it_ends(self._process.pid, seconds)
-            # A rank dies with its keeper. Its children hold mpiexec's pipes, and mpiexec would wait for them.
+            # A rank dies with its monitor. Its children hold mpiexec's pipes, and mpiexec would wait for them.
             tend_orphans(self._process.pid)
         while self._output and select.select([self._output], [], [], 0)[0]:
             if chunk := os.read(self._output.fileno(), 1 << 16):
@@ -87,7 +87,7 @@ class Ranks:
         return is_alive
 
     def take_long_work(self) -> LongWork | None:
-        """The longest of which the keepers have told since the last call."""
+        """The longest of which the monitors have told since the last call."""
         told, self._long_work = self._long_work, []
         return max(told, key=lambda work: (round(work.seconds), -work.rank), default=None)
 
@@ -95,11 +95,11 @@ class Ranks:
         """False if there are none yet. It goes round the launcher, which would follow a SIGTERM with SIGKILL."""
         if not self._manifest.uses_mpiexec:
             return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest.id), number)
-        keepers = _keepers_below(psutil.Process())
-        for keeper in keepers:
+        monitors = _monitors_below(psutil.Process())
+        for monitor in monitors:
             with suppress(psutil.Error):
-                keeper.send_signal(number)
-        return len(keepers) == self._manifest.ranks
+                monitor.send_signal(number)
+        return len(monitors) == self._manifest.ranks
 
     def terminate_launcher(self) -> None:
         if self._manifest.pack:
@@ -123,10 +123,10 @@ def _shield_mpiexec() -> None:
     die_with_parent(signal.SIGKILL)
 
 
-def _keepers_below(process: psutil.Process) -> list[psutil.Process]:
+def _monitors_below(process: psutil.Process) -> list[psutil.Process]:
     """The first processes on each branch that run the ranks' command."""
     found = []
     with suppress(psutil.Error):
         for child in process.children():
-            found += [child] if child.cmdline()[: len(_RANK)] == _RANK else _keepers_below(child)
+            found += [child] if child.cmdline()[: len(_RANK)] == _RANK else _monitors_below(child)
     return found

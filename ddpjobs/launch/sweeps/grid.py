@@ -10,8 +10,8 @@ from ddpjobs.config.placeholders import filled, names_in
 from ddpjobs.config.secrets import hide_value
 from ddpjobs.util.errors import UsageError
 
-MOST_POINTS = 10_000
-_LONGEST_LABEL = 80
+MAX_POINTS = 10_000
+_MAX_LABEL = 80
 
 Grid = dict[str, list[str]]
 Point = dict[str, str]
@@ -39,13 +39,13 @@ def checked_grid(axes: Axes) -> Grid:
         if name in grid:
             raise UsageError(f"the grid names {name} twice. Give all its values at once: --grid {name}=A,B.")
         many = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-        grid[name] = [str(value) for value in itertools.islice(many, MOST_POINTS + 1)]
+        grid[name] = [str(value) for value in itertools.islice(many, MAX_POINTS + 1)]
         if not grid[name]:
             raise UsageError(f"the grid is empty, since {name} has no values. Give some: --grid {name}=A,B.")
     if not grid:
         raise UsageError("the grid is empty. Name an option of the script and its values, as in --grid lr=0.1,0.01.")
-    if math.prod(map(len, grid.values())) > MOST_POINTS:
-        raise UsageError(f"the grid has more than {MOST_POINTS:,} points. Give fewer values, or make several sweeps.")
+    if math.prod(map(len, grid.values())) > MAX_POINTS:
+        raise UsageError(f"the grid has more than {MAX_POINTS:,} points. Give fewer values, or make several sweeps.")
     return grid
 
 
@@ -95,5 +95,5 @@ def folder_names(all_points: Sequence[Point]) -> list[str]:
     """They sort in the grid's order, and need no quotes in a shell."""
     width = len(str(len(all_points) - 1))
     labels = ("-".join(_shown(point)) for point in all_points)
-    safe = (re.sub(r"[^\w.=+-]+", "_", text, flags=re.ASCII)[:_LONGEST_LABEL] for text in labels)
+    safe = (re.sub(r"[^\w.=+-]+", "_", text, flags=re.ASCII)[:_MAX_LABEL] for text in labels)
     return [f"{number:0{width}d}-{text}" for number, text in enumerate(safe)]

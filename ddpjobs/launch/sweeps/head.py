@@ -14,40 +14,40 @@ from pathlib import Path
 
 from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import BEGAN
-from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands.shell import python_module
 from ddpjobs.launch.commands.srun import nodes_step, step_name
 from ddpjobs.launch.exit_reason import PACK_BEGINS, SCANCEL, SLURMS_LIMIT, TAKEN_AWAY, Evidence, judge_unseen
 from ddpjobs.launch.restart_policy import requeue
 from ddpjobs.launch.supervisor.main import NOTICE_SECONDS
 from ddpjobs.launch.supervisor.worker_group import say
-from ddpjobs.launch.sweeps.node_scheduler import CANNOT_PACK, POLL_SECONDS, Node, catch_signals, tell
+from ddpjobs.launch.sweeps.node_scheduler import CANNOT_PACK, POLL_SECONDS, NodeScheduler, catch_signals, tell
 from ddpjobs.store.attempts import finalise
 from ddpjobs.store.manifest import Manifest, read_manifest
-from ddpjobs.store.owner import Heartbeat, Holder
+from ddpjobs.store.owner import Owner, OwnerHeartbeat
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.process import Stopwatch, die_with_parent, process_age, sleep_unless_it_ends
 
 
-class Head:
+class PackSupervisor:
     def __init__(self, folder: PackFolder, parent: int | None) -> None:
         self._folder, self._parent, self._start = folder, parent, os.urandom(4).hex()
         self._signals: list[int] = []
         catch_signals(self._signals)
         os.environ[BEGAN] = str(time.time() - process_age())
-        self._time, self._heartbeat = Stopwatch(), Heartbeat(folder)
+        self._time, self._heartbeat = Stopwatch(), OwnerHeartbeat(folder)
         self._job_id, self._requeued = os.environ.get("SLURM_JOB_ID", ""), False
         with folder.editing() as self._pack:
-            self._pack.holder = Holder.of(os.getpid())
+            self._pack.holder = Owner.of(os.getpid())
 
     def run(self) -> int:
         say(PACK_BEGINS)
         failed = False
         try:
             if self._pack.launcher == "mpiexec":
-                Node(self._folder, self._start, self._time, self._signals).run(self._look)
+                NodeScheduler(self._folder, self._start, self._time, self._signals).run(self._look)
             else:
                 failed = self._run_on_each_node() != 0
         except UsageError as error:
@@ -98,7 +98,7 @@ class Head:
         if self._outside() == SLURMS_LIMIT and self._may_requeue():
             self._requeued = requeue(self._job_id, timed_out=True) is None
 
-    def _outside(self) -> Verdict | None:
+    def _outside(self) -> Outcome | None:
         return Evidence.of_pack(self._folder).from_outside()
 
     def _may_requeue(self) -> bool:
@@ -126,8 +126,8 @@ class Head:
                 finalise(run, seen, self._verdict(run, seen, outside, why_not, failed))
 
     def _verdict(
-        self, run: RunFolder, seen: Manifest, outside: Verdict | None, why_not: str | None, failed: bool
-    ) -> Verdict:
+        self, run: RunFolder, seen: Manifest, outside: Outcome | None, why_not: str | None, failed: bool
+    ) -> Outcome:
         if seen.state is State.RUNNING:
             evidence = Evidence.gather(run, len(seen.attempts) - 1, self._folder)
             return judge_unseen(evidence, started=True, slurm_state=None)
@@ -137,9 +137,9 @@ class Head:
             evidence = Evidence.of_pack(self._folder)
             _, refused, after = (evidence.log or "").partition(CANNOT_PACK)
             said = after.partition("\n")[0] if refused else evidence.last_words()
-            return Verdict(State.FAILED, f"its pack could not start: {said}")
+            return Outcome(State.FAILED, f"its pack could not start: {said}")
         reason = seen.reason or "its pack ended before its turn came"
-        return Verdict(State.PAUSED, reason.rstrip(".") + (f", and {why_not}" if why_not else ""))
+        return Outcome(State.PAUSED, reason.rstrip(".") + (f", and {why_not}" if why_not else ""))
 
 
 def main() -> int:
@@ -148,7 +148,7 @@ def main() -> int:
     parser.add_argument("--parent", type=int, help="the process without which the pack must not go on")
     options = parser.parse_args()
     try:
-        return Head(options.folder, options.parent).run()
+        return PackSupervisor(options.folder, options.parent).run()
     except UsageError as error:
         say(f"ddpjobs: {error}")
         return State.FAILED.exit_code

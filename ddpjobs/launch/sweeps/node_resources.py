@@ -17,17 +17,17 @@ from ddpjobs.cluster.gpu_binding import GpuFacts, granted_gpus
 from ddpjobs.config.settings import Settings
 from ddpjobs.launch.commands.shell import python_module
 from ddpjobs.launch.request import installed_gpus
-from ddpjobs.launch.sweeps.slots import Room
+from ddpjobs.launch.sweeps.slots import NodeResources
 from ddpjobs.store.manifest import Slot
 from ddpjobs.util.process import node_cpus
 
-NVML_PATIENCE_SECONDS = 20
+NVML_TIMEOUT_SECONDS = 20
 
 
-def find_room(settings: Settings) -> Room:
+def find_node_resources(settings: Settings) -> NodeResources:
     cores = sorted(os.sched_getaffinity(0), key=_place_of)
     gpus = survey(granted_gpus(settings, os.environ, _installed_gpus))
-    return Room(socket.gethostname(), gpus, cores, min(len(cores), node_cpus() or len(cores)))
+    return NodeResources(socket.gethostname(), gpus, cores, min(len(cores), node_cpus() or len(cores)))
 
 
 def hold(slots: Sequence[Slot]) -> bool:
@@ -49,7 +49,7 @@ def survey(entries: Sequence[str]) -> list[GpuFacts]:
     if entries:
         with suppress(OSError, subprocess.SubprocessError, msgspec.DecodeError):
             command = python_module("observe.gpu.query", *entries)
-            answer = subprocess.run(command, capture_output=True, timeout=NVML_PATIENCE_SECONDS).stdout
+            answer = subprocess.run(command, capture_output=True, timeout=NVML_TIMEOUT_SECONDS).stdout
             known = msgspec.json.decode(answer, type=list[GpuFacts])
     if os.path.exists(Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control")):
         # The server of MPS is the one process of an exclusive GPU, and any number may work through it.

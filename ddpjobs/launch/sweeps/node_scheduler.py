@@ -18,12 +18,12 @@ import psutil
 
 from ddpjobs.cluster.env import without_tasks
 from ddpjobs.cluster.job_end import END_TIME, JobEnd
-from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands.shell import python_module
 from ddpjobs.launch.exit_reason import PACK_TELLS, PACK_WARNS, Evidence, judge_unseen
-from ddpjobs.launch.supervisor.main import Turn
+from ddpjobs.launch.supervisor.main import SlotAssignment
 from ddpjobs.launch.supervisor.worker_group import say
-from ddpjobs.launch.sweeps.node_resources import find_room, hold, survey
+from ddpjobs.launch.sweeps.node_resources import find_node_resources, hold, survey
 from ddpjobs.launch.sweeps.slots import count_slots, plan_slots
 from ddpjobs.store import control_files
 from ddpjobs.store.attempts import finalise
@@ -49,20 +49,20 @@ _MARK = "DDPJOBS_SLOT"
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-class _Tenant(NamedTuple):
+class _PackedRun(NamedTuple):
     folder: RunFolder
     supervisor: "subprocess.Popen[bytes]"
     attempt: int
 
 
-class Node:
+class NodeScheduler:
     def __init__(self, folder: PackFolder, start: str, time_spent: Stopwatch, signals: list[int]) -> None:
         """`start` tells this start of the pack from those before a requeue. `signals` fills as they come."""
         self._signals = signals
         self._pack, self._claims, self._time = folder.read(), folder.claims(start), time_spent
         self._began, self._is_closing = time_spent.spent, False
         self._waiting = deque(map(folder.run, self._pack.runs))
-        self._tenants: dict[Slot, _Tenant] = {}
+        self._tenants: dict[Slot, _PackedRun] = {}
         self._busy_until: dict[Slot, float] = {}
         job_id = os.environ.get("SLURM_JOB_ID")
         self._job_end, self._next_question = JobEnd(job_id, time.monotonic) if job_id else None, 0.0
@@ -70,7 +70,7 @@ class Node:
 
     def _plan(self, points: int) -> tuple[list[Slot], set[str]]:
         pack, settings = self._pack, self._pack.settings
-        room = find_room(settings)
+        room = find_node_resources(settings)
         if not room.gpus and (settings.gpu_count or settings.device == "cuda"):
             raise UsageError(f"GPUs were asked for, but {room.host} shows none. Check CUDA_VISIBLE_DEVICES.")
         wanted = pack.slots or count_slots(settings, pack.ranks, len(room.gpus))
@@ -105,10 +105,10 @@ class Node:
             self._time.tick()
             while self._signals:
                 number, self._is_closing = self._signals.pop(0), True
-                for tenant in self._tenants.values():
-                    tenant.supervisor.send_signal(number)
-            for slot, tenant in list(self._tenants.items()):
-                if tenant.supervisor.poll() is not None:
+                for packed_run in self._tenants.values():
+                    packed_run.supervisor.send_signal(number)
+            for slot, packed_run in list(self._tenants.items()):
+                if packed_run.supervisor.poll() is not None:
                     self._vacate(slot)
             for slot in self._slots:
                 if slot not in self._tenants and self._has_next() and self._is_free(slot):
@@ -155,7 +155,7 @@ class Node:
             run = self._waiting.popleft()
             with suppress(FileExistsError):  # Another node was quicker.
                 (self._claims / run.path.name).mkdir(parents=True)
-                self._start(run, Turn(slot=slot, spent=self._time.spent, is_late=is_late))
+                self._start(run, SlotAssignment(slot=slot, spent=self._time.spent, is_late=is_late))
                 return
 
     def _seconds_left(self) -> float:
@@ -167,7 +167,7 @@ class Node:
             self._next_question = time.monotonic() + self._job_end.seconds_to_next_question()
         return min(left, self._job_end.seconds_left())
 
-    def _start(self, run: RunFolder, turn: Turn) -> None:
+    def _start(self, run: RunFolder, turn: SlotAssignment) -> None:
         slot, seen = turn.slot, read_manifest(run)
         options = f"--parent={os.getpid()}", f"--turn={msgspec.json.encode(turn).decode()}"
         try:
@@ -183,9 +183,9 @@ class Node:
                 )
         except (OSError, subprocess.SubprocessError) as error:
             with suppress(OSError):
-                finalise(run, seen, Verdict(State.FAILED, f"it could not be started: {error}"))
+                finalise(run, seen, Outcome(State.FAILED, f"it could not be started: {error}"))
             return
-        self._tenants[slot] = _Tenant(run, supervisor, len(seen.attempts))
+        self._tenants[slot] = _PackedRun(run, supervisor, len(seen.attempts))
         tell(f"{run.path.name} begins on {slot}")
 
     def _environment(self, slot: Slot) -> dict[str, str]:
@@ -216,7 +216,7 @@ class Node:
 
     def _sweep_up(self, slot: Slot) -> None:
         """Ends what the slot's last run has left behind, which would keep its GPU and its cores from the next."""
-        supervisors, leftovers = {tenant.supervisor.pid for tenant in self._tenants.values()}, []
+        supervisors, leftovers = {packed_run.supervisor.pid for packed_run in self._tenants.values()}, []
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 if process.pid in supervisors:
@@ -250,7 +250,7 @@ def main() -> int:
     options, caught = parser.parse_args(), list[int]()
     catch_signals(caught)
     try:
-        Node(options.folder, options.start, Stopwatch(options.spent), caught).run()
+        NodeScheduler(options.folder, options.start, Stopwatch(options.spent), caught).run()
     except UsageError as error:
         say(f"{CANNOT_PACK}{error}")
         return 1

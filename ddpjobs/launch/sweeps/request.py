@@ -17,7 +17,7 @@ from ddpjobs.launch.sweeps.grid import Axes, checked_grid, folder_names, label, 
 from ddpjobs.launch.sweeps.slots import count_slots
 from ddpjobs.store import provenance
 from ddpjobs.store.manifest import Manifest, write_manifest, write_record
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder, claimed_folder, new_folder
 from ddpjobs.store.sweep_dir import Pack, SweepFolder, SweepRecord
 from ddpjobs.util.errors import UsageError
@@ -52,7 +52,7 @@ class SweepRequest:
 
     def _write(self, sweep: SweepFolder) -> None:
         source = Path(self.common.manifest.script.source or self.common.manifest.cwd)
-        commit, versions, me = provenance.git_commit(source), provenance.versions(), Holder.of(os.getpid())
+        commit, versions, me = provenance.git_commit(source), provenance.versions(), Owner.of(os.getpid())
         first: RunFolder | None = None
         try:
             write_record(sweep.record, self.record, mode := mode_for_all(self.runs.values()))

@@ -15,7 +15,7 @@ from ddpjobs.launch.resume import Resumption, make_resumption
 from ddpjobs.launch.status import refresh
 from ddpjobs.launch.sweeps.request import SweepRequest, mode_for_all, plan_pack
 from ddpjobs.store.manifest import Manifest
-from ddpjobs.store.owner import Holder
+from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import Pack, SweepFolder, SweepRecord
 from ddpjobs.util.errors import UsageError
@@ -50,7 +50,7 @@ class SweepResumption:
 
     def _add_pack(self, pack: Pack) -> None:
         try:
-            self.sweep.add_pack(pack, Holder.of(os.getpid()), mode_for_all(self.runs.values()))
+            self.sweep.add_pack(pack, Owner.of(os.getpid()), mode_for_all(self.runs.values()))
         except OSError as error:
             raise UsageError(f"cannot write in {self.sweep.logs}: {error.strerror}. Mend that, and resume.") from None
 

@@ -11,7 +11,7 @@ from ddpjobs.util.errors import UsageError
 from ddpjobs.util.text import counted
 
 
-class Room(NamedTuple):
+class NodeResources(NamedTuple):
     """What a pack has of one node."""
 
     host: str
@@ -35,7 +35,7 @@ def count_slots(settings: Settings, ranks: int, gpus: int) -> int | None:
 
 
 def plan_slots(
-    room: Room, wanted: int | None, ranks: int, cpus_per_task: int | None, most: int | None = None
+    room: NodeResources, wanted: int | None, ranks: int, cpus_per_task: int | None, most: int | None = None
 ) -> list[Slot]:
     """There are fewer than `wanted` where compute modes forbid more, and none if they forbid all.
 

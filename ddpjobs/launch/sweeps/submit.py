@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from ddpjobs.cluster import slurm
-from ddpjobs.config.states import State, Verdict
+from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.locate import remember_job
 from ddpjobs.launch.sbatch import Batch, find_cluster, hand_over, sbatch_options, slurm_path
@@ -72,7 +72,7 @@ def submit(plan: Plan) -> SweepFolder:
                 job.hand_over(job.queue())
                 continue
         except UsageError as error:
-            refusal = Verdict(State.FAILED, f"{error} Resume the sweep once the queue has room.")
+            refusal = Outcome(State.FAILED, f"{error} Resume the sweep once the queue has room.")
         for run in job.runs:
             finalise(run, read_manifest(run), refusal)
     return sweep

@@ -16,12 +16,12 @@ from ddpjobs.store.schema import GPU_PROCESSES, GPUS, Row, Table
 _CLOSE_LOOKS = 20
 
 
-class Board(NamedTuple):
+class PhysicalGpu(NamedTuple):
     uuid: str
     is_mig: bool
 
 
-def find_boards(entries: Sequence[str], cudas_order: Sequence[str] = ()) -> dict[str, Board]:
+def find_boards(entries: Sequence[str], cudas_order: Sequence[str] = ()) -> dict[str, PhysicalGpu]:
     """The board behind each entry of CUDA_VISIBLE_DEVICES. It raises NVMLError if NVML cannot start.
 
     CUDA may number GPUs otherwise than NVML. `cudas_order` are the entries that CUDA has started with in this
@@ -47,15 +47,15 @@ def _cudas_uuids(count: int) -> Iterator[str]:
             yield str(uuid.UUID(bytes=raw.raw))
 
 
-def _board_of(entry: str, by_cuda: str | None, uuids: list[str | None]) -> Board | None:
+def _board_of(entry: str, by_cuda: str | None, uuids: list[str | None]) -> PhysicalGpu | None:
     if by_cuda:
         entry = f"GPU-{by_cuda}" if f"GPU-{by_cuda}" in uuids else f"MIG-{by_cuda}"
     if entry.startswith("MIG-"):
         with suppress(pynvml.NVMLError):
             board = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(pynvml.nvmlDeviceGetHandleByUUID(entry))
-            return Board(pynvml.nvmlDeviceGetUUID(board), True)
+            return PhysicalGpu(pynvml.nvmlDeviceGetUUID(board), True)
     fits = uuids[int(entry) :][:1] if entry.isdecimal() else [one for one in uuids if one and one.startswith(entry)]
-    return Board(fits[0], False) if len(fits) == 1 and fits[0] else None
+    return PhysicalGpu(fits[0], False) if len(fits) == 1 and fits[0] else None
 
 
 class Energy:
@@ -80,7 +80,7 @@ class Energy:
 class Gpu:
     """NVML must have been started."""
 
-    def __init__(self, board: Board, rank: int, host: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, board: PhysicalGpu, rank: int, host: str, warn: Callable[[str], None]) -> None:
         self._board, self._rank, self._host = board, rank, host
         self._device = nvml_calls.Device(
             nvml_calls.handle_of(board.uuid), lambda error: warn(f"{board.uuid} on {host} cannot be read ({error})")

@@ -8,13 +8,13 @@ from contextlib import suppress
 import pynvml
 
 from ddpjobs.cluster.gpu_binding import GpuFacts
-from ddpjobs.observe.gpu.nvml import Board, find_boards
+from ddpjobs.observe.gpu.nvml import PhysicalGpu, find_boards
 from ddpjobs.observe.gpu.nvml_calls import Device, handle_of
 
 _BITS = 64
 
 
-def survey(entry: str, board: Board) -> GpuFacts:
+def survey(entry: str, board: PhysicalGpu) -> GpuFacts:
     facts, handle = GpuFacts(entry), handle_of(board.uuid)
     with suppress(pynvml.NVMLError):
         words = pynvml.nvmlDeviceGetCpuAffinity(handle, max(os.sched_getaffinity(0)) // _BITS + 1)

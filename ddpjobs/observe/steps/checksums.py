@@ -14,20 +14,20 @@ from ddpjobs.store.schema import CHECKSUMS, Row, Table
 
 TENSORS, WEIGHTS_PER_TENSOR = 16, 256
 """What one checksum of the weights reads, at most. The next takes other tensors."""
-LONGEST_GAP = 256
+MAX_GAP = 256
 """In gradient exchanges, between two checksums of the weights."""
 FIRST_SAMPLES = 4
 """The samples with the lowest indices, whose contents are summed wherever in a pass they come."""
 PASSES_WITH_CONTENTS = 8
 
-_KEPT_TENSORS, _MOST_KEPT_BYTES = 4, 1 << 20
+_KEPT_TENSORS, _MAX_KEPT_BYTES = 4, 1 << 20
 _VALUES_PER_FIELD = 1024
 _MASK = 2**63 - 1
 
 
 def next_due(exchanges: int) -> int:
     """When the next checksum of the weights is due: at once early on, then ever more rarely, and alike on all ranks."""
-    gap = min(1 << max(exchanges.bit_length() - 3, 0), LONGEST_GAP)
+    gap = min(1 << max(exchanges.bit_length() - 3, 0), MAX_GAP)
     return (exchanges // gap + 1) * gap
 
 
@@ -47,7 +47,7 @@ def of_weights(optimizer: torch.optim.Optimizer, source: int, turn: int) -> Atta
 def smallest_weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """Trained ones that cost next to nothing if they are kept after the script has let go of its model."""
     trained = [weight for weight in _whole_weights(optimizer) if weight.grad is not None and not weight.is_sparse]
-    small = [weight for weight in trained if weight.untyped_storage().nbytes() <= _MOST_KEPT_BYTES]
+    small = [weight for weight in trained if weight.untyped_storage().nbytes() <= _MAX_KEPT_BYTES]
     return [weight.detach() for weight in sorted(small, key=torch.numel)[:_KEPT_TENSORS]]
 
 
@@ -118,13 +118,13 @@ def _of_contents(fields: list[Any]) -> int:
     return checksum
 
 
-class Pass:
+class EpochChecksum:
     """One pass over a DataLoader."""
 
     def __init__(self, number: int, iterator: object, length: int) -> None:
         """`length` is the data set's, or -1."""
         self.has_fed = self.has_ended = False
-        self.habits = {
+        self.ddp_info = {
             "workers": getattr(iterator, "_num_workers", -1),
             "persistent": int(getattr(iterator, "_persistent_workers", False)),
             "stream": int(getattr(iterator, "_dataset_kind", 0)),

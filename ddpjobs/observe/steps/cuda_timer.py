@@ -16,7 +16,7 @@ _RELAXED_CAPTURE = 2
 _reader = threading.local()
 
 
-class GpuClock:
+class CudaTimer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._free: deque[Any] = deque()

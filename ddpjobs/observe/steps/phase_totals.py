@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING
 from ddpjobs.observe.steps.events import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, SAVE, SYNC, Attachment
 
 if TYPE_CHECKING:
-    from ddpjobs.observe.steps.checksums import Pass
+    from ddpjobs.observe.steps.checksums import EpochChecksum
 
 
-class Tally:
+class PhaseTotals:
     __slots__ = ("attachments", "backwards", "bytes", "exchanges", "passes", "seconds", "start")
 
     def __init__(self, start: float) -> None:
         self.start = start
         self.seconds = [0.0] * (SAVE + 1)
         self.backwards = self.exchanges = self.bytes = 0
-        self.passes: dict[Pass, list[int]] = {}
+        self.passes: dict[EpochChecksum, list[int]] = {}
         """The size of each batch that was fetched, by its pass over a DataLoader."""
         self.attachments: list[Attachment] = []
 
@@ -29,7 +29,7 @@ class Tally:
         self.exchanges += exchanges
         self.bytes += size
 
-    def absorb(self, later: "Tally") -> None:
+    def absorb(self, later: "PhaseTotals") -> None:
         self.seconds = [mine + theirs for mine, theirs in zip(self.seconds, later.seconds, strict=True)]
         self.backwards += later.backwards
         self.exchanges += later.exchanges

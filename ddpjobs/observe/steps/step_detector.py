@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ddpjobs.observe.steps.events import IDLES, TESTS, TRAINS
-from ddpjobs.observe.steps.phase_totals import Tally
+from ddpjobs.observe.steps.phase_totals import PhaseTotals
 
 if TYPE_CHECKING:
-    from ddpjobs.observe.steps.checksums import Pass
+    from ddpjobs.observe.steps.checksums import EpochChecksum
 
 _NO_OPTIMIZER = -1
-_MOST_BATCHES = 10_000
+_MAX_BATCHES = 10_000
 """A script that only ever loads must not fill the memory."""
 
 
-class _Stretch(Tally):
+class _Stretch(PhaseTotals):
     __slots__ = ("fetched", "inputs", "ran_out", "shadows", "so_far", "tests", "trains", "updates", "watches")
 
     def __init__(self, start: float) -> None:
@@ -33,24 +33,26 @@ class _Stretch(Tally):
         """Its seconds at the last update, evaluated batch or end of a pass. At the script's end, no more counts."""
 
 
-class Inference:
+class StepDetector:
     """Its public methods are named after the notes. `now` is the time of the note."""
 
-    def __init__(self, on_step: Callable[[Tally, int], None], on_evaluation: Callable[[Tally], None]) -> None:
+    def __init__(
+        self, on_step: Callable[[PhaseTotals, int], None], on_evaluation: Callable[[PhaseTotals], None]
+    ) -> None:
         """`on_step` also gets the step's samples, or -1."""
         self._on_step, self._on_evaluation = on_step, on_evaluation
         self._stretch: _Stretch | None = None
         self._step: _Stretch | None = None
         self._evaluation: _Stretch | None = None
-        self._ahead: dict[Pass, list[int]] = {}
+        self._ahead: dict[EpochChecksum, list[int]] = {}
         """For each pass that fed the last step, the batches that it left over."""
-        self._set_aside: dict[Pass, list[int]] = {}
+        self._set_aside: dict[EpochChecksum, list[int]] = {}
         """Batches that were fetched before another pass began, such as an evaluation's."""
         self._exchanges_per_step = 1
         self._has_stepped = False
 
     @property
-    def current(self) -> Tally | None:
+    def current(self) -> PhaseTotals | None:
         """Where time goes now."""
         return self._stretch or self._evaluation or self._step
 
@@ -59,7 +61,7 @@ class Inference:
         """1 while a step has been taken, and is not yet known to be over."""
         return int(bool(self._step and self._step.updates))
 
-    def ask(self, now: float, source: "Pass | None") -> None:
+    def ask(self, now: float, source: "EpochChecksum | None") -> None:
         if (stretch := self._stretch) and (stretch.trains or stretch.watches or stretch.ran_out):
             stretch.fetched |= stretch.trains  # Some scripts fetch the next batch between forward and backward.
             self._settle()
@@ -72,9 +74,9 @@ class Inference:
         if source:
             stretch.passes.setdefault(source, [])
 
-    def got(self, now: float, source: "Pass", samples: int, indices: list[int] | None) -> None:
+    def got(self, now: float, source: "EpochChecksum", samples: int, indices: list[int] | None) -> None:
         source.take_indices(indices)
-        if len(sizes := self._open(now).passes.setdefault(source, [])) < _MOST_BATCHES:
+        if len(sizes := self._open(now).passes.setdefault(source, [])) < _MAX_BATCHES:
             sizes.append(samples)
 
     def ran_out(self, now: float) -> None:

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ddpjobs.observe.steps.events import OTHER, SAVE, Attachment, Note
-from ddpjobs.observe.steps.phase_totals import Tally
-from ddpjobs.observe.steps.step_detector import Inference
+from ddpjobs.observe.steps.phase_totals import PhaseTotals
+from ddpjobs.observe.steps.step_detector import StepDetector
 from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS, TRAINING, Row, Table
 
 if TYPE_CHECKING:
-    from ddpjobs.observe.steps.checksums import Pass
+    from ddpjobs.observe.steps.checksums import EpochChecksum
 
 _UNMEASURED = (math.nan,) * len(PHASES)
 
 
-class Steps:
+class StepRows:
     """Times are on any one clock, which `to_unix` must be added to."""
 
     def __init__(self, add: Callable[[Table, Row], None], first_step: int = 0, *, has_phases: bool = True) -> None:
@@ -25,23 +25,23 @@ class Steps:
         self._counts_epochs = True
         self.next_step, self.epoch, self.to_unix = first_step, -1, 0.0
         self._add, self._has_phases = add, has_phases
-        self._inference = Inference(self._inferred_step, self._inferred_evaluation)
-        self._marked: dict[int, Tally] = {}
+        self._detector = StepDetector(self._inferred_step, self._inferred_evaluation)
+        self._marked: dict[int, PhaseTotals] = {}
         """The step that each open `job.steps` is in."""
         self._phase, self._now, self._pauses = OTHER, 0.0, 0
-        self._counting: tuple[Tally, ...] = ()
+        self._counting: tuple[PhaseTotals, ...] = ()
         """Where time goes now."""
         self._save_began = 0.0
         self._bytes = 0
-        self._habits: dict[str, int] = {}
-        self._feeding: dict[Pass, int] = {}
+        self._ddp_info: dict[str, int] = {}
+        self._feeding: dict[EpochChecksum, int] = {}
         """The passes that have fed training, and the last step that each has fed."""
 
     def feed(self, phase: int, now: float, note: Note | None) -> None:
         elapsed, before = now - self._now, self._phase
         self._phase, self._now = phase, now
-        for tally in self._counting:
-            tally.seconds[before] += elapsed
+        for totals in self._counting:
+            totals.seconds[before] += elapsed
         if phase == SAVE != before:
             self._save_began = now
         if note is None:
@@ -54,12 +54,12 @@ class Steps:
             self._note_in_marked_steps(note)
             return
         else:
-            getattr(self._inference, note[0])(now, *note[1:])
-        current = self._inference.current
+            getattr(self._detector, note[0])(now, *note[1:])
+        current = self._detector.current
         self._counting = () if self._pauses else (*self._marked.values(),) or ((current,) if current else ())
 
     def finish(self) -> None:
-        self._inference.finish()
+        self._detector.finish()
         for source in list(self._feeding):
             self._close(source)
 
@@ -69,24 +69,24 @@ class Steps:
             self._add(table, row)
 
     def _begin(self, loop: int) -> None:
-        self._inference.finish()
-        self._marked[loop] = Tally(self._now)
+        self._detector.finish()
+        self._marked[loop] = PhaseTotals(self._now)
 
     def _end(self, loop: int, step: int, epoch: int, samples: int) -> None:
-        if tally := self._marked.get(loop):
-            self._write_step(tally, step, epoch, samples)
-        self._marked[loop] = Tally(self._now)
+        if totals := self._marked.get(loop):
+            self._write_step(totals, step, epoch, samples)
+        self._marked[loop] = PhaseTotals(self._now)
 
     def _leave(self, loop: int) -> None:
         self._marked.pop(loop, None)
 
     def _infer(self, step: int, epoch: int | None) -> None:
-        self._inference.finish()
+        self._detector.finish()
         self.infers, self.next_step, self._counts_epochs = True, step, False
         self.epoch = -1 if epoch is None else epoch
 
     def _stop_inferring(self) -> None:
-        self._inference.finish()
+        self._detector.finish()
         self.infers = False
 
     def _pause(self) -> None:
@@ -97,81 +97,81 @@ class Steps:
 
     def _saved(self, file: str) -> None:
         if not self._pauses:
-            step = self.next_step + self._inference.steps_held * self.infers
+            step = self.next_step + self._detector.steps_held * self.infers
             self._add(EVENTS, ("save", step, self._save_began + self.to_unix, self._now - self._save_began, file))
 
     def _attach(self, rows: Attachment) -> None:
-        for tally in self._counting[:1]:
-            tally.attachments.append(rows)
+        for totals in self._counting[:1]:
+            totals.attachments.append(rows)
 
     def _note_in_marked_steps(self, note: Note) -> None:
         if note[0] == "got":
             note[1].take_indices(note[3])
-        for tally in self._counting:
+        for totals in self._counting:
             if note[0] == "backward":
-                tally.note_backward(*note[1:])
+                totals.note_backward(*note[1:])
             elif note[0] == "got":
-                tally.passes.setdefault(note[1], [])
+                totals.passes.setdefault(note[1], [])
 
-    def _inferred_step(self, tally: Tally, samples: int) -> None:
+    def _inferred_step(self, totals: PhaseTotals, samples: int) -> None:
         if self.infers:
-            if self._counts_epochs and tally.passes and not any(source.has_fed for source in tally.passes):
+            if self._counts_epochs and totals.passes and not any(source.has_fed for source in totals.passes):
                 self.epoch += 1
-            self._write_step(tally, self.next_step, self.epoch, samples)
+            self._write_step(totals, self.next_step, self.epoch, samples)
 
-    def _inferred_evaluation(self, tally: Tally) -> None:
+    def _inferred_evaluation(self, totals: PhaseTotals) -> None:
         step = self.next_step if self.infers else -1
-        self._add(SPANS, ("evaluate", 0, step, tally.start + self.to_unix, sum(tally.phases()), os.getpid()))
+        self._add(SPANS, ("evaluate", 0, step, totals.start + self.to_unix, sum(totals.phases()), os.getpid()))
 
-    def _write_step(self, tally: Tally, step: int, epoch: int, samples: int) -> None:
-        phases = tally.phases()
-        row = step, epoch, tally.start + self.to_unix, sum(phases), samples
+    def _write_step(self, totals: PhaseTotals, step: int, epoch: int, samples: int) -> None:
+        phases = totals.phases()
+        row = step, epoch, totals.start + self.to_unix, sum(phases), samples
         self._add(STEPS, row + (phases if self._has_phases else _UNMEASURED))
         self.next_step = step + 1
-        if tally.bytes and tally.bytes != self._bytes:
-            self._bytes = tally.bytes
-            self._add(NETWORK, ("gradient_bytes", step, tally.bytes, -1, ""))
-        if tally.backwards:
+        if totals.bytes and totals.bytes != self._bytes:
+            self._bytes = totals.bytes
+            self._add(NETWORK, ("gradient_bytes", step, totals.bytes, -1, ""))
+        if totals.backwards:
             self._note_habit("job", step, int(not (self.infers and self._counts_epochs)))
-            self._note_habit("passes", step, tally.backwards)
-            self._note_habit("exchanges", step, tally.exchanges)
-        for rows in tally.attachments:
+            self._note_habit("passes", step, totals.backwards)
+            self._note_habit("exchanges", step, totals.exchanges)
+        for rows in totals.attachments:
             for table, attached in rows(step):
                 self._add(table, attached)
-        if tally.passes.keys() != self._feeding.keys():
-            self._change_passes(tally, step)
-        for source in tally.passes:
+        if totals.passes.keys() != self._feeding.keys():
+            self._change_passes(totals, step)
+        for source in totals.passes:
             self._feeding[source] = step
 
-    def _change_passes(self, tally: Tally, step: int) -> None:
-        for source in [source for source in self._feeding if source not in tally.passes and source.is_over]:
+    def _change_passes(self, totals: PhaseTotals, step: int) -> None:
+        for source in [source for source in self._feeding if source not in totals.passes and source.is_over]:
             self._close(source)
-        for source in tally.passes:
+        for source in totals.passes:
             for row in source.opening_rows(step):
                 self._add(CHECKSUMS, row)
-        if tally.passes:
-            for name, value in max(tally.passes, key=lambda source: source.habits["workers"]).habits.items():
+        if totals.passes:
+            for name, value in max(totals.passes, key=lambda source: source.ddp_info["workers"]).ddp_info.items():
                 self._note_habit(name, step, value)
 
     def _note_habit(self, name: str, step: int, value: int) -> None:
-        if self._habits.get(name) != value:
-            self._habits[name] = value
+        if self._ddp_info.get(name) != value:
+            self._ddp_info[name] = value
             self._add(TRAINING, (name, step, value, ""))
 
-    def _close(self, source: "Pass") -> None:
+    def _close(self, source: "EpochChecksum") -> None:
         for row in source.closing_rows(self._feeding.pop(source)):
             self._add(CHECKSUMS, row)
 
 
 _OWN_NOTES: dict[str, Callable[..., None]] = {
-    "begin": Steps._begin,
-    "end": Steps._end,
-    "leave": Steps._leave,
-    "infer": Steps._infer,
-    "stop_inferring": Steps._stop_inferring,
-    "pause": Steps._pause,
-    "resume": Steps._resume,
-    "saved": Steps._saved,
-    "attach": Steps._attach,
-    "finish": Steps._finish,
+    "begin": StepRows._begin,
+    "end": StepRows._end,
+    "leave": StepRows._leave,
+    "infer": StepRows._infer,
+    "stop_inferring": StepRows._stop_inferring,
+    "pause": StepRows._pause,
+    "resume": StepRows._resume,
+    "saved": StepRows._saved,
+    "attach": StepRows._attach,
+    "finish": StepRows._finish,
 }

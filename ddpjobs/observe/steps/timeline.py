@@ -11,26 +11,26 @@ from typing import TypeVar
 
 import torch
 
-from ddpjobs.observe.recorder import MOST_WAITING
-from ddpjobs.observe.steps.cuda_timer import GpuClock, Stamp
+from ddpjobs.observe.recorder import MAX_WAITING
+from ddpjobs.observe.steps.cuda_timer import CudaTimer, Stamp
 from ddpjobs.observe.steps.events import DATA, OTHER, SYNC, Note
-from ddpjobs.observe.steps.step_rows import Steps
+from ddpjobs.observe.steps.step_rows import StepRows
 from ddpjobs.observe.torch.dynamo import never_compiled
 
-GPU_PATIENCE_SECONDS = 2.0
+GPU_TIMEOUT_SECONDS = 2.0
 
 _T = TypeVar("_T")
 
 
 class Timeline:
-    def __init__(self, steps: Steps, *, watching: bool = True) -> None:
+    def __init__(self, steps: StepRows, *, watching: bool = True) -> None:
         self.steps = steps
         self.phase = OTHER
         self.thread = threading.get_ident() if watching else None
         """The thread whose calls of torch are marked."""
-        self.gpu: GpuClock | None = None
+        self.gpu: CudaTimer | None = None
         self._stamp: Callable[[], Stamp] = time.perf_counter
-        self._marks: deque[tuple[int, Stamp, Note | None]] = deque(maxlen=MOST_WAITING)
+        self._marks: deque[tuple[int, Stamp, Note | None]] = deque(maxlen=MAX_WAITING)
         self._now = self._gpu_lead = 0.0
         self._gpu_zero: float | None = None
         os.register_at_fork(after_in_child=self._disown)
@@ -46,7 +46,7 @@ class Timeline:
         self.enter(self.phase, note)
 
     def use_gpu(self, device: torch.device) -> None:
-        self.gpu = GpuClock(device)
+        self.gpu = CudaTimer(device)
         self._stamp = self.gpu.stamp
 
     def fetching(self, items: Iterable[_T]) -> Iterator[_T]:
@@ -82,7 +82,7 @@ class Timeline:
             self.note("resume")
 
     def collect(self, *, wait: bool, last: bool) -> None:
-        end = time.monotonic() + GPU_PATIENCE_SECONDS
+        end = time.monotonic() + GPU_TIMEOUT_SECONDS
         try:
             while not self._read_marks() and wait and time.monotonic() < end:
                 time.sleep(0.002)

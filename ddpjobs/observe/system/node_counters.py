@@ -39,7 +39,7 @@ class _Growth:
         return self._total
 
 
-class Node:
+class NodeCounters:
     def __init__(self, host: str, classes: Path = Path("/sys/class")) -> None:
         self._host, self._zones = host, []
         # A package's counter includes its cores', and `psys` includes all. Since Linux 5.10, only root may read them.

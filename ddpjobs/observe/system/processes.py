@@ -9,20 +9,20 @@ from contextlib import suppress
 import psutil
 
 from ddpjobs.observe.stack_sampler import WORKER_NAME
-from ddpjobs.observe.system.tcp_counters import Traffic
+from ddpjobs.observe.system.tcp_counters import TcpCounters
 from ddpjobs.store.schema import PROCESSES, Row, Table
-from ddpjobs.util.process import WITNESS_NAME
+from ddpjobs.util.process import SIGNAL_PROBE_NAME
 
 _LETTERS = {"running": "R", "sleeping": "S", "disk-sleep": "D", "stopped": "T", "tracing-stop": "t", "zombie": "Z"}
 
 
-class Family:
-    def __init__(self, ranks: Mapping[int, int], keepers: Mapping[int, int]) -> None:
-        """Both give a rank by process id. A keeper becomes the parent of its rank's orphans."""
-        self._ranks, self._keepers = ranks, keepers
+class ProcessTree:
+    def __init__(self, ranks: Mapping[int, int], monitors: Mapping[int, int]) -> None:
+        """Both give a rank by process id. A monitor becomes the parent of its rank's orphans."""
+        self._ranks, self._monitors = ranks, monitors
         self._members: dict[int, tuple[psutil.Process, int]] = {}
         self._strangers: set[int] = {os.getpid()}
-        self._traffic: Traffic | None = Traffic()
+        self._traffic: TcpCounters | None = TcpCounters()
         # Since Linux 5.14 this is off by default, and each process's wait for block I/O then reads as 0.
         self._counts_delays = _read("/proc/sys/kernel/task_delayacct") == "1"
 
@@ -47,7 +47,7 @@ class Family:
         new = {}
         for pid in alive - self._strangers - self._members.keys():
             with suppress(psutil.Error):
-                if (process := psutil.Process(pid)).name() == WITNESS_NAME:
+                if (process := psutil.Process(pid)).name() == SIGNAL_PROBE_NAME:
                     self._strangers.add(pid)
                 else:
                     new[pid] = process, process.ppid()
@@ -56,7 +56,7 @@ class Family:
         self._strangers |= new.keys()
 
     def _descent(self, pid: int, parent: int) -> int:
-        return self._ranks.get(pid, self._keepers.get(parent, self.rank_of(parent)))
+        return self._ranks.get(pid, self._monitors.get(parent, self.rank_of(parent)))
 
     def _row(self, process: psutil.Process, rank: int, traffic: tuple[int, int]) -> Row:
         now, pid = time.time(), process.pid

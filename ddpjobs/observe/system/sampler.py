@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddpjobs.observe.record_pipe import Outbox
-from ddpjobs.observe.system.node_counters import Node
-from ddpjobs.observe.system.processes import Family
+from ddpjobs.observe.record_pipe import RecordSender
+from ddpjobs.observe.system.node_counters import NodeCounters
+from ddpjobs.observe.system.processes import ProcessTree
 from ddpjobs.store.schema import Row, Table
 from ddpjobs.util.process import is_readable
 from ddpjobs.util.text import tell_user
@@ -25,7 +25,7 @@ from ddpjobs.util.text import tell_user
 if TYPE_CHECKING:
     from ddpjobs.observe.gpu.nvml import Gpu
 
-STOP_PATIENCE_SECONDS = 3.0
+STOP_TIMEOUT_SECONDS = 3.0
 POWER_PERIOD_SECONDS = 0.1
 """For a GPU without an energy counter, whose power is integrated. The driver updates it about so often."""
 
@@ -36,11 +36,11 @@ _PROGRAM = "import sys; sys.path.append(sys.argv[1]); from ddpjobs.observe.syste
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    inbox: str
+    receiver: str
     period: float
     host: str
     ranks: list[tuple[int, int, int]]
-    """For each rank of the node: its number, its process id, and its keeper's or 0."""
+    """For each rank of the node: its number, its process id, and its monitor's or 0."""
     gpus: list[tuple[str, bool, int]]
     """For each GPU to sample: its UUID, whether the job has a MIG slice of it, and its rank."""
     granted: Sequence[str] = ()
@@ -66,28 +66,28 @@ class Sampler:
     def stop(self) -> None:
         """Returns when the last sample has been sent."""
         with suppress(OSError), self._line:
-            self._line.settimeout(STOP_PATIENCE_SECONDS)
+            self._line.settimeout(STOP_TIMEOUT_SECONDS)
             self._line.shutdown(socket.SHUT_WR)
             self._line.recv(1)
 
 
 class _Sampling:
     def __init__(self, task: Task) -> None:
-        self._task, self._outbox, self._warned = task, Outbox(task.inbox), set[str]()
-        self._family = family = Family(
-            {pid: rank for rank, pid, _ in task.ranks}, {keeper: rank for rank, _, keeper in task.ranks if keeper}
+        self._task, self._sender, self._warned = task, RecordSender(task.receiver), set[str]()
+        self._family = family = ProcessTree(
+            {pid: rank for rank, pid, _ in task.ranks}, {monitor: rank for rank, _, monitor in task.ranks if monitor}
         )
         self._gpus: list[Gpu] = []
         self._sensors: dict[str, Callable[[], Iterable[tuple[Table, Row]]]] = {}
         if task.whole_node:
-            self._sensors |= {"the processes": family.sample, "the counters": Node(task.host).sample}
+            self._sensors |= {"the processes": family.sample, "the counters": NodeCounters(task.host).sample}
         if task.gpus:
             self._try("the GPUs", self._open_gpus)
             self._sensors["the GPUs"] = lambda: (row for gpu in self._gpus for row in gpu.sample(family.rank_of))
 
     def run(self, line: int) -> None:
         due, is_last = time.monotonic(), False
-        while os.path.exists(self._task.inbox.partition(" ")[0]):
+        while os.path.exists(self._task.receiver.partition(" ")[0]):
             self._try("the processes", self._family.look_for_newcomers)
             for name, sensor in self._sensors.items():
                 self._try(name, self._send, sensor)
@@ -108,16 +108,16 @@ class _Sampling:
 
     def _send(self, sensor: Callable[[], Iterable[tuple[Table, Row]]]) -> None:
         for table, row in sensor():
-            self._outbox.add(table, row)
+            self._sender.add(table, row)
 
     def _open_gpus(self) -> None:
         import pynvml
 
-        from ddpjobs.observe.gpu.nvml import Board, Gpu, OtherGpus
+        from ddpjobs.observe.gpu.nvml import Gpu, OtherGpus, PhysicalGpu
 
         pynvml.nvmlInit()
         for uuid, is_mig, rank in self._task.gpus:
-            board = Board(uuid, is_mig)
+            board = PhysicalGpu(uuid, is_mig)
             try:
                 self._gpus.append(Gpu(board, rank, self._task.host, lambda what: self._warn("the GPUs", what)))
             except pynvml.NVMLError as error:

@@ -14,7 +14,7 @@ _HEAD, _ATTRIBUTE, _INODE, _BYTES = map(struct.Struct, ("=IH", "=HH", "=84xI", "
 _FAMILIES = {b"TCP\0": socket.AF_INET, b"TCPv6\0": socket.AF_INET6}
 
 
-class Traffic:
+class TcpCounters:
     """A socket belongs to the process in which it was first seen. What a closed one last showed is kept."""
 
     def __init__(self) -> None:

@@ -19,22 +19,22 @@ from torch.autograd import Variable
 from torch.optim import Optimizer
 
 from ddpjobs.observe.steps import checksums
-from ddpjobs.observe.steps.checksums import Pass
+from ddpjobs.observe.steps.checksums import EpochChecksum
 from ddpjobs.observe.steps.events import BACKWARD, DATA, FORWARD, IDLES, OPTIMIZER, OTHER, SYNC, TESTS, TRAINS, WATCHES
 from ddpjobs.observe.steps.timeline import Timeline
-from ddpjobs.observe.torch.ddp_info import Habits
+from ddpjobs.observe.torch.ddp_info import DdpInfo
 from ddpjobs.observe.torch.dynamo import never_compiled
 from ddpjobs.observe.torch.host_syncs import HostSyncs
 
 _PASS, _DRAWN = "_ddpjobs_pass", "_ddpjobs_drawn"
-_MOST_DRAWN = 4096
+_MAX_DRAWN = 4096
 _EXCHANGES_TO_SETTLE = 4
-_MOST_WITHOUT_A_STEP = 64
+_MAX_WITHOUT_A_STEP = 64
 _BY_HAND = 0
 """The key of an update by a script that has no optimizer, or whose optimizers step inside the backward pass."""
 
 
-class Signs:
+class TorchCallbacks:
     def __init__(
         self, timeline: Timeline, count_samples: Callable[[object], int | None], warn: Callable[[str, str], None]
     ) -> None:
@@ -45,7 +45,7 @@ class Signs:
         self.now_and_then: list[Callable[[], None]] = []
         """Called when an optimizer is made, and with each checksum of the weights."""
         self.host_syncs = HostSyncs()
-        self._habits = Habits()
+        self._ddp_info = DdpInfo()
         self._count_samples, self._warn = count_samples, warn
         self._pass_numbers = itertools.count()
         self._counts_inputs = self._was_not_fed = self._backward_updates = True
@@ -73,7 +73,7 @@ class Signs:
     def drew(self, iterator: Any, indices: object) -> None:
         """A DataLoader has chosen the samples of a batch, which may come much later."""
         if (drawn := vars(iterator).get(_DRAWN)) is None:
-            drawn = vars(iterator)[_DRAWN] = deque(maxlen=_MOST_DRAWN)
+            drawn = vars(iterator)[_DRAWN] = deque(maxlen=_MAX_DRAWN)
         drawn.append(indices)
 
     @never_compiled
@@ -88,13 +88,13 @@ class Signs:
         self.is_fetching = True
         return self.timeline.enter(DATA, ("ask", source))
 
-    def _begin_pass(self, iterator: Any, earlier: Pass | None) -> Pass:
+    def _begin_pass(self, iterator: Any, earlier: EpochChecksum | None) -> EpochChecksum:
         if earlier:
             earlier.has_ended = True
         length = -1
         with suppress(Exception):  # The length of a stream may be costly, and is no count of indices.
             length = -1 if iterator._dataset_kind else len(iterator._dataset)
-        source = vars(iterator)[_PASS] = Pass(next(self._pass_numbers), iterator, length)
+        source = vars(iterator)[_PASS] = EpochChecksum(next(self._pass_numbers), iterator, length)
         return source
 
     @never_compiled
@@ -243,8 +243,8 @@ class Signs:
         self._due[key] = due = checksums.next_due(self._exchanges)
         self._optimizers.add(optimizer)
         with self._guarded("the weights get no checksum"):
-            for chore in self.now_and_then:
-                chore()
+            for callback in self.now_and_then:
+                callback()
             is_capturing = self.timeline.gpu and torch.cuda.is_current_stream_capturing()
             turn = hash((due, due))  # A multiple of 256 would always choose the same tensors.
             source = list(self._due).index(key)
@@ -253,7 +253,7 @@ class Signs:
                 if source != self._kept_weights[1] or not self._kept_weights[0]:
                     self._kept_weights = checksums.smallest_weights(optimizer), source
         with self._guarded("DDP's buckets are unknown"):
-            if rows := self._habits.news():
+            if rows := self._ddp_info.news():
                 self.timeline.note("attach", rows)
 
     @never_compiled
@@ -275,15 +275,15 @@ class Signs:
             self._backward_updates = False
             self._optimizers.add(optimizer)
             self._is_trained.clear()
-            for chore in self.now_and_then:
-                chore()
+            for callback in self.now_and_then:
+                callback()
         self.timeline.note("set_up")
 
     @never_compiled
     def made_ddp(self, model: Any) -> None:
         self.count_gradient_bytes(model)
         with self._guarded("DDP's buckets are unknown"):
-            self._habits.follow(model)
+            self._ddp_info.follow(model)
         self.timeline.note("set_up")
 
     @never_compiled
@@ -296,7 +296,7 @@ class Signs:
 
     def finish(self) -> None:
         """The script has ended, perhaps while host syncs were being counted."""
-        if self.timeline.steps.infers and self._exchanges > _MOST_WITHOUT_A_STEP and not self._has_updated:
+        if self.timeline.steps.infers and self._exchanges > _MAX_WITHOUT_A_STEP and not self._has_updated:
             self._warn("steps", "no step is on record: the script made an optimizer, and never called its step.")
         with self._guarded("host syncs are not counted"):
             self.timeline.note("finish", self.host_syncs.stop())

@@ -12,7 +12,7 @@ LOOKS = 5
 """By then DDP has rebuilt its buckets, and the script has set its threads and its comm hook."""
 
 
-class Habits:
+class DdpInfo:
     def __init__(self) -> None:
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._known: set[tuple[str, int, str]] = set()

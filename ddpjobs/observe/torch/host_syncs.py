@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from ddpjobs.observe.stack_frames import Place, place_of
+from ddpjobs.observe.stack_frames import CodeLocation, place_of
 from ddpjobs.observe.steps.events import Attachment
 from ddpjobs.store.schema import HOST_SYNCS, Row, Table
 
 WARM_UP_STEPS, COUNTED_STEPS = 3, 8
-NO_WAIT = Place("(none)", "")
+NO_WAIT = CodeLocation("(none)", "")
 
-_MOST_WAITS = 100_000
+_MAX_WAITS = 100_000
 _WARN = 1
 _OURS = re.compile("called a synchronizing CUDA operation|Synchronization debug mode is a prototype")
 _FILTER = ("always", _OURS, Warning, None, 0)
@@ -32,8 +32,8 @@ class HostSyncs:
         self._key: int | None = None
         self._updates = 0
         self._undo = ExitStack()
-        self._this_step: Counter[Place] = Counter()
-        self._counted: Counter[Place] = Counter()
+        self._this_step: Counter[CodeLocation] = Counter()
+        self._counted: Counter[CodeLocation] = Counter()
 
     def after_update(self, key: int) -> Attachment | None:
         """Steps are those of the first optimizer. It returns the rows when the last of them is over."""
@@ -118,5 +118,5 @@ class HostSyncs:
 
     def _count(self) -> None:
         self._this_step[place_of(sys._getframe(2))] += 1
-        if self._this_step.total() > _MOST_WAITS:  # The script has stopped training, and need not pay for this.
+        if self._this_step.total() > _MAX_WAITS:  # The script has stopped training, and need not pay for this.
             self._end_debug_mode()

@@ -23,10 +23,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import dataloader
 from torch.utils.data._utils import signal_handling, worker
 
-from ddpjobs.observe.heartbeat import BEAT, STARTED, Pulse
+from ddpjobs.observe.heartbeat import BEAT, STARTED, Heartbeat
 from ddpjobs.observe.steps.events import DATA, FORWARD, OPTIMIZER, SAVE, SYNC, Note
 from ddpjobs.observe.steps.timeline import Timeline
-from ddpjobs.observe.torch.callbacks import Signs
+from ddpjobs.observe.torch.callbacks import TorchCallbacks
 from ddpjobs.observe.torch.dynamo import never_traced, passed_over
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
@@ -59,9 +59,9 @@ class Patches:
     def undo(self) -> None:
         self._undo.close()
 
-    def watch_progress(self, pulse: Pulse, signs: Signs) -> None:
-        """Sets the pulse after each forward pass, optimizer step, batch and collective, and marks their phases."""
-        shared, reads, timeline = pulse.bytes, pulse.reads, signs.timeline
+    def watch_progress(self, heartbeat: Heartbeat, callbacks: TorchCallbacks) -> None:
+        """Sets the heartbeat after each forward pass, optimizer step, batch and collective, and marks their phases."""
+        shared, reads, timeline = heartbeat.bytes, heartbeat.reads, callbacks.timeline
 
         def call_module(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             """It does the work of torch's own `__call__` too, so that a submodule pays for no further frame."""
@@ -71,7 +71,7 @@ class Patches:
             if timeline.phase > OPTIMIZER or get_ident() != timeline.thread:
                 result = call(*args, **kwargs)
             else:
-                before = signs.call(self, args, kwargs)
+                before = callbacks.call(self, args, kwargs)
                 try:
                     result = call(*args, **kwargs)
                 finally:
@@ -83,16 +83,16 @@ class Patches:
             def fetch(self: Any) -> Any:
                 if is_dynamo_compiling():
                     return original(self)
-                if signs.is_fetching or get_ident() != timeline.thread:
+                if callbacks.is_fetching or get_ident() != timeline.thread:
                     batch = original(self)
                 else:
-                    before = signs.ask(self)
+                    before = callbacks.ask(self)
                     try:
                         batch = original(self)
                     except BaseException as error:
-                        signs.got_none(self, error, before)
+                        callbacks.got_none(self, error, before)
                         raise
-                    signs.got(self, batch, before)
+                    callbacks.got(self, batch, before)
                 shared[BEAT] = 1
                 return batch
 
@@ -102,7 +102,7 @@ class Patches:
             def wait(*args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling():
                     return original(*args, **kwargs)
-                before = timeline.enter(SYNC) if signs.is_training_thread() else None
+                before = timeline.enter(SYNC) if callbacks.is_training_thread() else None
                 try:
                     result = original(*args, **kwargs)
                 finally:
@@ -115,12 +115,12 @@ class Patches:
 
         @never_traced
         def before_step(optimizer: Any, *_: object) -> None:
-            if get_ident() == timeline.thread or signs.is_training_thread():
-                signs.begin_update(optimizer, 1)
+            if get_ident() == timeline.thread or callbacks.is_training_thread():
+                callbacks.begin_update(optimizer, 1)
 
         @never_traced
         def after_step(optimizer: Any, *_: object) -> None:
-            signs.end_update(optimizer)
+            callbacks.end_update(optimizer)
             shared[BEAT] = shared[STARTED] = 1
 
         # The global module hooks put every module on a slow path, and break torch.compile(fullgraph=True).
@@ -135,26 +135,26 @@ class Patches:
         self._undo.callback(register_optimizer_step_pre_hook(before_step).remove)
         self._undo.callback(register_optimizer_step_post_hook(after_step).remove)
 
-    def watch_steps(self, signs: Signs) -> None:
+    def watch_steps(self, callbacks: TorchCallbacks) -> None:
         """The rest of what tells steps and phases apart. torch has a hook for none of it."""
-        timeline = signs.timeline
+        timeline = callbacks.timeline
 
         def propagating(original: _Function) -> _Function:
             def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-                if is_compiling() or timeline.phase == FORWARD or not signs.is_training_thread():
+                if is_compiling() or timeline.phase == FORWARD or not callbacks.is_training_thread():
                     return original(outputs, *args, **kwargs)
                 accumulates = kwargs.get("accumulate_grad", False)
-                before, handle = signs.begin_backward(outputs, accumulates, len(args) < 2 or args[1])
+                before, handle = callbacks.begin_backward(outputs, accumulates, len(args) < 2 or args[1])
                 try:
                     return original(outputs, *args, **kwargs)
                 finally:
-                    signs.end_backward(before, handle, accumulates)
+                    callbacks.end_backward(before, handle, accumulates)
 
             return passed_over(run_backward)
 
         def arming(original: _Function) -> _Function:
             def pre_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or get_ident() != timeline.thread or not signs.arm(self):
+                if is_dynamo_compiling() or get_ident() != timeline.thread or not callbacks.arm(self):
                     return original(self, *args, **kwargs)
                 before = timeline.enter(SYNC)
                 try:
@@ -170,24 +170,24 @@ class Patches:
             def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
                 if is_compiling() or get_ident() != timeline.thread:
                     return original(self, optimizer, *args, **kwargs)
-                signs.begin_update(optimizer, 0)
+                callbacks.begin_update(optimizer, 0)
                 try:
                     return original(self, optimizer, *args, **kwargs)
                 finally:
-                    signs.end_update(optimizer)
+                    callbacks.end_update(optimizer)
 
             return passed_over(step)
 
         def drawing(original: _Function) -> _Function:
             def next_index(self: Any) -> Any:
-                signs.drew(self, indices := original(self))
+                callbacks.drew(self, indices := original(self))
                 return indices
 
             return passed_over(next_index)
 
         def resetting(original: _Function) -> _Function:
             def reset(self: Any, *args: Any, **kwargs: Any) -> None:
-                signs.forget_drawn(self)
+                callbacks.forget_drawn(self)
                 original(self, *args, **kwargs)
 
             return passed_over(reset)
@@ -199,12 +199,12 @@ class Patches:
         self._wrap(dataloader._BaseDataLoaderIter, "_reset", resetting)
         self._wrap(dataloader.DataLoader, "__iter__", _in_phase(timeline, DATA, ("ask", None)))
         self._wrap(Join, "__exit__", _in_phase(timeline, SYNC, ("join",)))
-        self._after(DistributedDataParallel, "_match_all_reduce_for_bwd_pass", timeline, lambda _: signs.shadowed())
-        self._after(DistributedDataParallel, "__init__", timeline, signs.made_ddp)
-        self._after(torch.optim.Optimizer, "__init__", timeline, signs.made_optimizer)
+        self._after(DistributedDataParallel, "_match_all_reduce_for_bwd_pass", timeline, lambda _: callbacks.shadowed())
+        self._after(DistributedDataParallel, "__init__", timeline, callbacks.made_ddp)
+        self._after(torch.optim.Optimizer, "__init__", timeline, callbacks.made_optimizer)
 
-    def watch_saves(self, signs: Signs) -> None:
-        timeline, waiting = signs.timeline, dict(_SAVERS)
+    def watch_saves(self, callbacks: TorchCallbacks) -> None:
+        timeline, waiting = callbacks.timeline, dict(_SAVERS)
 
         def saving(original: _Function) -> _Function:
             def save(*args: Any, **kwargs: Any) -> Any:
@@ -215,7 +215,7 @@ class Patches:
                 try:
                     return original(*args, **kwargs)
                 finally:
-                    signs.saved([*args[1:], *kwargs.values()], before)
+                    callbacks.saved([*args[1:], *kwargs.values()], before)
 
             return passed_over(save)
 
@@ -226,7 +226,7 @@ class Patches:
 
         patch_what_is_imported()
         self._replace(torch, "save", torch.serialization.save)
-        signs.now_and_then.append(patch_what_is_imported)
+        callbacks.now_and_then.append(patch_what_is_imported)
 
     def after_ddp_is_made(self, work: Callable[[DistributedDataParallel], None]) -> None:
         self._after(DistributedDataParallel, "__init__", None, work)

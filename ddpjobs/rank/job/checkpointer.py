@@ -9,12 +9,12 @@ import msgspec
 import torch
 
 from ddpjobs.config.states import State
-from ddpjobs.rank.context import Session
+from ddpjobs.rank.context import RankContext
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.training.checkpoint import single_file
 from ddpjobs.training.checkpoint.digests import digest, is_finite, memory_of
 from ddpjobs.training.checkpoint.rank_states import Copies, Digests, Part, completed, differences, pack
-from ddpjobs.training.checkpoint.registry import Captured, Saved, Tracked
+from ddpjobs.training.checkpoint.registry import Captured, Saved, StateRegistry
 from ddpjobs.training.checkpoint.single_file import OWN_KEY
 from ddpjobs.training.checkpoint.state_dict import from_bytes, tensors_in, to_bytes
 from ddpjobs.training.position import Position
@@ -25,10 +25,10 @@ from ddpjobs.util.text import counted
 
 _FOUND, _GLANCE, _START_UP = "found ", "glance ", "start-up "
 """What stands before the names of a checkpoint's parts that the script has not named."""
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
-class Bookmark(NamedTuple):
+class ResumeState(NamedTuple):
     """What one rank needs to go on, beside its tracked state."""
 
     position: Position
@@ -47,19 +47,19 @@ class NotFinite(UsageError):
     pass
 
 
-class Saver:
-    def __init__(self, session: Session) -> None:
-        self._session, self._world = session, session.world
-        request = digest([session.request, session.world.size])
-        self.tracked = Tracked(torch.device(session.facts.device), session.world.rank, request, session.say)
+class Checkpointer:
+    def __init__(self, context: RankContext) -> None:
+        self._context, self._world = context, context.world
+        request = digest([context.request, context.world.size])
+        self.tracked = StateRegistry(torch.device(context.info.device), context.world.rank, request, context.say)
         self._has_listed = False
         self._last: tuple[Position, Path] | None = None
 
-    def restore(self) -> Bookmark | None:
+    def restore(self) -> ResumeState | None:
         """Finds the checkpoint to go on from. Each tracked object gets its state when the script hands it in."""
-        session, world = self._session, self._world
-        with session.pulse.saving():
-            path = world.from_main(lambda: single_file.newest_whole(session.folder, session.say))
+        context, world = self._context, self._world
+        with context.heartbeat.saving():
+            path = world.from_main(lambda: single_file.newest_whole(context.folder, context.say))
             if path is None:
                 return None
             contents = world.agree(lambda: single_file.read_checkpoint(path))
@@ -85,18 +85,18 @@ class Saver:
         saved, glances = self._own_share(path, contents)
         self.tracked.resume_from(saved)
         self._last = position, path
-        session.recorder.event("resume", position.step, path.name)
+        context.recorder.event("resume", position.step, path.name)
         others = "" if same_ranks else f" It was saved on {len(ranks)}, and every rank gets rank 0's job.state."
-        session.say(f"going on from {position}, on {counted(world.size, 'rank')}.{others}")
+        context.say(f"going on from {position}, on {counted(world.size, 'rank')}.{others}")
         randoms = ranks[world.rank] if world.rank < len(ranks) else {"random": None, "trail": {}}
         # A stop stands until the run has ended by it. Whoever resumes it after that wants it to go on.
-        since = world.from_main(lambda: read_manifest(session.folder).attempts[own["attempt"] :])
+        since = world.from_main(lambda: read_manifest(context.folder).attempts[own["attempt"] :])
         stands = all(attempt.state is not State.STOPPED for attempt in since)
         asked = next(filter(None, (rank["asked"] for rank in ranks)), None) if stands else None
         if any(attempt.state is State.COMPLETED for attempt in since):  # So it is with the end by max_steps or break.
             epoch = None if position.epoch is None else position.epoch + position.by_break
             position = msgspec.structs.replace(position, is_end=False, by_break=False, epoch=epoch)
-        return Bookmark(
+        return ResumeState(
             position, randoms["random"], randoms["trail"], glances, asked, None if same_ranks else len(ranks)
         )
 
@@ -119,63 +119,63 @@ class Saver:
         return Saved(path, parts, own["since"], mine["state"], found, start_up), glances
 
     def read_after(self, loop: int) -> Saved:
-        path = self._session.folder.checkpoint_after(loop)
+        path = self._context.folder.checkpoint_after(loop)
         if not path.exists():
             raise UsageError(
                 f"{path} is gone, and the code after the script's loop needs it. Restore it from a backup."
             )
-        with self._session.pulse.saving():
+        with self._context.heartbeat.saving():
             return self._own_share(path, single_file.read_checkpoint(path))[0]
 
-    def keep_after(self, loop: int, bookmark: Bookmark, *, was_read: bool) -> bool:
+    def keep_after(self, loop: int, resume_state: ResumeState, *, was_read: bool) -> bool:
         """For the start of the next outermost loop. Returns whether a checkpoint now holds the end of this one."""
-        target, world = self._session.folder.checkpoint_after(loop), self._world
+        target, world = self._context.folder.checkpoint_after(loop), self._world
         position, last = self._last or (Position(outer=-1), target)
-        is_at_its_end = (position.outer, position.step) == (loop, bookmark.position.step)
-        if not any(world.gather(was_read)):
+        is_at_its_end = (position.outer, position.step) == (loop, resume_state.position.step)
+        if not any(world.all_gather(was_read)):
             return False
         if not (is_at_its_end and world.from_main(lambda: single_file.link_checkpoint(last, target))):
-            self.save(bookmark, target)
+            self.save(resume_state, target)
         return True
 
     def check(self, source: object = None) -> None:
         """Refuses now what a save would refuse later."""
         self._world.before_save()
-        with self._session.pulse.saving():
+        with self._context.heartbeat.saving():
             self._list(self._world.agree(lambda: self.tracked.capture(source)))
 
     def save(
-        self, bookmark: Bookmark, path: Path | None = None, captured: Captured | UsageError | None = None
+        self, resume_state: ResumeState, path: Path | None = None, captured: Captured | UsageError | None = None
     ) -> float:
         """Returns the seconds that it took. Without a `path`, it is a checkpoint for the run to go on from."""
-        session, world = self._session, self._world
+        context, world = self._context, self._world
         world.before_save()  # Waiting for a rank that hangs must not count as saving.
-        with session.pulse.saving(), session.watch.timeline.paused():
+        with context.heartbeat.saving(), context.watch.timeline.paused():
             start = time.perf_counter()
             taken = world.agree(lambda: _unless_refused(captured or self.tracked.capture()))
             self._list(taken)
             states = taken.named | {_FOUND + key: entry for key, entry in taken.found.items()}
-            states |= {_GLANCE + name: glance for name, glance in bookmark.glances.items() if not path}
+            states |= {_GLANCE + name: glance for name, glance in resume_state.glances.items() if not path}
             states[_START_UP] = self.tracked.start_up.record
             digests = Digests(states if world.size > 1 else {})
             mains = world.from_main(lambda: digests)
             differing = differences(states, digests, mains) if world.rank else {}
-            own_weights = self._check_weights(taken, states, differing, bookmark.position, must_be_finite=not path)
+            own_weights = self._check_weights(taken, states, differing, resume_state.position, must_be_finite=not path)
             mine = {
                 "state": pack(self.tracked.state),
                 "differing": differing,
                 "lacks": [name for name in mains.frames if name not in states],
-                "position": msgspec.to_builtins(bookmark.position),
-                "random": bookmark.random,
-                "trail": bookmark.trail,
-                "asked": bookmark.asked,
+                "position": msgspec.to_builtins(resume_state.position),
+                "random": resume_state.random,
+                "trail": resume_state.trail,
+                "asked": resume_state.asked,
             }
-            session.recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
-            ranks = world.collect(to_bytes(mine))
-            written = world.from_main(lambda: self._write(path, states, bookmark.position, ranks, own_weights))
+            context.recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
+            ranks = world.gather(to_bytes(mine))
+            written = world.from_main(lambda: self._write(path, states, resume_state.position, ranks, own_weights))
         seconds = time.perf_counter() - start
-        self._last = self._last if path else (bookmark.position, written)
-        session.recorder.event("save", bookmark.position.step, written.name, seconds)
+        self._last = self._last if path else (resume_state.position, written)
+        context.recorder.event("save", resume_state.position.step, written.name, seconds)
         return seconds
 
     def _check_weights(
@@ -195,13 +195,13 @@ class Saver:
             if number not in part["same"]
         }
         own = [name for name, weight in taken.weights.items() if memory_of(weight) in unshared]
-        answers = world.gather(own)
+        answers = world.all_gather(own)
         # By size, or one rank would get all the matrices and the other their biases.
         by_size = sorted(taken.weights.items(), key=lambda pair: -pair[1].numel())
         mine = by_size if any(answers) else by_size[world.rank :: world.size]
         bad = next((name for name, weight in mine if must_be_finite and not is_finite(weight)), None)
-        for name in filter(None, world.gather(bad)):
-            kept = self._session.folder.list_checkpoints()
+        for name in filter(None, world.all_gather(bad)):
+            kept = self._context.folder.list_checkpoints()
             back = f" A resume goes on from step {kept[-1][1]}." if kept else ""
             raise NotFinite(
                 f"at step {position.step}, {_spelled(name)} is not finite, so no checkpoint is written.{back}"
@@ -212,8 +212,8 @@ class Saver:
         if not self._has_listed:
             self._has_listed = True
             if names := self.tracked.found.names(captured.found):
-                more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
-                self._session.say(f"found and saved without a name: {', '.join(names[:_MOST_LISTED])}{more}.")
+                more = f" and {len(names) - _MAX_LISTED} more" * (len(names) > _MAX_LISTED)
+                self._context.say(f"found and saved without a name: {', '.join(names[:_MAX_LISTED])}{more}.")
 
     def _write(
         self,
@@ -223,12 +223,12 @@ class Saver:
         ranks: list[bytes],
         own_weights: str | None,
     ) -> Path:
-        folder, copies = self._session.folder, Copies()
+        folder, copies = self._context.folder, Copies()
         parts = {name: pack(state, copies) for name, state in states.items()}
         tops = {name: parts.pop(name) for name in self.tracked.things}
         own = {
             "format": single_file.FORMAT,
-            "attempt": self._session.attempt,
+            "attempt": self._context.attempt,
             "position": msgspec.to_builtins(position),
             "since": self.tracked.since,
             "on_gpu": {name: part["on_gpu"] for name, part in tops.items()},
@@ -240,7 +240,7 @@ class Saver:
             tops = {name: pack(state, copies) for name, state in self.tracked.found.whole_states().items()} | tops
         path = named or single_file.next_checkpoint(folder, position.step)
         single_file.write_checkpoint(folder, path, {name: p["value"] for name, p in tops.items()} | {OWN_KEY: own})
-        single_file.prune(folder, self._session.settings.keep_checkpoints)
+        single_file.prune(folder, self._context.settings.keep_checkpoints)
         return path
 
 

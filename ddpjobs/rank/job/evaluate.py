@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.observe.spans import Span
-from ddpjobs.rank.job.loop_state import Place
+from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.ddp.evaluation import evaluating, share_buffers
 
 if TYPE_CHECKING:  # A rank's child process imports this too, and must not load MPI.
-    from ddpjobs.rank.runtime.mpi import World
+    from ddpjobs.rank.runtime.mpi import MpiGroup
 
 
 class Evaluations:
-    def __init__(self, place: Place, pause_steps: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, place: LoopState, pause_steps: Callable[[], AbstractContextManager[None]]) -> None:
         self._place, self._pause_steps = place, pause_steps
         self._made: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._open = 0
         self._modes = ExitStack()
 
-    def over(self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "World") -> Iterator[Any]:
+    def over(self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "MpiGroup") -> Iterator[Any]:
         self._made.add(loop := self._loop(batches, models, world))
         return loop
 
@@ -35,7 +35,7 @@ class Evaluations:
                 loop.close()
 
     def _loop(
-        self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "World"
+        self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "MpiGroup"
     ) -> Generator[Any, None, None]:
         together, means = isinstance(batches, Loader), world.means_taken
         if not self._open:
@@ -49,10 +49,10 @@ class Evaluations:
         try:
             yield from batches.without_filler() if isinstance(batches, Loader) else batches
             if together or world.means_taken > means:
-                world.stand_by()
+                world.join()
         except GeneratorExit:  # `break`, or an exception in the loop's body, which must not wait for the others.
             if together or world.means_taken > means:
-                world.stand_by_in_background()
+                world.join_in_background()
             raise
         finally:
             self._open -= 1

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from ddpjobs.rank.job.checkpointer import Bookmark, Saver
-from ddpjobs.training.data.epoch_iterator import Pass, Start, checksum_of_parts, length_of
+from ddpjobs.rank.job.checkpointer import Checkpointer, ResumeState
+from ddpjobs.training.data.epoch_iterator import EpochIterator, Start, checksum_of_parts, length_of
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.position import Position
-from ddpjobs.training.rng import Stage, Trail, random_state, set_random_state
+from ddpjobs.training.rng import RngHistory, Stage, random_state, set_random_state
 from ddpjobs.training.state.wrappers import advance_enumerates
 from ddpjobs.util.errors import UsageError
 
 
-class Replay:
+class FastForward:
     """Loops before the position yield nothing. The code between them runs again, and its effects are undone.
 
     That code sees what it saw the first time: the random state and the small things always, and the weights if it read
@@ -24,26 +24,26 @@ class Replay:
 
     def __init__(
         self,
-        bookmark: Bookmark | None,
-        saver: Saver,
+        resume_state: ResumeState | None,
+        checkpointer: Checkpointer,
         device: torch.device,
         say: Callable[[str], None],
         reads: bytearray,
     ) -> None:
         """`reads` is set whenever the script calls, copies or saves a module."""
-        self._bookmark, self._saver, self._tracked, self._device, self._say = (
-            bookmark,
-            saver,
-            saver.tracked,
+        self._resume_state, self._checkpointer, self._tracked, self._device, self._say = (
+            resume_state,
+            checkpointer,
+            checkpointer.tracked,
             device,
             say,
         )
-        self.target: Position | None = bookmark.position if bookmark else None
+        self.target: Position | None = resume_state.position if resume_state else None
         """None once it has been reached."""
         self.under_way = False
         """Whether the script is running code that the saved run had behind it."""
-        self.trail = Trail(device, bookmark.trail if bookmark else {})
-        self._glances, self._reads = bookmark.glances if bookmark else {}, reads
+        self.trail = RngHistory(device, resume_state.trail if resume_state else {})
+        self._glances, self._reads = resume_state.glances if resume_state else {}, reads
         self._last: tuple[Stage, int] = "init", 0
         (self.trail.revisit if self.target else self.trail.note)("init")
 
@@ -55,7 +55,7 @@ class Replay:
             self._glances[name] = self._tracked.glance()
         else:
             if (glance := self._glances.get(name, {})).get("has_file"):
-                self._tracked.restore(self._saver.read_after(number), is_final=False)
+                self._tracked.restore(self._checkpointer.read_after(number), is_final=False)
             self._tracked.look_back(glance)
             self.trail.revisit(stage, number)
         self._last, self._reads[0] = (stage, number), False
@@ -67,7 +67,7 @@ class Replay:
         if self.target or glance is None:
             return
         if stage == "after-outer":
-            glance["has_file"] = self._saver.keep_after(number, self.bookmark(position), was_read=was_read)
+            glance["has_file"] = self._checkpointer.keep_after(number, self.resume_state(position), was_read=was_read)
         elif was_read and stage != "loop":
             glance |= self._tracked.glance(with_weights=True)
 
@@ -75,8 +75,8 @@ class Replay:
         self.trail.forget("epoch", "after-loop", "loop")
         self._glances = {name: one for name, one in self._glances.items() if name.startswith("after-outer ")}
 
-    def bookmark(self, position: Position) -> Bookmark:
-        return Bookmark(position, random_state(self._device), self.trail.states, self._glances)
+    def resume_state(self, position: Position) -> ResumeState:
+        return ResumeState(position, random_state(self._device), self.trail.states, self._glances)
 
     def skips(self, outer: int, *, in_epochs: bool) -> bool:
         """For the start of an outermost loop: whether the saved run had finished it."""
@@ -89,10 +89,10 @@ class Replay:
             self._tracked.restore_stateful()
         return outer < target.outer
 
-    def rejoin(self, iterable: Iterable[Any], make_pass: Callable[[Start], Pass]) -> Pass:
+    def rejoin(self, iterable: Iterable[Any], make_pass: Callable[[Start], EpochIterator]) -> EpochIterator:
         """The loop that was saved, from its next batch."""
-        assert self._bookmark
-        position, saved_ranks = self._bookmark.position, self._bookmark.on_other_ranks
+        assert self._resume_state
+        position, saved_ranks = self._resume_state.position, self._resume_state.on_other_ranks
         offset, length = position.offset, length_of(iterable)
         shortened = False
         if length and position.length and length != position.length:
@@ -126,11 +126,11 @@ class Replay:
         return any(iterable is thing for thing in self._tracked.things.values())
 
     def arrive(self) -> None:
-        if self._bookmark and self.target:
+        if self._resume_state and self.target:
             self._tracked.arrive()
-            if self._bookmark.random:
-                set_random_state(self._bookmark.random, self._device)
-        self._bookmark, self.target, self.under_way = None, None, False
+            if self._resume_state.random:
+                set_random_state(self._resume_state.random, self._device)
+        self._resume_state, self.target, self.under_way = None, None, False
 
     def lost(self) -> UsageError:
         return UsageError(

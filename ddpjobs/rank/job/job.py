@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjobs.observe.metrics import Metrics
 from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.spans import Span
-from ddpjobs.rank.context import Facts, Session
-from ddpjobs.rank.job.engine import Course
+from ddpjobs.rank.context import RankContext, RankInfo
+from ddpjobs.rank.job.engine import Engine
 from ddpjobs.rank.job.evaluate import Evaluations
-from ddpjobs.rank.job.loop_state import Place
+from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.rank.job.loops import Limits
 from ddpjobs.rank.job.rebalance import rebalance
 from ddpjobs.rank.standalone import Standalone
@@ -34,7 +34,7 @@ from ddpjobs.util.errors import UsageError
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-    from ddpjobs.rank.runtime.mpi import World
+    from ddpjobs.rank.runtime.mpi import MpiGroup
 
 _job: "Job | None" = None
 
@@ -47,40 +47,40 @@ def init(dir: str | os.PathLike[str] | None = None, **keys: object) -> "Job":
     """
     global _job
     if _job is None:
-        if Session.current is None and (facts := Facts.of_parent()):  # A spawned worker imports the script again.
-            _job = Job(facts, None)
+        if RankContext.current is None and (info := RankInfo.of_parent()):  # A spawned worker imports the script again.
+            _job = Job(info, None)
         else:
-            session = Session.current or Standalone().start(dir, keys)
-            session.watch.timeline.steps.infers = False
-            _start_data_plane(session)
-            _job = Job(session.facts, session)
+            context = RankContext.current or Standalone().start(dir, keys)
+            context.watch.timeline.steps.infers = False
+            _start_data_plane(context)
+            _job = Job(context.info, context)
     return _job
 
 
-def _start_data_plane(session: Session) -> None:
-    device = torch.device(session.facts.device)
+def _start_data_plane(context: RankContext) -> None:
+    device = torch.device(context.info.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    session.default_group.start(session.placement.backend)
+    context.default_group.start(context.placement.backend)
 
 
 class Job:
     """One rank's view of the job. `ddpjobs.init()` makes it."""
 
-    def __init__(self, facts: Facts, session: Session | None) -> None:
-        self.rank, self.world_size, self.local_rank = facts.rank, facts.world_size, facts.local_rank
-        self.is_main = facts.rank == 0
-        self.device = torch.device(facts.device)
-        self.dir = Path(facts.dir)
-        self._recorder = session.recorder if session else Recorder(None)
-        self._course = Course(session) if session else None
-        self._place = self._course.place if self._course else Place(None)
-        self._state = self._course.saver.tracked.state if self._course else {}
+    def __init__(self, info: RankInfo, context: RankContext | None) -> None:
+        self.rank, self.world_size, self.local_rank = info.rank, info.world_size, info.local_rank
+        self.is_main = info.rank == 0
+        self.device = torch.device(info.device)
+        self.dir = Path(info.dir)
+        self._recorder = context.recorder if context else Recorder(None)
+        self._engine = Engine(context) if context else None
+        self._place = self._engine.place if self._engine else LoopState(None)
+        self._state = self._engine.checkpointer.tracked.state if self._engine else {}
         self._metrics = Metrics(self._recorder)
         self._models = Models()
-        self._evaluations = Evaluations(self._place, session.watch.timeline.paused if session else nullcontext)
-        if session:
-            session.watch.reporter.describe = self._progress
+        self._evaluations = Evaluations(self._place, context.watch.timeline.paused if context else nullcontext)
+        if context:
+            context.watch.reporter.describe = self._progress
 
     @property
     def step(self) -> int:
@@ -110,12 +110,12 @@ class Job:
     @property
     def time_left(self) -> float:
         """The seconds until the deadline, or infinity. Ranks read it at different moments, so act on it by `stop`."""
-        return self._own_course.pilot.time_left()
+        return self._own_engine.stop_controller.time_left()
 
     @property
     def stop_reason(self) -> str | None:
         """Why the loops ended early. It is the same on every rank."""
-        halt = self._own_course.pilot.halt
+        halt = self._own_engine.stop_controller.halt
         return halt.reason if halt else None
 
     @property
@@ -134,7 +134,7 @@ class Job:
         model = DistributedDataParallel(module.to(self.device), **{"device_ids": device_ids, **ddp_kwargs})
         if wire and model.process_group.size() > 1:
             compress_gradients(model, wire)
-            self._own_course.session.watch.note_compression(model, wire)
+            self._own_engine.context.watch.note_compression(model, wire)
         settle_buckets(model)
         self._models.add(model)
         return model
@@ -158,8 +158,8 @@ class Job:
         """
         parts = None
         if sharded:
-            parts = self._world.gather(self._world.agree(lambda: check_indexable(dataset, "job.loader")))
-        elif not check_indexable(dataset, "job.loader") and self._course:
+            parts = self._world.all_gather(self._world.agree(lambda: check_indexable(dataset, "job.loader")))
+        elif not check_indexable(dataset, "job.loader") and self._engine:
             self._world.refuse_empty_data()
         return Loader(
             dataset,
@@ -181,7 +181,7 @@ class Job:
         `transform`, such as an augmentation, is applied to a sample at each read, after the move.
         """
         with self.span("rebalance"):
-            part = rebalance(shard, self._own_course.session)
+            part = rebalance(shard, self._own_engine.context)
         return part if transform is None else Transformed(part, transform)
 
     def track(self, /, **stateful: Any) -> None:
@@ -190,27 +190,27 @@ class Job:
         A keyword gives a thing with `state_dict` and `load_state_dict` its key in the checkpoint.
         """
         take_for_the_scripts(sys._getframe(1))
-        self._own_course.track(stateful)
+        self._own_engine.track(stateful)
 
     def ignore(self, *things: object) -> None:
         """Leaves these out of checkpoints. For a plain variable, give its name as the log spells it."""
         for thing in things:
-            self._own_course.saver.tracked.found.ignore(thing)
+            self._own_engine.checkpointer.tracked.found.ignore(thing)
 
     def save(self, name: str) -> None:
         """Writes what is tracked to `checkpoints/NAME.pt`, which is never pruned. Every rank calls it."""
-        self._own_course.save(name)
+        self._own_engine.save(name)
 
     def stop(self, reason: str = "") -> None:
         """Any one rank asks, and the loops end at the same step on all, a moment later."""
-        self._own_course.stop(str(reason) or f"rank {self.rank} called job.stop")
+        self._own_engine.stop(str(reason) or f"rank {self.rank} called job.stop")
 
     def epochs(self, n: int, interruptible: bool = True) -> Iterator[int]:
         """Counts to n - 1, from 0 or from where the run was saved. A `loader` shuffles anew in each.
 
         With `interruptible=False`, the job saves and stops only between epochs.
         """
-        return self._own_course.loops.epochs(n, interruptible)
+        return self._own_engine.loops.epochs(n, interruptible)
 
     def steps(self, iterable: Iterable[Any], accumulate: int = 1, max_steps: int | None = None) -> Iterator[Any]:
         """Marks training steps, each of `accumulate` items, until `step` is `max_steps` or every rank has run out.
@@ -224,7 +224,7 @@ class Job:
             iterable.agree(self._world)
             iterable.share_filler(self._world, int(accumulate))
         limits = Limits(int(accumulate), math.inf if max_steps is None else int(max_steps))
-        return self._own_course.loops.steps(iterable, limits)
+        return self._own_engine.loops.steps(iterable, limits)
 
     def backward(self, loss: torch.Tensor, count: int | torch.Tensor | None = None, scaler: Any = None) -> None:
         """Takes this rank's mean loss over `count` items, and gives the gradient of the mean over the whole step's.
@@ -233,8 +233,8 @@ class Job:
         """
         if (item := self._place.current) is None:
             raise UsageError("job.backward belongs inside a step. Write the loop as: for batch in job.steps(loader)")
-        course, number = self._own_course, None if count is None else _number(count)
-        weighted_backward(loss, number, scaler, item, course.models, course.session.world)
+        engine, number = self._own_engine, None if count is None else _number(count)
+        weighted_backward(loss, number, scaler, item, engine.models, engine.context.world)
         item.backwards += 1
         item.worked = True
 
@@ -254,7 +254,7 @@ class Job:
     def log(self, /, **metrics: float | torch.Tensor) -> None:
         """Records numbers or one-element tensors at the present step. It never waits for the GPU."""
         item = self._place.current
-        if self._course and self._course.replay.under_way:  # An earlier attempt has logged it.
+        if self._engine and self._engine.replay.under_way:  # An earlier attempt has logged it.
             return
         if item is None or item.samples is None:
             self._metrics.log(metrics, self.step, -1)
@@ -265,7 +265,7 @@ class Job:
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Times a block: `with job.span("augment"):`."""
-        is_rank = self._course and self._course.session.pid == os.getpid()
+        is_rank = self._engine and self._engine.context.pid == os.getpid()
         return Span(name, self.step if is_rank else -1)
 
     def barrier(self, name: str = "barrier") -> None:
@@ -278,26 +278,26 @@ class Job:
         self._recorder.catch_up()
 
     @property
-    def _world(self) -> "World":
-        return self._own_course.session.world
+    def _world(self) -> "MpiGroup":
+        return self._own_engine.context.world
 
     @property
-    def _own_course(self) -> Course:
-        if self._course is None or self._course.session.pid != os.getpid():
+    def _own_engine(self) -> Engine:
+        if self._engine is None or self._engine.context.pid != os.getpid():
             raise UsageError(
                 "this process is a rank's child, and cannot speak to the other ranks."
                 ' Put the training under `if __name__ == "__main__":`.'
             )
-        return self._course
+        return self._engine
 
     def _progress(self) -> Progress:
         return Progress(
-            attempt=self._own_course.session.attempt,
+            attempt=self._own_engine.context.attempt,
             step=self.step,
             total_steps=self._place.expected_steps,
             epoch=self._place.open_epoch(),
             metrics={name: v if math.isfinite(v) else None for name, v in self._metrics.latest.copy().items()},
-            will_save=self._own_course.will_save,
+            will_save=self._own_engine.will_save,
         )
 
 

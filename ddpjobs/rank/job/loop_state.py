@@ -8,7 +8,7 @@ from ddpjobs.training.data.epoch_iterator import Item
 from ddpjobs.training.position import Position
 
 
-class Place:
+class LoopState:
     """Where the script is. Unlike its loops, it exists in a rank's child processes too."""
 
     def __init__(self, start: Position | None) -> None:

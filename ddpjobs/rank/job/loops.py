@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ddpjobs.observe.heartbeat import BEAT, STARTED
-from ddpjobs.rank.context import Session
-from ddpjobs.rank.job.fast_forward import Replay
-from ddpjobs.rank.job.loop_state import Place
-from ddpjobs.rank.stop_controller import Pilot
+from ddpjobs.rank.context import RankContext
+from ddpjobs.rank.job.fast_forward import FastForward
+from ddpjobs.rank.job.loop_state import LoopState
+from ddpjobs.rank.stop_controller import StopController
 from ddpjobs.stopping.vote import Decision
-from ddpjobs.training.data.epoch_iterator import LoaderPass, Pass, Start, checksum_of_parts
+from ddpjobs.training.data.epoch_iterator import EpochIterator, LoaderIterator, Start, checksum_of_parts
 from ddpjobs.training.data.loader import Loader
-from ddpjobs.training.data.padded_iterator import Lockstep
+from ddpjobs.training.data.padded_iterator import PaddedIterator
 from ddpjobs.training.ddp.evaluation import share_buffers
 from ddpjobs.training.ddp.models import Models
 from ddpjobs.training.position import Position
@@ -35,18 +35,18 @@ class Limits(NamedTuple):
 class Loops:
     def __init__(
         self,
-        session: Session,
-        place: Place,
-        pilot: Pilot,
-        replay: Replay,
+        context: RankContext,
+        place: LoopState,
+        stop_controller: StopController,
+        replay: FastForward,
         models: Models,
         before_loops: Callable[[int], None],
     ) -> None:
         self._models, self._before_loops = models, before_loops
         self._lines: set[object] = set()
         self._yielded = 0
-        self._session, self._place, self._pilot, self._replay = session, place, pilot, replay
-        self._timeline, self._keys = session.watch.timeline, itertools.count()
+        self._context, self._place, self._stop_controller, self._replay = context, place, stop_controller, replay
+        self._timeline, self._keys = context.watch.timeline, itertools.count()
         self._interruptible = True
         self._epochs_done = 0
         self._caps: list[float] = []
@@ -59,7 +59,7 @@ class Loops:
         return self._place.epochs is not None or self._newest is not None
 
     def epochs(self, n: int, interruptible: bool) -> Iterator[int]:
-        if self._pilot.voter.tracking and self._place.epochs is not None:
+        if self._stop_controller.voter.tracking and self._place.epochs is not None:
             raise UsageError("job.epochs cannot run inside another, in a job that saves. Use range for the inner one.")
         return self._as_outermost(self._epochs(n, interruptible), in_epochs=True)
 
@@ -67,10 +67,10 @@ class Loops:
         place = self._place
         if place.epochs is None:
             yield from self._as_outermost(self._steps(iterable, limits, 0), in_epochs=False)
-        elif self._pilot.may_begin():
+        elif self._stop_controller.may_begin():
             loop, place.loops = place.loops, place.loops + 1
             self._caps.append(limits.max_steps)
-            if self._pilot.voter.tracking:
+            if self._stop_controller.voter.tracking:
                 self._replay.begins_loop(place.position())
             try:
                 yield from self._steps(iterable, limits, loop)
@@ -78,25 +78,33 @@ class Loops:
                 self._passes("after-loop", loop)
 
     def _as_outermost(self, loop: Iterator[Any], *, in_epochs: bool) -> Iterator[Any]:
-        self._pilot.wishes.catch_signals()
-        if self._pilot.voter.tracking and not (self._pilot.halt or self._pilot.voter.tally.gone):
+        self._stop_controller.stop_requests.catch_signals()
+        if self._stop_controller.voter.tracking and not (
+            self._stop_controller.halt or self._stop_controller.voter.totals.gone
+        ):
             self._replay.begins_loop(self._place.position())
             self._before_loops(self._place.outer)
         outer, self._place.outer = self._place.outer, self._place.outer + 1
         try:
-            if self._pilot.may_begin() and not self._replay.skips(outer, in_epochs=in_epochs):
+            if self._stop_controller.may_begin() and not self._replay.skips(outer, in_epochs=in_epochs):
                 yield from loop
         except GeneratorExit:
-            if self._pilot.voter.tracking and not (self._replay.target or sys.is_finalizing()) and is_leaving_a_loop():
+            if (
+                self._stop_controller.voter.tracking
+                and not (self._replay.target or sys.is_finalizing())
+                and is_leaving_a_loop()
+            ):
                 end = {"epoch": self._place.epoch, "is_end": True, "by_break": True} if in_epochs else {}
-                self._pilot.save_after_break(self._replay.bookmark(replace(self._place.position(), **end)))
+                self._stop_controller.save_after_break(
+                    self._replay.resume_state(replace(self._place.position(), **end))
+                )
             raise
         finally:
             self._passes("after-outer", outer)
 
     def _check_wrappers(self) -> bool:
         """Once for each line of the script that has a loop. Returns whether this was that time."""
-        if self._pilot.voter.tracking and (frames := scripts_frames()):
+        if self._stop_controller.voter.tracking and (frames := scripts_frames()):
             line = frames[-1].f_code, frames[-1].f_lasti
             if line not in self._lines:
                 self._lines.add(line)
@@ -105,12 +113,12 @@ class Loops:
         return False
 
     def _passes(self, stage: Stage, number: int = 0) -> None:
-        if self._pilot.voter.tracking and not (self._pilot.halt or sys.is_finalizing()):
+        if self._stop_controller.voter.tracking and not (self._stop_controller.halt or sys.is_finalizing()):
             self._replay.passes(stage, number)
 
     def _epochs(self, n: int, interruptible: bool) -> Iterator[int]:
         place, replay = self._place, self._replay
-        self._pilot.voter.epochs_begin()
+        self._stop_controller.voter.epochs_begin()
         place.epochs, self._interruptible = n, interruptible
         is_end = bool(replay.target and replay.target.is_end)
         try:
@@ -129,7 +137,7 @@ class Loops:
                 yield epoch
                 if replay.target:
                     raise replay.lost()
-                if not self._pilot.may_go_on():
+                if not self._stop_controller.may_go_on():
                     return
                 self._epochs_done += 1
                 is_end = place.step >= max(self._caps, default=math.inf)
@@ -150,7 +158,7 @@ class Loops:
         if outermost and not self._edge(place.position(loop=0), goes_on=True, source=iterable):
             return
         self._models.release()  # The script may still hold a loop that it has left in mid-step.
-        self._pilot.voter.loop_begins()
+        self._stop_controller.voter.loop_begins()
         self._timeline.note("begin", key := next(self._keys))
         try:
             make_pass = partial(self._make_pass, iterable, limits)
@@ -161,20 +169,27 @@ class Loops:
         finally:
             self._timeline.note("leave", key)
             self._newest = None
-            self._pilot.voter.loop_ends(place.step)
-        if outermost and self._pilot.may_go_on():  # With a larger max_steps, a later attempt may go on in the loop.
+            self._stop_controller.voter.loop_ends(place.step)
+        if (
+            outermost and self._stop_controller.may_go_on()
+        ):  # With a larger max_steps, a later attempt may go on in the loop.
             position = self._position_in(items, loop) if items.was_cut_short else place.position()
             self._edge(position, goes_on=False, last_epoch=is_first_of_its_line, source=iterable)
 
-    def _make_pass(self, iterable: Iterable[Any], limits: Limits, start: Start) -> Pass:
-        world, most_steps = self._session.world, max(0, limits.max_steps - self._place.step)
+    def _make_pass(self, iterable: Iterable[Any], limits: Limits, start: Start) -> EpochIterator:
+        world, most_steps = self._context.world, max(0, limits.max_steps - self._place.step)
         if isinstance(iterable, Loader):
-            return LoaderPass(iterable, start, most_steps, limits.accumulate)
+            return LoaderIterator(iterable, start, most_steps, limits.accumulate)
         tracked = self._replay.keeps_own_place(iterable)
-        return Lockstep(iterable, start, most_steps, limits.accumulate, world, tracked=tracked)
+        return PaddedIterator(iterable, start, most_steps, limits.accumulate, world, tracked=tracked)
 
-    def _take_steps(self, items: Pass, loop: int, key: int) -> Iterator[Any]:
-        place, timeline, voter, pulse = self._place, self._timeline, self._pilot.voter, self._session.pulse.bytes
+    def _take_steps(self, items: EpochIterator, loop: int, key: int) -> Iterator[Any]:
+        place, timeline, voter, heartbeat = (
+            self._place,
+            self._timeline,
+            self._stop_controller.voter,
+            self._context.heartbeat.bytes,
+        )
         epoch, first = -1 if place.epochs is None else place.epoch, True
         for batch, item in timeline.fetching(items):
             place.current, step, finished = item, item.step, False
@@ -195,7 +210,7 @@ class Loops:
                 if item.is_last and (finished or item.worked):  # A `break` may come before the work, or after it.
                     timeline.note("end", key, place.step, epoch, -1 if step.samples is None else step.samples)
                     place.step += 1
-                    pulse[BEAT] = pulse[STARTED] = 1
+                    heartbeat[BEAT] = heartbeat[STARTED] = 1
             if not item.is_last:
                 continue
             if self._newest is not items and voter.tracking:
@@ -207,49 +222,55 @@ class Loops:
             if decision or first:
                 if decision and not self._obey_in_loop(decision, items, loop):
                     return
-                self._pilot.check_once(items.source)
+                self._stop_controller.check_once(items.source)
                 timeline.note("begin", key)
                 first = False
 
     def _take_buffers_from(self, rank: int) -> None:
         """DDP gives every rank the BatchNorm statistics of rank 0, which must not be those of filler."""
-        size = self._session.world.size
+        size = self._context.world.size
         share_buffers([model for model in self._models.live() if model.process_group.size() == size], rank)
 
-    def _position_in(self, items: Pass, loop: int) -> Position:
+    def _position_in(self, items: EpochIterator, loop: int) -> Position:
         extent = {"length": items.length, "ran_out": items.ran_out, "parts": checksum_of_parts(items.source)}
         return self._place.position(loop=loop, offset=items.offset, yielded=self._yielded, **extent)
 
-    def _obey_in_loop(self, decision: Decision, items: Pass, loop: int) -> bool:
+    def _obey_in_loop(self, decision: Decision, items: EpochIterator, loop: int) -> bool:
         position = self._position_in(items, loop)
-        bookmark = self._replay.bookmark(position)
-        captured = self._pilot.capture(items.source) if decision.save else None  # The next line may read ahead.
+        resume_state = self._replay.resume_state(position)
+        captured = (
+            self._stop_controller.capture(items.source) if decision.save else None
+        )  # The next line may read ahead.
         if not (self._replay.keeps_own_place(items.source) or items.has_more()):
             return True  # The next edge decides again. Resumed here, the script would run a loop of no steps.
-        voter = self._pilot.voter
-        return self._pilot.obey(
-            decision, bookmark, self._epochs_done, lambda: voter.after_step(position.step, items.remaining), captured
+        voter = self._stop_controller.voter
+        return self._stop_controller.obey(
+            decision,
+            resume_state,
+            self._epochs_done,
+            lambda: voter.after_step(position.step, items.remaining),
+            captured,
         )
 
     def _edge(self, position: Position, *, goes_on: bool, last_epoch: bool = False, source: object = None) -> bool:
         """Whether the loops go on."""
 
         def vote() -> Decision | None:
-            return self._pilot.voter.at_edge(position.step, goes_on=goes_on, last_epoch=last_epoch)
+            return self._stop_controller.voter.at_edge(position.step, goes_on=goes_on, last_epoch=last_epoch)
 
-        self._session.pulse.beat()
+        self._context.heartbeat.beat()
         decision = vote()
-        captured = self._pilot.capture(source) if decision and decision.save else None
-        if decision and not self._pilot.obey(
-            decision, self._replay.bookmark(position), self._epochs_done, vote, captured
+        captured = self._stop_controller.capture(source) if decision and decision.save else None
+        if decision and not self._stop_controller.obey(
+            decision, self._replay.resume_state(position), self._epochs_done, vote, captured
         ):
             self._replay.arrive()
             return False
         if self._epochs_done:
-            self._pilot.check_once()
+            self._stop_controller.check_once()
         return True
 
-    def _expected_steps(self, items: Pass, max_steps: float) -> int | None:
+    def _expected_steps(self, items: EpochIterator, max_steps: float) -> int | None:
         place = self._place
         if items.remaining is None:
             return None
@@ -258,8 +279,8 @@ class Loops:
 
     def _warn_of_filler(self) -> None:
         if self._models.live():
-            self._session.recorder.warn_once(
+            self._context.recorder.warn_once(
                 "filler",
-                f"rank {self._session.world.rank} had no data for a step, and did not call job.backward on its filler."
+                f"rank {self._context.world.rank} had no data for a step, and did not call job.backward on its filler."
                 " In training it must: loss.backward counts filler as real, and the others wait for a rank that skips.",
             )

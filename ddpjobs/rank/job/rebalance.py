@@ -7,29 +7,29 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from ddpjobs.rank.context import Session
-from ddpjobs.rank.runtime.byte_stream import CHUNK_BYTES, Inlet, Outlet
+from ddpjobs.rank.context import RankContext
+from ddpjobs.rank.runtime.byte_stream import CHUNK_BYTES, ByteReceiver, ByteSender
 from ddpjobs.training.data.loader import check_indexable
 from ddpjobs.training.data.pickling import read_parcel, write_parcel
 from ddpjobs.training.data.rebalance_plan import Move, blocks_of, changing_sample, joined, plan_moves
 from ddpjobs.util.errors import UsageError
 
 
-def rebalance(shard: Any, session: Session) -> Any:
-    world = session.world
+def rebalance(shard: Any, context: RankContext) -> Any:
+    world = context.world
     size = world.agree(lambda: check_indexable(shard, "job.rebalance"))
-    sizes, hosts = zip(*world.gather((size, session.placement.host)), strict=True)
+    sizes, hosts = zip(*world.all_gather((size, context.placement.host)), strict=True)
     if not any(sizes):
         raise UsageError("job.rebalance was given an empty data set on every rank. Check the path or the filter.")
     world.agree(lambda: _refuse_changing_samples(shard))
-    mover = _Mover(shard, session)
+    mover = _Mover(shard, context)
     for move in plan_moves(sizes, hosts):  # All ranks keep to one order, so the first move that is left can always go.
         if world.rank == move.source:
             mover.send(move)
             size = move.samples.start
         elif world.rank == move.target:
             mover.receive(move)
-    if faults := [(takes, fault) for takes, fault in world.gather((size == len(shard), mover.fault)) if fault]:
+    if faults := [(takes, fault) for takes, fault in world.all_gather((size == len(shard), mover.fault)) if fault]:
         raise UsageError(min(faults)[1])  # A sender's fault comes first, since it cuts its stream short.
     if mover.received:
         return joined(shard, mover.received)
@@ -52,23 +52,23 @@ def _refuse_changing_samples(shard: Any) -> None:
 class _Mover:
     """After a fault it still ends each of its streams, so that no rank is left waiting."""
 
-    def __init__(self, shard: Any, session: Session) -> None:
-        self._shard, self._session = shard, session
+    def __init__(self, shard: Any, context: RankContext) -> None:
+        self._shard, self._context = shard, context
         self.received: list[Any] = []
         self.fault: str | None = None
 
     def send(self, move: Move) -> None:
-        outlet = self._session.world.stream(Outlet, move.target)
+        outlet = self._context.world.stream(ByteSender, move.target)
         file = io.BufferedWriter(outlet, CHUNK_BYTES)
         with self._noting_faults("read and pickle"):
             for block in () if self.fault else blocks_of(self._shard, move.samples):
                 write_parcel(block, file)
-                self._session.pulse.beat()
+                self._context.heartbeat.beat()
         file.close()
         outlet.end()
 
     def receive(self, move: Move) -> None:
-        inlet = self._session.world.stream(Inlet, move.source)
+        inlet = self._context.world.stream(ByteReceiver, move.source)
         file = io.BufferedReader(inlet)
         with self._noting_faults("unpickle"):
             while file.peek(1):
@@ -81,6 +81,6 @@ class _Mover:
             yield
         except Exception as error:
             self.fault = self.fault or (
-                f"job.rebalance could not {work} a sample on rank {self._session.world.rank} ({error!r})."
+                f"job.rebalance could not {work} a sample on rank {self._context.world.rank} ({error!r})."
                 " Mend that, or leave the parts as they are: job.loader(part, sharded=True) takes any sizes."
             )

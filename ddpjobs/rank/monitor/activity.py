@@ -14,7 +14,7 @@ _SPINNING_THREAD = re.compile("NCCL|pt_nccl|pt_gloo|gloo|pt_autograd|cuda")
 """These wait for other ranks or for the GPU, whatever the main thread does."""
 
 
-class Work:
+class ActivityMeter:
     def __init__(self, waits: Callable[[int], bool]) -> None:
         """`waits` tells whether a process has only waited, for other ranks or the GPU, since it was last asked."""
         self._waits = waits

@@ -1,4 +1,4 @@
-"""What a keeper sees of its rank from outside, even while that holds the GIL: progress, stacks and memory."""
+"""What a monitor sees of its rank from outside, even while that holds the GIL: progress, stacks and memory."""
 
 import faulthandler
 import math
@@ -10,13 +10,13 @@ from contextlib import suppress
 
 import psutil
 
-from ddpjobs.observe.heartbeat import STALE_SECONDS, Pulse
+from ddpjobs.observe.heartbeat import STALE_SECONDS, Heartbeat
 from ddpjobs.observe.stack_frames import short_name
-from ddpjobs.rank.monitor.activity import Work
+from ddpjobs.rank.monitor.activity import ActivityMeter
 from ddpjobs.store.control_files import Stacks
 from ddpjobs.util.cgroups import oom_counter, oom_kills
 from ddpjobs.util.faulthandler_dumps import main_stack
-from ddpjobs.util.process import LONGEST_TICK_SECONDS, has_signal
+from ddpjobs.util.process import MAX_TICK_SECONDS, has_signal
 from ddpjobs.util.resources import is_library
 
 SLOW_WORK_FACTOR, SLOW_WORK_SECONDS = 6, 30.0
@@ -26,26 +26,26 @@ LONG_WORK_SECONDS = 60.0
 """Work without progress shows in `status` after so long, or after half of `hang_timeout`."""
 
 _DUMP_SIGNAL = signal.SIGRTMIN + 5
-_DUMP_PATIENCE_SECONDS = 1.5
-_MOST_CHILDREN = 4
+_DUMP_TIMEOUT_SECONDS = 1.5
+_MAX_CHILDREN = 4
 
 
-def extra_patience(hang_seconds: float, *, started: bool, saving: bool, busy: bool) -> float:
+def extra_timeout(hang_seconds: float, *, started: bool, saving: bool, busy: bool) -> float:
     """How long after its last progress a rank still counts as alive. `hang_timeout` runs from there."""
-    patience = max(SLOW_WORK_FACTOR * hang_seconds, SLOW_SAVE_SECONDS if saving else SLOW_WORK_SECONDS)
-    return patience - hang_seconds if saving or busy or not started else 0.0
+    timeout = max(SLOW_WORK_FACTOR * hang_seconds, SLOW_SAVE_SECONDS if saving else SLOW_WORK_SECONDS)
+    return timeout - hang_seconds if saving or busy or not started else 0.0
 
 
-class Vitals:
-    """Make it before the fork. The rank then calls `enter_rank`, and the keeper `watch`."""
+class Liveness:
+    """Make it before the fork. The rank then calls `enter_rank`, and the monitor `watch`."""
 
     def __init__(self, hang_seconds: float) -> None:
-        self.pulse = Pulse()
+        self.heartbeat = Heartbeat()
         self._hang_seconds = hang_seconds
         self._dumps, self._dump_here = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._looked, self._quiet = time.monotonic(), 0.0
         self._last_beat, self._dumped = self._looked, (0.0, "")
-        self._work = Work(self.pulse.take_wait)
+        self._work = ActivityMeter(self.heartbeat.take_wait)
         self.long_work: tuple[str, float] | None = None
         """The line at which the rank is working without progress, and the seconds since its last progress."""
         self._oom_counter = oom_counter()
@@ -62,7 +62,7 @@ class Vitals:
     def is_alive(self) -> bool:
         """Whether the rank has made progress since the last call, or is at work that may take long."""
         last, self._looked = self._looked, time.monotonic()
-        seconds, beaten = self._looked - last, self.pulse.take_beat(self._rank.pid)
+        seconds, beaten = self._looked - last, self.heartbeat.take_beat(self._rank.pid)
         self._oom_kills, self.long_work = [self._oom_kills[1], oom_kills(self._oom_counter)], None
         if beaten:
             self._last_beat = self._looked
@@ -71,19 +71,19 @@ class Vitals:
             if self._hang_seconds < math.inf and since >= min(self._hang_seconds / 2, LONG_WORK_SECONDS):
                 self.long_work = self._line(), since
         else:
-            self._quiet += min(seconds, max(self._hang_seconds / 5, LONGEST_TICK_SECONDS))
-            return self._quiet < extra_patience(self._hang_seconds, **self.pulse.phases())
+            self._quiet += min(seconds, max(self._hang_seconds / 5, MAX_TICK_SECONDS))
+            return self._quiet < extra_timeout(self._hang_seconds, **self.heartbeat.phases())
         self._quiet = 0.0
         return True
 
     def _line(self) -> str:
         """While a call holds the GIL, the rank cannot look at itself, and faulthandler is asked once."""
-        when, line = self.pulse.last_sighting()
+        when, line = self.heartbeat.last_sighting()
         if when > self._last_beat and self._looked - when < STALE_SECONDS:
             return line
         if self._dumped[0] <= max(when, self._last_beat):
             with suppress(psutil.Error):
-                if not self.pulse.knows(self._rank.pid) or self._rank.status() != psutil.STATUS_RUNNING:
+                if not self.heartbeat.knows(self._rank.pid) or self._rank.status() != psutil.STATUS_RUNNING:
                     return ""  # A signal would cut a sleep short.
                 stack = main_stack(self._dump(self._rank))
                 frames = [frame for frame in stack if not is_library(frame.file)] or stack
@@ -92,7 +92,7 @@ class Vitals:
 
     def spawned_ranks(self) -> list[int]:
         """The rank's child processes that have joined a process group, as those of `mp.spawn` do."""
-        return [child.pid for child in self._family()[1:] if self.pulse.knows(child.pid)]
+        return [child.pid for child in self._family()[1:] if self.heartbeat.knows(child.pid)]
 
     def _family(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
@@ -110,12 +110,12 @@ class Vitals:
         # A forked child, such as a loader's worker, has the rank's handler. The signal would kill any other.
         children = [child for child in self._family()[1:] if has_signal(child.pid, "SigCgt", _DUMP_SIGNAL)]
         own = self._dump(self._rank)
-        return Stacks(status=status, own=own, children=[self._dump(c, 0.3) for c in children[:_MOST_CHILDREN]])
+        return Stacks(status=status, own=own, children=[self._dump(c, 0.3) for c in children[:_MAX_CHILDREN]])
 
-    def _dump(self, process: psutil.Process, patience: float = _DUMP_PATIENCE_SECONDS) -> str:
+    def _dump(self, process: psutil.Process, timeout: float = _DUMP_TIMEOUT_SECONDS) -> str:
         text = b""
         with suppress(psutil.Error):
             process.send_signal(_DUMP_SIGNAL)
-        while select.select([self._dumps], [], [], 0.1 if text else patience)[0]:
+        while select.select([self._dumps], [], [], 0.1 if text else timeout)[0]:
             text += os.read(self._dumps, 1 << 16)
         return text.decode(errors="replace")

@@ -15,10 +15,10 @@ from typing import NoReturn
 import msgspec
 
 from ddpjobs.cluster.process_tree import kill_descendants
-from ddpjobs.observe.heartbeat import Pulse
-from ddpjobs.rank.monitor.liveness import Vitals
-from ddpjobs.rank.monitor.signal_probe import Witness
-from ddpjobs.rank.runtime.launcher_env import Origin
+from ddpjobs.observe.heartbeat import Heartbeat
+from ddpjobs.rank.monitor.liveness import Liveness
+from ddpjobs.rank.monitor.signal_probe import SignalProbe
+from ddpjobs.rank.runtime.launcher_env import LauncherEnv
 from ddpjobs.store import control_files
 from ddpjobs.store.control_files import Failure
 from ddpjobs.store.run_dir import RunFolder
@@ -32,7 +32,7 @@ from ddpjobs.util.process import (
     describe_exit,
     die_with_parent,
     has_signal,
-    pulse_seconds,
+    heartbeat_seconds,
 )
 
 MPI_STARTED, MAY_EXIT, OUTLIVED_SIGNALS = b"s", b"e", b"o"
@@ -44,41 +44,41 @@ _LOST_CHILD = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL|
 _MORE_MEMORY = "Raise mem, or use a smaller batch or fewer loader workers."
 
 
-class Keeper:
-    """A rank's line to its keeper, by which it says how far it came."""
+class MonitorLink:
+    """A rank's line to its monitor, by which it says how far it came."""
 
-    def __init__(self, pipe: int, pulse: Pulse) -> None:
-        self._pipe, self.pulse = pipe, pulse
+    def __init__(self, pipe: int, heartbeat: Heartbeat) -> None:
+        self._pipe, self.heartbeat = pipe, heartbeat
 
     def tell(self, milestone: bytes) -> None:
         with suppress(OSError):
             os.write(self._pipe, milestone)
 
 
-def fork_rank(folder: RunFolder, attempt: int, origin: Origin, hang_seconds: float) -> Keeper:
+def fork_rank(folder: RunFolder, attempt: int, launcher_env: LauncherEnv, hang_seconds: float) -> MonitorLink:
     """Returns in a new process, whose output goes to the rank's log."""
-    launcher, supervisor, log = os.getppid(), os.dup(1), _open_log(folder, attempt, origin.rank)
+    launcher, supervisor, log = os.getppid(), os.dup(1), _open_log(folder, attempt, launcher_env.rank)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
     hear, tell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    vitals = Vitals(hang_seconds)
+    liveness = Liveness(hang_seconds)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     adopt_orphans()
-    keeper = os.getpid()
+    monitor = os.getpid()
     if child := os.fork():
-        vitals.watch(child)
-        keeping = _Keeping(folder, attempt, origin, vitals, launcher)
-        keeping.conclude(keeping.wait_for(child, supervisor, pulse_seconds(hang_seconds)), hear)
+        liveness.watch(child)
+        rank_monitor = RankMonitor(folder, attempt, launcher_env, liveness, launcher)
+        rank_monitor.conclude(rank_monitor.wait_for(child, supervisor, heartbeat_seconds(hang_seconds)), hear)
     die_with_parent(signal.SIGKILL)
-    if os.getppid() != keeper:  # It was killed before that took hold.
+    if os.getppid() != monitor:  # It was killed before that took hold.
         os.kill(os.getpid(), signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask - SLURMS_SIGNALS)  # A packed run's mpiexec has them blocked.
     os.close(hear)
     os.close(supervisor)
-    vitals.enter_rank()
-    return Keeper(tell, vitals.pulse)
+    liveness.enter_rank()
+    return MonitorLink(tell, liveness.heartbeat)
 
 
 def _open_log(folder: RunFolder, attempt: int, rank: int) -> int:
@@ -91,11 +91,13 @@ def _open_log(folder: RunFolder, attempt: int, rank: int) -> int:
         sys.exit(f"ddpjobs: {refusal}")
 
 
-class _Keeping:
-    def __init__(self, folder: RunFolder, attempt: int, origin: Origin, vitals: Vitals, launcher: int) -> None:
-        self._folder, self._attempt, self._origin, self._vitals = folder, attempt, origin, vitals
+class RankMonitor:
+    def __init__(
+        self, folder: RunFolder, attempt: int, launcher_env: LauncherEnv, liveness: Liveness, launcher: int
+    ) -> None:
+        self._folder, self._attempt, self._launcher_env, self._liveness = folder, attempt, launcher_env, liveness
         self._launcher, self._told = launcher, False
-        self._witness = Witness() if origin.launcher == "srun" else None
+        self._signal_probe = SignalProbe() if launcher_env.launcher == "srun" else None
 
     def wait_for(self, child: int, supervisor: int, look_seconds: float) -> int:
         """Returns the rank's exit code, which is negative for a signal."""
@@ -115,28 +117,30 @@ class _Keeping:
                     if ended[0] == child:
                         return os.waitstatus_to_exitcode(ended[1])
             elif info.si_signo == STACKS_WANTED:
-                control_files.write_stacks(self._folder, self._attempt, self._origin.rank, self._vitals.stacks())
+                control_files.write_stacks(
+                    self._folder, self._attempt, self._launcher_env.rank, self._liveness.stacks()
+                )
             else:
                 self._note(info)
                 self._pass_on(info, child)
 
     def _sign_of_life(self) -> bytes:
-        if not self._vitals.is_alive():
+        if not self._liveness.is_alive():
             return b""
-        if not self._vitals.long_work:
+        if not self._liveness.long_work:
             return ALIVE + b"\n"
-        line, seconds = self._vitals.long_work
+        line, seconds = self._liveness.long_work
         return (
             ALIVE
-            + msgspec.json.encode(control_files.LongWork(rank=self._origin.rank, line=line, seconds=seconds))
+            + msgspec.json.encode(control_files.LongWork(rank=self._launcher_env.rank, line=line, seconds=seconds))
             + b"\n"
         )
 
     def _pass_on(self, info: signal.struct_siginfo, rank: int) -> None:
         # mpiexec signals the whole process group.
-        if self._witness.got(info.si_signo) if self._witness else info.si_pid == os.getppid():
+        if self._signal_probe.got(info.si_signo) if self._signal_probe else info.si_pid == os.getppid():
             return
-        spawned = self._vitals.spawned_ranks()
+        spawned = self._liveness.spawned_ranks()
         # If the parent of mp.spawn died of the signal, torch would interrupt its processes in their save.
         is_spared = spawned and not has_signal(rank, "SigCgt", info.si_signo)
         for pid in spawned if is_spared else [rank, *spawned]:
@@ -145,7 +149,9 @@ class _Keeping:
 
     def _follow_launcher(self) -> NoReturn:
         """Nothing else would end this rank, and it would go on writing in a run that counts as over."""
-        self._record(Failure(rank=self._origin.rank, summary="lost the process that had launched it", kind="told"))
+        self._record(
+            Failure(rank=self._launcher_env.rank, summary="lost the process that had launched it", kind="told")
+        )
         kill_descendants()
         os._exit(1)
 
@@ -153,13 +159,13 @@ class _Keeping:
         if info and info.si_signo in _ENDING:
             self._told = True
             summary = f"was told to end, by {signal.Signals(info.si_signo).name}"
-            self._record(Failure(rank=self._origin.rank, summary=summary, kind="told"))
+            self._record(Failure(rank=self._launcher_env.rank, summary=summary, kind="told"))
 
     def _record(self, failure: Failure, *, overrule: bool = False) -> None:
         control_files.write_failure(self._folder, self._attempt, failure, overrule=overrule)
 
     def conclude(self, code: int, hear: int) -> NoReturn:
-        folder, attempt, rank, milestones = self._folder, self._attempt, self._origin.rank, b""
+        folder, attempt, rank, milestones = self._folder, self._attempt, self._launcher_env.rank, b""
         if -code in _ENDING and not self._told:  # The launcher may have signalled the rank first.
             self._note(signal.sigtimedwait(_ENDING, 0.5))
         with suppress(BlockingIOError):
@@ -174,19 +180,19 @@ class _Keeping:
         # Once this process exits, the launcher kills every rank, and one of them may be saving.
         end = time.monotonic() + GRACE_SECONDS
         while self._told and MPI_STARTED in milestones and time.monotonic() < end:
-            if control_files.all_ranks_ended(folder, attempt, self._origin.size):
+            if control_files.all_ranks_ended(folder, attempt, self._launcher_env.size):
                 break
-            time.sleep(max(0.1, self._origin.size / 200))
+            time.sleep(max(0.1, self._launcher_env.size / 200))
         # The rank's forked workers hold its connections open, so neither its peers nor mpiexec would see it gone.
         kill_descendants()
-        if MPI_STARTED not in milestones and self._origin.launcher == "mpiexec":
+        if MPI_STARTED not in milestones and self._launcher_env.launcher == "mpiexec":
             os.kill(os.getpid(), signal.SIGKILL)  # After a mere exit, MPICH's would leave the others waiting for it.
         os._exit(128 - code if code < 0 else code or 1)
 
     def _record_end(self, code: int, *, mpi_started: bool) -> None:
-        rank, summary = self._origin.rank, describe_exit(code)
+        rank, summary = self._launcher_env.rank, describe_exit(code)
         earlier = control_files.read_failure(self._folder, self._attempt, rank)
-        if self._vitals.ran_out_of_memory():
+        if self._liveness.ran_out_of_memory():
             if code == -signal.SIGKILL:
                 summary, earlier = f"ran out of memory, and {summary}. {_MORE_MEMORY}", None
             elif earlier and earlier.kind == "own" and _LOST_CHILD.search(earlier.summary):

@@ -1,4 +1,4 @@
-"""Tells a keeper whether a signal reached its rank too, which must get each signal once.
+"""Tells a monitor whether a signal reached its rank too, which must get each signal once.
 
 Under proctrack/cgroup, Slurm signals a task's top process alone. Under linuxproc or pgid, or with
 SignalChildrenProcesses, it signals the whole task. No variable says which. A child that blocks its signals shows it.
@@ -10,27 +10,27 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ddpjobs.util.process import WITNESS_NAME, die_with_parent, has_signal
+from ddpjobs.util.process import SIGNAL_PROBE_NAME, die_with_parent, has_signal
 
-_PATIENCE_SECONDS = 0.2
+_TIMEOUT_SECONDS = 0.2
 """Slurm signals the processes one after the other."""
 
 
-class Witness:
+class SignalProbe:
     def __init__(self) -> None:
-        keeper, self._pid = os.getpid(), os.fork()
+        monitor, self._pid = os.getpid(), os.fork()
         if not self._pid:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             die_with_parent(signal.SIGKILL)
             with suppress(OSError):
-                Path("/proc/self/comm").write_text(WITNESS_NAME)
+                Path("/proc/self/comm").write_text(SIGNAL_PROBE_NAME)
             os.closerange(0, 1024)
-            while os.getppid() == keeper:
+            while os.getppid() == monitor:
                 signal.pause()
             os._exit(0)
 
     def got(self, number: int) -> bool:
-        end = time.monotonic() + _PATIENCE_SECONDS
+        end = time.monotonic() + _TIMEOUT_SECONDS
         while not (is_pending := has_signal(self._pid, "ShdPnd", number)) and time.monotonic() < end:
             time.sleep(0.01)
         return is_pending

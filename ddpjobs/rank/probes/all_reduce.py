@@ -10,40 +10,40 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ddpjobs.observe.nccl_transport import NcclLog
+from ddpjobs.observe.nccl_transport import NcclTransports
 from ddpjobs.rank.probes.records import tell
 from ddpjobs.rank.profiling.network_probe import (
-    LARGEST_BYTES,
     LATENCY_ROUNDS,
+    MAX_BYTES,
     bus_bandwidth,
     largest_of,
     time_all_reduce,
 )
 from ddpjobs.rank.runtime.binding import Placement
-from ddpjobs.rank.runtime.mpi import World
+from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.rendezvous import meet
 
-SMALLEST_BYTES = 1 << 22
+MIN_BYTES = 1 << 22
 """Far more than the burst that a traffic shaper lets through at full speed."""
 LONG_ENOUGH_SECONDS = 0.05
-FEWEST_SECONDS, MOST_SECONDS, ENOUGH_ROUNDS = 1.0, 2.5, 12
+MIN_SECONDS, MAX_SECONDS, ENOUGH_ROUNDS = 1.0, 2.5, 12
 
 
-def exchange(world: World, placement: Placement) -> None:
+def exchange(world: MpiGroup, placement: Placement) -> None:
     _store, variables = meet(world, placement, "doctor", 0)
     os.environ.update(variables)
     device = torch.device(placement.device if placement.backend == "nccl" else "cpu")
     transports = ["gloo/TCP"] if placement.backend == "gloo" else []
     with tempfile.TemporaryDirectory() as scratch:
         ours = Path(scratch, "nccl.txt")
-        log = NcclLog(ours, ours, socket.gethostname(), lambda _, row: transports.append(str(row[-1])))
+        log = NcclTransports(ours, ours, socket.gethostname(), lambda _, row: transports.append(str(row[-1])))
         if placement.backend == "nccl":
             if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):  # The log would go to the output.
                 os.environ["NCCL_DEBUG"] = "WARN"
             log.ask_for_it()
         try:
             dist.init_process_group(placement.backend)
-            dist.all_reduce(total := torch.ones(SMALLEST_BYTES // 4, device=device))
+            dist.all_reduce(total := torch.ones(MIN_BYTES // 4, device=device))
             if not bool((total == world.size).all()):
                 raise RuntimeError(f"an all-reduce over {placement.backend} gave a wrong sum")
         finally:
@@ -53,7 +53,7 @@ def exchange(world: World, placement: Placement) -> None:
     group = dist.group.WORLD
     if placement.backend == "gloo" and 1 < len(placement.hosts) < world.size:
         # gloo is bound by the cores. With one rank on each node, it measures the link.
-        firsts = [rank for rank, local in enumerate(world.gather(placement.local_rank)) if not local]
+        firsts = [rank for rank, local in enumerate(world.all_gather(placement.local_rank)) if not local]
         group = dist.new_group(firsts)
     if isinstance(group, dist.ProcessGroup):
         _measure(group, device)
@@ -65,15 +65,15 @@ def _measure(group: dist.ProcessGroup, device: torch.device) -> None:
     """The best round counts: other work slows some rounds, and a slow link all of them."""
     word = torch.zeros(1, device=device)
     latency = min(time_all_reduce(group, word) for _ in range(LATENCY_ROUNDS))
-    message, start = torch.zeros(SMALLEST_BYTES // 4, device=device), time.monotonic()
+    message, start = torch.zeros(MIN_BYTES // 4, device=device), time.monotonic()
     rounds: list[tuple[float, float]] = []
     spent = 0.0
-    while spent < (FEWEST_SECONDS if len(rounds) >= ENOUGH_ROUNDS else MOST_SECONDS):
+    while spent < (MIN_SECONDS if len(rounds) >= ENOUGH_ROUNDS else MAX_SECONDS):
         before = _seconds_without_a_core()
         seconds = time_all_reduce(group, message)
         dist.all_reduce(starved := torch.tensor([_seconds_without_a_core() - before], device=device), group=group)
         rounds.append((bus_bandwidth(message.nbytes, seconds, group.size()), starved.item() / seconds))
-        if seconds < LONG_ENOUGH_SECONDS and message.nbytes < LARGEST_BYTES:
+        if seconds < LONG_ENOUGH_SECONDS and message.nbytes < MAX_BYTES:
             message = torch.zeros(2 * len(message), device=device)
         spent = largest_of(group, device, time.monotonic() - start)
     if not group.rank():

@@ -16,13 +16,13 @@ from ddpjobs.rank.probes.records import tell
 from ddpjobs.rank.runtime.addresses import is_loopback, own_address, resolve, routable_interfaces
 from ddpjobs.util.errors import UsageError
 
-FOLDER_PATIENCE_SECONDS = 20.0
+FOLDER_TIMEOUT_SECONDS = 20.0
 
 
 def main() -> None:
     folders, peers = json.loads(sys.argv[1]), sys.argv[2:]
-    for role, (path, witness, must_write) in folders.items():
-        tell("Folder", role=role, fault=_folder_fault(path, witness, must_write))
+    for role, (path, marker, must_write) in folders.items():
+        tell("Folder", role=role, fault=_folder_fault(path, marker, must_write))
     host = socket.gethostname()
     addresses = resolve(host)
     routable = routable_interfaces() | _interfaces_with(addresses)
@@ -43,12 +43,12 @@ def main() -> None:
     )
 
 
-def _folder_fault(path: str, witness: str, must_write: bool) -> str:
-    """`witness` is an entry that tells the folder from a local one of the same name. A dead mount never answers."""
+def _folder_fault(path: str, marker: str, must_write: bool) -> str:
+    """`marker` is an entry that tells the folder from a local one of the same name. A dead mount never answers."""
     faults = ["gets no answer from"]
 
     def look() -> None:
-        if not os.path.lexists(os.path.join(path, witness)):
+        if not os.path.lexists(os.path.join(path, marker)):
             faults[0] = "cannot see"
             return
         try:
@@ -61,7 +61,7 @@ def _folder_fault(path: str, witness: str, must_write: bool) -> str:
             faults[0] = f"cannot write ({error.strerror}) in"
 
     (looking := threading.Thread(target=look, daemon=True)).start()
-    looking.join(FOLDER_PATIENCE_SECONDS)
+    looking.join(FOLDER_TIMEOUT_SECONDS)
     return faults[0]
 
 

@@ -14,8 +14,8 @@ from ddpjobs.rank.probes.records import gist, tell
 from ddpjobs.rank.profiling import clock_sync
 from ddpjobs.rank.profiling.gpu_assignment import identify_gpus
 from ddpjobs.rank.runtime.binding import Placement, place
-from ddpjobs.rank.runtime.launcher_env import find_origin
-from ddpjobs.rank.runtime.mpi import MPI, World  # type: ignore[attr-defined]
+from ddpjobs.rank.runtime.launcher_env import read_launcher_env
+from ddpjobs.rank.runtime.mpi import MPI, MpiGroup  # type: ignore[attr-defined]
 from ddpjobs.util.errors import UsageError
 
 _WAYS_OUT: tuple[dict[str, Any], ...] = (
@@ -28,7 +28,7 @@ _WAYS_OUT: tuple[dict[str, Any], ...] = (
 
 
 def main() -> None:
-    world = World(find_origin(os.environ), lambda: None)
+    world = MpiGroup(read_launcher_env(os.environ), lambda: None)
     world.barrier()
     if not world.rank:
         library = MPI.Get_library_version().replace("Version:", "").partition("\n")[0].partition(",")[0]
@@ -44,7 +44,7 @@ def main() -> None:
     world.leave()
 
 
-def _take_a_seat(world: World, settings: Settings) -> Placement:
+def _take_a_seat(world: MpiGroup, settings: Settings) -> Placement:
     placement = _place_somehow(world, settings)
     nvml_faults: list[str] = []
     _, uuid = identify_gpus(placement, nvml_faults.append)
@@ -59,10 +59,10 @@ def _take_a_seat(world: World, settings: Settings) -> Placement:
         device=placement.device,
         fault=fault,
     )
-    return dataclasses.replace(placement, device="cpu", backend="gloo") if any(world.gather(fault)) else placement
+    return dataclasses.replace(placement, device="cpu", backend="gloo") if any(world.all_gather(fault)) else placement
 
 
-def _place_somehow(world: World, settings: Settings) -> Placement:
+def _place_somehow(world: MpiGroup, settings: Settings) -> Placement:
     inherited, refusal = dict(os.environ), None
     for changes in ({}, *_WAYS_OUT):
         try:

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 
-_LONGEST_TEXT = 400
+_MAX_TEXT = 400
 """srun may break a line of over 1,024 bytes, and put another task's output in between."""
 
 
@@ -20,4 +20,4 @@ def tell(kind: str, **fields: object) -> None:
 
 
 def gist(error: BaseException) -> str:
-    return " ".join((str(error) or type(error).__name__).split())[:_LONGEST_TEXT]
+    return " ".join((str(error) or type(error).__name__).split())[:_MAX_TEXT]

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from ddpjobs.rank.runtime.binding import Placement
 
-NVML_PATIENCE_SECONDS = 10.0
+NVML_TIMEOUT_SECONDS = 10.0
 
 
-class Post(NamedTuple):
+class GpuAssignment(NamedTuple):
     """What the other ranks of its node need to know of a rank."""
 
     rank: int
     host: str
     pid: int
-    keeper: int
+    monitor: int
     boards: tuple[tuple[str, bool], ...]
     """The granted GPUs that it can see: the UUID, and whether the grant is a MIG slice."""
     own: str
@@ -23,12 +23,12 @@ class Post(NamedTuple):
 
 
 def identify_gpus(placement: Placement, warn: Callable[[str], None]) -> tuple[tuple[tuple[str, bool], ...], str]:
-    """`Post.boards` and `Post.own`. It gives up on a driver that does not answer."""
+    """`GpuAssignment.boards` and `GpuAssignment.own`. It gives up on a driver that does not answer."""
     if not (pin := placement.pin):
         return (), ""
-    from ddpjobs.observe.gpu.nvml import Board, find_boards
+    from ddpjobs.observe.gpu.nvml import PhysicalGpu, find_boards
 
-    found: dict[str, Board] = {}
+    found: dict[str, PhysicalGpu] = {}
     faults = ["NVML does not answer"]
 
     def ask() -> None:
@@ -39,7 +39,7 @@ def identify_gpus(placement: Placement, warn: Callable[[str], None]) -> tuple[tu
             faults[0] = str(error)
 
     (asking := threading.Thread(target=ask, name="ddpjobs-nvml", daemon=True)).start()
-    asking.join(NVML_PATIENCE_SECONDS)
+    asking.join(NVML_TIMEOUT_SECONDS)
     if pin.gpu not in found and placement.device != "cpu" and not placement.local_rank:
         warn(f"the GPUs of {placement.host} cannot be read ({faults[0]}), so their energy is absent. The job goes on.")
     return tuple(dict.fromkeys((board.uuid, board.is_mig) for board in found.values())), (
@@ -47,7 +47,7 @@ def identify_gpus(placement: Placement, warn: Callable[[str], None]) -> tuple[tu
     )
 
 
-def gpus_to_sample(neighbours: Sequence[Post], rank: int) -> list[tuple[str, bool, int]]:
+def gpus_to_sample(neighbours: Sequence[GpuAssignment], rank: int) -> list[tuple[str, bool, int]]:
     """Those that no lower rank can see, each with the lowest rank that is pinned to it, or -1.
 
     That leaves all of them to the node's first rank, unless Slurm hides each task's GPU from the others.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ddpjobs.store.schema import Row
 
 LATENCY_ROUNDS, BANDWIDTH_ROUNDS = 7, 3
-SMALLEST_BYTES, LARGEST_BYTES = 1 << 18, 1 << 26
+MIN_BYTES, MAX_BYTES = 1 << 18, 1 << 26
 LONG_ENOUGH_SECONDS = 0.01
 """The message grows until an all-reduce takes so long. One that takes ten times that is not repeated."""
 
@@ -26,8 +26,8 @@ def probe(group: dist.ProcessGroup, device: torch.device) -> Iterator[Row]:
     word = torch.zeros(1, dtype=torch.float32, device=device)
     yield "latency", -1, statistics.median(timed(word) for _ in range(LATENCY_ROUNDS)), word.nbytes, backend
 
-    size, times = SMALLEST_BYTES // 4, [0.0]
-    while size < LARGEST_BYTES and times[0] < LONG_ENOUGH_SECONDS:
+    size, times = MIN_BYTES // 4, [0.0]
+    while size < MAX_BYTES and times[0] < LONG_ENOUGH_SECONDS:
         size *= 4
         try:
             message = torch.zeros(size // 4, dtype=torch.float32, device=device)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from ddpjobs.store.control_files import Progress, write_progress
 from ddpjobs.store.run_dir import RunFolder
 
-LONGEST_GAP_SECONDS = 2.0
+MAX_GAP_SECONDS = 2.0
 """Between two notes. One costs as much as watching twenty steps."""
 
 
-class Reporter:
+class ProgressReporter:
     def __init__(self, folder: RunFolder, describe: Callable[[], Progress | None]) -> None:
         self.describe, self.has_ended = describe, False
         self._folder = folder
@@ -23,6 +23,6 @@ class Reporter:
         if progress is None or progress == written:
             return
         is_urgent = self.has_ended or not written or progress.will_save != written.will_save
-        if is_urgent or now - self._last > min((now - self._began) / 20, LONGEST_GAP_SECONDS):
+        if is_urgent or now - self._last > min((now - self._began) / 20, MAX_GAP_SECONDS):
             write_progress(self._folder, progress)
             self._written, self._last = progress, now

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ddpjobs.cluster.gpu_binding import Grant, Pin, choose_gpu, granted_gpus, whose_gpus
 from ddpjobs.config.settings import Settings
-from ddpjobs.rank.runtime.mpi import World
+from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.threads import choose_threads, users_threads
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.process import node_cpus
@@ -38,10 +38,10 @@ class Placement:
     """The variables that were set for this rank alone."""
 
 
-def place(world: World, settings: Settings) -> Placement:
+def place(world: MpiGroup, settings: Settings) -> Placement:
     """Sets the variables that torch's libraries read once, so it comes before any import of torch, where it can."""
     host = socket.gethostname()
-    seats = world.gather(_Seat(host, frozenset(os.sched_getaffinity(0))))
+    seats = world.all_gather(_Seat(host, frozenset(os.sched_getaffinity(0))))
     neighbours = [rank for rank, seat in enumerate(seats) if seat.host == host]
     local_rank = neighbours.index(world.rank)
 
@@ -54,11 +54,11 @@ def place(world: World, settings: Settings) -> Placement:
 
     were_named = "CUDA_VISIBLE_DEVICES" in os.environ or bool(settings.gpu_count)
     entries = granted_gpus(settings, os.environ, _installed_gpus)
-    granted = world.gather(Grant(entries, whose_gpus(os.environ, local_rank, len(neighbours))))
+    granted = world.all_gather(Grant(entries, whose_gpus(os.environ, local_rank, len(neighbours))))
     sees_all = settings.pin == "node" and len({granted[rank] for rank in neighbours}) == 1
     pin, device = world.agree(lambda: _take_gpu([granted[rank] for rank in neighbours], local_rank, settings))
     # NCCL refuses two ranks on one GPU.
-    backend = "nccl" if all(world.gather(device != "cpu" and pin is not None and not pin.shared)) else "gloo"
+    backend = "nccl" if all(world.all_gather(device != "cpu" and pin is not None and not pin.shared)) else "gloo"
     return Placement(
         hosts=tuple(dict.fromkeys(seat.host for seat in seats)),
         host=host,

@@ -17,7 +17,7 @@ class _End(io.RawIOBase):
         self._comm, self._peer, self._wait_until = comm, peer, wait_until
 
 
-class Outlet(_End):
+class ByteSender(_End):
     def writable(self) -> bool:
         return True
 
@@ -35,7 +35,7 @@ class Outlet(_End):
         self._comm.Send(chunk, self._peer)
 
 
-class Inlet(_End):
+class ByteReceiver(_End):
     _unread = memoryview(b"")
     _has_ended = False
 

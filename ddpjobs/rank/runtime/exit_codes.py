@@ -1,4 +1,4 @@
-"""The exit code of a process that has no keeper. Python neither tells it to exit handlers nor lets them set it."""
+"""The exit code of a process that has no monitor. Python neither tells it to exit handlers nor lets them set it."""
 
 import ctypes
 import gc

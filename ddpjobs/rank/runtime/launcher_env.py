@@ -9,25 +9,25 @@ import psutil
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps have ids from here up.
 
 
-class Origin(NamedTuple):
+class LauncherEnv(NamedTuple):
     launcher: Literal["mpiexec", "srun", "none"]
     rank: int
     size: int
     """The number of processes that the launcher says it started."""
 
 
-def find_origin(env: Mapping[str, str]) -> Origin:
+def read_launcher_env(env: Mapping[str, str]) -> LauncherEnv:
     if "OMPI_COMM_WORLD_SIZE" in env:
-        return Origin("mpiexec", int(env["OMPI_COMM_WORLD_RANK"]), int(env["OMPI_COMM_WORLD_SIZE"]))
+        return LauncherEnv("mpiexec", int(env["OMPI_COMM_WORLD_RANK"]), int(env["OMPI_COMM_WORLD_SIZE"]))
     if "MPI_LOCALNRANKS" in env and "PMI_SIZE" in env:
-        return Origin("mpiexec", int(env["PMI_RANK"]), int(env["PMI_SIZE"]))
+        return LauncherEnv("mpiexec", int(env["PMI_RANK"]), int(env["PMI_SIZE"]))
     step = env.get("SLURM_STEP_ID", "")
     is_task = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_STEP_NUM_TASKS" in env
     if is_task and not _typed_in_a_shell(env):
-        return Origin("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]))
+        return LauncherEnv("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]))
     if not step and env.keys() >= {"PMI_RANK", "PMI_SIZE"}:  # Another launcher for MPICH, such as its gforker.
-        return Origin("mpiexec", int(env["PMI_RANK"]), int(env["PMI_SIZE"]))
-    return Origin("none", 0, 1)
+        return LauncherEnv("mpiexec", int(env["PMI_RANK"]), int(env["PMI_SIZE"]))
+    return LauncherEnv("none", 0, 1)
 
 
 def _typed_in_a_shell(env: Mapping[str, str]) -> bool:

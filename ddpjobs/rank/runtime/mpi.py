@@ -18,10 +18,10 @@ from typing import Any, NoReturn, TypeVar
 import mpi4py
 
 from ddpjobs.cluster.env import is_mpi_wiring, is_slurm_job
-from ddpjobs.rank.runtime.byte_stream import Inlet, Outlet
+from ddpjobs.rank.runtime.byte_stream import ByteReceiver, ByteSender
 from ddpjobs.rank.runtime.errors import RANK_LEFT
-from ddpjobs.rank.runtime.launcher_env import Origin
-from ddpjobs.rank.runtime.vote_channel import BallotBox
+from ddpjobs.rank.runtime.launcher_env import LauncherEnv
+from ddpjobs.rank.runtime.vote_channel import MpiVoteChannel
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.text import counted
 
@@ -31,12 +31,12 @@ mpi4py.rc.finalize = False
 from mpi4py import MPI  # noqa: E402
 
 SPIN_SECONDS = 0.0005
-LONGEST_NAP_SECONDS = 0.002
-PATIENCE_SECONDS = 2.0
-REFUSAL_PATIENCE_SECONDS = 20.0
+MAX_NAP_SECONDS = 0.002
+TIMEOUT_SECONDS = 2.0
+REFUSAL_TIMEOUT_SECONDS = 20.0
 
 _T = TypeVar("_T")
-_End = TypeVar("_End", Inlet, Outlet)
+_End = TypeVar("_End", ByteReceiver, ByteSender)
 
 
 class _Call(Enum):
@@ -51,18 +51,18 @@ class _Call(Enum):
     LEAVE = "the end of the script"
 
 
-class World:
-    def __init__(self, origin: Origin, on_progress: Callable[[], None]) -> None:
+class MpiGroup:
+    def __init__(self, launcher_env: LauncherEnv, on_progress: Callable[[], None]) -> None:
         self._on_progress = on_progress
         if not MPI.Is_initialized():
-            _start_mpi(origin)
+            _start_mpi(launcher_env)
         self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
-        if self.size != origin.size:
+        if self.size != launcher_env.size:
             raise UsageError(
-                f"{origin.launcher} started {origin.size} tasks, but MPI has {counted(self.size, 'rank')}. "
-                + _advice(origin)
+                f"{launcher_env.launcher} started {launcher_env.size} tasks, but MPI has {counted(self.size, 'rank')}. "
+                + _advice(launcher_env)
             )
-        is_hydra = origin.launcher == "mpiexec" and "PMI_FD" in os.environ
+        is_hydra = launcher_env.launcher == "mpiexec" and "PMI_FD" in os.environ
         self._hydra = os.dup(int(os.environ["PMI_FD"])) if is_hydra else None
         # Libraries such as Accelerate would take these for an invitation, and a child process would try to join.
         for name in [name for name in os.environ if is_mpi_wiring(name)]:
@@ -71,7 +71,7 @@ class World:
         """What is put around each wait for other ranks."""
         self.users_comm = _watched(MPI.COMM_WORLD, on_progress, lambda: self.waiting())
         self._comm = MPI.COMM_WORLD.Dup()
-        self.ballot_box = BallotBox(MPI.COMM_WORLD.Dup(), self._wait)
+        self.vote_channel = MpiVoteChannel(MPI.COMM_WORLD.Dup(), self._wait)
         self._background: threading.Thread | None = None
         self._given_up: list[object] = []
         self.means_taken = 0
@@ -79,12 +79,12 @@ class World:
     def barrier(self) -> None:
         self._together(_Call.BARRIER)
 
-    def gather(self, value: _T) -> list[_T]:
+    def all_gather(self, value: _T) -> list[_T]:
         """Every rank's value, on every rank."""
         self._together(_Call.GATHER)
         return self._comm.allgather(value)
 
-    def collect(self, value: _T) -> list[_T]:
+    def gather(self, value: _T) -> list[_T]:
         """Every rank's value, on rank 0 alone."""
         self._together(_Call.GATHER)
         return self._comm.gather(value) or []
@@ -101,7 +101,7 @@ class World:
         weighted, total = self._together(_Call.MEAN, value * count if count else 0.0, count)
         return weighted / total if total else math.nan
 
-    def roll_call(self, count: float, remark: object = None) -> tuple[float, list[Any]] | None:
+    def poll_active(self, count: float, remark: object = None) -> tuple[float, list[Any]] | None:
         """The sum of the counts, and every rank's remark if any has one. None if a rank has left its script."""
         calls, (total, remarks) = self._meet(_Call.ROLL, count, remark is not None)
         if calls[_Call.LEAVE]:
@@ -114,7 +114,7 @@ class World:
         start = time.monotonic()
 
         def is_done(request: MPI.Request) -> bool:
-            return request.Test() or time.monotonic() - start > REFUSAL_PATIENCE_SECONDS
+            return request.Test() or time.monotonic() - start > REFUSAL_TIMEOUT_SECONDS
 
         calls, _ = self._meet(_Call.EMPTY, is_done=is_done)
         raise _empty_data(calls[_Call.EMPTY], self.size)
@@ -126,20 +126,20 @@ class World:
 
         return end(self._comm, peer, wait_until)
 
-    def stand_by(self) -> None:
+    def join(self) -> None:
         """For a rank that has run out of batches: joins the others' means with no weight, until all have run out."""
         while (calls := self._meet(_Call.STAND_BY)[0])[_Call.MEAN] or calls[_Call.BARRIER]:
             if calls[_Call.LEAVE]:
                 break
 
-    def stand_by_in_background(self) -> None:
+    def join_in_background(self) -> None:
         if sys.is_finalizing() or MPI.Is_finalized():
             return
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-            self.stand_by()
+            self.join()
             return
         self._await_background()
-        self._background = threading.Thread(target=self.stand_by, name="ddpjobs-stand-by", daemon=True)
+        self._background = threading.Thread(target=self.join, name="ddpjobs-join", daemon=True)
         self._background.start()
 
     def agree(self, work: Callable[[], _T]) -> _T:
@@ -148,7 +148,7 @@ class World:
             result, refusal = [work()], None
         except UsageError as error:
             result, refusal = [], str(error)
-        if message := next(filter(None, self.gather(refusal)), None):
+        if message := next(filter(None, self.all_gather(refusal)), None):
             raise UsageError(message)
         return result[0]
 
@@ -179,13 +179,13 @@ class World:
         """Waits until every rank is leaving, and ends MPI. In between, the ranks do their `last_act` together."""
 
         def is_done(request: MPI.Request) -> bool:
-            self.ballot_box.retire()  # The others may be waiting for this rank's ballot.
+            self.vote_channel.retire()  # The others may be waiting for this rank's vote.
             return request.Test()
 
         if not MPI.Is_finalized():
             while self._meet(_Call.LEAVE, is_done=is_done, if_kept_waiting=if_kept_waiting)[0][_Call.LEAVE] < self.size:
                 pass
-            _wait_until(self.ballot_box.retire)
+            _wait_until(self.vote_channel.retire)
             last_act()
             MPI.Finalize()
 
@@ -196,7 +196,7 @@ class World:
         """
         if self._hydra is not None:
             with suppress(OSError), socket.socket(fileno=self._hydra) as launcher:
-                launcher.settimeout(PATIENCE_SECONDS)
+                launcher.settimeout(TIMEOUT_SECONDS)
                 launcher.sendall(b"cmd=finalize\n")
                 launcher.recv(64)
 
@@ -238,7 +238,7 @@ class World:
         sums = array("d", [first, second, *(other is call for other in _Call)])
         request = self._comm.Iallreduce(MPI.IN_PLACE, sums)
         with self.waiting():
-            if not _wait_until(partial(is_done, request), PATIENCE_SECONDS):
+            if not _wait_until(partial(is_done, request), TIMEOUT_SECONDS):
                 if_kept_waiting()
                 _wait_until(partial(is_done, request))
         if request:  # It was given up, and MPI may yet write the sums.
@@ -287,35 +287,35 @@ def _watched(
     return watched
 
 
-def _wait_until(is_done: Callable[[], bool], patience: float = math.inf) -> bool:
+def _wait_until(is_done: Callable[[], bool], timeout: float = math.inf) -> bool:
     start = time.perf_counter()
     while not is_done():
-        if (waited := time.perf_counter() - start) > patience:
+        if (waited := time.perf_counter() - start) > timeout:
             return False
         if waited > SPIN_SECONDS:
-            time.sleep(min(waited / 10, LONGEST_NAP_SECONDS))
+            time.sleep(min(waited / 10, MAX_NAP_SECONDS))
     return True
 
 
-def _start_mpi(origin: Origin) -> None:
+def _start_mpi(launcher_env: LauncherEnv) -> None:
     hidden = {}
-    if origin.size == 1 and origin.launcher != "mpiexec":
+    if launcher_env.size == 1 and launcher_env.launcher != "mpiexec":
         # MPI would look for the other tasks of a shell's step, or for a connection that an earlier program used up.
         hidden = {name: os.environ.pop(name) for name in list(os.environ) if is_mpi_wiring(name) or is_slurm_job(name)}
-    elif _would_abort(origin):
-        what = "srun was started with an MPI plugin that" if origin.launcher == "srun" else "this mpiexec"
-        raise UsageError(f"{what} does not fit. {_advice(origin)}")
+    elif _would_abort(launcher_env):
+        what = "srun was started with an MPI plugin that" if launcher_env.launcher == "srun" else "this mpiexec"
+        raise UsageError(f"{what} does not fit. {_advice(launcher_env)}")
     try:
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     finally:
         os.environ.update(hidden)
 
 
-def _would_abort(origin: Origin) -> bool:
+def _would_abort(launcher_env: LauncherEnv) -> bool:
     """Whether MPI would end the process for its launcher's protocol, where no message of ours can follow."""
     has_pmix = "PMIX_RANK" in os.environ
     if release := _open_mpis_release():  # Until 5, it could be built for PMI-2 as well.
-        return origin.launcher == "srun" and not has_pmix and (release >= 5 or "PMI_FD" not in os.environ)
+        return launcher_env.launcher == "srun" and not has_pmix and (release >= 5 or "PMI_FD" not in os.environ)
     # A site's MPICH may speak PMIx. The wheel's does not.
     return has_pmix and "MPI4PY_LIBMPI" not in os.environ and any(Path(sys.prefix, "lib").glob("libmpi.so*"))
 
@@ -325,8 +325,8 @@ def _open_mpis_release() -> int | None:
     return int(match[1]) if match else None
 
 
-def _advice(origin: Origin) -> str:
+def _advice(launcher_env: LauncherEnv) -> str:
     library, plugin = ("Open MPI", "pmix") if _open_mpis_release() else ("MPICH", "pmi2")
-    if origin.launcher == "srun":
+    if launcher_env.launcher == "srun":
         return f'{library} needs srun --mpi={plugin}, or mpi = "{plugin}" in a template.'
     return f"mpi4py loads {library}, so use the mpiexec of {library}, or ddpjobs run."

@@ -8,11 +8,11 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ddpjobs.rank.runtime.addresses import own_address
 from ddpjobs.rank.runtime.binding import Placement
-from ddpjobs.rank.runtime.mpi import World
+from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.tcp_store import USE_AGENT_STORE
 
 
-def meet(world: World, placement: Placement, run_id: str, attempt: int) -> tuple[TCPStore | None, dict[str, str]]:
+def meet(world: MpiGroup, placement: Placement, run_id: str, attempt: int) -> tuple[TCPStore | None, dict[str, str]]:
     """The store, which rank 0 must keep, and the variables. The system chooses the port, so none is ever taken."""
     address, variables = world.agree(lambda: own_address(placement.host, placement.hosts))
     store = None

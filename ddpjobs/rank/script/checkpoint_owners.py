@@ -21,7 +21,7 @@ from ddpjobs.util.errors import UsageError
 _RESUMING = {"ckpt", "ckpts", "checkpoint", "checkpoints", "last", "latest", "resume", "state", "snapshot", "distcp"}
 _WEIGHTS = {"model", "weights", "best", "final", "optimizer", "epoch", "step", "safetensors"}
 _PROGRESS_KEY = re.compile(r"(global_?|last_|start_)?(step|epoch|iter(ation|_num)?)s?|optim\w*|\w*state_dict")
-_MOST_PARTS = 30
+_MAX_PARTS = 30
 _TEXT = (".log", ".txt", ".csv", ".tsv", ".jsonl", ".yaml", ".yml", ".lock", ".png", ".pdf", ".py", ".pyc", ".md")
 _CACHE = re.compile(r"(?i)(^|[/._-])cache[ds]?($|[/._-])|/hub/|/torchinductor|/\.triton/|^/(proc|sys)/")
 
@@ -122,8 +122,8 @@ def _has_weights(contents: object, depth: int = 3) -> bool:
     if not depth or not isinstance(contents, Mapping | list | tuple):
         return False
     keys = contents if isinstance(contents, Mapping) else ()
-    parts = islice(contents.values() if isinstance(contents, Mapping) else contents, _MOST_PARTS)
-    is_named = any(str(key).endswith(("weight", "model", "param_groups")) for key in islice(keys, _MOST_PARTS))
+    parts = islice(contents.values() if isinstance(contents, Mapping) else contents, _MAX_PARTS)
+    is_named = any(str(key).endswith(("weight", "model", "param_groups")) for key in islice(keys, _MAX_PARTS))
     return is_named or any(_has_weights(part, depth - 1) for part in parts)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ddpjobs.observe.heartbeat import Pulse
+from ddpjobs.observe.heartbeat import Heartbeat
 from ddpjobs.rank.runtime.tcp_store import JobStore
 from ddpjobs.rank.script.import_hooks import after_import
 
@@ -42,53 +42,53 @@ def _arrive(works: list[Callable[[], None]]) -> None:
         in_spawned_children(work)
 
 
-def share_with_children(pulse: Pulse, store: JobStore, *, has_keeper: bool) -> None:
+def share_with_children(heartbeat: Heartbeat, store: JobStore, *, has_monitor: bool) -> None:
     """Lets the rank and its children meet at an address of the script's own, and counts their steps as progress."""
-    _patch_groups(pulse if has_keeper else None, store)
-    in_spawned_children(functools.partial(_join_rank, pulse.address if has_keeper else None, store))
+    _patch_groups(heartbeat if has_monitor else None, store)
+    in_spawned_children(functools.partial(_join_rank, heartbeat.address if has_monitor else None, store))
 
 
 def _join_rank(address: str | None, store: JobStore) -> None:
-    pulse = Pulse(address) if address else None
+    heartbeat = Heartbeat(address) if address else None
 
     def patch(_torch: object) -> None:
-        _patch_groups(pulse, store)
-        if pulse:
-            _beat_at_progress(pulse)
+        _patch_groups(heartbeat, store)
+        if heartbeat:
+            _beat_at_progress(heartbeat)
 
     after_import("torch", patch)
 
 
-def _patch_groups(pulse: Pulse | None, store: JobStore) -> None:
+def _patch_groups(heartbeat: Heartbeat | None, store: JobStore) -> None:
     from ddpjobs.observe.torch.patches import Patches
 
     patches, looking = Patches(), {store.rank_pid}
 
     def look_for_waits() -> None:
-        if pulse and os.getpid() not in looking:
+        if heartbeat and os.getpid() not in looking:
             looking.add(os.getpid())
-            pulse.look_for_wait()
+            heartbeat.look_for_wait()
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must take none.
             with suppress(RuntimeError):
-                threading.Thread(target=_look, args=[pulse], name="ddpjobs-waits", daemon=True).start()
+                threading.Thread(target=_look, args=[heartbeat], name="ddpjobs-waits", daemon=True).start()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     patches.choose_stores(store.connect)
     patches.before_a_group_is_made(look_for_waits)
 
 
-def _look(pulse: Pulse) -> None:
+def _look(heartbeat: Heartbeat) -> None:
     while True:
         time.sleep(_LOOK_SECONDS)
         with suppress(Exception):
-            pulse.look_for_wait()
+            heartbeat.look_for_wait()
 
 
-def _beat_at_progress(pulse: Pulse) -> None:
-    from ddpjobs.observe.steps.step_rows import Steps
+def _beat_at_progress(heartbeat: Heartbeat) -> None:
+    from ddpjobs.observe.steps.step_rows import StepRows
     from ddpjobs.observe.steps.timeline import Timeline
-    from ddpjobs.observe.torch.callbacks import Signs
+    from ddpjobs.observe.torch.callbacks import TorchCallbacks
     from ddpjobs.observe.torch.patches import Patches
 
-    unwatched = Timeline(Steps(lambda *_: None, 0, has_phases=False), watching=False)
-    Patches().watch_progress(pulse, Signs(unwatched, lambda _: None, lambda *_: None))
+    unwatched = Timeline(StepRows(lambda *_: None, 0, has_phases=False), watching=False)
+    Patches().watch_progress(heartbeat, TorchCallbacks(unwatched, lambda _: None, lambda *_: None))

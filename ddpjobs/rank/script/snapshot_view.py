@@ -38,7 +38,7 @@ from ddpjobs.util.files import replacing
 from ddpjobs.util.process import process_age
 from ddpjobs.util.text import tell_user
 
-_MOST_TOLD = 20
+_MAX_TOLD = 20
 _REFRESH = "To use it as it is now: ddpjobs resume --refresh-code."
 
 
@@ -106,8 +106,8 @@ class SnapshotView:
             if not keeps:
                 os.unlink(pair.twin)  # What a run writes beside its script is its own.
         elif os.lstat(pair.twin).st_nlink > 1:  # The runs of a sweep share it.
-            with replacing(Path(pair.twin), durable=False) as draft:
-                shutil.copy2(pair.twin, draft)
+            with replacing(Path(pair.twin), durable=False) as temporary:
+                shutil.copy2(pair.twin, temporary)
 
     def make_way(self, path: str) -> None:
         """For something new, whose folder the script may have made by the other path."""
@@ -181,7 +181,7 @@ class SnapshotView:
         path = os.path.abspath(missing)
         if not (self._source and path.startswith(f"{self._code}/")):
             if self._is_apart(path) and (name := self._record.outside.get(os.path.realpath(path))):
-                return str(self._folder.snapshot_notes / name)
+                return str(self._folder.snapshot_state / name)
             pair = self._pair(path)
             return pair.twin if pair and os.path.exists(pair.twin) and not os.path.islink(pair.twin) else None
         while not os.path.lexists(os.path.dirname(path)):
@@ -231,7 +231,7 @@ class SnapshotView:
         """The original counts from now on. What was submitted is kept beside the record."""
         if _is_plain_file(pair.twin):
             with suppress(OSError):
-                (kept := self._folder.snapshot_notes / "replaced" / pair.inner).parent.mkdir(
+                (kept := self._folder.snapshot_state / "replaced" / pair.inner).parent.mkdir(
                     parents=True, exist_ok=True
                 )
                 os.link(pair.twin, kept, follow_symlinks=False)
@@ -240,12 +240,12 @@ class SnapshotView:
                 mark.touch()
         elif os.path.lexists(pair.twin) or not os.path.isdir(os.path.dirname(pair.twin)):
             return
-        os.symlink(pair.original, draft := f"{pair.twin}.{os.urandom(6).hex()}")
-        os.replace(draft, pair.twin)
+        os.symlink(pair.original, temporary := f"{pair.twin}.{os.urandom(6).hex()}")
+        os.replace(temporary, pair.twin)
 
     def _record_if_edited(self, pair: _Pair) -> None:
         """For what was taken for data, and has changed between the submission and the attempt."""
-        if os.path.splitext(pair.inner)[1] in CONFIG and self._told is not None and len(self._told) < _MOST_TOLD:
+        if os.path.splitext(pair.inner)[1] in CONFIG and self._told is not None and len(self._told) < _MAX_TOLD:
             status, path = os.stat(pair.original), Path(pair.original)
             is_edited = self._record.taken < status.st_mtime < self._since and status.st_size <= MAX_CONFIG_BYTES
             if is_edited and pair.original not in self._told and not (is_named_as_secret(path) or has_secrets(path)):
@@ -257,8 +257,8 @@ class SnapshotView:
 
     def _put_on_record(self, pair: _Pair) -> None:
         (copy := self._folder.attempt_logs(self._attempt) / "read" / pair.inner).parent.mkdir(0o700, True, True)
-        with replacing(copy, durable=False) as draft:
-            shutil.copy2(pair.original, draft)
+        with replacing(copy, durable=False) as temporary:
+            shutil.copy2(pair.original, temporary)
 
     def _is_apart(self, path: str) -> bool:
         """Whether it may be a named configuration outside the tree, or one that was not copied for its secrets."""
@@ -268,7 +268,7 @@ class SnapshotView:
         if self._release_mark(original).exists():
             return None
         if name := self._record.outside.get(original):
-            self._tell(original, copy := str(self._folder.snapshot_notes / name))
+            self._tell(original, copy := str(self._folder.snapshot_state / name))
             return copy
         if (digest := self._record.withheld.get(original)) and digest != digest_without_secrets(Path(original)):
             raise UsageError(
@@ -282,7 +282,7 @@ class SnapshotView:
             self._release_mark(original).touch()
 
     def _release_mark(self, original: str) -> Path:
-        return self._folder.snapshot_notes / f"written-{_mark_of(original).name}"
+        return self._folder.snapshot_state / f"written-{_mark_of(original).name}"
 
     def _tell(self, original: str, copy: str) -> None:
         if self._told is not None and original not in self._told:

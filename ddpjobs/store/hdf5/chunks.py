@@ -19,7 +19,7 @@ from ddpjobs.util.parallel import each
 CHUNK_VALUES = 1 << 16
 CHUNKS_AHEAD = 64
 WORTH_COMPRESSING = 0.9
-MOST_GIGABYTES = 16
+MAX_GIGABYTES = 16
 """Of a column in memory. This is 1,024 ranks by 2 million steps."""
 
 _HARMLESS_BYTES = 16 << 20
@@ -66,10 +66,10 @@ def check_size(dataset: h5py.Dataset) -> None:
         return
     if size > _BEST_RATIO * dataset.id.get_storage_size():
         raise OSError(f"{dataset.name} claims {size:,} bytes, more than the file holds")
-    if size > MOST_GIGABYTES << 30:
+    if size > MAX_GIGABYTES << 30:
         raise UsageError(
             f"{dataset.name} of this results file has {size / 2**30:,.1f} GB, and the limit for a column is"
-            f" {MOST_GIGABYTES} GB. Read it in parts, with h5py or xarray."
+            f" {MAX_GIGABYTES} GB. Read it in parts, with h5py or xarray."
         )
 
 

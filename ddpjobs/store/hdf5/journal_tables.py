@@ -13,11 +13,11 @@ from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.schema import CLOCKS, EVENTS, RECORDED, SPANS, STEPS, UNIX_SECONDS, Table
 from ddpjobs.util.parallel import each
 
-MOST_JOURNALS_AHEAD, MOST_BYTES_AHEAD = 4, 64 << 20
+MAX_JOURNALS_AHEAD, MAX_BYTES_AHEAD = 4, 64 << 20
 
 
 @dataclass(frozen=True)
-class Records:
+class JournalTables:
     """One journal's tables, or those of an imported file."""
 
     attempt: int
@@ -25,7 +25,7 @@ class Records:
     tables: dict[str, Columns]
 
     @classmethod
-    def of(cls, attempt: int, rank: int, known: Mapping[Table, Mapping[str, Any]]) -> "Records":
+    def of(cls, attempt: int, rank: int, known: Mapping[Table, Mapping[str, Any]]) -> "JournalTables":
         """From some columns of some tables. A single value stands for a whole column, and the rest is not measured."""
         tables = {}
         for table in RECORDED:
@@ -37,7 +37,7 @@ class Records:
         return cls(attempt, rank, tables)
 
 
-def records_of(folder: RunFolder, attempts: list[Attempt]) -> Iterator[Records]:
+def records_of(folder: RunFolder, attempts: list[Attempt]) -> Iterator[JournalTables]:
     """A run's journals, a few at a time, and on one clock."""
     journals = folder.list_journals()
     for _, _, path in journals:
@@ -45,12 +45,12 @@ def records_of(folder: RunFolder, attempts: list[Attempt]) -> Iterator[Records]:
     # One may have begun since run.json was read.
     known = [(n, rank, path) for n, rank, path in journals if n < len(attempts) and rank < attempts[n].world_size]
     largest = max((path.stat().st_size for _, _, path in known), default=0)
-    return each(_read, known, ahead=min(MOST_JOURNALS_AHEAD, MOST_BYTES_AHEAD // max(largest, 1)))
+    return each(_read, known, ahead=min(MAX_JOURNALS_AHEAD, MAX_BYTES_AHEAD // max(largest, 1)))
 
 
-def _read(journal: tuple[int, int, Path]) -> Records:
+def _read(journal: tuple[int, int, Path]) -> JournalTables:
     attempt, rank, path = journal
-    return Records(attempt, rank, _on_the_common_clock(with_steps_of_spans(read_journal(path))))
+    return JournalTables(attempt, rank, _on_the_common_clock(with_steps_of_spans(read_journal(path))))
 
 
 def with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:

@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.config.states import State
-from ddpjobs.store.hdf5.journal_tables import Records
-from ddpjobs.store.hdf5.spooled_table import Stack
+from ddpjobs.store.hdf5.journal_tables import JournalTables
+from ddpjobs.store.hdf5.spooled_table import SpooledTable
 from ddpjobs.store.journal import missing
 from ddpjobs.store.manifest import Attempt
 from ddpjobs.store.schema import (
@@ -45,13 +45,13 @@ class Merger:
         """Long columns wait in the folder `scratch`, until `close`."""
         self._attempts = attempts
         self._world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
-        self.stacks = {table: Stack(table, scratch) for table in RECORDED}
+        self.stacks = {table: SpooledTable(table, scratch) for table in RECORDED}
         self._starts = np.full(len(attempts), _NEVER)
         """The step from which each attempt went on."""
         self._ranges: dict[int, tuple[int, int]] = {}
         """The first and the last step that each recorded."""
 
-    def add(self, journals: Iterable[Records]) -> None:
+    def add(self, journals: Iterable[JournalTables]) -> None:
         """They are on one clock."""
         for journal in journals:
             attempt, events, steps = journal.attempt, journal.tables[EVENTS.name], journal.tables[STEPS.name]["step"]
@@ -104,8 +104,8 @@ class Merger:
         stack, shape = self.stacks[RANKS], (len(self._attempts), int(self._world_sizes.max(initial=0)))
         yield from (_axis(ATTEMPT, shape[0]), _axis(RANK, shape[1]))
         for column in RANKS.columns:
-            values, numbering = missing(column.kind, shape), stack.numberings.get(column.name)
-            recorded = numbering.texts[stack[column.name]] if numbering else stack[column.name]
+            values, interner = missing(column.kind, shape), stack.numberings.get(column.name)
+            recorded = interner.texts[stack[column.name]] if interner else stack[column.name]
             values[stack["attempt"], stack["rank"]] = recorded
             yield Array(column, ("attempt", "rank"), values)
 
@@ -156,12 +156,12 @@ class Merger:
         return kept
 
 
-def _failures(attempts: list[Attempt]) -> Iterator[Records]:
+def _failures(attempts: list[Attempt]) -> Iterator[JournalTables]:
     """As events of no rank: one that was killed or that hung could not record its own."""
     for number, attempt in enumerate(attempts):
         if attempt.state is State.FAILED:
             row = {"name": "failure", "start": attempt.end or np.nan, "detail": attempt.reason}
-            yield Records.of(number, -1, {EVENTS: row})
+            yield JournalTables.of(number, -1, {EVENTS: row})
 
 
 def _axis(column: Column, length: int) -> Array:

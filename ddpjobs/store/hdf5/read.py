@@ -34,7 +34,7 @@ def read_table(file: h5py.File, table: Table) -> Columns:
     return {name: read() for name, read in _readers(file, table).items()}
 
 
-class Shelf:
+class ColumnCache:
     """Holds a file open, and keeps the columns that were used last."""
 
     def __init__(self, path: Path, refusal: Callable[[Exception], Exception]) -> None:
@@ -65,11 +65,11 @@ class Shelf:
 
 
 class _Columns(Mapping[str, npt.NDArray[Any]]):
-    def __init__(self, shelf: Shelf, readers: dict[str, Reader]) -> None:
-        self._shelf, self._readers = shelf, readers
+    def __init__(self, cache: ColumnCache, readers: dict[str, Reader]) -> None:
+        self._cache, self._readers = cache, readers
 
     def __getitem__(self, name: str) -> npt.NDArray[Any]:
-        return self._shelf.column(self._readers[name])
+        return self._cache.column(self._readers[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._readers)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ddpjobs.store.hdf5.journal_tables import Records
+from ddpjobs.store.hdf5.journal_tables import JournalTables
 from ddpjobs.store.hdf5.merge import Merger
-from ddpjobs.store.hdf5.read import Shelf
-from ddpjobs.store.hdf5.spooled_table import Stack
+from ddpjobs.store.hdf5.read import ColumnCache
+from ddpjobs.store.hdf5.spooled_table import SpooledTable
 from ddpjobs.store.journal import LOST_TEXT, STRINGS, ColumnsView
-from ddpjobs.store.manifest import MOST_RANKS, Attempt
+from ddpjobs.store.manifest import MAX_RANKS, Attempt
 from ddpjobs.store.schema import ATTEMPTS, EVENTS, RANKS, ROW_TABLES, STEPS, UNIX_SECONDS, Table
 
 _Mask = npt.NDArray[np.bool_]
@@ -25,13 +25,13 @@ class EarlierResults:
 
     def __init__(self, path: Path, attempts: list[Attempt]) -> None:
         with _as_os_error():
-            self._shelf = Shelf(path, lambda error: OSError(str(error)))
-            self._attempts = dict(self._shelf.table(ATTEMPTS))
+            self._cache = ColumnCache(path, lambda error: OSError(str(error)))
+            self._attempts = dict(self._cache.table(ATTEMPTS))
             starts = self._attempts["start"][: len(attempts)]
             self._ours = [number for number, start in enumerate(starts) if start == attempts[number].start]
             """The file may be another run's."""
 
-    def is_better_than(self, journal: Records) -> bool:
+    def is_better_than(self, journal: JournalTables) -> bool:
         """A journal whose texts are damaged has all its rows still, but without their names."""
         if journal.attempt not in self._ours or np.isnan(self._attempts["end"][journal.attempt]):
             return False
@@ -42,12 +42,12 @@ class EarlierResults:
         """To a merger that has had all journals."""
         with _as_os_error():
             for attempt in self._ours:
-                merger.add(_lost_places(self._shelf.table(RANKS), attempt, merger.stacks[RANKS]))
-                merger.add(_lost_steps(self._shelf.table(STEPS), attempt, merger.stacks[STEPS]))
+                merger.add(_lost_places(self._cache.table(RANKS), attempt, merger.stacks[RANKS]))
+                merger.add(_lost_steps(self._cache.table(STEPS), attempt, merger.stacks[STEPS]))
                 if (first := int(self._attempts["first_step"][attempt])) >= 0:
                     merger.widen(attempt, first, int(self._attempts["last_step"][attempt]))
             for table in ROW_TABLES:
-                merger.add(_lost_rows(table, self._shelf.table(table), self._ours, merger.stacks[table]))
+                merger.add(_lost_rows(table, self._cache.table(table), self._ours, merger.stacks[table]))
 
 
 @contextmanager
@@ -58,13 +58,13 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(str(error)) from error
 
 
-def _lost_places(earlier: ColumnsView, attempt: int, stack: Stack) -> Iterator[Records]:
+def _lost_places(earlier: ColumnsView, attempt: int, stack: SpooledTable) -> Iterator[JournalTables]:
     known = stack["rank"][stack["attempt"] == attempt]
     for rank in np.setdiff1d(np.flatnonzero(earlier["pid"][attempt] >= 0), known).tolist():
-        yield Records.of(attempt, rank, {RANKS: {c.name: earlier[c.name][attempt, rank] for c in RANKS.columns}})
+        yield JournalTables.of(attempt, rank, {RANKS: {c.name: earlier[c.name][attempt, rank] for c in RANKS.columns}})
 
 
-def _lost_steps(earlier: ColumnsView, attempt: int, stack: Stack) -> list[Records]:
+def _lost_steps(earlier: ColumnsView, attempt: int, stack: SpooledTable) -> list[JournalTables]:
     steps, theirs = earlier["step"], stack["attempt"] == attempt
     lost = np.isfinite(earlier["start"]) & (earlier["attempt"] == attempt)
     if len(steps):
@@ -77,10 +77,10 @@ def _lost_steps(earlier: ColumnsView, attempt: int, stack: Stack) -> list[Record
         values = np.broadcast_to(earlier[column.name], lost.shape)
         for rank, own in rows.items():
             own[column.name] = values[rank, lost[rank]]
-    return [Records.of(attempt, rank, {STEPS: own}) for rank, own in rows.items()]
+    return [JournalTables.of(attempt, rank, {STEPS: own}) for rank, own in rows.items()]
 
 
-def _lost_rows(table: Table, earlier: ColumnsView, attempts: list[int], stack: Stack) -> Iterator[Records]:
+def _lost_rows(table: Table, earlier: ColumnsView, attempts: list[int], stack: SpooledTable) -> Iterator[JournalTables]:
     """Of each attempt and rank that has fewer rows now."""
     usable = np.isin(earlier["attempt"], attempts)
     if table is EVENTS:
@@ -99,16 +99,16 @@ def _lost_rows(table: Table, earlier: ColumnsView, attempts: list[int], stack: S
         if key in counts:
             is_lost = _beyond({name: rows[name] for name in kept}, {n: v[now == key] for n, v in kept.items()})
             rows = {name: values[is_lost] for name, values in rows.items()}
-        attempt, rank = divmod(int(key), MOST_RANKS + 1)
-        yield Records.of(attempt, rank - 1, {table: rows})
+        attempt, rank = divmod(int(key), MAX_RANKS + 1)
+        yield JournalTables.of(attempt, rank - 1, {table: rows})
 
 
-def _owners(rows: ColumnsView | Stack) -> npt.NDArray[np.int64]:
+def _owners(rows: ColumnsView | SpooledTable) -> npt.NDArray[np.int64]:
     """One number for each attempt and rank. A rank may be -1."""
-    return np.asarray(rows["attempt"] * np.int64(MOST_RANKS + 1) + rows["rank"] + 1)
+    return np.asarray(rows["attempt"] * np.int64(MAX_RANKS + 1) + rows["rank"] + 1)
 
 
-def _comparable(table: Table, stack: Stack) -> ColumnsView:
+def _comparable(table: Table, stack: SpooledTable) -> ColumnsView:
     """Times are left out, since they move a little with each measurement of the clocks."""
     return {
         column.name: stack.numberings[column.name].texts[stack[column.name]]

@@ -13,11 +13,11 @@ import numpy.typing as npt
 from ddpjobs.store.journal import STRINGS, Columns
 from ddpjobs.store.schema import Column, Table
 
-MOST_BYTES_IN_MEMORY = 1 << 20
+MAX_BYTES_IN_MEMORY = 1 << 20
 """Of a column. A longer one moves to a file that has no name, and so is never left behind."""
 
 
-class Numbering:
+class Interner:
     """Gives numbers to texts or other keys, in the order in which they come."""
 
     def __init__(self) -> None:
@@ -33,14 +33,14 @@ class Numbering:
         return np.array(list(self._numbers), object)
 
 
-class Stack:
+class SpooledTable:
     """Each row also has its rank and its attempt. A column of texts is read as their numbers."""
 
     def __init__(self, table: Table, scratch: Path) -> None:
         self.table = table
-        self.numberings = {column.name: Numbering() for column in table.columns if column.kind in STRINGS}
+        self.numberings = {column.name: Interner() for column in table.columns if column.kind in STRINGS}
         self._files = {
-            column.name: tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
+            column.name: tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
             for column in table.columns
         }
         self._lengths: list[int] = []
@@ -53,8 +53,8 @@ class Stack:
         self._origins["attempt"].append(attempt)
         self._origins["rank"].append(rank)
         for column in self.table.columns:
-            values, numbering = columns[column.name], self.numberings.get(column.name)
-            values = numbering.of(values.tolist()) if numbering else np.asarray(values, _dtype(column))
+            values, interner = columns[column.name], self.numberings.get(column.name)
+            values = interner.of(values.tolist()) if interner else np.asarray(values, _dtype(column))
             self._files[column.name].write(values.tobytes())
 
     def __getitem__(self, name: str) -> npt.NDArray[Any]:

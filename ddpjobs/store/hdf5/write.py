@@ -15,14 +15,14 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.store.hdf5.chunks import write_numbers
-from ddpjobs.store.hdf5.journal_tables import Records, records_of
+from ddpjobs.store.hdf5.journal_tables import JournalTables, records_of
 from ddpjobs.store.hdf5.merge import Array, Merger
 from ddpjobs.store.hdf5.read import open_results
 from ddpjobs.store.hdf5.salvage import EarlierResults
 from ddpjobs.store.manifest import FORMAT, Attempt, Manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import USUAL_MODE, is_lack_of_room, remove_drafts, replacing
+from ddpjobs.util.files import USUAL_MODE, is_disk_full, remove_drafts, replacing
 
 # The name by which netCDF readers know a dimension that has no coordinate.
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
@@ -68,7 +68,7 @@ def _unless_it_is_needed(folder: RunFolder, manifest: Manifest, earlier: Path) -
     try:
         yield
     except OSError as error:
-        if is_lack_of_room(error):
+        if is_disk_full(error):
             raise
         if earlier == folder.results and _lacks_journals(folder, manifest):
             raise UsageError(
@@ -86,7 +86,11 @@ def _lacks_journals(folder: RunFolder, manifest: Manifest) -> bool:
 
 
 def write_results(
-    target: Path, attributes: _Attributes, journals: Iterable[Records], attempts: list[Attempt], mode: int = USUAL_MODE
+    target: Path,
+    attributes: _Attributes,
+    journals: Iterable[JournalTables],
+    attempts: list[Attempt],
+    mode: int = USUAL_MODE,
 ) -> int:
     """For records that are in no run's folder."""
     with closing(Merger(attempts, target.parent)) as merger:
@@ -96,7 +100,7 @@ def write_results(
 
 def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> int:
     """Writes the whole file or nothing, and returns the finished steps. An attribute that is None is left out."""
-    with replacing(target, mode=mode) as draft, _Unfailing(draft, "w+") as raw, h5py.File(raw, "w") as file:
+    with replacing(target, mode=mode) as temporary, _Unfailing(temporary, "w+") as raw, h5py.File(raw, "w") as file:
         for name, value in attributes.items():
             if value is not None:
                 file.attrs[name] = _storable(value) if isinstance(value, str) else value

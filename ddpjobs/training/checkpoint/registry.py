@@ -45,7 +45,7 @@ class Captured(NamedTuple):
     """Those that are trained, and must be finite."""
 
 
-class Tracked:
+class StateRegistry:
     def __init__(
         self, device: torch.device, rank: int = 0, request: str = "", say: Callable[[str], None] = lambda _: None
     ) -> None:

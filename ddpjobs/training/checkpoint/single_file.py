@@ -27,7 +27,7 @@ _FOLDER_FLAG = 0x10
 def write_checkpoint(folder: RunFolder, path: Path, contents: Mapping[str, Any]) -> None:
     try:
         folder.checkpoints.mkdir(exist_ok=True)
-        with replacing(path) as draft, draft.open("wb") as file, _with_checksums():
+        with replacing(path) as temporary, temporary.open("wb") as file, _with_checksums():
             _save(contents, file)
     except OSError as error:
         kept = [path.name for _, _, path in folder.list_checkpoints()][-1:]

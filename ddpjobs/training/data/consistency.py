@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ddpjobs.training.collectives import Peers
+from ddpjobs.training.collectives import Collectives
 from ddpjobs.training.rng import Seeded, SeededIndices, only_looks_up, random_state_kept
 
 _PLACES, _VALUES, _REREADS = 4, 64, 16
@@ -22,15 +22,17 @@ Sketch = int | list[float] | None
 """A checksum, some values where rounding may differ, or None for a sample that does not tell."""
 
 
-def find_difference(dataset: Any, options: Mapping[str, Any], peers: Peers) -> tuple[int, int] | None:
+def find_difference(dataset: Any, options: Mapping[str, Any], peers: Collectives) -> tuple[int, int] | None:
     """A rank and an index at which its sample is not rank 0's. Every rank calls it, and gets the same answer."""
     places = sorted({round(n * (len(dataset) - 1) / (_PLACES - 1)) for n in range(_PLACES)})
-    sketches = peers.gather(_read(dataset, places, options))
+    sketches = peers.all_gather(_read(dataset, places, options))
     for rank, theirs in enumerate(sketches[1:], 1):
         for number, index in enumerate(places):
             if _differ(sketches[0][number], theirs[number]):  # The data set may draw from a generator of its own.
                 again = _read(dataset, [index] * _REREADS, options)
-                return (rank, index) if all(peers.gather(again == [sketches[peers.rank][number]] * _REREADS)) else None
+                return (
+                    (rank, index) if all(peers.all_gather(again == [sketches[peers.rank][number]] * _REREADS)) else None
+                )
     return None
 
 

@@ -67,7 +67,7 @@ def checksum_of_parts(iterable: Iterable[Any]) -> int | None:
     return None if parts is None else zlib.crc32(repr(list(parts)).encode())
 
 
-class Pass:
+class EpochIterator:
     """What it says of the steps to come is the same on every rank."""
 
     def __init__(self, source: Iterable[Any], start: Start, most_steps: float) -> None:
@@ -106,7 +106,7 @@ class Pass:
         return bool(self._ahead)
 
 
-class LoaderPass(Pass):
+class LoaderIterator(EpochIterator):
     """Each rank can work out every share, so the ranks need not speak."""
 
     def __init__(self, loader: Loader, start: Start, most_steps: float, accumulate: int) -> None:

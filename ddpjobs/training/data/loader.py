@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ddpjobs.training.collectives import Peers
+from ddpjobs.training.collectives import Collectives
 from ddpjobs.training.data.consistency import find_difference
 from ddpjobs.training.data.pickling import borrow, lend
 from ddpjobs.training.data.sharding import Share, count_batches, sharer
@@ -111,16 +111,16 @@ class Loader:
     def without_filler(self, lap: int = 0) -> Iterator[Any]:
         return (batch for batch, _ in self.one_pass(filler=False, lap=lap))
 
-    def agree(self, peers: Peers) -> None:
+    def agree(self, peers: Collectives) -> None:
         """Every rank calls it before a pass that they take together. All raise if their shares would not fit."""
         if not self._is_agreed:
             self._compare(peers)
             self._is_agreed = True
         if self.parts is not None:
-            self.parts = peers.gather(len(self.dataset))  # A part may grow from pass to pass.
+            self.parts = peers.all_gather(len(self.dataset))  # A part may grow from pass to pass.
             self._check_size()
 
-    def share_filler(self, peers: Peers, pieces: int) -> None:
+    def share_filler(self, peers: Collectives, pieces: int) -> None:
         """Every rank calls it before a pass with filler."""
         if self.parts is not None and not all(self.parts) and (size := self._filler_size(pieces)) not in self._borrowed:
             self._borrowed[size] = peers.from_rank(self.parts.index(max(self.parts)), lambda: self._lend(size))
@@ -174,7 +174,7 @@ class Loader:
         (batch,) = self._load([Share(0, 0, 0)], [self._seed], size)
         return lend(batch)
 
-    def _compare(self, peers: Peers) -> None:
+    def _compare(self, peers: Collectives) -> None:
         recipe = {
             "sharded": self.parts is not None,
             "samples": self.samples,
@@ -183,7 +183,7 @@ class Loader:
         }
         if self.parts is None:
             recipe |= {"shuffle": self._shuffle, "seed": self._seed if self._shuffle else 0}
-        first, *others = peers.gather(recipe | {"compare_samples": self._compare_samples})
+        first, *others = peers.all_gather(recipe | {"compare_samples": self._compare_samples})
         for rank, theirs in enumerate(others, 1):
             for name in (name for name in theirs if theirs[name] != first[name]):
                 raise UsageError(

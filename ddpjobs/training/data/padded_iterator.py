@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ddpjobs.training.collectives import Peers
-from ddpjobs.training.data.epoch_iterator import Item, Pass, Start, Step
+from ddpjobs.training.collectives import Collectives
+from ddpjobs.training.data.epoch_iterator import EpochIterator, Item, Start, Step
 from ddpjobs.training.data.loader import count_samples
 from ddpjobs.training.data.pickling import borrow, lend
 from ddpjobs.util.errors import UsageError
@@ -19,7 +19,7 @@ from ddpjobs.util.errors import UsageError
 _EXACT = (range, list, tuple, torch.Tensor, np.ndarray, itertools.count)
 
 
-class Lockstep(Pass):
+class PaddedIterator(EpochIterator):
     """It goes on until every rank has run out. One that has run out earlier gets filler.
 
     A step's items are fetched together, since the last must be known before it runs. Nothing is fetched beyond them, so
@@ -27,7 +27,14 @@ class Lockstep(Pass):
     """
 
     def __init__(
-        self, source: Iterable[Any], start: Start, most_steps: float, accumulate: int, peers: Peers, *, tracked: bool
+        self,
+        source: Iterable[Any],
+        start: Start,
+        most_steps: float,
+        accumulate: int,
+        peers: Collectives,
+        *,
+        tracked: bool,
     ) -> None:
         super().__init__(source, start, most_steps)
         self._accumulate, self._peers = accumulate, peers
@@ -43,7 +50,7 @@ class Lockstep(Pass):
         """True if the ranks are sure to run out together, and so need no roll call at each step."""
         left = None if self.length is None else 0 if self.ran_out else max(0, self.length - self.offset)
         mine = left, self.length, self._accumulate, _has_exact_length(self.source)
-        roll = self._peers.roll_call(0, mine)
+        roll = self._peers.poll_active(0, mine)
         lefts, lengths, accumulates, exact = zip(*roll[1] if roll else [mine], strict=True)
         if len(set(accumulates)) > 1:
             raise UsageError(
@@ -77,7 +84,7 @@ class Lockstep(Pass):
         count = sum(1 if size is None else size for size in sizes)
         step = Step(len(own), None if None in sizes else count, None, len(own))
         remark = (len(own), not self._spare) if self.ran_out else None
-        if self._is_even or not (roll := self._peers.roll_call(count, remark)):
+        if self._is_even or not (roll := self._peers.poll_active(count, remark)):
             return step, b""
         step.total, remarks = roll
         if not remarks:

@@ -13,7 +13,7 @@ from ddpjobs.training.data.consistency import arrays_in
 from ddpjobs.training.rng import Seeded, SeededIndices, only_looks_up, random_state_kept
 
 BLOCK_BYTES = 2**24
-_PLACES, _READS, _MOST_BYTES_READ = 4, 16, 2**28
+_PLACES, _READS, _MAX_BYTES_READ = 4, 16, 2**28
 
 
 class Move(NamedTuple):
@@ -74,7 +74,7 @@ def changing_sample(dataset: Any) -> int | None:
     with random_state_kept():
         for index in () if only_looks_up(dataset) else places:
             for seed in range(_READS):
-                if seed != 1 and bytes_read > _MOST_BYTES_READ:
+                if seed != 1 and bytes_read > _MAX_BYTES_READ:
                     return None
                 digest = xxhash.xxh3_128()
                 for array in arrays_in(seeded.__getitems__(SeededIndices([index], seed))):

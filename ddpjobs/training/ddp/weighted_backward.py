@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ddpjobs.training.collectives import Peers
+from ddpjobs.training.collectives import Collectives
 from ddpjobs.training.data.epoch_iterator import Item
 from ddpjobs.training.data.sharding import loss_weight
 from ddpjobs.training.ddp.models import Models
@@ -15,7 +15,7 @@ from ddpjobs.util.errors import UsageError
 
 
 def weighted_backward(
-    loss: torch.Tensor, count: float | None, scaler: Any, item: Item, models: Models, peers: Peers
+    loss: torch.Tensor, count: float | None, scaler: Any, item: Item, models: Models, peers: Collectives
 ) -> None:
     step, samples = item.step, 1 if item.samples is None else item.samples
     mine = samples if count is None or item.is_filler else count
@@ -49,7 +49,7 @@ class _Ledger:
         self.leaves: set[torch.Tensor] = set()
         self._count = self._divisor = 0.0
 
-    def weigh(self, count: float, item: Item, peers: Peers) -> float:
+    def weigh(self, count: float, item: Item, peers: Collectives) -> float:
         self._count += count
         if item.is_last:
             self._divide_by(peers.sum(self._count) / peers.size)

@@ -12,9 +12,9 @@ import xxhash
 
 from ddpjobs.training.checkpoint.digests import digest, fingerprint, is_finite, memory_of
 from ddpjobs.training.state.generators import generator_state
-from ddpjobs.training.state.kinds import MOST_PARTS, items_of
+from ddpjobs.training.state.kinds import MAX_PARTS, items_of
 from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weights_in
-from ddpjobs.training.state.search import Search, Slot
+from ddpjobs.training.state.search import Reference, Search
 from ddpjobs.training.state.values import SCALARS, encode, extent
 
 LIGHT_PARTS, LIGHT_BYTES = 200, 1 << 16
@@ -95,13 +95,13 @@ class Baseline:
         """Between frozen and trained."""
         return not self.had(weight) or self._tensors[id(weight)][2] != weight.requires_grad or name in self.restored
 
-    def is_unchanged(self, key: str, slot: Slot) -> bool:
+    def is_unchanged(self, key: str, slot: Reference) -> bool:
         return key in self.marks and key not in self.restored and self.marks[key] == self._mark(key, slot)
 
     def _note_tensor(self, tensor: torch.Tensor) -> None:
         self._tensors[id(tensor)] = weakref.ref(tensor), fingerprint(tensor), tensor.requires_grad
 
-    def _mark(self, key: str, slot: Slot) -> object:
+    def _mark(self, key: str, slot: Reference) -> object:
         if slot.kind == "generator":
             return digest(generator_state(slot.value))
         if slot.kind == "opaque":
@@ -119,7 +119,7 @@ def _mark_of_long(container: Any) -> tuple[int, str]:
     """Numbers and texts count by their values. Other items count by their ids, and some of them by their values too."""
     step, hashed = len(container) // 16 + 1, xxhash.xxh3_64()
     items = container.values() if isinstance(container, dict) else container
-    sample = [(item, extent(item, MOST_PARTS)) for item in islice(items, 0, None, step)]
+    sample = [(item, extent(item, MAX_PARTS)) for item in islice(items, 0, None, step)]
     hashed.update(repr([encode(item, fingerprint, fingerprint) for item, size in sample if size]).encode())
     is_simple, rest = all(size and not size.bytes for _, size in sample), iter(items)
     while chunk := list(islice(rest, 4096)):

@@ -26,7 +26,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass
-class Pass:
+class LoaderEpoch:
     loader: "weakref.ref[DataLoader[Any]]"
     number: int
     starts: list[Any]
@@ -45,8 +45,8 @@ class Pass:
         return [start | {"numbers": changing(start["numbers"])} for start in self.starts]
 
 
-def pass_of(iterator: object) -> Pass | None:
-    found: Pass | None = getattr(iterator, "__dict__", {}).get("_ddpjobs_start")
+def pass_of(iterator: object) -> LoaderEpoch | None:
+    found: LoaderEpoch | None = getattr(iterator, "__dict__", {}).get("_ddpjobs_start")
     return found
 
 
@@ -56,7 +56,7 @@ def place_of(iterator: Any) -> dict[str, Any]:
     return {"pass": own.number if own else -1, "batches": iterator._num_yielded, "starts": starts}
 
 
-class Passes:
+class LoaderEpochs:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self.goals: dict[int, dict[str, Any]] = {}
@@ -104,7 +104,7 @@ class Passes:
         if starts:
             _set_sources(loader, starts[0])
         _keep_unchanged(settings, loader)
-        own = Pass(weakref.ref(loader), number, [_sources(loader)], settings)
+        own = LoaderEpoch(weakref.ref(loader), number, [_sources(loader)], settings)
         seed = xxhash.xxh32_intdigest(torch.get_rng_state().numpy().tobytes() + f"{number} {self._rank}".encode())
         iterator = (
             _persistent(loader, iterate, number, seed) if loader.persistent_workers and number else iterate(loader)
@@ -163,7 +163,7 @@ def _set_sources(loader: DataLoader[Any], sources: dict[str, Any]) -> None:
         vars(part).update({name: value for name, value in numbers.items() if name in vars(part)})
 
 
-def _watch_first_batch(iterator: Any, own: Pass, starts: list[Any], seed: int | None) -> None:
+def _watch_first_batch(iterator: Any, own: LoaderEpoch, starts: list[Any], seed: int | None) -> None:
     """Without workers, a sampler draws when the first batch is asked for.
 
     A stream draws all along, between the script's own draws. So it gets generators of its own, as in a worker.

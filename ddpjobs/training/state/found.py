@@ -13,7 +13,7 @@ from ddpjobs.training.checkpoint.state_dict import check_loadable, map_tensors, 
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.baseline import Baseline
 from ddpjobs.training.state.clocks import clock_of
-from ddpjobs.training.state.dataloaders import PASSES, Passes
+from ddpjobs.training.state.dataloaders import PASSES, LoaderEpochs
 from ddpjobs.training.state.gradients import Gradients, weights_of
 from ddpjobs.training.state.modules import (
     is_named,
@@ -40,7 +40,7 @@ class Found:
     def __init__(self, rank: int, named: Mapping[str, Any], own: dict[Any, Any]) -> None:
         """`own` is `job.state`, which is saved by itself, with the containers that are in it."""
         self._named, self._own = named, own
-        self.baseline, self.gradients, self.passes = Baseline(), Gradients(), Passes(rank)
+        self.baseline, self.gradients, self.passes = Baseline(), Gradients(), LoaderEpochs(rank)
         self._left_out: set[object] = set()
         """Ids and keys."""
         self._ignored: list[object] = []

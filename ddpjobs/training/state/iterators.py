@@ -11,11 +11,11 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ddpjobs.training.checkpoint.digests import digest
-from ddpjobs.training.state.dataloaders import PASSES, Passes, end_pass, pass_of, place_of
+from ddpjobs.training.state.dataloaders import PASSES, LoaderEpochs, end_pass, pass_of, place_of
 from ddpjobs.training.state.values import encode, extent
 from ddpjobs.util.errors import UsageError
 
-MOST_SKIPPED = 10_000_000
+MAX_SKIPPED = 10_000_000
 
 _WRAPPERS = GeneratorType, zip, map, filter, enumerate, itertools.islice, itertools.chain, itertools.repeat
 _COUNTED = tuple(map(type, map(iter, ([0], (), range(0), {0: 0}, "", {0: 0}.items(), {0: 0}.values()))))
@@ -60,10 +60,12 @@ def marks_of(iterator: object, key_of: Callable[[object], str | None], name: str
 def contents_of(iterator: object) -> str:
     """A digest of the lists that it is in the middle of. They may have been shuffled, and be held by no variable."""
     lists = [gc.get_referents(part) for part in parts_of(iterator) if isinstance(part, _COUNTED[:2])]
-    return digest([encode(one, lambda tensor: tensor) for one in lists if extent(one, MOST_SKIPPED)])
+    return digest([encode(one, lambda tensor: tensor) for one in lists if extent(one, MAX_SKIPPED)])
 
 
-def advanced(iterator: Any, marks: list[dict[str, Any]], loaders: dict[str, Any], passes: Passes, name: str) -> Any:
+def advanced(
+    iterator: Any, marks: list[dict[str, Any]], loaders: dict[str, Any], passes: LoaderEpochs, name: str
+) -> Any:
     """The iterator at the saved place. Of a DataLoader, no pass is read but the one that was under way."""
     places = [mark for mark in marks if isinstance(loaders.get(mark.get("loader") or ""), DataLoader)]
     is_bare = len(marks) == len(places) == 1
@@ -90,7 +92,7 @@ def advanced(iterator: Any, marks: list[dict[str, Any]], loaders: dict[str, Any]
             if is_bare:
                 vars(loader)[PASSES] = place["pass"]
                 return iter(loader)
-        for _ in range(MOST_SKIPPED if hasattr(iterator, "__next__") else 0):
+        for _ in range(MAX_SKIPPED if hasattr(iterator, "__next__") else 0):
             has_ended = next(iterator, marks) is marks
             if places and is_there(("line", "pass", "batches")):  # The passes that were left out may be counted.
                 _catch_up(iterator, marks)
@@ -105,7 +107,7 @@ def advanced(iterator: Any, marks: list[dict[str, Any]], loaders: dict[str, Any]
 
 def _catch_up(iterator: object, marks: list[dict[str, Any]]) -> None:
     for part, mark in zip(list(parts_of(iterator)), marks, strict=True):
-        for _ in range(MOST_SKIPPED):
+        for _ in range(MAX_SKIPPED):
             if (
                 operator.length_hint(part) <= mark["left"]
                 if "left" in mark

@@ -27,7 +27,7 @@ Kind = Literal[
 ]
 """A `long` container and an `opaque` object are not searched. A class counts as a `function`."""
 
-MOST_PARTS, MOST_SEARCHED_ITEMS = 4000, 1000
+MAX_PARTS, MAX_SEARCHED_ITEMS = 4000, 1000
 LEAVES = "value", "long", "opaque"
 CONTAINERS = dict, list, tuple, deque
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
@@ -42,16 +42,16 @@ def kind_of(value: Any) -> Kind | None:
     if kind in SCALARS:
         return "value"
     if issubclass(kind, (*CONTAINERS, set)) and not hasattr(kind, "state_dict"):
-        if len(value) > MOST_SEARCHED_ITEMS:
+        if len(value) > MAX_SEARCHED_ITEMS:
             return "long"
-        if extent(value, MOST_PARTS):
+        if extent(value, MAX_PARTS):
             return "value"
-        is_record = issubclass(kind, tuple) and kind is not tuple and extent(tuple(value), MOST_PARTS)
+        is_record = issubclass(kind, tuple) and kind is not tuple and extent(tuple(value), MAX_PARTS)
         return "opaque" if is_record else "long" if issubclass(kind, set) else "container"
     if kind is FunctionType or issubclass(kind, type):
         return "function" if frames.is_scripts(value.__module__) and not issubclass(kind, enum.EnumMeta) else "opaque"
     found = _kind_of_class(kind)  # type: ignore[arg-type]
-    return "value" if found == "opaque" and extent(value, MOST_PARTS) else found
+    return "value" if found == "opaque" and extent(value, MAX_PARTS) else found
 
 
 @functools.lru_cache(4096)

@@ -34,7 +34,7 @@ DEEPEST = 8
 _OF_A_DATALOADER = "generator", "sampler", "batch_sampler", "dataset", "collate_fn", "_ddpjobs_passes"
 
 
-class Slot(NamedTuple):
+class Reference(NamedTuple):
     """A variable, an attribute or an item."""
 
     space: str
@@ -82,7 +82,7 @@ class Search:
         `opened` has the spaces of containers that are searched though they are plain, as an empty one is.
         """
         self._opened = opened
-        self.slots: dict[str, Slot] = {}
+        self.slots: dict[str, Reference] = {}
         self.setters: dict[str, Setter] = {}
         """By space."""
         self.things: dict[str, Any] = {}
@@ -143,7 +143,7 @@ class Search:
             if kind == "value" and f"{key}[]" in self._opened and isinstance(value, CONTAINERS):
                 kind = "container"
             is_read = not future or future.read is None or name in future.read
-            slot = Slot(space, name, value, kind, is_read, not future or name in future.assigned, in_data)
+            slot = Reference(space, name, value, kind, is_read, not future or name in future.assigned, in_data)
             if kind not in LEAVES and type(value) is not tuple:
                 is_new = id(value) not in self._keys
                 own = self._keys.setdefault(id(value), self._key_at_start(value) or key)

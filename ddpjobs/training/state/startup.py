@@ -19,7 +19,7 @@ Marks = dict[Path, Any]
 
 _PROGRESS = {"last_epoch", "_step_count", "_last_lr", "params"}
 _RATES = "lr", "initial_lr"
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def leaves(state: Any, path: Path = (), *, deepest: int = 9) -> Iterator[tuple[Path, Any]]:
@@ -203,8 +203,8 @@ def _at(state: Any, path: Path) -> Any:
 
 
 def _spelled(key: str, paths: list[Path]) -> str:
-    names = [key + "".join(f"[{name!r}]" for name in path) for path in paths[:_MOST_NAMED]]
-    return ", ".join(names) + f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
+    names = [key + "".join(f"[{name!r}]" for name in path) for path in paths[:_MAX_NAMED]]
+    return ", ".join(names) + f" and {len(paths) - _MAX_NAMED} more" * (len(paths) > _MAX_NAMED)
 
 
 def _random_mark() -> str:

@@ -11,9 +11,9 @@ from ddpjobs.training.state import iterators
 from ddpjobs.training.state.baseline import LIGHT_BYTES, LIGHT_PARTS, Baseline
 from ddpjobs.training.state.clocks import clock_of
 from ddpjobs.training.state.generators import generator_state
-from ddpjobs.training.state.kinds import DATA, LEAVES, MOST_PARTS, items_of, kind_of
+from ddpjobs.training.state.kinds import DATA, LEAVES, MAX_PARTS, items_of, kind_of
 from ddpjobs.training.state.pickling import TooLarge, pickled
-from ddpjobs.training.state.search import Search, Slot
+from ddpjobs.training.state.search import Reference, Search
 from ddpjobs.training.state.values import DICTS, SCALARS, encode, extent
 from ddpjobs.util.errors import UsageError
 
@@ -21,7 +21,7 @@ Entry = dict[str, Any]
 """Its `kind`, and what that needs. With `space` and `name`, it says where the thing goes."""
 Entries = dict[str, Entry]
 
-_MOST_BYTES_OF_A_CACHE, _MOST_BYTES_OF_AN_OBJECT = 1 << 20, 64 << 20
+_MAX_BYTES_OF_A_CACHE, _MAX_BYTES_OF_AN_OBJECT = 1 << 20, 64 << 20
 
 
 class Variables:
@@ -53,15 +53,15 @@ class Variables:
                     entries[f"{key}[]"] = {"kind": "items", "space": f"{key}[]", "of": key, "names": names}
         return entries
 
-    def _entry(self, key: str, slot: Slot, *, is_part: bool) -> Entry | None:
+    def _entry(self, key: str, slot: Reference, *, is_part: bool) -> Entry | None:
         """`is_part` says that it is inside a new data set or loader, which is saved or made again as a whole."""
         value, baseline = slot.value, self._baseline
         if slot.kind == "iterator":
             return self._iterator_entry(key, value)
         is_cache = is_part or (slot.in_data and "cache" in str(slot.name).lower())
-        most_bytes = LIGHT_BYTES if self._light else _MOST_BYTES_OF_A_CACHE if is_cache else math.inf
+        most_bytes = LIGHT_BYTES if self._light else _MAX_BYTES_OF_A_CACHE if is_cache else math.inf
         if slot.kind == "value" and type(value) not in SCALARS:
-            size = extent(value, LIGHT_PARTS if self._light and key in baseline.marks else MOST_PARTS)
+            size = extent(value, LIGHT_PARTS if self._light and key in baseline.marks else MAX_PARTS)
             if not size or size.bytes > most_bytes:
                 return None
         is_argument = key not in baseline.marks and not slot.is_assigned
@@ -85,7 +85,7 @@ class Variables:
             return None
         return self._new_entry(slot)
 
-    def _new_entry(self, slot: Slot) -> Entry | None:
+    def _new_entry(self, slot: Reference) -> Entry | None:
         """For an object that the loops have made."""
         value, kind = slot.value, class_name(type(slot.value))
         if slot.kind == "module" and next(iter((*value.parameters(), *value.buffers())), None) is not None:
@@ -98,7 +98,7 @@ class Variables:
         if self._light and is_kept:
             return None
         try:
-            parts = self._pickled(value, LIGHT_BYTES if self._light else _MOST_BYTES_OF_AN_OBJECT)
+            parts = self._pickled(value, LIGHT_BYTES if self._light else _MAX_BYTES_OF_AN_OBJECT)
         except TooLarge:
             return None if self._light else {"kind": "remade", "class": kind}
         if parts:
@@ -165,7 +165,7 @@ def _is_in(space: str, owners: set[str]) -> bool:
     return bool(space)
 
 
-def place_of(slot: Slot | None) -> Entry:
+def place_of(slot: Reference | None) -> Entry:
     return {"space": slot.space, "name": slot.name} if slot else {}
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from ddpjobs.analysis.compare.interference.cores import cores
 from ddpjobs.analysis.compare.interference.disk import disk_wait
 from ddpjobs.analysis.compare.interference.gpus import gpu_throttled, host_sync, shared_gpu
-from ddpjobs.analysis.compare.interference.hints import clues
+from ddpjobs.analysis.compare.interference.hints import hints
 from ddpjobs.analysis.compare.interference.pair import Cost, Pair, Side
 from ddpjobs.analysis.compare.settings_diff import differences_in_work
 from ddpjobs.analysis.compare.types import Slowdown
-from ddpjobs.analysis.model.run_data import Record, Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.thresholds import least_share
 from ddpjobs.analysis.model.types import Finding
 
@@ -26,7 +26,7 @@ SAME_SAMPLES = 0.02
 """The mean samples of a step differ a little with where an epoch's short batch falls."""
 
 
-def find_slowdown(alone: Record, company: Record, against: str) -> Slowdown | None:
+def find_slowdown(alone: RunData, company: RunData, against: str) -> Slowdown | None:
     """None unless the two did the same work, and `company` took clearly longer. `against` is the label of `alone`."""
     if not (pair := _pair(alone, company)):
         return None
@@ -35,11 +35,11 @@ def find_slowdown(alone: Record, company: Record, against: str) -> Slowdown | No
     for cause in (*MEASURED, *INFERRED):
         try:
             if not (alone.warm and alone.warm.has_phases and company.warm and company.warm.has_phases):
-                raise Undecided("watching was off")
+                raise NotCheckable("watching was off")
             left = pair.lost_at_the_gpu - sum(cost.at_the_gpu for cost in costs.values())
             if cost := MEASURED[cause](pair) if cause in MEASURED else INFERRED[cause](pair, left):
                 costs[cause] = cost
-        except Undecided as why:
+        except NotCheckable as why:
             not_checked[cause] = str(why)
     named = sorted((cause for cause in costs if pair.matters(costs[cause].seconds)), key=lambda c: -costs[c].seconds)
     return Slowdown(
@@ -47,12 +47,12 @@ def find_slowdown(alone: Record, company: Record, against: str) -> Slowdown | No
         factor=pair.company.period / pair.alone.period,
         differs_in=pair.differs_in,
         causes=[_finding(pair, cause, costs[cause]) for cause in named],
-        notes=list(clues(pair, {cause: costs[cause] for cause in named})),
+        notes=list(hints(pair, {cause: costs[cause] for cause in named})),
         not_checked=not_checked,
     )
 
 
-def _pair(alone: Record, company: Record) -> Pair | None:
+def _pair(alone: RunData, company: RunData) -> Pair | None:
     old, new = alone.warm, company.warm
     if not (old and new) or alone.is_too_short or company.is_too_short or old.ranks != new.ranks:
         return None

@@ -3,7 +3,7 @@
 import math
 
 from ddpjobs.analysis.compare.interference.pair import PACK, Cost, Pair, Side
-from ddpjobs.analysis.model.run_data import Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
@@ -28,7 +28,7 @@ def _wanted(side: Side, rank: int) -> int:
 def _queueing(pair: Pair, rank: int) -> Cost:
     old, new = (side.main(rank).rate("queued_seconds") for side in (pair.alone, pair.company))
     if math.isnan(old + new):
-        raise Undecided("the kernel does not tell how long a process waits for a core")
+        raise NotCheckable("the kernel does not tell how long a process waits for a core")
     return _queue_cost(pair, rank, f"{pair.who(rank)} is ready to compute and has", old, new, is_in_loading=False)
 
 

@@ -17,12 +17,12 @@ from ddpjobs.analysis.compare.interference.processes import (
     REMOTE_STORAGE,
     Processes,
 )
-from ddpjobs.analysis.model.run_data import Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable
 from ddpjobs.util import units
 
-LEAST_BYTES_A_SECOND = 5e5
+MIN_BYTES_A_SECOND = 5e5
 """Logs and ddpjobs's own journal stay below it."""
-MOST_CHANCE = 0.15
+MAX_CHANCE = 0.15
 """That samples would show so much waiting if it had not grown."""
 DEVIATIONS = 2.0
 """Samples are few. Where they come within so many standard errors of the counters' bound, that is the cost."""
@@ -56,7 +56,7 @@ def _on_rank(pair: Pair, rank: int) -> Cost | None:
     for before, after, are_loaders in groups:
         try:
             costs.append(_cost(pair, rank, before, after, are_loaders=are_loaders))
-        except Undecided as why:
+        except NotCheckable as why:
             doubt = why
     worst = max(filter(None, costs), key=lambda cost: cost.seconds, default=None)
     if doubt and not (worst and pair.matters(worst.seconds)):
@@ -67,12 +67,12 @@ def _on_rank(pair: Pair, rank: int) -> Cost | None:
 def _wait(processes: Processes) -> Wait:
     moved = processes.rate("read_bytes") + processes.rate("written_bytes")
     named = processes.seen_in(LOCAL_STORAGE, REMOTE_STORAGE)
-    seen = named | (processes.held & ~processes.seen_in(GPU_DRIVER, NO_STORAGE) & (moved >= LEAST_BYTES_A_SECOND))
+    seen = named | (processes.held & ~processes.seen_in(GPU_DRIVER, NO_STORAGE) & (moved >= MIN_BYTES_A_SECOND))
     moved, function, count = moved * processes.at_once, processes.commonest(seen), len(processes)
     counted = processes.rate("disk_seconds")
     if counted <= 1 and counted >= named.mean() / 2:  # It leaves out most waits for a network file system.
         return Wait(counted, 0.0, moved, function)
-    if named.any() and moved >= LEAST_BYTES_A_SECOND and (missed := processes.missed_sleep):
+    if named.any() and moved >= MIN_BYTES_A_SECOND and (missed := processes.missed_sleep):
         return Wait(float(seen.mean()) + missed, 0.0, moved, function)
     likely = (seen.sum() + 0.5) / (count + 1)
     error = math.sqrt(likely * (1 - likely) / count)
@@ -94,8 +94,8 @@ def _cost(pair: Pair, rank: int, before: Processes | None, after: Processes, *, 
     usual = old.share + old.error
     if not are_loaders and outside_passes >= pair.lost / 2:  # Then it cannot have waited longer than it spent there.
         usual = min(usual, 1 - pair.alone.phase("compute", "sync", rank=rank) / pair.alone.period)
-    if new.error and _chance(new.share, len(after), -pair.added(usual, 0) / pair.company.period) > MOST_CHANCE:
-        raise Undecided(TOO_FEW_SAMPLES)
+    if new.error and _chance(new.share, len(after), -pair.added(usual, 0) / pair.company.period) > MAX_CHANCE:
+        raise NotCheckable(TOO_FEW_SAMPLES)
     if seconds + DEVIATIONS * new.error * pair.company.period >= most:
         seconds = most
     return Cost(
@@ -126,16 +126,12 @@ def _doubt_an_acquittal(pair: Pair, rank: int, processes: Processes, wait: Wait)
     """It sleeps longer, and was not seen to wait for storage. That need not mean that it does not."""
     unnamed = processes.held & (processes.rows["waits_in"] == "")
     if pair.matters(float(unnamed.mean()) * pair.company.period) and not wait.share:
-        raise Undecided(
+        raise NotCheckable(
             "the kernel did not tell where it waits in state D, and a network file system need show no bytes"
         )
     is_elsewhere = np.any(processes.held & processes.seen_in(GPU_DRIVER, NO_STORAGE))
-    if (
-        wait.bytes_a_second >= LEAST_BYTES_A_SECOND
-        and pair.matters(pair.growth("data", rank=rank))
-        and not is_elsewhere
-    ):
-        raise Undecided(
+    if wait.bytes_a_second >= MIN_BYTES_A_SECOND and pair.matters(pair.growth("data", rank=rank)) and not is_elsewhere:
+        raise NotCheckable(
             f"it moves {units.size(wait.bytes_a_second)} a second, but its main threads were not seen to wait"
             " longer for that, and other threads are not sampled"
         )
@@ -147,7 +143,7 @@ def _evidence(pair: Pair, rank: int, old: Wait, new: Wait, *, are_loaders: bool)
     text = f"{units.sentence(subject)} for {where} in {units.share(new.share)} of"
     text += f" {'the samples' if new.error else 'the time'}, against {units.share(old.share)}"
     text += f", most often in the kernel's {new.function}." if new.function else "."
-    if new.bytes_a_second >= LEAST_BYTES_A_SECOND and old.bytes_a_second >= 0:
+    if new.bytes_a_second >= MIN_BYTES_A_SECOND and old.bytes_a_second >= 0:
         text += f" A step reads and writes {_a_step(pair.company, new)} at {units.size(new.bytes_a_second)} a second,"
         text += f" against {_a_step(pair.alone, old)} at {units.size(old.bytes_a_second)} a second."
     line = pair.company.record.busiest_line([rank], role="worker" if are_loaders else "rank")

@@ -8,14 +8,14 @@ from ddpjobs.analysis.compare.interference.pair import PACK, Cost, Pair, Side
 from ddpjobs.analysis.compare.interference.processes import GPU_DRIVER
 from ddpjobs.analysis.findings.gpu_common import no_gpu, samples_of, short_name
 from ddpjobs.analysis.findings.gpu_throttled import POWER_CAP, REASONS, reasons_in
-from ddpjobs.analysis.findings.host_sync import LEAST_IDLING, are_many, fix_at, syncs_a_step
+from ddpjobs.analysis.findings.host_sync import MIN_IDLING, are_many, fix_at, syncs_a_step
 from ddpjobs.analysis.findings.shared_gpu import users_of_gpus
-from ddpjobs.analysis.model.run_data import Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
-LEAST_LEFT_FOR_SYNCS = 0.5
+MIN_LEFT_FOR_SYNCS = 0.5
 """Of the slow-down. Syncs are there alone too, so they are blamed only where no more direct cause has most of it."""
 BUSIER = 0.05
 """A GPU whose utilisation rose by this has more to do. Dearer syncs would leave it idler."""
@@ -71,7 +71,7 @@ def shared_gpu(pair: Pair, left: float) -> Cost | None:
     had = {rank: before.get(rank, ("", 0))[1] for rank in after}
     if not (ranks := sorted(rank for rank, (_, others) in after.items() if others > had[rank])):
         if pair.company.record.is_on_gpus and not len(pair.company.record.latest("gpu_processes")):
-            raise Undecided("NVML lists no process on the GPU, not even the run's own")
+            raise NotCheckable("NVML lists no process on the GPU, not even the run's own")
         return None
     gpu, others = after[rank := max(ranks, key=lambda rank: after[rank][1])]
     return Cost(
@@ -91,16 +91,16 @@ def host_sync(pair: Pair, left: float) -> Cost | None:
     counts = {rank: sum(lines.values()) for rank, lines in after.items()}
     records = pair.alone.record, pair.company.record
     ranks = sorted(rank for rank, count in counts.items() if any(are_many(count, record) for record in records))
-    if not ranks or left < LEAST_LEFT_FOR_SYNCS * pair.lost:
+    if not ranks or left < MIN_LEFT_FOR_SYNCS * pair.lost:
         return None
     count = counts[rank := max(ranks, key=counts.__getitem__)]
     had = sum(before[rank].values()) if rank in before else None
     old, new = (_utilisation(side, rank) for side in (pair.alone, pair.company))
-    if new > min(old + BUSIER, 1 - LEAST_IDLING):
+    if new > min(old + BUSIER, 1 - MIN_IDLING):
         return None
     is_as_many = had is None or abs(had / count - 1) <= SAME_SYNCS
     if pair.differs_in and is_as_many and math.isnan(old + new):
-        raise Undecided("without the GPU's utilisation, dearer syncs look like more work")
+        raise NotCheckable("without the GPU's utilisation, dearer syncs look like more work")
 
     line = next(iter(after[rank]))
     evidence = f"The host waits for the GPU {units.figure(count)} times a step, most often at {line}"
@@ -134,7 +134,7 @@ def _utilisation(side: Side, rank: int) -> float:
 def _in_the_driver(pair: Pair, rank: int) -> str:
     try:
         main = pair.company.main(rank)
-    except Undecided:
+    except NotCheckable:
         return ""
     if not (seen := main.held & main.seen_in(GPU_DRIVER)).any():
         return ""

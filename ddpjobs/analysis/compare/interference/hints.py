@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ddpjobs.analysis.compare.interference.pair import Cost, Pair
 from ddpjobs.analysis.compare.interference.processes import GPU_DRIVER, LOCAL_STORAGE, NO_STORAGE, REMOTE_STORAGE
-from ddpjobs.analysis.model.run_data import Undecided
+from ddpjobs.analysis.model.run_data import NotCheckable
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
@@ -13,14 +13,14 @@ MOSTLY = 0.5
 """Of the slow-down. Causes that have less of it together leave the rest unexplained."""
 
 
-def clues(pair: Pair, named: Mapping[str, Cost]) -> Iterator[str]:
+def hints(pair: Pair, named: Mapping[str, Cost]) -> Iterator[str]:
     explained = sum(cost.seconds for cost in named.values()) / pair.lost
     if named and explained < MOSTLY:
         yield f"That accounts for {units.share(explained)} of the slow-down. The rest is unexplained."
     if not pair.company.steps.has_phases or not pair.alone.steps.has_phases:
         return
     rank = min(range(pair.company.steps.ranks), key=lambda rank: pair.growth("sync", rank=rank))
-    with suppress(Undecided):
+    with suppress(NotCheckable):
         if "disk-wait" not in named:
             yield from _state_d(pair, rank, is_told="host-sync" in named)
         if explained < MOSTLY and not pair.differs_in:

@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from ddpjobs.analysis.compare.interference.processes import Processes
-from ddpjobs.analysis.model.run_data import Record, Undecided
-from ddpjobs.analysis.model.steady_steps import Steps
+from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.steady_steps import SteadySteps
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.types import Figures
 
-LEAST_PART = 0.2
+MIN_PART = 0.2
 """Of the slow-down, for a cause to be named."""
 PACK = "ddpjobs sweep SCRIPT --grid NAME=A,B --pack"
 TOO_FEW_SAMPLES = "the processes were sampled too rarely during the steps; try --sample-every 200ms"
@@ -36,7 +36,7 @@ class Cost:
 
 
 class Side:
-    def __init__(self, record: Record, steps: Steps, *, is_baseline: bool) -> None:
+    def __init__(self, record: RunData, steps: SteadySteps, *, is_baseline: bool) -> None:
         self.record, self.steps, self._is_baseline = record, steps, is_baseline
         self.period = steps.mean + sum(steps.between.values())
         """A step, with the evaluations and saves between steps."""
@@ -48,7 +48,7 @@ class Side:
     def main(self, rank: int) -> Processes:
         rows = self._families.get(rank)
         if not (rows and (main := Processes(rows.where(role="rank"))).seconds):
-            raise Undecided(TOO_FEW_SAMPLES if len(self.record.latest("processes")) else "no process is on record")
+            raise NotCheckable(TOO_FEW_SAMPLES if len(self.record.latest("processes")) else "no process is on record")
         return main
 
     def loaders(self, rank: int) -> Processes | None:
@@ -98,7 +98,7 @@ class Pair:
         return company * self.company.period - alone * (self.company if self.differs_in else self.alone).period
 
     def matters(self, seconds: float) -> bool:
-        return seconds >= LEAST_PART * self.lost
+        return seconds >= MIN_PART * self.lost
 
     def who(self, rank: int) -> str:
         return f"rank {rank}" if self.company.steps.ranks > 1 else "the run"
@@ -110,7 +110,7 @@ class Pair:
         for rank in range(self.company.steps.ranks):
             try:
                 costs += filter(None, [cost_on(self, rank)])
-            except Undecided as why:
+            except NotCheckable as why:
                 doubt = why
         ranks = [rank for cost in costs if self.matters(cost.seconds) for rank in cost.ranks]
         if doubt and not ranks:

@@ -6,10 +6,10 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 
 class _Output(io.FileIO):
@@ -53,7 +53,7 @@ class Attendance:
         def serve() -> None:
             while True:
                 is_interrupt = self._signals.get() == signal.SIGINT
-                with suppress(OSError, UsageError):  # The run's folder is gone, which the main thread will say.
+                with suppress_and_log(OSError, UsageError):  # The run's folder is gone, which the main thread will say.
                     if is_interrupt or not pause():
                         cancel(self.interrupts + is_interrupt > 1)
                 self.interrupts += is_interrupt

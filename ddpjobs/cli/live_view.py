@@ -4,7 +4,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Self
 
 from rich.console import Console
@@ -12,14 +11,15 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Column
 from rich.text import Text
 
-from ddpjobs.cli.output import note, pasteable, plain, say, short_path
+from ddpjobs.cli.output import note, pasteable, say, short_path
 from ddpjobs.config.states import State
 from ddpjobs.launch.logs import LogReader, labelled
 from ddpjobs.launch.run import Run
 from ddpjobs.store import control_files
 from ddpjobs.store.manifest import Manifest, read_manifest
 from ddpjobs.util.durations import format_duration
-from ddpjobs.util.text import counted
+from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.text import counted, printable
 
 SHOWN_RANKS = 16
 """A larger job shows rank 0 alone."""
@@ -68,7 +68,7 @@ class Viewer:
         if not self._shows_all and (guilty := control_files.Failures(folder, last).first) and guilty.rank:
             for line in deque(LogReader(folder, [guilty.rank], since=last).read(to_the_end=True), 40):
                 print(labelled(line))
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             for text in folder.hang_report(last).read_text(errors="replace").splitlines():
                 say(text)
         took = f" in {format_duration(status.seconds)}" if status.seconds else ""
@@ -157,7 +157,7 @@ class _LiveBar:
 
     def show(self, progress: control_files.Progress | None, text: str, *, fleeting: bool = False) -> None:
         self._display.live.transient = progress is None
-        self._display.update(self._task, description=plain(text))
+        self._display.update(self._task, description=printable(text))
         if progress:
             self._display.update(
                 self._task, completed=progress.step, total=progress.total_steps, count=_count(progress)

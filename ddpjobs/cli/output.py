@@ -11,21 +11,17 @@ from pathlib import Path
 
 import msgspec
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
+from ddpjobs.util.text import printable
+
 _NARROWEST, _WIDEST = 60, 120
 
 
-def plain(text: str) -> str:
-    """One line, with nothing in it that a terminal would obey."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-
-
 def say(text: str) -> None:
-    print(plain(text), flush=True)
+    print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def short_path(path: str | os.PathLike[str]) -> str:
@@ -40,7 +36,7 @@ def pasteable(path: str | os.PathLike[str]) -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Columns that are never cut or wrapped, so that a path can be copied and a line grepped."""
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
@@ -52,7 +48,7 @@ def hanging(paragraphs: Sequence[tuple[str, str]]) -> str:
     wrapper = textwrap.TextWrapper(
         columns, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
     )
-    return "\n".join(wrapper.fill(label.ljust(indent) + plain(text)) for label, text in paragraphs)
+    return "\n".join(wrapper.fill(label.ljust(indent) + printable(text)) for label, text in paragraphs)
 
 
 def as_json(value: object) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ddpjobs.cli.output import as_json, note, plain, say, short_path
+from ddpjobs.cli.output import as_json, note, say, short_path
 from ddpjobs.cli.status_table import status_table
 from ddpjobs.config.states import WRONG_REQUEST
 from ddpjobs.launch.cancel import cancel_runs
@@ -19,6 +19,7 @@ from ddpjobs.launch.status import Watcher, describe, describe_file, refresh, wat
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import DEFAULT_PARENT, RunFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.text import printable
 
 _HINT_SECONDS = 10.0
 _SLOWEST_REDRAW_SECONDS = 30.0
@@ -93,7 +94,9 @@ def logs(
             print(f"[pack] {text}")
         for folder, reader in readers.items():
             for line in reader.read(to_the_end=to_the_end):
-                print(f"[{plain(folder.path.name)}] " * bool(sweep) + (labelled(line) if rank is None else line.text))
+                print(
+                    f"[{printable(folder.path.name)}] " * bool(sweep) + (labelled(line) if rank is None else line.text)
+                )
         sys.stdout.flush()
 
     for _ in (watch_all(folders) if sweep else Run(run).watch()) if follow else ():

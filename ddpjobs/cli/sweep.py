@@ -3,7 +3,6 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +20,7 @@ from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.launch.sweeps.sweep import Sweep, interrupt, is_queued, launch, overall
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.text import counted
 
 
@@ -126,7 +126,7 @@ class _View:
         return self._conclude(manifests)
 
     def _pass_on_warnings(self) -> None:
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             for line in self._log.read_text(errors="replace").splitlines() if self._log else ():
                 if line.startswith(PACK_WARNS) and line not in self._warned:
                     self._warned.add(line)

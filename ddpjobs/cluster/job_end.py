@@ -4,9 +4,9 @@ import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from ddpjobs.cluster import slurm
+from ddpjobs.util.log import suppress_and_log
 
 ASK_SLURM_SECONDS = (60.0, 600.0)
 """The least and the most between two questions."""
@@ -20,7 +20,7 @@ _AS_GOOD_AS_NEVER_SECONDS = 300 * 86400
 class JobEnd:
     def __init__(self, job_id: str, clock: Callable[[], float]) -> None:
         self._job_id, self._clock, self._end = job_id, clock, math.inf
-        with suppress(KeyError, ValueError):  # It is all that a container without squeue has.
+        with suppress_and_log(KeyError, ValueError):  # It is all that a container without squeue has.
             if 0 < (left := int(os.environ[END_TIME]) - time.time()) < _AS_GOOD_AS_NEVER_SECONDS:
                 self._end = clock() + left
 
@@ -29,7 +29,7 @@ class JobEnd:
 
     def ask_slurm(self) -> None:
         asked = self._clock()
-        with suppress(slurm.SlurmError):
+        with suppress_and_log(slurm.SlurmError):
             if (left := slurm.seconds_left(self._job_id)) is not None:  # Slurm counts in whole seconds.
                 self._end = asked + left - 1 if left < _AS_GOOD_AS_NEVER_SECONDS else math.inf
 

@@ -3,11 +3,11 @@
 import os
 import signal
 import time
-from contextlib import suppress
 
 import psutil
 
 from ddpjobs.cluster.env import RANK_MARK, TIME_LEFT
+from ddpjobs.util.log import suppress_and_log
 
 TIMEOUT_SECONDS = 10.0
 """A process that waits for a disk or a driver outlasts SIGKILL."""
@@ -23,18 +23,18 @@ def kill_descendants() -> None:
 def tend_orphans(own_child: int) -> None:
     """Reaps those that have ended. If one was killed, so are those that came from a rank, and no others."""
     one_was_killed = False
-    with suppress(ChildProcessError):
+    with suppress_and_log(ChildProcessError):
         while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != own_child:
             one_was_killed |= os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1]) == -signal.SIGKILL
     for child in psutil.Process().children() if one_was_killed else ():
-        with suppress(psutil.Error):
+        with suppress_and_log(psutil.Error):
             if child.pid != own_child and child.environ().keys() & {TIME_LEFT, RANK_MARK}:
                 _kill(child)
 
 
 def _kill(process: psutil.Process) -> bool:
     """Whether it was alive."""
-    with suppress(psutil.Error):
+    with suppress_and_log(psutil.Error):
         was_alive = process.status() != psutil.STATUS_ZOMBIE
         process.kill()  # A zombie too, since its other threads may still run.
         return was_alive

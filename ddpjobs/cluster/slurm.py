@@ -5,10 +5,10 @@ import re
 import subprocess
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from typing import NamedTuple
 
 from ddpjobs.util.durations import parse_time_left
+from ddpjobs.util.log import suppress_and_log
 
 TIMEOUT_SECONDS = 30
 _USUAL_ARRAY_SIZE = 1001
@@ -88,13 +88,13 @@ def largest_array() -> int:
 
 def partitions() -> list[str]:
     """The default has a star. Empty if Slurm does not answer."""
-    with suppress(SlurmError):
+    with suppress_and_log(SlurmError):
         return re.findall(r"(?m)^\S+$", _call("sinfo", "--noheader", "-o%P"))
     return []
 
 
 def _configuration() -> str:
-    with suppress(SlurmError):
+    with suppress_and_log(SlurmError):
         return _call("scontrol", "show", "config")
     return ""
 
@@ -145,7 +145,7 @@ def count_gpus(resources: str) -> int:
 
 def _record_of(job_id: str) -> str:
     """Asked for the last task of an array, which has the array's number, scontrol shows all the tasks."""
-    with suppress(SlurmError):
+    with suppress_and_log(SlurmError):
         records = re.split(r"(?m)^(?=JobId=)", _call("scontrol", "--details", "show", "job", job_id))
         return next((record for record in records if record.startswith(f"JobId={job_id} ")), "")
     return ""
@@ -153,7 +153,7 @@ def _record_of(job_id: str) -> str:
 
 def signal_step(job_id: str, name: str, number: int) -> bool:
     """Signals the tasks of the step with that name. False if there is none, or Slurm does not answer."""
-    with suppress(SlurmError):
+    with suppress_and_log(SlurmError):
         for line in _call("squeue", "--noheader", "--all", "--steps", f"--jobs={job_id}", "-o%i|%j").splitlines():
             step, _, step_name = line.strip().partition("|")
             if step_name == name:

@@ -7,8 +7,8 @@ from ddpjobs.config import validators
 from ddpjobs.config.settings import KEYS, Settings, key_name
 from ddpjobs.config.toml_files import read_toml
 from ddpjobs.util.errors import UsageError, did_you_mean
+from ddpjobs.util.log import log
 from ddpjobs.util.resources import shipped
-from ddpjobs.util.text import tell_user
 
 
 def load_template(reference: str | os.PathLike[str], base: Settings | None = None) -> Settings:
@@ -50,7 +50,7 @@ def _check_places(keys: dict[str, object], path: Path) -> None:
                 if is_variable and name == key_name(name):
                     raise UsageError(message)
                 if is_variable or name.replace("_", "-").lower() not in validators.RESERVED:
-                    tell_user(message)
+                    log.warning(message)
 
 
 def _find(reference: str, child: Path | None) -> Path:

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.text import tell_user
+from ddpjobs.util.log import log
 from ddpjobs.util.text_files import read_text
 
 # Strings and comments are matched only so that nothing inside them is taken for a value.
@@ -36,7 +36,7 @@ def read_toml(path: Path) -> dict[str, object]:
     except (RecursionError, ValueError):
         raise UsageError(f"{path} holds an endless number or nesting. Check that it is the right file.") from None
     if not keys and _DIRECTIVE.search(text):
-        tell_user(f"{path} sets nothing, since TOML takes #SBATCH lines for comments. {_FROM_SBATCH}")
+        log.warning(f"{path} sets nothing, since TOML takes #SBATCH lines for comments. {_FROM_SBATCH}")
     return keys
 
 

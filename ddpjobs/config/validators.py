@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.text import tell_user
+from ddpjobs.util.log import log
 
 _CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -120,6 +120,6 @@ def sbatch_options(value: object) -> dict[str, str | bool]:
         if option in RESERVED:
             raise UsageError(f"{option} cannot be set here. {RESERVED[option]}")
         if option in found:
-            tell_user(f"the sbatch option {option} is given twice, and the last one counts. Keep one.")
+            log.warning(f"the sbatch option {option} is given twice, and the last one counts. Keep one.")
         found[option] = switch(item) if str(item).lower() in ("true", "false") else text(item)
     return found

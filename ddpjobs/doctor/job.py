@@ -6,7 +6,7 @@ import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -26,6 +26,7 @@ from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import OWNER_ALONE
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.text import counted
 
 OVERTIME_SECONDS = 120.0
@@ -66,7 +67,7 @@ class CheckingJob:
     def log(self) -> Path | None:
         """The one that the job has written in."""
         for path in (scratch.path / _LOG for scratch in self._scratches):
-            with suppress(OSError), path.open("rb") as file:  # NFS tells the truth about a file that is opened.
+            with suppress_and_log(OSError), path.open("rb") as file:  # NFS tells the truth about a file that is opened.
                 if file.read(1):
                     return path
         return None
@@ -90,7 +91,7 @@ class CheckingJob:
         home = state_folder()
         self.places[WORKING_FOLDER] = SharedFolder(os.getcwd(), _any_entry(), False)
         for parent in (home, self._folder):
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 self._scratches.append(scratch := Scratch(parent))
                 (scratch.path / _LOG).touch()
                 if parent is self._folder:
@@ -164,7 +165,7 @@ class CheckingJob:
 def _any_entry() -> str:
     """The oldest in the working directory, which is the least likely to go while the job waits."""
     ages = {}
-    with suppress(OSError), os.scandir() as entries:
+    with suppress_and_log(OSError), os.scandir() as entries:
         for _, entry in zip(range(100), entries, strict=False):
             if entry.name.isprintable():
                 ages[entry.name] = entry.stat(follow_symlinks=False).st_mtime

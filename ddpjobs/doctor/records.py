@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
+
+from ddpjobs.util.log import suppress_and_log
 
 # slurmstepd's lines begin with its name, perhaps with its node's, and in later releases with the time alone.
 _FROM_SLURM = re.compile(r"srun:|slurmstepd[\w.-]*:|\[\d{4}-\S+\] error:")
@@ -156,7 +157,7 @@ class Records:
         self.other_lines: list[str] = []
         for line in lines:
             if MARK in line:
-                with suppress(msgspec.DecodeError):  # It is still being written, or its writer was killed.
+                with suppress_and_log(msgspec.DecodeError):  # It is still being written, or its writer was killed.
                     self._records.append(_DECODER.decode(line.partition(MARK)[2]))
             elif line.strip("=- \t"):
                 self.other_lines.append(line.strip())

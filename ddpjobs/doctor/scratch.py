@@ -3,8 +3,9 @@
 import os
 import shutil
 import tempfile
-from contextlib import suppress
 from pathlib import Path
+
+from ddpjobs.util.log import suppress_and_log
 
 
 class Scratch:
@@ -25,5 +26,5 @@ class Scratch:
 
     def _remove_parents(self) -> None:
         for path in self._made:
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 path.rmdir()

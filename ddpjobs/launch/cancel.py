@@ -3,7 +3,6 @@
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ddpjobs.cluster import slurm
 from ddpjobs.config.states import State
@@ -15,6 +14,7 @@ from ddpjobs.store.owner import Held, Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder, pack_of
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 
 def cancel_runs(folders: Sequence[RunFolder], *, now: bool) -> list[RunFolder]:
@@ -54,7 +54,7 @@ def cancel_runs(folders: Sequence[RunFolder], *, now: bool) -> list[RunFolder]:
 
 def _end_set_up(holder: Owner | None, folder: Held) -> None:
     if holder and holder.is_here and holder.is_alive(folder):
-        with suppress(ProcessLookupError):
+        with suppress_and_log(ProcessLookupError):
             os.killpg(holder.pid, signal.SIGTERM)
 
 

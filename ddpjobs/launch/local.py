@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.cluster.env import without_rank
@@ -15,6 +14,7 @@ from ddpjobs.launch.resume import Resumption
 from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.util.log import suppress_and_log
 
 
 def start(request: Request | Resumption, *, attached: bool) -> RunFolder:
@@ -52,6 +52,6 @@ def interrupt(folder: RunFolder) -> bool:
     manifest = read_manifest(folder)
     if manifest.state is not State.RUNNING or not manifest.holder:
         return False
-    with suppress(ProcessLookupError):
+    with suppress_and_log(ProcessLookupError):
         os.kill(manifest.holder.pid, signal.SIGTERM)
     return True

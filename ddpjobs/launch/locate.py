@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.cluster.env import state_folder
@@ -10,6 +9,7 @@ from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import DEFAULT_PARENT, SWEEP_FILE, RunFolder
 from ddpjobs.store.sweep_dir import SweepFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 
 def find_runs(reference: str | int | os.PathLike[str]) -> list[RunFolder]:
@@ -57,7 +57,7 @@ def runs_in(parent: Path) -> list[RunFolder]:
 
 def remember_job(job_id: str, folder: Path) -> None:
     """Notes where a job's run or sweep is, so that its id finds it from any directory. Runs work without the note."""
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         _index().mkdir(parents=True, exist_ok=True)
         (_index() / job_id).write_bytes(bytes(folder))
 
@@ -69,12 +69,12 @@ def _index() -> Path:
 def _find_job(job_id: str) -> list[RunFolder]:
     """The newest run with that id, among those under ./runs and on note, or all of the newest sweep that have it."""
     candidates = runs_in(DEFAULT_PARENT)
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         noted = RunFolder.at(os.fsdecode((_index() / job_id.partition("_")[0]).read_bytes()))
         candidates += [noted] if noted.holds_run() else runs_in(noted.path)
     found = {}
     for folder in candidates:
-        with suppress(UsageError):
+        with suppress_and_log(UsageError):
             manifest = read_manifest(folder)
             ids = filter(None, (manifest.job_id, *(attempt.job_id for attempt in manifest.attempts)))
             if any(job_id in (one, one.partition("_")[0]) for one in ids):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ddpjobs.cluster.gpu_binding import check_enough_gpus, parse_visible
 from ddpjobs.config.settings import Settings
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.text import counted, tell_user
+from ddpjobs.util.log import log
+from ddpjobs.util.text import counted
 
 
 class Layout(NamedTuple):
@@ -20,7 +21,7 @@ def for_queue(settings: Settings, ranks: int | None) -> Layout:
     if ranks and ranks % nodes:
         raise UsageError(f"{ranks} ranks do not divide over {nodes} nodes. Give --ntasks-per-node in place of -n.")
     if settings.gpus_by_gres and settings.gpu_count == 0:
-        tell_user("gres asks for GPUs, and with gpus_per_node = 0 no rank will use them. Remove one of the two.")
+        log.warning("gres asks for GPUs, and with gpus_per_node = 0 no rank will use them. Remove one of the two.")
     return _fill(settings, nodes, ranks, settings.gpu_count or 0)
 
 

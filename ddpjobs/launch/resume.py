@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import cannot_write, is_disk_full
+from ddpjobs.util.log import suppress_and_log
 
 _SIZE_KEYS = {"nodes", "ntasks_per_node", "gpus_per_node"}
 
@@ -54,12 +55,12 @@ class Resumption:
         except OSError as error:
             raise cannot_write(folder.path, error) from None
         try:
-            with suppress(OSError), folder.launcher_log.open("a") as log:
+            with suppress_and_log(OSError), folder.launcher_log.open("a") as log:
                 print(RESUMED, file=log)
             with self._fresh_code():
                 yield folder
         except BaseException as error:
-            with suppress(OSError):  # The run then fails, once this process is gone.
+            with suppress_and_log(OSError):  # The run then fails, once this process is gone.
                 write_manifest(folder, self.before)
             if is_disk_full(error):
                 raise cannot_write(folder.path, error) from None
@@ -79,7 +80,7 @@ class Resumption:
         record, parts = read_snapshot(folder, self.before), (folder.code, folder.snapshot_state)
         remove_links(folder, self.code.root, record)
         for part in parts:
-            with suppress(FileNotFoundError):
+            with suppress_and_log(FileNotFoundError):
                 part.rename(aside / part.name)
         try:
             self.code.take(folder)
@@ -88,7 +89,7 @@ class Resumption:
         except BaseException:
             for part in parts:
                 shutil.rmtree(part, ignore_errors=True)
-                with suppress(FileNotFoundError):
+                with suppress_and_log(FileNotFoundError):
                     (aside / part.name).rename(part)
             raise
         for file in carried:

@@ -14,8 +14,8 @@ from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption, make_resumption
 from ddpjobs.launch.status import Status, Watcher, describe, refresh
 from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.util.log import log
 from ddpjobs.util.process import sleep_unless_it_ends
-from ddpjobs.util.text import tell_user
 
 if TYPE_CHECKING:
     from ddpjobs.store.results import Results
@@ -157,7 +157,7 @@ def start(request: Request | Resumption, *, wait: bool) -> Run:
 def cancel_at_interrupt(cancel: Callable[[bool], None]) -> None:
     """After the first Ctrl-C, the ranks may save. The second kills them."""
     try:
-        tell_user("cancelling. Press Ctrl-C again to kill the ranks.")
+        log.warning("cancelling. Press Ctrl-C again to kill the ranks.")
         cancel(False)
     except KeyboardInterrupt:
         cancel(True)

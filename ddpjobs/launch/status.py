@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from ddpjobs.store.owner import HEARTBEAT_SECONDS
 from ddpjobs.store.run_dir import RunFolder, batch_script_name
 from ddpjobs.store.sweep_dir import pack_of
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 ASK_SLURM_SECONDS = (2.0, 60.0)
 """The first and the longest pause between two questions about a job. Each pause is twice the last."""
@@ -68,7 +68,7 @@ def describe(folder: RunFolder, manifest: Manifest) -> Status:
 
 
 def _placement(folder: RunFolder) -> list[Placed]:
-    with suppress(OSError, UsageError):
+    with suppress_and_log(OSError, UsageError):
         return _placement_in(folder.results, folder.results.stat().st_mtime_ns)
     return []
 
@@ -235,7 +235,7 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
 
 def _owner_is_alive(folder: RunFolder, manifest: Manifest) -> bool:
     if pack := pack_of(folder, manifest):
-        with suppress(UsageError):  # The run has been moved out of its sweep.
+        with suppress_and_log(UsageError):  # The run has been moved out of its sweep.
             if (head := pack.read().holder) and head.is_alive(pack):
                 return True
         if manifest.state is State.PENDING:
@@ -263,7 +263,7 @@ def _conclude(folder: RunFolder, seen: Manifest, slurm_state: str | None) -> Man
         verdict = Outcome(State.PAUSED, f"{last.reason}, and did not requeue it")
     if seen.state is State.RUNNING and seen.attempts[-1].end:  # It was killed while it finalised.
         verdict = Outcome(seen.attempts[-1].state, seen.attempts[-1].reason)
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         if os.access(folder.path, os.W_OK):
             return finalise(folder, seen, verdict)
     return msgspec.structs.replace(concluded(seen, verdict), step=step_count(folder, seen))

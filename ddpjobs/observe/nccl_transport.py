@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.store.schema import NETWORK, Row, Table
+from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.nccl_log import transports_in
-from ddpjobs.util.text import tell_user
 
 _MAX_BYTES = 32 << 20
 """The connections are made early. A log of every collective would cost more to read than it could tell."""
@@ -37,7 +36,7 @@ class NcclTransports:
         elif level in ("INFO", "TRACE"):
             self._path = self._output
         else:
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 self._ours.parent.mkdir(exist_ok=True)
                 self._ours.touch()  # If NCCL could not open it, it would print the log.
                 self._path, self._echoes = self._ours, level == "WARN"
@@ -58,14 +57,14 @@ class NcclTransports:
                 self._known.add(transport)
                 self._add(NETWORK, ("transport", -1, float("nan"), -1, transport))
         for warning in re.findall(r"NCCL WARN .*", text) if self._echoes else ():
-            tell_user(warning)
+            log.warning(warning)
 
 
 def _settings() -> dict[str, str]:
     """As NCCL takes them: from the environment, then from the user's file, then from the site's."""
     settings = dict(os.environ)
     for file in (settings.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), _SITES_SETTINGS):
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             for name, value in re.findall(r"^(\w+)=(.*)", Path(file).read_text(errors="replace"), re.MULTILINE):
                 settings.setdefault(name, value)
     return settings

@@ -9,11 +9,10 @@ import json
 import os
 import select
 from collections.abc import Callable
-from contextlib import suppress
 
 from ddpjobs.cluster.env import RECORD_PIPE
 from ddpjobs.store.schema import RECORDED, Row, Table
-from ddpjobs.util.text import tell_user
+from ddpjobs.util.log import log, suppress_and_log
 
 _BYTES = 1 << 20
 _MAX_TEXT = 150
@@ -25,12 +24,12 @@ class RecordReceiver:
     def __init__(self, deliver: Callable[[Table, Row], None]) -> None:
         self._deliver, self._unfinished = deliver, b""
         self._pipe, self._kept_open = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _BYTES)
         self.address = f"/proc/{os.getpid()}/fd/{self._pipe} {os.fstat(self._pipe).st_ino}"
 
     def collect(self, *, wait: bool, last: bool) -> None:
-        with suppress(BlockingIOError):
+        with suppress_and_log(BlockingIOError):
             lines, _, self._unfinished = (self._unfinished + os.read(self._pipe, _BYTES)).rpartition(b"\n")
             for name, *row in json.loads(b"[" + lines.replace(b"\n", b",") + b"]"):
                 self._deliver(_TABLES[name], tuple(row))
@@ -43,7 +42,7 @@ class RecordSender:
         path, _, inode = (address or os.environ.get(RECORD_PIPE, "")).partition(" ")
         self._pipe: int | None = None
         self._has_warned = False
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             if str(os.stat(path).st_ino) == inode:  # Open for reading too, a pipe never raises SIGPIPE.
                 self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -61,6 +60,6 @@ class RecordSender:
         except BlockingIOError:
             if not self._has_warned:
                 self._has_warned = True
-                tell_user(f"process {os.getpid()} makes records faster than its rank takes them, so some are lost.")
+                log.warning(f"process {os.getpid()} makes records faster than its rank takes them, so some are lost.")
         except OSError:
             self._pipe = None

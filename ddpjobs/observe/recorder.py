@@ -11,7 +11,7 @@ from typing import Protocol
 
 from ddpjobs.store.journal import JournalWriter
 from ddpjobs.store.schema import EVENTS, Row, Table
-from ddpjobs.util.text import tell_user
+from ddpjobs.util.log import log
 
 FLUSH_SECONDS = 0.5
 CLOSE_TIMEOUT_SECONDS = 10.0
@@ -80,7 +80,7 @@ class Recorder:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            tell_user(message)
+            log.warning(message)
 
     def catch_up(self) -> None:
         """Returns when the rows so far are in the journal. It gives up on a disk that does not answer."""

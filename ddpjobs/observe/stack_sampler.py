@@ -9,12 +9,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 
 from ddpjobs.observe.record_pipe import RecordSender
 from ddpjobs.observe.stack_frames import CodeLocation, main_frame, own_frames, place_of
 from ddpjobs.store.schema import LINES, Row, Table
+from ddpjobs.util.log import suppress_and_log
 
 CHILD_PERIOD_SECONDS = 0.1
 IDLE = CodeLocation("(idle)", "")
@@ -69,7 +69,7 @@ class _Follower:
         if _Follower.sampled_pid != os.getpid():
             _Follower.sampled_pid = os.getpid()
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must take none.
-            with suppress(RuntimeError):
+            with suppress_and_log(RuntimeError):
                 threading.Thread(target=_sample_this_child, name="ddpjobs-lines", daemon=True).start()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return self
@@ -87,7 +87,7 @@ def _arrive() -> _Follower:
 def _sample_this_child() -> None:
     sender, jitter, looked = RecordSender(), random.Random(), time.monotonic()
     is_named = False
-    with suppress(Exception):
+    with suppress_and_log(Exception):
         while sender.is_open:
             time.sleep(CHILD_PERIOD_SECONDS * jitter.uniform(0.5, 1.5))
             last, looked = looked, time.monotonic()
@@ -101,7 +101,7 @@ def _sample_this_child() -> None:
 def _name_this_worker() -> None:
     """The node's sampler knows a worker by its name, and torch 2.4 gives it none."""
     if getattr(sys.modules.get("torch"), "__version__", "").startswith("2.4."):
-        with suppress(OSError), open("/proc/self/comm", "w") as name:
+        with suppress_and_log(OSError), open("/proc/self/comm", "w") as name:
             name.write(WORKER_NAME)
 
 

@@ -15,8 +15,8 @@ from ddpjobs.stopping.deadline import Deadline, JobClock
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot, stamp_of
+from ddpjobs.util.log import log
 from ddpjobs.util.process import process_age
-from ddpjobs.util.text import tell_user
 
 if TYPE_CHECKING:
     from ddpjobs.rank.runtime.binding import Placement
@@ -97,4 +97,4 @@ class RankContext:
     def say(self, message: str) -> None:
         """For what every rank knows. Rank 0 prints it."""
         if not self.world.rank:
-            tell_user(message)
+            log.warning(message)

@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
 
 from ddpjobs.cluster.env import BEGAN, TIME_LEFT
 from ddpjobs.config.placeholders import filled
@@ -28,6 +27,7 @@ from ddpjobs.store.manifest import Manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.text import counted
 
 LAST_WORDS_SECONDS = 20
@@ -130,7 +130,7 @@ class _Rank:
         if hint := missing_from_snapshot(error, self._manifest.script, self._folder.code):
             failure.summary += f". {hint}"
         self._fail(failure)
-        with suppress(OSError, ValueError):
+        with suppress_and_log(OSError, ValueError):
             if isinstance(error, UsageError):
                 print_mistake(error)
             elif failure.kind == "disconnected" and (cause := self._peers_failure()):

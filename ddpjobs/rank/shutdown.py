@@ -7,12 +7,12 @@ and since rank 0 keeps their store. So it does by hand the one thing that they w
 import gc
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
 from ddpjobs.rank.context import RankContext
 from ddpjobs.store.control_files import write_mark
+from ddpjobs.util.log import suppress_and_log
 
 exit_at_once = os._exit
 _UNUSED_TAG = 2**31 - 1
@@ -69,6 +69,6 @@ def _drop_connections() -> None:
     import torch
 
     for group in (group for group in _live_groups() if group.size() > 1):
-        with suppress(RuntimeError):  # It is the timeout, or NCCL's refusal of a tensor on the CPU.
+        with suppress_and_log(RuntimeError):  # It is the timeout, or NCCL's refusal of a tensor on the CPU.
             peer = (group.rank() + 1) % group.size()
             group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -24,8 +24,8 @@ from ddpjobs.store.manifest import Manifest, Script, read_manifest, write_manife
 from ddpjobs.store.owner import Owner, OwnerHeartbeat
 from ddpjobs.store.run_dir import RunFolder, new_folder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import log
 from ddpjobs.util.process import GRACE_SECONDS, process_age
-from ddpjobs.util.text import tell_user
 
 _KEYS = {
     "device",
@@ -146,7 +146,7 @@ class Standalone:
             end_attempt(context.folder, verdict)
             if code := verdict.state.exit_code:  # The script may have run to its end, after its loops were cut short.
                 if verdict.state is State.FAILED:
-                    tell_user(verdict.reason)
+                    log.warning(verdict.reason)
                 (exit_at_once if hard else exit_with)(code)
 
     def _end_early(self, context: RankContext, verdict: Outcome) -> None:

@@ -3,7 +3,6 @@
 import os
 import socket
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -14,6 +13,7 @@ from ddpjobs.store.run_dir import Mark, RunFolder
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import replacing
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.text_files import read_bytes
 
 RESERVED_BYTES = 1 << 18
@@ -134,7 +134,7 @@ def read_halt(folder: RunFolder, attempt: int) -> StopRecord | None:
 
 
 def write_measured(folder: RunFolder, measured: Measured) -> None:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         _write(folder.timings, measured)
 
 
@@ -143,7 +143,7 @@ def read_measured(folder: RunFolder) -> Measured:
 
 
 def write_stacks(folder: RunFolder, attempt: int, rank: int, stacks: Stacks) -> None:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         _write(folder.stacks(attempt, rank), stacks)
 
 
@@ -152,7 +152,7 @@ def read_stacks(folder: RunFolder, attempt: int, rank: int) -> Stacks | None:
 
 
 def write_long_work(folder: RunFolder, attempt: int, work: LongWork | None) -> None:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         if work:
             _write(folder.long_work(attempt), work)
         else:
@@ -169,30 +169,30 @@ def read_failure(folder: RunFolder, attempt: int, rank: int) -> Failure | None:
 
 def write_failure(folder: RunFolder, attempt: int, failure: Failure, *, overrule: bool = False) -> None:
     """Keeps a rank's first failure, unless it is to `overrule` that. It never raises: there is an error already."""
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         if overrule or not folder.failure(attempt, failure.rank).exists():
             release_reserved_space(folder)
             _write(folder.failure(attempt, failure.rank), failure)
 
 
 def withdraw_failure(folder: RunFolder, attempt: int, rank: int) -> None:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         folder.failure(attempt, rank).unlink()
 
 
 def reserve_space(folder: RunFolder) -> None:
     """Sets aside a little disk space, so that a failure can still be recorded when the disk is full."""
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         folder.reserved_space.write_bytes(os.urandom(RESERVED_BYTES))
 
 
 def release_reserved_space(folder: RunFolder) -> None:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         folder.reserved_space.unlink()
 
 
 def write_mark(folder: RunFolder, attempt: int, rank: int, kind: Mark) -> None:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         folder.mark(attempt, rank, kind).touch()
 
 

@@ -3,12 +3,13 @@
 import os
 import socket
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 import psutil
+
+from ddpjobs.util.log import suppress_and_log
 
 HEARTBEAT_SECONDS = 10.0
 # Covers a minute of NFS attribute caching, and as much again of clock skew.
@@ -61,5 +62,5 @@ class OwnerHeartbeat:
     def beat(self) -> None:
         if time.monotonic() - self._last >= HEARTBEAT_SECONDS:
             self._last = time.monotonic()
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 os.utime(self._folder.manifest)

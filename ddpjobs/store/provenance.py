@@ -3,16 +3,16 @@
 import importlib.metadata
 import platform
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.version import __version__
 
 
 def versions() -> dict[str, str]:
     found = {"ddpjobs": __version__, "python": platform.python_version()}
     for package in ("torch", "mpi4py", "numpy"):
-        with suppress(importlib.metadata.PackageNotFoundError):
+        with suppress_and_log(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Callable, Container
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +20,7 @@ from ddpjobs.store.manifest import Manifest, check_format
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.schema import ATTEMPTS, EVENTS, RANKS, RECORDED, STEPS, Table
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,10 +81,10 @@ class Results:
     def of_run(cls, folder: RunFolder, manifest: Manifest, *, sparing: bool = False) -> Results:
         """Reads a run's results.h5, and first builds it if it is missing, damaged or stale."""
         is_all = not (manifest.state.active or folder.list_journals() or folder.parted_results())
-        with suppress(OSError, RuntimeError):
+        with suppress_and_log(OSError, RuntimeError):
             if is_all and folder.results.exists():
                 return cls(folder.results, sparing=sparing)
-            with suppress(_UnreadableError):
+            with suppress_and_log(_UnreadableError):
                 if is_current(folder, manifest):
                     return cls(folder.results, sparing=sparing)
             build_results(folder, manifest, folder.results)

@@ -6,13 +6,14 @@ import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import cannot_write, is_disk_full, remove_drafts
+from ddpjobs.util.log import suppress_and_log
 
 DEFAULT_PARENT = Path("runs")
 SWEEP_FILE = "sweep.json"
@@ -204,7 +205,7 @@ def new_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[Run
         except BaseException as error:
             for part in (folder.code, folder.journals):
                 shutil.rmtree(part, ignore_errors=True)
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 folder.manifest.unlink(missing_ok=True)
             if is_disk_full(error):
                 raise cannot_write(path, error) from None
@@ -227,7 +228,7 @@ def claimed_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator
         yield folder.path
     except BaseException:
         shutil.rmtree(folder.logs, ignore_errors=True)
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             for path in made:
                 path.rmdir()
         raise

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import SWEEP_FILE, RunFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import locked, narrow_folder
+from ddpjobs.util.log import suppress_and_log
 
 
 class SweepRecord(msgspec.Struct, kw_only=True):
@@ -109,7 +110,7 @@ class PackFolder:
         """Without those that have been deleted, or that a later pack has taken over."""
         pack, found = self.read(), []
         for name in pack.runs:
-            with suppress(UsageError):
+            with suppress_and_log(UsageError):
                 found += [self.run(name)] * (read_manifest(self.run(name)).pack == pack.id)
         return found
 

@@ -3,17 +3,18 @@
 import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
+
+from ddpjobs.util.log import suppress_and_log
 
 
 def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
     """In whole CPUs, rounded up. It is the least of the group's own and its ancestors', under cgroup v1 or v2."""
     quotas = []
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         for folder in _folders(process, "cpu"):
             for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-                with suppress(OSError, ValueError):  # No quota is `max` in v2, and -1 in v1.
+                with suppress_and_log(OSError, ValueError):  # No quota is `max` in v2, and -1 in v1.
                     quota, period = (int(word) for file in files for word in (folder / file).read_bytes().split())
                     quotas += [math.ceil(quota / period)] if quota > 0 < period else []
     return min(quotas, default=None)
@@ -21,7 +22,7 @@ def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
 
 def oom_counter(process: Path = Path("/proc/self")) -> Path:
     """The file with the line `oom_kill`. The node's count, for want of a group's, has the kills of other jobs too."""
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         for folder in _folders(process, "memory"):
             for name in "memory.events", "memory.oom_control":
                 if (folder / name).exists():
@@ -30,7 +31,7 @@ def oom_counter(process: Path = Path("/proc/self")) -> Path:
 
 
 def oom_kills(counter: Path) -> int:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         if count := re.search(r"^oom_kill (\d+)", _text(counter), re.MULTILINE):
             return int(count[1])
     return 0

@@ -5,11 +5,12 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeGuard
 
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 LOCK_TIMEOUT_SECONDS = 10.0
 USUAL_MODE, OWNER_ALONE = 0o666, 0o600
@@ -19,7 +20,7 @@ def mode_of(*paths: Path) -> int:
     """The widest permissions for a file that is made from these: whoever cannot read one of them gets none."""
     mode = USUAL_MODE
     for path in paths:
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             mode &= ~_shut_out(path.stat().st_mode)
     return mode
 
@@ -32,7 +33,7 @@ def _shut_out(mode: int) -> int:
 def narrow_folder(folder: Path, mode: int) -> None:
     """Keeps out of a folder those who may not read a file of that mode."""
     shut_out = _shut_out(mode)
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         if shut_out and (present := folder.stat().st_mode) & shut_out:
             folder.chmod(present & ~shut_out)
 
@@ -52,14 +53,14 @@ def replacing(path: Path, *, durable: bool = True, mode: int = USUAL_MODE) -> It
                 os.fsync(file.fileno())
         temporary.replace(path)
     finally:
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             temporary.unlink()
 
 
 def remove_drafts(folder: Path, pattern: str) -> None:
     """Those that `replacing` had begun, for the names that match, when its process was killed."""
     for temporary in folder.glob(f".{pattern}.*"):
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             temporary.unlink()
 
 
@@ -81,7 +82,7 @@ def locked(path: Path) -> Iterator[None]:
     """
     hold, seen, since = os.urandom(6).hex(), list[str](), 0.0
     while not _took(path, hold):
-        with suppress(FileNotFoundError):
+        with suppress_and_log(FileNotFoundError):
             if (holds := os.listdir(path)) != seen:
                 seen, since = holds, time.monotonic()
             elif holds and time.monotonic() - since > LOCK_TIMEOUT_SECONDS:
@@ -90,7 +91,7 @@ def locked(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             (path / hold).rmdir()
             path.rmdir()
 

@@ -6,11 +6,11 @@ import re
 import select
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from ddpjobs.util.cgroups import cpu_quota
+from ddpjobs.util.log import suppress_and_log
 
 GRACE_SECONDS = 30.0
 """From SIGTERM to SIGKILL, for a script that saves in a handler of its own. It is Slurm's default too."""
@@ -49,7 +49,7 @@ def memory_file(size: int) -> int:
 
 def has_signal(pid: int, mask: Literal["SigCgt", "ShdPnd"], number: int) -> bool:
     """Whether a process has a handler for the signal, or has it pending."""
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         if bits := re.search(rf"(?m)^{mask}:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace")):
             return bool(int(bits[1], 16) >> (number - 1) & 1)
     return False

@@ -1,13 +1,14 @@
 """What the messages of several parts have in common."""
 
 import itertools
-import sys
+import re
 from collections.abc import Iterable
-from contextlib import suppress
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number > 1)}"
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def listed_numbers(numbers: Iterable[int]) -> str:
@@ -17,7 +18,6 @@ def listed_numbers(numbers: Iterable[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
-def tell_user(message: str) -> None:
-    """A log that is closed or full must not fail a job."""
-    with suppress(OSError, ValueError):
-        print(f"ddpjobs: {message}", file=sys.stderr, flush=True)
+def printable(text: str) -> str:
+    """One line, with control characters escaped so that a terminal does not obey them."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

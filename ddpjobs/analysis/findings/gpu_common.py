@@ -1,12 +1,11 @@
 """What the findings about GPUs have in common."""
 
-from contextlib import suppress
-
 import numpy as np
 
 from ddpjobs.analysis.model.run_data import NotCheckable, RunData
 from ddpjobs.analysis.model.steady_steps import SteadySteps
 from ddpjobs.analysis.model.table import Floats, Rows
+from ddpjobs.util.log import suppress_and_log
 
 
 def samples_of(record: RunData, table: str = "gpus") -> Rows:
@@ -23,7 +22,7 @@ def no_gpu(record: RunData, otherwise: str) -> NotCheckable:
 
 def price(record: RunData, shares: dict[int, float]) -> tuple[float | None, float | None]:
     """The lost seconds and the speed-up, if these ranks lose these shares of their time for computing."""
-    with suppress(NotCheckable):
+    with suppress_and_log(NotCheckable):
         steps: SteadySteps = record.steps
         saved: Floats = np.zeros_like(steps.compute)
         for rank, share in shares.items():

@@ -1,7 +1,5 @@
 """slow-input: the ranks wait for their batches."""
 
-from contextlib import suppress
-
 import numpy as np
 
 from ddpjobs.analysis.findings.fixes import loaders, remedy
@@ -13,6 +11,7 @@ from ddpjobs.analysis.model.types import Figures, Finding
 from ddpjobs.analysis.what_if.parse import Changes
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.text import counted
 
 AT_EPOCH_STARTS = 0.6
@@ -55,7 +54,7 @@ def slow_input(record: RunData) -> Finding | None:
 
 def note_on_loading(record: RunData) -> str | None:
     """For a script that has marked its loading with spans, and waits too little for a finding."""
-    with suppress(NotCheckable):
+    with suppress_and_log(NotCheckable):
         steps = record.steps
         ranks, wait = list(range(steps.ranks)), float(steps.data.mean())
         if wait >= NOTABLE_SHARE * steps.mean and "span" in (split := where_loading_goes(record, ranks))[1]:
@@ -67,7 +66,7 @@ def note_on_loading(record: RunData) -> str | None:
 def where_loading_goes(record: RunData, ranks: list[int]) -> tuple[str, Figures]:
     """By the loaders' spans, else by their lines."""
     steps, loading = record.steps, None
-    with suppress(NotCheckable):
+    with suppress_and_log(NotCheckable):
         loading = find_loading(record, ranks[0])
     if loading and loading.supply and (total := sum(loading.supply.parts.values())) > loading.load.mean() / 2:
         shares = {name: seconds / total for name, seconds in loading.supply.parts.items()}

@@ -1,7 +1,5 @@
 """slow-network: the exchange of gradients is bound by the link."""
 
-from contextlib import suppress
-
 from ddpjobs.analysis.findings.fixes import remedy
 from ddpjobs.analysis.model.allreduce import AllReduceModel, find_link
 from ddpjobs.analysis.model.run_data import NotCheckable, RunData
@@ -11,6 +9,7 @@ from ddpjobs.analysis.model.types import Figures, Finding
 from ddpjobs.analysis.what_if.parse import Changes
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
+from ddpjobs.util.log import suppress_and_log
 
 MIN_SHARE = 0.2
 MIN_DOUBTFUL_SHARE = 0.35
@@ -23,7 +22,7 @@ ACCUMULATE = 4
 def slow_network(record: RunData) -> Finding | None:
     record.needs_peers()
     steps, link = record.steps, None
-    with suppress(NotCheckable):
+    with suppress_and_log(NotCheckable):
         link = record.once(find_link)
     exchange, nodes = float(steps.network.mean()), len(record.hosts)
     is_borne_out = not link or link.promised >= BORNE_OUT * exchange

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.analysis.importers.combining import Part, combine
@@ -17,6 +16,7 @@ from ddpjobs.store.manifest import FORMAT
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import mode_of
+from ddpjobs.util.log import suppress_and_log
 
 _KINDS = "PyTorch profiler traces, nvidia-smi CSV or NCCL logs"
 
@@ -104,7 +104,7 @@ def _checked_output(output: Path, inputs: dict[Path, bool]) -> Path:
 
 
 def _is_replaceable(path: Path) -> bool:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         if not path.is_file():
             return False
         if not path.stat().st_size:

@@ -3,13 +3,13 @@
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import numpy as np
 import pandas as pd
 
 from ddpjobs.analysis.model.intervals import Times
+from ddpjobs.util.log import suppress_and_log
 
 # A notice in brackets, such as [Not Supported], stands for a value too.
 _ABSENT = re.compile(
@@ -49,7 +49,7 @@ def decimal_marks(power: Iterable[str]) -> str:
     """Those that the cells of power leave in no doubt. The readers of cells below take them as `marks`."""
     marks = set()
     for cell in set(power):
-        with suppress(ValueError):
+        with suppress_and_log(ValueError):
             if not _DECIMALS_OR_THOUSANDS.fullmatch(digits := _digits(cell)):
                 marks.update(re.findall("[.,]", digits)[-1:])
     return "".join(sorted(marks))

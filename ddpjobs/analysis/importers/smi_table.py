@@ -4,7 +4,6 @@ import csv
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,6 +13,7 @@ from ddpjobs.analysis.importers.smi_cells import is_time, measure
 from ddpjobs.analysis.importers.smi_fields import IMPORTED, header_in, in_another_unit
 from ddpjobs.analysis.importers.sources import ForeignFileError
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 _SEPARATORS = "\t;|,"
 _TITLE_LINES = 200
@@ -139,7 +139,7 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
         number, end, line = number + match.start() - end, match.end(), match[0]
         row = line.split(separator)
         if '"' in line:
-            with suppress(csv.Error):
+            with suppress_and_log(csv.Error):
                 row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         if any(row := list(map(str.strip, row))):
             yield number, row
@@ -190,6 +190,6 @@ def _takes_turns(cells: tuple[str, ...]) -> bool:
 
 def _is_ceiling(cells: tuple[str, ...], same_unit: list[tuple[str, ...]]) -> bool:
     """A limit or a total, and so not the reading: it has hardly any values, and another column begins below it."""
-    with suppress(ValueError):
+    with suppress_and_log(ValueError):
         return len(set(cells)) <= 2 and any(measure(other[0]) < measure(cells[0]) for other in same_unit)
     return False

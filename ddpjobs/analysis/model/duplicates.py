@@ -1,12 +1,12 @@
 """Whether every rank reads the same samples, by their checksums."""
 
 from collections import defaultdict
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.util.log import suppress_and_log
 
 WHOLE = 0.75
 """A rank that draws this share of a data set reads all but a dropped batch. A sampler leaves it half at most."""
@@ -29,7 +29,7 @@ class Duplication(NamedTuple):
 
 
 def is_duplicated(record: RunData) -> bool:
-    with suppress(NotCheckable):
+    with suppress_and_log(NotCheckable):
         return record.once(find_duplication) is not None
     return False
 

@@ -6,12 +6,12 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.launch.commands.srun import ranks_step
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 
 def launch_command(manifest: Manifest, inherited: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
@@ -44,7 +44,7 @@ def _is_open_mpi(env: Mapping[str, str]) -> bool:
 def _hydra(env: Mapping[str, str]) -> list[str]:
     found = shutil.which("mpiexec.hydra", path=env.get("PATH")) or shutil.which("mpiexec", path=env.get("PATH"))
     if "MPI4PY_LIBMPI" not in env:
-        with suppress(importlib.metadata.PackageNotFoundError):
+        with suppress_and_log(importlib.metadata.PackageNotFoundError):
             own = (file for file in importlib.metadata.files("mpich") or () if file.name == "mpiexec.hydra")
             found = next((os.path.normpath(file.locate()) for file in own), found)
     if not found:

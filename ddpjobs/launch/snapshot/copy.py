@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from ddpjobs.store.snapshot import (
 )
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import OWNER_ALONE, narrow_folder
+from ddpjobs.util.log import suppress_and_log
 
 _GOING_UP = re.compile(r"""\.parent\b[\s\S]*\.parent\b|\.parents\[|["'/]\.\.["'/]|dirname\([\s\S]*dirname\(|pardir""")
 
@@ -169,7 +169,7 @@ def _named_configuration(args: Sequence[str]) -> Iterator[str]:
 
 def _looked_for_above(root: Path, script: str | None) -> Iterator[str]:
     """Names of the folder above the tree that the script spells, if it goes up from its own `__file__`."""
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         text = (root / script).read_text(errors="replace") if script else ""
         if "__file__" in text and _GOING_UP.search(text):
             lines = [line for line in text.splitlines() if not re.search(r"\.dir\b|RUN_DIR", line)]

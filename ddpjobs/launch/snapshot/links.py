@@ -7,7 +7,7 @@ import itertools
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ddpjobs.launch.snapshot.copy import copy_file, mirror_folder
@@ -29,6 +29,7 @@ from ddpjobs.store.snapshot import (
     write_snapshot,
 )
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 MAX_IN_A_FOLDER, MAX_IN_ALL = 200, 2000
 """A folder with no more entries is made anew, so that what a run writes there is its own. A larger one is one link."""
@@ -63,7 +64,7 @@ def remove_links(folder: RunFolder, source: Path, record: SnapshotRecord) -> Non
         if is_link_to(folder.path / name, source.parent / name):
             (folder.path / name).unlink()
     for path in entries_of(folder.code):
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             if is_link_to(folder.code / path, source / path):
                 (folder.code / path).unlink()
             elif str(path) not in record.copied and (source / path).is_dir():
@@ -142,7 +143,7 @@ class _Linker:
     def _add_file(self, path: Path) -> None:
         original, twin = self._source / path, self._folder.code / path
         self._room -= path.parent not in self._with_copies
-        with suppress(FileNotFoundError, PermissionError):
+        with suppress_and_log(FileNotFoundError, PermissionError):
             changed = original.stat().st_ctime
             if changed > self._record.taken and path.parent in self._with_copies and self._may_be_copied(path):
                 if path.suffix in CODE and changed < self._since:
@@ -180,7 +181,7 @@ def _names(folder: Path) -> list[str]:
 
 
 def _walk(folder: str | Path) -> Iterator[str]:
-    with suppress(OSError), os.scandir(folder) as entries:
+    with suppress_and_log(OSError), os.scandir(folder) as entries:
         for entry in entries:
             yield entry.name
             if entry.is_dir(follow_symlinks=False):

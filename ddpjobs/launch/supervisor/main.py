@@ -9,7 +9,6 @@ import math
 import os
 import signal
 import time
-from contextlib import suppress
 
 import msgspec
 
@@ -30,6 +29,7 @@ from ddpjobs.store.sweep_dir import pack_of
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import cannot_write, is_disk_full
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import GRACE_SECONDS, STACKS_WANTED, Stopwatch, adopt_orphans, heartbeat_seconds, process_age
 
 POLL_SECONDS = 0.25
@@ -229,7 +229,7 @@ class Supervisor:
                 rank: answer or control_files.read_stacks(folder, attempt, rank) for rank, answer in answers.items()
             }
         hang = Hang(answers, folder.code, self._manifest.settings.hang_seconds)
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             folder.hang_report(attempt).write_text(hang.report() + "\n", errors="replace")
         say(hang.report())
         ranks.kill()

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 
 import msgspec
 import psutil
@@ -23,6 +22,7 @@ from ddpjobs.store.control_files import LongWork
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import ALIVE, GRACE_SECONDS, SLURMS_SIGNALS, die_with_parent, sleep_unless_it_ends
 
 _RANK = [sys.executable, "-u", "-P", "-m", "ddpjobs.rank"]
@@ -30,7 +30,7 @@ _RANK = [sys.executable, "-u", "-P", "-m", "ddpjobs.rank"]
 
 def say(line: str) -> None:
     """Writes in the launcher's log."""
-    with suppress(OSError):  # A full disk must not keep the run from its end.
+    with suppress_and_log(OSError):  # A full disk must not keep the run from its end.
         os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="replace"))
 
 
@@ -82,7 +82,7 @@ class WorkerGroup:
             if not alive:
                 say(line.decode(errors="replace"))
             elif work:
-                with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                with suppress_and_log(msgspec.DecodeError, UnicodeDecodeError):
                     self._long_work.append(msgspec.json.decode(work, type=LongWork))
         return is_alive
 
@@ -97,7 +97,7 @@ class WorkerGroup:
             return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest.id), number)
         monitors = _monitors_below(psutil.Process())
         for monitor in monitors:
-            with suppress(psutil.Error):
+            with suppress_and_log(psutil.Error):
                 monitor.send_signal(number)
         return len(monitors) == self._manifest.ranks
 
@@ -111,7 +111,7 @@ class WorkerGroup:
         """Ends all that descends from this process."""
         if not self._manifest.uses_mpiexec:
             self._process.terminate()  # srun answers that by killing its tasks. Killed itself, it might leave them.
-            with suppress(subprocess.TimeoutExpired):
+            with suppress_and_log(subprocess.TimeoutExpired):
                 self._process.wait(GRACE_SECONDS)
         kill_descendants()
         self._process.wait()
@@ -126,7 +126,7 @@ def _shield_mpiexec() -> None:
 def _monitors_below(process: psutil.Process) -> list[psutil.Process]:
     """The first processes on each branch that run the ranks' command."""
     found = []
-    with suppress(psutil.Error):
+    with suppress_and_log(psutil.Error):
         for child in process.children():
             found += [child] if child.cmdline()[: len(_RANK)] == _RANK else _monitors_below(child)
     return found

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.cluster import slurm
@@ -28,6 +27,7 @@ from ddpjobs.store.owner import Owner, OwnerHeartbeat
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import Stopwatch, die_with_parent, process_age, sleep_unless_it_ends
 
 
@@ -122,7 +122,7 @@ class PackSupervisor:
             if (why_not := requeue(self._job_id, timed_out=outside == SLURMS_LIMIT)) is None:
                 return
         for run, seen in left.items():
-            with suppress(OSError, UsageError):
+            with suppress_and_log(OSError, UsageError):
                 finalise(run, seen, self._verdict(run, seen, outside, why_not, failed))
 
     def _verdict(

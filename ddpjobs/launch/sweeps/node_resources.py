@@ -7,7 +7,6 @@ import socket
 import subprocess
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -19,6 +18,7 @@ from ddpjobs.launch.commands.shell import python_module
 from ddpjobs.launch.request import installed_gpus
 from ddpjobs.launch.sweeps.slots import NodeResources
 from ddpjobs.store.manifest import Slot
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import node_cpus
 
 NVML_TIMEOUT_SECONDS = 20
@@ -47,7 +47,7 @@ def survey(entries: Sequence[str]) -> list[GpuFacts]:
     """NVML is asked in a process of its own, since a driver may hang or crash."""
     known: list[GpuFacts] = []
     if entries:
-        with suppress(OSError, subprocess.SubprocessError, msgspec.DecodeError):
+        with suppress_and_log(OSError, subprocess.SubprocessError, msgspec.DecodeError):
             command = python_module("observe.gpu.query", *entries)
             answer = subprocess.run(command, capture_output=True, timeout=NVML_TIMEOUT_SECONDS).stdout
             known = msgspec.json.decode(answer, type=list[GpuFacts])

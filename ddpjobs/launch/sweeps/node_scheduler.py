@@ -9,7 +9,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +30,7 @@ from ddpjobs.store.manifest import Slot, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import Stopwatch, adopt_orphans
 from ddpjobs.util.text import counted
 
@@ -124,7 +124,7 @@ class NodeScheduler:
         return bool(self._waiting) and not (self._is_closing or self._signals or overdue)
 
     def _wants_a_slot(self, run: RunFolder) -> bool:
-        with suppress(UsageError):  # It has been deleted.
+        with suppress_and_log(UsageError):  # It has been deleted.
             manifest = read_manifest(run)
             is_ours = manifest.pack == self._pack.id and manifest.state.active
             return is_ours and not (self._claims / run.path.name).exists()
@@ -153,7 +153,7 @@ class NodeScheduler:
             self._is_closing = True
         while self._has_next():
             run = self._waiting.popleft()
-            with suppress(FileExistsError):  # Another node was quicker.
+            with suppress_and_log(FileExistsError):  # Another node was quicker.
                 (self._claims / run.path.name).mkdir(parents=True)
                 self._start(run, SlotAssignment(slot=slot, spent=self._time.spent, is_late=is_late))
                 return
@@ -182,7 +182,7 @@ class NodeScheduler:
                     preexec_fn=lambda: os.sched_setaffinity(0, slot.cores),
                 )
         except (OSError, subprocess.SubprocessError) as error:
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 finalise(run, seen, Outcome(State.FAILED, f"it could not be started: {error}"))
             return
         self._tenants[slot] = _PackedRun(run, supervisor, len(seen.attempts))
@@ -206,7 +206,7 @@ class NodeScheduler:
         self._sweep_up(slot)
         halt = control_files.read_halt(run, attempt)
         self._is_closing |= bool(halt and halt.cause == "limit")
-        with suppress(UsageError, OSError):
+        with suppress_and_log(UsageError, OSError):
             seen = read_manifest(run)
             started, never_began = seen.state is State.RUNNING, len(seen.attempts) == attempt
             if seen.state.active and (started or never_began) and not (self._is_closing or self._signals):
@@ -218,7 +218,7 @@ class NodeScheduler:
         """Ends what the slot's last run has left behind, which would keep its GPU and its cores from the next."""
         supervisors, leftovers = {packed_run.supervisor.pid for packed_run in self._tenants.values()}, []
         for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
+            with suppress_and_log(psutil.Error):
                 if process.pid in supervisors:
                     continue
                 if process.status() == psutil.STATUS_ZOMBIE:

@@ -19,7 +19,7 @@ from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import Pack, SweepFolder, SweepRecord
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.text import tell_user
+from ddpjobs.util.log import log
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,9 @@ def _fit_for_one_pack(resumptions: list[Resumption]) -> list[Resumption]:
         alike.setdefault(msgspec.json.encode([one.manifest.settings, one.manifest.ranks]), []).append(one)
     most, *others = sorted(alike.values(), key=lambda group: (-len(group), len(group[0].before.attempts)))
     for one in itertools.chain(*others):
-        tell_user(f"{one.folder.path} has other settings or ranks, and is left out of this pack. Resume it afterwards.")
+        log.warning(
+            f"{one.folder.path} has other settings or ranks, and is left out of this pack. Resume it afterwards."
+        )
     return most
 
 

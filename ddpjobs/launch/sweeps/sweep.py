@@ -4,7 +4,6 @@ import os
 import signal
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from ddpjobs.config.states import State
@@ -17,6 +16,7 @@ from ddpjobs.launch.status import Status, describe, refresh, watch_all
 from ddpjobs.launch.sweeps.resume import Plan, unfinished
 from ddpjobs.store.sweep_dir import Pack, SweepFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 _WORST_FIRST = (
     *(State.RUNNING, State.PENDING, State.FAILED, State.TIMEOUT),
@@ -127,6 +127,6 @@ def start(plan: Plan, *, wait: bool | None) -> Sweep:
 def interrupt(sweep: Sweep, pack: Pack) -> bool:
     """Passes SIGTERM on to a pack that runs here, so that its runs save and pause. False if it has no process."""
     if holder := sweep.folder.pack(pack.id).read().holder:
-        with suppress(ProcessLookupError):
+        with suppress_and_log(ProcessLookupError):
             os.kill(holder.pid, signal.SIGTERM)
     return holder is not None

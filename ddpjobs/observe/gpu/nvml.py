@@ -5,13 +5,13 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pynvml
 
 from ddpjobs.observe.gpu import nvml_calls
 from ddpjobs.store.schema import GPU_PROCESSES, GPUS, Row, Table
+from ddpjobs.util.log import suppress_and_log
 
 _CLOSE_LOOKS = 20
 
@@ -39,7 +39,7 @@ def find_boards(entries: Sequence[str], cudas_order: Sequence[str] = ()) -> dict
 
 def _cudas_uuids(count: int) -> Iterator[str]:
     """These calls open no context, and fail unless CUDA has started."""
-    with suppress(OSError, AttributeError):
+    with suppress_and_log(OSError, AttributeError):
         for ordinal in range(count):
             cuda, device, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
             if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetUuid_v2(raw, device):
@@ -51,7 +51,7 @@ def _board_of(entry: str, by_cuda: str | None, uuids: list[str | None]) -> Physi
     if by_cuda:
         entry = f"GPU-{by_cuda}" if f"GPU-{by_cuda}" in uuids else f"MIG-{by_cuda}"
     if entry.startswith("MIG-"):
-        with suppress(pynvml.NVMLError):
+        with suppress_and_log(pynvml.NVMLError):
             board = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(pynvml.nvmlDeviceGetHandleByUUID(entry))
             return PhysicalGpu(pynvml.nvmlDeviceGetUUID(board), True)
     fits = uuids[int(entry) :][:1] if entry.isdecimal() else [one for one in uuids if one and one.startswith(entry)]
@@ -128,7 +128,7 @@ class OtherGpus:
         self._devices, self._calls = {}, 0
         for index, name in enumerate(nvml_calls.uuids()):
             if name and name not in granted:
-                with suppress(pynvml.NVMLError):
+                with suppress_and_log(pynvml.NVMLError):
                     self._devices[name] = nvml_calls.Device(pynvml.nvmlDeviceGetHandleByIndex(index))
 
     def sample(self, rank_of: Callable[[int], int]) -> Iterator[tuple[Table, Row]]:

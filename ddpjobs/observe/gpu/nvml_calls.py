@@ -1,10 +1,11 @@
 """Asks NVML about a GPU, by whichever calls its driver and pynvml both have."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import pynvml
+
+from ddpjobs.util.log import suppress_and_log
 
 _ABSENT = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -55,7 +56,7 @@ class Device:
             return list(listed)
         found: list[Any] = []
         for index in range(self.read("MaxMigDeviceCount") or 0):
-            with suppress(pynvml.NVMLError):  # The indices of slices have gaps.
+            with suppress_and_log(pynvml.NVMLError):  # The indices of slices have gaps.
                 found += Device(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(self._handle, index)).read(_PROCESSES) or ()
         return found
 
@@ -65,7 +66,7 @@ def uuids() -> list[str | None]:
     found: list[str | None] = []
     for index in range(pynvml.nvmlDeviceGetCount()):
         found.append(None)
-        with suppress(pynvml.NVMLError):
+        with suppress_and_log(pynvml.NVMLError):
             found[index] = pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
     return found
 

@@ -3,20 +3,20 @@
 import json
 import os
 import sys
-from contextlib import suppress
 
 import pynvml
 
 from ddpjobs.cluster.gpu_binding import GpuFacts
 from ddpjobs.observe.gpu.nvml import PhysicalGpu, find_boards
 from ddpjobs.observe.gpu.nvml_calls import Device, handle_of
+from ddpjobs.util.log import suppress_and_log
 
 _BITS = 64
 
 
 def survey(entry: str, board: PhysicalGpu) -> GpuFacts:
     facts, handle = GpuFacts(entry), handle_of(board.uuid)
-    with suppress(pynvml.NVMLError):
+    with suppress_and_log(pynvml.NVMLError):
         words = pynvml.nvmlDeviceGetCpuAffinity(handle, max(os.sched_getaffinity(0)) // _BITS + 1)
         mask = sum(word << _BITS * place for place, word in enumerate(words))
         facts = facts._replace(near=tuple(core for core in range(mask.bit_length()) if mask >> core & 1))
@@ -28,10 +28,10 @@ def survey(entry: str, board: PhysicalGpu) -> GpuFacts:
 
 def main() -> None:
     found = []
-    with suppress(pynvml.NVMLError):
+    with suppress_and_log(pynvml.NVMLError):
         pynvml.nvmlInit()
         for entry, board in find_boards(sys.argv[1:]).items():
-            with suppress(pynvml.NVMLError):
+            with suppress_and_log(pynvml.NVMLError):
                 found.append(survey(entry, board))
     print(json.dumps(found))
 

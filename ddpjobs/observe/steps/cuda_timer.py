@@ -4,10 +4,11 @@ import ctypes
 import threading
 import time
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import torch
+
+from ddpjobs.util.log import suppress_and_log
 
 Stamp = float | tuple[float, Any]
 """The host's `perf_counter`, alone or with an event."""
@@ -60,5 +61,5 @@ def prepare_reading_thread(device: torch.device) -> None:
         return
     _reader.is_ready = True
     torch.cuda.set_device(device)
-    with suppress(OSError, AttributeError):
+    with suppress_and_log(OSError, AttributeError):
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))

@@ -3,12 +3,12 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from ddpjobs.store.schema import NODES, Row, Table
+from ddpjobs.util.log import suppress_and_log
 
 
 class _Zone:
@@ -43,7 +43,7 @@ class NodeCounters:
     def __init__(self, host: str, classes: Path = Path("/sys/class")) -> None:
         self._host, self._zones = host, []
         # A package's counter includes its cores', and `psys` includes all. Since Linux 5.10, only root may read them.
-        with suppress(OSError, ValueError):
+        with suppress_and_log(OSError, ValueError):
             folders = sorted(classes.glob("powercap/intel-rapl:*"))
             self._zones = [_Zone(one) for one in folders if (one / "name").read_text().startswith(("package", "dram"))]
         # A bridge or a bond would count its members' bytes again, and so would IP over InfiniBand.
@@ -59,14 +59,14 @@ class NodeCounters:
         sent = {name: card.bytes_sent for name, card in cards.items() if name in self._cards}
         received = {name: card.bytes_recv for name, card in cards.items() if name in self._cards}
         for port in self._ports:  # RDMA goes round the kernel. Its counters are in words of four bytes.
-            with suppress(OSError, ValueError):
+            with suppress_and_log(OSError, ValueError):
                 sent[str(port)] = 4 * _number(port / "port_xmit_data")
                 received[str(port)] = 4 * _number(port / "port_rcv_data")
         yield NODES, (now, self._host, joules, self._sent.update(sent), self._received.update(received))
 
 
 def _is_ethernet(card: Path) -> bool:
-    with suppress(OSError, ValueError):
+    with suppress_and_log(OSError, ValueError):
         return _number(card / "type") == 1
     return False
 

@@ -4,13 +4,13 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 
 import psutil
 
 from ddpjobs.observe.stack_sampler import WORKER_NAME
 from ddpjobs.observe.system.tcp_counters import TcpCounters
 from ddpjobs.store.schema import PROCESSES, Row, Table
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import SIGNAL_PROBE_NAME
 
 _LETTERS = {"running": "R", "sleeping": "S", "disk-sleep": "D", "stopped": "T", "tracing-stop": "t", "zombie": "Z"}
@@ -36,7 +36,7 @@ class ProcessTree:
         except OSError:
             self._traffic = None
         for pid, (process, rank) in self._members.items():
-            with suppress(psutil.Error, OSError):
+            with suppress_and_log(psutil.Error, OSError):
                 yield PROCESSES, self._row(process, rank, traffic.get(pid, (-1, -1)))
 
     def look_for_newcomers(self) -> None:
@@ -46,7 +46,7 @@ class ProcessTree:
         self._members = {pid: member for pid, member in self._members.items() if pid in alive}
         new = {}
         for pid in alive - self._strangers - self._members.keys():
-            with suppress(psutil.Error):
+            with suppress_and_log(psutil.Error):
                 if (process := psutil.Process(pid)).name() == SIGNAL_PROBE_NAME:
                     self._strangers.add(pid)
                 else:
@@ -66,9 +66,9 @@ class ProcessTree:
             name, cpu, switches = process.name(), process.cpu_times(), process.num_ctx_switches()
             role = "rank" if pid in self._ranks else "worker" if name == WORKER_NAME else "child"
             running, queued, disk = math.nan, math.nan, (-1, -1)
-            with suppress(ValueError):
+            with suppress_and_log(ValueError):
                 running, queued = (int(word) / 1e9 for word in _read(f"/proc/{pid}/schedstat").split()[:2])
-            with suppress(psutil.AccessDenied, AttributeError, ValueError):
+            with suppress_and_log(psutil.AccessDenied, AttributeError, ValueError):
                 disk = process.io_counters()[2:4]
             return (
                 *(now, rank, pid, process.ppid(), role, name, state, process.num_threads()),
@@ -83,6 +83,6 @@ def _waits_in(pid: int) -> str:
 
 
 def _read(path: str) -> str:
-    with suppress(OSError), open(path, "rb", 0) as file:
+    with suppress_and_log(OSError), open(path, "rb", 0) as file:
         return file.read().decode(errors="replace").strip()
     return ""

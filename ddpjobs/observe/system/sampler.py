@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,8 +18,8 @@ from ddpjobs.observe.record_pipe import RecordSender
 from ddpjobs.observe.system.node_counters import NodeCounters
 from ddpjobs.observe.system.processes import ProcessTree
 from ddpjobs.store.schema import Row, Table
+from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.process import is_readable
-from ddpjobs.util.text import tell_user
 
 if TYPE_CHECKING:
     from ddpjobs.observe.gpu.nvml import Gpu
@@ -65,7 +64,7 @@ class Sampler:
 
     def stop(self) -> None:
         """Returns when the last sample has been sent."""
-        with suppress(OSError), self._line:
+        with suppress_and_log(OSError), self._line:
             self._line.settimeout(STOP_TIMEOUT_SECONDS)
             self._line.shutdown(socket.SHUT_WR)
             self._line.recv(1)
@@ -135,7 +134,7 @@ class _Sampling:
     def _warn(self, name: str, what: str) -> None:
         if name not in self._warned:
             self._warned.add(name)
-            tell_user(f"{what}, so some samples are missing. The job goes on.")
+            log.warning(f"{what}, so some samples are missing. The job goes on.")
 
 
 def main() -> None:

@@ -4,7 +4,8 @@ import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+
+from ddpjobs.util.log import suppress_and_log
 
 # From linux/netlink.h, inet_diag.h and tcp.h.
 _SOCK_DIAG, _BY_FAMILY, _DUMP, _ERROR, _DONE, _TCP_INFO = 4, 20, 0x301, 2, 3, 2
@@ -44,14 +45,14 @@ class TcpCounters:
 
 
 def _sockets_of(pid: int) -> Iterator[tuple[int, str]]:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         for name in os.listdir(f"/proc/{pid}/fd"):
             if (inode := _socket_at(path := f"/proc/{pid}/fd/{name}")) is not None:
                 yield inode, path
 
 
 def _socket_at(path: str) -> int | None:
-    with suppress(OSError):
+    with suppress_and_log(OSError):
         if (target := os.readlink(path)).startswith("socket:["):
             return int(target[8:-1])
     return None

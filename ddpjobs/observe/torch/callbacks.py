@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -25,6 +25,7 @@ from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch.ddp_info import DdpInfo
 from ddpjobs.observe.torch.dynamo import never_compiled
 from ddpjobs.observe.torch.host_syncs import HostSyncs
+from ddpjobs.util.log import suppress_and_log
 
 _PASS, _DRAWN = "_ddpjobs_pass", "_ddpjobs_drawn"
 _MAX_DRAWN = 4096
@@ -92,7 +93,7 @@ class TorchCallbacks:
         if earlier:
             earlier.has_ended = True
         length = -1
-        with suppress(Exception):  # The length of a stream may be costly, and is no count of indices.
+        with suppress_and_log(Exception):  # The length of a stream may be costly, and is no count of indices.
             length = -1 if iterator._dataset_kind else len(iterator._dataset)
         source = vars(iterator)[_PASS] = EpochChecksum(next(self._pass_numbers), iterator, length)
         return source
@@ -259,7 +260,7 @@ class TorchCallbacks:
     @never_compiled
     def saved(self, arguments: list[object], before: int) -> None:
         file = ""
-        with suppress(Exception):
+        with suppress_and_log(Exception):
             names = (getattr(one, "name", None) if hasattr(type(one), "write") else one for one in arguments)
             file = next(os.fsdecode(name) for name in names if isinstance(name, str | os.PathLike))
         self.timeline.enter(before, ("saved", file))
@@ -300,7 +301,7 @@ class TorchCallbacks:
             self._warn("steps", "no step is on record: the script made an optimizer, and never called its step.")
         with self._guarded("host syncs are not counted"):
             self.timeline.note("finish", self.host_syncs.stop())
-        with suppress(Exception):  # The script may have ended by a fault of the GPU, or have freed the weights.
+        with suppress_and_log(Exception):  # The script may have ended by a fault of the GPU, or have freed the weights.
             if self._kept_weights[0]:
                 self.timeline.note("finish", checksums.last_look(*self._kept_weights))
 

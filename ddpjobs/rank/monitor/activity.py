@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from ddpjobs.util.log import suppress_and_log
 
 MOVING_BYTES_PER_SECOND = 1e6
 WORKING_SHARE_OF_A_CORE = 0.2
@@ -25,7 +26,7 @@ class ActivityMeter:
         """Since the last call, which counts as `seconds` ago. `family` begins with the rank."""
         moved, before, self._cpu_seconds = 0, self._cpu_seconds, {}
         for process in family:
-            with suppress(psutil.Error, OSError, AttributeError):
+            with suppress_and_log(psutil.Error, OSError, AttributeError):
                 self._cpu_seconds[process.pid] = sum(process.cpu_times()[:4]) - _spun_seconds(process)
                 counters = process.io_counters()
                 moved += counters.read_chars + counters.write_chars
@@ -39,7 +40,7 @@ class ActivityMeter:
 def _spun_seconds(process: psutil.Process) -> float:
     spun = 0.0
     for thread in process.threads():
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             name = Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text(errors="replace")
             if thread.id != process.pid and _SPINNING_THREAD.match(name):
                 spun += thread.user_time + thread.system_time

@@ -6,7 +6,6 @@ import os
 import select
 import signal
 import time
-from contextlib import suppress
 
 import psutil
 
@@ -16,6 +15,7 @@ from ddpjobs.rank.monitor.activity import ActivityMeter
 from ddpjobs.store.control_files import Stacks
 from ddpjobs.util.cgroups import oom_counter, oom_kills
 from ddpjobs.util.faulthandler_dumps import main_stack
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import MAX_TICK_SECONDS, has_signal
 from ddpjobs.util.resources import is_library
 
@@ -82,7 +82,7 @@ class Liveness:
         if when > self._last_beat and self._looked - when < STALE_SECONDS:
             return line
         if self._dumped[0] <= max(when, self._last_beat):
-            with suppress(psutil.Error):
+            with suppress_and_log(psutil.Error):
                 if not self.heartbeat.knows(self._rank.pid) or self._rank.status() != psutil.STATUS_RUNNING:
                     return ""  # A signal would cut a sleep short.
                 stack = main_stack(self._dump(self._rank))
@@ -95,7 +95,7 @@ class Liveness:
         return [child.pid for child in self._family()[1:] if self.heartbeat.knows(child.pid)]
 
     def _family(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):
+        with suppress_and_log(psutil.Error):
             return [self._rank, *self._rank.children(recursive=True)]
         return []
 
@@ -105,7 +105,7 @@ class Liveness:
 
     def stacks(self) -> Stacks:
         status = "gone"
-        with suppress(psutil.Error):
+        with suppress_and_log(psutil.Error):
             status = self._rank.status()
         # A forked child, such as a loader's worker, has the rank's handler. The signal would kill any other.
         children = [child for child in self._family()[1:] if has_signal(child.pid, "SigCgt", _DUMP_SIGNAL)]
@@ -114,7 +114,7 @@ class Liveness:
 
     def _dump(self, process: psutil.Process, timeout: float = _DUMP_TIMEOUT_SECONDS) -> str:
         text = b""
-        with suppress(psutil.Error):
+        with suppress_and_log(psutil.Error):
             process.send_signal(_DUMP_SIGNAL)
         while select.select([self._dumps], [], [], 0.1 if text else timeout)[0]:
             text += os.read(self._dumps, 1 << 16)

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -23,6 +22,7 @@ from ddpjobs.store import control_files
 from ddpjobs.store.control_files import Failure
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.files import cannot_write
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import (
     ALIVE,
     GRACE_SECONDS,
@@ -51,7 +51,7 @@ class MonitorLink:
         self._pipe, self.heartbeat = pipe, heartbeat
 
     def tell(self, milestone: bytes) -> None:
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             os.write(self._pipe, milestone)
 
 
@@ -110,7 +110,7 @@ class RankMonitor:
             if os.getppid() != self._launcher:
                 self._follow_launcher()
             if info.si_signo == signal.SIGALRM:
-                with suppress(OSError):
+                with suppress_and_log(OSError):
                     os.write(supervisor, self._sign_of_life())
             elif info.si_signo == signal.SIGCHLD:
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -144,7 +144,7 @@ class RankMonitor:
         # If the parent of mp.spawn died of the signal, torch would interrupt its processes in their save.
         is_spared = spawned and not has_signal(rank, "SigCgt", info.si_signo)
         for pid in spawned if is_spared else [rank, *spawned]:
-            with suppress(ProcessLookupError):
+            with suppress_and_log(ProcessLookupError):
                 os.kill(pid, info.si_signo)
 
     def _follow_launcher(self) -> NoReturn:
@@ -168,7 +168,7 @@ class RankMonitor:
         folder, attempt, rank, milestones = self._folder, self._attempt, self._launcher_env.rank, b""
         if -code in _ENDING and not self._told:  # The launcher may have signalled the rank first.
             self._note(signal.sigtimedwait(_ENDING, 0.5))
-        with suppress(BlockingIOError):
+        with suppress_and_log(BlockingIOError):
             milestones = os.read(hear, 16)
         if code == 0 and MAY_EXIT in milestones:
             failure = control_files.read_failure(folder, attempt, rank) if OUTLIVED_SIGNALS in milestones else None
@@ -204,5 +204,5 @@ class RankMonitor:
             summary += " by exec or from C code, which MPI takes for a crash. End the script with sys.exit."
         if earlier is None:
             self._record(Failure(rank=rank, summary=summary), overrule=True)
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 os.write(2, f"ddpjobs: rank {rank} on {socket.gethostname()} {summary}\n".encode())

@@ -7,9 +7,9 @@ SignalChildrenProcesses, it signals the whole task. No variable says which. A ch
 import os
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import SIGNAL_PROBE_NAME, die_with_parent, has_signal
 
 _TIMEOUT_SECONDS = 0.2
@@ -22,7 +22,7 @@ class SignalProbe:
         if not self._pid:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             die_with_parent(signal.SIGKILL)
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 Path("/proc/self/comm").write_text(SIGNAL_PROBE_NAME)
             os.closerange(0, 1024)
             while os.getppid() == monitor:

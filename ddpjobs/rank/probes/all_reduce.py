@@ -4,7 +4,6 @@ import os
 import socket
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -22,6 +21,7 @@ from ddpjobs.rank.profiling.network_probe import (
 from ddpjobs.rank.runtime.binding import Placement
 from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.rendezvous import meet
+from ddpjobs.util.log import suppress_and_log
 
 MIN_BYTES = 1 << 22
 """Far more than the burst that a traffic shaper lets through at full speed."""
@@ -85,6 +85,6 @@ def _seconds_without_a_core() -> float:
     """The time for which this process's threads were ready to run and had to wait."""
     nanoseconds = 0
     for file in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             nanoseconds += int(file.read_text().split()[1])
     return nanoseconds / 1e9

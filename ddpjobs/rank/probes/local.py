@@ -1,12 +1,12 @@
 """What this machine has: torch, and the GPUs as the driver and as torch see them."""
 
 import os
-from contextlib import suppress
 
 import pynvml
 
 from ddpjobs.cluster.gpu_binding import parse_visible
 from ddpjobs.rank.probes.records import gist, tell
+from ddpjobs.util.log import suppress_and_log
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
@@ -43,7 +43,7 @@ def _ask_the_driver() -> tuple[list[str], str | None, str]:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return [], None, "" if error.value in _NO_DRIVER else gist(error)
-    with suppress(pynvml.NVMLError):
+    with suppress_and_log(pynvml.NVMLError):
         version = pynvml.nvmlSystemGetDriverVersion()
     for index in range(count):
         try:

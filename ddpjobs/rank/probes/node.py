@@ -7,7 +7,6 @@ import socket
 import sys
 import tempfile
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,6 +14,7 @@ import psutil
 from ddpjobs.rank.probes.records import tell
 from ddpjobs.rank.runtime.addresses import is_loopback, own_address, resolve, routable_interfaces
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 FOLDER_TIMEOUT_SECONDS = 20.0
 
@@ -29,7 +29,7 @@ def main() -> None:
     for name, address in routable.items():
         tell("Interface", name=name, address=address, bits_per_second=_speed(name))
     for port in Path("/sys/class/infiniband").glob("*/ports/*"):
-        with suppress(OSError, ValueError):
+        with suppress_and_log(OSError, ValueError):
             if "ACTIVE" in (port / "state").read_text():
                 gigabits = float((port / "rate").read_text().partition(" ")[0])  # As "100 Gb/sec (4X EDR)".
                 tell("RdmaPort", name=port.parents[1].name, bits_per_second=gigabits * 1e9)
@@ -76,7 +76,7 @@ def _interfaces_with(addresses: list[str]) -> dict[str, str]:
 
 
 def _speed(interface: str) -> float | None:
-    with suppress(OSError, ValueError):
+    with suppress_and_log(OSError, ValueError):
         if (megabits := int(Path("/sys/class/net", interface, "speed").read_text())) > 0:
             return megabits * 1e6
     return None
@@ -86,7 +86,7 @@ def _interface_in_use(host: str, peers: list[str], routable: dict[str, str]) -> 
     """The one that a job would take if no variable named any."""
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
     others = [peer for peer in peers if peer not in (host, os.environ.get("SLURMD_NODENAME"))]
-    with suppress(UsageError):
+    with suppress_and_log(UsageError):
         address = own_address(host, [host, *others])[0]
         return next((name for name in routable if routable[name] == address), None)
     return None

@@ -4,11 +4,11 @@ import ipaddress
 import os
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
 
 import psutil
 
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 _LOCAL_BRIDGES = ("docker", "virbr", "br-", "veth", "cni", "flannel")
 
@@ -66,7 +66,7 @@ def routable_interfaces() -> dict[str, str]:
 
 def _address_towards(peer: str) -> str | None:
     """Connecting a UDP socket sends nothing, and makes the kernel choose a route."""
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    with suppress_and_log(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 1))
         return str(probe.getsockname()[0])
     return None

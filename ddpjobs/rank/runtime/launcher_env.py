@@ -1,10 +1,11 @@
 """What started this process, told from its environment before MPI starts."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import psutil
+
+from ddpjobs.util.log import suppress_and_log
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps have ids from here up.
 
@@ -37,7 +38,7 @@ def _typed_in_a_shell(env: Mapping[str, str]) -> bool:
     """
     if "SLURM_PTY_PORT" not in env:
         return False
-    with suppress(psutil.Error, KeyError, ValueError):
+    with suppress_and_log(psutil.Error, KeyError, ValueError):
         task = psutil.Process(int(env["SLURM_TASK_PID"]))
         return task.terminal() is not None and task != psutil.Process()
     return True

@@ -9,7 +9,7 @@ import threading
 import time
 from array import array
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from ddpjobs.rank.runtime.errors import RANK_LEFT
 from ddpjobs.rank.runtime.launcher_env import LauncherEnv
 from ddpjobs.rank.runtime.vote_channel import MpiVoteChannel
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.text import counted
 
 # ddpjobs starts MPI when it has checked the launcher, and must not finalise it on the way out of a failure.
@@ -195,7 +196,7 @@ class MpiGroup:
         Without that, mpiexec kills the other ranks. The line is that of the PMI-1 protocol.
         """
         if self._hydra is not None:
-            with suppress(OSError), socket.socket(fileno=self._hydra) as launcher:
+            with suppress_and_log(OSError), socket.socket(fileno=self._hydra) as launcher:
                 launcher.settimeout(TIMEOUT_SECONDS)
                 launcher.sendall(b"cmd=finalize\n")
                 launcher.recv(64)

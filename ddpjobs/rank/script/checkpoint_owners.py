@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from ddpjobs.store.control_files import Failure, write_failure
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import SweepFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 _RESUMING = {"ckpt", "ckpts", "checkpoint", "checkpoints", "last", "latest", "resume", "state", "snapshot", "distcp"}
 _WEIGHTS = {"model", "weights", "best", "final", "optimizer", "epoch", "step", "safetensors"}
@@ -97,7 +97,7 @@ class CheckpointOwners:
 
     def _owner(self, path: str) -> str | None:
         """None unless it is another run."""
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             if (name := os.readlink(self._note(path))) != self._folder.path.name:
                 return name
         return None

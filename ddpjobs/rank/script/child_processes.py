@@ -7,12 +7,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from ddpjobs.observe.heartbeat import Heartbeat
 from ddpjobs.rank.runtime.tcp_store import JobStore
 from ddpjobs.rank.script.import_hooks import after_import
+from ddpjobs.util.log import suppress_and_log
 
 _LOOK_SECONDS = 0.5
 
@@ -37,7 +37,7 @@ def in_spawned_children(work: Callable[[], None]) -> None:
 
 def _arrive(works: list[Callable[[], None]]) -> None:
     for work in works:
-        with suppress(OSError):  # The rank has gone.
+        with suppress_and_log(OSError):  # The rank has gone.
             work()
         in_spawned_children(work)
 
@@ -69,7 +69,7 @@ def _patch_groups(heartbeat: Heartbeat | None, store: JobStore) -> None:
             looking.add(os.getpid())
             heartbeat.look_for_wait()
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must take none.
-            with suppress(RuntimeError):
+            with suppress_and_log(RuntimeError):
                 threading.Thread(target=_look, args=[heartbeat], name="ddpjobs-waits", daemon=True).start()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -80,7 +80,7 @@ def _patch_groups(heartbeat: Heartbeat | None, store: JobStore) -> None:
 def _look(heartbeat: Heartbeat) -> None:
     while True:
         time.sleep(_LOOK_SECONDS)
-        with suppress(Exception):
+        with suppress_and_log(Exception):
             heartbeat.look_for_wait()
 
 

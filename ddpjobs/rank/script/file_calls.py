@@ -12,7 +12,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +23,7 @@ from ddpjobs.rank.script.import_hooks import after_import
 from ddpjobs.rank.script.snapshot_view import Corrections, SnapshotView, outside_snapshots
 from ddpjobs.store.snapshot import is_configuration
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
@@ -286,7 +287,7 @@ class FileCalls:
 
     def _iglob(self, original: _Function, pathname: Any, **options: Any) -> Any:
         found = original(pathname, **options)
-        with suppress(TypeError):
+        with suppress_and_log(TypeError):
             if options.get("recursive") and "**" in pathname and not (options.get("root_dir") or options.get("dir_fd")):
                 return outside_snapshots(pathname.partition("**")[0], found)
         return found

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+from ddpjobs.util.log import suppress_and_log
 
 
 def after_import(name: str, work: Callable[[ModuleType], None]) -> None:
@@ -25,13 +26,13 @@ class _Finder:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        with suppress(AttributeError, TypeError):
+        with suppress_and_log(AttributeError, TypeError):
             execute = spec.loader.exec_module  # type: ignore[union-attr]
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
                 for work in self.waiting.pop(module.__name__, ()):
-                    with suppress(Exception):  # The script's import must not fail of it.
+                    with suppress_and_log(Exception):  # The script's import must not fail of it.
                         work(module)
 
             vars(spec.loader)["exec_module"] = exec_module  # type: ignore[union-attr]

@@ -11,7 +11,6 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,8 +34,8 @@ from ddpjobs.store.snapshot import (
 )
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import replacing
+from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.process import process_age
-from ddpjobs.util.text import tell_user
 
 _MAX_TOLD = 20
 _REFRESH = "To use it as it is now: ddpjobs resume --refresh-code."
@@ -188,7 +187,7 @@ class SnapshotView:
             path = os.path.dirname(path)
         pair = self._pair(path, to_change=True)
         if pair and os.lstat(pair.original).st_ctime >= self._began and not is_removed(self._folder, pair.original):
-            with suppress(FileExistsError):
+            with suppress_and_log(FileExistsError):
                 os.symlink(pair.original, pair.twin)
             return missing
         return None
@@ -230,12 +229,12 @@ class SnapshotView:
     def _release(self, pair: _Pair) -> None:
         """The original counts from now on. What was submitted is kept beside the record."""
         if _is_plain_file(pair.twin):
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 (kept := self._folder.snapshot_state / "replaced" / pair.inner).parent.mkdir(
                     parents=True, exist_ok=True
                 )
                 os.link(pair.twin, kept, follow_symlinks=False)
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 (mark := _mark_of(pair.original)).parent.mkdir(parents=True, exist_ok=True)
                 mark.touch()
         elif os.path.lexists(pair.twin) or not os.path.isdir(os.path.dirname(pair.twin)):
@@ -250,7 +249,7 @@ class SnapshotView:
             is_edited = self._record.taken < status.st_mtime < self._since and status.st_size <= MAX_CONFIG_BYTES
             if is_edited and pair.original not in self._told and not (is_named_as_secret(path) or has_secrets(path)):
                 self._told.add(pair.original)
-                tell_user(
+                log.warning(
                     f"{path} has changed since the run was submitted. It counts as data, so the job reads it as it is."
                 )
                 self._put_on_record(pair)
@@ -287,9 +286,9 @@ class SnapshotView:
     def _tell(self, original: str, copy: str) -> None:
         if self._told is not None and original not in self._told:
             self._told.add(original)
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 if Path(original).read_bytes() != Path(copy).read_bytes():
-                    tell_user(f"{original} has changed since the run was submitted. The job reads {copy}. {_REFRESH}")
+                    log.warning(f"{original} has changed since the run was submitted. The job reads {copy}. {_REFRESH}")
 
 
 def outside_snapshots(top: str, found: Iterable[object]) -> Iterator[object]:

@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from ddpjobs.store.manifest import FORMAT, Attempt, Manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import USUAL_MODE, is_disk_full, remove_drafts, replacing
+from ddpjobs.util.log import suppress_and_log
 
 # The name by which netCDF readers know a dimension that has no coordinate.
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
@@ -44,7 +45,7 @@ def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
 
     What the journals have lost is taken from the file that is there.
     """
-    with suppress(UsageError):
+    with suppress_and_log(UsageError):
         if target == folder.results and not read_manifest(folder).state.active:  # No finaliser needs its draft now.
             remove_drafts(folder.path, target.name)
     fingerprint = _fingerprint(folder, manifest)  # Taken first: records that come in meanwhile leave the file stale.

@@ -1,7 +1,7 @@
 """What a script tracks by name, its `job.state`, and all that is found: their way into a checkpoint and back."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from ddpjobs.training.state.startup import StartUp
 from ddpjobs.training.state.values import extent, refill
 from ddpjobs.training.state.variables import Entries
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 STATE = "job.state"
 _LIGHT_PARTS = 2000
@@ -103,7 +104,7 @@ class StateRegistry:
         for key, thing in new.items() if not outer else ():
             entry = saved.found.get(key)
             if entry and entry["kind"] == "stateful" and not entry["is_new"]:
-                with suppress(*MISFITS):  # The script may not be done with making it.
+                with suppress_and_log(*MISFITS):  # The script may not be done with making it.
                     self._restorer.load(key, thing, entry)
                     self.start_up.note_restored(key, state_of(thing))
         return [name for name in things if name not in saved.named and not self._was_found(name)]
@@ -113,7 +114,7 @@ class StateRegistry:
         assert self._saved
         for key, entry in self._saved.found.items():
             if "state" in entry and entry.get("name") == name and entry["kind"] != "generator":
-                with suppress(*MISFITS):
+                with suppress_and_log(*MISFITS):
                     self._restorer.load(key, self.things[name], entry)
                     self._saved.named[name] = pack(map_tensors(state_of(self.things[name]), torch.clone))
                     return True
@@ -204,7 +205,7 @@ class StateRegistry:
 
     def look_back(self, glance: Mapping[str, Any]) -> None:
         for name in glance.get("named", {}).keys() & self.things.keys():
-            with suppress(*MISFITS):
+            with suppress_and_log(*MISFITS):
                 load_state(self.things[name], glance["named"][name])
         if "state" in glance:
             refill(self.state, unpack(glance["state"], self._device), lambda _: True)

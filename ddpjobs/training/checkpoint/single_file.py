@@ -5,7 +5,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +15,7 @@ from ddpjobs.store.manifest import check_format
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import remove_drafts, replacing
+from ddpjobs.util.log import suppress_and_log
 
 OWN_KEY = "ddpjobs"
 """A checkpoint is a dict of each tracked object's state by its name, and of all the rest under this key."""
@@ -36,7 +37,7 @@ def write_checkpoint(folder: RunFolder, path: Path, contents: Mapping[str, Any])
             + (f"The last checkpoint, {kept[0]}, is intact. " if kept else "")
             + "Make room there, or mend what else keeps it from being written, and go on with ddpjobs resume."
         ) from None
-    with suppress(OSError):  # The new name must be on the disk before an older checkpoint is deleted.
+    with suppress_and_log(OSError):  # The new name must be on the disk before an older checkpoint is deleted.
         directory = os.open(folder.checkpoints, os.O_RDONLY)
         try:
             os.fsync(directory)
@@ -83,7 +84,7 @@ def next_checkpoint(folder: RunFolder, step: int) -> Path:
 
 def prune(folder: RunFolder, keep: int) -> None:
     for _, _, path in folder.list_checkpoints()[:-keep]:
-        with suppress(OSError):
+        with suppress_and_log(OSError):
             path.unlink()
 
 
@@ -97,7 +98,7 @@ def newest_whole(folder: RunFolder, warn: Callable[[str], None]) -> Path | None:
             continue
         for torn, damage in damaged.items():
             warn(f"the checkpoint {torn.name} is damaged ({damage}), so the run goes on from {path.name}.")
-            with suppress(OSError):
+            with suppress_and_log(OSError):
                 torn.rename(f"{torn}.damaged")
         return path
     for torn, damage in damaged.items():

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from ddpjobs.training.state import frames
 from ddpjobs.training.state.modules import is_named, modules_in
 from ddpjobs.training.state.search import Search
 from ddpjobs.training.state.values import encode
+from ddpjobs.util.log import suppress_and_log
 
 
 class Derived:
@@ -46,7 +46,7 @@ class Derived:
         ]
         typed = self._numbers | {one for code in codes for one in code.co_consts if type(one) in (int, float)}
         for word in re.split(r"[\s=,]", " ".join(sys.argv)):
-            with suppress(ValueError):
+            with suppress_and_log(ValueError):
                 typed.add(float(word))
         return {key: value for key, value in starts.items() if type(value) not in (int, float) or value in typed}
 

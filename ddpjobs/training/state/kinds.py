@@ -8,7 +8,6 @@ import operator
 import random
 from collections import UserDict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, Literal
@@ -21,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.values import SCALARS, extent
+from ddpjobs.util.log import suppress_and_log
 
 Kind = Literal[
     "value", "long", "opaque", "module", "stateful", "generator", "iterator", "container", "object", "function", "alias"
@@ -94,7 +94,7 @@ def attributes(thing: object) -> dict[str, Any]:
     found = {} if own is thing else dict(own)
     kind: type = type(thing)
     for name, member in _members(kind).items():
-        with suppress(AttributeError):
+        with suppress_and_log(AttributeError):
             found[name] = member.__get__(thing)
     return found
 

@@ -5,7 +5,6 @@ import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from ddpjobs.training.state.search import Search, bare
 from ddpjobs.training.state.values import decode, refill
 from ddpjobs.training.state.variables import Entries, Entry, class_name
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import suppress_and_log
 
 MISFITS = RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError
 
@@ -203,7 +203,7 @@ class Restorer:
                 }:
                     return copy.deepcopy(module)
             return None
-        with suppress(KeyError, TypeError, ValueError):
+        with suppress_and_log(KeyError, TypeError, ValueError):
             if "weights" in entry:
                 weights = weights_in(search)
                 return kind([{"params": [weights[name] for name in group]} for group in entry["weights"]], lr=1.0)

@@ -1,12 +1,12 @@
 """What else was seen of a slow-down. It proves no cause, but tells where to look, and where not to."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 
 from ddpjobs.analysis.compare.interference.pair import Cost, Pair
 from ddpjobs.analysis.compare.interference.processes import GPU_DRIVER, LOCAL_STORAGE, NO_STORAGE, REMOTE_STORAGE
 from ddpjobs.analysis.model.run_data import NotCheckable
 from ddpjobs.util import units
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.text import counted
 
 MOSTLY = 0.5
@@ -20,7 +20,7 @@ def hints(pair: Pair, named: Mapping[str, Cost]) -> Iterator[str]:
     if not pair.company.steps.has_phases or not pair.alone.steps.has_phases:
         return
     rank = min(range(pair.company.steps.ranks), key=lambda rank: pair.growth("sync", rank=rank))
-    with suppress(NotCheckable):
+    with suppress_and_log(NotCheckable):
         if "disk-wait" not in named:
             yield from _state_d(pair, rank, is_told="host-sync" in named)
         if explained < MOSTLY and not pair.differs_in:

@@ -15,7 +15,7 @@ from ddpjobs.cluster.env import without_job  # noqa: E402
 from tests.doubles import nvml  # noqa: E402
 from tests.support import CLUSTER, Host, outcome, wait_until  # noqa: E402
 
-_COSTLY = "cluster", "trained", "found", "corners", "graph_run", "browser"
+_SLOW_FIXTURES = {"here", "login", "unbroken"}
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -23,18 +23,23 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests on the cluster preempt jobs and take nodes down, so they run one at a time, and others beside them.
+    """Marks each test by its fixtures, for the tiers and for pytest-xdist.
 
-    Those that share a costly run go to one process too, or each process would make it.
+    Tests on the cluster preempt jobs and take nodes down, so they all run in one process. Tests that share a launch,
+    through a fixture of their module, also run in one process, or each process would repeat the launch.
     """
     items.sort(key=lambda item: item.path.name != "test_install.py")  # The longest must not be left to run alone.
     for item in items:
-        if shared := [name for name in _COSTLY if name in item.fixturenames]:
-            item.add_marker(pytest.mark.xdist_group(shared[0]))
-        elif "small_memory" in item.fixturenames:  # The cluster's nodes would count its kills as their own.
-            item.add_marker(pytest.mark.xdist_group("cluster"))
-        if "cluster" in shared:
+        fixtures = item._fixtureinfo.name2fixturedefs
+        shared = sorted(name for name, (*_, fixture) in fixtures.items() if fixture.scope == "module")
+        if "cluster" in fixtures:
             item.add_marker(pytest.mark.cluster)
+        if "cluster" in fixtures or "small_memory" in fixtures:  # The nodes would count its OOM kills as their own.
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+        elif shared:
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{shared[0]}"))
+        if shared or "cluster" in fixtures or _SLOW_FIXTURES & fixtures.keys():
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)

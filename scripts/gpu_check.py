@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import ddpjobs
-from company import steps_per_second
+from concurrent_speed import steps_per_second
 
 JOBS = Path(__file__).parent / "gpu_checks"
 DEVICE = "cuda"
@@ -236,7 +236,7 @@ def packing(bench: Bench) -> Iterator[Finding]:
 
 
 def neighbours(bench: Bench) -> Iterator[Finding]:
-    """A run has the same number of cores, whatever its company."""
+    """A run has the same number of cores, whatever its neighbours."""
     gpus, cores = torch.cuda.device_count(), len(os.sched_getaffinity(0))
     cores_each = max(1, min(4, cores // (2 * gpus)))
 

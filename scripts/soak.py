@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ddpjobs.util.process import adopt_orphans
 from ddpjobs.util.text import counted
-from soaking import family
+from soaking import process_tree
 from soaking.attempt import Attempt, Bench
 from soaking.checks import Harm, check_completed_run, outcome
 from soaking.disk import Disk, enter_own_namespace
@@ -93,11 +93,11 @@ def main() -> int:
     except (Exception, KeyboardInterrupt) as error:
         what = error if isinstance(error, Harm) else traceback.format_exc()
         print(f"Failed with seed {options.seed}: {what}\nThe runs are kept in {folder}/kept")
-        family.end_all()
+        process_tree.end_all()
         disk.copy_to(folder / "kept")
         return 1
     finally:
-        family.end_all()
+        process_tree.end_all()
         disk.remove()
     shutil.rmtree(folder)
     fills = sum(count for (victim, _), count in soak.hits.items() if victim in FILLS)

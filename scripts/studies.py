@@ -25,7 +25,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def conduct(
+def run_study(
     job: str, plan: Plan, options: argparse.Namespace, figures: Callable[[ddpjobs.Results], dict[str, float]]
 ) -> tuple[pd.DataFrame, bool]:
     """Submits all the runs, and waits. Returns the figures of those that completed, and whether all did."""

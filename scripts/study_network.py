@@ -6,7 +6,7 @@ python scripts/study_network.py --template my-site.toml -- --text corpus.txt
 import sys
 
 import ddpjobs
-from studies import Plan, conduct, exchange_share, last_metric, parser_for, samples_per_second, show
+from studies import Plan, exchange_share, last_metric, parser_for, run_study, samples_per_second, show
 
 COMPRESS, ACCUMULATE = ["--compress", "fp16"], ["--accumulate", "4"]
 REMEDIES = {"none": [], "compress": COMPRESS, "accumulate": ACCUMULATE, "both": COMPRESS + ACCUMULATE}
@@ -34,7 +34,7 @@ def main() -> int:
         for nodes in options.nodes
         for remedy in options.remedies
     }
-    table, is_whole = conduct("lm-finetune", plan, options, figures)
+    table, is_whole = run_study("lm-finetune", plan, options, figures)
     if len(table):
         table["speed-up"] = table["samples/s"] / table["samples/s"].iloc[0]
     show(table, ["nodes", "remedy"])

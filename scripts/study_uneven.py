@@ -6,7 +6,7 @@ python scripts/study_uneven.py --template my-site.toml -- --epochs 5
 import sys
 
 import ddpjobs
-from studies import Plan, conduct, last_metric, parser_for, seconds_since_split, show
+from studies import Plan, last_metric, parser_for, run_study, seconds_since_split, show
 
 SPLITS = ["50/50", "20/80", "10/90"]
 STRATEGIES = ["join", "proportional", "rebalance"]
@@ -31,7 +31,7 @@ def main() -> int:
         for split in options.splits
         for strategy in options.strategies
     }
-    table, is_whole = conduct("uneven-mnist", plan, options, figures)
+    table, is_whole = run_study("uneven-mnist", plan, options, figures)
     show(table, ["split", "strategy"])
     return 0 if is_whole else 1
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support import ROOT
 
 FAULTS = """
-    supervisor@start-up disk-files@start-up mpiexec@start-up proxy@start-up command@start-up keeper@start-up
+    supervisor@start-up disk-files@start-up mpiexec@start-up proxy@start-up command@start-up monitor@start-up
     everything@start-up sampler@training rank@save finaliser@build worker@training disk-bytes@build
 """.split()  # noqa: SIM905
 

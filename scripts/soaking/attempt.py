@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from ddpjobs.cluster.env import without_job
-from soaking import family
+from soaking import process_tree
 from soaking.checks import Harm, check_results_file
 from soaking.disk import Disk
 from soaking.faults import BUILD, FILLS, SAVE, SHUT_DOWN, START_UP, TRAINING, Fault
@@ -28,7 +28,7 @@ _NEWS = "began", "steps", "trained"
 _DRAFTS = {SAVE: ("checkpoints", "."), BUILD: ("", ".results.h5.")}
 _DELAYS = {TRAINING: 0.03, SAVE: 0.002, SHUT_DOWN: 0.4, BUILD: 0.05}
 """The most seconds from a moment's first sign to the fault."""
-_JOB_ROLES = {"mpiexec", "proxy", "keeper", "rank", "worker"}
+_JOB_ROLES = {"mpiexec", "proxy", "monitor", "rank", "worker"}
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Attempt:
         """Waits for the end, checks all that must hold then, and returns the run's state. None if no run was made."""
         self._wait(lambda: False, 0.05)
         self._command.wait()
-        family.end_all()
+        process_tree.end_all()
         with suppress(FileNotFoundError):
             self._bench.start_up_seconds = (self._bench.folder / "began").stat().st_mtime - self._began
         check_results_file(self._run)
@@ -113,18 +113,18 @@ class Attempt:
 
     def _is_near(self, fault: Fault) -> bool:
         if fault.moment == START_UP:
-            return fault.victim in (*FILLS, "everything", *family.living().values())
+            return fault.victim in (*FILLS, "everything", *process_tree.living().values())
         if fault.moment == SHUT_DOWN:
             return self._count("trained") > 0
         return fault.moment == BUILD or self._count("steps") > fault.when * MAX_STEPS_BEFORE_A_FAULT
 
     def _hit(self, fault: Fault) -> str | None:
         """All stand still meanwhile, so that the moment can be told for certain."""
-        with family.frozen(self._writers) as writers:
+        with process_tree.frozen(self._writers) as writers:
             if fault.moment in _DRAFTS and not self._new_drafts(fault.moment):
                 return None
-            roles = family.living()
-            with family.frozen(roles.keys() - writers) as others:
+            roles = process_tree.living()
+            with process_tree.frozen(roles.keys() - writers) as others:
                 moment = fault.moment if fault.moment in _DRAFTS else self._moment()
                 if fault.victim in FILLS:
                     self._fill(fault)
@@ -138,11 +138,11 @@ class Attempt:
         if fault.victim == "everything":
             return list(roles)
         if fault.victim == "finaliser":
-            return [process for process in roles if family.has_open(process, self._new_drafts(BUILD))][:1]
+            return [process for process in roles if process_tree.has_open(process, self._new_drafts(BUILD))][:1]
         found = sorted((process for process in roles if roles[process] == fault.victim), key=lambda p: p.pid)
         if fault.victim == "worker":  # Each rank's first child is the one that only sleeps.
             found = found[self._bench.ranks :]
-        writers = [process for process in found if family.has_open(process, self._new_drafts(SAVE))]
+        writers = [process for process in found if process_tree.has_open(process, self._new_drafts(SAVE))]
         return writers if writers and fault.which < 0.75 else found[int(fault.which * len(found)) :][:1]
 
     def _fill(self, fault: Fault) -> None:
@@ -183,19 +183,19 @@ class Attempt:
             if not self._goes_on():
                 return False
             if (looked := now) - start > TIMEOUT_SECONDS:
-                raise Harm(f"{self._story()}, these have not ended: {_listed(family.living())}")
+                raise Harm(f"{self._story()}, these have not ended: {_listed(process_tree.living())}")
         return True
 
     def _goes_on(self) -> bool:
         """A supervisor that ends by itself lets the run be resumed, so its ranks must be gone before it."""
-        roles = family.living()
+        roles = process_tree.living()
         self._writers = [process for process, role in roles.items() if role in ("rank", "supervisor", "command")]
         was_killed = any(fault.victim in ("supervisor", "finaliser", "everything") for fault in self._struck)
         if not was_killed and "supervisor" not in roles.values():
-            roles = family.living()  # A list of processes is not taken at one instant.
+            roles = process_tree.living()  # A list of processes is not taken at one instant.
             if "supervisor" not in roles.values() and _JOB_ROLES & set(roles.values()):
                 raise Harm(f"{self._story()}, the supervisor has left these behind: {_listed(roles)}")
-        return bool(roles or family.living())
+        return bool(roles or process_tree.living())
 
     def _status(self) -> dict[str, str] | None:
         if not (self._run / "run.json").exists():

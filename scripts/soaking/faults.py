@@ -11,7 +11,7 @@ VICTIMS: dict[str, tuple[int, dict[str, int]]] = {
     "rank": (6, _IN_THE_JOB),
     "worker": (1, {TRAINING: 1}),
     "sampler": (1, {TRAINING: 1, SAVE: 1}),
-    "keeper": (2, _IN_THE_JOB),
+    "monitor": (2, _IN_THE_JOB),
     "proxy": (2, _IN_THE_JOB),
     "mpiexec": (2, _IN_THE_JOB),
     "supervisor": (3, _IN_THE_JOB),

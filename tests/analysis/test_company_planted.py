@@ -23,13 +23,13 @@ def train(tmp_path_factory, nvml_library):
     """Each run syncs with the doubles' GPU, and has the same arguments."""
     folder = tmp_path_factory.mktemp("company")
     (code := folder / "code").mkdir()
-    script = shutil.copy(ROOT / "scripts/benchmarks/planted_job.py", code)
+    script = shutil.copy(ROOT / "benchmarks/planted_job.py", code)
 
     def train(name, traits=(), **company):
         driver = Driver(nvml_library, folder / f"{name}-driver")
         for trait, text in {"clock-0": "0 1410", **dict(traits)}.items():
             (driver.folder / trait).write_text(text)
-        env = {"CUDA_VISIBLE_DEVICES": "0", "DOUBLES": str(ROOT / "tests/doubles"), "COMPANY": json.dumps(company)}
+        env = {"CUDA_VISIBLE_DEVICES": "0", "DOUBLES": str(ROOT / "tests/doubles"), "INTERFERENCE": json.dumps(company)}
         keys = {"device": "cpu", "sample_every": "100ms", "env": env | driver.env}
         run = ddpjobs.run(script, [json.dumps(PLAN)], ranks=1, dir=folder / name, **keys)
         assert run.state == "completed", run.reason

@@ -43,7 +43,7 @@ def test_an_unchanged_script_is_explained_while_it_runs_and_after_it_is_killed(h
     write(driver.folder / "clock-0", "32 700")
     write(driver.folder / "pids-0", "1")
     env = driver.env | {"CUDA_VISIBLE_DEVICES": "0,1", "DOUBLES": str(ROOT / "tests/doubles")}
-    script = shutil.copy(ROOT / "scripts/benchmarks/planted_job.py", here.folder)
+    script = shutil.copy(ROOT / "benchmarks/planted_job.py", here.folder)
     words = "run", script, "-n", 2, "--device", "cpu", "--dir", "run", "--", json.dumps(plan)
     launcher = here.start("ddpjobs", *words, env=env)
     wait_until(lambda: (here.folder / "run/run.json").exists() and len(ddpjobs.load("run").steps) > 28)

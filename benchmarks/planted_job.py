@@ -1,7 +1,7 @@
 """A plain torchrun script that trains one of four models, with the faults that its argument names, as JSON.
 
 It knows nothing of ddpjobs. `Plan` lists what can be planted. What neighbours do to it comes from the variable
-COMPANY, as JSON too, so that a run alone and one in company have the same arguments.
+INTERFERENCE, as JSON too, so that a run alone and one with neighbours have the same arguments.
 """
 
 import atexit
@@ -266,7 +266,7 @@ def spin(parent: int) -> None:
 
 
 def main() -> None:
-    plan = Plan(**json.loads(sys.argv[1]) | json.loads(os.environ.get("COMPANY", "{}")))
+    plan = Plan(**json.loads(sys.argv[1]) | json.loads(os.environ.get("INTERFERENCE", "{}")))
     if plan.core >= 0:
         os.sched_setaffinity(0, {plan.core})
     dist.init_process_group("gloo")

@@ -13,7 +13,7 @@ from typing import Any
 import ddpjobs
 from benchmarks.remedies import throttled
 
-DOUBLES = Path(__file__).resolve().parents[2] / "tests" / "doubles"
+DOUBLES = Path(__file__).resolve().parents[1] / "tests" / "doubles"
 MODELS = "cnn", "transformer", "gru", "offloaded"
 
 
@@ -26,7 +26,7 @@ class Case:
     gpus: int = 0
     """Of the double of NVML."""
     traits: dict[str, str] = field(default_factory=dict)
-    company: dict[str, Any] = field(default_factory=dict)
+    interference: dict[str, Any] = field(default_factory=dict)
     """More of the plan, which the job's arguments do not show."""
     keys: dict[str, Any] = field(default_factory=dict)
     """Of the template."""
@@ -52,7 +52,7 @@ class Stage:
         """The double's files are in the folder `driver`, beside the run's."""
         (driver := Path(tempfile.mkdtemp(prefix=f"{time.time():.0f}-", dir=self.folder), "driver")).mkdir()
         keys: dict[str, Any] = {"dir": driver.with_name("run"), "wait": True, "device": "cpu", **case.keys}
-        keys["env"] = {"COMPANY": json.dumps(case.company)} if case.company else {}
+        keys["env"] = {"INTERFERENCE": json.dumps(case.interference)} if case.interference else {}
         if case.gpus:
             for name, text in case.traits.items():
                 (driver / name).write_text(text)

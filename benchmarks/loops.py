@@ -5,7 +5,7 @@ from pathlib import Path
 
 import ddpjobs
 from benchmarks.common import interval
-from benchmarks.turns import TURNS, added_to_torchrun, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
+from benchmarks.interleaved import TURNS, added_to_torchrun, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
 
 PAIRS, STEPS_IN_A_TURN = 250, 5
 BOTH_LOOPS = """\

@@ -9,7 +9,7 @@ import torch
 
 import ddpjobs
 from benchmarks.common import BIN, interval, spread
-from benchmarks.turns import TURNS, one_launch, shape_of_10_ms, under_ddpjobs
+from benchmarks.interleaved import TURNS, one_launch, shape_of_10_ms, under_ddpjobs
 
 RELEASE, SAVES = "ed43430", 6
 SAVING = f"""\
@@ -28,7 +28,7 @@ for x in job.steps(torch.ones({SAVES}, 1, 1000)):
 def _prefixes(folder: Path) -> dict[str, list[str]]:
     """What stands before a command, for each version."""
     (old := folder / "0.1.0").mkdir(exist_ok=True)
-    files = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[2])
+    files = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
     subprocess.run(["tar", "-x", "-C", old], input=files, check=True)
     return {"0.1.0": ["env", f"PYTHONPATH={old}"], "now": []}
 

@@ -1,6 +1,6 @@
 """HolisticTraceAnalysis and CodeCarbon, in an environment of their own, with the versions in peers.txt.
 
-A benchmark sets it up when it first needs it. To do that ahead: .venv/bin/python scripts/benchmarks/peers.py
+A benchmark sets it up when it first needs it. To do that ahead: .venv/bin/python benchmarks/peers.py
 """
 
 import subprocess
@@ -10,7 +10,7 @@ import venv
 from pathlib import Path
 
 PINS = Path(__file__).resolve().with_name("peers.txt")
-HOME = PINS.parents[2] / ".peers"
+HOME = PINS.parents[1] / ".peers"
 
 
 def python() -> Path:

@@ -12,7 +12,7 @@ import ddpjobs
 from benchmarks.common import is_on_the_cluster, spread
 from studies import exchange_share, last_metric, samples_per_second, seconds_since_split
 
-CLUSTER = Path(__file__).resolve().parents[1] / "cluster"
+CLUSTER = Path(__file__).resolve().parents[1] / "scripts" / "cluster"
 SPLITS = {"Join": ("10/90", "join"), "rebalance": ("10/90", "rebalance"), "even split": ("50/50", "proportional")}
 EPOCHS = 5
 LANGUAGE_MODEL = ["--small", "--length", 64, "--batch", 4]

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.common import spread
-from benchmarks.made_up_traces import write_traces
+from benchmarks.synthetic_traces import write_traces
 
 TARGET = 3
-REAL = Path(__file__).resolve().parents[3] / "shared" / "data" / "traces"
+REAL = Path(__file__).resolve().parents[2] / "shared" / "data" / "traces"
 WITHOUT_KERNELS = "cpu-only.json.gz", "no-rank.json.gz"
 """The peer cannot break these down."""
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import ddpjobs
 from benchmarks.common import spread
-from company import WARM_UP_STEPS, steps_per_second
+from concurrent_speed import WARM_UP_STEPS, steps_per_second
 
-JOB = Path(__file__).resolve().parents[2] / "jobs" / "gpu_neighbours.py"
+JOB = Path(__file__).resolve().parents[1] / "jobs" / "gpu_neighbours.py"
 CORES = len(os.sched_getaffinity(0))
 ON_CPUS = {"CUDA_VISIBLE_DEVICES": ""}
 TRAINING_SECONDS, TRIAL_STEPS = 4, 10

@@ -1,4 +1,4 @@
-"""Whether `compare` of a run alone and the same run in company names what was planted, and nothing else."""
+"""Whether `compare` of a run alone and the same run on a shared node names what was planted, and nothing else."""
 
 import os
 import random
@@ -31,7 +31,7 @@ _WRITE = (
 
 class Scene(NamedTuple):
     alone: Case
-    company: Case
+    interference: Case
     neighbours: list[list[str]] = []  # noqa: RUF012
     """Each is a Python program and its arguments."""
 
@@ -65,25 +65,27 @@ def disk_wait(draw: random.Random, turn: int, folder: Path) -> Scene:
 def shared_gpu(draw: random.Random, turn: int, folder: Path) -> Scene:
     alone = _syncing()
     traits = alone.traits | {"pids-0": str(os.getpid())}
-    return Scene(alone, replace(alone, traits=traits, company={"delay": draw.uniform(0.5, 1.5) * PACE}))
+    return Scene(alone, replace(alone, traits=traits, interference={"delay": draw.uniform(0.5, 1.5) * PACE}))
 
 
 def gpu_throttled(draw: random.Random, turn: int, folder: Path) -> Scene:
     alone, strength = _syncing(), draw.uniform(0.5, 1.5)
     traits = {"clock-0": f"{(0x4, 0x20, 0x80)[turn % 3]} {1410 / (1 + strength):.0f}"}
-    return Scene(alone, replace(alone, traits=traits, company={"delay": strength * PACE}))
+    return Scene(alone, replace(alone, traits=traits, interference={"delay": strength * PACE}))
 
 
 def host_sync(draw: random.Random, turn: int, folder: Path) -> Scene:
     """Each sync takes longer. Or, for want of a driver to be held in, the process is held in state D by vfork."""
     alone, added = _syncing(), draw.uniform(0.5, 1.5) * PACE
-    return Scene(alone, replace(alone, company={"held": PACE + added} if turn % 2 else {"sync_seconds": added / SYNCS}))
+    return Scene(
+        alone, replace(alone, interference={"held": PACE + added} if turn % 2 else {"sync_seconds": added / SYNCS})
+    )
 
 
 def state_d(draw: random.Random, turn: int, folder: Path) -> Scene:
-    """Every other time it also reads from the disk, alone as in company."""
+    """Every other time it also reads from the disk, alone and with neighbours."""
     alone = disk_wait(draw, 0, folder).alone if turn % 2 else _case()
-    return Scene(alone, replace(alone, company={"held": draw.uniform(2, 3) * PACE}))
+    return Scene(alone, replace(alone, interference={"held": draw.uniform(2, 3) * PACE}))
 
 
 def healthy(draw: random.Random, turn: int, folder: Path) -> Scene:
@@ -121,7 +123,7 @@ def _among(neighbours: list[list[str]]) -> AbstractContextManager[object]:
 
 def neighbours(folder: Path, rounds: int) -> bool:
     turns = max(1, rounds // ROUNDS_FOR_A_TURN)
-    print(f"compare on {turns * len(PLANTS)} pairs of a run alone and in company, from the seed {SEED}")
+    print(f"compare on {turns * len(PLANTS)} pairs of a run alone and with neighbours, from the seed {SEED}")
     stage, draw, runs = Stage(folder), random.Random(SEED), dict[str, ddpjobs.Run]()
     right, wrong = dict.fromkeys(PLANTS, 0), 0
     for turn in range(turns):
@@ -130,8 +132,8 @@ def neighbours(folder: Path, rounds: int) -> bool:
             if (key := repr(scene.alone)) not in runs:
                 runs[key] = stage.run(scene.alone)
             with _among(scene.neighbours):
-                company = stage.run(scene.company)
-            compared = ddpjobs.compare(runs[key], company).runs[1]
+                interference = stage.run(scene.interference)
+            compared = ddpjobs.compare(runs[key], interference).runs[1]
             named = [cause.cause for cause in compared.slowdown.causes] if compared.slowdown else []
             # A slow-down that has no cause must still be told.
             is_right = named[:1] == answer and (plant is healthy or compared.slowdown is not None)
@@ -143,7 +145,7 @@ def neighbours(folder: Path, rounds: int) -> bool:
                 f"  {'ok  ' if is_right else 'MISS'} {plant.__name__}, {factor:.2f} times as long: {told}", flush=True
             )
             if not is_right:
-                print(f"       ddpjobs compare {runs[key].dir} {company.dir}")
+                print(f"       ddpjobs compare {runs[key].dir} {interference.dir}")
     planted = [count for plant, count in right.items() if PLANTS[plant]]
     print(f"  the planted cause is named first in {sum(planted)} of {turns * len(planted)}; the target is all")
     print(f"  state D without a disk wait is left unexplained in {right[state_d]} of {turns}")

@@ -7,7 +7,7 @@ import numpy as np
 
 import ddpjobs
 from benchmarks import peers
-from benchmarks.turns import TURNS, added_to_torchrun, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
+from benchmarks.interleaved import TURNS, added_to_torchrun, one_launch, shape_of_10_ms, under_ddpjobs, under_torchrun
 
 MILLION_STEPS = """\
 import itertools, torch

@@ -12,15 +12,15 @@ _MARKS = {
     "supervisor": "ddpjobs.launch.supervisor",
     "mpiexec": "mpiexec.hydra",
     "proxy": "hydra_pmi_proxy",
-    "keeper": "-m ddpjobs.rank",
+    "monitor": "-m ddpjobs.rank",
     "command": "-m ddpjobs ",
 }
-_FORKS = {"keeper": "rank", "rank": "worker", "worker": "worker"}
+_FORKS = {"monitor": "rank", "rank": "worker", "worker": "worker"}
 """These keep their parent's command line."""
 
 
 def living() -> dict[psutil.Process, str]:
-    """Each one's role, parents first. An orphaned rank or worker passes for a keeper."""
+    """Each one's role, parents first. An orphaned rank or worker passes for a monitor."""
     roles: dict[int, str] = {}
     found = {}
     for process in psutil.Process().children(recursive=True):
@@ -29,7 +29,7 @@ def living() -> dict[psutil.Process, str]:
                 continue
             line, parent = " ".join(process.cmdline()), roles.get(process.ppid(), "")
             role = next((role for role, mark in _MARKS.items() if mark in line), "other")
-            if role == "keeper":
+            if role == "monitor":
                 role = _FORKS.get(parent, role)
             elif role == parent:  # It has yet to become its own program.
                 role = "other"

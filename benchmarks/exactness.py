@@ -8,7 +8,7 @@ from pathlib import Path
 import ddpjobs
 from benchmarks.common import is_on_the_cluster
 
-JOB = Path(__file__).resolve().parents[2] / "tests" / "resumable.py"
+JOB = Path(__file__).resolve().parents[1] / "tests" / "resumable.py"
 MISHAPS = ["wait@1", "limit@6", "sigterm@12", "sigkill@19", "torn@20"]
 
 

@@ -10,13 +10,13 @@ from ddpjobs.store.control_files import Failure
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.resources import is_library
 
-RANK_LEFT = "another rank has left its script"
+RANK_EXITED = "another rank has already finished its script"
 
 _PACKAGE = Path(__file__).parents[2]
 _HOOKS = str(_PACKAGE / "observe/torch/patches.py")
 _FILE_CALLS = str(_PACKAGE / "rank/script/file_calls.py")
 _LOST_PEER = re.compile(
-    f"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|{RANK_LEFT}", re.IGNORECASE
+    f"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|{RANK_EXITED}", re.IGNORECASE
 )
 
 

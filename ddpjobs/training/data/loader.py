@@ -123,7 +123,7 @@ class Loader:
     def share_filler(self, peers: Collectives, pieces: int) -> None:
         """Every rank calls it before a pass with filler."""
         if self.parts is not None and not all(self.parts) and (size := self._filler_size(pieces)) not in self._borrowed:
-            self._borrowed[size] = peers.from_rank(self.parts.index(max(self.parts)), lambda: self._lend(size))
+            self._borrowed[size] = peers.broadcast(lambda: self._lend(size), self.parts.index(max(self.parts)))
 
     def one_pass(self, *, filler: bool, offset: int = 0, lap: int = 0, pieces: int = 1) -> Iterator[tuple[Any, Share]]:
         """The batches after the first `offset` samples. Their order follows from the seed, the place and the lap.

@@ -94,7 +94,7 @@ class PaddedIterator(EpochIterator):
         step.items = step.advance = max(counts)
         step.buffers_from = counts.index(step.items)
         if any(needs_filler and items < step.items for items, needs_filler in holdings):
-            return step, self._peers.from_rank(step.buffers_from, lambda: lend(own[-1]))
+            return step, self._peers.broadcast(lambda: lend(own[-1]), step.buffers_from)
         return step, b""
 
 

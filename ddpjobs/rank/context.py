@@ -83,7 +83,7 @@ class RankContext:
         store = JobStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), world.size, self.pid)
         share_with_children(heartbeat, store, has_monitor=bool(monitor))
         self.default_group = DefaultGroup()
-        Patches().start_default_group(self.default_group.start_scripts)
+        Patches().start_default_group(self.default_group.init_for_script)
         variables[RUN_DIR] = str(folder.path)
         variables[RANK_MARK] = json.dumps(vars(self.info))
         os.environ.update(variables)

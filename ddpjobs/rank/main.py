@@ -12,8 +12,8 @@ import time
 from ddpjobs.cluster.env import BEGAN, TIME_LEFT
 from ddpjobs.config.placeholders import filled
 from ddpjobs.rank.context import RankContext
-from ddpjobs.rank.monitor.monitor import MAY_EXIT, MPI_STARTED, OUTLIVED_SIGNALS, MonitorLink, fork_rank
-from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_mistake, users_line, users_traceback
+from ddpjobs.rank.monitor.monitor import MAY_EXIT, MPI_STARTED, SURVIVED_SIGNALS, MonitorLink, fork_rank
+from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_usage_error, user_line, user_traceback
 from ddpjobs.rank.runtime.launcher_env import LauncherEnv, read_launcher_env
 from ddpjobs.rank.script.checkpoint_owners import CheckpointOwners
 from ddpjobs.rank.script.child_processes import in_spawned_children
@@ -107,7 +107,7 @@ class _Rank:
             )
         heartbeat = self._monitor.heartbeat
         world = MpiGroup(launcher_env, heartbeat.beat)
-        self._monitor.tell(MPI_STARTED + (MAY_EXIT if world.size == 1 else b""))
+        self._monitor.report(MPI_STARTED + (MAY_EXIT if world.size == 1 else b""))
         placement, left = place(world, manifest.settings), seconds_left_at_start(os.environ)
         del os.environ[TIME_LEFT]
         context = RankContext(
@@ -132,12 +132,12 @@ class _Rank:
         self._fail(failure)
         with suppress_and_log(OSError, ValueError):
             if isinstance(error, UsageError):
-                print_mistake(error)
+                print_usage_error(error)
             elif failure.kind == "disconnected" and (cause := self._peers_failure()):
-                print(f"ddpjobs: lost its connection to rank {cause.rank}{users_line(error, ', ')}", file=sys.stderr)
+                print(f"ddpjobs: lost its connection to rank {cause.rank}{user_line(error, ', ')}", file=sys.stderr)
             else:
                 print(f"ddpjobs: rank {failure.rank} on {socket.gethostname()} failed:", file=sys.stderr)
-                frames = users_traceback(error)
+                frames = user_traceback(error)
                 sys.excepthook(type(error), error.with_traceback(frames), frames)
 
     def _peers_failure(self) -> Failure | None:
@@ -171,4 +171,4 @@ class _Rank:
                 context.watch.close()
             else:
                 leave(context, hard=hard)
-                self._monitor.tell(MAY_EXIT + OUTLIVED_SIGNALS * self._outlived_signals)
+                self._monitor.report(MAY_EXIT + SURVIVED_SIGNALS * self._outlived_signals)

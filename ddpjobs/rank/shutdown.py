@@ -26,10 +26,10 @@ def leave(context: RankContext, *, hard: bool = False) -> None:
     write_mark(context.folder, context.attempt, context.world.rank, "finished")
     if dist.is_initialized() and not hard:
         dist.destroy_process_group()
-    context.world.leave(if_kept_waiting=_drop_connections, last_act=context.watch.measure_clock)
+    context.world.finalize(on_long_wait=_drop_connections, before_finalize=context.watch.measure_clock)
     context.watch.close()
     if hard:
-        context.world.sign_off()
+        context.world.notify_launcher()
 
 
 def before_hard_exit(last_act: Callable[[int], None]) -> None:

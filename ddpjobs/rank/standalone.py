@@ -13,7 +13,7 @@ from ddpjobs.config.settings import Settings, key_name
 from ddpjobs.config.states import WRONG_REQUEST, Outcome, State
 from ddpjobs.observe.heartbeat import Heartbeat
 from ddpjobs.rank.context import RankContext
-from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_mistake
+from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_usage_error
 from ddpjobs.rank.runtime.exit_codes import exit_with, on_system_exit
 from ddpjobs.rank.runtime.launcher_env import read_launcher_env
 from ddpjobs.rank.shutdown import before_hard_exit, exit_at_once, leave
@@ -69,9 +69,9 @@ class Standalone:
         world = MpiGroup(read_launcher_env(os.environ), heartbeat.beat)
         try:
             placement = place(world, settings)
-            folder, manifest = world.from_main(lambda: _open_run(dir, settings, len(placement.hosts), world.size))
+            folder, manifest = world.broadcast(lambda: _open_run(dir, settings, len(placement.hosts), world.size))
         except UsageError:
-            atexit.register(lambda: None if self._context else world.leave())
+            atexit.register(lambda: None if self._context else world.finalize())
             raise
         attempt = len(manifest.attempts) - 1
         left = settings.limit_seconds - (0 if _is_interactive() else process_age())
@@ -97,7 +97,7 @@ class Standalone:
             self._pythons_hook(kind, error, frames)
             return
         if self._context or self._rank == 0:  # At the start, every rank has the same message.
-            print_mistake(error)
+            print_usage_error(error)
         if not interactive:
             raise SystemExit(WRONG_REQUEST if self._context is None else 1)
 
@@ -132,7 +132,7 @@ class Standalone:
         try:
             self._failed or context.at_the_end()
         except UsageError as error:
-            print_mistake(error)
+            print_usage_error(error)
             self._fail(failure_of(self._rank, error))
         if self._failed:
             context.watch.close()
@@ -158,7 +158,7 @@ class Standalone:
         finally:
             if context.world.size > 1:
                 context.world.abort()
-            context.world.leave()
+            context.world.finalize()
 
 
 def _open_run(

@@ -43,7 +43,7 @@ class StopController:
         context.clock.notice_suspensions()
         context.recorder.after_flush.append(context.clock.tick)
         self.deadline: Deadline = context.deadline
-        limit, measured, shutdown = context.world.from_main(self._survey)
+        limit, measured, shutdown = context.world.broadcast(self._survey)
         if context.world.rank:
             self.deadline.follow(limit)
         else:
@@ -175,7 +175,7 @@ class StopController:
             else tracking and cause is not StopReason.ASKED
         )
         halt = control_files.StopRecord(cause=_CAUSES[cause], reason=reason, paused=paused, step=step)
-        context.world.from_main(lambda: self._announce(halt))
+        context.world.broadcast(lambda: self._announce(halt))
         context.recorder.event("halt", step, reason)
         self.halt = halt
 

@@ -69,7 +69,7 @@ def without_arrays(value: Any) -> Any:
 
 
 @contextmanager
-def random_state_kept() -> Iterator[None]:
+def preserve_random_state() -> Iterator[None]:
     """For loading in the rank's own process, which then draws as little from the script's numbers as a worker does."""
     torchs, pythons, numpys = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
     try:
@@ -80,11 +80,11 @@ def random_state_kept() -> Iterator[None]:
         np.random.set_state(numpys)
 
 
-class GlobalGenerators:
+class PrivateRandomState:
     """Other states for the global generators, for work whose draws must not depend on the script's."""
 
     def __init__(self, seed: int) -> None:
-        with random_state_kept():
+        with preserve_random_state():
             seed_all(seed)
             self._states = {name: get() for name, (get, _) in _GLOBAL.items()}
         self._is_first = True
@@ -119,12 +119,12 @@ def seed_all(seed: int) -> None:
     np.random.seed(seed ^ _ODD)  # With torch's seed, it would give torch's bits.
 
 
-def only_looks_up(dataset: object) -> bool:
+def is_plain_lookup(dataset: object) -> bool:
     """Whether a data set is of a type that draws no random numbers. Seeding would cost more than its look-ups do."""
     if type(dataset) is Subset:
-        return only_looks_up(dataset.dataset)
+        return is_plain_lookup(dataset.dataset)
     if type(dataset) is ConcatDataset:
-        return all(map(only_looks_up, dataset.datasets))
+        return all(map(is_plain_lookup, dataset.datasets))
     return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
 
 
@@ -142,7 +142,7 @@ class SeededIndices(list[int]):
         self.seed = seed
 
 
-class Seeded:
+class SeededDataset:
     """A data set whose samples do not depend on which worker loads them, or on what it loaded before.
 
     Its attributes are the inner data set's, since a `worker_init_fn` finds this one in `get_worker_info()`.
@@ -158,7 +158,7 @@ class Seeded:
         if _takes_batches(self._inner):
             _seed(base, indices[0])
             return self._inner.__getitems__(indices)
-        if only_looks_up(self._inner):
+        if is_plain_lookup(self._inner):
             _seed(base, indices[0])  # For collate_fn.
             return [self._inner[index] for index in indices]
         samples = []
@@ -179,5 +179,5 @@ class Seeded:
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._inner, name, value)
 
-    def __reduce__(self) -> tuple[type["Seeded"], tuple[object]]:
-        return Seeded, (self._inner,)
+    def __reduce__(self) -> tuple[type["SeededDataset"], tuple[object]]:
+        return SeededDataset, (self._inner,)

@@ -173,7 +173,7 @@ def test_the_python_api_submits_waits_and_loads(login):
 
 def test_the_wrong_mpi_plugin_is_named_before_the_script_runs(login):
     done = login.ddpjobs("submit", login.script("report()"), "-N", 2, "--mpi", "none", "--wait", code=1)
-    assert "started 2 tasks, but MPI has 1 rank" in done.stderr
+    assert "started 2 tasks, but MPI sees 1 rank" in done.stderr
     assert 'mpi = "pmi2"' in done.stderr
     assert not list(login.folder.glob("report-*"))
 

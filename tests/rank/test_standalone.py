@@ -103,5 +103,5 @@ def test_the_wrong_mpi_plugin_fails_before_any_write_and_names_the_right_one(log
 def test_the_mpiexec_of_another_mpi_fails_before_any_write_and_names_the_right_one(here, open_mpi):
     mpiexec, _ = launch_command(read_manifest(made_run("other", ranks=1, settings=Settings(mpi="openmpi"))), os.environ)
     done = here.run(*mpiexec, "python", here.script(SCRIPT), code=2)
-    assert "use the mpiexec of MPICH" in done.stderr
+    assert "MPICH's mpiexec" in done.stderr
     assert not (here.folder / "runs").exists()

@@ -261,9 +261,9 @@ def test_max_steps_counts_all_steps_fetches_no_further_and_ends_the_epochs(corne
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ("empty", "empty data set. Check the path"),
+        ("empty", "empty dataset. Check"),
         ("empty_parts", "empty data set on every rank"),
-        ("empty_on_one", "empty data set on 1 of 2 ranks"),
+        ("empty_on_one", "empty dataset on 1 of 2 ranks"),
         ("nothing_to_move", "empty data set on every rank"),
         ("other_rows", "sample 0 is not the same on ranks 0 and 1"),
         ("other_samples", "sharded=True"),

@@ -19,7 +19,7 @@ def make_loader(dataset, rank=0, world_size=1, epoch=0, options=None, **keys):
 
 def global_batches(samples, ranks, offset=0, **keys):
     loaders = [make_loader(range(samples), rank, ranks, **keys) for rank in range(ranks)]
-    passes = [loader.one_pass(filler=True, offset=offset) for loader in loaders]
+    passes = [loader.iter_epoch(filler=True, offset=offset) for loader in loaders]
     batches = []
     for step in zip(*passes, strict=True):  # Every rank takes every step.
         assert sum(loss_weight(share.size, share.total, ranks) for _, share in step) == pytest.approx(ranks)

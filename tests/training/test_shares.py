@@ -10,19 +10,19 @@ from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset
 
 from ddpjobs.training.data import rebalance_plan
-from ddpjobs.training.data.pickling import borrow, lend, read_parcel, write_parcel
-from ddpjobs.training.data.rebalance_plan import blocks_of, joined, plan_moves
-from ddpjobs.training.data.sharding import Share, sharer
+from ddpjobs.training.data.pickling import borrow, dump_filler, dump_portable, read_parcel
+from ddpjobs.training.data.rebalance_plan import concat_blocks, plan_moves, split_into_blocks
+from ddpjobs.training.data.sharding import BatchSlice, shard_slicer
 
 PARTS = st.lists(st.sampled_from([0, 1]) | st.integers(0, 60), min_size=1, max_size=9).filter(any)
 
 
 @given(PARTS, st.integers(1, 30))
 def test_the_shares_fill_each_batch_in_proportion_and_use_up_each_part(parts, size):
-    total, sharers = sum(parts), [sharer(parts, rank) for rank in range(len(parts))]
+    total, sharers = sum(parts), [shard_slicer(parts, rank) for rank in range(len(parts))]
     taken = [0] * len(parts)
     for start in range(0, total, size):
-        batch = Share(start, stop := min(start + size, total), stop - start)
+        batch = BatchSlice(start, stop := min(start + size, total), stop - start)
         shares = [share(batch) for share in sharers]
         assert sum(share.size for share in shares) == batch.size
         assert [share.start for share in shares] == taken
@@ -34,8 +34,8 @@ def test_the_shares_fill_each_batch_in_proportion_and_use_up_each_part(parts, si
 
 @given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 5))
 def test_equal_parts_give_equal_shares(ranks, each, batch):
-    whole = Share(ranks * each * (batch - 1), ranks * each * batch, ranks * each)
-    assert {sharer([each * 5] * ranks, rank)(whole).size for rank in range(ranks)} == {each}
+    whole = BatchSlice(ranks * each * (batch - 1), ranks * each * batch, ranks * each)
+    assert {shard_slicer([each * 5] * ranks, rank)(whole).size for rank in range(ranks)} == {each}
 
 
 @given(PARTS, st.data())
@@ -69,9 +69,9 @@ ROWS = torch.arange(60.0).reshape(20, 3)
 )
 def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypatch):
     monkeypatch.setattr(rebalance_plan, "BLOCK_BYTES", 40)
-    blocks = [borrow(lend(block)) for block in blocks_of(dataset, range(5, 20))]
+    blocks = [borrow(dump_filler(block)) for block in split_into_blocks(dataset, range(5, 20))]
     assert max(map(len, blocks)) <= 5
-    whole = joined(Subset(dataset, range(5)), blocks)
+    whole = concat_blocks(Subset(dataset, range(5)), blocks)
     assert [repr(whole[index]) for index in range(len(whole))] == [repr(dataset[index]) for index in range(20)]
 
 
@@ -85,13 +85,15 @@ def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypa
     ],
 )
 def test_a_data_set_whose_samples_change_between_reads_is_told_from_one_that_only_draws(augment, changes):
-    assert (rebalance_plan.changing_sample(rebalance_plan.Transformed(ROWS + 1, augment)) is not None) == changes
+    assert (
+        rebalance_plan.find_changing_sample(rebalance_plan.TransformedDataset(ROWS + 1, augment)) is not None
+    ) == changes
 
 
 def test_a_row_travels_without_the_tensor_that_it_is_a_view_of():
     large = torch.randn(1000, 1000)
     views = [large[3], large[:, 5], large[2, 2], large[:0], large[:1, 7], torch.ones(1).expand(4), large[0] * 1j]
-    write_parcel(views, file := io.BytesIO())
+    dump_portable(views, file := io.BytesIO())
     assert file.tell() < 20_000
     file.seek(0)
     assert all(map(torch.equal, read_parcel(file), views))

@@ -59,13 +59,13 @@ class Checkpointer:
         """Finds the checkpoint to go on from. Each tracked object gets its state when the script hands it in."""
         context, world = self._context, self._world
         with context.heartbeat.saving():
-            path = world.from_main(lambda: single_file.newest_whole(context.folder, context.say))
+            path = world.broadcast(lambda: single_file.newest_whole(context.folder, context.say))
             if path is None:
                 return None
             contents = world.agree(lambda: single_file.read_checkpoint(path))
             own = contents[OWN_KEY]
             if own["format"] == 1:
-                world.from_main(lambda: _refuse_nan(path, contents))
+                world.broadcast(lambda: _refuse_nan(path, contents))
         position, ranks = msgspec.convert(own["position"], Position), own["ranks"]
         same_ranks = len(ranks) == world.size
         mine = ranks[world.rank if same_ranks else 0]
@@ -90,7 +90,7 @@ class Checkpointer:
         context.say(f"going on from {position}, on {counted(world.size, 'rank')}.{others}")
         randoms = ranks[world.rank] if world.rank < len(ranks) else {"random": None, "trail": {}}
         # A stop stands until the run has ended by it. Whoever resumes it after that wants it to go on.
-        since = world.from_main(lambda: read_manifest(context.folder).attempts[own["attempt"] :])
+        since = world.broadcast(lambda: read_manifest(context.folder).attempts[own["attempt"] :])
         stands = all(attempt.state is not State.STOPPED for attempt in since)
         asked = next(filter(None, (rank["asked"] for rank in ranks)), None) if stands else None
         if any(attempt.state is State.COMPLETED for attempt in since):  # So it is with the end by max_steps or break.
@@ -134,7 +134,7 @@ class Checkpointer:
         is_at_its_end = (position.outer, position.step) == (loop, resume_state.position.step)
         if not any(world.all_gather(was_read)):
             return False
-        if not (is_at_its_end and world.from_main(lambda: single_file.link_checkpoint(last, target))):
+        if not (is_at_its_end and world.broadcast(lambda: single_file.link_checkpoint(last, target))):
             self.save(resume_state, target)
         return True
 
@@ -158,7 +158,7 @@ class Checkpointer:
             states |= {_GLANCE + name: glance for name, glance in resume_state.glances.items() if not path}
             states[_START_UP] = self.tracked.start_up.record
             digests = Digests(states if world.size > 1 else {})
-            mains = world.from_main(lambda: digests)
+            mains = world.broadcast(lambda: digests)
             differing = differences(states, digests, mains) if world.rank else {}
             own_weights = self._check_weights(taken, states, differing, resume_state.position, must_be_finite=not path)
             mine = {
@@ -172,7 +172,7 @@ class Checkpointer:
             }
             context.recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
             ranks = world.gather(to_bytes(mine))
-            written = world.from_main(lambda: self._write(path, states, resume_state.position, ranks, own_weights))
+            written = world.broadcast(lambda: self._write(path, states, resume_state.position, ranks, own_weights))
         seconds = time.perf_counter() - start
         self._last = self._last if path else (resume_state.position, written)
         context.recorder.event("save", resume_state.position.step, written.name, seconds)
@@ -211,7 +211,7 @@ class Checkpointer:
     def _list(self, captured: Captured) -> None:
         if not self._has_listed:
             self._has_listed = True
-            if names := self.tracked.found.names(captured.found):
+            if names := self.tracked.found.names_for_log(captured.found):
                 more = f" and {len(names) - _MAX_LISTED} more" * (len(names) > _MAX_LISTED)
                 self._context.say(f"found and saved without a name: {', '.join(names[:_MAX_LISTED])}{more}.")
 
@@ -237,7 +237,7 @@ class Checkpointer:
             "ranks": list(map(from_bytes, ranks)),
         }
         if named and named != folder.checkpoint_after(position.outer):
-            tops = {name: pack(state, copies) for name, state in self.tracked.found.whole_states().items()} | tops
+            tops = {name: pack(state, copies) for name, state in self.tracked.found.full_state_dicts().items()} | tops
         path = named or single_file.next_checkpoint(folder, position.step)
         single_file.write_checkpoint(folder, path, {name: p["value"] for name, p in tops.items()} | {OWN_KEY: own})
         single_file.prune(folder, self._context.settings.keep_checkpoints)

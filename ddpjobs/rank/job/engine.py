@@ -14,8 +14,8 @@ from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.rank.job.loops import Loops
 from ddpjobs.rank.stop_controller import StopController
 from ddpjobs.stopping.vote import StopReason
-from ddpjobs.training.ddp.buckets import settle_buckets
-from ddpjobs.training.ddp.models import Models
+from ddpjobs.training.ddp.buckets import rebuild_buckets
+from ddpjobs.training.ddp.models import DdpModels
 from ddpjobs.util.errors import UsageError
 
 
@@ -28,7 +28,7 @@ class Engine:
             resume_state, self.checkpointer, torch.device(context.info.device), context.say, context.heartbeat.reads
         )
         self.stop_controller = StopController(context, self.checkpointer, lambda: self.place.step)
-        self.models = Models()
+        self.models = DdpModels()
         """Those that the script wraps by itself too."""
         self.loops = Loops(context, self.place, self.stop_controller, self.replay, self.models, self._before_loops)
         self.patches = patches = Patches()
@@ -52,9 +52,9 @@ class Engine:
         if not self.stop_controller.voter.tracking:
             gradients, reads = tracked.found.gradients, self.context.heartbeat.reads
             self.patches.steady_persistent_loaders()
-            self.patches.open_passes(tracked.found.passes.open)
+            self.patches.open_passes(tracked.found.dataloaders.make_iterator)
             self.patches.before_backward(self._note_backward)
-            self.patches.around_updates(gradients.note_step, gradients.note_zeroing)
+            self.patches.around_updates(gradients.note_step, gradients.note_zero_grad)
             self.patches.when_weights_are_read(lambda: reads.__setitem__(0, True))
         self.stop_controller.voter.tracking = True
         for thing in things.values():
@@ -72,7 +72,7 @@ class Engine:
             self.checkpointer.tracked.begin(outer)
 
     def _settle(self, models: Iterable[DistributedDataParallel]) -> None:
-        if not all(list(map(settle_buckets, models))) and not self.context.world.rank:
+        if not all(list(map(rebuild_buckets, models))) and not self.context.world.rank:
             self.context.recorder.warn_once(
                 "buckets",
                 "with these options, such as static_graph, DDP sums its first steps in another order."

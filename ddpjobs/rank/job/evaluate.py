@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjobs.observe.spans import Span
 from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.training.data.loader import Loader
-from ddpjobs.training.ddp.evaluation import evaluating, share_buffers
+from ddpjobs.training.ddp.evaluation import broadcast_buffers, evaluating
 
 if TYPE_CHECKING:  # A rank's child process imports this too, and must not load MPI.
     from ddpjobs.rank.runtime.mpi import MpiGroup
@@ -40,7 +40,7 @@ class Evaluations:
         together, means = isinstance(batches, Loader), world.means_taken
         if not self._open:
             if together:
-                share_buffers(models)
+                broadcast_buffers(models)
             self._modes.enter_context(Span("evaluate", self._place.step))
             self._modes.enter_context(self._pause_steps())
             self._modes.enter_context(self._place.between_steps())

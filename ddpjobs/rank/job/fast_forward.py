@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ddpjobs.rank.job.checkpointer import Checkpointer, ResumeState
-from ddpjobs.training.data.epoch_iterator import EpochIterator, Start, checksum_of_parts, length_of
+from ddpjobs.training.data.epoch_iterator import EpochIterator, EpochStart, length_of, shard_sizes_checksum
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.position import Position
 from ddpjobs.training.rng import RngHistory, Stage, random_state, set_random_state
-from ddpjobs.training.state.wrappers import advance_enumerates
+from ddpjobs.training.state.loop_wrappers import advance_enumerates
 from ddpjobs.util.errors import UsageError
 
 
@@ -89,7 +89,7 @@ class FastForward:
             self._tracked.restore_stateful()
         return outer < target.outer
 
-    def rejoin(self, iterable: Iterable[Any], make_pass: Callable[[Start], EpochIterator]) -> EpochIterator:
+    def rejoin(self, iterable: Iterable[Any], make_pass: Callable[[EpochStart], EpochIterator]) -> EpochIterator:
         """The loop that was saved, from its next batch."""
         assert self._resume_state
         position, saved_ranks = self._resume_state.position, self._resume_state.on_other_ranks
@@ -105,7 +105,7 @@ class FastForward:
                     f"the loop had a length of {position.length} when it was saved, and has {length} now."
                     " Its first pass may repeat or miss samples."
                 )
-        if length == position.length and position.parts != checksum_of_parts(iterable):
+        if length == position.length and position.parts != shard_sizes_checksum(iterable):
             self._say(
                 "the data were shared out otherwise when it was saved. The first pass may repeat or miss samples."
             )
@@ -115,7 +115,7 @@ class FastForward:
         moved_on = shortened or keeps_own_place
         ran_out = position.ran_out and moved_on and not saved_ranks
         with nullcontext() if moved_on else self._tracked.repeating_passes():
-            resumed = make_pass(Start(offset, moved_on, ran_out, position.length if shortened else None))
+            resumed = make_pass(EpochStart(offset, moved_on, ran_out, position.length if shortened else None))
         advance_enumerates(
             position.offset if position.yielded is None and not isinstance(iterable, Loader) else position.yielded or 0
         )

@@ -22,13 +22,13 @@ from ddpjobs.rank.job.loops import Limits
 from ddpjobs.rank.job.rebalance import rebalance
 from ddpjobs.rank.standalone import Standalone
 from ddpjobs.store.control_files import Progress
-from ddpjobs.training.data.loader import Loader, check_indexable, check_whole_number
-from ddpjobs.training.data.rebalance_plan import Transformed
-from ddpjobs.training.ddp.buckets import settle_buckets
-from ddpjobs.training.ddp.comm_hook import compress_gradients, wire_type
-from ddpjobs.training.ddp.models import Models
+from ddpjobs.training.data.loader import Loader, check_indexable, check_integer
+from ddpjobs.training.data.rebalance_plan import TransformedDataset
+from ddpjobs.training.ddp.buckets import rebuild_buckets
+from ddpjobs.training.ddp.comm_hook import compress_gradients, compression_dtype
+from ddpjobs.training.ddp.models import DdpModels
 from ddpjobs.training.ddp.weighted_backward import weighted_backward
-from ddpjobs.training.state.frames import take_for_the_scripts
+from ddpjobs.training.state.frames import mark_as_user_code
 from ddpjobs.util.errors import UsageError
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Job:
         self._place = self._engine.place if self._engine else LoopState(None)
         self._state = self._engine.checkpointer.tracked.state if self._engine else {}
         self._metrics = Metrics(self._recorder)
-        self._models = Models()
+        self._models = DdpModels()
         self._evaluations = Evaluations(self._place, context.watch.timeline.paused if context else nullcontext)
         if context:
             context.watch.reporter.describe = self._progress
@@ -121,21 +121,21 @@ class Job:
     @property
     def comm(self) -> "MPI.Intracomm":
         """An mpi4py communicator over all ranks, for the script alone."""
-        return self._world.users_comm
+        return self._world.user_comm
 
     def ddp(self, module: torch.nn.Module, compress: str | None = None, **ddp_kwargs: Any) -> DistributedDataParallel:
         """Moves the module to `device`, and wraps it in DistributedDataParallel.
 
         With `compress`, "fp16" or "bf16", gradients travel in 16 bits. That takes DDP's one comm hook.
         """
-        wire = wire_type(compress)
+        wire = compression_dtype(compress)
         self._world.barrier()  # It sleeps, where NCCL would spin while a rank loads its data.
         device_ids = [self.device] if self.device.type == "cuda" else None
         model = DistributedDataParallel(module.to(self.device), **{"device_ids": device_ids, **ddp_kwargs})
         if wire and model.process_group.size() > 1:
             compress_gradients(model, wire)
             self._own_engine.context.watch.note_compression(model, wire)
-        settle_buckets(model)
+        rebuild_buckets(model)
         self._models.add(model)
         return model
 
@@ -171,7 +171,7 @@ class Job:
             seed=seed,
             drop_last=drop_last,
             options=dataloader_kwargs,
-            parts=parts,
+            shard_sizes=parts,
             compare_samples=compare_samples,
         )
 
@@ -182,14 +182,14 @@ class Job:
         """
         with self.span("rebalance"):
             part = rebalance(shard, self._own_engine.context)
-        return part if transform is None else Transformed(part, transform)
+        return part if transform is None else TransformedDataset(part, transform)
 
     def track(self, /, **stateful: Any) -> None:
         """Saves all that the loops change, and restores it if the run has a checkpoint. Every rank calls it.
 
         A keyword gives a thing with `state_dict` and `load_state_dict` its key in the checkpoint.
         """
-        take_for_the_scripts(sys._getframe(1))
+        mark_as_user_code(sys._getframe(1))
         self._own_engine.track(stateful)
 
     def ignore(self, *things: object) -> None:
@@ -217,12 +217,12 @@ class Job:
 
         A `loader` cuts each global batch into that many items. A rank that runs out early gets filler.
         """
-        check_whole_number("job.steps's accumulate", accumulate, 1)
-        check_whole_number("job.steps's max_steps", 0 if max_steps is None else max_steps, 0)
+        check_integer("job.steps's accumulate", accumulate, 1)
+        check_integer("job.steps's max_steps", 0 if max_steps is None else max_steps, 0)
         self._evaluations.close_abandoned()
         if isinstance(iterable, Loader):
-            iterable.agree(self._world)
-            iterable.share_filler(self._world, int(accumulate))
+            iterable.check_across_ranks(self._world)
+            iterable.broadcast_filler(self._world, int(accumulate))
         limits = Limits(int(accumulate), math.inf if max_steps is None else int(max_steps))
         return self._own_engine.loops.steps(iterable, limits)
 
@@ -244,7 +244,7 @@ class Job:
         With a `loader`, every rank must run the loop, and each sample comes once. Their shares may differ.
         """
         if isinstance(loader, Loader):
-            loader.agree(self._world)
+            loader.check_across_ranks(self._world)
         return self._evaluations.over(loader, self._models.live(), self._world)
 
     def mean(self, value: float | torch.Tensor, count: int | torch.Tensor = 1) -> float:

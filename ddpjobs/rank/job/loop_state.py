@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ddpjobs.training.data.epoch_iterator import Item
+from ddpjobs.training.data.epoch_iterator import MicroBatch
 from ddpjobs.training.position import Position
 
 
@@ -20,7 +20,7 @@ class LoopState:
         """The outermost loops that have begun."""
         self.loops = 0
         """The `job.steps` that have begun in this epoch."""
-        self.current: Item | None = None
+        self.current: MicroBatch | None = None
         self.expected_steps: int | None = None
         """The step at which training will end, if the loops go on as they are."""
 

@@ -15,15 +15,15 @@ from ddpjobs.rank.job.fast_forward import FastForward
 from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.rank.stop_controller import StopController
 from ddpjobs.stopping.vote import Decision
-from ddpjobs.training.data.epoch_iterator import EpochIterator, LoaderIterator, Start, checksum_of_parts
+from ddpjobs.training.data.epoch_iterator import EpochIterator, EpochStart, LoaderIterator, shard_sizes_checksum
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.data.padded_iterator import PaddedIterator
-from ddpjobs.training.ddp.evaluation import share_buffers
-from ddpjobs.training.ddp.models import Models
+from ddpjobs.training.ddp.evaluation import broadcast_buffers
+from ddpjobs.training.ddp.models import DdpModels
 from ddpjobs.training.position import Position
 from ddpjobs.training.rng import Stage
-from ddpjobs.training.state.frames import is_leaving_a_loop, scripts_frames
-from ddpjobs.training.state.wrappers import advance_enumerates, refuse_counting_wrappers
+from ddpjobs.training.state.frames import is_closed_by_break, user_frames
+from ddpjobs.training.state.loop_wrappers import advance_enumerates, refuse_counting_wrappers
 from ddpjobs.util.errors import UsageError
 
 
@@ -39,7 +39,7 @@ class Loops:
         place: LoopState,
         stop_controller: StopController,
         replay: FastForward,
-        models: Models,
+        models: DdpModels,
         before_loops: Callable[[int], None],
     ) -> None:
         self._models, self._before_loops = models, before_loops
@@ -92,7 +92,7 @@ class Loops:
             if (
                 self._stop_controller.voter.tracking
                 and not (self._replay.target or sys.is_finalizing())
-                and is_leaving_a_loop()
+                and is_closed_by_break()
             ):
                 end = {"epoch": self._place.epoch, "is_end": True, "by_break": True} if in_epochs else {}
                 self._stop_controller.save_after_break(
@@ -104,7 +104,7 @@ class Loops:
 
     def _check_wrappers(self) -> bool:
         """Once for each line of the script that has a loop. Returns whether this was that time."""
-        if self._stop_controller.voter.tracking and (frames := scripts_frames()):
+        if self._stop_controller.voter.tracking and (frames := user_frames()):
             line = frames[-1].f_code, frames[-1].f_lasti
             if line not in self._lines:
                 self._lines.add(line)
@@ -157,12 +157,12 @@ class Loops:
         self._yielded = (target and target.yielded) or 0
         if outermost and not self._edge(place.position(loop=0), goes_on=True, source=iterable):
             return
-        self._models.release()  # The script may still hold a loop that it has left in mid-step.
+        self._models.restore_sync()  # The script may still hold a loop that it has left in mid-step.
         self._stop_controller.voter.loop_begins()
         self._timeline.note("begin", key := next(self._keys))
         try:
             make_pass = partial(self._make_pass, iterable, limits)
-            items = replay.rejoin(iterable, make_pass) if target else make_pass(Start())
+            items = replay.rejoin(iterable, make_pass) if target else make_pass(EpochStart())
             place.expected_steps = self._expected_steps(items, limits.max_steps)
             self._newest = items
             yield from self._take_steps(items, loop, key)
@@ -176,7 +176,7 @@ class Loops:
             position = self._position_in(items, loop) if items.was_cut_short else place.position()
             self._edge(position, goes_on=False, last_epoch=is_first_of_its_line, source=iterable)
 
-    def _make_pass(self, iterable: Iterable[Any], limits: Limits, start: Start) -> EpochIterator:
+    def _make_pass(self, iterable: Iterable[Any], limits: Limits, start: EpochStart) -> EpochIterator:
         world, most_steps = self._context.world, max(0, limits.max_steps - self._place.step)
         if isinstance(iterable, Loader):
             return LoaderIterator(iterable, start, most_steps, limits.accumulate)
@@ -195,7 +195,7 @@ class Loops:
             place.current, step, finished = item, item.step, False
             try:
                 if not item.is_last:
-                    self._models.hold_exchange()
+                    self._models.disable_sync()
                 self._yielded += 1
                 yield batch
                 finished = True
@@ -206,7 +206,7 @@ class Loops:
             finally:
                 if place.current is item:  # A loop that was left by `break` may be closed during a later one.
                     place.current = None
-                    self._models.release()
+                    self._models.restore_sync()
                 if item.is_last and (finished or item.worked):  # A `break` may come before the work, or after it.
                     timeline.note("end", key, place.step, epoch, -1 if step.samples is None else step.samples)
                     place.step += 1
@@ -229,10 +229,10 @@ class Loops:
     def _take_buffers_from(self, rank: int) -> None:
         """DDP gives every rank the BatchNorm statistics of rank 0, which must not be those of filler."""
         size = self._context.world.size
-        share_buffers([model for model in self._models.live() if model.process_group.size() == size], rank)
+        broadcast_buffers([model for model in self._models.live() if model.process_group.size() == size], rank)
 
     def _position_in(self, items: EpochIterator, loop: int) -> Position:
-        extent = {"length": items.length, "ran_out": items.ran_out, "parts": checksum_of_parts(items.source)}
+        extent = {"length": items.length, "ran_out": items.ran_out, "parts": shard_sizes_checksum(items.source)}
         return self._place.position(loop=loop, offset=items.offset, yielded=self._yielded, **extent)
 
     def _obey_in_loop(self, decision: Decision, items: EpochIterator, loop: int) -> bool:
@@ -275,7 +275,7 @@ class Loops:
         if items.remaining is None:
             return None
         later_epochs = 0 if place.epochs is None else place.epochs - place.epoch - 1
-        return int(min(max_steps, place.step + items.remaining + later_epochs * (items.steps_in_all or 0)))
+        return int(min(max_steps, place.step + items.remaining + later_epochs * (items.steps_per_epoch or 0)))
 
     def _warn_of_filler(self) -> None:
         if self._models.live():

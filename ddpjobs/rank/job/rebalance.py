@@ -1,6 +1,7 @@
 """`job.rebalance`: carries out the plan of moves, over MPI."""
 
 import io
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +11,14 @@ from torch.utils.data import Subset
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.runtime.byte_stream import CHUNK_BYTES, ByteReceiver, ByteSender
 from ddpjobs.training.data.loader import check_indexable
-from ddpjobs.training.data.pickling import read_parcel, write_parcel
-from ddpjobs.training.data.rebalance_plan import Move, blocks_of, changing_sample, joined, plan_moves
+from ddpjobs.training.data.pickling import dump_portable
+from ddpjobs.training.data.rebalance_plan import (
+    Move,
+    concat_blocks,
+    find_changing_sample,
+    plan_moves,
+    split_into_blocks,
+)
 from ddpjobs.util.errors import UsageError
 
 
@@ -32,13 +39,13 @@ def rebalance(shard: Any, context: RankContext) -> Any:
     if faults := [(takes, fault) for takes, fault in world.all_gather((size == len(shard), mover.fault)) if fault]:
         raise UsageError(min(faults)[1])  # A sender's fault comes first, since it cuts its stream short.
     if mover.received:
-        return joined(shard, mover.received)
+        return concat_blocks(shard, mover.received)
     return shard if size == len(shard) else Subset(shard, range(size))
 
 
 def _refuse_changing_samples(shard: Any) -> None:
     try:
-        index = changing_sample(shard)
+        index = find_changing_sample(shard)
     except Exception:  # The move will meet the same fault, and name it.
         return
     if index is not None:
@@ -58,21 +65,21 @@ class _Mover:
         self.fault: str | None = None
 
     def send(self, move: Move) -> None:
-        outlet = self._context.world.stream(ByteSender, move.target)
+        outlet = ByteSender(self._context.world, move.target)
         file = io.BufferedWriter(outlet, CHUNK_BYTES)
         with self._noting_faults("read and pickle"):
-            for block in () if self.fault else blocks_of(self._shard, move.samples):
-                write_parcel(block, file)
+            for block in () if self.fault else split_into_blocks(self._shard, move.samples):
+                dump_portable(block, file)
                 self._context.heartbeat.beat()
         file.close()
         outlet.end()
 
     def receive(self, move: Move) -> None:
-        inlet = self._context.world.stream(ByteReceiver, move.source)
+        inlet = ByteReceiver(self._context.world, move.source)
         file = io.BufferedReader(inlet)
         with self._noting_faults("unpickle"):
             while file.peek(1):
-                self.received.append(read_parcel(file))
+                self.received.append(pickle.load(file))
         inlet.drain()
 
     @contextmanager

@@ -8,36 +8,36 @@ import psutil
 
 from ddpjobs.util.log import suppress_and_log
 
-MOVING_BYTES_PER_SECOND = 1e6
-WORKING_SHARE_OF_A_CORE = 0.2
+MIN_IO_BYTES_PER_SECOND = 1e6
+MIN_CPU_FRACTION = 0.2
 
 _SPINNING_THREAD = re.compile("NCCL|pt_nccl|pt_gloo|gloo|pt_autograd|cuda")
 """These wait for other ranks or for the GPU, whatever the main thread does."""
 
 
 class ActivityMeter:
-    def __init__(self, waits: Callable[[int], bool]) -> None:
-        """`waits` tells whether a process has only waited, for other ranks or the GPU, since it was last asked."""
-        self._waits = waits
+    def __init__(self, only_waited: Callable[[int], bool]) -> None:
+        """`only_waited` tells whether a process has only waited, for ranks or the GPU, since it was last asked."""
+        self._only_waited = only_waited
         self._bytes = 0
         self._cpu_seconds: dict[int, float] = {}
 
-    def goes_on(self, family: Sequence[psutil.Process], seconds: float) -> bool:
-        """Since the last call, which counts as `seconds` ago. `family` begins with the rank."""
+    def is_active(self, processes: Sequence[psutil.Process], seconds: float) -> bool:
+        """Since the last call, which counts as `seconds` ago. `processes` begins with the rank."""
         moved, before, self._cpu_seconds = 0, self._cpu_seconds, {}
-        for process in family:
+        for process in processes:
             with suppress_and_log(psutil.Error, OSError, AttributeError):
-                self._cpu_seconds[process.pid] = sum(process.cpu_times()[:4]) - _spun_seconds(process)
+                self._cpu_seconds[process.pid] = sum(process.cpu_times()[:4]) - _spin_seconds(process)
                 counters = process.io_counters()
                 moved += counters.read_chars + counters.write_chars
-        moves, self._bytes = moved - self._bytes >= MOVING_BYTES_PER_SECOND * seconds, moved
-        waiting = {pid for pid in self._cpu_seconds if self._waits(pid)}
+        moves, self._bytes = moved - self._bytes >= MIN_IO_BYTES_PER_SECOND * seconds, moved
+        waiting = {pid for pid in self._cpu_seconds if self._only_waited(pid)}
         used = sum(now - before.get(pid, 0.0) for pid, now in self._cpu_seconds.items() if pid not in waiting)
-        rank_waits = not family or family[0].pid in waiting
-        return moves or (not rank_waits and used >= WORKING_SHARE_OF_A_CORE * seconds)
+        rank_waits = not processes or processes[0].pid in waiting
+        return moves or (not rank_waits and used >= MIN_CPU_FRACTION * seconds)
 
 
-def _spun_seconds(process: psutil.Process) -> float:
+def _spin_seconds(process: psutil.Process) -> float:
     spun = 0.0
     for thread in process.threads():
         with suppress_and_log(OSError):

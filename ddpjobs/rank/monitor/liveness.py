@@ -42,44 +42,44 @@ class Liveness:
     def __init__(self, hang_seconds: float) -> None:
         self.heartbeat = Heartbeat()
         self._hang_seconds = hang_seconds
-        self._dumps, self._dump_here = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._looked, self._quiet = time.monotonic(), 0.0
-        self._last_beat, self._dumped = self._looked, (0.0, "")
-        self._work = ActivityMeter(self.heartbeat.take_wait)
+        self._dump_read_fd, self._dump_write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._last_check, self._idle_seconds = time.monotonic(), 0.0
+        self._last_beat, self._dumped = self._last_check, (0.0, "")
+        self._activity = ActivityMeter(self.heartbeat.take_wait)
         self.long_work: tuple[str, float] | None = None
         """The line at which the rank is working without progress, and the seconds since its last progress."""
         self._oom_counter = oom_counter()
         self._oom_kills = [oom_kills(self._oom_counter)] * 2
 
     def enter_rank(self) -> None:
-        os.close(self._dumps)
+        os.close(self._dump_read_fd)
         faulthandler.enable()  # A segmentation fault gets a traceback too.
-        faulthandler.register(_DUMP_SIGNAL, self._dump_here)
+        faulthandler.register(_DUMP_SIGNAL, self._dump_write_fd)
 
     def watch(self, pid: int) -> None:
         self._rank = psutil.Process(pid)
 
     def is_alive(self) -> bool:
         """Whether the rank has made progress since the last call, or is at work that may take long."""
-        last, self._looked = self._looked, time.monotonic()
-        seconds, beaten = self._looked - last, self.heartbeat.take_beat(self._rank.pid)
+        last, self._last_check = self._last_check, time.monotonic()
+        seconds, beaten = self._last_check - last, self.heartbeat.take_beat(self._rank.pid)
         self._oom_kills, self.long_work = [self._oom_kills[1], oom_kills(self._oom_counter)], None
         if beaten:
-            self._last_beat = self._looked
-        elif self._work.goes_on(self._family(), seconds):
-            since = self._looked - self._last_beat
+            self._last_beat = self._last_check
+        elif self._activity.is_active(self._process_tree(), seconds):
+            since = self._last_check - self._last_beat
             if self._hang_seconds < math.inf and since >= min(self._hang_seconds / 2, LONG_WORK_SECONDS):
                 self.long_work = self._line(), since
         else:
-            self._quiet += min(seconds, max(self._hang_seconds / 5, MAX_TICK_SECONDS))
-            return self._quiet < extra_timeout(self._hang_seconds, **self.heartbeat.phases())
-        self._quiet = 0.0
+            self._idle_seconds += min(seconds, max(self._hang_seconds / 5, MAX_TICK_SECONDS))
+            return self._idle_seconds < extra_timeout(self._hang_seconds, **self.heartbeat.phases())
+        self._idle_seconds = 0.0
         return True
 
     def _line(self) -> str:
         """While a call holds the GIL, the rank cannot look at itself, and faulthandler is asked once."""
         when, line = self.heartbeat.last_sighting()
-        if when > self._last_beat and self._looked - when < STALE_SECONDS:
+        if when > self._last_beat and self._last_check - when < STALE_SECONDS:
             return line
         if self._dumped[0] <= max(when, self._last_beat):
             with suppress_and_log(psutil.Error):
@@ -87,14 +87,14 @@ class Liveness:
                     return ""  # A signal would cut a sleep short.
                 stack = main_stack(self._dump(self._rank))
                 frames = [frame for frame in stack if not is_library(frame.file)] or stack
-                self._dumped = self._looked, f"{short_name(frames[-1].file)}:{frames[-1].line}" if frames else ""
+                self._dumped = self._last_check, f"{short_name(frames[-1].file)}:{frames[-1].line}" if frames else ""
         return self._dumped[1]
 
     def spawned_ranks(self) -> list[int]:
         """The rank's child processes that have joined a process group, as those of `mp.spawn` do."""
-        return [child.pid for child in self._family()[1:] if self.heartbeat.knows(child.pid)]
+        return [child.pid for child in self._process_tree()[1:] if self.heartbeat.knows(child.pid)]
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         with suppress_and_log(psutil.Error):
             return [self._rank, *self._rank.children(recursive=True)]
         return []
@@ -108,7 +108,7 @@ class Liveness:
         with suppress_and_log(psutil.Error):
             status = self._rank.status()
         # A forked child, such as a loader's worker, has the rank's handler. The signal would kill any other.
-        children = [child for child in self._family()[1:] if has_signal(child.pid, "SigCgt", _DUMP_SIGNAL)]
+        children = [child for child in self._process_tree()[1:] if has_signal(child.pid, "SigCgt", _DUMP_SIGNAL)]
         own = self._dump(self._rank)
         return Stacks(status=status, own=own, children=[self._dump(c, 0.3) for c in children[:_MAX_CHILDREN]])
 
@@ -116,6 +116,6 @@ class Liveness:
         text = b""
         with suppress_and_log(psutil.Error):
             process.send_signal(_DUMP_SIGNAL)
-        while select.select([self._dumps], [], [], 0.1 if text else timeout)[0]:
-            text += os.read(self._dumps, 1 << 16)
+        while select.select([self._dump_read_fd], [], [], 0.1 if text else timeout)[0]:
+            text += os.read(self._dump_read_fd, 1 << 16)
         return text.decode(errors="replace")

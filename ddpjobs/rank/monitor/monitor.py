@@ -35,10 +35,10 @@ from ddpjobs.util.process import (
     heartbeat_seconds,
 )
 
-MPI_STARTED, MAY_EXIT, OUTLIVED_SIGNALS = b"s", b"e", b"o"
+MPI_STARTED, MAY_EXIT, SURVIVED_SIGNALS = b"s", b"e", b"o"
 
-_ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_WATCHED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGALRM, STACKS_WANTED}
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_HANDLED_SIGNALS = {*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGALRM, STACKS_WANTED}
 # Where jobs have no memory cgroups, a kill may be another job's. So the rank's own error must speak of a lost process.
 _LOST_CHILD = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL|BrokenProcessPool")
 _MORE_MEMORY = "Raise mem, or use a smaller batch or fewer loader workers."
@@ -50,7 +50,7 @@ class MonitorLink:
     def __init__(self, pipe: int, heartbeat: Heartbeat) -> None:
         self._pipe, self.heartbeat = pipe, heartbeat
 
-    def tell(self, milestone: bytes) -> None:
+    def report(self, milestone: bytes) -> None:
         with suppress_and_log(OSError):
             os.write(self._pipe, milestone)
 
@@ -61,24 +61,24 @@ def fork_rank(folder: RunFolder, attempt: int, launcher_env: LauncherEnv, hang_s
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    hear, tell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    read_fd, write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     liveness = Liveness(hang_seconds)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
     adopt_orphans()
     monitor = os.getpid()
     if child := os.fork():
         liveness.watch(child)
         rank_monitor = RankMonitor(folder, attempt, launcher_env, liveness, launcher)
-        rank_monitor.conclude(rank_monitor.wait_for(child, supervisor, heartbeat_seconds(hang_seconds)), hear)
+        rank_monitor.finish(rank_monitor.wait_for(child, supervisor, heartbeat_seconds(hang_seconds)), read_fd)
     die_with_parent(signal.SIGKILL)
     if os.getppid() != monitor:  # It was killed before that took hold.
         os.kill(os.getpid(), signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask - SLURMS_SIGNALS)  # A packed run's mpiexec has them blocked.
-    os.close(hear)
+    os.close(read_fd)
     os.close(supervisor)
     liveness.enter_rank()
-    return MonitorLink(tell, liveness.heartbeat)
+    return MonitorLink(write_fd, liveness.heartbeat)
 
 
 def _open_log(folder: RunFolder, attempt: int, rank: int) -> int:
@@ -96,22 +96,22 @@ class RankMonitor:
         self, folder: RunFolder, attempt: int, launcher_env: LauncherEnv, liveness: Liveness, launcher: int
     ) -> None:
         self._folder, self._attempt, self._launcher_env, self._liveness = folder, attempt, launcher_env, liveness
-        self._launcher, self._told = launcher, False
+        self._launcher, self._got_stop_signal = launcher, False
         self._signal_probe = SignalProbe() if launcher_env.launcher == "srun" else None
 
-    def wait_for(self, child: int, supervisor: int, look_seconds: float) -> int:
+    def wait_for(self, child: int, supervisor: int, poll_seconds: float) -> int:
         """Returns the rank's exit code, which is negative for a signal."""
         os.set_blocking(supervisor, False)
         # Not sigtimedwait, which in Python returns rubbish if its time runs out while the job is suspended.
-        signal.setitimer(signal.ITIMER_REAL, 0.01, look_seconds)
+        signal.setitimer(signal.ITIMER_REAL, 0.01, poll_seconds)
         die_with_parent(signal.SIGALRM)  # Only a reason to look, since the end of a launcher's thread sends it too.
         while True:
-            info = signal.sigwaitinfo(_WATCHED)
+            info = signal.sigwaitinfo(_HANDLED_SIGNALS)
             if os.getppid() != self._launcher:
-                self._follow_launcher()
+                self._exit_without_launcher()
             if info.si_signo == signal.SIGALRM:
                 with suppress_and_log(OSError):
-                    os.write(supervisor, self._sign_of_life())
+                    os.write(supervisor, self._heartbeat_message())
             elif info.si_signo == signal.SIGCHLD:
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                     if ended[0] == child:
@@ -121,10 +121,10 @@ class RankMonitor:
                     self._folder, self._attempt, self._launcher_env.rank, self._liveness.stacks()
                 )
             else:
-                self._note(info)
-                self._pass_on(info, child)
+                self._record_stop_signal(info)
+                self._forward_signal(info, child)
 
-    def _sign_of_life(self) -> bytes:
+    def _heartbeat_message(self) -> bytes:
         if not self._liveness.is_alive():
             return b""
         if not self._liveness.long_work:
@@ -136,9 +136,9 @@ class RankMonitor:
             + b"\n"
         )
 
-    def _pass_on(self, info: signal.struct_siginfo, rank: int) -> None:
+    def _forward_signal(self, info: signal.struct_siginfo, rank: int) -> None:
         # mpiexec signals the whole process group.
-        if self._signal_probe.got(info.si_signo) if self._signal_probe else info.si_pid == os.getppid():
+        if self._signal_probe.received(info.si_signo) if self._signal_probe else info.si_pid == os.getppid():
             return
         spawned = self._liveness.spawned_ranks()
         # If the parent of mp.spawn died of the signal, torch would interrupt its processes in their save.
@@ -147,7 +147,7 @@ class RankMonitor:
             with suppress_and_log(ProcessLookupError):
                 os.kill(pid, info.si_signo)
 
-    def _follow_launcher(self) -> NoReturn:
+    def _exit_without_launcher(self) -> NoReturn:
         """Nothing else would end this rank, and it would go on writing in a run that counts as over."""
         self._record(
             Failure(rank=self._launcher_env.rank, summary="lost the process that had launched it", kind="told")
@@ -155,23 +155,23 @@ class RankMonitor:
         kill_descendants()
         os._exit(1)
 
-    def _note(self, info: signal.struct_siginfo | None) -> None:
-        if info and info.si_signo in _ENDING:
-            self._told = True
+    def _record_stop_signal(self, info: signal.struct_siginfo | None) -> None:
+        if info and info.si_signo in _STOP_SIGNALS:
+            self._got_stop_signal = True
             summary = f"was told to end, by {signal.Signals(info.si_signo).name}"
             self._record(Failure(rank=self._launcher_env.rank, summary=summary, kind="told"))
 
     def _record(self, failure: Failure, *, overrule: bool = False) -> None:
         control_files.write_failure(self._folder, self._attempt, failure, overrule=overrule)
 
-    def conclude(self, code: int, hear: int) -> NoReturn:
+    def finish(self, code: int, read_fd: int) -> NoReturn:
         folder, attempt, rank, milestones = self._folder, self._attempt, self._launcher_env.rank, b""
-        if -code in _ENDING and not self._told:  # The launcher may have signalled the rank first.
-            self._note(signal.sigtimedwait(_ENDING, 0.5))
+        if -code in _STOP_SIGNALS and not self._got_stop_signal:  # The launcher may have signalled the rank first.
+            self._record_stop_signal(signal.sigtimedwait(_STOP_SIGNALS, 0.5))
         with suppress_and_log(BlockingIOError):
-            milestones = os.read(hear, 16)
+            milestones = os.read(read_fd, 16)
         if code == 0 and MAY_EXIT in milestones:
-            failure = control_files.read_failure(folder, attempt, rank) if OUTLIVED_SIGNALS in milestones else None
+            failure = control_files.read_failure(folder, attempt, rank) if SURVIVED_SIGNALS in milestones else None
             if failure and failure.kind == "told":
                 control_files.withdraw_failure(folder, attempt, rank)
             os._exit(0)
@@ -179,7 +179,7 @@ class RankMonitor:
         control_files.write_mark(folder, attempt, rank, "dead")
         # Once this process exits, the launcher kills every rank, and one of them may be saving.
         end = time.monotonic() + GRACE_SECONDS
-        while self._told and MPI_STARTED in milestones and time.monotonic() < end:
+        while self._got_stop_signal and MPI_STARTED in milestones and time.monotonic() < end:
             if control_files.all_ranks_ended(folder, attempt, self._launcher_env.size):
                 break
             time.sleep(max(0.1, self._launcher_env.size / 200))

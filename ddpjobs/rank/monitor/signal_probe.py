@@ -29,7 +29,7 @@ class SignalProbe:
                 signal.pause()
             os._exit(0)
 
-    def got(self, number: int) -> bool:
+    def received(self, number: int) -> bool:
         end = time.monotonic() + _TIMEOUT_SECONDS
         while not (is_pending := has_signal(self._pid, "ShdPnd", number)) and time.monotonic() < end:
             time.sleep(0.01)

@@ -34,14 +34,14 @@ def main() -> None:
         library = MPI.Get_library_version().replace("Version:", "").partition("\n")[0].partition(",")[0]
         tell("Mpi", library=" ".join(library.strip("\0").split()), ranks=world.size)
     if sys.argv[1:]:
-        offset, error = clock_sync.offset_from(world.read_main_clock(clock_sync.ROUNDS))
+        offset, error = clock_sync.offset_from(world.sample_clocks(clock_sync.ROUNDS))
         tell("Clock", offset=offset, error=error if world.rank else 0.0)
         placement = _take_a_seat(world, msgspec.json.decode(sys.argv[1], type=Settings))
         if world.size > 1:
             from ddpjobs.rank.probes.all_reduce import exchange  # torch must not come before the placement.
 
             exchange(world, placement)
-    world.leave()
+    world.finalize()
 
 
 def _take_a_seat(world: MpiGroup, settings: Settings) -> Placement:

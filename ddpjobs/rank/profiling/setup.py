@@ -41,7 +41,7 @@ class Instrumentation:
         recorder, world = context.recorder, context.world
         self._sampler: Sampler | None = None
         self._has_probed = False
-        self._first_step = first_step = world.from_main(lambda: steps_before(context.folder, context.attempt))
+        self._first_step = first_step = world.broadcast(lambda: steps_before(context.folder, context.attempt))
         self.timeline = Timeline(StepRows(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
         self._callbacks = TorchCallbacks(self.timeline, count_samples, recorder.warn_once)
         self._lines, self._receiver = StackSampler(recorder.add, self._phase), RecordReceiver(self._deliver)
@@ -66,7 +66,7 @@ class Instrumentation:
     def measure_clock(self) -> None:
         """Every rank calls it."""
         if self._is_on and (world := self._context.world).size > 1:
-            offset, error = clock_sync.offset_from(world.read_main_clock(clock_sync.ROUNDS))
+            offset, error = clock_sync.offset_from(world.sample_clocks(clock_sync.ROUNDS))
             self._recorder.add(CLOCKS, (time.time(), offset, error if world.rank else 0.0))
 
     def script_has_ended(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ddpjobs.cluster.gpu_binding import Grant, Pin, choose_gpu, granted_gpus, whose_gpus
 from ddpjobs.config.settings import Settings
 from ddpjobs.rank.runtime.mpi import MpiGroup
-from ddpjobs.rank.runtime.threads import choose_threads, users_threads
+from ddpjobs.rank.runtime.threads import choose_threads, user_threads
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.process import node_cpus
 
@@ -46,10 +46,10 @@ def place(world: MpiGroup, settings: Settings) -> Placement:
     local_rank = neighbours.index(world.rank)
 
     asked = settings.cpus_per_task or int(os.environ.get("SLURM_CPUS_PER_TASK") or 0)
-    threads = users_threads(os.environ) or choose_threads(
+    threads = user_threads(os.environ) or choose_threads(
         [seats[rank].cores for rank in neighbours], local_rank, cpus_per_task=asked, node_cpus=node_cpus()
     )
-    exported = {} if users_threads(os.environ) else {"OMP_NUM_THREADS": str(threads)}
+    exported = {} if user_threads(os.environ) else {"OMP_NUM_THREADS": str(threads)}
     os.environ.update(exported)
 
     were_named = "CUDA_VISIBLE_DEVICES" in os.environ or bool(settings.gpu_count)

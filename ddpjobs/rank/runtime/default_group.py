@@ -15,7 +15,7 @@ class DefaultGroup:
             dist.init_process_group(backend)
             self._is_ours = True
 
-    def start_scripts(self, init: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def init_for_script(self, init: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Ours gives way, since the script's may have another backend or timeout."""
         if self._is_ours and dist.is_initialized():
             store = dist.PrefixStore("script", dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]

@@ -41,18 +41,18 @@ def exit_failure(rank: int, code: object) -> Failure | None:
     return Failure(rank=rank, summary=f"exited with code {detail}")
 
 
-def print_mistake(error: UsageError) -> None:
+def print_usage_error(error: UsageError) -> None:
     """One message, and the user's own line in place of a traceback."""
-    print(f"ddpjobs: {error}" + users_line(error, "\n  "), file=sys.stderr)
+    print(f"ddpjobs: {error}" + user_line(error, "\n  "), file=sys.stderr)
 
 
-def users_line(error: BaseException, separator: str) -> str:
+def user_line(error: BaseException, separator: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not is_library(frame.filename)]
     return f"{separator}at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
 
 
-def users_traceback(error: BaseException) -> TracebackType | None:
+def user_traceback(error: BaseException) -> TracebackType | None:
     """The traceback from the script's own first frame on, as plain Python would show it."""
     frames = error.__traceback__
     while frames and _is_ours(frames.tb_frame.f_code.co_filename):

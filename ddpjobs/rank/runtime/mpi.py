@@ -40,7 +40,6 @@ _BLOCKING_METHOD = re.compile(
 _T = TypeVar("_T")
 
 
-
 class MpiGroup(ControlPlane):
     def __init__(
         self,
@@ -63,7 +62,7 @@ class MpiGroup(ControlPlane):
         for name in [name for name in os.environ if is_mpi_wiring(name)]:
             del os.environ[name]
         self.waiting = waiting
-        self.users_comm = _instrumented(MPI.COMM_WORLD, on_progress, lambda: self.waiting())
+        self.user_comm = _instrumented(MPI.COMM_WORLD, on_progress, lambda: self.waiting())
         self._comm = MPI.COMM_WORLD.Dup()
         self.vote_channel = MpiVoteChannel(MPI.COMM_WORLD.Dup(), self._wait)
         self._abandoned_buffers: list[object] = []
@@ -102,7 +101,7 @@ class MpiGroup(ControlPlane):
         else:
             super().join_in_background()
 
-    def read_main_clock(self, rounds: int) -> list[tuple[float, float, float]]:
+    def sample_clocks(self, rounds: int) -> list[tuple[float, float, float]]:
         """For each round: this rank's time before two barriers, rank 0's between them, and this rank's after them."""
         _wait_until(self._comm.Ibarrier().Test)
         before, between, after = [], [], []
@@ -114,10 +113,10 @@ class MpiGroup(ControlPlane):
             after.append(time.time())
         return list(zip(before, self._comm.bcast(between), after, strict=True))
 
-    def leave(
-        self, if_kept_waiting: Callable[[], None] = lambda: None, last_act: Callable[[], None] = lambda: None
+    def finalize(
+        self, on_long_wait: Callable[[], None] = lambda: None, before_finalize: Callable[[], None] = lambda: None
     ) -> None:
-        """Waits until every rank's script has ended, calls `last_act`, which may use collectives, and finalizes MPI."""
+        """Waits until every rank's script has ended, and ends MPI. `before_finalize` may still use collectives."""
 
         def reduce(values: "array[float]") -> None:
             request = self._comm.Iallreduce(MPI.IN_PLACE, values)
@@ -128,17 +127,17 @@ class MpiGroup(ControlPlane):
 
             with self.waiting():
                 if not _wait_until(is_done, TIMEOUT_SECONDS):
-                    if_kept_waiting()
+                    on_long_wait()
                     _wait_until(is_done)
 
         if not MPI.Is_finalized():
             while self._count_calls(Call.EXIT, reduce=reduce)[0][Call.EXIT] < self.size:
                 pass
             _wait_until(self.vote_channel.retire)
-            last_act()
+            before_finalize()
             MPI.Finalize()
 
-    def sign_off(self) -> None:
+    def notify_launcher(self) -> None:
         """Tells MPICH's mpiexec that this rank is done, in the PMI-1 protocol. Otherwise it kills the other ranks.
 
         MPICH does this in a C exit handler, so only a process that is about to skip those needs to call it.

@@ -18,7 +18,7 @@ def meet(world: MpiGroup, placement: Placement, run_id: str, attempt: int) -> tu
     store = None
     if world.rank == 0:
         store = _open_store(address, is_private=len(placement.hosts) == 1)
-    address, port = world.from_main(lambda: (address, store.port if store else 0))
+    address, port = world.broadcast(lambda: (address, store.port if store else 0))
     values = {
         "RANK": world.rank,
         "WORLD_SIZE": world.size,

@@ -14,7 +14,7 @@ def choose_threads(
     return max(1, min(share, node_cpus // len(cores)) if node_cpus else share)
 
 
-def users_threads(env: Mapping[str, str]) -> int | None:
+def user_threads(env: Mapping[str, str]) -> int | None:
     """OMP_NUM_THREADS, which may be a list for nested regions."""
     first = env.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(first) or None if first.isdecimal() else None

@@ -29,7 +29,7 @@ _CACHE = re.compile(r"(?i)(^|[/._-])cache[ds]?($|[/._-])|/hub/|/torchinductor|/\
 class CheckpointOwners:
     def __init__(self, folder: RunFolder, attempt: int, rank: int) -> None:
         self._folder, self._attempt, self._rank = folder, attempt, rank
-        self._notes = SweepFolder(folder.path.parent).checkpoint_owners
+        self._claims = SweepFolder(folder.path.parent).checkpoint_owners
         self._own: set[str] = set()
         self.has_trained = False
         """Weights that are written before the first backward pass were downloaded or converted."""
@@ -49,7 +49,7 @@ class CheckpointOwners:
         self.before_write(target)
         for path in [path for path in self._own if f"{path}/".startswith(f"{source}/")]:
             self._own.discard(path)
-            self._note(path).unlink(missing_ok=True)
+            self._claim_path(path).unlink(missing_ok=True)
             self._claim(target + path.removeprefix(source))
 
     def before_removal(self, path: str) -> None:
@@ -72,15 +72,15 @@ class CheckpointOwners:
 
     def _claim(self, path: str) -> None:
         """A link is made whole or not at all, so of two runs that come at once, one sees the other."""
-        self._notes.mkdir(exist_ok=True)
+        self._claims.mkdir(exist_ok=True)
         try:
-            os.symlink(self._folder.path.name, self._note(path))
+            os.symlink(self._folder.path.name, self._claim_path(path))
         except FileExistsError:
             if (owner := self._owner(path)) and self._is_writing(path):
-                raise self._refusal(path, owner, "overwrite") from None
+                raise self._conflict_error(path, owner, "overwrite") from None
             if owner:  # Its file is gone, or is on another node's disk.
-                self._note(path).unlink()
-                os.symlink(self._folder.path.name, self._note(path))
+                self._claim_path(path).unlink()
+                os.symlink(self._folder.path.name, self._claim_path(path))
         self._own.add(path)
 
     def _is_writing(self, path: str) -> bool:
@@ -93,19 +93,19 @@ class CheckpointOwners:
 
     def _check(self, path: str, verb: str) -> None:
         if path not in self._own and (owner := self._owner(path)) and os.path.exists(path):
-            raise self._refusal(path, owner, verb)
+            raise self._conflict_error(path, owner, verb)
 
     def _owner(self, path: str) -> str | None:
         """None unless it is another run."""
         with suppress_and_log(OSError):
-            if (name := os.readlink(self._note(path))) != self._folder.path.name:
+            if (name := os.readlink(self._claim_path(path))) != self._folder.path.name:
                 return name
         return None
 
-    def _note(self, path: str) -> Path:
-        return self._notes / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    def _claim_path(self, path: str) -> Path:
+        return self._claims / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
-    def _refusal(self, path: str, owner: str, verb: str) -> UsageError:
+    def _conflict_error(self, path: str, owner: str, verb: str) -> UsageError:
         """The run fails also if the script catches it, as one that tries to load may."""
         error = UsageError(
             f"it was about to {verb} {path}, a checkpoint that the run {owner} of its sweep wrote."

@@ -14,32 +14,32 @@ from ddpjobs.rank.runtime.tcp_store import JobStore
 from ddpjobs.rank.script.import_hooks import after_import
 from ddpjobs.util.log import suppress_and_log
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
-class _Inheritance(list[Callable[[], None]]):
+class _ChildSetup(list[Callable[[], None]]):
     """multiprocessing unpickles it in a new process, before that imports the script."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (list(self),)
+        return _run_in_child, (list(self),)
 
 
-_inheritance = _Inheritance()
+_child_setup = _ChildSetup()
 
 
-def in_spawned_children(work: Callable[[], None]) -> None:
-    """`work` must pickle. Their children get it too."""
-    if not _inheritance:
+def in_spawned_children(callback: Callable[[], None]) -> None:
+    """`callback` must pickle. Their children get it too."""
+    if not _child_setup:
         describe = multiprocessing.spawn.get_preparation_data
-        multiprocessing.spawn.get_preparation_data = lambda name: describe(name) | {"ddpjobs": _inheritance}
-    _inheritance.append(work)
+        multiprocessing.spawn.get_preparation_data = lambda name: describe(name) | {"ddpjobs": _child_setup}
+    _child_setup.append(callback)
 
 
-def _arrive(works: list[Callable[[], None]]) -> None:
-    for work in works:
+def _run_in_child(callbacks: list[Callable[[], None]]) -> None:
+    for callback in callbacks:
         with suppress_and_log(OSError):  # The rank has gone.
-            work()
-        in_spawned_children(work)
+            callback()
+        in_spawned_children(callback)
 
 
 def share_with_children(heartbeat: Heartbeat, store: JobStore, *, has_monitor: bool) -> None:
@@ -70,16 +70,16 @@ def _patch_groups(heartbeat: Heartbeat | None, store: JobStore) -> None:
             heartbeat.look_for_wait()
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must take none.
             with suppress_and_log(RuntimeError):
-                threading.Thread(target=_look, args=[heartbeat], name="ddpjobs-waits", daemon=True).start()
+                threading.Thread(target=_poll_for_waits, args=[heartbeat], name="ddpjobs-waits", daemon=True).start()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     patches.choose_stores(store.connect)
     patches.before_a_group_is_made(look_for_waits)
 
 
-def _look(heartbeat: Heartbeat) -> None:
+def _poll_for_waits(heartbeat: Heartbeat) -> None:
     while True:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
         with suppress_and_log(Exception):
             heartbeat.look_for_wait()
 

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from ddpjobs.rank.script.checkpoint_owners import CheckpointOwners
 from ddpjobs.rank.script.import_hooks import after_import
-from ddpjobs.rank.script.snapshot_view import Corrections, SnapshotView, outside_snapshots
+from ddpjobs.rank.script.snapshot_view import ListingChanges, SnapshotView, outside_snapshots
 from ddpjobs.store.snapshot import is_configuration
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
@@ -29,44 +29,44 @@ _T = TypeVar("_T")
 _Function = Callable[..., Any]
 
 
-class _Busy(threading.local):
-    is_so = False
+class _InWrapper(threading.local):
+    active = False
 
 
-_busy = _Busy()
+_in_wrapper = _InWrapper()
 
 
-def _aside(work: Callable[..., _T], *paths: object, **options: Any) -> _T | None:
+def _guarded(callback: Callable[..., _T], *paths: object, **options: Any) -> _T | None:
     """For the work around a call. Its own calls pass unseen, and only a refusal reaches the script."""
-    if _busy.is_so or not all(isinstance(path, str | bytes | os.PathLike) for path in paths):
+    if _in_wrapper.active or not all(isinstance(path, str | bytes | os.PathLike) for path in paths):
         return None
-    _busy.is_so = True
+    _in_wrapper.active = True
     try:
-        return work(*map(os.fsdecode, paths), **options)  # type: ignore[arg-type]
+        return callback(*map(os.fsdecode, paths), **options)  # type: ignore[arg-type]
     except UsageError:
         raise
     except (OSError, ValueError, TypeError):
         return None
     finally:
-        _busy.is_so = False
+        _in_wrapper.active = False
 
 
-def _led(lead: Callable[..., str], path: Any, **options: Any) -> Any:
+def _redirected(redirect: Callable[..., str], path: Any, **options: Any) -> Any:
     """The path as the script gave it, unless it is led elsewhere."""
-    other = _aside(lead, path, **options)
+    other = _guarded(redirect, path, **options)
     return other if other and other != os.fsdecode(path) else path
 
 
-class _Entries(closing["_Entries"]):
+class _ScandirIterator(closing["_ScandirIterator"]):
     """As `os.scandir` gives them."""
 
-    def __init__(self, entries: Any, changes: Corrections) -> None:
+    def __init__(self, entries: Any, changes: ListingChanges) -> None:
         super().__init__(self)
         with entries:
             found = {entry.name: entry for entry in entries if not changes.is_gone(entry.name)}
         self._entries = iter(({entry.name: entry for entry in changes.more} | found).values())
 
-    def __iter__(self) -> "_Entries":
+    def __iter__(self) -> "_ScandirIterator":
         return self
 
     def __next__(self) -> Any:
@@ -76,7 +76,7 @@ class _Entries(closing["_Entries"]):
         self._entries = iter(())
 
 
-class _Builtin:
+class _WrappedBuiltin:
     """Like the function that it stands for, it pickles by its name, and does not become a method in a class."""
 
     def __init__(self, module: ModuleType, name: str, wrapper: _Function) -> None:
@@ -99,19 +99,19 @@ class FileCalls:
         self._view, self._owners = view, owners
 
     def wrap(self) -> None:
-        builtins.open = _Builtin(io, "open", self._open)
-        _Builtin(io, "open_code", lambda original, path: original(self._to_read(path)))
-        _Builtin(os, "stat", self._look)
-        _Builtin(os, "mkdir", self._make_folder)
-        _Builtin(os, "listdir", self._list)
-        _Builtin(os, "scandir", self._scan)
+        builtins.open = _WrappedBuiltin(io, "open", self._open)
+        _WrappedBuiltin(io, "open_code", lambda original, path: original(self._to_read(path)))
+        _WrappedBuiltin(os, "stat", self._with_fallback)
+        _WrappedBuiltin(os, "mkdir", self._mkdir)
+        _WrappedBuiltin(os, "listdir", self._list)
+        _WrappedBuiltin(os, "scandir", self._scan)
         for name in ("remove", "unlink"):
-            _Builtin(os, name, self._remove)
+            _WrappedBuiltin(os, name, self._remove)
         for name in ("rename", "replace"):
-            _Builtin(os, name, self._move)
-        _Builtin(shutil, "rmtree", self._remove_tree)
-        _Builtin(os, "walk", self._walk)
-        _Builtin(glob, "iglob", self._iglob)
+            _WrappedBuiltin(os, name, self._move)
+        _WrappedBuiltin(shutil, "rmtree", self._remove_tree)
+        _WrappedBuiltin(os, "walk", self._walk)
+        _WrappedBuiltin(glob, "iglob", self._iglob)
         self._wrap_methods()
         after_import("torch", self._wrap_torch)
         after_import("safetensors.torch", self._wrap_safetensors)
@@ -121,7 +121,7 @@ class FileCalls:
             @functools.wraps(original)
             def method(top: Path, pattern: Any, **options: Any) -> Any:
                 found = original(top, pattern, **options)
-                if not (is_deep or "**" in str(pattern)) or _busy.is_so:
+                if not (is_deep or "**" in str(pattern)) or _in_wrapper.active:
                     return found
                 return self._through_links(top, found, lambda other: original(other, pattern, **options))
 
@@ -132,7 +132,7 @@ class FileCalls:
         def init(loader: SourceFileLoader, fullname: str, path: str) -> None:
             """A script may load a configuration by its path. A file that was not copied is not compiled here either."""
             make_loader(
-                loader, fullname, os.readlink(path) if _aside(self._view.is_link, path) else self._to_read(path)
+                loader, fullname, os.readlink(path) if _guarded(self._view.is_link, path) else self._to_read(path)
             )
 
         for owner, name, new in (
@@ -149,7 +149,7 @@ class FileCalls:
 
         def loading(file: object) -> None:
             if owners:
-                _aside(
+                _guarded(
                     owners.before_read, getattr(file, "name", file) if hasattr(file, "read") else file, by_torch=True
                 )
 
@@ -165,118 +165,124 @@ class FileCalls:
         def load(original: _Function, filename: object, *args: Any, **kwargs: Any) -> Any:
             return original(self._to_read(filename), *args, **kwargs)
 
-        _Builtin(module, "save_file", save)
-        _Builtin(module, "load_file", load)
+        _WrappedBuiltin(module, "save_file", save)
+        _WrappedBuiltin(module, "load_file", load)
 
     def _saving(self, file: object, contents: object) -> None:
         if hasattr(file, "write"):
             file = getattr(file, "name", None)
         else:
-            _aside(self._view.before_write, file, keeps=False)
+            _guarded(self._view.before_write, file, keeps_contents=False)
         if self._owners:
-            _aside(self._owners.before_write, file, contents=contents)
+            _guarded(self._owners.before_write, file, contents=contents)
 
     def _to_read(self, file: Any) -> Any:
-        if (path := _aside(self._view.to_read, file)) is None:
+        if (path := _guarded(self._view.to_read, file)) is None:
             return file
         if self._owners:
-            _aside(self._owners.before_read, path)
+            _guarded(self._owners.before_read, path)
         return file if path == os.fsdecode(file) else path
 
     def _open(self, original: _Function, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
         if not isinstance(mode, str) or kwargs.get("opener"):
             return original(file, mode, *args, **kwargs)
-        if "r" in mode and ("+" not in mode or _aside(lambda path: is_configuration(Path(path)), file)):
-            return self._look(original, self._to_read(file), mode, *args, **kwargs)
-        file = _led(self._view.to_look_at, file)
-        _aside(self._view.before_write, file, keeps="w" not in mode)
+        if "r" in mode and ("+" not in mode or _guarded(lambda path: is_configuration(Path(path)), file)):
+            return self._with_fallback(original, self._to_read(file), mode, *args, **kwargs)
+        file = _redirected(self._view.to_stat, file)
+        _guarded(self._view.before_write, file, keeps_contents="w" not in mode)
         if self._owners and "a" not in mode:
-            _aside(self._owners.before_write, file)
+            _guarded(self._owners.before_write, file)
         return original(file, mode, *args, **kwargs)
 
-    def _look(self, original: _Function, *args: Any, **kwargs: Any) -> Any:
+    def _with_fallback(self, original: _Function, *args: Any, **kwargs: Any) -> Any:
         if not args or kwargs.get("dir_fd") is not None:
             return original(*args, **kwargs)
         try:
-            return original(_led(self._view.to_look_at, args[0]), *args[1:], **kwargs)
+            return original(_redirected(self._view.to_stat, args[0]), *args[1:], **kwargs)
         except FileNotFoundError:
-            if not (other := _aside(self._view.instead_of, args[0])):
+            if not (other := _guarded(self._view.fallback_for, args[0])):
                 raise
         return original(args[0] if other == os.fsdecode(args[0]) else other, *args[1:], **kwargs)
 
-    def _make_folder(self, original: _Function, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+    def _mkdir(self, original: _Function, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         if dir_fd is None:
-            _aside(self._view.make_way, path)
-        original(path if dir_fd is not None else _led(self._view.to_look_at, path), mode, dir_fd=dir_fd)
+            _guarded(self._view.prepare_parent, path)
+        original(path if dir_fd is not None else _redirected(self._view.to_stat, path), mode, dir_fd=dir_fd)
 
     def _list(self, original: _Function, path: Any = None) -> Any:
-        changes = None if isinstance(path, bytes) else _aside(self._view.corrections, "." if path is None else path)
-        names = self._look(original, path)
+        changes = (
+            None if isinstance(path, bytes) else _guarded(self._view.listing_changes, "." if path is None else path)
+        )
+        names = self._with_fallback(original, path)
         if not changes:
             return names
         return list(dict.fromkeys([*itertools.filterfalse(changes.is_gone, names), *(e.name for e in changes.more)]))
 
     def _scan(self, original: _Function, path: Any = None) -> Any:
-        changes = None if isinstance(path, bytes) else _aside(self._view.corrections, "." if path is None else path)
-        entries = self._look(original, path)
-        return _Entries(entries, changes) if changes else entries
+        changes = (
+            None if isinstance(path, bytes) else _guarded(self._view.listing_changes, "." if path is None else path)
+        )
+        entries = self._with_fallback(original, path)
+        return _ScandirIterator(entries, changes) if changes else entries
 
     def _remove(self, original: _Function, path: Any, *, dir_fd: int | None = None) -> None:
         if dir_fd is not None:
             original(path, dir_fd=dir_fd)
             return
-        if self._owners and not _aside(self._view.is_link, path):
-            _aside(self._owners.before_removal, path)
-        original(_led(self._view.to_remove, path))
-        _aside(self._view.after_removal, path)
+        if self._owners and not _guarded(self._view.is_link, path):
+            _guarded(self._owners.before_removal, path)
+        original(_redirected(self._view.to_remove, path))
+        _guarded(self._view.after_removal, path)
 
     def _move(self, original: _Function, src: Any, dst: Any, **options: Any) -> None:
         if any(value is not None for value in options.values()):
             original(src, dst, **options)
             return
-        _aside(self._view.before_write, dst, keeps=False)
+        _guarded(self._view.before_write, dst, keeps_contents=False)
         if self._owners:
-            _aside(self._owners.before_move, src, dst)
-        original(_led(self._view.to_remove, src, is_moved=True), dst)
-        _aside(self._view.after_removal, src)
+            _guarded(self._owners.before_move, src, dst)
+        original(_redirected(self._view.to_remove, src, is_moved=True), dst)
+        _guarded(self._view.after_removal, src)
 
     def _remove_tree(self, original: _Function, path: Any, *args: Any, **kwargs: Any) -> None:
-        if _aside(self._view.is_link, path):  # rmtree refuses a link. The original stays.
+        if _guarded(self._view.is_link, path):  # rmtree refuses a link. The original stays.
             os.unlink(path)
             return
         if kwargs.get("dir_fd") is not None:
             original(path, *args, **kwargs)
             return
         if self._owners:
-            _aside(self._owners.before_removal, path)
-        original(_led(self._view.to_remove, path), *args, **kwargs)
-        _aside(self._view.after_removal, path)
+            _guarded(self._owners.before_removal, path)
+        original(_redirected(self._view.to_remove, path), *args, **kwargs)
+        _guarded(self._view.after_removal, path)
 
     def _through_links(
         self, top: Path, found: Iterator[Path], search: Callable[[Path], Iterator[Path]]
     ) -> Iterator[Any]:
         """pathlib's `**` enters no link, so the same search is made in the source tree."""
         seen = set()
-        source = _aside(self._view.original_of, top)
+        source = _guarded(self._view.original_of, top)
         for path in outside_snapshots(str(top), found):
             seen.update([path] * bool(source))
             yield path
         for original in outside_snapshots(source, search(Path(source))) if source else ():
-            twin = top / os.path.relpath(original, source)  # type: ignore[call-overload]
-            if twin not in seen and os.path.lexists(twin):
-                yield twin
+            snapshot = top / os.path.relpath(original, source)  # type: ignore[call-overload]
+            if snapshot not in seen and os.path.lexists(snapshot):
+                yield snapshot
 
     def _walk(
         self, original: _Function, top: Any, topdown: bool = True, onerror: Any = None, followlinks: bool = False
     ) -> Any:
-        if _busy.is_so or not isinstance(top, str | os.PathLike):
+        if _in_wrapper.active or not isinstance(top, str | os.PathLike):
             yield from original(top, topdown, onerror, followlinks)
             return
         for parent, folders, files in original(top, topdown, onerror, followlinks):
             if not list(outside_snapshots(os.fspath(top), [f"{parent}/"])):
                 folders.clear()
                 continue
-            links = [] if followlinks else [name for name in folders if _aside(self._view.is_link, f"{parent}/{name}")]
+            links = (
+                [] if followlinks else [name for name in folders if _guarded(self._view.is_link, f"{parent}/{name}")]
+            )
             if topdown:
                 yield parent, folders, files
             for link in (os.path.join(parent, name) for name in links if name in folders):

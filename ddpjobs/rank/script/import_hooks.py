@@ -8,13 +8,13 @@ from types import ModuleType
 from ddpjobs.util.log import suppress_and_log
 
 
-def after_import(name: str, work: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
-        work(sys.modules[name])
+        callback(sys.modules[name])
         return
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
-    _FINDER.waiting.setdefault(name, []).append(work)
+    _FINDER.waiting.setdefault(name, []).append(callback)
 
 
 class _Finder:
@@ -31,9 +31,9 @@ class _Finder:
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                for work in self.waiting.pop(module.__name__, ()):
+                for callback in self.waiting.pop(module.__name__, ()):
                     with suppress_and_log(Exception):  # The script's import must not fail of it.
-                        work(module)
+                        callback(module)
 
             vars(spec.loader)["exec_module"] = exec_module  # type: ignore[union-attr]
         return spec

@@ -11,13 +11,13 @@ from ddpjobs.training.checkpoint.digests import memory_of
 from ddpjobs.training.checkpoint.rank_states import Part, pack, unpack
 from ddpjobs.training.checkpoint.single_file import OWN_KEY
 from ddpjobs.training.checkpoint.state_dict import check_loadable, load_state, map_tensors, state_of
-from ddpjobs.training.state.baseline import reference_to
-from ddpjobs.training.state.derived import Derived
-from ddpjobs.training.state.found import OPEN_PASSES, Found, groups_key
+from ddpjobs.training.state.baseline import weak_reference
+from ddpjobs.training.state.derived import DerivedValues
 from ddpjobs.training.state.modules import stateful_in, weights_in
-from ddpjobs.training.state.restoring import MISFITS, Restorer, misfit
-from ddpjobs.training.state.startup import StartUp
-from ddpjobs.training.state.values import extent, refill
+from ddpjobs.training.state.restore import LOAD_ERRORS, Restorer, state_mismatch_error
+from ddpjobs.training.state.script_state import OPEN_EPOCHS_KEY, ScriptState, param_groups_key
+from ddpjobs.training.state.startup import StartupChanges
+from ddpjobs.training.state.values import plain_size, restore_in_place
 from ddpjobs.training.state.variables import Entries
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
@@ -55,23 +55,23 @@ class StateRegistry:
         self.since: dict[str, int] = {}
         """For each name, the outermost loops that had begun when it was tracked."""
         self.state: dict[Any, Any] = {}
-        self.found = Found(rank, self.things, self.state)
+        self.found = ScriptState(rank, self.things, self.state)
         self._restorer = Restorer(self.found, device)
-        self.start_up = StartUp(None, request, say)
+        self.start_up = StartupChanges(None, request, say)
         self.overridden: set[str] = set()
         """The variables that keep their new first values."""
         self._saved: Saved | None = None
-        self._derived: Derived | None = None
+        self._derived: DerivedValues | None = None
         self._unclaimed: dict[str, Path] = {}
         self._seen: dict[str, Callable[[], object]] = {}
-        self.start_up.see(STATE, self.state, {}, None, 0)
+        self.start_up.record_created(STATE, self.state, {}, None, 0)
 
     def resume_from(self, saved: Saved) -> None:
         self._saved, self._unclaimed = saved, dict.fromkeys(saved.named, saved.path)
-        self.start_up = StartUp(saved.start_up, self._request, self._say)
-        self.start_up.see(STATE, self.state, {}, saved.state["value"], 0)
+        self.start_up = StartupChanges(saved.start_up, self._request, self._say)
+        self.start_up.record_created(STATE, self.state, {}, saved.state["value"], 0)
         self.state.update(unpack(saved.state, self._device))
-        self.start_up.note_restored(STATE, self.state)
+        self.start_up.record_restored(STATE, self.state)
 
     def add(self, things: Mapping[str, Any], outer: int) -> list[str]:
         """Restores them and what is found, if the run is being resumed. Returns the names that its checkpoint lacks."""
@@ -87,7 +87,7 @@ class StateRegistry:
         self.since |= dict.fromkeys(things, outer)
         new = self._see_all(outer)
         if not outer and any(isinstance(thing, torch.nn.Module) for thing in things.values()):
-            self._derived = self._derived or Derived(self.found.search(in_modules=False))
+            self._derived = self._derived or DerivedValues(self.found.search(in_modules=False))
         if (saved := self._saved) is None:
             return []
         # The earlier ones too: making a scheduler has set its optimizer's rate back to the first.
@@ -99,14 +99,14 @@ class StateRegistry:
             is_later = saved.since.get(name, outer) > outer or _has_grown(saved, name)
             if name in saved.named and not is_later:
                 self._load_named(saved, name)
-                self.start_up.note_restored(name, state_of(self.things[name]))
+                self.start_up.record_restored(name, state_of(self.things[name]))
         # An unnamed module waits for the loops, so that the code before them sees the weights that it saw at first.
         for key, thing in new.items() if not outer else ():
             entry = saved.found.get(key)
             if entry and entry["kind"] == "stateful" and not entry["is_new"]:
-                with suppress_and_log(*MISFITS):  # The script may not be done with making it.
+                with suppress_and_log(*LOAD_ERRORS):  # The script may not be done with making it.
                     self._restorer.load(key, thing, entry)
-                    self.start_up.note_restored(key, state_of(thing))
+                    self.start_up.record_restored(key, state_of(thing))
         return [name for name in things if name not in saved.named and not self._was_found(name)]
 
     def _was_found(self, name: str) -> bool:
@@ -114,7 +114,7 @@ class StateRegistry:
         assert self._saved
         for key, entry in self._saved.found.items():
             if "state" in entry and entry.get("name") == name and entry["kind"] != "generator":
-                with suppress_and_log(*MISFITS):
+                with suppress_and_log(*LOAD_ERRORS):
                     self._restorer.load(key, self.things[name], entry)
                     self._saved.named[name] = pack(map_tensors(state_of(self.things[name]), torch.clone))
                     return True
@@ -137,26 +137,26 @@ class StateRegistry:
             key: thing for key, thing in self._all().items() if key not in self._seen or self._seen[key]() is not thing
         }
         for key, thing in new.items():
-            self._seen[key] = reference_to(thing)
+            self._seen[key] = weak_reference(thing)
             if not (outer and isinstance(thing, torch.nn.Module)):
-                self.start_up.see(key, thing, state_of(thing), self._saved_state(key), outer)
+                self.start_up.record_created(key, thing, state_of(thing), self._saved_state(key), outer)
         return new
 
     def begin(self, outer: int) -> None:
         """For the start of an outermost loop, and so the end of a start-up."""
         self._see_all(outer)
         for key, thing in self._all().items():
-            if self.start_up.awaits(key):
+            if self.start_up.is_pending(key):
                 self.start_up.finish(key, state_of(thing), self._saved_state(key))
         self.start_up.finish(STATE, self.state, self._saved.state["value"] if self._saved else None)
         if not self.found.baseline.is_taken:
             found = self._saved.found if self._saved else {}
-            starts = self.found.begin()
+            starts = self.found.take_baseline()
             if self._derived:
-                starts = self._derived.without_measured(starts)
+                starts = self._derived.without_computed_numbers(starts)
                 if not self._saved:
-                    self.found.baseline.restored |= self._derived.copies(self.found.search(in_modules=False))
-            for key, value in self.start_up.variables(starts, found).items():
+                    self.found.baseline.restored |= self._derived.weight_copies(self.found.search(in_modules=False))
+            for key, value in self.start_up.changed_variables(starts, found).items():
                 found[key] = found[key] | {"kind": "value", "value": value}
                 self.overridden.add(key)
 
@@ -172,9 +172,9 @@ class StateRegistry:
             self.restore(saved._replace(named=named, found=entries), is_final=False)
 
     def repeating_passes(self) -> AbstractContextManager[None]:
-        entry = self._saved.found.get(OPEN_PASSES, {}) if self._saved else {}
-        keys = {id(thing): key for key, thing in self.found.search().things.items()}
-        return self.found.passes.repeating(entry.get("open", []), keys)
+        entry = self._saved.found.get(OPEN_EPOCHS_KEY, {}) if self._saved else {}
+        keys = {id(thing): key for key, thing in self.found.search().objects.items()}
+        return self.found.dataloaders.replaying(entry.get("open", []), keys)
 
     def arrive(self) -> None:
         """Puts all as it was saved, whatever has happened on the way there, and lets go of the checkpoint."""
@@ -183,10 +183,10 @@ class StateRegistry:
             self.restore(saved, is_final=True)
 
     def restore(self, saved: Saved, *, is_final: bool) -> None:
-        self._restorer.add_groups(saved.found)
+        self._restorer.add_param_groups(saved.found)
         for name in saved.named.keys() & self.things.keys():
             self._load_named(saved, name)
-        refill(self.state, unpack(saved.state, self._device), lambda _: True)
+        restore_in_place(self.state, unpack(saved.state, self._device), lambda _: True)
         self._restorer.restore(saved.found, is_final=is_final)
 
     def glance(self, *, with_weights: bool = False) -> dict[str, Any]:
@@ -199,16 +199,16 @@ class StateRegistry:
                 if entry["kind"] == "module" and not entry["is_new"]
             }
             return map_tensors({"named": named, "modules": found}, lambda tensor: tensor.detach().to("cpu", copy=True))  # type: ignore[no-any-return]
-        size = extent(self.state, _LIGHT_PARTS)
+        size = plain_size(self.state, _LIGHT_PARTS)
         state = {"state": pack(map_tensors(self.state, torch.clone))} if size and size.bytes < 1 << 16 else {}
-        return {"found": self.found.glance(), **state}
+        return {"found": self.found.capture_small(), **state}
 
     def look_back(self, glance: Mapping[str, Any]) -> None:
         for name in glance.get("named", {}).keys() & self.things.keys():
-            with suppress_and_log(*MISFITS):
+            with suppress_and_log(*LOAD_ERRORS):
                 load_state(self.things[name], glance["named"][name])
         if "state" in glance:
-            refill(self.state, unpack(glance["state"], self._device), lambda _: True)
+            restore_in_place(self.state, unpack(glance["state"], self._device), lambda _: True)
         entries = {key: entry for key, entry in glance.get("found", {}).items() if key not in self.overridden}
         self._restorer.restore(entries | glance.get("modules", {}), is_final=False)
 
@@ -227,7 +227,7 @@ class StateRegistry:
             check_loadable(state, f"{name}.state_dict()")
         check_loadable(self.state, STATE)
         if not self.found.baseline.is_taken:
-            self.found.begin()
+            self.found.take_baseline()
         found = self.found.capture(source)
         for entry in (entry for entry in found.values() if entry["kind"] == "refusal"):
             raise UsageError(entry["why"])
@@ -235,7 +235,7 @@ class StateRegistry:
         trained = {
             memory_of(w): (name, w)
             for name, w in weights.items()
-            if w.requires_grad and name not in self.found.baseline.never_finite
+            if w.requires_grad and name not in self.found.baseline.initially_non_finite
         }
         return Captured(named, found, dict(trained.values()))
 
@@ -243,10 +243,10 @@ class StateRegistry:
         thing, part = self.things[name], saved.named[name]
         try:
             load_state(thing, part["value"] if isinstance(thing, torch.nn.Module) else unpack(part, self._device))
-        except MISFITS as error:
-            raise misfit(name, error, saved.path) from None
+        except LOAD_ERRORS as error:
+            raise state_mismatch_error(name, error, saved.path) from None
 
 
 def _has_grown(saved: Saved, name: str) -> bool:
     """Whether it is an optimizer whose state fits only once it has the groups that the loops gave it."""
-    return groups_key(f"job.track({name})") in saved.found
+    return param_groups_key(f"job.track({name})") in saved.found

@@ -10,54 +10,61 @@ import torch
 from torch.utils.data import DataLoader
 
 from ddpjobs.training.collectives import Collectives
-from ddpjobs.training.rng import Seeded, SeededIndices, only_looks_up, random_state_kept
+from ddpjobs.training.rng import SeededDataset, SeededIndices, is_plain_lookup, preserve_random_state
 
-_PLACES, _VALUES, _REREADS = 4, 64, 16
-_OF_SPREAD, _OF_SIZE = 1e-2, 1e-5
+_PROBES, _VALUES, _REREADS = 4, 64, 16
+_RANGE_TOLERANCE, _MAGNITUDE_TOLERANCE = 1e-2, 1e-5
 """How far floats may differ. Nodes with other processors compute other last bits."""
-_FOR_WORKERS = ("worker_init_fn", "multiprocessing_context", "timeout")
-_FOLDER = re.compile(r"^/\S*/(?=\S+$)")
+_WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "timeout")
+_DIRECTORY = re.compile(r"^/\S*/(?=\S+$)")
 
-Sketch = int | list[float] | None
+Summary = int | list[float] | None
 """A checksum, some values where rounding may differ, or None for a sample that does not tell."""
 
 
-def find_difference(dataset: Any, options: Mapping[str, Any], peers: Collectives) -> tuple[int, int] | None:
+def find_difference(dataset: Any, options: Mapping[str, Any], group: Collectives) -> tuple[int, int] | None:
     """A rank and an index at which its sample is not rank 0's. Every rank calls it, and gets the same answer."""
-    places = sorted({round(n * (len(dataset) - 1) / (_PLACES - 1)) for n in range(_PLACES)})
-    sketches = peers.all_gather(_read(dataset, places, options))
-    for rank, theirs in enumerate(sketches[1:], 1):
+    places = sorted({round(n * (len(dataset) - 1) / (_PROBES - 1)) for n in range(_PROBES)})
+    summaries = group.all_gather(_read(dataset, places, options))
+    for rank, theirs in enumerate(summaries[1:], 1):
         for number, index in enumerate(places):
-            if _differ(sketches[0][number], theirs[number]):  # The data set may draw from a generator of its own.
+            if _differ(summaries[0][number], theirs[number]):  # The data set may draw from a generator of its own.
                 again = _read(dataset, [index] * _REREADS, options)
                 return (
-                    (rank, index) if all(peers.all_gather(again == [sketches[peers.rank][number]] * _REREADS)) else None
+                    (rank, index)
+                    if all(group.all_gather(again == [summaries[group.rank][number]] * _REREADS))
+                    else None
                 )
     return None
 
 
-def _read(dataset: Any, indices: list[int], options: Mapping[str, Any]) -> list[Sketch]:
+def _read(dataset: Any, indices: list[int], options: Mapping[str, Any]) -> list[Summary]:
     """As the loader would, since a data set may open its files in a worker alone."""
-    in_worker = options.get("num_workers") and not only_looks_up(dataset)
-    workers = {"num_workers": 1, **{name: options[name] for name in _FOR_WORKERS if name in options}}
-    source: Any = Seeded(dataset)
+    in_worker = options.get("num_workers") and not is_plain_lookup(dataset)
+    workers = {"num_workers": 1, **{name: options[name] for name in _WORKER_OPTIONS if name in options}}
+    source: Any = SeededDataset(dataset)
     batches = [SeededIndices([index], 0) for index in indices]
     try:
-        with random_state_kept():
-            return list(DataLoader(source, batch_sampler=batches, collate_fn=_sketch, **workers if in_worker else {}))
+        with preserve_random_state():
+            return list(
+                DataLoader(source, batch_sampler=batches, collate_fn=_summarize, **workers if in_worker else {})
+            )
     except Exception:  # Training will meet the same fault, and show it where it belongs.
         return [None] * len(indices)
 
 
-def _differ(one: Sketch, other: Sketch) -> bool:
+def _differ(one: Summary, other: Summary) -> bool:
     if one is None or other is None:
         return False
     if isinstance(one, int) or isinstance(other, int) or len(one) != len(other):
         return one != other
-    return bool(np.abs(np.subtract(one, other)).max() > _OF_SPREAD * np.ptp(one) + _OF_SIZE * np.abs(one).max())
+    return bool(
+        np.abs(np.subtract(one, other)).max()
+        > _RANGE_TOLERANCE * np.ptp(one) + _MAGNITUDE_TOLERANCE * np.abs(one).max()
+    )
 
 
-def _sketch(samples: object) -> Sketch:
+def _summarize(samples: object) -> Summary:
     """Of the largest array alone. A small one beside it may well name the rank or the worker."""
     array = max(arrays_in(samples), key=lambda array: array.nbytes, default=np.empty(0))
     if not array.size:
@@ -72,7 +79,7 @@ def arrays_in(value: object) -> Iterator[np.ndarray[Any, Any]]:
     if isinstance(value, torch.Tensor):
         yield (value.double() if value.is_floating_point() else value).numpy(force=True)
     elif isinstance(value, str):
-        yield np.asarray(_FOLDER.sub("", value))  # Each node may keep its copy of a file elsewhere.
+        yield np.asarray(_DIRECTORY.sub("", value))  # Each node may keep its copy of a file elsewhere.
     elif isinstance(value, bytes | int | float) or hasattr(value, "__array_interface__"):
         if (array := np.asarray(value)).dtype.kind != "O":
             yield array

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ddpjobs.training.data.loader import Loader
-from ddpjobs.training.data.sharding import Share
+from ddpjobs.training.data.sharding import BatchSlice
 
 
 @dataclass(slots=True)
@@ -24,12 +24,12 @@ class Step:
     """What it adds to the offset."""
     buffers_from: int = 0
     """A rank with real samples, where rank 0 has filler."""
-    ledgers: list[Any] = field(default_factory=list)
+    loss_weights: list[Any] = field(default_factory=list)
     """What `job.backward` keeps from item to item."""
 
 
 @dataclass(slots=True)
-class Item:
+class MicroBatch:
     """What `job.steps` has yielded last."""
 
     step: Step
@@ -43,7 +43,7 @@ class Item:
         return self.samples == 0
 
 
-class Start(NamedTuple):
+class EpochStart(NamedTuple):
     offset: int = 0
     moved_on: bool = False
     """Whether the iterable itself starts at the offset."""
@@ -61,73 +61,73 @@ def length_of(iterable: Iterable[Any]) -> int | None:
         return None
 
 
-def checksum_of_parts(iterable: Iterable[Any]) -> int | None:
+def shard_sizes_checksum(iterable: Iterable[Any]) -> int | None:
     """Of their sizes, for a sharded loader."""
-    parts = iterable.parts if isinstance(iterable, Loader) else None
+    parts = iterable.shard_sizes if isinstance(iterable, Loader) else None
     return None if parts is None else zlib.crc32(repr(list(parts)).encode())
 
 
 class EpochIterator:
     """What it says of the steps to come is the same on every rank."""
 
-    def __init__(self, source: Iterable[Any], start: Start, most_steps: float) -> None:
+    def __init__(self, source: Iterable[Any], start: EpochStart, max_steps: float) -> None:
         self.source, self.offset, self.length = source, start.offset, start.length or length_of(source)
         self.ran_out = start.ran_out
-        self.steps_in_all: int | None = None
+        self.steps_per_epoch: int | None = None
         """Those of a whole pass, if the iterable tells."""
-        self._left: int | None = None
-        self._allowed = most_steps
-        self._items: Iterator[tuple[Any, Item]] = iter(())
-        self._ahead: list[tuple[Any, Item]] = []
+        self._steps_left: int | None = None
+        self._steps_allowed = max_steps
+        self._items: Iterator[tuple[Any, MicroBatch]] = iter(())
+        self._prefetched: list[tuple[Any, MicroBatch]] = []
 
     @property
     def remaining(self) -> int | None:
         """The most steps to come, if that is known."""
-        steps = self._allowed if self._left is None else min(self._left, self._allowed)
+        steps = self._steps_allowed if self._steps_left is None else min(self._steps_left, self._steps_allowed)
         return None if steps == math.inf else int(steps)
 
     @property
     def was_cut_short(self) -> bool:
-        return not self._allowed and self._left != 0
+        return not self._steps_allowed and self._steps_left != 0
 
-    def __iter__(self) -> Iterator[tuple[Any, Item]]:
-        while self._allowed and (pair := self._ahead.pop() if self._ahead else next(self._items, None)):
+    def __iter__(self) -> Iterator[tuple[Any, MicroBatch]]:
+        while self._steps_allowed and (pair := self._prefetched.pop() if self._prefetched else next(self._items, None)):
             if (item := pair[1]).is_last:
                 self.offset += item.step.advance
-                self._left = self._left - 1 if self._left else None  # A length may be an estimate.
-                self._allowed -= 1
+                self._steps_left = self._steps_left - 1 if self._steps_left else None  # A length may be an estimate.
+                self._steps_allowed -= 1
             yield pair
 
     def has_more(self) -> bool:
         """Every rank calls it, between steps. Where the length does not tell, it fetches the next step now."""
-        if self._left is not None or not self._allowed:
+        if self._steps_left is not None or not self._steps_allowed:
             return bool(self.remaining)
-        self._ahead = self._ahead or list(itertools.islice(self._items, 1))
-        return bool(self._ahead)
+        self._prefetched = self._prefetched or list(itertools.islice(self._items, 1))
+        return bool(self._prefetched)
 
 
 class LoaderIterator(EpochIterator):
     """Each rank can work out every share, so the ranks need not speak."""
 
-    def __init__(self, loader: Loader, start: Start, most_steps: float, accumulate: int) -> None:
-        super().__init__(loader, start, most_steps)
-        self._left, self.steps_in_all = loader.count_from(start.offset), len(loader)
-        batches = loader.one_pass(filler=True, offset=start.offset, pieces=accumulate)
+    def __init__(self, loader: Loader, start: EpochStart, max_steps: float, accumulate: int) -> None:
+        super().__init__(loader, start, max_steps)
+        self._steps_left, self.steps_per_epoch = loader.count_from(start.offset), len(loader)
+        batches = loader.iter_epoch(filler=True, offset=start.offset, pieces=accumulate)
         self._items = _in_steps(batches, accumulate, iter(_buffer_sources(loader, start.offset, accumulate)))
 
 
 def _in_steps(
-    batches: Iterable[tuple[Any, Share]], accumulate: int, buffer_sources: Iterator[int]
-) -> Iterator[tuple[Any, Item]]:
+    batches: Iterable[tuple[Any, BatchSlice]], accumulate: int, buffer_sources: Iterator[int]
+) -> Iterator[tuple[Any, MicroBatch]]:
     for (batch, piece), number in zip(batches, itertools.cycle(range(accumulate))):
         if number == 0:
             step, samples = Step(accumulate, 0, piece.total, piece.total, next(buffer_sources, 0)), 0
         step.samples = samples = samples + piece.size
-        yield batch, Item(step, piece.size, number == accumulate - 1)
+        yield batch, MicroBatch(step, piece.size, number == accumulate - 1)
 
 
 def _buffer_sources(loader: Loader, offset: int, accumulate: int) -> list[int]:
-    if loader.parts is None or not (richest := loader.parts.index(max(loader.parts))):
+    if loader.shard_sizes is None or not (largest := loader.shard_sizes.index(max(loader.shard_sizes))):
         return []
-    pairs = zip(loader.shares_of(0, offset), loader.shares_of(richest, offset), strict=True)
-    return [richest if first.size < min(accumulate, other.size) else 0 for first, other in pairs]
+    pairs = zip(loader.slices_of(0, offset), loader.slices_of(largest, offset), strict=True)
+    return [largest if first.size < min(accumulate, other.size) else 0 for first, other in pairs]

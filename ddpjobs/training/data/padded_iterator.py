@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddpjobs.training.collectives import Collectives
-from ddpjobs.training.data.epoch_iterator import EpochIterator, Item, Start, Step
+from ddpjobs.training.data.epoch_iterator import EpochIterator, EpochStart, MicroBatch, Step
 from ddpjobs.training.data.loader import count_samples
-from ddpjobs.training.data.pickling import borrow, lend
+from ddpjobs.training.data.pickling import borrow, dump_filler
 from ddpjobs.util.errors import UsageError
 
 _EXACT = (range, list, tuple, torch.Tensor, np.ndarray, itertools.count)
@@ -29,72 +29,74 @@ class PaddedIterator(EpochIterator):
     def __init__(
         self,
         source: Iterable[Any],
-        start: Start,
-        most_steps: float,
+        start: EpochStart,
+        max_steps: float,
         accumulate: int,
-        peers: Collectives,
+        group: Collectives,
         *,
         tracked: bool,
     ) -> None:
-        super().__init__(source, start, most_steps)
-        self._accumulate, self._peers = accumulate, peers
+        super().__init__(source, start, max_steps)
+        self._accumulate, self._peers = accumulate, group
         self._is_even = self._compare_lengths()
         # A tracked iterable could not give a resumed rank its last item again, so the filler would differ.
         self._keeps_a_spare = not (tracked or self._is_even)
         items = iter(() if self.ran_out else source)  # A stateful one that has ended would begin again.
         last = deque(itertools.islice(items, 0 if start.moved_on else start.offset), maxlen=1)
-        self._spare = _Spare(last[0]) if last and self._keeps_a_spare else None
+        self._spare = _SpareBatch(last[0]) if last and self._keeps_a_spare else None
         self._items = self._steps(items)
 
     def _compare_lengths(self) -> bool:
         """True if the ranks are sure to run out together, and so need no roll call at each step."""
         left = None if self.length is None else 0 if self.ran_out else max(0, self.length - self.offset)
         mine = left, self.length, self._accumulate, _has_exact_length(self.source)
-        roll = self._peers.poll_active(0, mine)
-        lefts, lengths, accumulates, exact = zip(*roll[1] if roll else [mine], strict=True)
+        poll = self._peers.poll_active(0, mine)
+        lefts, lengths, accumulates, exact = zip(*poll[1] if poll else [mine], strict=True)
         if len(set(accumulates)) > 1:
             raise UsageError(
                 f"job.steps has accumulate={min(accumulates)} on one rank and {max(accumulates)} on another."
                 " Give the same on all."
             )
         if None not in lefts:
-            self._left, self.steps_in_all = (-(-max(counts) // self._accumulate) for counts in (lefts, lengths))
+            self._steps_left, self.steps_per_epoch = (
+                -(-max(counts) // self._accumulate) for counts in (lefts, lengths)
+            )
         return len(lefts) == 1 or (all(exact) and len(set(lefts)) == 1)
 
-    def _steps(self, source: Iterator[Any]) -> Iterator[tuple[Any, Item]]:
+    def _steps(self, source: Iterator[Any]) -> Iterator[tuple[Any, MicroBatch]]:
         while True:
             own = deque(() if self.ran_out else itertools.islice(source, self._accumulate))
             self.ran_out = len(own) < self._accumulate
             if own and self._keeps_a_spare:
-                self._spare = _Spare(own[-1])
+                self._spare = _SpareBatch(own[-1])
             if self.ran_out and self._spare and not self._spare.secure():
                 self._spare = None
             sizes = list(map(_size_of, own))
-            step, borrowed = self._agree(own, sizes)
+            step, borrowed = self._plan_step(own, sizes)
             if is_short := step.items < self._accumulate:
-                self._left = min(1, step.items)
+                self._steps_left = min(1, step.items)
             for number, samples in enumerate(sizes + [0] * (step.items - len(own)), 1):
                 batch = own.popleft() if own else self._spare.copy() if self._spare else borrow(borrowed)
-                yield batch, Item(step, samples, number == step.items)
+                yield batch, MicroBatch(step, samples, number == step.items)
             if is_short:
                 return
 
-    def _agree(self, own: deque[Any], sizes: list[int | None]) -> tuple[Step, bytes]:
+    def _plan_step(self, own: deque[Any], sizes: list[int | None]) -> tuple[Step, bytes]:
         """The step, and filler for the ranks that have none of their own."""
         count = sum(1 if size is None else size for size in sizes)
         step = Step(len(own), None if None in sizes else count, None, len(own))
-        remark = (len(own), not self._spare) if self.ran_out else None
-        if self._is_even or not (roll := self._peers.poll_active(count, remark)):
+        details = (len(own), not self._spare) if self.ran_out else None
+        if self._is_even or not (poll := self._peers.poll_active(count, details)):
             return step, b""
-        step.total, remarks = roll
-        if not remarks:
+        step.total, all_details = poll
+        if not all_details:
             return step, b""
-        holdings = [remark or (self._accumulate, False) for remark in remarks]
+        holdings = [details or (self._accumulate, False) for details in all_details]
         counts = [items for items, _ in holdings]
         step.items = step.advance = max(counts)
         step.buffers_from = counts.index(step.items)
         if any(needs_filler and items < step.items for items, needs_filler in holdings):
-            return step, self._peers.broadcast(lambda: lend(own[-1]), step.buffers_from)
+            return step, self._peers.broadcast(lambda: dump_filler(own[-1]), step.buffers_from)
         return step, b""
 
 
@@ -114,12 +116,12 @@ def _size_of(batch: object) -> int | None:
     return count_samples(batch)
 
 
-class _Spare:
+class _SpareBatch:
     """A batch that may be needed again as filler, though scripts take batches apart and change them in place."""
 
     def __init__(self, batch: Any) -> None:
         self._versions: list[tuple[torch.Tensor, int]] = []
-        self._batch = _rebuilt(batch, self._note_version)
+        self._batch = _map_batch(batch, self._note_version)
 
     def secure(self) -> bool:
         """Copies its tensors, which would cost too much at every step. False if it is too late for that."""
@@ -130,20 +132,20 @@ class _Spare:
         return True
 
     def copy(self) -> Any:
-        return _rebuilt(self._batch, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+        return _map_batch(self._batch, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
 
     def _note_version(self, tensor: torch.Tensor) -> torch.Tensor:
         self._versions += [] if tensor.is_inference() else [(tensor, tensor._version)]
         return tensor
 
 
-def _rebuilt(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _map_batch(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(batch, torch.Tensor):
         return change(batch)
     if type(batch) in (list, tuple):
-        return type(batch)(_rebuilt(part, change) for part in batch)
+        return type(batch)(_map_batch(part, change) for part in batch)
     if isinstance(batch, MutableMapping):
         batch = copy.copy(batch)
         for key in list(batch):
-            batch[key] = _rebuilt(batch[key], change)
+            batch[key] = _map_batch(batch[key], change)
     return batch

@@ -9,7 +9,7 @@ import torch
 from ddpjobs.util.errors import UsageError
 
 
-class _Packer(pickle.Pickler):
+class _PortablePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """torch's own way would send all the storage that a row is a view of, and name the sender's GPU."""
         if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_quantized:
@@ -26,19 +26,19 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], on_gpu:
     return tensor.reshape(shape).cuda() if on_gpu else tensor.reshape(shape)
 
 
-def write_parcel(value: object, file: IO[bytes]) -> None:
+def dump_portable(value: object, file: IO[bytes]) -> None:
     """A large tensor or array goes to the file as it is, with no copy."""
-    _Packer(file, protocol=5).dump(value)
+    _PortablePickler(file, protocol=5).dump(value)
 
 
 def read_parcel(file: IO[bytes]) -> Any:
     return pickle.load(file)
 
 
-def lend(batch: object) -> bytes:
+def dump_filler(batch: object) -> bytes:
     """For a rank that has no batch of its own to run as filler."""
     try:
-        write_parcel(batch, file := io.BytesIO())
+        dump_portable(batch, file := io.BytesIO())
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(
             f"a rank without data needs one of this rank's batches as filler, and it cannot be pickled ({error})."

@@ -10,10 +10,10 @@ import xxhash
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from ddpjobs.training.data.consistency import arrays_in
-from ddpjobs.training.rng import Seeded, SeededIndices, only_looks_up, random_state_kept
+from ddpjobs.training.rng import SeededDataset, SeededIndices, is_plain_lookup, preserve_random_state
 
 BLOCK_BYTES = 2**24
-_PLACES, _READS, _MAX_BYTES_READ = 4, 16, 2**28
+_PROBES, _READS, _MAX_BYTES_READ = 4, 16, 2**28
 
 
 class Move(NamedTuple):
@@ -26,8 +26,8 @@ class Move(NamedTuple):
 def even_sizes(sizes: Sequence[int]) -> list[int]:
     """They differ by one at most. The odd samples stay where they are."""
     each, extra = divmod(sum(sizes), len(sizes))
-    richest = set(sorted(range(len(sizes)), key=lambda rank: -sizes[rank])[:extra])
-    return [each + (rank in richest) for rank in range(len(sizes))]
+    largest = set(sorted(range(len(sizes)), key=lambda rank: -sizes[rank])[:extra])
+    return [each + (rank in largest) for rank in range(len(sizes))]
 
 
 def plan_moves(sizes: Sequence[int], hosts: Sequence[str]) -> list[Move]:
@@ -37,19 +37,19 @@ def plan_moves(sizes: Sequence[int], hosts: Sequence[str]) -> list[Move]:
     for rank, host in enumerate(hosts):
         nodes[host].append(rank)
     for ranks in (*nodes.values(), range(len(sizes))):
-        givers = [rank for rank in ranks if held[rank] > wanted[rank]]
+        senders = [rank for rank in ranks if held[rank] > wanted[rank]]
         for target in ranks:
-            while givers and held[target] < wanted[target]:
-                source = givers[-1]
+            while senders and held[target] < wanted[target]:
+                source = senders[-1]
                 count = min(held[source] - wanted[source], wanted[target] - held[target])
                 moves.append(Move(source, target, range(held[source] - count, held[source])))
                 held[source], held[target] = held[source] - count, held[target] + count
                 if held[source] == wanted[source]:
-                    givers.pop()
+                    senders.pop()
     return moves
 
 
-def blocks_of(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
+def split_into_blocks(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
     """Small data sets that hold those samples: rows by the megabyte where they are tensors, or else one sample each."""
     base, rows = dataset, np.asarray(indices)
     while type(base) is Subset:
@@ -61,18 +61,18 @@ def blocks_of(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
             taken = [array[rows[first : first + count]] for array in arrays]
             yield TensorDataset(*taken) if type(base) is TensorDataset else taken[0]
         return
-    with random_state_kept():
-        seeded = Seeded(dataset)  # A resumed run must move the very same samples.
+    with preserve_random_state():
+        seeded = SeededDataset(dataset)  # A resumed run must move the very same samples.
         for index in indices:
             yield list(seeded.__getitems__(SeededIndices([index], 0)))
 
 
-def changing_sample(dataset: Any) -> int | None:
+def find_changing_sample(dataset: Any) -> int | None:
     """The index of one that is not the same at each read. An augmentation may leave most reads as they are."""
-    places = sorted({n * (len(dataset) - 1) // (_PLACES - 1) for n in range(_PLACES)}) if len(dataset) else []
-    seeded, bytes_read = Seeded(dataset), 0
-    with random_state_kept():
-        for index in () if only_looks_up(dataset) else places:
+    places = sorted({n * (len(dataset) - 1) // (_PROBES - 1) for n in range(_PROBES)}) if len(dataset) else []
+    seeded, bytes_read = SeededDataset(dataset), 0
+    with preserve_random_state():
+        for index in () if is_plain_lookup(dataset) else places:
             for seed in range(_READS):
                 if seed != 1 and bytes_read > _MAX_BYTES_READ:
                     return None
@@ -87,7 +87,7 @@ def changing_sample(dataset: Any) -> int | None:
     return None
 
 
-class Transformed(Dataset[Any]):
+class TransformedDataset(Dataset[Any]):
     def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
         self.dataset, self.transform = dataset, transform
 
@@ -102,7 +102,7 @@ def _is_dense(array: object) -> bool:
     return type(array) is torch.Tensor and array.layout is torch.strided
 
 
-def joined(dataset: Any, blocks: Iterable[Any]) -> ConcatDataset[Any]:
+def concat_blocks(dataset: Any, blocks: Iterable[Any]) -> ConcatDataset[Any]:
     """A data set that is followed by blocks. It copies no sample."""
     parts = [dataset]
     for block in blocks:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
-class Share(NamedTuple):
+class BatchSlice(NamedTuple):
     """One rank's part of one global batch, as places in the epoch's order."""
 
     start: int
@@ -16,16 +16,16 @@ class Share(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
-    def piece(self, number: int, pieces: int) -> "Share":
+    def piece(self, number: int, pieces: int) -> "BatchSlice":
         """Pieces differ by one sample at most, and the earlier ones are the larger."""
         each, extra = divmod(self.size, pieces)
         start = self.start + number * each + min(number, extra)
-        return Share(start, start + each + (number < extra), self.total)
+        return BatchSlice(start, start + each + (number < extra), self.total)
 
-    def cut(self, pieces: int, usual: int, batch_size: int) -> list["Share"]:
+    def cut(self, pieces: int, usual: int, batch_size: int) -> list["BatchSlice"]:
         """A short batch fills as few pieces as their `usual` size allows, since BatchNorm needs more than a sample."""
         filled = pieces if self.total == batch_size else min(pieces, -(-self.size // max(1, usual)))
-        empty = Share(self.stop, self.stop, self.total)
+        empty = BatchSlice(self.stop, self.stop, self.total)
         return [self.piece(number, filled) if number < filled else empty for number in range(pieces)]
 
 
@@ -33,17 +33,17 @@ def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
     return samples // batch_size if drop_last else -(-samples // batch_size)
 
 
-def sharer(parts: Sequence[int], rank: int) -> Callable[[Share], Share]:
+def shard_slicer(shard_sizes: Sequence[int], rank: int) -> Callable[[BatchSlice], BatchSlice]:
     """For ranks that hold parts of these sizes: from a global batch to this rank's share, as places in its own part.
 
     The ranks are halved again and again, and each time the samples so far are divided in proportion. So the shares
     always add up, no rank ever goes back, and all parts run out together.
     """
     halvings = []
-    while len(parts) > 1:
-        middle = len(parts) // 2
-        halvings.append((sum(parts[:middle]), sum(parts) or 1, rank < middle))
-        parts, rank = (parts[:middle], rank) if rank < middle else (parts[middle:], rank - middle)
+    while len(shard_sizes) > 1:
+        middle = len(shard_sizes) // 2
+        halvings.append((sum(shard_sizes[:middle]), sum(shard_sizes) or 1, rank < middle))
+        shard_sizes, rank = (shard_sizes[:middle], rank) if rank < middle else (shard_sizes[middle:], rank - middle)
 
     def own(samples: int) -> int:
         for lower, both, is_lower in halvings:
@@ -51,7 +51,7 @@ def sharer(parts: Sequence[int], rank: int) -> Callable[[Share], Share]:
             samples = taken if is_lower else samples - taken
         return samples
 
-    return lambda batch: Share(own(batch.start), own(batch.stop), batch.total)
+    return lambda batch: BatchSlice(own(batch.start), own(batch.stop), batch.total)
 
 
 def loss_weight(count: float, total: float, world_size: int) -> float:

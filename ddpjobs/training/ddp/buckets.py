@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 
-def settle_buckets(model: DistributedDataParallel) -> bool:
+def rebuild_buckets(model: DistributedDataParallel) -> bool:
     """DDP rebuilds its buckets after a process's first step, so a resumed job would sum one step in another order.
 
     This has it do so now, for the price of one all-reduce. torch has no public call for that. Every rank must come

@@ -10,24 +10,24 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjobs.util.errors import UsageError
 
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_TOP = 15
+_MAX_EXPONENT = 15
 """A sum on the wire stays below 2 to this power, which is half of what fp16 can hold."""
 
 
-def wire_type(compress: object) -> torch.dtype | None:
+def compression_dtype(compress: object) -> torch.dtype | None:
     if compress is not None and compress not in tuple(_TYPES):
         raise UsageError(f'job.ddp\'s compress must be "fp16", "bf16" or None, not {compress!r}.')
     return _TYPES.get(str(compress))
 
 
-def compress_gradients(model: DistributedDataParallel, wire: torch.dtype) -> None:
+def compress_gradients(model: DistributedDataParallel, dtype: torch.dtype) -> None:
     """torch's own hooks overflow above 65,504, lose what is below 6e-8, and refuse bf16 on gloo."""
-    model.register_comm_hook(_Exchange(model.process_group, wire), _Exchange.compressed)
+    model.register_comm_hook(_CompressionHook(model.process_group, dtype), _CompressionHook.compressed)
 
 
-class _Exchange:
-    def __init__(self, group: dist.ProcessGroup, wire: torch.dtype) -> None:
-        self._group, self._wire, self._ranks = group, wire, group.size()
+class _CompressionHook:
+    def __init__(self, group: dist.ProcessGroup, dtype: torch.dtype) -> None:
+        self._group, self._dtype, self._ranks = group, dtype, group.size()
         self._in_use: dict[int, object] = {}
         """By bucket. A callback runs on another CUDA stream, so what it reads must outlive it."""
 
@@ -37,11 +37,13 @@ class _Exchange:
 
     def compressed(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         gradients: torch.Tensor = bucket.buffer()
-        if gradients.is_sparse or gradients.element_size() <= self._wire.itemsize or not gradients.numel():
-            return self._add_up(gradients.div_(self._ranks)).then(lambda done: done.value()[0])
+        if gradients.is_sparse or gradients.element_size() <= self._dtype.itemsize or not gradients.numel():
+            return self._all_reduce(gradients.div_(self._ranks)).then(lambda done: done.value()[0])
         peak = self._peak(gradients)
         # A power of two loses no bits. It is a tensor, so that the host never waits for a GPU.
-        exponent = torch.frexp(peak.nan_to_num(posinf=1.0)).exponent + (math.ceil(math.log2(self._ranks)) - _TOP)
+        exponent = torch.frexp(peak.nan_to_num(posinf=1.0)).exponent + (
+            math.ceil(math.log2(self._ranks)) - _MAX_EXPONENT
+        )
         unit = exponent.to(peak.dtype).exp2().clamp(min=torch.finfo(peak.dtype).tiny * self._ranks**2)
         self._in_use[bucket.index()] = peak, unit
 
@@ -49,7 +51,7 @@ class _Exchange:
             # Rounding may carry the mean past the peak, and so past the largest finite number.
             return gradients.copy_(done.value()[0]).mul_(unit / self._ranks).clamp_(-peak, peak)
 
-        return self._add_up(gradients.div_(unit).to(self._wire)).then(unpack)
+        return self._all_reduce(gradients.div_(unit).to(self._dtype)).then(unpack)
 
     def _peak(self, gradients: torch.Tensor) -> torch.Tensor:
         """The largest magnitude on any rank. The call blocks, since one in a callback could come out of order."""
@@ -58,7 +60,7 @@ class _Exchange:
         dist.all_reduce(peak, dist.ReduceOp.MAX, self._group)
         return peak
 
-    def _add_up(self, values: torch.Tensor) -> torch.futures.Future[list[torch.Tensor]]:
+    def _all_reduce(self, values: torch.Tensor) -> torch.futures.Future[list[torch.Tensor]]:
         done: torch.futures.Future[list[torch.Tensor]]
         done = dist.all_reduce(values, group=self._group, async_op=True).get_future()
         return done

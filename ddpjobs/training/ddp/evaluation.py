@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 
-def share_buffers(models: Sequence[DistributedDataParallel], source: int = 0) -> None:
+def broadcast_buffers(models: Sequence[DistributedDataParallel], source: int = 0) -> None:
     """Gives every rank the BatchNorm statistics of one, as DDP does with the first's before a forward pass."""
     for model in models:
         if model.will_sync_module_buffers():

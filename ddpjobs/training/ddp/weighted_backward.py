@@ -8,25 +8,25 @@ from typing import Any
 import torch
 
 from ddpjobs.training.collectives import Collectives
-from ddpjobs.training.data.epoch_iterator import Item
+from ddpjobs.training.data.epoch_iterator import MicroBatch
 from ddpjobs.training.data.sharding import loss_weight
-from ddpjobs.training.ddp.models import Models
+from ddpjobs.training.ddp.models import DdpModels
 from ddpjobs.util.errors import UsageError
 
 
 def weighted_backward(
-    loss: torch.Tensor, count: float | None, scaler: Any, item: Item, models: Models, peers: Collectives
+    loss: torch.Tensor, count: float | None, scaler: Any, item: MicroBatch, models: DdpModels, group: Collectives
 ) -> None:
     step, samples = item.step, 1 if item.samples is None else item.samples
     mine = samples if count is None or item.is_filler else count
     if not 0 <= mine < math.inf:
         raise UsageError(f"job.backward's count is {mine}. Give the number of items that the loss is the mean of.")
     if count is None and step.total is not None:
-        weight = loss_weight(mine, step.total, peers.size)
+        weight = loss_weight(mine, step.total, group.size)
     elif step.items == 1:
-        weight = loss_weight(mine, peers.sum(mine), peers.size)
+        weight = loss_weight(mine, group.all_reduce(mine), group.size)
     else:
-        weight = _ledger_for(loss, item, models).weigh(mine, item, peers)
+        weight = _loss_weights_for(loss, item, models).weigh(mine, item, group)
     if weight != 1:
         loss = loss * weight
     if scaler is not None:
@@ -38,7 +38,7 @@ def weighted_backward(
             loss.backward()
 
 
-class _Ledger:
+class _LossWeights:
     """Weights for the items of a step whose total is known only at the last one, as with tokens.
 
     Until then, this rank's gradient is its sum over the items so far, divided by a guess. Before the last backward
@@ -49,10 +49,10 @@ class _Ledger:
         self.leaves: set[torch.Tensor] = set()
         self._count = self._divisor = 0.0
 
-    def weigh(self, count: float, item: Item, peers: Collectives) -> float:
+    def weigh(self, count: float, item: MicroBatch, group: Collectives) -> float:
         self._count += count
         if item.is_last:
-            self._divide_by(peers.sum(self._count) / peers.size)
+            self._divide_by(group.all_reduce(self._count) / group.size)
         elif count > self._divisor:  # A weight above 1 could overflow in half precision.
             self._divide_by(count * item.step.items)
         return count / self._divisor if count else 0.0
@@ -65,12 +65,12 @@ class _Ledger:
         self._divisor = divisor
 
 
-def _ledger_for(loss: torch.Tensor, item: Item, models: Models) -> _Ledger:
+def _loss_weights_for(loss: torch.Tensor, item: MicroBatch, models: DdpModels) -> _LossWeights:
     """An item's first `job.backward` has one, its second another, as for the two halves of a GAN."""
-    ledgers: list[_Ledger] = item.step.ledgers
-    ledgers += [_Ledger() for _ in range(len(ledgers), item.backwards + 1)]
-    own, leaves = ledgers[item.backwards], _reach(loss, models.live())
-    if any(other is not own and not other.leaves.isdisjoint(leaves) for other in ledgers):
+    loss_weights: list[_LossWeights] = item.step.loss_weights
+    loss_weights += [_LossWeights() for _ in range(len(loss_weights), item.backwards + 1)]
+    own, leaves = loss_weights[item.backwards], _reachable_leaves(loss, models.live())
+    if any(other is not own and not other.leaves.isdisjoint(leaves) for other in loss_weights):
         raise UsageError(
             "with accumulate, two calls of job.backward for one batch reach the same model, and their weights cannot"
             " be told apart. Add the losses and call it once, or freeze the model that one of them must not train."
@@ -79,7 +79,7 @@ def _ledger_for(loss: torch.Tensor, item: Item, models: Models) -> _Ledger:
     return own
 
 
-def _reach(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> set[torch.Tensor]:
+def _reachable_leaves(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> set[torch.Tensor]:
     """What may get a gradient. A model counts whole: DDP exchanges it so, and reentrant checkpointing hides parts."""
     nodes, wholes = _graph(loss), [set(model.parameters()) for model in models]
     leaves = {node.variable for node in nodes if hasattr(node, "variable")}
@@ -92,16 +92,16 @@ def _reach(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> set[torch.T
 def _zeroed_gradients(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> Iterator[None]:
     """A weight of zero is not enough: the mean over no items is NaN, and zero times that would reach every rank."""
     with ExitStack() as hooks:
-        for leaf in _reach(loss, ()).union(*(model.parameters() for model in models)):
+        for leaf in _reachable_leaves(loss, ()).union(*(model.parameters() for model in models)):
             if leaf.requires_grad:
                 hooks.callback(leaf.register_hook(lambda g: None if g is None else torch.zeros_like(g)).remove)
         yield
 
 
 def _graph(loss: torch.Tensor) -> set[Any]:
-    seen, ahead = set(), [loss.grad_fn]
-    while ahead:
-        if (node := ahead.pop()) is not None and node not in seen:
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
-            ahead += [earlier for earlier, _ in node.next_functions]
+            pending += [earlier for earlier, _ in node.next_functions]
     return seen

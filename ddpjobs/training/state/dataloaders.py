@@ -14,19 +14,19 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
 from ddpjobs.training.data.epoch_iterator import length_of
-from ddpjobs.training.data.loader import OwnDataLoader
-from ddpjobs.training.rng import GlobalGenerators, random_state, seed_all, set_random_state
+from ddpjobs.training.data.loader import InternalDataLoader
+from ddpjobs.training.rng import PrivateRandomState, random_state, seed_all, set_random_state
 from ddpjobs.training.state.generators import generator_state, generators_of, restored_generator
 from ddpjobs.training.state.values import SCALARS
 
-PASSES = "_ddpjobs_passes"
+EPOCH_COUNT = "_ddpjobs_passes"
 """An attribute of the DataLoader. It is saved as any other that changes."""
 
 _CPU = torch.device("cpu")
 
 
 @dataclass
-class LoaderEpoch:
+class DataLoaderEpoch:
     loader: "weakref.ref[DataLoader[Any]]"
     number: int
     starts: list[Any]
@@ -45,39 +45,44 @@ class LoaderEpoch:
         return [start | {"numbers": changing(start["numbers"])} for start in self.starts]
 
 
-def pass_of(iterator: object) -> LoaderEpoch | None:
-    found: LoaderEpoch | None = getattr(iterator, "__dict__", {}).get("_ddpjobs_start")
+def epoch_of(iterator: object) -> DataLoaderEpoch | None:
+    found: DataLoaderEpoch | None = getattr(iterator, "__dict__", {}).get("_ddpjobs_start")
     return found
 
 
-def place_of(iterator: Any) -> dict[str, Any]:
-    own = pass_of(iterator)
-    starts = own.saved_starts() if own else []
-    return {"pass": own.number if own else -1, "batches": iterator._num_yielded, "starts": starts}
+def position_of(iterator: Any) -> dict[str, Any]:
+    epoch = epoch_of(iterator)
+    starts = epoch.saved_starts() if epoch else []
+    return {"pass": epoch.number if epoch else -1, "batches": iterator._num_yielded, "starts": starts}
 
 
-class LoaderEpochs:
+class DataLoaderTracker:
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self.goals: dict[int, dict[str, Any]] = {}
+        self.targets: dict[int, dict[str, Any]] = {}
         """By a loader's id, the place to which it is to skip. Its passes before that one are empty."""
         self._iterators: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
         self._settings: weakref.WeakKeyDictionary[object, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
         self._expected: list[dict[str, Any]] = []
         self._keys: Mapping[int, str] = {}
 
-    def under_way(self, keys: Mapping[int, str]) -> list[dict[str, Any]]:
+    def open_epochs(self, keys: Mapping[int, str]) -> list[dict[str, Any]]:
         """How each open pass began. `keys` are those of the loaders, by id."""
         return [
-            {"key": keys.get(id(loader)), "looks": _looks(loader), "pass": own.number, "starts": own.saved_starts()}
-            for own in filter(None, map(pass_of, list(self._iterators)))
-            if (loader := own.loader()) is not None
+            {
+                "key": keys.get(id(loader)),
+                "looks": _signature(loader),
+                "pass": epoch.number,
+                "starts": epoch.saved_starts(),
+            }
+            for epoch in filter(None, map(epoch_of, list(self._iterators)))
+            if (loader := epoch.loader()) is not None
         ]
 
     @contextmanager
-    def repeating(self, passes: list[dict[str, Any]], keys: Mapping[int, str]) -> Iterator[None]:
+    def replaying(self, epochs: list[dict[str, Any]], keys: Mapping[int, str]) -> Iterator[None]:
         """While a resumed loop drops what was done. Its iterable may open a pass, with no steps to draw before that."""
-        self._expected, self._keys = list(passes), keys
+        self._expected, self._keys = list(epochs), keys
         try:
             yield
         finally:
@@ -86,47 +91,49 @@ class LoaderEpochs:
     def _expected_starts(self, loader: DataLoader[Any], number: int) -> list[Any]:
         key = self._keys.get(id(loader))
         for at, one in enumerate(self._expected):
-            if one["pass"] == number and (one["key"] == key if key else one["looks"] == _looks(loader)):
+            if one["pass"] == number and (one["key"] == key if key else one["looks"] == _signature(loader)):
                 return list(self._expected.pop(at)["starts"])
         return []
 
-    def open(self, loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any]) -> Iterator[Any]:
+    def make_iterator(self, loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any]) -> Iterator[Any]:
         """In place of `iter(loader)`. `iterate` is torch's own."""
-        if isinstance(loader, OwnDataLoader) or get_worker_info():
+        if isinstance(loader, InternalDataLoader) or get_worker_info():
             return iterate(loader)  # type: ignore[no-any-return]
-        number, settings = vars(loader).get(PASSES, 0), self._settings.setdefault(loader, _numbers(loader))
-        vars(loader)[PASSES] = number + 1
-        if (goal := self.goals.get(id(loader))) and number < goal["pass"]:
+        number, settings = vars(loader).get(EPOCH_COUNT, 0), self._settings.setdefault(loader, _numbers(loader))
+        vars(loader)[EPOCH_COUNT] = number + 1
+        if (target := self.targets.get(id(loader))) and number < target["pass"]:
             return iter(())
-        starts = self.goals.pop(id(loader))["starts"] if goal else self._expected_starts(loader, number)
-        if goal:
-            vars(loader)[PASSES] = (number := goal["pass"]) + 1
+        starts = self.targets.pop(id(loader))["starts"] if target else self._expected_starts(loader, number)
+        if target:
+            vars(loader)[EPOCH_COUNT] = (number := target["pass"]) + 1
         if starts:
-            _set_sources(loader, starts[0])
+            _set_order_state(loader, starts[0])
         _keep_unchanged(settings, loader)
-        own = LoaderEpoch(weakref.ref(loader), number, [_sources(loader)], settings)
+        epoch = DataLoaderEpoch(weakref.ref(loader), number, [_order_state(loader)], settings)
         seed = xxhash.xxh32_intdigest(torch.get_rng_state().numpy().tobytes() + f"{number} {self._rank}".encode())
         iterator = (
-            _persistent(loader, iterate, number, seed) if loader.persistent_workers and number else iterate(loader)
+            _iter_persistent(loader, iterate, number, seed) if loader.persistent_workers and number else iterate(loader)
         )
         vars(iterator).pop("_next_data", None)
-        vars(iterator)["_ddpjobs_start"] = own
+        vars(iterator)["_ddpjobs_start"] = epoch
         self._iterators[iterator] = None
         if not loader.num_workers:
-            _watch_first_batch(iterator, own, starts[1:], seed if isinstance(loader.dataset, IterableDataset) else None)
-        for _ in range(goal["batches"] if goal else 0):
+            _hook_first_batch(
+                iterator, epoch, starts[1:], seed if isinstance(loader.dataset, IterableDataset) else None
+            )
+        for _ in range(target["batches"] if target else 0):
             next(iterator, None)
         return iterator  # type: ignore[no-any-return]
 
 
-def end_pass(iterator: Any) -> None:
+def end_epoch(iterator: Any) -> None:
     def no_data() -> None:
         raise StopIteration
 
     vars(iterator)["_next_data"] = no_data
 
 
-def _looks(loader: DataLoader[Any]) -> str:
+def _signature(loader: DataLoader[Any]) -> str:
     """What tells a loader that no variable holds."""
     return f"{type(loader.dataset).__name__} {length_of(loader.dataset)} {loader.batch_size}"  # type: ignore[arg-type]
 
@@ -136,7 +143,7 @@ def _parts(loader: DataLoader[Any]) -> list[Any]:
     return [part for part in parts if hasattr(part, "__dict__")]
 
 
-def _sources(loader: DataLoader[Any]) -> dict[str, Any]:
+def _order_state(loader: DataLoader[Any]) -> dict[str, Any]:
     """All that the order of its samples may follow from, such as the epoch that its sampler was told."""
     return {
         "random": random_state(_CPU),
@@ -155,15 +162,15 @@ def _keep_unchanged(settings: list[dict[str, Any]], loader: DataLoader[Any]) -> 
             del fixed[name]
 
 
-def _set_sources(loader: DataLoader[Any], sources: dict[str, Any]) -> None:
-    set_random_state(sources["random"], _CPU)
-    for generator, state in zip(generators_of(loader), sources["generators"], strict=False):
-        restored_generator(generator, state)
-    for part, numbers in zip(_parts(loader), sources["numbers"], strict=False):
+def _set_order_state(loader: DataLoader[Any], state: dict[str, Any]) -> None:
+    set_random_state(state["random"], _CPU)
+    for generator, saved in zip(generators_of(loader), state["generators"], strict=False):
+        restored_generator(generator, saved)
+    for part, numbers in zip(_parts(loader), state["numbers"], strict=False):
         vars(part).update({name: value for name, value in numbers.items() if name in vars(part)})
 
 
-def _watch_first_batch(iterator: Any, own: LoaderEpoch, starts: list[Any], seed: int | None) -> None:
+def _hook_first_batch(iterator: Any, epoch: DataLoaderEpoch, starts: list[Any], seed: int | None) -> None:
     """Without workers, a sampler draws when the first batch is asked for.
 
     A stream draws all along, between the script's own draws. So it gets generators of its own, as in a worker.
@@ -173,26 +180,26 @@ def _watch_first_batch(iterator: Any, own: LoaderEpoch, starts: list[Any], seed:
     def first() -> Any:
         this: Any = reference()
         del vars(this)["_next_data"]
-        if (loader := own.loader()) is not None:
+        if (loader := epoch.loader()) is not None:
             if starts:
-                _set_sources(loader, starts[0])
-            own.starts = [*own.starts, _sources(loader)]
+                _set_order_state(loader, starts[0])
+            epoch.starts = [*epoch.starts, _order_state(loader)]
         if seed is None:
             return fetch(this)
-        generators = GlobalGenerators(seed)
+        generators = PrivateRandomState(seed)
         vars(this)["_next_data"] = lambda: generators.call(fetch, reference())
         return this._next_data()
 
     vars(iterator)["_next_data"] = first
 
 
-def _persistent(loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any], number: int, seed: int) -> Any:
+def _iter_persistent(loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any], number: int, seed: int) -> Any:
     """Persistent workers would go on with their random numbers, which no checkpoint has. So each pass seeds them."""
     if loader._iterator is None:  # This is a resumed run. A stream may count its passes, in the workers.
-        sources = _sources(loader)
+        state = _order_state(loader)
         for _ in range(number if isinstance(loader.dataset, IterableDataset) else 1):
             iterate(loader)
-        _set_sources(loader, sources)
+        _set_order_state(loader, state)
 
     iterator: Any = loader._iterator
     queues = iterator._index_queues

@@ -9,26 +9,26 @@ import torch
 from ddpjobs.training.checkpoint.digests import sampled_digest
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.modules import is_named, modules_in
-from ddpjobs.training.state.search import Search
+from ddpjobs.training.state.search import StateSearch
 from ddpjobs.training.state.values import encode
 from ddpjobs.util.log import suppress_and_log
 
 
-class Derived:
-    def __init__(self, search: Search) -> None:
+class DerivedValues:
+    def __init__(self, search: StateSearch) -> None:
         """`search` is of the moment at which the first module gets its name."""
-        self._ids = {key: id(slot.value) for key, slot in search.slots.items()}
-        self._numbers = {slot.value for slot in search.slots.values() if type(slot.value) in (int, float)}
+        self._ids = {key: id(ref.value) for key, ref in search.references.items()}
+        self._numbers = {ref.value for ref in search.references.values() if type(ref.value) in (int, float)}
 
-    def copies(self, search: Search) -> set[str]:
+    def weight_copies(self, search: StateSearch) -> set[str]:
         """The keys of what has copied the weights, such as a reference model. It is saved though it never changes."""
-        later = {key: slot for key, slot in search.slots.items() if self._ids.get(key) != id(slot.value)}
+        later = {key: ref for key, ref in search.references.items() if self._ids.get(key) != id(ref.value)}
         modules = modules_in(search)
         named = [list[torch.Tensor](module.parameters()) for key, module in modules.items() if is_named(key)]
         groups = {key: list[torch.Tensor](module.parameters()) for key, module in modules.items() if key in later}
-        for key, slot in later.items():
-            if slot.kind == "value":
-                encode(slot.value, groups.setdefault(key, []).append, len)
+        for key, ref in later.items():
+            if ref.kind == "value":
+                encode(ref.value, groups.setdefault(key, []).append, len)
         groups = {key: tensors for key, tensors in groups.items() if _size(tensors)}
         digests = {_digest(weight) for weights in named for weight in weights} - {""} if groups else set()
         found = set()
@@ -39,11 +39,9 @@ class Derived:
                 found |= {key, *(f"{key}/{name}" for name in (modules[key].state_dict() if key in modules else ()))}
         return found
 
-    def without_measured(self, starts: dict[str, Any]) -> dict[str, Any]:
+    def without_computed_numbers(self, starts: dict[str, Any]) -> dict[str, Any]:
         """A later number that nobody has typed, such as a first loss, is no setting."""
-        codes = [
-            code for frame in frames.scripts_frames() for code in (frame.f_code, *frames.inner_codes(frame.f_code))
-        ]
+        codes = [code for frame in frames.user_frames() for code in (frame.f_code, *frames.inner_codes(frame.f_code))]
         typed = self._numbers | {one for code in codes for one in code.co_consts if type(one) in (int, float)}
         for word in re.split(r"[\s=,]", " ".join(sys.argv)):
             with suppress_and_log(ValueError):

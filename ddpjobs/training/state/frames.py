@@ -15,31 +15,31 @@ _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWA
 _READ_ANYTHING = {"locals", "vars", "globals", "eval", "exec"}
 _is_library = functools.lru_cache(None)(is_library)
 
-_own_packages = {"__main__"}
+_user_packages = {"__main__"}
 
 
-def take_for_the_scripts(frame: FrameType) -> None:
+def mark_as_user_code(frame: FrameType) -> None:
     """The package of the code that calls `job.track`, though it may be an installed one."""
     spec = frame.f_globals.get("__spec__")
-    _own_packages.add((spec.name if spec else frame.f_globals.get("__name__", "")).partition(".")[0])
-    _own_packages.discard("ddpjobs")
+    _user_packages.add((spec.name if spec else frame.f_globals.get("__name__", "")).partition(".")[0])
+    _user_packages.discard("ddpjobs")
 
 
-def is_scripts(module: object) -> bool:
+def is_user_code(module: object) -> bool:
     """For a module's name."""
     if not isinstance(module, str):
         return False
-    if module.partition(".")[0] in _own_packages:
+    if module.partition(".")[0] in _user_packages:
         return True
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     return isinstance(file, str) and not _is_library(file)
 
 
-def scripts_frames() -> list[FrameType]:
+def user_frames() -> list[FrameType]:
     """Those on this thread's stack, from the outermost."""
     found, frame = [], sys._getframe().f_back
     while frame:
-        if is_scripts(frame.f_globals.get("__name__")):
+        if is_user_code(frame.f_globals.get("__name__")):
             found.append(frame)
         frame = frame.f_back
     return found[::-1]
@@ -51,7 +51,7 @@ def is_function(frame: FrameType) -> bool:
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     variables = {name: value for name, value in frame.f_locals.items() if name.isidentifier()}
-    _forget_copies(frame)
+    _drop_locals_copy(frame)
     return variables
 
 
@@ -59,10 +59,10 @@ def set_local(frame: FrameType, name: str, value: object) -> None:
     frame.f_locals[name] = value
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
-    _forget_copies(frame)
+    _drop_locals_copy(frame)
 
 
-def _forget_copies(frame: FrameType) -> None:
+def _drop_locals_copy(frame: FrameType) -> None:
     """Before Python 3.13, `f_locals` is a copy that the frame keeps, and that would keep a step's tensors alive."""
     if sys.version_info < (3, 13) and not frame.f_trace:
         code, copies = frame.f_code, frame.f_locals
@@ -70,13 +70,13 @@ def _forget_copies(frame: FrameType) -> None:
             copies.pop(name, None)
 
 
-def is_leaving_a_loop() -> bool:
+def is_closed_by_break() -> bool:
     """For a generator that is being closed: whether by `break` or `return`, and not by an exception."""
-    frames = scripts_frames()
+    frames = user_frames()
     return bool(frames) and dis.opname[frames[-1].f_code.co_code[frames[-1].f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
-class Future(NamedTuple):
+class VariableUse(NamedTuple):
     """What a frame may still do with its variables."""
 
     read: frozenset[str] | None
@@ -85,12 +85,12 @@ class Future(NamedTuple):
     """In any of its loops."""
 
 
-def future_of(frame: FrameType) -> Future:
-    return _future(frame.f_code, frame.f_lasti)
+def variable_use(frame: FrameType) -> VariableUse:
+    return _variable_use(frame.f_code, frame.f_lasti)
 
 
 @functools.lru_cache(1024)
-def _future(code: CodeType, offset: int) -> Future:
+def _variable_use(code: CodeType, offset: int) -> VariableUse:
     steps = list(dis.get_instructions(code))
     places = {step.offset: place for place, step in enumerate(steps)}
     following = [
@@ -104,15 +104,17 @@ def _future(code: CodeType, offset: int) -> Future:
                 following[places[covered]].append(places[entry.target])
     # At each instruction, the names that have surely been assigned on the way there.
     start = max(place for at, place in places.items() if at <= max(offset, 0))
-    surely, ahead = {start: frozenset[str]()}, [start]
-    while ahead:
-        place = ahead.pop()
-        after = surely[place] | (set() if "LOAD" in steps[place].opname else _names(steps[place], "STORE"))
+    definitely_assigned, pending = {start: frozenset[str]()}, [start]
+    while pending:
+        place = pending.pop()
+        after = definitely_assigned[place] | (set() if "LOAD" in steps[place].opname else _names(steps[place], "STORE"))
         for successor in following[place]:
-            if successor not in surely or not surely[successor] <= after:
-                surely[successor] = surely.get(successor, after) & after
-                ahead.append(successor)
-    read = {name for place, done in surely.items() for name in _names(steps[place], "LOAD", "DELETE") - done}
+            if successor not in definitely_assigned or not definitely_assigned[successor] <= after:
+                definitely_assigned[successor] = definitely_assigned.get(successor, after) & after
+                pending.append(successor)
+    read = {
+        name for place, done in definitely_assigned.items() for name in _names(steps[place], "LOAD", "DELETE") - done
+    }
     loops = [
         steps[target:place]
         for place, targets in enumerate(following)
@@ -123,14 +125,14 @@ def _future(code: CodeType, offset: int) -> Future:
     shared = {*code.co_cellvars, *code.co_freevars}
     if not code.co_flags & _OPTIMIZED:
         shared |= {name for inner in inner_codes(code) for name in _global_names(inner)}
-    from_afar = {  # By `global` or `nonlocal`.
+    assigned_elsewhere = {  # By `global` or `nonlocal`.
         step.argval
         for one in (code, *inner_codes(code))
         for step in dis.get_instructions(one)
         if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in one.co_freevars)
     }
     reads_anything = any(_READ_ANYTHING & _names(step, "LOAD") for step in steps)
-    return Future(None if reads_anything else frozenset(read | shared), frozenset(assigned | from_afar))
+    return VariableUse(None if reads_anything else frozenset(read | shared), frozenset(assigned | assigned_elsewhere))
 
 
 def _names(step: dis.Instruction, *verbs: str) -> set[str]:
@@ -153,7 +155,7 @@ def inner_codes(code: CodeType) -> Iterator[CodeType]:
 
 def script_mentions(*names: str) -> bool:
     """Whether the code on the stack, or any function or class beside it, has one of these names."""
-    return any(not _names_in(frame.f_code).isdisjoint(names) for frame in scripts_frames())
+    return any(not _names_in(frame.f_code).isdisjoint(names) for frame in user_frames())
 
 
 @functools.lru_cache(256)

@@ -39,13 +39,13 @@ def restored_generator(present: Any, saved: tuple[str, Any]) -> Any:
     return legacy
 
 
-def generators_of(thing: object, depth: int = 4) -> list[Any]:
+def generators_of(obj: object, depth: int = 4) -> list[Any]:
     """Those among the attributes of a loader, a sampler or a data set, and among theirs."""
-    if isinstance(thing, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
-        return [] if isinstance(thing, random.SystemRandom) else [thing]
-    if not depth or isinstance(thing, type | torch.Tensor | type(random)):
+    if isinstance(obj, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        return [] if isinstance(obj, random.SystemRandom) else [obj]
+    if not depth or isinstance(obj, type | torch.Tensor | type(random)):
         return []
-    is_short = isinstance(thing, list | tuple) and len(thing) <= 32
-    own = getattr(thing, "__dict__", {})
-    parts = thing if is_short else [own[name] for name in own if name != "_iterator"]
+    is_short = isinstance(obj, list | tuple) and len(obj) <= 32
+    own = getattr(obj, "__dict__", {})
+    parts = obj if is_short else [own[name] for name in own if name != "_iterator"]
     return list({id(one): one for part in parts for one in generators_of(part, depth - 1)}.values())  # type: ignore[attr-defined]

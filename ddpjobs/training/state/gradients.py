@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 
-class Gradients:
+class GradientTracker:
     """A gradient that an optimizer has used since the last backward pass is about to be zeroed, and takes no room."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Gradients:
         """Those that have taken a step."""
         return list(self._used)
 
-    def note_zeroing(self) -> None:
+    def note_zero_grad(self) -> None:
         self._is_zeroed = True
 
     def capture(self, weights: Mapping[str, torch.Tensor], *, is_ever_zeroed: bool) -> dict[str, Any]:

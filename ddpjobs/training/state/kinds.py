@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.state import frames
-from ddpjobs.training.state.values import SCALARS, extent
+from ddpjobs.training.state.values import SCALARS, plain_size
 from ddpjobs.util.log import suppress_and_log
 
 Kind = Literal[
@@ -33,7 +33,7 @@ CONTAINERS = dict, list, tuple, deque
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 DATA = DataLoader, Dataset, Sampler, Loader
 
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 def kind_of(value: Any) -> Kind | None:
@@ -44,19 +44,19 @@ def kind_of(value: Any) -> Kind | None:
     if issubclass(kind, (*CONTAINERS, set)) and not hasattr(kind, "state_dict"):
         if len(value) > MAX_SEARCHED_ITEMS:
             return "long"
-        if extent(value, MAX_PARTS):
+        if plain_size(value, MAX_PARTS):
             return "value"
-        is_record = issubclass(kind, tuple) and kind is not tuple and extent(tuple(value), MAX_PARTS)
+        is_record = issubclass(kind, tuple) and kind is not tuple and plain_size(tuple(value), MAX_PARTS)
         return "opaque" if is_record else "long" if issubclass(kind, set) else "container"
     if kind is FunctionType or issubclass(kind, type):
-        return "function" if frames.is_scripts(value.__module__) and not issubclass(kind, enum.EnumMeta) else "opaque"
+        return "function" if frames.is_user_code(value.__module__) and not issubclass(kind, enum.EnumMeta) else "opaque"
     found = _kind_of_class(kind)  # type: ignore[arg-type]
-    return "value" if found == "opaque" and extent(value, MAX_PARTS) else found
+    return "value" if found == "opaque" and plain_size(value, MAX_PARTS) else found
 
 
 @functools.lru_cache(4096)
 def _kind_of_class(kind: type) -> Kind | None:
-    is_scripts = frames.is_scripts(kind.__module__)
+    is_user_code = frames.is_user_code(kind.__module__)
     if issubclass(kind, nn.Module):
         return "module"
     if issubclass(kind, GENERATORS):
@@ -68,8 +68,8 @@ def _kind_of_class(kind: type) -> Kind | None:
     if issubclass(kind, enum.Enum | int | float | str | torch.Tensor | np.ndarray):
         return "opaque"
     if issubclass(kind, CONTAINERS):
-        return "container" if is_scripts else "stateful"
-    if is_scripts or issubclass(kind, (*DATA, SimpleNamespace, argparse.Namespace, UserDict)):
+        return "container" if is_user_code else "stateful"
+    if is_user_code or issubclass(kind, (*DATA, SimpleNamespace, argparse.Namespace, UserDict)):
         return "object"
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return "stateful"
@@ -82,20 +82,20 @@ def _kind_of_class(kind: type) -> Kind | None:
 def items_of(container: Any) -> dict[Any, Any]:
     """Those under a key that a checkpoint can hold."""
     items = container.items() if isinstance(container, dict) else enumerate(container)
-    return {name: item for name, item in items if _is_a_name(name)}
+    return {name: item for name, item in items if _is_valid_key(name)}
 
 
-def _is_a_name(name: object) -> bool:
-    return type(name) in SCALARS or (type(name) is tuple and all(map(_is_a_name, name)))
+def _is_valid_key(name: object) -> bool:
+    return type(name) in SCALARS or (type(name) is tuple and all(map(_is_valid_key, name)))
 
 
-def attributes(thing: object) -> dict[str, Any]:
-    own = vars(thing) if type(thing).__dictoffset__ else {}
-    found = {} if own is thing else dict(own)
-    kind: type = type(thing)
+def attributes(obj: object) -> dict[str, Any]:
+    own = vars(obj) if type(obj).__dictoffset__ else {}
+    found = {} if own is obj else dict(own)
+    kind: type = type(obj)
     for name, member in _members(kind).items():
         with suppress_and_log(AttributeError):
-            found[name] = member.__get__(thing)
+            found[name] = member.__get__(obj)
     return found
 
 
@@ -106,13 +106,13 @@ def _members(kind: type) -> dict[str, MemberDescriptorType]:
     return {name: one for base in having for name, one in vars(base).items() if type(one) is MemberDescriptorType}
 
 
-def set_attribute(thing: object, name: str, value: object) -> None:
+def set_attribute(obj: object, name: str, value: object) -> None:
     """Past any `__setattr__`, as that of a frozen dataclass."""
-    kind: type = type(thing)
+    kind: type = type(obj)
     if member := _members(kind).get(name):
-        member.__set__(thing, value)
+        member.__set__(obj, value)
     else:
-        vars(thing)[name] = value
+        vars(obj)[name] = value
 
 
 def set_in_function(function: FunctionType, cells: Mapping[str, Any], name: str, value: object) -> None:
@@ -124,18 +124,18 @@ def set_in_function(function: FunctionType, cells: Mapping[str, Any], name: str,
 
 def attributes_of_module(module: nn.Module) -> dict[str, Any]:
     """All that its `state_dict` lacks. A library's private attributes, as DDP's, belong to this process."""
-    is_scripts = frames.is_scripts(type(module).__module__)
+    is_user_code = frames.is_user_code(type(module).__module__)
     found = {
         name: value
         for name, value in vars(module).items()
-        if name not in _TORCHS_OWN and (is_scripts or (not name.startswith("_") and _is_light(value)))
+        if name not in _MODULE_INTERNALS and (is_user_code or (not name.startswith("_") and _is_simple(value)))
     }
     return found | {
         name: module._buffers[name] for name in module._non_persistent_buffers_set if name in module._buffers
     }
 
 
-def _is_light(value: object) -> bool:
+def _is_simple(value: object) -> bool:
     if type(value) is list:  # As the states of a metric are.
         return all(type(part) is torch.Tensor for part in value[:1])
     return type(value) in SCALARS or type(value) is torch.Tensor or isinstance(value, GENERATORS)

@@ -8,35 +8,35 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ddpjobs.training.checkpoint.digests import digest
-from ddpjobs.training.state.frames import is_scripts
+from ddpjobs.training.state.frames import is_user_code
 from ddpjobs.training.state.gradients import weights_of
 from ddpjobs.training.state.kinds import kind_of
-from ddpjobs.training.state.search import Search, bare
+from ddpjobs.training.state.search import StateSearch, unwrap_module
 
 
 def is_named(key: str) -> bool:
     return key.startswith("job.track(")
 
 
-def modules_in(search: Search) -> dict[str, nn.Module]:
+def modules_in(search: StateSearch) -> dict[str, nn.Module]:
     """Without wrappers, and without those that are part of another. The named ones come first."""
-    every = {key: bare(thing) for key, thing in search.things.items() if isinstance(thing, nn.Module)}
+    every = {key: unwrap_module(obj) for key, obj in search.objects.items() if isinstance(obj, nn.Module)}
     inner = {id(part) for module in every.values() for part in list(module.modules())[1:]}
     found: dict[int, tuple[str, nn.Module]] = {}
     for key, module in every.items():
-        if is_named(key) or not (id(module) in inner or id(module) in search.left_out):
+        if is_named(key) or not (id(module) in inner or id(module) in search.ignored):
             found.setdefault(id(module), (key, module))
     return dict(found.values())
 
 
-def stateful_in(search: Search) -> dict[str, Any]:
+def stateful_in(search: StateSearch) -> dict[str, Any]:
     """The unnamed things that have a `state_dict`."""
-    kinds = {slot.of or key: slot for key, slot in search.slots.items()}
-    others = {key: thing for key, thing in search.things.items() if key in kinds and _is_stateful(thing)}
-    return {key: thing for key, thing in (modules_in(search) | others).items() if not is_named(key)}
+    kinds = {ref.of or key: ref for key, ref in search.references.items()}
+    others = {key: obj for key, obj in search.objects.items() if key in kinds and _is_stateful(obj)}
+    return {key: obj for key, obj in (modules_in(search) | others).items() if not is_named(key)}
 
 
-def weights_in(search: Search) -> dict[str, torch.Tensor]:
+def weights_in(search: StateSearch) -> dict[str, torch.Tensor]:
     """Those of the modules, and then any others that an optimizer has."""
     found: dict[str, torch.Tensor] = {
         f"{key}/{name}": weight
@@ -44,16 +44,16 @@ def weights_in(search: Search) -> dict[str, torch.Tensor]:
         for name, weight in module.named_parameters()
     }
     known = set(map(id, found.values()))
-    for key, thing in search.things.items():
-        for number, weight in enumerate(weights_of([thing]) if isinstance(thing, Optimizer) else ()):
-            if id(weight) not in known and id(weight) not in search.left_out:
+    for key, obj in search.objects.items():
+        for number, weight in enumerate(weights_of([obj]) if isinstance(obj, Optimizer) else ()):
+            if id(weight) not in known and id(weight) not in search.ignored:
                 found[f"{key}/{number}"] = weight
     return found
 
 
-def trained_in(search: Search) -> set[int]:
+def trained_in(search: StateSearch) -> set[int]:
     """The ids of the weights that an optimizer may change."""
-    optimizers = [thing for thing in search.things.values() if isinstance(thing, Optimizer)]
+    optimizers = [obj for obj in search.objects.values() if isinstance(obj, Optimizer)]
     return {id(weight) for weight in weights_of(optimizers) if weight.requires_grad}
 
 
@@ -62,12 +62,12 @@ def weight_names(optimizer: Optimizer, weights: Mapping[str, torch.Tensor]) -> l
     return [[names.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]
 
 
-def module_tensors_in(search: Search) -> dict[str, torch.Tensor]:
+def module_tensors_in(search: StateSearch) -> dict[str, torch.Tensor]:
     """Those that a module's `state_dict` has. Anywhere else, their name stands for them."""
     return {
         f"{key}/{name}": tensor
         for key, module in modules_in(search).items()
-        for name, tensor in (*module.named_parameters(), *_lasting_buffers(module))
+        for name, tensor in (*module.named_parameters(), *_persistent_buffers(module))
     }
 
 
@@ -76,16 +76,16 @@ def structure_of(module: nn.Module) -> list[Any]:
     hooks = [weight._backward_hooks or {} for weight in module.parameters()]
     for part in module.modules():
         hooks += [part._forward_pre_hooks, part._forward_hooks, part._backward_pre_hooks, part._backward_hooks]
-    own = sum(is_scripts(getattr(hook, "__module__", None)) for some in hooks for hook in some.values())
+    own = sum(is_user_code(getattr(hook, "__module__", None)) for some in hooks for hook in some.values())
     classes = [getattr(type(part), "cls_to_become", None) or type(part) for part in module.modules()]
     return [own, digest([kind.__name__ for kind in classes])]
 
 
-def _is_stateful(thing: object) -> bool:
-    return not isinstance(thing, nn.Module) and kind_of(thing) == "stateful"
+def _is_stateful(obj: object) -> bool:
+    return not isinstance(obj, nn.Module) and kind_of(obj) == "stateful"
 
 
-def _lasting_buffers(module: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
+def _persistent_buffers(module: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
     for path, part in module.named_modules():
         for name, buffer in part._buffers.items():
             if buffer is not None and name not in part._non_persistent_buffers_set:

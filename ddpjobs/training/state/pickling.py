@@ -14,9 +14,9 @@ class TooLarge(Exception):
 
 
 class _Buffer(io.BytesIO):
-    def __init__(self, most_bytes: float) -> None:
+    def __init__(self, max_bytes: float) -> None:
         super().__init__()
-        self._left = most_bytes
+        self._left = max_bytes
 
     def reserve(self, size: int) -> None:
         self._left -= size
@@ -29,10 +29,10 @@ class _Buffer(io.BytesIO):
 
 
 def pickled(
-    value: object, keys: Mapping[int, str], of_tensor: Callable[[torch.Tensor], Any], most_bytes: float
+    value: object, keys: Mapping[int, str], encode_tensor: Callable[[torch.Tensor], Any], max_bytes: float
 ) -> dict[str, Any] | None:
     """None if it cannot be pickled. `keys` are those of the things that a resumed script has too, by id."""
-    buffer, tensors, numbers = _Buffer(most_bytes), list[Any](), dict[int, int]()
+    buffer, tensors, numbers = _Buffer(max_bytes), list[Any](), dict[int, int]()
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Any) -> str | int | None:
@@ -41,10 +41,10 @@ def pickled(
             if type(part) in (torch.Tensor, torch.nn.Parameter):
                 if id(part) not in numbers:
                     numbers[id(part)] = len(tensors)
-                    tensors.append((part, encoded := of_tensor(part)))
+                    tensors.append((part, encoded := encode_tensor(part)))
                     buffer.reserve(part.numel() * part.element_size() if encoded[0] == "own" else 0)
                 return numbers[id(part)]
-            if issubclass(type(part), np.ndarray) and part.nbytes > most_bytes:  # Before a memory map is read.
+            if issubclass(type(part), np.ndarray) and part.nbytes > max_bytes:  # Before a memory map is read.
                 raise TooLarge
             return None
 
@@ -58,11 +58,11 @@ def pickled(
     return {"pickle": data, "tensors": [encoded for _, encoded in tensors]}
 
 
-def unpickled(entry: Mapping[str, Any], thing_of: Callable[[str], Any], to_tensor: Callable[[Any], Any]) -> Any:
-    tensors = [to_tensor(encoded) for encoded in entry["tensors"]]
+def unpickled(entry: Mapping[str, Any], object_of: Callable[[str], Any], decode_tensor: Callable[[Any], Any]) -> Any:
+    tensors = [decode_tensor(encoded) for encoded in entry["tensors"]]
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: str | int) -> Any:
-            return thing_of(key) if isinstance(key, str) else tensors[key]
+            return object_of(key) if isinstance(key, str) else tensors[key]
 
     return Unpickler(io.BytesIO(entry["pickle"].numpy().tobytes())).load()

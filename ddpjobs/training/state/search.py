@@ -30,14 +30,14 @@ from ddpjobs.training.state.kinds import (
 
 Setter = Callable[[Any, object], None]
 
-DEEPEST = 8
-_OF_A_DATALOADER = "generator", "sampler", "batch_sampler", "dataset", "collate_fn", "_ddpjobs_passes"
+MAX_DEPTH = 8
+_DATALOADER_ATTRIBUTES = "generator", "sampler", "batch_sampler", "dataset", "collate_fn", "_ddpjobs_passes"
 
 
 class Reference(NamedTuple):
     """A variable, an attribute or an item."""
 
-    space: str
+    namespace: str
     name: Any
     value: Any
     kind: Kind
@@ -52,149 +52,148 @@ class Reference(NamedTuple):
 
     @property
     def is_variable(self) -> bool:
-        return not self.space or self.space.rstrip("'").endswith("()")
+        return not self.namespace or self.namespace.rstrip("'").endswith("()")
 
 
-def key_of(space: str, name: object) -> str:
+def make_key(namespace: str, name: object) -> str:
     """As the script would spell it: `best`, `main().stopper.count`, `models[0]`. A space of items ends in `[]`."""
-    if space.endswith("[]"):
-        return f"{space[:-2]}[{name!r}]"
-    return f"{space}.{name}" if space else str(name)
+    if namespace.endswith("[]"):
+        return f"{namespace[:-2]}[{name!r}]"
+    return f"{namespace}.{name}" if namespace else str(name)
 
 
-def bare(module: nn.Module) -> nn.Module:
+def unwrap_module(module: nn.Module) -> nn.Module:
     wraps = "module" if isinstance(module, DistributedDataParallel | DataParallel) else "_orig_mod"
-    return bare(inner) if (inner := module._modules.get(wraps)) is not None else module
+    return unwrap_module(inner) if (inner := module._modules.get(wraps)) is not None else module
 
 
-class Search:
+class StateSearch:
     def __init__(
         self,
         named: Mapping[str, Any],
         key_at_start: Callable[[object], str | None],
-        left_out: Container[object],
+        ignored: Container[object],
         *,
         in_modules: bool = True,
         opened: Container[str] = (),
     ) -> None:
-        """`left_out` has ids and keys. An object that was there at the start keeps the key that it had then.
+        """`ignored` has ids and keys. An object that was there at the start keeps the key that it had then.
 
         `opened` has the spaces of containers that are searched though they are plain, as an empty one is.
         """
         self._opened = opened
-        self.slots: dict[str, Reference] = {}
+        self.references: dict[str, Reference] = {}
         self.setters: dict[str, Setter] = {}
         """By space."""
-        self.things: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}
         """Each object that is no plain value, by its one key."""
-        self._key_at_start, self.left_out, self._in_modules = key_at_start, left_out, in_modules
+        self._key_at_start, self.ignored, self._in_modules = key_at_start, ignored, in_modules
         self._keys: dict[int, str] = {}
-        self._ahead: deque[tuple[str, Any, int, bool]] = deque()
-        for name, thing in named.items():
-            self._keys[id(thing)], self.things[key] = (key := f"job.track({name})"), thing
-            if isinstance(thing, nn.Module):
-                self._ahead.append((key, thing, 0, False))
+        self._queue: deque[tuple[str, Any, int, bool]] = deque()
+        for name, obj in named.items():
+            self._keys[id(obj)], self.objects[key] = (key := f"job.track({name})"), obj
+            if isinstance(obj, nn.Module):
+                self._queue.append((key, obj, 0, False))
         self._add_variables()
-        while self._ahead:
-            self._descend(*self._ahead.popleft())
+        while self._queue:
+            self._descend(*self._queue.popleft())
 
     def _add_variables(self) -> None:
-        stack = frames.scripts_frames()
+        stack = frames.user_frames()
         tops = {id(frame.f_globals): frame for frame in stack if not frames.is_function(frame)}
-        spaces = {frame.f_globals["__name__"]: frame.f_globals for frame in stack}
-        for name, variables in spaces.items():
+        namespaces = {frame.f_globals["__name__"]: frame.f_globals for frame in stack}
+        for name, variables in namespaces.items():
             top = tops.get(id(variables))
-            self._add_space(
+            self._add_namespace(
                 "" if name == "__main__" else f"<{name}>",
                 variables,
                 variables.__setitem__,
-                top and frames.future_of(top),
+                top and frames.variable_use(top),
             )
         for frame in filter(frames.is_function, stack):
-            space = f"{frame.f_code.co_name}()"
-            while space in self.setters:
-                space += "'"
-            self._add_space(
-                space, frames.locals_of(frame), functools.partial(frames.set_local, frame), frames.future_of(frame)
+            namespace = f"{frame.f_code.co_name}()"
+            while namespace in self.setters:
+                namespace += "'"
+            self._add_namespace(
+                namespace,
+                frames.locals_of(frame),
+                functools.partial(frames.set_local, frame),
+                frames.variable_use(frame),
             )
-        for name in _scripts_modules(len(sys.modules)):
+        for name in _user_modules(len(sys.modules)):
             if (
-                name not in spaces
+                name not in namespaces
                 and name in sys.modules
-                and not any(vars(sys.modules[name]) is one for one in spaces.values())
+                and not any(vars(sys.modules[name]) is one for one in namespaces.values())
             ):
-                self._add_space(f"<{name}>", vars(sys.modules[name]), vars(sys.modules[name]).__setitem__)
+                self._add_namespace(f"<{name}>", vars(sys.modules[name]), vars(sys.modules[name]).__setitem__)
 
-    def _add_space(
+    def _add_namespace(
         self,
-        space: str,
+        namespace: str,
         items: Mapping[Any, Any],
         setter: Setter,
-        future: frames.Future | None = None,
+        use: frames.VariableUse | None = None,
         depth: int = 0,
         in_data: bool = False,
     ) -> None:
-        self.setters[space] = setter
+        self.setters[namespace] = setter
         for name, value in list(items.items()):
-            key = key_of(space, name)
+            key = make_key(namespace, name)
             is_private = isinstance(name, str) and name.startswith("__")
-            if is_private or key in self.left_out or id(value) in self.left_out or not (kind := kind_of(value)):
+            if is_private or key in self.ignored or id(value) in self.ignored or not (kind := kind_of(value)):
                 continue
             if kind == "value" and f"{key}[]" in self._opened and isinstance(value, CONTAINERS):
                 kind = "container"
-            is_read = not future or future.read is None or name in future.read
-            slot = Reference(space, name, value, kind, is_read, not future or name in future.assigned, in_data)
+            is_read = not use or use.read is None or name in use.read
+            ref = Reference(namespace, name, value, kind, is_read, not use or name in use.assigned, in_data)
             if kind not in LEAVES and type(value) is not tuple:
                 is_new = id(value) not in self._keys
                 own = self._keys.setdefault(id(value), self._key_at_start(value) or key)
                 if own != key:
-                    slot = slot._replace(kind="alias", of=own)
-                if is_new and own not in self.things:
-                    self.things[own] = value
-                    self._ahead.append((own, value, depth + 1, in_data))
+                    ref = ref._replace(kind="alias", of=own)
+                if is_new and own not in self.objects:
+                    self.objects[own] = value
+                    self._queue.append((own, value, depth + 1, in_data))
                 elif is_new:  # The object that this key had at the start is still there, by another name.
                     self._keys[id(value)] = own = f"{key}'"
-                    self.things[own] = value
+                    self.objects[own] = value
             elif kind not in LEAVES:
-                self._ahead.append((key, value, depth + 1, in_data))
-            self.slots[key] = slot
+                self._queue.append((key, value, depth + 1, in_data))
+            self.references[key] = ref
 
-    def _descend(self, key: str, thing: Any, depth: int, in_data: bool) -> None:
-        def add(space: str, items: Mapping[Any, Any], setter: Setter) -> None:
-            self._add_space(space, items, setter, None, depth, in_data or isinstance(thing, DATA))
+    def _descend(self, key: str, obj: Any, depth: int, in_data: bool) -> None:
+        def add(namespace: str, items: Mapping[Any, Any], setter: Setter) -> None:
+            self._add_namespace(namespace, items, setter, None, depth, in_data or isinstance(obj, DATA))
 
-        if depth > DEEPEST:
+        if depth > MAX_DEPTH:
             return
-        if isinstance(thing, nn.Module):
-            for path, part in thing.named_modules() if self._in_modules else ():
+        if isinstance(obj, nn.Module):
+            for path, part in obj.named_modules() if self._in_modules else ():
                 if self._keys.setdefault(-id(part), key) == key:
                     add(f"{key}.{path}".rstrip("."), attributes_of_module(part), functools.partial(setattr, part))
-        elif isinstance(thing, CONTAINERS):
-            add(f"{key}[]", items_of(thing), functools.partial(set_item, thing))
-            if frames.is_scripts(type(thing).__module__):
-                add(key, attributes(thing), functools.partial(set_attribute, thing))
-        elif isinstance(thing, type):
-            own = {name: value for name, value in vars(thing).items() if not hasattr(type(value), "__get__")}
+        elif isinstance(obj, CONTAINERS):
+            add(f"{key}[]", items_of(obj), functools.partial(set_item, obj))
+            if frames.is_user_code(type(obj).__module__):
+                add(key, attributes(obj), functools.partial(set_attribute, obj))
+        elif isinstance(obj, type):
+            own = {name: value for name, value in vars(obj).items() if not hasattr(type(value), "__get__")}
             own.pop("_abc_impl", None)
-            add(key, own, functools.partial(setattr, thing))
-        elif isinstance(thing, GeneratorType):
-            if (
-                (frame := thing.gi_frame)
-                and not thing.gi_running
-                and frames.is_scripts(frame.f_globals.get("__name__"))
-            ):
+            add(key, own, functools.partial(setattr, obj))
+        elif isinstance(obj, GeneratorType):
+            if (frame := obj.gi_frame) and not obj.gi_running and frames.is_user_code(frame.f_globals.get("__name__")):
                 add(key, frames.locals_of(frame), functools.partial(frames.set_local, frame))
-        elif isinstance(thing, FunctionType):
-            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-            add(key, dict(contents(cells)) | vars(thing), functools.partial(set_in_function, thing, cells))
-        elif kind_of(thing) == "object":
-            own = attributes(thing)
-            if isinstance(thing, DataLoader | Loader):
-                names = _OF_A_DATALOADER if isinstance(thing, DataLoader) else ("dataset",)
+        elif isinstance(obj, FunctionType):
+            cells = dict(zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True))
+            add(key, dict(contents(cells)) | vars(obj), functools.partial(set_in_function, obj, cells))
+        elif kind_of(obj) == "object":
+            own = attributes(obj)
+            if isinstance(obj, DataLoader | Loader):
+                names = _DATALOADER_ATTRIBUTES if isinstance(obj, DataLoader) else ("dataset",)
                 own = {name: own[name] for name in names if name in own}
-            add(key, own, functools.partial(set_attribute, thing))
+            add(key, own, functools.partial(set_attribute, obj))
 
 
 @functools.lru_cache(1)
-def _scripts_modules(_count: int) -> list[str]:
-    return [name for name in list(sys.modules) if frames.is_scripts(name) and hasattr(sys.modules[name], "__dict__")]
+def _user_modules(_count: int) -> list[str]:
+    return [name for name in list(sys.modules) if frames.is_user_code(name) and hasattr(sys.modules[name], "__dict__")]

@@ -15,60 +15,66 @@ _COLLECTIONS = frozenset({list, tuple, set, frozenset, deque})
 _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in DICTS | _COLLECTIONS}
 
 
-class Extent(NamedTuple):
+class PlainSize(NamedTuple):
     parts: int
     bytes: int
 
 
-def extent(value: object, most_parts: int) -> Extent | None:
+def plain_size(value: object, max_parts: int) -> PlainSize | None:
     """None if it is not plain, or has more parts."""
     parts = size = 0
-    ahead: list[Any] = [value]
-    while ahead:
-        kind = type(one := ahead.pop())
+    pending: list[Any] = [value]
+    while pending:
+        kind = type(one := pending.pop())
         parts += 1
         if kind in DICTS or kind in _COLLECTIONS:
-            if parts + len(ahead) + len(one) > most_parts:
+            if parts + len(pending) + len(one) > max_parts:
                 return None
-            ahead += chain(one, one.values()) if kind in DICTS else one
+            pending += chain(one, one.values()) if kind in DICTS else one
         elif kind in (torch.Tensor, torch.nn.Parameter):
             size += one.numel() * one.element_size()
         elif (kind is np.ndarray or isinstance(one, np.generic)) and one.dtype.kind in "biufcSU":
             size += one.nbytes
         elif kind not in SCALARS:
             return None
-    return Extent(parts, size)
+    return PlainSize(parts, size)
 
 
-def encode(value: Any, of_tensor: Callable[[torch.Tensor], Any], of_array: Callable[[Any], Any] | None = None) -> Any:
+def encode(
+    value: Any, encode_tensor: Callable[[torch.Tensor], Any], encode_array: Callable[[Any], Any] | None = None
+) -> Any:
     """A scalar stays as it is. All else becomes a tuple that begins with what it is."""
     kind = type(value)
     if kind in SCALARS:
         return value
     if isinstance(value, torch.Tensor):
-        return "tensor", of_tensor(value)
+        return "tensor", encode_tensor(value)
     if kind in DICTS:
         factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-        return kind.__name__, [encode(part, of_tensor, of_array) for pair in value.items() for part in pair], factory
+        return (
+            kind.__name__,
+            [encode(part, encode_tensor, encode_array) for pair in value.items() for part in pair],
+            factory,
+        )
     if kind in _COLLECTIONS:
-        parts = [part if type(part) in SCALARS else encode(part, of_tensor, of_array) for part in value]
+        parts = [part if type(part) in SCALARS else encode(part, encode_tensor, encode_array) for part in value]
         return kind.__name__, parts, getattr(value, "maxlen", None)
-    if of_array and kind is np.ndarray:
-        return "array", of_array(value)
+    if encode_array and kind is np.ndarray:
+        return "array", encode_array(value)
     data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
     return "array" if kind is np.ndarray else "number", data, value.dtype.str, list(value.shape)
 
 
-def decode(encoded: Any, to_tensor: Callable[[Any], torch.Tensor]) -> Any:
+def decode(encoded: Any, decode_tensor: Callable[[Any], torch.Tensor]) -> Any:
     if type(encoded) is not tuple:
         return encoded
     kind, payload, *rest = encoded
     if kind == "tensor":
-        return to_tensor(payload)
+        return decode_tensor(payload)
     if kind in ("array", "number"):
         array = np.frombuffer(payload.numpy().tobytes(), rest[0]).reshape(rest[1]).copy()
         return array if kind == "array" else array[()]
-    parts = [decode(part, to_tensor) for part in payload]
+    parts = [decode(part, decode_tensor) for part in payload]
     if _BY_NAME[kind] in DICTS:
         found = defaultdict(getattr(builtins, rest[0] or "", None)) if kind == "defaultdict" else _BY_NAME[kind]()
         for key, item in zip(parts[::2], parts[1::2], strict=True):
@@ -77,7 +83,7 @@ def decode(encoded: Any, to_tensor: Callable[[Any], torch.Tensor]) -> Any:
     return deque(parts, rest[0]) if kind == "deque" else _BY_NAME[kind](parts)
 
 
-def refill(present: Any, wanted: Any, in_place: Callable[[Any], bool], used: set[int] | None = None) -> Any:
+def restore_in_place(present: Any, wanted: Any, in_place: Callable[[Any], bool], used: set[int] | None = None) -> Any:
     """`wanted`, in the containers of `present` where it has them, since the script may hold those by other names too.
 
     `in_place` says of a wanted tensor whether the present one takes its values.
@@ -99,14 +105,15 @@ def refill(present: Any, wanted: Any, in_place: Callable[[Any], bool], used: set
         return wanted
     elif isinstance(wanted, dict):
         used.add(id(present))
-        items = {key: refill(present.get(key), item, in_place, used) for key, item in wanted.items()}
+        items = {key: restore_in_place(present.get(key), item, in_place, used) for key, item in wanted.items()}
         present.clear()
         for key, item in items.items():
             present[key] = item
     elif isinstance(wanted, list | deque | tuple):
         used.add(id(present))
         parts = [
-            refill(old, new, in_place, used) for old, new in zip(chain(present, repeat(None)), wanted, strict=False)
+            restore_in_place(old, new, in_place, used)
+            for old, new in zip(chain(present, repeat(None)), wanted, strict=False)
         ]
         if isinstance(wanted, tuple):
             return tuple(parts) if type(wanted) is tuple else wanted

@@ -8,12 +8,12 @@ from types import GeneratorType
 from ddpjobs.util.errors import UsageError
 
 _COUNTING = zip, itertools.islice, itertools.zip_longest, itertools.accumulate, itertools.pairwise
-_PASSING_ON = enumerate, map, itertools.chain
+_PASS_THROUGH = enumerate, map, itertools.chain
 
 
 def refuse_counting_wrappers() -> None:
     """Call it inside the loop's generator."""
-    for wrapper in _around(_COUNTING):
+    for wrapper in _wrappers_of_running_loop(_COUNTING):
         raise UsageError(
             f"a resumed run could not bring the {type(wrapper).__name__} around job.steps or job.epochs back to its"
             " place. Put it inside, as in job.steps(zip(a, b)), or use max_steps."
@@ -22,7 +22,7 @@ def refuse_counting_wrappers() -> None:
 
 def advance_enumerates(count: int) -> None:
     """Call it inside the loop's generator, before its first item. `enumerate` reads its count once it has the item."""
-    for counter in _around((enumerate,)) if count else ():
+    for counter in _wrappers_of_running_loop((enumerate,)) if count else ():
         index = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)  # Python offers no way to set it.
         if index.value != counter.__reduce__()[1][1]:
             raise UsageError(
@@ -31,9 +31,9 @@ def advance_enumerates(count: int) -> None:
         index.value += count
 
 
-def _around(kinds: tuple[type, ...]) -> list[object]:
+def _wrappers_of_running_loop(kinds: tuple[type, ...]) -> list[object]:
     """Those that are waiting for this thread's generators. An outer loop's generator is suspended meanwhile."""
-    return [thing for thing in gc.get_objects() if type(thing) in kinds and _reads_a_running_generator(thing)]
+    return [obj for obj in gc.get_objects() if type(obj) in kinds and _reads_a_running_generator(obj)]
 
 
 def _reads_a_running_generator(wrapper: object) -> bool:
@@ -41,6 +41,6 @@ def _reads_a_running_generator(wrapper: object) -> bool:
     return any(
         one.gi_running
         if isinstance(one, GeneratorType)
-        else isinstance(one, _PASSING_ON) and _reads_a_running_generator(one)
+        else isinstance(one, _PASS_THROUGH) and _reads_a_running_generator(one)
         for one in held
     )

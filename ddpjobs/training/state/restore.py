@@ -12,35 +12,35 @@ from torch import nn
 
 from ddpjobs.training.checkpoint.state_dict import load_state, map_tensors, state_of
 from ddpjobs.training.state import frames, iterators
-from ddpjobs.training.state.found import WEIGHTS, Found
 from ddpjobs.training.state.generators import restored_generator
 from ddpjobs.training.state.kinds import CONTAINERS, items_of
 from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weight_names, weights_in
 from ddpjobs.training.state.pickling import unpickled
-from ddpjobs.training.state.search import Search, bare
-from ddpjobs.training.state.values import decode, refill
+from ddpjobs.training.state.script_state import WEIGHTS_KEY, ScriptState
+from ddpjobs.training.state.search import StateSearch, unwrap_module
+from ddpjobs.training.state.values import decode, restore_in_place
 from ddpjobs.training.state.variables import Entries, Entry, class_name
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 
-MISFITS = RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError
+LOAD_ERRORS = RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError
 
 
 class Restorer:
-    def __init__(self, found: Found, device: torch.device) -> None:
-        self._found, self._baseline, self._device = found, found.baseline, device
-        self._spaces: set[str] = set()
+    def __init__(self, state: ScriptState, device: torch.device) -> None:
+        self._state, self._baseline, self._device = state, state.baseline, device
+        self._namespaces: set[str] = set()
         self._is_stale = False
         """Whether something has been unpickled since the last search."""
 
-    def _search(self) -> Search:
-        return self._found.search(opened=self._spaces)
+    def _search(self) -> StateSearch:
+        return self._state.search(opened=self._namespaces)
 
-    def load(self, key: str, thing: Any, entry: Entry) -> None:
+    def load(self, key: str, obj: Any, entry: Entry) -> None:
         """Gives a stateful thing its state. It raises if that does not fit, and has then changed nothing."""
         state = entry["state"]
-        if isinstance(thing, nn.Module):
-            own = state_of(thing)
+        if isinstance(obj, nn.Module):
+            own = state_of(obj)
             for name, part in state.items():
                 if name not in own or (
                     torch.is_tensor(part) and not nn.parameter.is_lazy(own[name]) and part.shape != own[name].shape
@@ -49,39 +49,39 @@ class Restorer:
             whole = copy.copy(own)
             vars(whole).update(vars(own))
             whole.update(state)
-            load_state(thing, whole)
+            load_state(obj, whole)
             self._baseline.restored |= {key, *(f"{key}/{name}" for name in state)}
         else:
-            load_state(thing, map_tensors(state, lambda tensor: tensor.to(copy=True)))
+            load_state(obj, map_tensors(state, lambda tensor: tensor.to(copy=True)))
 
     def restore(self, entries: Entries, *, is_final: bool) -> None:
         """Unless it `is_final`, it passes over what has no place yet."""
         if not entries:
             return
-        self._spaces = {entry["space"] for entry in entries.values() if "space" in entry}
-        self.add_groups(entries)
+        self._namespaces = {entry["space"] for entry in entries.values() if "space" in entry}
+        self.add_param_groups(entries)
         for restore in (self._restore_objects, self._restore_values, self._restore_items, self._restore_iterators):
             restore(entries, is_final)
         for key, entry in _of_kinds(entries, "structure") if is_final else ():
             module = modules_in(self._search()).get(entry["of"])
-            if module is not None and structure_of(module) != entry["structure"] and key not in self._search().left_out:
-                raise _not_there(key, f"a hook or a layer of {entry['of']}")
+            if module is not None and structure_of(module) != entry["structure"] and key not in self._search().ignored:
+                raise _cannot_recreate_error(key, f"a hook or a layer of {entry['of']}")
         if any(entry["kind"] == "iterator" for entry in entries.values()):  # Reading them has changed things.
             self._restore_values(entries, is_final)
             self._check_iterators(entries)
-        if WEIGHTS in entries:
-            entry = entries[WEIGHTS]
-            weights = weights_in(self._found.search())
+        if WEIGHTS_KEY in entries:
+            entry = entries[WEIGHTS_KEY]
+            weights = weights_in(self._state.search())
             for name in entry["trained"].keys() & weights.keys():
                 weights[name].requires_grad_(entry["trained"][name])
                 self._baseline.restored.add(name)
-            self._found.gradients.restore(weights, entry["gradients"])
+            self._state.gradients.restore(weights, entry["gradients"])
 
-    def add_groups(self, entries: Entries) -> None:
+    def add_param_groups(self, entries: Entries) -> None:
         """Those that the loops had given to an optimizer. Its state has their settings."""
         for _, entry in _of_kinds(entries, "groups"):
             search = self._search()
-            optimizer, weights = search.things.get(entry["of"]), weights_in(search)
+            optimizer, weights = search.objects.get(entry["of"]), weights_in(search)
             for names in entry["weights"][len(optimizer.param_groups) :] if optimizer else ():
                 if optimizer and weights.keys() >= set(names):
                     optimizer.add_param_group({"params": [weights[name] for name in names]})
@@ -92,30 +92,30 @@ class Restorer:
         for key, entry in _of_kinds(entries, "object", "module", "stateful", "pickled", "remade", "alias"):
             if "space" in entry and entry["space"] not in search.setters and self._is_stale:
                 search, self._is_stale = self._search(), False
-            present = self._thing(search, key, entry)
+            present = self._object(search, key, entry)
             if entry["kind"] == "pickled":
                 self._restore_pickled(search, key, entry, is_final)
                 continue
             if entry["kind"] == "alias":
-                wanted = self._thing(search, entry["of"], {})
+                wanted = self._object(search, entry["of"], {})
             elif entry["kind"] == "remade":
                 if is_final and entry["space"] in search.setters and not self._is_remade(key, present):
                     if not entry.get("is_function"):
-                        raise _not_there(key)
-                    search.setters[entry["space"]](entry["name"], _refusing(key))
+                        raise _cannot_recreate_error(key)
+                    search.setters[entry["space"]](entry["name"], _raising_stub(key))
                 continue
             else:
-                wanted = present if self._fits(search, present, entry) else self._made(search, entry)
+                wanted = present if self._matches(search, present, entry) else self._recreate(search, entry)
             if wanted is None:
                 if is_final and entry["kind"] != "alias" and entry.get("space") in search.setters:
-                    raise _not_there(key)
+                    raise _cannot_recreate_error(key)
                 continue
             if "state" in entry:
                 try:
-                    self.load(key, bare(wanted) if isinstance(wanted, nn.Module) else wanted, entry)
-                except MISFITS as error:
+                    self.load(key, unwrap_module(wanted) if isinstance(wanted, nn.Module) else wanted, entry)
+                except LOAD_ERRORS as error:
                     if is_final:
-                        raise misfit(key, error) from None
+                        raise state_mismatch_error(key, error) from None
             if wanted is not present and entry.get("space") in search.setters:
                 search.setters[entry["space"]](entry["name"], wanted)
                 search = self._search()
@@ -123,25 +123,25 @@ class Restorer:
     def _is_remade(self, key: str, present: object) -> bool:
         return not (present is None or self._baseline.key_of(present) or self._baseline.holds(key, present))
 
-    def _restore_pickled(self, search: Search, key: str, entry: Entry, is_final: bool) -> None:
-        slot = search.slots.get(key)
-        present = slot.value if slot else None
+    def _restore_pickled(self, search: StateSearch, key: str, entry: Entry, is_final: bool) -> None:
+        ref = search.references.get(key)
+        present = ref.value if ref else None
         is_kept = entry["is_kept"] and self._is_remade(key, present) and not isinstance(present, CONTAINERS)
         if is_kept or entry["space"] not in search.setters:
             return
         own = functools.cache(lambda: module_tensors_in(search))
 
-        def thing_of(key: str) -> Any:
-            return search.things[key] if key in search.things else search.slots[key].value
+        def object_of(key: str) -> Any:
+            return search.objects[key] if key in search.objects else search.references[key].value
 
         try:
-            wanted = unpickled(entry, thing_of, lambda encoded: self._tensor(encoded, own))
+            wanted = unpickled(entry, object_of, lambda encoded: self._tensor(encoded, own))
         except Exception:  # Its class may be gone.
             if is_final:
-                raise _not_there(key) from None
+                raise _cannot_recreate_error(key) from None
             return
         if type(present) is type(wanted) and isinstance(wanted, dict | list | set | deque):
-            wanted = refill(present, wanted, lambda _: False)
+            wanted = restore_in_place(present, wanted, lambda _: False)
         self._baseline.restored.add(key)
         search.setters[entry["space"]](entry["name"], wanted)
         self._is_stale = True
@@ -158,7 +158,7 @@ class Restorer:
         search = None
         for _, entry in _of_kinds(entries, "items"):
             search = search or self._search()
-            container = search.things.get(entry["of"])
+            container = search.objects.get(entry["of"])
             if isinstance(container, dict):
                 for name in items_of(container).keys() - set(entry["names"]):
                     del container[name]
@@ -168,18 +168,18 @@ class Restorer:
             while isinstance(container, list | deque) and len(container) > len(entry["names"]):
                 container.pop()
 
-    def _thing(self, search: Search, key: str, entry: Entry) -> Any:
+    def _object(self, search: StateSearch, key: str, entry: Entry) -> Any:
         if key in self._baseline.originals and not entry.get(
             "is_new", entry.get("kind") in ("object", "remade", "alias")
         ):
             return self._baseline.originals[key]()
-        return search.slots[key].value if key in search.slots else search.things.get(key)
+        return search.references[key].value if key in search.references else search.objects.get(key)
 
-    def _fits(self, search: Search, present: Any, entry: Entry) -> bool:
+    def _matches(self, search: StateSearch, present: Any, entry: Entry) -> bool:
         """Whether the script has made the object that was saved, or one like it."""
         if present is None or not entry.get("is_new", True):
             return present is not None
-        if class_name(type(bare(present) if isinstance(present, nn.Module) else present)) != entry["class"]:
+        if class_name(type(unwrap_module(present) if isinstance(present, nn.Module) else present)) != entry["class"]:
             return False
         if "weights" in entry:
             return bool(entry["weights"] == weight_names(present, weights_in(search)))
@@ -187,18 +187,18 @@ class Restorer:
             return present.optimizer is self._optimizer(search, entry)
         return True
 
-    def _optimizer(self, search: Search, entry: Entry) -> Any:
-        return search.things.get(entry["optimizer"])
+    def _optimizer(self, search: StateSearch, entry: Entry) -> Any:
+        return search.objects.get(entry["optimizer"])
 
-    def _made(self, search: Search, entry: Entry) -> Any:
+    def _recreate(self, search: StateSearch, entry: Entry) -> Any:
         """None if it cannot be made from what the script has."""
         kind = _class_named(entry["class"])
         if kind is None or entry.get("space") not in search.setters:
             return None
         if entry["kind"] == "module":
-            shapes = {name: getattr(part, "shape", None) for name, part in entry["state"].items()}
-            for module in (part for thing in modules_in(search).values() for part in thing.modules()):
-                if type(module) is kind and shapes == {
+            layouts = {name: getattr(part, "shape", None) for name, part in entry["state"].items()}
+            for module in (part for obj in modules_in(search).values() for part in obj.modules()):
+                if type(module) is kind and layouts == {
                     n: getattr(p, "shape", None) for n, p in state_of(module).items()
                 }:
                     return copy.deepcopy(module)
@@ -208,7 +208,7 @@ class Restorer:
                 weights = weights_in(search)
                 return kind([{"params": [weights[name] for name in group]} for group in entry["weights"]], lr=1.0)
             if entry["kind"] == "object":
-                return object.__new__(kind) if frames.is_scripts(kind.__module__) else kind()
+                return object.__new__(kind) if frames.is_user_code(kind.__module__) else kind()
             if entry.get("optimizer") and kind.state_dict is torch.optim.lr_scheduler.LRScheduler.state_dict:
                 (made := object.__new__(kind)).optimizer = self._optimizer(search, entry)
                 return made
@@ -218,7 +218,7 @@ class Restorer:
         search = self._search()
         own, in_place = module_tensors_in(search), set[int]()
 
-        def to_tensor(encoded: tuple[Any, ...]) -> torch.Tensor:
+        def decode_tensor(encoded: tuple[Any, ...]) -> torch.Tensor:
             tensor = self._tensor(encoded, lambda: own)
             if encoded[0] == "own" and any(encoded[3:]):  # It was there before the loops, or is trained.
                 in_place.add(id(tensor))
@@ -227,38 +227,40 @@ class Restorer:
         for key, entry in _of_kinds(entries, "value", "generator", "clock"):
             if entry["space"] not in search.setters:
                 continue
-            present = search.slots[key].value if key in search.slots else None
+            present = search.references[key].value if key in search.references else None
             if entry["kind"] == "clock":
                 wanted = present or getattr(time, entry["clock"])()
             elif entry["kind"] == "generator":
                 wanted = restored_generator(present, entry["state"])
             else:
                 try:
-                    wanted = refill(present, decode(entry["value"], to_tensor), lambda tensor: id(tensor) in in_place)
+                    wanted = restore_in_place(
+                        present, decode(entry["value"], decode_tensor), lambda tensor: id(tensor) in in_place
+                    )
                 except KeyError:  # It holds the weights of a module that is yet to be made.
                     continue
                 in_place.clear()
             self._baseline.restored.add(key)
-            if wanted is not present or key not in search.slots:
+            if wanted is not present or key not in search.references:
                 search.setters[entry["space"]](entry["name"], wanted)
 
     def _restore_iterators(self, entries: Entries, _is_final: bool) -> None:
         for key, entry in _of_kinds(entries, "iterator"):
             search = self._search()
             if entry["space"] in search.setters:
-                present = search.slots[key].value if key in search.slots else None
-                wanted = iterators.advanced(present, entry["marks"], search.things, self._found.passes, key)
+                present = search.references[key].value if key in search.references else None
+                wanted = iterators.advance(present, entry["marks"], search.objects, self._state.dataloaders, key)
                 if wanted is not present:
                     search.setters[entry["space"]](entry["name"], wanted)
 
     def _check_iterators(self, entries: Entries) -> None:
-        slots = self._found.search().slots
+        references = self._state.search().references
         for key, entry in _of_kinds(entries, "iterator"):
-            if key in slots and iterators.contents_of(slots[key].value) != entry["contents"]:
-                raise iterators.cannot_reach(key)
+            if key in references and iterators.contents_digest(references[key].value) != entry["contents"]:
+                raise iterators.cannot_advance_error(key)
 
 
-def misfit(name: str, error: Exception, checkpoint: object = "") -> UsageError:
+def state_mismatch_error(name: str, error: Exception, checkpoint: object = "") -> UsageError:
     detail = " ".join(str(error).split()).removeprefix("Error(s) in loading state_dict for ")
     return UsageError(
         f"the checkpoint {f'{checkpoint} ' * bool(checkpoint)}does not fit {name}: {detail[:400].rstrip('. ')}."
@@ -266,7 +268,7 @@ def misfit(name: str, error: Exception, checkpoint: object = "") -> UsageError:
     )
 
 
-def _not_there(key: str, what: str = "") -> UsageError:
+def _cannot_recreate_error(key: str, what: str = "") -> UsageError:
     return UsageError(
         f"the script made {what or key} in an earlier epoch or step, and a resumed run cannot make it again."
         " Make it before the loops, or at the top of each epoch, and resume with --refresh-code."
@@ -274,11 +276,11 @@ def _not_there(key: str, what: str = "") -> UsageError:
     )
 
 
-def _refusing(key: str) -> Callable[..., None]:
+def _raising_stub(key: str) -> Callable[..., None]:
     """In place of a lost function. The script may never call it again, as with a signal handler that it put back."""
 
     def refuse(*_: object, **__: object) -> None:
-        raise _not_there(key)
+        raise _cannot_recreate_error(key)
 
     return refuse
 
@@ -291,8 +293,8 @@ def _of_kinds(entries: Entries, *kinds: str) -> Iterator[tuple[str, Entry]]:
 
 def _class_named(name: str) -> Any:
     """It imports nothing, and also finds a class that was defined in a function."""
-    found, ahead = None, [object]
-    while ahead:
-        ahead += type.__subclasses__(kind := ahead.pop())[::-1]
+    found, pending = None, [object]
+    while pending:
+        pending += type.__subclasses__(kind := pending.pop())[::-1]
         found = kind if name.endswith(kind.__qualname__) and class_name(kind) == name else found
     return found

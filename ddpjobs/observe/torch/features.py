@@ -1,0 +1,349 @@
+"""The table of every feature that depends on torch's internals, with the names that each needs.
+
+The names are checked when this module is imported. A feature whose name is missing, or whose code fails later, turns
+off: the job gets one warning, and what the feature would have measured is recorded as NaN or left out. A feature that
+the script asks for, such as an exact resume, is refused instead.
+"""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import log, suppress_and_log
+
+FEATURES: list["Feature"] = []
+unmeasured: set[str] = set()
+"""What the features that are off would have measured in each step."""
+
+_FIX = "Upgrade ddpjobs, or use an older torch."
+
+
+@dataclass(eq=False)
+class Feature:
+    name: str
+    loss: str
+    """What the user loses while the feature is off."""
+    needs: tuple[str, ...] = ()
+    """Each is `module:attribute`. `Class().name` is an attribute of instances, and `old|new` accepts either name."""
+    measures: tuple[str, ...] = ()
+    """The columns of /steps and the rows of /training that are unknown without the feature. These include each phase
+    in which the untimed work may run: Lightning, for one, runs forward and backward inside the optimizer's step."""
+    kind: Literal["watches", "protects", "required"] = "watches"
+    """`watch = false` does without the first kind. The last kind gives no warning: its users call `require`."""
+    is_lazy: bool = False
+    """Its modules are optional or slow to import, so each is checked only once the script has imported it."""
+
+    def __post_init__(self) -> None:
+        self.is_on = True
+        self.reason = ""
+        FEATURES.append(self)
+        if not self.is_lazy:
+            self.check()
+
+    def missing(self) -> list[str]:
+        needs = [need for need in self.needs if not self.is_lazy or is_imported(need)]
+        return [need.replace(":", ".").replace("()", "") for need in needs if not locate(need)]
+
+    def check(self) -> None:
+        if names := self.missing():
+            self._turn_off(f"{', '.join(names)} not found (torch {torch.__version__})")
+
+    def fail(self, error: Exception) -> None:
+        """Call it from the `except` around the feature's own code. It raises only a refusal, which is no fault."""
+        if isinstance(error, UsageError):
+            raise error
+        with suppress_and_log(Exception):
+            self._turn_off(f"Internal error in the feature '{self.name}' (torch {torch.__version__}): {error!r:.200}")
+            log.debug(f"The feature '{self.name}' failed here:", exc_info=error)
+
+    def require(self) -> None:
+        if self.is_lazy:
+            self.check()
+        if not self.is_on:
+            raise UsageError(describe([self]))
+
+    def _turn_off(self, reason: str) -> None:
+        if self.is_on:
+            self.is_on = False
+            self.reason = reason
+            unmeasured.update(self.measures)
+            for report in _reporters:
+                report(self)
+
+
+_reporters: list[Callable[[Feature], None]] = []
+
+
+def describe(features: list[Feature]) -> str:
+    """One line for the user about features that are off: why, what is lost, and the fix."""
+    reasons = dict.fromkeys(feature.reason for feature in features)
+    return f"{'; '.join(reasons)}, so {'; '.join(feature.loss for feature in features)}. {_FIX}"
+
+
+def turned_off() -> list[Feature]:
+    return [feature for feature in FEATURES if not feature.is_on]
+
+
+def start_reporting(event: Callable[[str, int, str], None], log_dir: Path, *, rank: int, watch: bool) -> None:
+    """Warns about the features that are off, and about each that turns off later. `event` is `Recorder.event`."""
+
+    def report(feature: Feature) -> None:
+        event("feature_off", -1, describe([feature]))
+        with suppress_and_log(OSError):
+            try:  # The first rank to create the file warns for the whole job.
+                (log_dir / f"feature-{feature.name}.off").touch(exist_ok=False)
+            except FileExistsError:
+                return
+        log.warning(f"{describe([feature])} The job continues.")
+
+    _reporters[:] = [report]
+    off = [feature for feature in turned_off() if feature.kind == "protects" or (watch and feature.kind == "watches")]
+    for feature in off:
+        event("feature_off", -1, describe([feature]))
+    if off and rank == 0:
+        log.warning(f"{describe(off)} The job continues.")
+
+
+def locate(need: str) -> list[tuple[Any, str]]:
+    """The owner and the name of each alternative of `need` that this torch has."""
+    module, _, path = need.partition(":")
+    *parents, names = path.replace("()", "").split(".")
+    try:
+        owner = functools.reduce(getattr, parents, importlib.import_module(module))
+        exists = _instances_have if "()" in path else hasattr
+        return [(owner, name) for name in names.split("|") if exists(owner, name)]
+    except (ImportError, AttributeError):
+        return []
+
+
+def is_imported(need: str) -> bool:
+    module = sys.modules.get(need.partition(":")[0])
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+def _instances_have(owner: type, name: str) -> bool:
+    """Reads the class's code, because an instance of DDP or of a DataLoader's iterator is too costly to make."""
+    methods = (inspect.unwrap(one) for base in owner.__mro__ for one in vars(base).values() if inspect.isfunction(one))
+    codes = (method.__code__ for method in methods if inspect.isfunction(method))
+    return any(name in code.co_names or name in code.co_consts for code in codes)
+
+
+def _of(owner: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"{owner}.{name}" for name in names)
+
+
+_MODULE = "torch.nn:Module"
+_DDP = "torch.nn.parallel:DistributedDataParallel"
+_JOIN = "torch.distributed.algorithms.join:Join"
+_LOADER = "torch.utils.data:DataLoader"
+_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+_WORKERS_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+_RUN_BACKWARD = "torch.autograd:_engine_run_backward"
+_AFTER_STEP = "torch.optim.optimizer:register_optimizer_step_post_hook"
+
+# Features that only watch.
+DATA_TIMING = Feature(
+    "data-timing",
+    "the time spent waiting for batches is not measured",
+    (f"{_LOADER}.__iter__", f"{_ITERATOR}.__next__", f"{_ITERATOR}()._num_yielded"),
+    ("data", "other", "epoch"),
+)
+FORWARD_TIMING = Feature(
+    "forward-timing",
+    "forward time is not measured, and evaluations may count as step time",
+    (
+        *_of(_MODULE, "__call__", "_call_impl", "_compiled_call_impl"),
+        *_of(f"{_MODULE}()", "_modules", "_parameters"),
+        "torch:_C._get_tracing_state",
+    ),
+    ("forward", "optimizer", "other", "samples", "epoch", "checksums"),
+)
+BACKWARD_TIMING = Feature(
+    "backward-timing",
+    "backward and gradient sync time are not measured",
+    (
+        _RUN_BACKWARD,
+        "torch.autograd:Variable._execution_engine.queue_callback",
+        "torch:Tensor._backward_hooks",
+        "torch:_C._current_graph_task_id",
+    ),
+    ("backward", "sync", "optimizer", "other", "samples"),
+)
+OPTIMIZER_TIMING = Feature(
+    "optimizer-timing",
+    "optimizer time is not measured, and only the steps of job.steps are recorded",
+    (
+        _AFTER_STEP,
+        "torch.optim.optimizer:register_optimizer_step_pre_hook",
+        "torch.optim:Optimizer.__init__",
+        "torch.amp.grad_scaler:GradScaler.step",
+    ),
+    ("optimizer", "other", "steps"),
+)
+COLLECTIVE_TIMING = Feature(
+    "collective-timing",
+    "the time spent waiting for other ranks is not measured",
+    (
+        "torch.distributed:Work.wait",
+        "torch.distributed:_broadcast_coalesced",
+        *_of(
+            "torch.distributed:ProcessGroup",
+            *("allreduce", "allreduce_coalesced", "allgather", "_allgather_base|all_gather_single", "alltoall"),
+            *("alltoall_base|all_to_all_single", "barrier", "broadcast", "gather", "recv", "reduce"),
+            *("reduce_scatter", "_reduce_scatter_base|reduce_scatter_single", "scatter", "send", "monitored_barrier"),
+        ),
+    ),
+    ("forward", "backward", "sync", "optimizer", "other"),
+)
+DDP_TIMING = Feature(
+    "ddp-timing",
+    "DDP's gradient sync is not measured",
+    (
+        *_of(_DDP, "__init__", "_pre_forward", "_match_all_reduce_for_bwd_pass"),
+        *_of(f"{_DDP}()", "require_backward_grad_sync", "_has_rebuilt_buckets", "_module_parameters"),
+        f"{_JOIN}.__exit__",
+    ),
+    ("backward", "sync", "other", "exchanges"),
+)
+SAVE_TIMING = Feature(
+    "save-timing",
+    "the script's calls of torch.save are not recorded, and count as step time",
+    ("torch.serialization:save",),
+    ("other",),
+)
+LIBRARY_SAVE_TIMING = Feature(
+    "library-save-timing",
+    "saves through torch.distributed.checkpoint, safetensors or Lightning may count as step time",
+    (
+        "torch.distributed.checkpoint.state_dict_saver:_save_state_dict",
+        "safetensors.torch:serialize_file",
+        "lightning.fabric.plugins.io.torch_io:_atomic_save",
+        "lightning_fabric.plugins.io.torch_io:_atomic_save",
+    ),
+    ("other",),
+    is_lazy=True,
+)
+COMPILE_GUARD = Feature(
+    "compile-guard",
+    "torch.compile may trace ddpjobs's timers, and the phases of a step are not measured",
+    _of(
+        "torch:_C._dynamo.eval_frame",  # torch 2.7 replaced skip_code.
+        *("set_code_exec_strategy|skip_code", "_FrameExecStrategy|skip_code", "_FrameAction|skip_code"),
+        "set_eval_frame",
+    ),
+    ("data", "forward", "backward", "sync", "optimizer", "other"),
+)
+SAMPLE_CHECKSUMS = Feature(
+    "sample-checksums",
+    "ranks that train on the same samples are not detected",
+    (
+        *_of(_ITERATOR, "_next_index", "_reset"),
+        *_of(f"{_ITERATOR}()", "_dataset", "_dataset_kind", "_num_workers", "_persistent_workers"),
+    ),
+    ("checksums",),
+)
+WEIGHT_CHECKSUMS = Feature("weight-checksums", "NaN weights and replicas that diverge are not detected")
+DDP_BUCKETS = Feature(
+    "ddp-buckets", "DDP's bucket sizes and comm hook are not recorded", (f"{_DDP}._get_ddp_logging_data",)
+)
+NETWORK_PROBE = Feature("network-probe", "the network's latency and bandwidth are not measured")
+HOST_SYNC_COUNTS = Feature(
+    "host-syncs",
+    "host syncs are not counted",
+    ("torch.cuda:get_sync_debug_mode", "torch.cuda:set_sync_debug_mode", "warnings:_showwarnmsg"),
+)
+
+# Features that protect a job.
+WORKER_SIGNALS = Feature(
+    "worker-signals",
+    "a stop signal may kill a DataLoader worker and fail the job before its checkpoint is saved",
+    (
+        f"{_WORKERS_ITERATOR}.__init__",
+        f"{_WORKERS_ITERATOR}()._workers",
+        "torch.utils.data._utils.worker:_worker_loop",
+        "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",
+    ),
+    kind="protects",
+)
+FILE_TRACKING = Feature(
+    "file-tracking",
+    "ddpjobs does not see which files torch.save and torch.load use, and cannot check the script's own checkpoints",
+    ("torch.serialization:save", "torch.serialization:_open_file_like", _RUN_BACKWARD),
+    kind="protects",
+)
+RENDEZVOUS = Feature(
+    "rendezvous",
+    "init_process_group may fail to connect if the script sets its own address or port",
+    ("torch.distributed.rendezvous:_create_c10d_store",),
+    kind="protects",
+)
+GROUP_CREATION = Feature(
+    "group-creation",
+    "NCCL's transport is not recorded, and a hang in a process that the script starts may go unnoticed",
+    ("torch.distributed.distributed_c10d:_new_process_group_helper",),
+    kind="protects",
+)
+DEFAULT_GROUP = Feature(
+    "default-group",
+    "the script cannot call init_process_group after ddpjobs.init",
+    ("torch.distributed:init_process_group", "torch.distributed.distributed_c10d:_get_default_store"),
+    kind="protects",
+)
+JOIN_STEPS = Feature(
+    "join-steps",
+    "job.step does not count the steps that are taken under Join",
+    (*_of(_JOIN, "__enter__", "__exit__"), *_of(f"{_JOIN}()", "_enable", "_process_group")),
+)
+
+# Features that a script asks for. The code in training/ uses most of these names.
+EXACT_RESUME = Feature(
+    "exact-resume",
+    "job.track cannot save checkpoints that resume exactly",
+    (
+        _RUN_BACKWARD,
+        _AFTER_STEP,
+        "torch.optim:Optimizer.zero_grad",
+        *_of(_MODULE, "zero_grad", "_save_to_state_dict"),
+        *_of(f"{_MODULE}()", "_modules", "_buffers", "_non_persistent_buffers_set"),
+        *_of(f"{_MODULE}()", "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
+        *_of("torch.nn:Parameter", "__deepcopy__", "__reduce_ex__"),
+        *_of("torch:Tensor", "_version", "_backward_hooks"),
+        *_of(f"{_DDP}()", "_has_rebuilt_buckets", "_delay_all_reduce_params"),
+        *_of("torch.distributed:Reducer", "prepare_for_backward", "_rebuild_buckets"),
+        f"{_LOADER}.__iter__",
+        f"{_LOADER}()._iterator",
+        *_of(_ITERATOR, "__init__", "_next_data"),
+        f"{_ITERATOR}()._num_yielded",
+        f"{_WORKERS_ITERATOR}()._index_queues",
+        "torch.utils.data._utils.worker:_ResumeIteration",
+        "torch:_C.PyTorchFileReader",
+    ),
+    kind="required",
+)
+ZERO_RESUME = Feature(
+    "zero-resume",
+    "job.track cannot save a ZeroRedundancyOptimizer",
+    ("torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer._sync_param_groups",),
+    kind="required",
+    is_lazy=True,
+)
+JOB_STEPS = Feature(
+    "job-steps",
+    "job.steps and job.backward cannot be used",
+    (f"{_DDP}()._static_graph_delay_allreduce_enqueued", "torch:_foreach_mul_", "torch:Tensor._version"),
+    kind="required",
+)
+JOB_EVALUATE = Feature(
+    "job-evaluate",
+    "job.evaluate cannot be used",
+    _of(_DDP, "_assign_modules_buffers", "_default_broadcast_coalesced"),
+    kind="required",
+)

@@ -33,68 +33,81 @@ def _key(
 class Settings:
     """What a template and the flags asked for. None leaves the choice to ddpjobs or to Slurm."""
 
-    name: str | None = _key(validators.text, "The run's name. Default: the script's.", "NAME", "-J")
-    nodes: int | None = _key(validators.count, "Nodes. Default: 1, or all of an allocation.", "N", "-N")
-    ntasks_per_node: int | None = _key(validators.count, "Ranks on each node. Default: one per GPU, else 1.", "N")
-    gpus_per_node: str | None = _key(validators.gpus, "GPUs on each node, as 4 or a100:4.", "[TYPE:]N")
-    cpus_per_task: int | None = _key(validators.count, "Cores for each rank.", "N", "-c")
-    mem: str | None = _key(validators.memory, "Memory on each node, as 64G.", "SIZE")
+    name: str | None = _key(validators.text, "Name of the run and its job. Default: the script's name.", "NAME", "-J")
+    nodes: int | None = _key(validators.count, "Number of nodes. Default: 1, or all nodes of an allocation.", "N", "-N")
+    ntasks_per_node: int | None = _key(validators.count, "Ranks per node. Default: one per GPU, or 1 with no GPU.", "N")
+    gpus_per_node: str | None = _key(validators.gpus, "GPUs per node, such as 4 or a100:4.", "[TYPE:]N")
+    cpus_per_task: int | None = _key(validators.count, "CPU cores per rank.", "N", "-c")
+    mem: str | None = _key(validators.memory, "Memory per node, such as 64G.", "SIZE")
     time: str | None = _key(
-        validators.duration(parse_limit), "Time limit: 90s, 1h30m, or any Slurm form.", "LIMIT", "-t"
+        validators.duration(parse_limit), "Time limit per attempt, such as 90s, 1h30m or 1:30:00.", "LIMIT", "-t"
     )
     partition: str | None = _key(validators.text, "Slurm partition.", "NAME", "-p")
     account: str | None = _key(validators.text, "Slurm account.", "NAME", "-A")
     qos: str | None = _key(validators.text, "Slurm quality of service.", "NAME", "-q")
-    constraint: str | None = _key(validators.text, "Features that the nodes must have.", "LIST", "-C")
-    dependency: str | None = _key(validators.text, "Jobs to wait for, as afterok:123.", "LIST", "-d")
-    setup: tuple[str, ...] = _key(validators.shell_lines, "A shell line to run before the ranks.", "LINE", default=())
+    constraint: str | None = _key(validators.text, "Slurm features that the nodes must have.", "LIST", "-C")
+    dependency: str | None = _key(validators.text, "Slurm jobs to wait for, such as afterok:123.", "LIST", "-d")
+    setup: tuple[str, ...] = _key(
+        validators.shell_lines, "Shell command to run once before the ranks start.", "LINE", default=()
+    )
     pin: str = _key(
         validators.choice("node", "rank"),
-        "Which GPUs a rank sees: its node's, or its own.",
+        "GPUs that a rank can see: all of the job's on its node (node), or only its own (rank). Default: node.",
         "node|rank",
         default="node",
     )
-    mpi: str = _key(validators.mpi, "auto, openmpi (the site's), or srun's MPI plugin.", "NAME", default="auto")
+    mpi: str = _key(
+        validators.mpi,
+        "MPI to use: auto (the bundled MPICH), openmpi (the site's), or a plugin for srun --mpi. Default: auto.",
+        "NAME",
+        default="auto",
+    )
     device: str = _key(
         validators.choice("auto", "cuda", "cpu"),
-        "Where to train. auto: on GPUs if any.",
+        "Device to train on. Default: auto, which uses GPUs if the job has any.",
         "auto|cuda|cpu",
         default="auto",
     )
-    share_gpus: bool = _key(validators.switch, "Allow more ranks or slots than GPUs.", "", default=False)
-    slots: int | None = _key(validators.count, "Packed runs at once on a node. Default: one per GPU, else core.", "N")
+    share_gpus: bool = _key(
+        validators.switch, "Let several ranks or packed runs share one GPU. Default: off.", "", default=False
+    )
+    slots: int | None = _key(
+        validators.count, "Packed runs per node at a time. Default: one per GPU, or one per core with no GPU.", "N"
+    )
     on_limit: str | None = _key(
         validators.choice("requeue", "stop"),
-        "At the time limit. Default: requeue, if the script tracks.",
+        "What to do at the time limit. Default: requeue if the script calls job.track, otherwise stop.",
         "requeue|stop",
     )
     reserve: str | None = _key(
-        validators.duration(parse_duration), "Time to keep for the code after the loops.", "TIME"
+        validators.duration(parse_duration), "Time to leave for the code after the training loop, such as 5m.", "TIME"
     )
-    max_attempts: int = _key(validators.count, "The most starts without a resume. Default: 100.", "N", default=100)
+    max_attempts: int = _key(
+        validators.count, "Maximum number of automatic starts, requeues included. Default: 100.", "N", default=100
+    )
     checkpoint_every: str | None = _key(
-        validators.duration(parse_interval), "As 30m or 500steps, or never. Default: 10m.", "INTERVAL"
+        validators.duration(parse_interval),
+        "How often to save a checkpoint, such as 30m, 500steps or never. Default: 10m.",
+        "INTERVAL",
     )
     keep_checkpoints: int = _key(
-        validators.count, "Checkpoints to keep, beside named ones. Default: 2.", "N", default=2
+        validators.count, "Automatic checkpoints to keep. Named ones are never deleted. Default: 2.", "N", default=2
     )
     hang_timeout: str = _key(
         validators.duration(parse_timeout),
-        "Time without progress that is a hang. Default: 5m.",
+        "End the job as hung after this long without progress. Default: 5m.",
         "TIME|never",
         default="5m",
     )
     watch: bool = _key(
-        validators.switch, "Record phases, processes, GPUs and the network. Default: on.", "", default=True
+        validators.switch, "Record step phases, processes, GPUs and the network. Default: on.", "", default=True
     )
     sample_every: str = _key(
         validators.duration(parse_period), "How often to sample processes and GPUs. Default: 1s.", "TIME", default="1s"
     )
-    env: dict[str, str] = _key(
-        validators.variables, "An environment variable for the ranks.", "NAME=VALUE", default=dict
-    )
+    env: dict[str, str] = _key(validators.variables, "Environment variable for the ranks.", "NAME=VALUE", default=dict)
     sbatch: dict[str, str | bool] = _key(
-        validators.sbatch_options, "Any other sbatch option.", "NAME[=VALUE]", default=dict
+        validators.sbatch_options, "Any other sbatch option, by its long name.", "NAME[=VALUE]", default=dict
     )
 
     @property

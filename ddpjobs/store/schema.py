@@ -1,10 +1,10 @@
-"""The columns of the journals and of results.h5. Writer, builder, reader and format page all follow from here."""
+"""Defines every table and column of the journals and results.h5. The writer, the reader and the manual follow it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 Kind = Literal["int32", "int64", "float64", "text", "label"]
-"""`label` is text that repeats: for a column `name`, results.h5 holds an index into the table's `names`."""
+"""`label` is repetitive text: in results.h5, a label column `name` holds indices into the dataset `names`."""
 
 Row = tuple[Any, ...]
 
@@ -32,74 +32,74 @@ class Table:
 
     @property
     def stored(self) -> tuple[Column, ...]:
-        """The columns that a table of rows has in results.h5."""
+        """The columns of a row table in results.h5, which adds `rank` and `attempt`."""
         return (*self.columns, *(column for column in (RANK, ATTEMPT) if column.name not in self))
 
 
-# Ranks record these tables. A row's attempt is that of its journal, and so is its rank, unless it has its own.
-# A journal holds Unix times on its host's clock. The builder moves them to rank 0's.
-ATTEMPT = Column("attempt", "int32", "the attempt, from 0")
-RANK = Column("rank", "int32", "the global rank")
-WORLD_SIZE = Column("world_size", "int32", "the number of ranks")
-_BEGAN = Column("start", "float64", "when it began", UNIX_SECONDS)
-_SAMPLED = Column("time", "float64", "when it was measured", UNIX_SECONDS)
-_HOST = Column("host", "label", "the node's name")
-_PID = Column("pid", "int32", "the process id on its node")
-_UUID = Column("uuid", "label", "the GPU's UUID")
-_LINE = Column("name", "label", "the innermost line of the user's own code, as `FILE:LINE`; else the innermost of all")
-_INSIDE = Column("inside", "label", "the innermost function, as `NAME (FILE)`")
-_ROLE = Column("role", "label", "`rank`, `worker` for a DataLoader's, or `child`")
+# Ranks record these tables. A row gets its attempt from its journal, and its rank too if the table has no such column.
+# A journal's Unix times are on its node's clock. In results.h5 they are on rank 0's clock.
+ATTEMPT = Column("attempt", "int32", "attempt number, from 0")
+RANK = Column("rank", "int32", "global rank")
+WORLD_SIZE = Column("world_size", "int32", "number of ranks")
+_START = Column("start", "float64", "start time", UNIX_SECONDS)
+_TIME = Column("time", "float64", "time of the measurement", UNIX_SECONDS)
+_HOST = Column("host", "label", "host name of the node")
+_PID = Column("pid", "int32", "process id")
+_UUID = Column("uuid", "label", "UUID of the GPU")
+_LINE = Column("name", "label", "innermost line of user code, as `FILE:LINE`; a library's line if there is none")
+_INSIDE = Column("inside", "label", "innermost function, as `NAME (FILE)`")
+_ROLE = Column("role", "label", "`rank`, `worker` (a DataLoader worker) or `child`")
 
 RANKS = Table(
     "ranks",
     (
-        Column("host", "text", "the node's name"),
-        Column("pid", "int32", "the process id on that node"),
-        Column("local_rank", "int32", "the rank within its node"),
-        Column("gpu", "text", "the entry of the inherited CUDA_VISIBLE_DEVICES that the rank was pinned to"),
-        Column("visible_gpus", "text", "CUDA_VISIBLE_DEVICES after pinning"),
-        Column("device", "text", "the torch device"),
-        Column("threads", "int32", "the threads for computing", "1"),
-        Column("cores", "int32", "the cores that the rank may run on", "1"),
-        Column("gpu_uuid", "text", "the UUID of the rank's GPU, as in /gpus"),
+        Column("host", "text", "host name of the node"),
+        Column("pid", "int32", "process id"),
+        Column("local_rank", "int32", "rank within the node"),
+        Column("gpu", "text", "the rank's GPU, as an entry of the job's CUDA_VISIBLE_DEVICES"),
+        Column("visible_gpus", "text", "CUDA_VISIBLE_DEVICES as the script sees it"),
+        Column("device", "text", "torch device"),
+        Column("threads", "int32", "number of torch compute threads", "1"),
+        Column("cores", "int32", "number of CPU cores that the rank may use", "1"),
+        Column("gpu_uuid", "text", "UUID of the rank's GPU, as in /gpus"),
     ),
 )
 PHASES = (
-    Column("data", "float64", "waiting for batches", "s"),
-    Column("forward", "float64", "in calls of modules", "s"),
-    Column("backward", "float64", "computing gradients", "s"),
-    Column("sync", "float64", "exchanging with other ranks, or waiting for them", "s"),
-    Column("optimizer", "float64", "in the steps of optimizers", "s"),
-    Column("other", "float64", "all the rest", "s"),
+    Column("data", "float64", "time waiting for batches", "s"),
+    Column("forward", "float64", "time in forward passes", "s"),
+    Column("backward", "float64", "time in backward passes", "s"),
+    Column("sync", "float64", "time communicating with other ranks or waiting for them", "s"),
+    Column("optimizer", "float64", "time in optimizer steps", "s"),
+    Column("other", "float64", "the rest of the step's time", "s"),
 )
 STEPS = Table(
     "steps",
     (
-        Column("step", "int64", "the optimizer step, from 0"),
-        Column("epoch", "int32", "the epoch, from 0; -1 outside `job.epochs`, or without a DataLoader"),
+        Column("step", "int64", "optimizer step, from 0"),
+        Column("epoch", "int32", "epoch, from 0; -1 outside `job.epochs` or without a DataLoader"),
         Column("start", "float64", "when the rank asked for the step's first batch", UNIX_SECONDS),
-        Column("seconds", "float64", "from there until the next step, without evaluations and saves", "s"),
-        Column("samples", "int64", "the samples that the rank trained on", "1"),
+        Column("seconds", "float64", "duration of the step, excluding evaluations and checkpoint saves", "s"),
+        Column("samples", "int64", "number of samples that the rank trained on", "1"),
         *PHASES,
     ),
 )
 METRICS = Table(
     "metrics",
     (
-        Column("name", "label", "the keyword given to `job.log`"),
-        Column("step", "int64", "`job.step` when it was logged"),
-        Column("value", "float64", "the value, in the script's own unit", "unknown"),
-        Column("count", "int64", "the rank's samples in that step, to weight a mean over ranks; -1 between steps", "1"),
+        Column("name", "label", "metric name, as given to `job.log`"),
+        Column("step", "int64", "`job.step` when the value was logged"),
+        Column("value", "float64", "logged value", "unknown"),
+        Column("count", "int64", "the rank's samples in the step, for weighted means; -1 if logged between steps", "1"),
     ),
 )
 SPANS = Table(
     "spans",
     (
-        Column("name", "label", "the name given to `span` or `job.barrier`, or `evaluate`"),
-        Column("barrier", "int32", "1 for the wait at a barrier, 0 for a span"),
-        Column("step", "int64", "the step in which it began; between two steps, the later one"),
-        _BEGAN,
-        Column("seconds", "float64", "how long it took", "s"),
+        Column("name", "label", "name given to `span` or `job.barrier`, or `evaluate`"),
+        Column("barrier", "int32", "1 for a wait at a barrier, 0 for a span"),
+        Column("step", "int64", "step in which the span began; the next step if it began between steps"),
+        _START,
+        Column("seconds", "float64", "duration", "s"),
         _PID,
     ),
 )
@@ -107,43 +107,43 @@ EVENTS = Table(
     "events",
     (
         Column("name", "label", "`resume`, `save`, `signal`, `halt` or `failure`"),
-        Column("step", "int64", "the steps that the rank had finished"),
-        _BEGAN,
-        Column("seconds", "float64", "how long a save took", "s"),
-        Column("detail", "text", "the checkpoint's file, the signal's name, or the reason"),
+        Column("step", "int64", "number of steps that the rank had finished"),
+        _START,
+        Column("seconds", "float64", "duration of a save", "s"),
+        Column("detail", "text", "checkpoint file, signal name or reason"),
     ),
 )
 CLOCKS = Table(
     "clocks",
     (
-        _SAMPLED,
-        Column("offset", "float64", "what was added to the times of the rank's node, to give rank 0's", "s"),
-        Column("error", "float64", "the most by which that can be wrong", "s"),
+        _TIME,
+        Column("offset", "float64", "offset added to this node's times to match rank 0's clock", "s"),
+        Column("error", "float64", "maximum error of the offset", "s"),
     ),
 )
 PROCESSES = Table(
     "processes",
     (
-        _SAMPLED,
-        Column("rank", "int32", "the rank that it is, or descends from"),
+        _TIME,
+        Column("rank", "int32", "rank that the process belongs to"),
         _PID,
-        Column("parent", "int32", "its parent's process id"),
+        Column("parent", "int32", "parent process id"),
         _ROLE,
-        Column("name", "label", "the program's name, as `ps` shows it"),
-        Column("state", "label", "the main thread's, as in `ps`: R runs, S sleeps, D is held in the kernel"),
-        Column("threads", "int32", "its threads", "1"),
-        Column("memory", "int64", "its resident memory, with what it shares", "B"),
-        Column("cpu_seconds", "float64", "the CPU time of all its threads so far", "s"),
-        Column("queued_seconds", "float64", "the time that its main thread has waited for a core so far", "s"),
-        Column("voluntary_switches", "int64", "how often its main thread has given up its core so far", "1"),
-        Column("involuntary_switches", "int64", "how often its main thread has been put off its core so far", "1"),
-        Column("read_bytes", "int64", "what it has read from disks so far", "B"),
-        Column("written_bytes", "int64", "what it has written to disks so far", "B"),
-        Column("sent_bytes", "int64", "what it has sent over TCP so far", "B"),
-        Column("received_bytes", "int64", "what it has received over TCP so far", "B"),
-        Column("running_seconds", "float64", "the time that its main thread has had a core so far", "s"),
-        Column("disk_seconds", "float64", "the time that its main thread has waited for block I/O so far", "s"),
-        Column("waits_in", "label", "the kernel's function in which its main thread waits, as in `ps -o wchan`"),
+        Column("name", "label", "program name, as in `ps`"),
+        Column("state", "label", "main thread's state, as in `ps`: R running, S sleeping, D uninterruptible wait"),
+        Column("threads", "int32", "number of threads", "1"),
+        Column("memory", "int64", "resident memory, shared pages included", "B"),
+        Column("cpu_seconds", "float64", "total CPU time of all threads", "s"),
+        Column("queued_seconds", "float64", "total time that the main thread waited for a core", "s"),
+        Column("voluntary_switches", "int64", "total voluntary context switches of the main thread", "1"),
+        Column("involuntary_switches", "int64", "total involuntary context switches of the main thread", "1"),
+        Column("read_bytes", "int64", "total bytes read from disk", "B"),
+        Column("written_bytes", "int64", "total bytes written to disk", "B"),
+        Column("sent_bytes", "int64", "total bytes sent over TCP", "B"),
+        Column("received_bytes", "int64", "total bytes received over TCP", "B"),
+        Column("running_seconds", "float64", "total time that the main thread ran on a core", "s"),
+        Column("disk_seconds", "float64", "total time that the main thread waited for block I/O", "s"),
+        Column("waits_in", "label", "kernel function in which the main thread waits, as in `ps -o wchan`"),
     ),
 )
 LINES = Table(
@@ -153,53 +153,53 @@ LINES = Table(
         _INSIDE,
         _PID,
         _ROLE,
-        Column("start", "float64", "when the period began that the row sums up", UNIX_SECONDS),
-        Column("seconds", "float64", "the time that its samples stand for", "s"),
-        Column("samples", "int64", "how often the process was seen there", "1"),
-        Column("phase", "label", "for a rank, its phase as in /steps, `save`, or `startup` until a step is on record"),
+        Column("start", "float64", "start of the period that the row covers", UNIX_SECONDS),
+        Column("seconds", "float64", "estimated time spent on the line", "s"),
+        Column("samples", "int64", "number of stack samples on the line", "1"),
+        Column("phase", "label", "the rank's phase as in /steps, `save`, or `startup` before the first recorded step"),
     ),
 )
 NODES = Table(
     "nodes",
     (
-        _SAMPLED,
+        _TIME,
         _HOST,
-        Column("cpu_energy", "float64", "what its CPUs and their memory have used since the first row, by RAPL", "J"),
-        Column("sent_bytes", "int64", "what its network cards have sent since the first row", "B"),
-        Column("received_bytes", "int64", "what they have received since the first row", "B"),
+        Column("cpu_energy", "float64", "energy used by CPUs and DRAM since the first sample, from RAPL", "J"),
+        Column("sent_bytes", "int64", "bytes sent by the network cards since the first sample", "B"),
+        Column("received_bytes", "int64", "bytes received by the network cards since the first sample", "B"),
     ),
 )
 GPUS = Table(
     "gpus",
     (
-        _SAMPLED,
-        Column("rank", "int32", "the lowest rank that is pinned to it; -1 for a granted GPU that has none"),
+        _TIME,
+        Column("rank", "int32", "lowest rank assigned to the GPU; -1 for an allocated GPU with no rank"),
         _UUID,
         _HOST,
-        Column("name", "label", "the model"),
-        Column("mig", "int32", "1 if the job has a MIG slice of it. The figures are still the whole board's"),
-        Column("energy", "float64", "what it has used since its first row of the attempt", "J"),
-        Column("power", "float64", "its power; on most recent GPUs, the mean of the last second", "W"),
-        Column("power_limit", "float64", "the limit in force", "W"),
-        Column("utilization", "float64", "the share of the time in which any kernel ran, a waiting one too", "%"),
-        Column("memory", "int64", "the memory in use", "B"),
-        Column("memory_total", "int64", "all its memory", "B"),
-        Column("sm_clock", "float64", "the clock of its multiprocessors", "MHz"),
-        Column("max_sm_clock", "float64", "the highest that this can be", "MHz"),
-        Column("memory_clock", "float64", "the clock of its memory", "MHz"),
-        Column("temperature", "float64", "that of the chip", "degC"),
-        Column("throttle", "int64", "NVML's bits: 1 idle, 4 power cap, 8 slowdown, 32 and 64 heat, 128 power brake"),
-        Column("compute_mode", "int32", "0 shared, 2 prohibited, 3 one process alone"),
+        Column("name", "label", "GPU model"),
+        Column("mig", "int32", "1 if the job has a MIG slice; the other columns still describe the whole GPU"),
+        Column("energy", "float64", "energy used since the attempt's first sample", "J"),
+        Column("power", "float64", "power draw; most newer GPUs average it over one second", "W"),
+        Column("power_limit", "float64", "enforced power limit", "W"),
+        Column("utilization", "float64", "share of time with a kernel running, even one that only waits", "%"),
+        Column("memory", "int64", "GPU memory in use", "B"),
+        Column("memory_total", "int64", "total GPU memory", "B"),
+        Column("sm_clock", "float64", "SM clock", "MHz"),
+        Column("max_sm_clock", "float64", "maximum SM clock", "MHz"),
+        Column("memory_clock", "float64", "memory clock", "MHz"),
+        Column("temperature", "float64", "GPU temperature", "degC"),
+        Column("throttle", "int64", "NVML bit mask: 1 idle, 4 power cap, 8 slowdown, 32/64 thermal, 128 power brake"),
+        Column("compute_mode", "int32", "0 shared, 2 prohibited, 3 exclusive to one process"),
     ),
 )
 GPU_PROCESSES = Table(
     "gpu_processes",
     (
-        _SAMPLED,
-        Column("rank", "int32", "the rank that it is, or descends from; -1 if it is not known to be the job's"),
+        _TIME,
+        Column("rank", "int32", "rank that the process belongs to; -1 if not known to be part of the job"),
         _UUID,
-        Column("pid", "int32", "the process id, as the driver sees it"),
-        Column("memory", "int64", "what it holds on that GPU", "B"),
+        Column("pid", "int32", "process id, as the GPU driver reports it"),
+        Column("memory", "int64", "GPU memory used by the process", "B"),
     ),
 )
 HOST_SYNCS = Table(
@@ -207,39 +207,39 @@ HOST_SYNCS = Table(
     (
         _LINE,
         _INSIDE,
-        Column("step", "int64", "the last step in which they were counted"),
-        Column("steps", "int64", "over how many steps", "1"),
-        Column("count", "int64", "how often the host waited there, in all those steps", "1"),
+        Column("step", "int64", "last step in which syncs were counted"),
+        Column("steps", "int64", "number of steps in which syncs were counted", "1"),
+        Column("count", "int64", "number of times that the CPU waited for the GPU on the line", "1"),
     ),
 )
 NETWORK = Table(
     "network",
     (
         Column("name", "label", "`latency`, `bandwidth`, `gradient_bytes` or `transport`"),
-        Column("step", "int64", "the step from which `gradient_bytes` holds"),
-        Column("value", "float64", "in seconds, bytes a second, or bytes", "by name"),
-        Column("bytes", "int64", "the size of the probe's all-reduce", "B"),
-        Column("detail", "text", "the probe's backend, or the transport"),
+        Column("step", "int64", "first step to which `gradient_bytes` applies"),
+        Column("value", "float64", "latency in s, bandwidth in B/s, or gradient size in B", "by name"),
+        Column("bytes", "int64", "size of the all-reduce that was timed", "B"),
+        Column("detail", "text", "backend of the timed all-reduce, or name of the transport"),
     ),
 )
 CHECKSUMS = Table(
     "checksums",
     (
         Column("name", "label", "`weights`, `nan weights`, `first batch`, `indices` or `first samples`"),
-        Column("source", "int32", "which optimizer, or which pass over a DataLoader, counted from 0 in each attempt"),
-        Column("step", "int64", "the step in which it was taken"),
-        Column("value", "int64", "the checksum; for `nan weights`, how many were NaN"),
-        Column("count", "int64", "the weights or samples that went into it", "1"),
-        Column("total", "int64", "the optimizer's weights, or the data set's length", "1"),
+        Column("source", "int32", "index of the optimizer or of the DataLoader iterator, from 0 in each attempt"),
+        Column("step", "int64", "step in which the checksum was taken"),
+        Column("value", "int64", "checksum; for `nan weights`, the number of NaN values"),
+        Column("count", "int64", "number of weights or samples in the checksum", "1"),
+        Column("total", "int64", "number of weights in the optimizer, or length of the dataset", "1"),
     ),
 )
 TRAINING = Table(
     "training",
     (
-        Column("name", "label", "what it tells"),
-        Column("step", "int64", "the step from which it holds"),
-        Column("value", "int64", "a count, bytes, or 1 for yes", "by name"),
-        Column("detail", "text", "the name of DDP's comm hook"),
+        Column("name", "label", "name of the property, such as `workers` or `threads`"),
+        Column("step", "int64", "first step to which the value applies"),
+        Column("value", "int64", "a count, a size in bytes, or 1 for true", "by name"),
+        Column("detail", "text", "name of the DDP communication hook"),
     ),
 )
 ROW_TABLES = (
@@ -257,22 +257,22 @@ ROW_TABLES = (
     CHECKSUMS,
     TRAINING,
 )
-"""In results.h5, these are columns of equal length. The others are dense arrays."""
+"""In results.h5, each of these is a set of equally long columns. /ranks and /steps are dense arrays."""
 RECORDED = (RANKS, STEPS, *ROW_TABLES)
 
-# This one comes from run.json.
+# This table comes from run.json, not from the journals.
 ATTEMPTS = Table(
     "attempts",
     (
         ATTEMPT,
-        Column("job_id", "text", "Slurm's job id"),
+        Column("job_id", "text", "Slurm job id"),
         WORLD_SIZE,
-        Column("start", "float64", "when the attempt began", UNIX_SECONDS),
-        Column("end", "float64", "when it ended; NaN while it runs, or if nothing saw it end", UNIX_SECONDS),
-        Column("limit", "float64", "the `time` that was asked for", "s"),
-        Column("first_step", "int64", "the first step that it recorded"),
-        Column("last_step", "int64", "the last step that it recorded"),
-        Column("state", "text", "how it ended, or `running`"),
-        Column("reason", "text", "why"),
+        Column("start", "float64", "start time", UNIX_SECONDS),
+        Column("end", "float64", "end time; NaN if still running, or if the end was not recorded", UNIX_SECONDS),
+        Column("limit", "float64", "requested time limit", "s"),
+        Column("first_step", "int64", "first recorded step"),
+        Column("last_step", "int64", "last recorded step"),
+        Column("state", "text", "final state, or `running`"),
+        Column("reason", "text", "reason for the state"),
     ),
 )

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ddpjobs.config import validators
+from ddpjobs.config.gres import count_gpus
 from ddpjobs.util.durations import parse_duration, parse_interval, parse_limit, parse_period, parse_timeout
 from ddpjobs.util.errors import UsageError, did_you_mean
 
@@ -134,8 +134,7 @@ class Settings:
 
     @property
     def gpus_by_gres(self) -> int | None:
-        counts = re.findall(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d+))?(?=,|$)", str(self.sbatch.get("gres", "")))
-        return sum(int(count or 1) for count in counts) if counts else None
+        return count_gpus(str(self.sbatch.get("gres", "")))
 
     def overridden(self, keys: Mapping[str, object], source: str = "") -> "Settings":
         """These settings with `keys` on top. Tables merge by entry; any other value replaces the old one."""

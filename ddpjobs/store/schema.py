@@ -64,6 +64,7 @@ RANKS = Table(
         Column("gpu_uuid", "text", "UUID of the rank's GPU, as in /gpus"),
     ),
 )
+# A phase that was not measured is NaN, and its time may be part of `other`.
 PHASES = (
     Column("data", "float64", "time waiting for batches", "s"),
     Column("forward", "float64", "time in forward passes", "s"),
@@ -99,7 +100,7 @@ SPANS = Table(
         Column("barrier", "int32", "1 for a wait at a barrier, 0 for a span"),
         Column("step", "int64", "step in which the span began; the next step if it began between steps"),
         _START,
-        Column("seconds", "float64", "duration", "s"),
+        Column("seconds", "float64", "duration of the span", "s"),
         _PID,
     ),
 )
@@ -222,6 +223,12 @@ NETWORK = Table(
         Column("detail", "text", "backend of the timed all-reduce, or name of the transport"),
     ),
 )
+# The names in /checksums:
+#   weights        a sample of an optimizer's weights. Equal on two ranks if their replicas agree. Shards get none.
+#   nan weights    recorded beside `weights` if most sampled values of one tensor were NaN.
+#   indices        all dataset indices of an epoch, in any order. Equal if two ranks drew the same indices.
+#   first batch    the contents of an epoch's first batch. Equal if two ranks began with the same batch.
+#   first samples  the contents of samples 0 to 3. Equal if the indices mean the same data on two ranks.
 CHECKSUMS = Table(
     "checksums",
     (
@@ -233,6 +240,16 @@ CHECKSUMS = Table(
         Column("total", "int64", "number of weights in the optimizer, or length of the dataset", "1"),
     ),
 )
+# /training says how each rank trains, with a row for each change. Its names:
+#   job          whether the script uses `Job`.
+#   workers      the number of DataLoader workers.
+#   persistent   whether those workers outlast an epoch.
+#   stream       whether the dataset is an IterableDataset.
+#   passes       backward passes per step.
+#   exchanges    backward passes per step that all-reduce gradients.
+#   threads      the number of torch compute threads.
+#   last_bucket  the gradient bytes that DDP can send only after the backward pass.
+#   hook         the DDP communication hook, named in `detail`.
 TRAINING = Table(
     "training",
     (

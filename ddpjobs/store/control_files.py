@@ -12,9 +12,8 @@ from ddpjobs.config.states import Outcome, State
 from ddpjobs.store.run_dir import Mark, RunFolder
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import replacing
+from ddpjobs.util.files import read_bytes, replacing
 from ddpjobs.util.log import suppress_and_log
-from ddpjobs.util.text_files import read_bytes
 
 RESERVED_BYTES = 1 << 18
 MAX_MEGABYTES = 16

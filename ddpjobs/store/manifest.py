@@ -15,9 +15,8 @@ from ddpjobs.config.states import State
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import OWNER_ALONE, USUAL_MODE, locked, narrow_folder, replacing
+from ddpjobs.util.files import OWNER_ALONE, USUAL_MODE, locked, narrow_folder, read_text, replacing
 from ddpjobs.util.text import listed_numbers
-from ddpjobs.util.text_files import decoded, read_bytes
 
 FORMAT = 1
 """The version of the whole run folder: this file, the journals and results.h5."""
@@ -131,17 +130,15 @@ def check_format(found: int, path: os.PathLike[str], newest: int = FORMAT) -> No
 
 
 def read_record(path: Path, kind: type[_Record]) -> _Record:
-    """A JSON file that begins with its format."""
+    """Reads a JSON file that has a `format` key."""
+    text = read_text(path, MAX_MEGABYTES)  # A user may have repaired the file in an editor.
     try:
-        data = decoded(read_bytes(path, MAX_MEGABYTES))  # Someone may have mended it in an editor.
-        check_format(msgspec.json.decode(data, type=_Header).format, path)
-        return msgspec.json.decode(data, type=kind)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}. Check the run's folder.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        check_format(msgspec.json.decode(text, type=_Header).format, path)
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(
             f"{path} is damaged or was not written by ddpjobs ({error})."
-            " If the run has a results.h5, that file opens by itself."
+            " If the run has a results.h5, you can still open that file directly."
         ) from None
 
 

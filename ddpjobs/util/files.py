@@ -16,6 +16,31 @@ LOCK_TIMEOUT_SECONDS = 10.0
 USUAL_MODE, OWNER_ALONE = 0o666, 0o600
 
 
+def read_bytes(path: Path, max_megabytes: int) -> bytes:
+    """Reads a file that should be small. Raises UsageError if it is too large."""
+    limit = max_megabytes << 20
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size  # A pipe or a device has no size, and may never end.
+        if size <= limit and len(data := file.read(-1 if size else limit + 1)) <= limit:
+            return data
+    raise UsageError(f"{path} is larger than {max_megabytes} MB, the limit. Check that it is the right file.")
+
+
+def read_text(path: Path, max_megabytes: int = 1) -> str:
+    """Reads a UTF-8 file that a user may have edited. Drops a byte order mark, and turns CRLF and CR into LF."""
+    problem = "not UTF-8 text. If the file is UTF-16 or Latin-1, save it as UTF-8."
+    try:
+        text = read_bytes(path, max_megabytes).decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: {problem}") from None
+    if "\0" in text:
+        raise UsageError(f"{path} contains NUL bytes, so it is {problem}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def mode_of(*paths: Path) -> int:
     """The widest permissions for a file that is made from these: whoever cannot read one of them gets none."""
     mode = USUAL_MODE

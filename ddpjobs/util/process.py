@@ -6,8 +6,10 @@ import re
 import select
 import signal
 import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from ddpjobs.util.cgroups import cpu_quota
 from ddpjobs.util.log import suppress_and_log
@@ -25,7 +27,9 @@ STACKS_WANTED = signal.SIGURG
 SLURMS_SIGNALS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
 """Those that Slurm may send to every process of a job before it kills them."""
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_Result = TypeVar("_Result")
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl
@@ -39,6 +43,15 @@ def die_with_parent(by: signal.Signals) -> None:
 def adopt_orphans() -> None:
     """Makes this process the parent of each descendant whose own parent ends."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def thread_map(work: Callable[[Any], _Result], items: Sequence[Any]) -> Iterator[_Result]:
+    """`map` on up to four cores, for work that releases the GIL."""
+    with suppress_and_log(RuntimeError):  # No thread can start while Python exits.
+        if len(items) > 1:
+            with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
+                return pool.map(work, items)
+    return map(work, items)
 
 
 def memory_file(size: int) -> int:

@@ -35,11 +35,11 @@ SPELLINGS = [str, str.upper, str.title, lambda name: name.replace(".", "_"), lam
 
 @given(
     st.text("ab 1,é節\n").map(lambda text: f"log {text}"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.none() | st.integers(0, 30),
 )
-def test_text_comes_back_in_any_encoding_and_from_any_gzip_members(text, encoding, line_end, first_member):
+def test_text_comes_back_with_any_bom_or_line_ends_and_from_any_gzip_members(text, encoding, line_end, first_member):
     data = text.replace("\n", line_end).replace(" ", "\N{NO-BREAK SPACE}", 1).encode(encoding)
     if first_member is not None:
         data = gzip.compress(data[:first_member]) + gzip.compress(data[first_member:])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ddpjobs import UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.templates import load_template
-from ddpjobs.util.text_files import read_text
+from ddpjobs.util.files import read_text
 from tests.support import write
 
 CLEAN = 'nodes = 2\ntime = "01:30:00"\nsetup = """\nmodule load a\nmodule load b\n"""\n[env]\nA = "1"\n'
@@ -50,8 +50,7 @@ SAVED = {
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "cr": CLEAN.replace("\n", "\r").encode(),
     "mixed line ends": CLEAN.replace("\n", "\r\n", 4).encode(),
-    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16, big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "unquoted time": CLEAN.replace('"01:30:00"', "01:30:00").encode(),
     "other case and quoting": CLEAN.replace("nodes = 2", 'Nodes = "2"').replace("[env]", "[ENV]").encode(),
     "a number for a text": CLEAN.replace('"1"', "1").encode(),
@@ -115,9 +114,9 @@ def test_a_mistake_is_named(text, message):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"nodes = 1\n# f\xfcr", "line 2: this is not UTF-8"), (CLEAN.encode("utf-16-le"), "zero bytes.*as UTF-8")],
+    [(b"nodes = 1\n# f\xfcr", "line 2: .*Latin-1"), *((CLEAN.encode(f"utf-16{end}"), "UTF-16") for end in ("", "-le"))],
 )
-def test_an_encoding_that_cannot_be_told_is_named(data, message):
+def test_another_encoding_than_utf_8_is_named(data, message):
     Path("t.toml").write_bytes(data)
     with pytest.raises(UsageError, match=message):
         load_template("t.toml")
@@ -153,7 +152,7 @@ TRICKY = st.lists(st.sampled_from(["a", "=b", "= 1.0", "\n", " ", '"', "'", "#",
 )
 
 
-@given(TRICKY, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n", "\r"]), st.data())
+@given(TRICKY, st.sampled_from(["utf-8", "utf-8-sig"]), st.sampled_from(["\n", "\r\n", "\r"]), st.data())
 def test_text_in_quotes_or_comments_is_never_taken_for_a_value(text, encoding, line_end, data):
     escaped = json.dumps(text)
     spellings = [escaped, '"""\n' + text.replace("\\", "\\\\").replace('"', '\\"') + '"""']

@@ -11,7 +11,6 @@ from typing import Any
 from isal import igzip, isal_zlib
 
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.text_files import encoding_of
 
 MAX_TRACE_BYTES = 4000 * 10**6
 MAX_TEXT_BYTES = 1000 * 10**6
@@ -59,8 +58,7 @@ def read_source(path: Path) -> bytes | bytearray | str:
 
 def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> bytes | bytearray | str:
     head = stream.read(_HEAD_BYTES)
-    encoding = encoding_of(head)
-    text = head.decode(encoding, "replace")
+    text = head.decode("utf-8-sig", "replace")
     if not text.strip() and len(head) < _HEAD_BYTES:
         raise ForeignFileError(f"{path} is empty. Check that the job wrote it, and that it was copied whole.")
     if len(_CONTROLS.findall(text)) > len(text) / 50:
@@ -71,9 +69,8 @@ def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> byte
     is_trace = bool(_TRACE.match(text))
     data = _whole(path, head, stream, file, is_trace)
     if is_trace:
-        is_plain = encoding != "utf-16" and not data.startswith(codecs.BOM_UTF8)
-        return data if is_plain else data.decode(encoding, "replace").encode()
-    text = data.decode(encoding, "replace")
+        return data[len(codecs.BOM_UTF8) :] if data.startswith(codecs.BOM_UTF8) else data
+    text = data.decode("utf-8-sig", "replace")  # One stray byte in a job's log must not refuse the whole log.
     del data
     for odd, plain in _PLAIN.items():
         text = text.replace(odd, plain)

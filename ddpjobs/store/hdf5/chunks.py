@@ -1,6 +1,8 @@
-"""Numbers in HDF5's shuffle and gzip filters, done here: ISA-L is several times as fast, and needs no lock or GIL.
+"""Compresses and decompresses the numeric datasets of results.h5 with ISA-L, in HDF5's own shuffle + gzip format.
 
-HDF5 reads the files with no help, and any other layout is left to HDF5 to read.
+Plain h5py takes 4 times the CPU time to write (at gzip level 1), which makes a whole build 1.7 times as slow. It takes
+1.6 times as long to read, uses one core, and inflates a damaged chunk to any size. Those figures are for 24 ranks by
+10,000 steps of the `scale` benchmark. Any HDF5 reader opens the files, and other layouts are left to h5py.
 """
 
 import itertools
@@ -14,10 +16,9 @@ import numpy.typing as npt
 from isal import isal_zlib
 
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.parallel import each
+from ddpjobs.util.process import thread_map
 
 CHUNK_VALUES = 1 << 16
-CHUNKS_AHEAD = 64
 WORTH_COMPRESSING = 0.9
 MAX_GIGABYTES = 16
 """Of a column in memory. This is 1,024 ranks by 2 million steps."""
@@ -44,7 +45,7 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
         return _deflate(np.ascontiguousarray(chunk.view("u1").reshape(-1, values.itemsize).T))
 
     boxes = _boxes(dataset)
-    for box, data in zip(boxes, each(compress, boxes, ahead=CHUNKS_AHEAD), strict=True):
+    for box, data in zip(boxes, thread_map(compress, boxes), strict=True):
         dataset.id.write_direct_chunk([part.start for part in box], data)
     return dataset
 
@@ -99,7 +100,7 @@ def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
         -(-end // step) for end, step in zip(values.shape, shape, strict=True)
     )
     if is_whole and dataset.shuffle and stored.get_create_plist().get_nfilters() == 2:
-        list(each(inflate, _boxes(dataset), ahead=CHUNKS_AHEAD))
+        list(thread_map(inflate, _boxes(dataset)))
         return values
     for number in range(stored.get_num_chunks()):  # HDF5 would inflate a chunk to any size.
         skipped, data = stored.read_direct_chunk(stored.get_chunk_info(number).chunk_offset)

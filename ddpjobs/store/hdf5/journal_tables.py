@@ -11,9 +11,10 @@ from ddpjobs.store.journal import Columns, check_size, missing, read_journal
 from ddpjobs.store.manifest import Attempt
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.schema import CLOCKS, EVENTS, RECORDED, SPANS, STEPS, UNIX_SECONDS, Table
-from ddpjobs.util.parallel import each
+from ddpjobs.util.process import thread_map
 
-MAX_JOURNALS_AHEAD, MAX_BYTES_AHEAD = 4, 64 << 20
+BATCH_BYTES = 16 << 20
+"""Journals are read in parallel, in batches of at most this size."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ def records_of(folder: RunFolder, attempts: list[Attempt]) -> Iterator[JournalTa
     # One may have begun since run.json was read.
     known = [(n, rank, path) for n, rank, path in journals if n < len(attempts) and rank < attempts[n].world_size]
     largest = max((path.stat().st_size for _, _, path in known), default=0)
-    return each(_read, known, ahead=min(MAX_JOURNALS_AHEAD, MAX_BYTES_AHEAD // max(largest, 1)))
+    batch = max(1, BATCH_BYTES // max(largest, 1 << 20))
+    for start in range(0, len(known), batch):
+        yield from thread_map(_read, known[start : start + batch])
 
 
 def _read(journal: tuple[int, int, Path]) -> JournalTables:

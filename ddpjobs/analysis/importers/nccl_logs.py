@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from ddpjobs.analysis.importers.sources import MAX_IMPORTED_RANKS
 from ddpjobs.config.states import Outcome, State
-from ddpjobs.util.nccl_log import transports_in
+from ddpjobs.util.nccl_log import INFO, messages_in, transport_of
 from ddpjobs.util.text import counted
 
-_MARK = "NCCL INFO "
-_MESSAGE = re.compile(rf"{_MARK}(?=([^\n]{{0,400}}))")
 _SPEAKER = re.compile(r"(?<![\w.-])([\w.-]+):(\d{1,9}):\d+ \[(\d{1,4})\] $")
 _SPEAKER_LENGTH = 150
 _POWER_HEADER = "power.draw [W]"
@@ -52,17 +50,15 @@ class NcclLog:
 
 def read_nccl_log(path: Path, text: str) -> NcclLog | None:
     """None if it is no such log."""
-    if _MARK not in text:
+    if INFO not in text:
         return None
     members: dict[int, dict[Speaker, int]] = {}
     transports: dict[tuple[Speaker | None, str], None] = {}
-    for message in _MESSAGE.finditer(text):
-        line = _MARK + message[1].partition(_MARK)[0]  # Two processes' messages may share a line.
-        if " via " in line:
-            for transport in transports_in(line):
-                if message.end(1) < len(text) or not _may_be_cut(line, transport, [name for _, name in transports]):
-                    transports[_speaker(text, message.start()), transport] = None
-        elif (member := _MEMBERSHIP.search(line)) and (speaker := _speaker(text, message.start())):
+    for at, message in messages_in(text):
+        if transport := transport_of(message):
+            if at + len(message) < len(text) or not _may_be_cut(message, transport, [name for _, name in transports]):
+                transports[_speaker(text, at), transport] = None
+        elif (member := _MEMBERSHIP.search(message)) and (speaker := _speaker(text, at)):
             rank, size = int(member[1]), int(member[2])
             if rank < size <= MAX_IMPORTED_RANKS:
                 members.setdefault(size, {}).setdefault(speaker, rank)

@@ -3,14 +3,13 @@ import os
 import re
 from pathlib import Path
 
-import matplotlib as mpl
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpjobs
-from ddpjobs.analysis.report import page, write_report
+from ddpjobs.analysis.report import charts, page, write_report
 from ddpjobs.analysis.report.activity import Activity
 from ddpjobs.analysis.report.bins import filled, innermost
 from ddpjobs.analysis.report.metrics import means_over_ranks
@@ -289,13 +288,21 @@ def test_a_run_whose_ranks_recorded_unequal_steps_on_another_clock_is_drawn():
     assert 'aria-label="Steps ' in Path("report.html").read_text()
 
 
-def test_a_users_matplotlib_settings_change_nothing_and_are_left_alone():
-    usual = report(made := full_run("run")).read_text()
-    theirs = {"savefig.bbox": "tight", "path.sketch": (5, 9, 9), "text.usetex": True, "figure.autolayout": True}
-    with mpl.rc_context(theirs):
-        before = dict(mpl.rcParams.copy())
-        assert report(made).read_text() == usual
-        assert dict(mpl.rcParams.copy()) == before
+@pytest.mark.parametrize(
+    ("limits", "whole", "expected"),
+    [
+        ((0, 1), False, "0 0.2 0.4 0.6 0.8 1"),
+        ((-0.31, 0.12), False, "-0.3 -0.2 -0.1 0 0.1"),
+        ((3, 5), True, "3 4 5"),
+        ((0, 9999), True, "0 2000 4000 6000 8000"),
+    ],
+)
+def test_ticks_are_round_numbers_within_the_axis(limits, whole, expected):
+    ticks = charts.ticks(limits, "{:g}".format, whole=whole)
+    assert [tick.text for tick in ticks] == expected.split()
+    assert [tick.percent for tick in ticks] == pytest.approx(
+        [100 * (float(text) - limits[0]) / (limits[1] - limits[0]) for text in expected.split()], abs=0.01
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,7 @@ def bars(lanes: list[Lane], accounts: Sequence[Mapping[str, float]], description
     starts = ends - seconds
     bounds, limits = charts.lane_bounds(lanes)
     seen = np.flatnonzero(seconds.max(axis=0) >= MIN_SHARE * longest)
-    marks = [
-        (ACCOUNT[k].kind, charts.together(charts.box(starts[n, k], ends[n, k], *b) for n, b in enumerate(bounds)))
-        for k in seen
-    ]
+    marks = [(ACCOUNT[k].kind, [charts.box(starts[n, k], ends[n, k], *b) for n, b in enumerate(bounds)]) for k in seen]
     svg = charts.draw(marks, (0, longest), limits)
     chart = Chart(svg=svg, description=description, x_ticks=charts.time_ticks(longest), lanes=lanes)
     return Plot([chart], [ACCOUNT[kind] for kind in seen], caption)

@@ -1,33 +1,27 @@
-"""Draws charts.
+"""Draws the report's charts as SVG.
 
-matplotlib draws the marks alone, as an SVG that stretches. Every label is HTML beside it, and every colour is in the
-style sheet. So one drawing serves both colour schemes and any width, and no user's name meets mathtext or a font.
+The SVG holds only the shapes, and stretches to any size. Labels are HTML beside it, and colours are in the style sheet.
+So one drawing serves both colour schemes and any width.
 """
 
-import io
-import re
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
 
 import numpy as np
 import numpy.typing as npt
 from markupsafe import Markup
-from matplotlib.figure import Figure
-from matplotlib.patches import PathPatch
-from matplotlib.path import Path
-from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import Bbox, BboxTransformFrom
 
 Floats = npt.NDArray[np.floating[Any]]
 Integers = npt.NDArray[np.integer[Any]]
 Limits = tuple[float, float]
+Shape = Floats
+"""The corners of a polygon or a line, as rows of (x, y)."""
 
 _SIDE = 4096
-"""Of the square that is drawn on, in points. Coordinates are whole points."""
-_SVG = "{http://www.w3.org/2000/svg}"
+"""The width and height of the SVG's view box. Coordinates are rounded to integers."""
 _TIME_UNITS = (("d", 86400.0), ("h", 3600.0), ("min", 60.0), ("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
 
 
@@ -80,58 +74,40 @@ class Plot:
     caption: str
 
 
-def draw(marks: Iterable[tuple[str, Path]], x: Limits, y: Limits) -> Markup:
-    """Each path under its CSS class, the later over the earlier."""
-    figure = Figure(figsize=(_SIDE / 72, _SIDE / 72), dpi=72, frameon=False)
-    to_figure = BboxTransformFrom(Bbox.from_extents(x[0], y[0], x[1], y[1])) + figure.transFigure
-    for kind, path in marks:
-        patch = PathPatch(path, transform=to_figure, gid=f"mark {kind}", clip_on=False, path_effects=[])
-        patch.set_sketch_params(0)  # A user's matplotlibrc must not make it wiggle.
-        figure.add_artist(patch)
-    drawing = io.BytesIO()
-    figure.savefig(drawing, format="svg", bbox_inches=figure.bbox_inches)
-    paths = (
-        Markup('<path class="{}" d="{}"/>').format(group.attrib["id"].removeprefix("mark "), _compact(element.get("d")))
-        for group in ElementTree.fromstring(drawing.getvalue()).iter(f"{_SVG}g")
-        if group.get("id", "").startswith("mark ")
-        for element in group.iter(f"{_SVG}path")
-    )
+def draw(marks: Iterable[tuple[str, Iterable[Shape]]], x: Limits, y: Limits) -> Markup:
+    """Draws one path for each CSS class and its shapes. Later paths cover earlier ones."""
+    top_left = np.array([x[0], y[1]])
+    size = np.array([x[1] - x[0], y[0] - y[1]])
+    paths = []
+    for kind, shapes in marks:
+        corners = (np.rint((shape - top_left) / size * _SIDE).astype(int).ravel() for shape in shapes if len(shape))
+        outline = " ".join("M " + " ".join(map(str, numbers.tolist())) for numbers in corners)
+        paths.append(Markup('<path class="{}" d="{}"/>').format(kind, outline))
     return Markup('<svg viewBox="0 0 {0} {0}" preserveAspectRatio="none">{1}</svg>').format(_SIDE, Markup().join(paths))
 
 
-def _compact(outline: str | None) -> str:
-    """Whole numbers, and no `L`, which SVG implies after `M`."""
-    return " ".join(re.sub(r"\.\d+|L", "", outline or "").split())
-
-
-def stairs(edges: Floats, heights: Floats, base: float = 0.0) -> Path:
+def stairs(edges: Floats, heights: Floats, base: float = 0.0) -> Shape:
     """The area between `base` and `base + heights`, with a corner only where the height changes."""
     padded = np.concatenate([[0.0], heights, [0.0]])
     changes = np.flatnonzero(np.diff(padded))
     levels = np.column_stack([padded[changes], padded[changes + 1]]).ravel()
-    return Path(np.column_stack([np.repeat(edges[changes], 2), base + levels]))
+    return np.column_stack([np.repeat(edges[changes], 2), base + levels])
 
 
-def box(left: float, right: float, bottom: float, top: float) -> Path:
-    return Path([(left, bottom), (right, bottom), (right, top), (left, top)])
+def box(left: float, right: float, bottom: float, top: float) -> Shape:
+    return np.array([(left, bottom), (right, bottom), (right, top), (left, top)])
 
 
-def line(x: Floats, y: Floats) -> Path:
-    """Broken where `y` is NaN. A point with no neighbour is a line of no length, which a round cap makes a dot."""
-    return together(
-        Path(np.column_stack([x[part], y[part]]).repeat(1 + (len(part) == 1), axis=0)) for part in _stretches(y)
-    )
+def line(x: Floats, y: Floats) -> list[Shape]:
+    """Has gaps where `y` is NaN. An isolated point is doubled, so that the round line cap draws it as a dot."""
+    return [np.column_stack([x[part], y[part]]).repeat(2 if len(part) == 1 else 1, axis=0) for part in _stretches(y)]
 
 
-def band(x: Floats, low: Floats, high: Floats) -> Path:
-    return together(
-        Path(np.column_stack([np.r_[x[part], x[part][::-1]], np.r_[low[part], high[part][::-1]]]))
+def band(x: Floats, low: Floats, high: Floats) -> list[Shape]:
+    return [
+        np.column_stack([np.r_[x[part], x[part][::-1]], np.r_[low[part], high[part][::-1]]])
         for part in _stretches(low + high)
-    )
-
-
-def together(paths: Iterable[Path]) -> Path:
-    return Path.make_compound_path(*(path for path in paths if len(path)))
+    ]
 
 
 def _stretches(values: Floats) -> list[Integers]:
@@ -146,10 +122,13 @@ def lane_bounds(lanes: Sequence[Lane]) -> tuple[list[Limits], Limits]:
 
 
 def ticks(limits: Limits, text: Callable[[float], str], *, most: int = 5, whole: bool = False) -> list[Tick]:
+    """Ticks at multiples of 1, 2 or 5 times a power of ten, with at most `most` intervals."""
     low, high = limits
-    values = MaxNLocator(most, steps=[1, 2, 5, 10], integer=whole).tick_values(low, high)
-    placed = ((100 * (float(value) - low) / (high - low), float(value) + 0.0) for value in values)
-    return [Tick(round(percent, 2), text(value)) for percent, value in placed if -1e-6 <= percent <= 100 + 1e-6]
+    shortest = max((high - low) / most, 1 if whole else 0)
+    power = 10.0 ** math.floor(math.log10(shortest))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= shortest * (1 - 1e-9))
+    values = (n * step for n in range(math.ceil(low / step - 1e-6), math.floor(high / step + 1e-6) + 1))
+    return [Tick(round(100 * (value - low) / (high - low), 2), text(value)) for value in values]
 
 
 def time_ticks(seconds: float) -> list[Tick]:

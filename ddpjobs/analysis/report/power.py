@@ -91,8 +91,8 @@ def _chart(title: str, watts: Floats, waiting: Floats, activity: Activity, top: 
     seconds = activity.clock.seconds
     edges = np.linspace(0, seconds, len(watts) + 1)
     marks = [
-        ("power", charts.stairs(edges, np.nan_to_num(watts).round(1))),
-        ("waiting", charts.stairs(edges, np.nan_to_num(waiting).round(1))),
+        ("power", [charts.stairs(edges, np.nan_to_num(watts).round(1))]),
+        ("waiting", [charts.stairs(edges, np.nan_to_num(waiting).round(1))]),
         ("curve", charts.line((edges[1:] + edges[:-1]) / 2, watts)),
     ]
     return Chart(

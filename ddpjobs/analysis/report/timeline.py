@@ -103,11 +103,11 @@ def _stacked(
         shares = halved(shares)
     edges = np.linspace(0, seconds, shares.shape[-1] + 1)
     bounds, limits = charts.lane_bounds(lanes)
-    marks = [("track", charts.together(charts.box(0, seconds, *bound) for bound in bounds))]
+    marks = [("track", [charts.box(0, seconds, *bound) for bound in bounds])]
     seen = np.flatnonzero(tops.any(axis=(0, 2)))
     for kind in seen[::-1]:
-        areas = (charts.stairs(edges, top * (b - a), a) for top, (a, b) in zip(tops[:, kind], bounds, strict=True))
-        marks.append((keys[kind].kind, charts.together(areas)))
+        areas = [charts.stairs(edges, top * (b - a), a) for top, (a, b) in zip(tops[:, kind], bounds, strict=True)]
+        marks.append((keys[kind].kind, areas))
     svg = charts.draw(marks, (0, seconds), limits)
     chart = Chart(svg=svg, description=description, x_ticks=charts.time_ticks(seconds), lanes=lanes)
     return chart, [keys[kind] for kind in seen]

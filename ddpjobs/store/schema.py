@@ -64,14 +64,14 @@ RANKS = Table(
         Column("gpu_uuid", "text", "UUID of the rank's GPU, as in /gpus"),
     ),
 )
-# A phase that was not measured is NaN, and its time may be part of `other`.
+# A phase that was not measured is NaN, and then so is `other`. `seconds` stays valid.
 PHASES = (
     Column("data", "float64", "time waiting for batches", "s"),
     Column("forward", "float64", "time in forward passes", "s"),
     Column("backward", "float64", "time in backward passes", "s"),
     Column("sync", "float64", "time communicating with other ranks or waiting for them", "s"),
     Column("optimizer", "float64", "time in optimizer steps", "s"),
-    Column("other", "float64", "the rest of the step's time", "s"),
+    Column("other", "float64", "the rest of the step's time; NaN if any phase was not measured", "s"),
 )
 STEPS = Table(
     "steps",
@@ -107,11 +107,11 @@ SPANS = Table(
 EVENTS = Table(
     "events",
     (
-        Column("name", "label", "`resume`, `save`, `signal`, `halt` or `failure`"),
+        Column("name", "label", "`resume`, `save`, `signal`, `halt`, `failure` or `feature_off`"),
         Column("step", "int64", "number of steps that the rank had finished"),
         _START,
         Column("seconds", "float64", "duration of a save", "s"),
-        Column("detail", "text", "checkpoint file, signal name or reason"),
+        Column("detail", "text", "checkpoint file, signal name, or reason for the halt, failure or disabled feature"),
     ),
 )
 CLOCKS = Table(

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpjobs
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.report import charts, page, write_report
 from ddpjobs.analysis.report.activity import Activity
 from ddpjobs.analysis.report.bins import filled, innermost
 from ddpjobs.analysis.report.metrics import means_over_ranks
 from ddpjobs.analysis.report.timeline import typical_steps
-from ddpjobs.store.journal import JournalWriter
+from ddpjobs.store.journal import JournalWriter, read_journal
+from ddpjobs.store.schema import RECORDED
 from scripts.picture import chromium, picture, show
 from tests.analysis.synthetic import BEGINNING, Made
 from tests.support import contents, made_run, record_attempt
@@ -180,7 +183,32 @@ def test_what_was_not_measured_is_said_in_a_line(browser):
     write_report({"unwatched": unwatched}, Path("report.html"))
     show(browser, Path("report.html"))
     assert kinds_drawn(browser, "Steps", [(0.1, 0.25)]) == ["unsplit"]
-    assert "phases of steps were not measured" in " ".join(texts(browser, "figcaption"))
+    assert "data, forward, backward, sync, optimizer" in " ".join(texts(browser, "figcaption"))
+
+
+@pytest.mark.parametrize("phase", ["backward", "sync"])
+def test_a_phase_that_was_not_measured_is_nan_in_the_results_and_never_drawn_as_zero(browser, phase):
+    made = full_run("run")
+    for _, _, path in made.folder.list_journals():
+        tables = read_journal(path)
+        tables["steps"][phase][:] = tables["steps"]["other"][:] = np.nan
+        path.unlink()
+        with closing(JournalWriter(path)) as writer:
+            columns = {table: [tables[table.name][column.name] for column in table.columns] for table in RECORDED}
+            writer.append({table: list(zip(*values, strict=True)) for table, values in columns.items()})
+    steps = ddpjobs.load("run").steps
+    assert steps[phase].isna().all()
+    assert steps[["seconds", "forward"]].notna().all(axis=None)
+
+    show(browser, report(made))
+    drawn = browser.execute_script(
+        "return [...document.querySelectorAll('section:nth-of-type(3) path')].map(path => path.classList[0])"
+    )
+    assert {"forward", "unsplit"} <= set(drawn)
+    assert not {"backward": {"backward", "compute"}, "sync": {"wait", "network"}}[phase] & set(drawn)
+    assert any(f"steps: {phase}." in caption for caption in texts(browser, "figcaption"))
+    assert "0 s" not in texts(browser, "section:nth-of-type(2) td")
+    assert ("drawn while waiting" in texts(browser, ".legend span")) == (phase != "sync")
 
 
 def test_a_resumed_run_shows_what_was_redone_and_leaves_out_the_queue(browser):
@@ -231,7 +259,7 @@ def test_the_timeline_gives_each_phase_the_time_that_it_took():
     made = Made("run").attempt(3000, data=np.random.default_rng(0).exponential(0.02, (2, 3000)), gap=0.01)
     made.add("spans", name="inside a step", barrier=1, start=made.starts[0, 100:2900], seconds=0.0001, pid=100)
     results = ddpjobs.load(made.dir)
-    activity = Activity(results)
+    activity = Activity(RunData(results))
     seconds = {kind: share.sum(axis=1) * activity.edges[1] for kind, share in activity.whole_run().items()}
     assert seconds["data"] == pytest.approx(results.dense_steps["data"].sum(axis=1), rel=1e-3)
     assert seconds["wait"] + seconds["network"] == pytest.approx(results.dense_steps["sync"].sum(axis=1), rel=1e-3)
@@ -275,7 +303,7 @@ def test_metrics_that_diverge_or_never_change_are_drawn_or_listed():
         made.add("metrics", name=name, step=np.arange(4), value=np.array(values, float), count=32)
     html = report(made).read_text()
     assert re.findall(r'class="title">(\w)', html) == ["a", "c", "d"]
-    assert "a (first not finite at step 2)" in html
+    assert "a (first NaN or inf at step 2)" in html
     assert not re.search(r' d="[^"]*(nan|inf)', html)
 
 
@@ -311,8 +339,8 @@ def test_ticks_are_round_numbers_within_the_axis(limits, whole, expected):
         ("run/results.h5", "is one of the inputs"),
         ("link.html", "is one of the inputs"),
         ("run/run.json", "is not an HTML page"),
-        ("run", "is a folder"),
-        ("pipe", "is not a plain file"),
+        ("run", "is a directory"),
+        ("pipe", "is not a regular file"),
         ("missing/report.html", "No such file or directory"),
         ("x" * 300, "File name too long"),
     ],

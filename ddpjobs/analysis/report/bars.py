@@ -1,6 +1,7 @@
-"""Stacked bars of seconds: one for each rank, or for each run."""
+"""Draws stacked bars of seconds, one for each rank or run."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +10,12 @@ from ddpjobs.analysis.report.activity import ACCOUNT
 from ddpjobs.analysis.report.charts import Chart, Lane, Plot
 
 MIN_SHARE = 0.001
-"""A part that is less of every bar cannot be seen, and is not in the legend."""
+"""A part below this share of the longest bar is invisible, and is left out of the legend."""
 
 
-def bars(lanes: list[Lane], accounts: Sequence[Mapping[str, float]], description: str, caption: str) -> Plot | None:
-    """None if there is no time to show."""
-    seconds = np.fmax([[account.get(key.kind, 0.0) for key in ACCOUNT] for account in accounts], 0)
+def bars(lanes: list[Lane], accounts: Sequence[Mapping[str, Any]], description: str, caption: str) -> Plot | None:
+    """A part that is missing, None or NaN is not drawn. Returns None if there is no time to show."""
+    seconds = np.fmax(np.array([[account.get(key.kind) for key in ACCOUNT] for account in accounts], float), 0)
     if not (longest := float(seconds.sum(axis=-1).max(initial=0))):
         return None
     ends = seconds.cumsum(axis=1)

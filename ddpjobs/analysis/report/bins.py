@@ -1,4 +1,4 @@
-"""Turns stretches of time, however many, into the share of each bin that they fill."""
+"""Turns time intervals into the share of each bin that they fill."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ BINS = 1024
 
 
 def filled(row: Integers, start: Floats, end: Floats, weight: Floats | float, rows: int, edges: Floats) -> Floats:
-    """Row x bin: the weighted share of the bin that the row's stretches cover. The edges are evenly spaced."""
+    """Row x bin: the weighted share of the bin that the row's intervals cover. The edges are evenly spaced."""
     bins = len(edges) - 1
     first, last = (np.clip((time - edges[0]) / (edges[-1] - edges[0]) * bins, 0, bins) for time in (start, end))
     kept = (last > first) & np.isfinite(weight)
@@ -24,9 +24,9 @@ def filled(row: Integers, start: Floats, end: Floats, weight: Floats | float, ro
 
 
 def innermost(owner: Integers, start: Floats, end: Floats) -> tuple[Integers, Floats, Floats]:
-    """Cuts nested stretches into pieces that do not overlap. Of an owner's open stretches, the latest to begin wins.
+    """Cuts nested intervals into pieces that do not overlap. Of an owner's open intervals, the latest to begin wins.
 
-    Returns each piece's stretch, start and end.
+    Returns each piece's interval, start and end.
     """
     if not len(owner):
         return owner, start, end
@@ -44,8 +44,8 @@ def innermost(owner: Integers, start: Floats, end: Floats) -> tuple[Integers, Fl
     while len(unsettled := unsettled[(winner[unsettled] >= 0) & (ends[winner[unsettled]] <= cuts[unsettled])]):
         winner[unsettled] = outer[winner[unsettled]]
     pieces = np.flatnonzero(winner >= 0)
-    stretch = order[winner[pieces]]
-    return stretch, cuts[pieces] - shift[stretch], cuts[pieces + 1] - shift[stretch]
+    interval = order[winner[pieces]]
+    return interval, cuts[pieces] - shift[interval], cuts[pieces + 1] - shift[interval]
 
 
 def halved(values: Floats) -> Floats:

@@ -31,8 +31,6 @@ class Tick(NamedTuple):
 
 
 class LegendEntry(NamedTuple):
-    """An entry of a legend."""
-
     kind: str
     """The CSS class that colours the marks."""
     label: str
@@ -56,7 +54,7 @@ class Lane(NamedTuple):
 class Chart:
     svg: Markup
     description: str
-    """For a reader who cannot see it."""
+    """The chart's title, and its text for screen readers."""
     x_ticks: list[Tick]
     y_ticks: list[Tick] = field(default_factory=list)
     lanes: list[Lane] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The lanes below a rank's: its own spans, and what its workers and other children did."""
+"""Builds the timeline lanes below a rank: its spans, its DataLoader workers and its other child processes."""
 
 import heapq
 from collections import defaultdict
@@ -21,7 +21,7 @@ _ROLES = {"rank": ("spans", "spans"), "worker": ("worker", "workers"), "child": 
 
 
 class Children:
-    """A process with spans shows them, and one without any shows its use of a core."""
+    """A process's lane shows its spans, or its CPU use if it has no spans."""
 
     def __init__(self, results: Results, clock: RunClock) -> None:
         spans = results.spans
@@ -35,7 +35,7 @@ class Children:
 
         spanned, self.keys = _span_pieces(spans)
         pieces = pd.concat([spanned, _cpu_pieces(samples, spans, len(self.keys))])
-        self.keys.append(LegendEntry("cpu", "a child's use of a core"))
+        self.keys.append(LegendEntry("cpu", "CPU use of a child process"))
         processes = _processes(pieces, samples, results.ranks)
         self._pieces = pieces.merge(processes, on=_PROCESS)
         self._slots = processes[["rank", "role", "slot"]].drop_duplicates().sort_values(["rank", "slot"])
@@ -97,7 +97,7 @@ def _processes(pieces: pd.DataFrame, samples: pd.DataFrame, ranks: pd.DataFrame)
     """The role of each process, and its slot: an epoch's new workers take the slots of the last epoch's."""
     lives = pieces.groupby(_PROCESS).agg(start=("start", "min"), end=("end", "max"), kind=("kind", "first"))
     lives = lives.join(samples.groupby(_PROCESS)["role"].last()).reset_index()
-    # One that lived between two samples is a worker if it began as the workers do.
+    # A process that no sample saw counts as a worker if its first span is one that workers start with.
     is_worker = lives["role"] == "worker"
     is_worker |= lives["role"].isna() & lives["kind"].isin(lives["kind"][is_worker])
     lives = lives.merge(

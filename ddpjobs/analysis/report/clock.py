@@ -14,7 +14,7 @@ class RunClock:
         attempts = results.attempts
         first, last = _recorded(results)
         began, ended = attempts["start"].to_numpy(), attempts["end"].to_numpy()
-        # The launcher's clock is not rank 0's. Where the two cannot both be right, the records are.
+        # The launcher's clock is not rank 0's. Where they contradict each other, trust the records.
         disagree = (began > last) | (ended < first)
         self._began = np.where(disagree, first, np.fmin(began, first))
         lengths = np.nan_to_num(np.where(disagree, last, np.fmax(ended, last)) - self._began).clip(0)
@@ -34,7 +34,7 @@ class RunClock:
 
 
 def _recorded(results: Results) -> tuple[Floats, Floats]:
-    """The first and last moment of each attempt that anything was recorded at."""
+    """The times of each attempt's first and last record."""
     first, last = np.full((2, len(results.attempts)), np.nan)
     for attempt, start, end in _stretches(results):
         np.fmin.at(first, attempt, start)

@@ -1,4 +1,4 @@
-"""Which ranks share a lane, when there are too many for one each."""
+"""Groups ranks into lanes when there are too many for a lane each."""
 
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ MAX_SINGLED_OUT = 3
 
 
 def culprits(explanation: Explanation) -> list[int]:
-    """The ranks that a mean over their neighbours must not hide."""
+    """The ranks that findings name. Each keeps its own lane, so that a group's mean does not hide it."""
     named = (rank for finding in explanation.findings if len(finding.ranks) <= MAX_SINGLE for rank in finding.ranks)
     return list(dict.fromkeys(named))[:MAX_SINGLED_OUT]
 
@@ -32,7 +32,7 @@ def named(ranks: range) -> str:
 
 
 def rank_lanes(results: Results, groups: list[range]) -> list[Lane]:
-    """With the hosts of the last attempt that each rank was in, if the job had several."""
+    """Labels the groups. If the job had several hosts, adds those of each rank's last attempt."""
     places = results.ranks[results.ranks["host"] != ""]
     host_of = dict(zip(places["rank"], places["host"], strict=True))
     if len(set(host_of.values())) < 2:

@@ -1,4 +1,4 @@
-"""The charts and the table of what the script logged."""
+"""Builds the charts and the table of the logged metrics."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from ddpjobs.store.journal import ColumnsView
 
 POINTS = 240
 LARGEST = 1e300
-"""Beyond it, an axis overflows."""
+"""Larger values would overflow an axis."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def metrics(logged: ColumnsView, most_charts: int, most_rows: int) -> MetricChar
     if not (found := means_over_ranks(logged)):
         return None
     curves = [series for series in found if np.count_nonzero(np.abs(series.values) < LARGEST) > 1][:most_charts]
-    table = [["metric", "last", "first", "least", "greatest", "steps"], *map(_row, found[:most_rows])]
+    table = [["metric", "last", "first", "min", "max", "steps"], *map(_row, found[:most_rows])]
     return MetricCharts(list(map(_chart, curves)), table, len(found), any(len(s.steps) > POINTS for s in curves))
 
 
@@ -38,12 +38,12 @@ def _row(series: Series) -> list[str]:
 
 
 def _chart(series: Series) -> Chart:
-    sound = np.abs(series.values) < LARGEST
-    values = np.where(sound, series.values, np.nan)
+    finite = np.abs(series.values) < LARGEST
+    values = np.where(finite, series.values, np.nan)
     firsts = np.unique(np.linspace(0, len(values), POINTS, endpoint=False).astype(int))
     sizes = np.diff(firsts, append=len(values))
     with np.errstate(invalid="ignore"):
-        means = np.add.reduceat(np.nan_to_num(values), firsts) / np.add.reduceat(sound.astype(int), firsts)
+        means = np.add.reduceat(np.nan_to_num(values), firsts) / np.add.reduceat(finite.astype(int), firsts)
     lows, highs = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
     steps = np.add.reduceat(series.steps, firsts) / sizes
 
@@ -53,7 +53,7 @@ def _chart(series: Series) -> Chart:
     x, y = (float(series.steps[0]), float(series.steps[-1])), (low - margin, high + margin)
     marks = [("band", charts.band(steps, lows, highs))] if sizes.max() > 1 else []
     digits = int(np.clip(np.log10(max(map(abs, y)) / (y[1] - y[0])) + 4, 4, 12))
-    warning = "" if sound.all() else f" (first not finite at step {series.steps[~sound][0]:,})"
+    warning = "" if finite.all() else f" (first NaN or inf at step {series.steps[~finite][0]:,})"
     return Chart(
         svg=charts.draw([*marks, ("curve", charts.line(steps, means))], x, y),
         description=series.name + warning,

@@ -1,4 +1,4 @@
-"""Puts the page in its place, and over nothing that matters."""
+"""Writes the report, and refuses to overwrite a file that is not an HTML page."""
 
 import os
 from collections.abc import Mapping
@@ -9,17 +9,17 @@ from ddpjobs.store.results import Results
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import mode_of, replacing
 
-_REMEDY = "Name another file with -o, as in: -o report.html"
+_FIX = "Name another file with -o, as in: -o report.html"
 
 
 def write_report(runs: Mapping[str, Results], output: Path) -> None:
     """Writes the report on `runs`, by their labels. The first is the baseline of the others."""
     if not runs:
-        raise UsageError("a report needs a run. Name at least one: ddpjobs status lists those under ./runs.")
+        raise UsageError("no run was given. Name at least one run. ddpjobs status lists the runs under ./runs.")
     target = Path(os.path.realpath(output))
     try:
-        if target.exists() and (why := _why_kept(target, runs)):
-            raise UsageError(f"{output} {why}. {_REMEDY}")
+        if target.exists() and (why := _why_not_replaceable(target, runs)):
+            raise UsageError(f"{output} {why}. {_FIX}")
         mode = mode_of(*(run.path for run in runs.values() if run.path))
         with (
             replacing(target, mode=mode) as temporary,
@@ -27,12 +27,12 @@ def write_report(runs: Mapping[str, Results], output: Path) -> None:
         ):
             file.write(render(runs))
     except OSError as error:
-        raise UsageError(f"cannot write {output}: {error.strerror}. {_REMEDY}") from None
+        raise UsageError(f"cannot write {output}: {error.strerror}. {_FIX}") from None
 
 
-def _why_kept(target: Path, runs: Mapping[str, Results]) -> str | None:
+def _why_not_replaceable(target: Path, runs: Mapping[str, Results]) -> str | None:
     if not target.is_file():
-        return "is a folder" if target.is_dir() else "is not a plain file"
+        return "is a directory" if target.is_dir() else "is not a regular file"
     if any(run.path and run.path.exists() and target.samefile(run.path) for run in runs.values()):
         return "is one of the inputs"
     with target.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Gathers what the page shows, and fills in its template."""
+"""Collects what the report shows, and fills in page.html."""
 
 import shlex
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ from ddpjobs.util import units
 from ddpjobs.util.text import counted
 from ddpjobs.util.version import __version__
 
-Table = list[list[str]]
+TextTable = list[list[str]]
 
 MAX_PLOTTED_RUNS = 24
 MAX_BARS = 48
@@ -41,17 +41,17 @@ MAX_TEXT = 2000
 
 
 @dataclass(frozen=True)
-class Allowance:
+class SizeBudget:
     """A run's share of the page's size."""
 
     corners: int
-    """Of each plot. One takes 10 bytes."""
+    """The most polygon corners in a plot. Each takes about 10 bytes."""
     metric_charts: int
     table_rows: int
     few_lanes: bool
 
     @classmethod
-    def among(cls, runs: int) -> "Allowance":
+    def among(cls, runs: int) -> "SizeBudget":
         return cls(min(40_000, 80_000 // runs), min(24, 96 // runs), min(1000, 2400 // runs), runs > MAX_SIDE_BY_SIDE)
 
 
@@ -60,12 +60,12 @@ class Plots:
     """None where the data were not measured."""
 
     time: Plot | None
-    time_table: Table
+    time_table: TextTable
     whole_run: Plot | None
     close_up: Plot | None
     power: Plot | None
     metrics: MetricCharts | None
-    attempts: Table
+    attempts: TextTable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,21 +74,21 @@ class Section:
     command: str
     explanation: Explanation
     plots: Plots | None
-    """None on a page of too many runs."""
+    """None after the first MAX_PLOTTED_RUNS runs."""
 
 
 def render(runs: Mapping[str, Results]) -> str:
     explained = explain_all(runs)
     comparison = compare_explained(explained) if len(runs) > 1 else None
-    allowance = Allowance.among(min(len(runs), MAX_PLOTTED_RUNS))
+    budget = SizeBudget.among(min(len(runs), MAX_PLOTTED_RUNS))
     sections = [
         Section(
             label=label,
-            command=_command(record.results),
+            command=_command(run.results),
             explanation=explanation,
-            plots=_plots(record, explanation, allowance) if number < MAX_PLOTTED_RUNS else None,
+            plots=_plots(run, explanation, budget) if number < MAX_PLOTTED_RUNS else None,
         )
-        for number, (label, (record, explanation)) in enumerate(explained.items())
+        for number, (label, (run, explanation)) in enumerate(explained.items())
     ]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_printable
@@ -103,7 +103,7 @@ def render(runs: Mapping[str, Results]) -> str:
         is_sweep=comparison and is_sweep(comparison),
         most_plotted=MAX_PLOTTED_RUNS,
         version=__version__,
-        phrases=units,
+        units=units,
         counted=counted,
         headline=headline,
     )
@@ -119,50 +119,60 @@ def _resource(name: str) -> str:
 
 
 def _printable(value: object) -> object:
-    """A user's text, with what has no glyph spelled out."""
+    """Shortens a user's text, and escapes its unprintable characters."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
     text = value if len(value) <= MAX_TEXT else f"{value[:MAX_TEXT]}..."
     return text if text.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def _plots(record: RunData, explanation: Explanation, allowance: Allowance) -> Plots:
-    results = record.results
-    activity, singled_out = Activity(results, record), culprits(explanation)
+def _plots(run: RunData, explanation: Explanation, budget: SizeBudget) -> Plots:
+    results = run.results
+    activity = Activity(run)
+    singled_out = culprits(explanation)
     whole_run = close_up = watts = None
     if activity.clock.seconds > 0:
         shares = activity.whole_run()
-        watts = power(activity, shares, singled_out, allowance.corners)
-        limits = {"most_single": FEW_LANES, "groups": FEW_LANES} if allowance.few_lanes else {}
+        watts = power(activity, shares, singled_out, budget.corners)
+        limits = {"most_single": FEW_LANES, "groups": FEW_LANES} if budget.few_lanes else {}
         children, groups = Children(results, activity.clock), grouped(activity.ranks, singled_out, **limits)
         if 0 < len(recorded := explanation.recorded_ranks) < activity.ranks:
             groups = [range(rank, rank + 1) for rank in recorded[:MAX_SINGLE]]
         if groups and (explanation.steps or len(results.spans) or children.exist):
-            whole_run = timeline.whole_run(activity, shares, children, groups, allowance.corners)
-            close_up = timeline.close_up(activity, children, groups, allowance.corners)
-    time, time_table = _time_by_rank(results, explanation, singled_out)
+            whole_run = timeline.whole_run(activity, shares, children, groups, budget.corners)
+            close_up = timeline.close_up(activity, children, groups, budget.corners)
+    time, time_table = _time_by_rank(activity, explanation, singled_out)
     return Plots(
         time=time,
         time_table=time_table,
         whole_run=whole_run,
         close_up=close_up,
         power=watts,
-        metrics=metrics(results.arrays("metrics"), allowance.metric_charts, allowance.table_rows),
-        attempts=_attempts(results, min(allowance.table_rows, MAX_ATTEMPTS)),
+        metrics=metrics(results.arrays("metrics"), budget.metric_charts, budget.table_rows),
+        attempts=_attempts(results, min(budget.table_rows, MAX_ATTEMPTS)),
     )
 
 
-def _time_by_rank(results: Results, explanation: Explanation, singled_out: list[int]) -> tuple[Plot | None, Table]:
+def _time_by_rank(
+    activity: Activity, explanation: Explanation, singled_out: list[int]
+) -> tuple[Plot | None, TextTable]:
     by_rank = [asdict(account) for account in explanation.time_by_rank]
     groups = grouped(len(by_rank), singled_out)
     numbers = explanation.recorded_ranks
-    lanes = rank_lanes(results, [range(numbers[own[0]], numbers[own[-1]] + 1) for own in groups])
-    means = [{kind: float(np.mean([by_rank[rank][kind] for rank in own])) for kind, _ in ACCOUNT} for own in groups]
-    caption = "A bar of several ranks is their mean." if len(groups) < len(by_rank) else ""
-    if not (plot := bars(lanes, means, "Where each rank's time went", caption)):
+    lanes = rank_lanes(activity.results, [range(numbers[own[0]], numbers[own[-1]] + 1) for own in groups])
+    means = [
+        {kind: np.array([by_rank[rank][kind] for rank in own], float).mean() for kind, _ in ACCOUNT} for own in groups
+    ]
+    caption = "A bar with several ranks shows their mean." if len(groups) < len(by_rank) else ""
+    if activity.unmeasured:
+        caption += " Time in phases that were not measured is shown as other."
+    if not (plot := bars(lanes, means, "Where each rank's time went", caption.strip())):
         return None, []
     table = [
-        [lane.label, *(units.seconds(mean[kind]) for kind, _ in plot.legend)]
+        [
+            lane.label,
+            *(units.seconds(mean[kind]) if isfinite(mean[kind]) else "not measured" for kind, _ in plot.legend),
+        ]
         for lane, mean in zip(lanes, means, strict=True)
     ]
     return plot, [["", *(key.label for key in plot.legend)], *table]
@@ -179,13 +189,13 @@ def _costs(sections: list[Section]) -> Plot | None:
         seconds = cost(run, "sample" if by_sample else "step") or 0.0
         parts = split_by_phase(run, seconds) or {"other": seconds}
         accounts.append(parts | {"redone": parts.get("copies", 0.0)})
-    what = f"The time that each run takes for a {'sample' if by_sample else 'step'}, after warm-up"
+    what = f"Time per {'sample' if by_sample else 'step'} in each run, after warm-up"
     return bars(list(map(Lane, timed)), accounts, what, f"{what}. Shorter is faster.")
 
 
-def _attempts(results: Results, most: int) -> Table:
-    """The last of them."""
-    table = [["attempt", "job", "ranks", "began (UTC)", "took", "steps", "state", "why"]]
+def _attempts(results: Results, most: int) -> TextTable:
+    """A table of the last `most` attempts."""
+    table = [["attempt", "job", "ranks", "start (UTC)", "duration", "steps", "state", "reason"]]
     for attempt in results.attempts.tail(most).to_dict("records"):
         start, took = attempt["start"], attempt["end"] - attempt["start"]
         table.append(

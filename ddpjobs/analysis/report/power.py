@@ -1,4 +1,4 @@
-"""The GPUs' power over time, with the share of it that went into waiting."""
+"""Plots each GPU's power over time, and the part drawn while its rank waited."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from ddpjobs.analysis.report.groups import grouped, named
 
 MAX_SINGLE = 8
 GROUPS = 4
+
+_WAITING_PHASES = {"data", "sync"}
 
 
 class _Gpu(NamedTuple):
@@ -29,7 +31,8 @@ def power(activity: Activity, shares: Shares, singled_out: list[int], corners: i
         return None
     waiting = np.zeros_like(watts)
     ranks = np.array([gpu.rank for gpu in gpus])
-    if split := activity.has_phases and bool((pinned := (ranks >= 0) & (ranks < activity.ranks)).any()):
+    pinned = (ranks >= 0) & (ranks < activity.ranks)
+    if split := set(activity.measured) >= _WAITING_PHASES and bool(pinned.any()):
         for kind in shares.keys() & WAITING:
             waiting[pinned] += watts[pinned] * shares[kind][ranks[pinned]]
 
@@ -46,18 +49,18 @@ def power(activity: Activity, shares: Shares, singled_out: list[int], corners: i
         _chart(_title(gpus[group.start : group.stop]), *curve, activity, 1.08 * most)
         for group, curve in zip(groups, curves, strict=True)
     ]
-    legend = [LegendEntry("power", "power"), *([LegendEntry("waiting", "drawn while waiting")] if split else [])]
-    caption = (
-        "The shaded part is the share of each moment in which the rank waited for other ranks, the network or"
-        " batches, so its area estimates the energy of waiting."
-        if split
-        else "No GPU here has a rank whose phases were measured, so its waiting is not known."
-    )
+    legend = [LegendEntry("power", "power")]
+    caption = "Power drawn while waiting is unknown: no GPU has a rank whose data and sync phases were measured."
+    if split:
+        legend.append(LegendEntry("waiting", "drawn while waiting"))
+        caption = "The shaded area estimates the energy used while a rank waited for other ranks, the network or data."
+        if _WAITING_PHASES & set(activity.unmeasured):
+            caption += " The estimate is too low, because waiting was not measured in every step."
     return Plot(drawn, legend, caption)
 
 
 def _watts(activity: Activity) -> tuple[list[_Gpu], Floats, Floats]:
-    """The GPUs, each one's watts in each bin, and the share of the bin that was measured, which the watts include.
+    """Returns the GPUs, their watts per bin times the bin's measured share, and that share.
 
     A rank's GPUs in all attempts count as one.
     """

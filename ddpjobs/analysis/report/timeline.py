@@ -1,4 +1,4 @@
-"""The timelines: the whole run, and a close-up of a few typical steps."""
+"""Draws the timelines: the whole run, and a close-up of a few typical steps."""
 
 from dataclasses import replace
 
@@ -22,17 +22,17 @@ LEVELS = 28
 def whole_run(activity: Activity, shares: Shares, children: Children, groups: list[range], corners: int) -> Plot:
     means = {kind: np.array([share[g.start : g.stop].mean(axis=0) for g in groups]) for kind, share in shares.items()}
     chart, legend = _timeline(activity, means, children, groups, activity.edges, corners, "The whole run, by rank")
-    caption = "The height of a colour is its share of that moment, and a rank's gaps lie outside all steps."
+    caption = "The height of a colour is that activity's share of the time. Gaps are time outside any step."
     if any(len(ranks) > 1 for ranks in groups):
-        caption += " A lane of several ranks is their mean."
+        caption += " A lane with several ranks shows their mean."
     if activity.clock.cuts:
-        caption += " A dashed line marks a new attempt, and the queue is left out."
-    if activity.has_phases:
-        caption += " A step's phases are spread evenly over it."
-    elif len(activity.steps["step"]):
-        caption += " The phases of steps were not measured."
+        caption += " A dashed line marks a new attempt. Time in the queue is left out."
+    if activity.measured:
+        caption += " Each step's phases are spread evenly over the step."
+    if activity.unmeasured:
+        caption += f" Not measured in some or all steps: {', '.join(activity.unmeasured)}."
     if not children.exist:
-        caption += " No child process was seen."
+        caption += " No child processes were recorded."
     return Plot([replace(chart, cuts=activity.clock.cuts)], legend, caption)
 
 
@@ -50,23 +50,24 @@ def close_up(activity: Activity, children: Children, groups: list[range], corner
     which = f"Steps {numbers[0]:,} to {numbers[1]:,}" if last > first else f"Step {numbers[0]:,}"
     alone = [range(rank, rank + 1) for rank in ranks]
     chart, legend = _timeline(activity, shares, children, alone, edges, corners, f"{which}, by rank")
-    caption = which + f" on {len(ranks)} of the ranks" * any(len(group) > 1 for group in groups)
-    caption += ", with a dashed line where each begins." if last > first else "."
-    if activity.has_phases:
-        caption += " Only the sum of each phase in a step is recorded, so their order within it is nominal."
+    caption = f"{which} on {len(ranks)} of the ranks." if any(len(group) > 1 for group in groups) else f"{which}."
+    if last > first:
+        caption += " A dashed line marks the start of a step."
+    if activity.measured:
+        caption += " Only each phase's total per step is recorded, so the phases are drawn in a nominal order."
     later = (start[first + 1 : last + 1] - edges[0]) / (edges[-1] - edges[0])
     return Plot([replace(chart, cuts=np.round(100 * later[np.isfinite(later)], 2).tolist())], legend, caption)
 
 
 def typical_steps(start: Floats, end: Floats) -> range:
-    """The neighbouring steps that together last closest to the median, and nearest the middle of the run."""
+    """The consecutive steps whose total duration is closest to the median. Ties go to the middle of the run."""
     if not (count := min(CLOSE_UP_STEPS, len(start))):
         return range(0)
     lengths = sliding_window_view(end, count)[:, -1] - sliding_window_view(start, count)[:, 0]
-    if not len(sound := np.flatnonzero(lengths > 0)):
+    if not len(valid := np.flatnonzero(lengths > 0)):
         return range(0)
-    distance = np.abs(lengths[sound] / np.median(lengths[sound]) - 1).round(2)
-    first = int(sound[np.lexsort((np.abs(sound - len(lengths) / 2), distance))[0]])
+    distance = np.abs(lengths[valid] / np.median(lengths[valid]) - 1).round(2)
+    first = int(valid[np.lexsort((np.abs(valid - len(lengths) / 2), distance))[0]])
     return range(first, first + count)
 
 

@@ -1,1 +1,1 @@
-"""What every other part shares: settings, templates, durations, states and errors."""
+"""Job settings, the templates that hold them, and the states of a run."""

@@ -1,4 +1,4 @@
-"""`{dir}` and a grid's `{NAME}` in a script's arguments. Other braces stay as typed, and so does Hydra's `${NAME}`."""
+"""Fills in `{dir}` and a grid's `{NAME}` in a script's arguments. Other braces, and Hydra's `${NAME}`, stay."""
 
 import re
 from collections.abc import Mapping, Sequence

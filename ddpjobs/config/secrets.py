@@ -1,4 +1,4 @@
-"""Finds tokens and passwords in what a run was given, so that nothing that is shown or shared has them."""
+"""Finds tokens and passwords in a run's arguments and settings, and hides them in everything shown or shared."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,22 +6,22 @@ from typing import Any
 
 HIDDEN = "(hidden)"
 
-_MIN_ELSEWHERE = 6
-"""A shorter secret is hidden only where it is given, or a `1` would vanish from every text."""
+_MIN_LENGTH = 6
+"""A shorter secret is hidden only where it is assigned. Otherwise a password `1` would hide every 1 in a log."""
 _SECRET_WORD = re.compile(r"\w*(passw(or)?d|passphrase|secrets?|credentials?|apikey|authtoken)|authorization|webhook")
 _MAYBE_SECRET_WORD = re.compile(r"\w*(tokens?|keys?)|auth|pass|pwd|pat|pw")
-_OPAQUE = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z0-9]{8})[A-Za-z0-9]*[0-9][A-Za-z]|[A-Za-z0-9]{20}")
-_OF_A_SERVICE = {
+_RANDOM_LOOKING = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z0-9]{8})[A-Za-z0-9]*[0-9][A-Za-z]|[A-Za-z0-9]{20}")
+_SERVICE_WORDS = {
     *("api", "access", "account", "auth", "private", "license", "subscription", "app", "signing", "encryption"),
     *("wandb", "hf", "hub", "openai", "anthropic", "comet", "neptune", "kaggle", "aws", "s3", "azure"),
     *("huggingface", "github", "gitlab", "slack", "bot", "db", "database", "user", "smtp", "ftp", "proxy"),
 }
-_ABOUT_IT = {"file", "path", "dir", "name", "env", "var", "type", "len", "length", "size", "dim"}
+_METADATA_WORDS = {"file", "path", "dir", "name", "env", "var", "type", "len", "length", "size", "dim"}
 _NO_VALUE = re.compile(r"|true|false|none|null|yes|no|\$\w+|\$\{.*|\$\(.*|`.*|\(hidden\)", re.IGNORECASE)
 
 _VALUE = r"""(?:"(?P<a>[^"\n]*)"|'(?P<b>[^'\n]*)'|(?P<c>[^\s"';&|]+))"""
 _NAMED = re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]{{1,80}})(?P<sign>["']?[ \t]*[=:][ \t]*|[ \t]+(?!-)){_VALUE})""")
-_BY_FORM = [
+_SECRET_PATTERNS = [
     re.compile(pattern)
     for pattern in (
         r"://[^\s/:@]{0,200}:([^\s/]{1,500})@",
@@ -40,32 +40,37 @@ _BY_FORM = [
 
 
 def words_of(name: str) -> list[str]:
-    """`--hf-token`, `HF_TOKEN`, `hub.token` and `hubToken` all have two."""
+    """Splits a name such as `--hf-token`, `HF_TOKEN`, `hub.token` or `hubToken` into lower-case words."""
     return [word.lower() for word in re.findall(r"[A-Z]+[0-9]*(?![a-z])|[A-Z]?[a-z][a-z0-9]*", name)]
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether the name alone says so. Training has many tokens and keys that are no secrets, such as `--eos-token`."""
+    """Whether the name alone marks a secret. Many tokens and keys in training are harmless, such as `--eos-token`."""
     words = words_of(name)
-    if not words or words[-1] in _ABOUT_IT or words[0] in ("use", "no"):
+    if not words or words[-1] in _METADATA_WORDS or words[0] in ("use", "no"):
         return False
     if any(map(_SECRET_WORD.fullmatch, words)):
         return True
     if words[-1].endswith("tokens") or not _MAYBE_SECRET_WORD.fullmatch(words[-1]):
         return False
     is_variable = name.isupper() and "." not in name and name.rstrip("=") != "PWD"
-    return is_variable or words == ["token"] or bool(_OF_A_SERVICE.intersection(words))
+    return is_variable or words == ["token"] or bool(_SERVICE_WORDS.intersection(words))
 
 
 def _may_be_secret(name: str, value: str) -> bool:
-    """The name leaves it open, and the value looks drawn at random."""
+    """Whether the name could be a secret's, and the value looks random."""
     words = words_of(name)
     is_likely = any(_MAYBE_SECRET_WORD.fullmatch(word) or _SECRET_WORD.fullmatch(word) for word in words)
-    return is_likely and words[-1] not in _ABOUT_IT and not value.startswith("/") and bool(_OPAQUE.search(value))
+    return (
+        is_likely
+        and words[-1] not in _METADATA_WORDS
+        and not value.startswith("/")
+        and bool(_RANDOM_LOOKING.search(value))
+    )
 
 
-def _places(text: str) -> Iterator[tuple[int, int]]:
-    """Of the secrets in a shell line, a URL or a configuration file."""
+def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
+    """The start and end of each secret in a shell line, a URL or a configuration file."""
     for match in _NAMED.finditer(text):
         name, sign, part = match["name"], match["sign"].strip(), match.lastgroup or ""
         is_given = bool(sign) or name.startswith("--")
@@ -75,13 +80,13 @@ def _places(text: str) -> Iterator[tuple[int, int]]:
             start, end = match.span(part)
             following = re.search(r",\w+(=|,|$)|[,}]+$", match[part]) if part == "c" else None  # As in sbatch's export.
             yield start, start + following.start() if following else end
-    for pattern in _BY_FORM:
+    for pattern in _SECRET_PATTERNS:
         yield from (match.span(1) for match in pattern.finditer(text) if not _NO_VALUE.fullmatch(match[1]))
 
 
-def _without(text: str, places: Iterable[tuple[int, int]]) -> str:
+def _without(text: str, spans: Iterable[tuple[int, int]]) -> str:
     parts, done = [], 0
-    for start, end in sorted(places):
+    for start, end in sorted(spans):
         if start >= done:
             parts += [text[done:start], HIDDEN]
         done = max(done, end)
@@ -89,8 +94,8 @@ def _without(text: str, places: Iterable[tuple[int, int]]) -> str:
 
 
 def hide(text: str) -> str:
-    """With the secrets hidden that the text itself gives away, by a name or by their form."""
-    return _without(text, _places(text))
+    """Hides the secrets that can be recognised from the text alone, by name or by pattern."""
+    return _without(text, _secret_spans(text))
 
 
 def hide_value(name: str, value: str) -> str:
@@ -105,7 +110,7 @@ def _is_secret(name: str, value: str) -> bool:
 def _named_arguments(args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
     """For each argument: the name that it is the value of, what stands before that value, and the value."""
     for before, arg in zip(["", *args], args, strict=False):
-        is_secret = _is_secret if before.startswith("-") else _may_be_secret  # The other is as in `HUB.TOKEN X`.
+        is_secret = _is_secret if before.startswith("-") else _may_be_secret  # No dash: `HUB.TOKEN X`.
         is_value = not arg.startswith("--") and (is_secret_name(before) or not re.match(r"[\w.]+=[^=]", arg))
         if re.fullmatch(r"[\w.-]+", before) and is_value and is_secret(before, arg):
             yield before, "", arg
@@ -116,7 +121,7 @@ def _named_arguments(args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
 
 
 class Secrets:
-    """Those of one run. Once known, each is hidden wherever else it stands, as in an error message."""
+    """The secrets of one run. Each is hidden wherever it appears, such as in an error message."""
 
     def __init__(self, args: Sequence[str], settings: Mapping[str, Any], grid: Mapping[str, str]) -> None:
         named = [(name, value) for name, _, value in _named_arguments(args)]
@@ -124,16 +129,16 @@ class Secrets:
         for table in (grid, settings.get("env") or {}, settings.get("sbatch") or {}):
             named += [(name, str(value)) for name, value in table.items()]
         found = {value for name, value in named if _is_secret(name, value)}
-        found |= {value[start:end] for _, value in named for start, end in _places(value)}
+        found |= {value[start:end] for _, value in named for start, end in _secret_spans(value)}
         self._found = sorted(found - {HIDDEN}, key=len, reverse=True)
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
     def in_output(self, text: str) -> str:
-        """Quick enough for each line of a log."""
+        """Hides only the known secrets, which is fast enough for every line of a log."""
         for secret in self._found:
-            text = text.replace(secret, HIDDEN) if len(secret) >= _MIN_ELSEWHERE else text
+            text = text.replace(secret, HIDDEN) if len(secret) >= _MIN_LENGTH else text
         return text
 
     def in_text(self, text: str) -> str:
@@ -143,7 +148,7 @@ class Secrets:
         return [start + self.in_output(hide_value(name, value)) for name, start, value in _named_arguments(args)]
 
     def in_table(self, table: Mapping[str, Any]) -> dict[str, Any]:
-        """For the settings, or a grid's point."""
+        """Hides the secrets in the settings or in a grid point."""
         return {name: self._in_entry(name, value) for name, value in table.items()}
 
     def _in_entry(self, name: str, value: object) -> object:

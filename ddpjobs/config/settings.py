@@ -1,4 +1,4 @@
-"""The template keys. Flags, keyword arguments and the checks on all three follow from this one table."""
+"""Defines the template keys. The command-line flags and the keyword arguments are generated from them."""
 
 import dataclasses
 import math
@@ -31,7 +31,7 @@ def _key(
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What a template and the flags asked for. None leaves the choice to ddpjobs or to Slurm."""
+    """A job's settings, from its template and flags. None leaves the choice to ddpjobs or to Slurm."""
 
     name: str | None = _key(validators.text, "Name of the run and its job. Default: the script's name.", "NAME", "-J")
     nodes: int | None = _key(validators.count, "Number of nodes. Default: 1, or all nodes of an allocation.", "N", "-N")
@@ -119,9 +119,9 @@ class Settings:
         return parse_timeout(self.hang_timeout)
 
     def check_together(self) -> None:
-        """Refuses keys that are each valid, and cannot all hold."""
+        """Refuses values that are valid alone but conflict with each other."""
         if self.reserve and parse_duration(self.reserve) >= self.limit_seconds:
-            raise UsageError(f"a reserve of {self.reserve} leaves nothing of the time {self.time}. Lower the reserve.")
+            raise UsageError(f"reserve ({self.reserve}) must be shorter than time ({self.time}). Lower the reserve.")
 
     @property
     def gpu_count(self) -> int | None:
@@ -145,7 +145,7 @@ class Settings:
             if name not in KEYS:
                 raise UsageError(f"{where}unknown key {spelling!r}.{_advice(name, value)}")
             if name in changes:
-                raise UsageError(f"{where}the key {name} is given twice. Keep one.")
+                raise UsageError(f"{where}the key {name} is given twice. Remove one.")
             if value is None:
                 continue
             try:
@@ -169,5 +169,5 @@ def key_name(spelling: str) -> str:
 def _advice(unknown: str, value: object) -> str:
     hint = did_you_mean(unknown, [*KEYS, "extends"])
     if isinstance(value, Mapping):
-        return f"{hint} The only tables are [env] and [sbatch], and the other keys stand above them."
+        return f"{hint} The only tables are [env] and [sbatch]. Put all other keys above the first table."
     return f"{hint} Other sbatch options go in the [sbatch] table."

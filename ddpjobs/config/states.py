@@ -16,11 +16,11 @@ class State(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     UNKNOWN = "unknown"
-    """Of an imported run whose files do not say how it ended."""
+    """The run was imported, and its files do not say how it ended."""
 
     @property
     def active(self) -> bool:
-        """Whether the run will change with no one touching it."""
+        """Whether the run is queued or running."""
         return self in (State.PENDING, State.RUNNING)
 
     @property

@@ -1,4 +1,4 @@
-"""Finding and reading TOML job templates."""
+"""Finds and reads job templates. They are TOML, except that a one-word value needs no quotes."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from ddpjobs.util.log import log
 from ddpjobs.util.resources import shipped
 
 # Strings and comments are matched only so that nothing inside them is taken for a value.
-_PIECE = re.compile(
+_TOKEN = re.compile(
     r"""
       "{3} (?: \\. | [^\\] )*? (?: "{3,5} | \\?\Z ) | '{3} .*? (?: '{3,5} | \Z )
     | " (?: \\. | [^"\\\n] )* "? | ' [^'\n]* '? | \# [^\n]*
@@ -21,7 +21,7 @@ _PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
-_NO_TEXT = re.compile(r"true|false|[+-]?(0|[1-9](_?[0-9])*)|0[xob][0-9a-fA-F_]+")
+_BOOLEAN_OR_INTEGER = re.compile(r"true|false|[+-]?(0|[1-9](_?[0-9])*)|0[xob][0-9a-fA-F_]+")
 _DIRECTIVE = re.compile(r"^#SBATCH\s", re.MULTILINE)
 _FROM_SBATCH = 'Write each #SBATCH line as a key, as in time = "48:00:00", and put the shell lines in setup.'
 
@@ -32,14 +32,14 @@ def load_template(reference: str | os.PathLike[str], base: Settings | None = Non
 
 
 def read_template(reference: str | os.PathLike[str], base: Settings) -> tuple[Settings, tuple[Path, ...]]:
-    """The same, and the files that were read."""
+    """Applies a template (a file or a name) and those it extends to `base`. Also returns the files that were read."""
     return _load(_find(os.fspath(reference), None), (), base)
 
 
 def _load(path: Path, children: tuple[Path, ...], base: Settings) -> tuple[Settings, tuple[Path, ...]]:
     if path in children:
-        circle = " -> ".join(link.name for link in (*children, path))
-        raise UsageError(f"templates extend each other in a circle: {circle}. Remove one `extends`.")
+        cycle = " -> ".join(link.name for link in (*children, path))
+        raise UsageError(f"templates extend each other in a cycle: {cycle}. Remove one `extends`.")
     keys = _read_toml(path)
     parents = [keys.pop(spelling) for spelling in list(keys) if key_name(spelling) == "extends"]
     match parents:
@@ -49,19 +49,19 @@ def _load(path: Path, children: tuple[Path, ...], base: Settings) -> tuple[Setti
             base, files = _load(_find(parent, path), (*children, path), base)
         case _:
             raise UsageError(f'{path}: extends takes one name or file, as in extends = "gpu-node".')
-    _check_places(keys, path)
+    _check_misplaced_keys(keys, path)
     return base.overridden(keys, source=str(path)), files
 
 
-def _check_places(keys: dict[str, object], path: Path) -> None:
-    """A key added at the end of a file lands in the last table, where it would do nothing. A doubtful one warns."""
+def _check_misplaced_keys(keys: dict[str, object], path: Path) -> None:
+    """A key appended to a file lands in the last table, where it has no effect. Refuses it, or warns if in doubt."""
     for table, entries in keys.items():
         if key_name(table) in ("env", "sbatch") and isinstance(entries, dict):
             for name in entries:
                 is_variable = key_name(table) == "env"
                 if key_name(name) not in (*KEYS, "extends") or (is_variable and name.isupper()):
                     continue
-                message = f"{path}: the key {name} stands under [{table}]. Move it above that line."
+                message = f"{path}: the key {name} is inside the [{table}] table. Move {name} above the first table."
                 if is_variable and name == key_name(name):
                     raise UsageError(message)
                 if is_variable or name.replace("_", "-").lower() not in validators.RESERVED:
@@ -69,12 +69,12 @@ def _check_places(keys: dict[str, object], path: Path) -> None:
 
 
 def _find(reference: str, child: Path | None) -> Path:
-    """A file first, then a name. Both are looked for beside the template that extends them."""
+    """Tries `reference` as a file, then as a name. `child` is the template that extends it, if any."""
     here = child.parent if child else Path()
     config_home = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
     folders = [here, Path("templates"), config_home / "ddpjobs" / "templates", shipped("templates")]
     file = here / os.path.expanduser(reference)
-    # A template may extend the one of its own name that it hides.
+    # A template may extend a template of the same name in a later directory.
     named = [path for folder in folders if (path := (folder / f"{reference}.toml").resolve()) != child]
     for candidate in (file, *named):
         if os.path.isfile(candidate):
@@ -90,32 +90,34 @@ def _find(reference: str, child: Path | None) -> Path:
 def _read_toml(path: Path) -> dict[str, object]:
     text = read_text(path)
     if not text.strip():
-        raise UsageError(f"{path} is empty. Save it again, or leave the template out.")
+        raise UsageError(f"{path} is empty. Add settings to the template, or run without it.")
     try:
-        keys = tomllib.loads(_PIECE.sub(_quoted, text))
+        keys = tomllib.loads(_TOKEN.sub(_quoted, text))
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
-        remedy = _FROM_SBATCH if _DIRECTIVE.search(text) else _remedy(str(error), line)
-        raise UsageError(f"{path} is not valid TOML: {error}, in {line.strip()[:80]!r}. {remedy}") from None
+        fix = _FROM_SBATCH if _DIRECTIVE.search(text) else _syntax_fix(str(error), line)
+        raise UsageError(f"{path} is not valid TOML: {error}, in {line.strip()[:80]!r}. {fix}") from None
     except (RecursionError, ValueError):
-        raise UsageError(f"{path} holds an endless number or nesting. Check that it is the right file.") from None
+        raise UsageError(
+            f"{path} has a number that is too long or nesting that is too deep. Is it the right file?"
+        ) from None
     if not keys and _DIRECTIVE.search(text):
-        log.warning(f"{path} sets nothing, since TOML takes #SBATCH lines for comments. {_FROM_SBATCH}")
+        log.warning(f"{path} sets nothing, because #SBATCH lines are comments in TOML. {_FROM_SBATCH}")
     return keys
 
 
 def _quoted(piece: re.Match[str]) -> str:
-    """TOML itself would refuse 48:00:00, read 12.10 as 12.1, and from its version 1.1 read 10:30 as hours."""
+    """Quotes a bare value. TOML would refuse 48:00:00, read 12.10 as 12.1, and (from 1.1) read 10:30 as hours."""
     word = piece["word"]
-    return piece[0] if not word or _NO_TEXT.fullmatch(word) else f'= "{word}"'
+    return piece[0] if not word or _BOOLEAN_OR_INTEGER.fullmatch(word) else f'= "{word}"'
 
 
-def _remedy(error: str, line: str) -> str:
+def _syntax_fix(error: str, line: str) -> str:
     if re.search("overwrite|twice", error):
-        return "Set each key once, and begin each [table] once."
+        return "Set each key once, and start each [table] once."
     if not line.replace("\t", " ").isprintable():
-        return "It holds a special space or a hidden character, as text pasted from a web page can. Type it again."
+        return "The line has a special space or a hidden character, perhaps from a web page. Retype the line."
     if line.lstrip().startswith("```"):
         return "Remove the ``` lines that were copied with the text."
     if "\\" in line:

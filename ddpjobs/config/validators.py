@@ -1,4 +1,4 @@
-"""Readers for the values of template keys. Each takes what TOML, a flag or Python gave, and returns one form."""
+"""Validators for template values. Each takes a value from TOML, a flag or Python, and returns its normal form."""
 
 import datetime
 import os
@@ -12,22 +12,22 @@ _CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 # sbatch options that [sbatch] may not set, and what to do instead.
 RESERVED = {
-    "job-name": "Use the key name.",
-    "ntasks": "Use the keys nodes and ntasks_per_node.",
+    "job-name": "Set the key `name` instead.",
+    "ntasks": "Set the keys nodes and ntasks_per_node instead.",
     **{
-        key.replace("_", "-"): f"Set the key {key}, above the [sbatch] table."
+        key.replace("_", "-"): f"Set the key {key} instead, outside [sbatch]."
         for key in (
             *("nodes", "ntasks_per_node", "gpus_per_node", "cpus_per_task", "mem", "time"),
             *("partition", "account", "qos", "constraint", "dependency"),
         )
     },
-    **dict.fromkeys(("output", "error", "open-mode"), "Logs go to the run folder; choose that with --dir."),
+    **dict.fromkeys(("output", "error", "open-mode"), "Logs go to the run directory, which --dir sets."),
     "array": "Use ddpjobs sweep.",
-    "chdir": "Submit from that folder.",
-    "clusters": "Submit from that cluster's login node.",
+    "chdir": "Change to the directory before you submit.",
+    "clusters": "Submit from the other cluster's login node.",
     "wait": "Use ddpjobs submit --wait.",
     "test-only": "Use ddpjobs submit --dry-run.",
-    **dict.fromkeys(("wrap", "parsable", "quiet", "help", "usage", "version"), "Remove it."),
+    **dict.fromkeys(("wrap", "parsable", "quiet", "help", "usage", "version"), "Remove the option."),
 }
 
 
@@ -40,7 +40,7 @@ def text(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
         raise UsageError(f"expected text, not {value!r}.")
     if _CONTROL.search(str(value)):
-        raise UsageError(f"{value!r} holds a line break or another unprintable character. Remove it.")
+        raise UsageError(f"{value!r} contains a line break or another unprintable character. Remove the character.")
     return str(value).strip()
 
 
@@ -52,7 +52,7 @@ def _matching(pattern: str, value: object, expected: str) -> str:
 
 
 def count(value: object) -> int:
-    return int(_matching(r"0*[1-9]\d{0,8}", value, "a whole number from 1 up"))
+    return int(_matching(r"0*[1-9]\d{0,8}", value, "a whole number, 1 or more"))
 
 
 def switch(value: object) -> bool:
@@ -73,7 +73,7 @@ def gpus(value: object) -> str:
 
 
 def memory(value: object) -> str:
-    size = _matching(r"\d+ ?([KMGT](I?B)?)?", value, "a whole size such as 64G or 500M")
+    size = _matching(r"\d+ ?([KMGT](I?B)?)?", value, "a size without decimals, such as 64G or 500M")
     return size.upper().replace(" ", "").rstrip("IB")
 
 
@@ -105,7 +105,7 @@ def _table(value: object) -> Mapping[object, object]:
 def variables(value: object) -> dict[str, str]:
     found = {}
     for name, item in _table(value).items():
-        name = _matching(r"[a-z_]\w*", name, "a variable's name, of letters, digits and underscores")
+        name = _matching(r"[a-z_]\w*", name, "a variable name made of letters, digits and underscores")
         if not isinstance(item, str | int | float | os.PathLike) or "\0" in str(item):
             raise UsageError(f"{name} must be text or a number, not {item!r}.")
         found[name] = str(item).lower() if isinstance(item, bool) else str(item)
@@ -118,8 +118,8 @@ def sbatch_options(value: object) -> dict[str, str | bool]:
         option = str(name).removeprefix("--").replace("_", "-").lower()
         _matching(r"[a-z][a-z0-9-]+", option, "the long name of an sbatch option, such as mail-type")
         if option in RESERVED:
-            raise UsageError(f"{option} cannot be set here. {RESERVED[option]}")
+            raise UsageError(f"the sbatch option {option} cannot be set directly. {RESERVED[option]}")
         if option in found:
-            log.warning(f"the sbatch option {option} is given twice, and the last one counts. Keep one.")
+            log.warning(f"the sbatch option {option} is given twice. The last value is used.")
         found[option] = switch(item) if str(item).lower() in ("true", "false") else text(item)
     return found

@@ -1,1 +1,1 @@
-"""The run folder and its formats."""
+"""The run directory and the formats of its files."""

@@ -1,8 +1,7 @@
-"""The start and the end of an attempt, as the run folder records them."""
+"""Records the start and the end of an attempt in the run directory."""
 
 import math
 import os
-import sys
 import time
 
 import msgspec
@@ -15,15 +14,16 @@ from ddpjobs.store.manifest import Attempt, Manifest, Slot, editing_manifest
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import log
 
-UNSEEN_END = "it was killed outright, and could not record its end"
+UNSEEN_END = "the job was killed before it could record how it ended"
 CANCELLED = Outcome(State.CANCELLED, "by ddpjobs cancel or an interrupt")
 
 
 def begin_attempt(
     folder: RunFolder, world_size: int | None = None, settings: Settings | None = None, slot: Slot | None = None
 ) -> Manifest:
-    """Makes this process the run's holder, and adds an attempt. Only one attempt at a time may hold a run."""
+    """Makes this process the run's owner, and adds an attempt. A run has only one attempt at a time."""
     me = Owner.of(os.getpid())
     with editing_manifest(folder) as manifest:
         job_id = slurm.batch_job_id() if manifest.launcher == "sbatch" else os.environ.get("SLURM_JOB_ID")
@@ -33,7 +33,7 @@ def begin_attempt(
             if not requeued and manifest.holder and manifest.holder.is_alive(folder):
                 raise UsageError(
                     f"{folder.path} is in use by process {manifest.holder.pid} on {manifest.holder.host}."
-                    " Wait for that run, or end it with ddpjobs cancel."
+                    " Wait for the run to finish, or stop it with ddpjobs cancel."
                 )
             manifest.attempts[-1].state, manifest.attempts[-1].reason = State.FAILED, UNSEEN_END
         folder.journals.mkdir(exist_ok=True)
@@ -50,33 +50,33 @@ def begin_attempt(
     return manifest
 
 
-def end_attempt(folder: RunFolder, verdict: Outcome, *, requeued: bool = False) -> None:
+def end_attempt(folder: RunFolder, outcome: Outcome, *, requeued: bool = False) -> None:
     """Records how the attempt ended, and then finalises the run."""
     release_reserved_space(folder)
     with editing_manifest(folder) as manifest:
         attempt = manifest.attempts[-1]
-        verdict = Outcome(verdict.state, manifest.secrets.in_text(verdict.reason))  # A resume may bring other secrets.
-        attempt.end, (attempt.state, attempt.reason) = time.time(), verdict
-    finalise(folder, manifest, Outcome(State.PENDING, verdict.reason) if requeued else verdict)
+        outcome = Outcome(outcome.state, manifest.secrets.in_text(outcome.reason))  # A resume may bring other secrets.
+        attempt.end, (attempt.state, attempt.reason) = time.time(), outcome
+    finalise(folder, manifest, Outcome(State.PENDING, outcome.reason) if requeued else outcome)
 
 
-def concluded(manifest: Manifest, verdict: Outcome) -> Manifest:
+def concluded(manifest: Manifest, outcome: Outcome) -> Manifest:
     """A copy of the manifest in which the run has this state, and no attempt is still open."""
     attempts = [
-        msgspec.structs.replace(attempt, state=verdict.state, reason=verdict.reason)
+        msgspec.structs.replace(attempt, state=outcome.state, reason=outcome.reason)
         if attempt.state is State.RUNNING
         else attempt
         for attempt in manifest.attempts
     ]
-    return msgspec.structs.replace(manifest, state=verdict.state, reason=verdict.reason, attempts=attempts)
+    return msgspec.structs.replace(manifest, state=outcome.state, reason=outcome.reason, attempts=attempts)
 
 
-def finalise(folder: RunFolder, seen: Manifest, verdict: Outcome) -> Manifest:
+def finalise(folder: RunFolder, seen: Manifest, outcome: Outcome) -> Manifest:
     """Builds results.h5 and then gives the run its state, so that whoever sees the state finds the file.
 
-    If the manifest is no longer the one that was `seen`, someone knew better, and theirs stands.
+    If another process has changed the manifest since it was `seen`, that change is kept.
     """
-    final = concluded(seen, verdict)
+    final = concluded(seen, outcome)
     # Thousands of a sweep's runs may be cancelled before they begin, and an empty file for each would take minutes.
     has_results = seen.attempts or not seen.sweep or folder.results.exists()
     steps = _rebuild(folder, final) if has_results else None
@@ -97,23 +97,17 @@ def step_count(folder: RunFolder, manifest: Manifest) -> int:
 
 
 def _rebuild(folder: RunFolder, manifest: Manifest, *, only_if_stale: bool = False) -> int | None:
-    from ddpjobs.store.hdf5.write import (  # h5py is slow to import, and `status` seldom needs it.
-        build_results,
-        is_current,
-    )
+    # h5py is slow to import, and `status` seldom needs it.
+    from ddpjobs.store.hdf5.write import build_results, is_current
 
     if only_if_stale and is_current(folder, manifest):
         return None
     try:
         return build_results(folder, manifest, folder.results)
-    except FileNotFoundError:  # Another process has finalised the run meanwhile, and taken the draft away.
-        return None
+    except FileNotFoundError as error:  # Another process has finalised the run, and removed our temporary file.
+        log.debug(f"did not build {folder.results}: {error}")
     except UsageError as error:
-        print(f"ddpjobs: {folder.results} was not built. {error}", file=sys.stderr)
-        return None
+        log.warning(f"did not build {folder.results}: {error}")
     except (OSError, RuntimeError) as error:  # h5py raises either for a full disk.
-        print(
-            f"ddpjobs: could not write {folder.results}: {error}. The journals are kept, and ddpjobs.load builds it.",
-            file=sys.stderr,
-        )
-        return None
+        log.warning(f"could not write {folder.results}: {error}. ddpjobs.load will build it from the run's journals.")
+    return None

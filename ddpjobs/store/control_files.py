@@ -1,4 +1,4 @@
-"""Small files by which ranks and users tell the rest how a run is going: progress, halts, failures and the like."""
+"""Small JSON files through which a run's processes report progress, stops and failures, and users ask to cancel."""
 
 import os
 import socket
@@ -17,21 +17,21 @@ from ddpjobs.util.log import suppress_and_log
 
 RESERVED_BYTES = 1 << 18
 MAX_MEGABYTES = 16
-"""A note that is larger, or damaged, counts as not written."""
+"""A control file that is larger, or damaged, counts as not written."""
 
-_Note = TypeVar("_Note")
+_Content = TypeVar("_Content")
 Cancel = Literal["now", "gently"]
 
 
 class Progress(msgspec.Struct, kw_only=True):
-    """Where rank 0 stands."""
+    """Rank 0's progress."""
 
     attempt: int
     step: int = 0
     total_steps: int | None = None
     epoch: int | None = None
     metrics: dict[str, float | None] = {}
-    """The last value of each. None stands for one that is not finite, which JSON cannot hold."""
+    """The last value of each metric. None stands for one that is not finite, which JSON cannot hold."""
     will_save: bool = False
     """Whether the ranks would save if they were asked to stop: they track something, and are in a loop."""
 
@@ -42,21 +42,21 @@ class StopRecord(msgspec.Struct, kw_only=True):
     cause: Literal["limit", "asked", "signal", "cancel"]
     reason: str
     paused: bool
-    """Whether they left the script there. Otherwise it went on after its loops."""
+    """Whether the ranks exited the script there. Otherwise the script continued after its loops."""
     step: int
     time: float = msgspec.field(default_factory=time.time)
 
     @property
     def verdict(self) -> Outcome:
         if self.cause == "signal" and not self.paused:
-            lost = "so its training is unfinished and unsaved. Call job.track to make it resumable."
+            lost = "so training did not finish and was not saved. Call job.track to make the script resumable."
             return Outcome(State.FAILED, f"{self.reason} at step {self.step}, {lost}")
         state = State.CANCELLED if self.cause == "cancel" else State.PAUSED if self.paused else State.STOPPED
         return Outcome(state, self.reason)
 
 
 class Measured(msgspec.Struct, kw_only=True):
-    """What one attempt hands on to the next one's forecast, in seconds. Zero was not measured."""
+    """Timings that one attempt passes to the next one's forecast, in seconds. Zero means not measured."""
 
     save: float = 0.0
     gap: float = 0.0
@@ -73,7 +73,7 @@ class Stacks(msgspec.Struct, kw_only=True):
 
 
 class LongWork(msgspec.Struct, kw_only=True):
-    """A rank that has made no progress for long, and is no hang, since it computes or reads or writes files."""
+    """A rank that has not taken a step for a long time but is not hung, since it is computing or doing file I/O."""
 
     rank: int
     line: str
@@ -97,12 +97,12 @@ class Failure(msgspec.Struct, kw_only=True):
     time: float = msgspec.field(default_factory=time.time)
 
 
-def _write(path: Path, note: object) -> None:
+def _write(path: Path, content: object) -> None:
     with replacing(path, durable=False) as temporary:
-        temporary.write_bytes(msgspec.json.encode(note))
+        temporary.write_bytes(msgspec.json.encode(content))
 
 
-def _read(path: Path, kind: type[_Note]) -> _Note | None:
+def _read(path: Path, kind: type[_Content]) -> _Content | None:
     try:
         return msgspec.json.decode(read_bytes(path, MAX_MEGABYTES), type=kind)
     except (OSError, UsageError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -119,7 +119,7 @@ def read_progress(folder: RunFolder, attempt: int) -> Progress | None:
 
 
 def steps_before(folder: RunFolder, attempt: int) -> int:
-    """How far the earlier attempts came."""
+    """The step that the earlier attempts reached."""
     progress = _read(folder.progress, Progress)
     return progress.step if progress and progress.attempt < attempt else 0
 
@@ -167,7 +167,7 @@ def read_failure(folder: RunFolder, attempt: int, rank: int) -> Failure | None:
 
 
 def write_failure(folder: RunFolder, attempt: int, failure: Failure, *, overrule: bool = False) -> None:
-    """Keeps a rank's first failure, unless it is to `overrule` that. It never raises: there is an error already."""
+    """Keeps a rank's first failure, unless `overrule` is set. Never raises, since there is an error already."""
     with suppress_and_log(OSError):
         if overrule or not folder.failure(attempt, failure.rank).exists():
             release_reserved_space(folder)
@@ -200,7 +200,7 @@ def all_ranks_ended(folder: RunFolder, attempt: int, ranks: int) -> bool:
 
 
 class Failures:
-    """The failures of one attempt, as they stood when this was made."""
+    """A snapshot of the rank failures of one attempt."""
 
     def __init__(self, folder: RunFolder, attempt: int) -> None:
         self._folder, self._attempt = folder, attempt
@@ -208,7 +208,7 @@ class Failures:
 
     @property
     def first(self) -> Failure | None:
-        """The earliest that is not the consequence of another."""
+        """The earliest failure that is not the consequence of another."""
         order = {"own": 0, "refusal": 0, "told": 1, "disconnected": 1}
         return min(self._all, key=lambda failure: (order[failure.kind], failure.time), default=None)
 
@@ -220,7 +220,7 @@ class Failures:
 
     @property
     def peer_vanished(self) -> bool:
-        """Whether ranks lost a peer that left no word, as when its node or the network goes down."""
+        """Whether ranks lost a peer that recorded no failure, as when its node or the network goes down."""
         first = self.first
         return bool(first and first.kind == "disconnected" and not self._folder.marked_ranks(self._attempt, "finished"))
 
@@ -232,8 +232,8 @@ class Failures:
             return first.summary
         if first.kind == "disconnected" and (finished := self._folder.marked_ranks(self._attempt, "finished")):
             return (
-                f"rank {finished[0]} had already left its script when rank {first.rank} on {first.host} needed it."
-                " Make every rank take the same steps and collectives."
+                f"rank {finished[0]} had already left its script while rank {first.rank} on {first.host} was still"
+                " communicating with it. Make every rank run the same steps and collectives."
             )
         return f"rank {first.rank} on {first.host} {first.summary}"
 

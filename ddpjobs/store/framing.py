@@ -1,4 +1,4 @@
-"""Checksummed frames, which can be found again after any damage.
+"""Writes and reads the checksummed frames of a journal. Intact frames are found even after damaged ones.
 
 A frame is MARKER, a CRC-32 of the rest of the frame, the payload's length, a kind, and the payload. All numbers are
 little-endian.
@@ -15,14 +15,16 @@ from isal.isal_zlib import crc32
 MARKER = b"\xd9DJ\x1e"
 
 _HEAD = struct.Struct("<4sIIB")
-_CRC_AT, _LENGTH_AT, _KIND_AT = 4, 8, 12
+_CRC_AT = 4
+_LENGTH_AT = 8
+_KIND_AT = 12
 _RESIDUE = 0x2144DF1C
 """The CRC-32 of any bytes that are followed by their own."""
 _RESET = 0x4C9DD581
 """Four bytes that take a running CRC-32 from _RESIDUE back to 0."""
-_WASTED_PASSES = 16
+_MAX_WASTED_PASSES = 16
 
-_Places = npt.NDArray[np.int64]
+_Offsets = npt.NDArray[np.int64]
 
 
 def frame(kind: int, payload: bytes) -> bytes:
@@ -47,16 +49,16 @@ class Frames:
         return [self._data[at : at + size] for at, size in zip(self._starts[own], self._lengths[own], strict=True)]
 
     def rows(self, kind: int, row: np.dtype[np.void]) -> npt.NDArray[Any]:
-        """Of all frames of that kind that hold whole rows."""
+        """The rows of all frames of this kind. A frame that ends in a partial row is skipped."""
         own = np.flatnonzero(self._kinds == kind)
         counts, spare = np.divmod(self._lengths[own], row.itemsize)
         counts[spare > 0] = 0
         before = (counts.cumsum() - counts) * row.itemsize
-        places = np.repeat(self._starts[own] - before, counts) + np.arange(counts.sum()) * row.itemsize
-        return np.asarray(_at_each_byte(self._data, f"V{row.itemsize}")[places]).view(row)
+        offsets = np.repeat(self._starts[own] - before, counts) + np.arange(counts.sum()) * row.itemsize
+        return np.asarray(_at_each_byte(self._data, f"V{row.itemsize}")[offsets]).view(row)
 
 
-def _intact_chain(data: bytes) -> tuple[_Places, int]:
+def _intact_chain(data: bytes) -> tuple[_Offsets, int]:
     """The offsets of the back-to-back frames at the start of `data`, and their end. No frames if any is damaged.
 
     A large job writes tens of millions of frames. Checking each with zlib.crc32 takes 12 times the CPU time of this
@@ -78,21 +80,22 @@ def _intact_chain(data: bytes) -> tuple[_Places, int]:
 
 
 def _search(data: bytes, at: int) -> Iterator[int]:
-    """Where each intact frame from `at` on begins. After damage, it looks for the next marker.
+    """The offset of each intact frame from `at` on. After damage, skips to the next marker.
 
-    A wrong length costs a CRC over all that it claims. Once too much has gone that way, only frames that hold no
-    marker are still checked, so that the time stays in proportion to the data.
+    A wrong length costs a CRC over all that it claims. Once the budget for those is spent, only frames with no
+    marker inside are checked, which keeps the time linear in the size of the data.
     """
-    view, timeout = memoryview(data), _WASTED_PASSES * len(data)
+    view = memoryview(data)
+    budget = _MAX_WASTED_PASSES * len(data)
     while (at := data.find(MARKER, at)) >= 0 and at + _HEAD.size <= len(data):
         _, checksum, length, _ = _HEAD.unpack_from(data, at)
         end = at + _HEAD.size + length
-        if end <= len(data) and (timeout > 0 or data.find(MARKER, at + 1, end) < 0):
+        if end <= len(data) and (budget > 0 or data.find(MARKER, at + 1, end) < 0):
             if crc32(view[at + _LENGTH_AT : end]) == checksum:
                 yield at
                 at = end
                 continue
-            timeout -= length
+            budget -= length
         at += 1
 
 

@@ -1,4 +1,4 @@
-"""The proof of placement: the GPU that each rank was given, beside those on which NVML listed its processes."""
+"""Compares the GPU that each rank was assigned with the GPUs on which NVML saw the rank's processes."""
 
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ class Placed(msgspec.Struct, frozen=True, kw_only=True):
     """None if NVML could not be asked."""
     seen_on: list[str]
     ok: bool | None
-    """Whether it was seen there and nowhere else. None if it was seen nowhere."""
+    """Whether the rank was seen on its own GPU and on no other. None if that is unknown."""
 
 
 def placement_of(results: "Results") -> list[Placed]:
@@ -26,7 +26,8 @@ def placement_of(results: "Results") -> list[Placed]:
     attempts, _ = (ranks["gpu"] != "").nonzero()
     if not len(attempts):
         return []
-    attempt, placed = attempts.max(), []
+    attempt = attempts.max()
+    placed = []
     for rank in (ranks["gpu"][attempt] != "").nonzero()[0].tolist():
         host, gpu, uuid = (ranks[column][attempt, rank] for column in ("host", "gpu", "gpu_uuid"))
         seen_on = sorted(set(sightings["uuid"][(sightings["attempt"] == attempt) & (sightings["rank"] == rank)]))

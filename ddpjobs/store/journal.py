@@ -1,4 +1,4 @@
-"""Append-only journals of checksummed frames: what a process recorded, readable whatever ended it.
+"""Writes and reads journals: the append-only file of one process's records, readable however the process ended.
 
 The first frame, of kind LAYOUT, lists the tables and their columns as JSON, so that a later release can add some.
 A TEXTS frame gives numbers to strings. A frame of kind FIRST_TABLE + i holds packed, little-endian rows of table i.
@@ -22,9 +22,9 @@ LAYOUT, TEXTS, FIRST_TABLE = 0, 1, 2
 LOST_TEXT = "(lost)"
 STRINGS = ("text", "label")
 MAX_GIGABYTES = 8
-"""A journal is read whole. This is some 70 million steps of one rank in one attempt."""
+"""A journal is read whole. This limit is about 70 million steps of one rank in one attempt."""
 
-_SET_ASIDE = "Move it out of its folder to read the rest of the run."
+_MOVE_IT = "Move it out of the journal directory to read the rest of the run."
 _CODES: dict[str, str] = {"int32": "i", "int64": "q", "float64": "d", "text": "i", "label": "i"}
 TABLES = [(table.name, [(column.name, column.kind) for column in table.columns]) for table in RECORDED]
 
@@ -74,7 +74,7 @@ class JournalWriter:
 
 def check_size(path: Path) -> None:
     if path.stat().st_size > MAX_GIGABYTES << 30:
-        raise UsageError(f"{path} is larger than {MAX_GIGABYTES} GB, the limit for a journal. {_SET_ASIDE}")
+        raise UsageError(f"{path} is larger than {MAX_GIGABYTES} GB, the limit for a journal. {_MOVE_IT}")
 
 
 def read_journal(path: Path) -> dict[str, Columns]:
@@ -84,7 +84,7 @@ def read_journal(path: Path) -> dict[str, Columns]:
         return _tables(frames)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise UsageError(
-            f"{path} is intact, but was written by a later ddpjobs or by another program ({error!r:.80}). {_SET_ASIDE}"
+            f"{path} was written by a newer ddpjobs or by another program ({error!r:.80}). {_MOVE_IT}"
         ) from None
 
 
@@ -109,7 +109,7 @@ def row_type(layout: list[tuple[str, Kind]]) -> np.dtype[np.void]:
 def _unpack(table: Table, written: dict[str, Kind], rows: npt.NDArray[Any], texts: dict[int, str]) -> Columns:
     columns = {c.name: missing(c.kind, len(rows)) for c in table.columns if c.name not in written}
     for name, kind in written.items():
-        if kind in STRINGS and (rows[name] == rows[name][0]).all():  # As a host or a GPU's name.
+        if kind in STRINGS and (rows[name] == rows[name][0]).all():  # A constant column, such as a host name.
             columns[name] = np.array([texts.get(rows[name][0], LOST_TEXT)], object).repeat(len(rows))
         elif kind in STRINGS:
             numbers, places = np.unique(rows[name], return_inverse=True)

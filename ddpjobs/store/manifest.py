@@ -1,4 +1,4 @@
-"""run.json: what was asked, and each attempt."""
+"""Reads and writes run.json, the manifest of a run: its request, its state and its attempts."""
 
 import os
 import time
@@ -15,13 +15,13 @@ from ddpjobs.config.states import State
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import OWNER_ALONE, USUAL_MODE, locked, narrow_folder, read_text, replacing
+from ddpjobs.util.files import DEFAULT_MODE, OWNER_ALONE, locked, narrow_folder, read_text, replacing
 from ddpjobs.util.text import listed_numbers
 
 FORMAT = 1
 """The version of the whole run folder: this file, the journals and results.h5."""
 MAX_MEGABYTES = 64
-"""Of run.json, sweep.json and pack.json."""
+"""The size limit for run.json, sweep.json and pack.json."""
 MAX_RANKS = 1 << 20
 
 _Record = TypeVar("_Record")
@@ -55,8 +55,9 @@ class Slot(msgspec.Struct, frozen=True, kw_only=True):
     """For each rank."""
 
     def __str__(self) -> str:
-        gpus = f"GPU {','.join(self.gpus)}, " * bool(self.gpus)
-        return f"{self.host}, {gpus}core{'s' * (len(self.cores) > 1)} {listed_numbers(self.cores)}"
+        gpus = f"GPU {','.join(self.gpus)}, " if self.gpus else ""
+        cores = "cores" if len(self.cores) > 1 else "core"
+        return f"{self.host}, {gpus}{cores} {listed_numbers(self.cores)}"
 
 
 class Attempt(msgspec.Struct, kw_only=True):
@@ -64,7 +65,7 @@ class Attempt(msgspec.Struct, kw_only=True):
     world_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_RANKS)]
     start: float
     end: float | None = None
-    """None while it runs, and for ever if nothing saw it end."""
+    """None while the attempt runs, or if its end was never recorded."""
     limit: float | None = None
     state: State = State.RUNNING
     reason: str = ""
@@ -78,10 +79,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     state: State = State.PENDING
     reason: str = ""
     step: int = 0
-    """The steps on record when the last attempt ended."""
+    """The number of recorded steps when the last attempt ended."""
     job_id: str | None = None
     cluster: str | None = None
-    """Slurm's name for the cluster on which that id means this run."""
+    """The Slurm cluster that `job_id` belongs to."""
     created: float = msgspec.field(default_factory=time.time)
     launcher: Launcher
     script: Script
@@ -96,15 +97,15 @@ class Manifest(msgspec.Struct, kw_only=True):
     holder: Owner | None = None
     attempts: list[Attempt] = []
     resumed_at: int = 0
-    """The attempts that had been made when a user last resumed it. `max_attempts` counts from there."""
+    """The number of attempts when a user last resumed the run. `max_attempts` counts from there."""
     sweep: str | None = None
     """The id of the sweep whose folder holds this run."""
     grid: dict[str, str] = {}
-    """Its point of that sweep's grid. `args` has it too."""
+    """The run's point in the sweep's grid. `args` includes it."""
     pack: str | None = None
-    """The id of the pack that gives it a slot."""
-    mode: int = USUAL_MODE
-    """The widest permissions for a file that has its settings, which are those of its template."""
+    """The id of the pack that the run belongs to."""
+    mode: int = DEFAULT_MODE
+    """The widest permissions for a file that contains the settings. They come from the template's."""
 
     @property
     def secrets(self) -> Secrets:
@@ -112,7 +113,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     @property
     def private_mode(self) -> int:
-        """The widest permissions for a file that has its settings or arguments with nothing hidden."""
+        """The widest permissions for a file that contains the settings or arguments, secrets included."""
         return OWNER_ALONE if self.secrets else self.mode
 
     @property
@@ -126,7 +127,9 @@ class _Header(msgspec.Struct):
 
 def check_format(found: int, path: os.PathLike[str], newest: int = FORMAT) -> None:
     if found > newest:
-        raise UsageError(f"{path} has format {found}, and this ddpjobs reads up to {newest}. Upgrade ddpjobs.")
+        raise UsageError(
+            f"{path} has format {found}, but this ddpjobs reads only up to format {newest}. Upgrade ddpjobs."
+        )
 
 
 def read_record(path: Path, kind: type[_Record]) -> _Record:
@@ -142,7 +145,7 @@ def read_record(path: Path, kind: type[_Record]) -> _Record:
         ) from None
 
 
-def write_record(path: Path, record: msgspec.Struct, mode: int = USUAL_MODE) -> None:
+def write_record(path: Path, record: msgspec.Struct, mode: int = DEFAULT_MODE) -> None:
     with replacing(path, mode=mode) as temporary:
         temporary.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
@@ -158,7 +161,7 @@ def write_manifest(folder: RunFolder, manifest: Manifest) -> None:
 
 @contextmanager
 def editing_manifest(folder: RunFolder) -> Iterator[Manifest]:
-    """The present manifest, written back after the block. Several hosts may edit, one at a time."""
+    """Locks and yields the manifest, and writes it back after the block."""
     with locked(folder.lock):
         manifest = read_manifest(folder)
         yield manifest

@@ -1,4 +1,4 @@
-"""The process that answers for a run, and whether it is still there."""
+"""Identifies the process that owns a run, and checks whether it is alive."""
 
 import os
 import socket
@@ -27,7 +27,7 @@ class Owner(msgspec.Struct, frozen=True):
     host: str
     pid: int
     started: float
-    """Seconds after boot, which tell the process from a later one with its id."""
+    """The start time in seconds after boot, which guards against a reused pid."""
 
     @classmethod
     def of(cls, pid: int) -> "Owner":
@@ -38,7 +38,7 @@ class Owner(msgspec.Struct, frozen=True):
         return self.host == socket.gethostname()
 
     def is_alive(self, folder: Held) -> bool:
-        """On its own host, the process table tells. Elsewhere, its heartbeat does."""
+        """Checks the process table on the owner's host, and the owner's heartbeat from any other host."""
         if not self.is_here:
             return time.time() - folder.manifest.stat().st_mtime < SILENCE_SECONDS
         try:

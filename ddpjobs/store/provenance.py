@@ -1,4 +1,4 @@
-"""Which code and libraries made a run."""
+"""Finds the git commit and the package versions that a run's manifest records."""
 
 import importlib.metadata
 import platform
@@ -19,7 +19,6 @@ def versions() -> dict[str, str]:
 
 def git_commit(folder: Path) -> str | None:
     command = ["git", "-C", str(folder), "rev-parse", "--verify", "HEAD"]
-    try:
+    with suppress_and_log(OSError, subprocess.SubprocessError):
         return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
-        return None
+    return None

@@ -1,4 +1,4 @@
-"""results.h5 as DataFrames."""
+"""`Results`: reads results.h5 into DataFrames."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _JSON_ATTRIBUTES = ("arguments", "grid", "settings", "versions", "imported_from"
 
 
 class _UnreadableError(UsageError):
-    """What building the file again would mend."""
+    """The file cannot be read, but rebuilding it from the journals would fix that."""
 
 
 class Results:
@@ -62,14 +62,15 @@ class Results:
             raise _UnreadableError(_why_unreadable(path, error)) from None
 
     def _correct_old_file(self) -> None:
-        """One of 0.1.0 may have secrets in it, and may call an imported run completed, which no log shows."""
+        """A file written by 0.1.0 may contain secrets, and may call an imported run completed without evidence."""
         attrs, groups = self.attrs, self._groups
         secrets = Secrets(attrs.get("arguments", []), attrs.get("settings", {}), attrs.get("grid", {}))
         hiders: dict[str, Callable[[Any], Any]] = {"name": secrets.in_text, "reason": secrets.in_text}
         hiders |= {"arguments": secrets.in_arguments, "settings": secrets.in_table, "grid": secrets.in_table}
         attrs |= {name: hider(attrs[name]) for name, hider in hiders.items() if name in attrs}
         changes: list[tuple[Table, str, Callable[[str], str]]] = [(ATTEMPTS, "reason", secrets.in_text)]
-        changes += [(EVENTS, "detail", secrets.in_output)] * bool(secrets)
+        if secrets:
+            changes.append((EVENTS, "detail", secrets.in_output))
         if "imported_from" in attrs and attrs["state"] == State.COMPLETED:
             attrs["state"] = str(State.UNKNOWN)
             changes.append((ATTEMPTS, "state", lambda _: str(State.UNKNOWN)))
@@ -80,9 +81,9 @@ class Results:
     @classmethod
     def of_run(cls, folder: RunFolder, manifest: Manifest, *, sparing: bool = False) -> Results:
         """Reads a run's results.h5, and first builds it if it is missing, damaged or stale."""
-        is_all = not (manifest.state.active or folder.list_journals() or folder.parted_results())
+        has_no_sources = not (manifest.state.active or folder.list_journals() or folder.parted_results())
         with suppress_and_log(OSError, RuntimeError):
-            if is_all and folder.results.exists():
+            if has_no_sources and folder.results.exists():
                 return cls(folder.results, sparing=sparing)
             with suppress_and_log(_UnreadableError):
                 if is_current(folder, manifest):
@@ -118,12 +119,12 @@ class Results:
 
     @property
     def dense_steps(self) -> ColumnsView:
-        """/steps as in the file: rank x step, but for `rank`, `step`, `epoch`, `attempt` and `world_size`."""
+        """/steps as in the file: rank x step, except for `rank`, `step`, `epoch`, `attempt` and `world_size`."""
         return self._groups[STEPS.name]
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        """One row for each step and rank."""
+        """One row for each step and rank. A phase that was not measured is NaN."""
         columns = self._groups[STEPS.name]
         step, rank = np.nonzero(columns["rank"] < columns["world_size"][:, None])
         by_rank = {name: v[rank, step] if v.ndim == 2 else v[step] for name, v in columns.items() if name != "rank"}
@@ -149,7 +150,7 @@ class Results:
 
     @cached_property
     def events(self) -> pd.DataFrame:
-        """One row for each resume, save, signal, halt and failure."""
+        """One row for each resume, save, signal, halt, failure and disabled feature."""
         return _frame(self._groups["events"])
 
     @cached_property
@@ -194,12 +195,12 @@ class Results:
 
     @cached_property
     def checksums(self) -> pd.DataFrame:
-        """Of each rank's weights, and of the samples that it drew."""
+        """Checksums of each rank's weights and of the samples that it drew."""
         return _frame(self._groups["checksums"])
 
     @cached_property
     def training(self) -> pd.DataFrame:
-        """Each rank's workers, threads and passes of a step, whenever they change."""
+        """How each rank trains (DataLoader workers, threads, backward passes per step), with a row for each change."""
         return _frame(self._groups["training"])
 
     @cached_property
@@ -208,12 +209,12 @@ class Results:
 
     @property
     def gpu_joules(self) -> float | None:
-        """What the job's GPUs used, over all attempts. None if that was not measured."""
+        """The energy that the job's GPUs used, over all attempts. None if that was not measured."""
         return _total(self.gpus, "uuid", "energy")
 
     @property
     def cpu_joules(self) -> float | None:
-        """What the CPUs of the job's nodes used, for other jobs too. None if that was not measured."""
+        """The energy that the nodes' CPUs used, other jobs included. None if that was not measured."""
         return _total(self.nodes, "host", "cpu_energy")
 
     def __repr__(self) -> str:
@@ -225,20 +226,15 @@ def _why_unreadable(path: Path, error: Exception) -> str:
         with path.open("rb") as file:
             head = file.read(len(_SIGNATURE))
     except OSError as refusal:
-        return f"cannot read {path}: {refusal.strerror}. Check its name and its permissions."
+        return f"cannot read {path}: {refusal.strerror}. Check the path and its permissions."
     if not _SIGNATURE.startswith(head):
-        return (
-            f"{path} is not a results file of ddpjobs. Name a run's folder, or for a profiler's trace or a log,"
-            " first run ddpjobs import-logs."
-        )
+        return f"{path} is not a results file. Give a run directory, or import a trace or log with ddpjobs import-logs."
     if isinstance(error, OSError | RuntimeError):
         return (
-            f"{path} is cut short or damaged ({error}). If the run's folder still has its journals, delete this file"
-            " and name that folder, which builds it again."
+            f"{path} is truncated or damaged ({error}). If the run directory still has its journals, delete this file"
+            " and give the directory instead. ddpjobs then rebuilds the file."
         )
-    return (
-        f"{path} is HDF5, but not a results file of ddpjobs, or a damaged one ({error}). Name a run's folder instead."
-    )
+    return f"{path} is HDF5, but is damaged or is not a results file of ddpjobs ({error}). Give a run directory."
 
 
 def _frame(columns: ColumnsView) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""What a run's snapshot holds, for the command that takes it, the supervisor that completes it, and the ranks."""
+"""The record of a run's code snapshot, and the rules for which files are code, configuration or secret."""
 
 import hashlib
 import os
@@ -30,13 +30,13 @@ class SnapshotRecord(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     taken: float = msgspec.field(default_factory=time.time)
     copied: dict[str, Stamp] = {}
-    """By their paths in code/. Any other file there is the script's own."""
+    """The copied files, by path in code/. Any other file there was written by the script."""
     named: list[str] = []
-    """Those of them that the script's arguments name as its configuration."""
+    """The copied files that the script's arguments name as configuration."""
     outside: dict[str, str] = {}
-    """For such a file outside the tree, by its real path, the name of its copy beside this record."""
+    """Configuration files outside the tree: real path -> name of the copy beside this record."""
     withheld: dict[str, str] = {}
-    """For a configuration that has secrets and was not copied, by its real path, the digest of all else in it."""
+    """Configuration files left uncopied for their secrets: real path -> digest of the rest of the file."""
     above: list[str] = []
     """What the script looks for in the folder above its tree."""
 
@@ -59,7 +59,7 @@ def write_snapshot(folder: RunFolder, record: SnapshotRecord) -> None:
 
 
 def entries_of(tree: Path) -> Iterator[Path]:
-    """All that is in it, relative to it, and each folder after its contents. Links are not followed."""
+    """Every relative path in `tree`, each directory after its contents. Links are not followed."""
     for parent, folders, files in os.walk(tree, topdown=False):
         yield from (Path(parent, name).relative_to(tree) for name in (*files, *folders))
 
@@ -95,7 +95,7 @@ def has_secrets(path: Path) -> bool:
 
 
 def digest_without_secrets(path: Path) -> str:
-    """It stays the same when a token is renewed."""
+    """A digest that stays the same when a token is renewed."""
     return hashlib.sha256(hide(path.read_text(errors="replace")).encode()).hexdigest()
 
 
@@ -104,7 +104,7 @@ def is_link_to(link: str | Path, original: str | Path) -> bool:
 
 
 def mark_removed(folder: RunFolder, original: str) -> None:
-    """The script has deleted its twin. The original stays, but this run no longer sees it, until it changes."""
+    """Records that the script deleted a file from its snapshot. The run does not see the original until it changes."""
     (folder.snapshot_state / "removed").mkdir(exist_ok=True)
     inside = () if os.path.islink(original) else entries_of(Path(original))
     for path in (original, *(os.path.join(original, entry) for entry in inside)):

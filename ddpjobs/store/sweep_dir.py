@@ -19,7 +19,7 @@ from ddpjobs.util.log import suppress_and_log
 
 
 class SweepRecord(msgspec.Struct, kw_only=True):
-    """sweep.json, which never changes. How things stand is in each run's own manifest."""
+    """sweep.json, which never changes. Each run's state is in its own manifest."""
 
     format: int = FORMAT
     id: str = msgspec.field(default_factory=lambda: os.urandom(4).hex())
@@ -39,12 +39,12 @@ class Pack(msgspec.Struct, kw_only=True):
     launcher: Launcher
     nodes: int
     slots: int | None
-    """On each node. None is as many as it has room for."""
+    """Slots per node. None means as many as fit."""
     ranks: int
-    """Of each run."""
+    """Ranks per run."""
     settings: Settings
     runs: list[str]
-    """Their folders' names."""
+    """The names of the run directories."""
     holder: Owner | None = None
 
 
@@ -96,7 +96,7 @@ class PackFolder:
 
     @property
     def launcher_log(self) -> Path:
-        """It has the set-up lines' output and Slurm's messages."""
+        """The output of the setup commands, and Slurm's messages."""
         return self.path / "launcher.log"
 
     @property
@@ -107,11 +107,13 @@ class PackFolder:
         return RunFolder(self.sweep.path / name)
 
     def own_runs(self) -> list[RunFolder]:
-        """Without those that have been deleted, or that a later pack has taken over."""
-        pack, found = self.read(), []
+        """The pack's runs, except those that were deleted or that a later pack took over."""
+        pack = self.read()
+        found = []
         for name in pack.runs:
             with suppress_and_log(UsageError):
-                found += [self.run(name)] * (read_manifest(self.run(name)).pack == pack.id)
+                if read_manifest(self.run(name)).pack == pack.id:
+                    found.append(self.run(name))
         return found
 
     def claims(self, start: str) -> Path:

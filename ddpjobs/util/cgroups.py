@@ -1,4 +1,4 @@
-"""What a process's control group says of it: its CPU quota, which the affinity does not show, and kills for memory."""
+"""Reads a process's cgroup: the CPU quota, which the affinity mask does not show, and the count of OOM kills."""
 
 import math
 import re
@@ -9,19 +9,20 @@ from ddpjobs.util.log import suppress_and_log
 
 
 def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
-    """In whole CPUs, rounded up. It is the least of the group's own and its ancestors', under cgroup v1 or v2."""
+    """The lowest quota of the process's cgroup (v1 or v2) and its ancestors, rounded up to whole CPUs."""
     quotas = []
     with suppress_and_log(OSError):
         for folder in _folders(process, "cpu"):
             for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
                 with suppress_and_log(OSError, ValueError):  # No quota is `max` in v2, and -1 in v1.
                     quota, period = (int(word) for file in files for word in (folder / file).read_bytes().split())
-                    quotas += [math.ceil(quota / period)] if quota > 0 < period else []
+                    if quota > 0 and period > 0:
+                        quotas.append(math.ceil(quota / period))
     return min(quotas, default=None)
 
 
 def oom_counter(process: Path = Path("/proc/self")) -> Path:
-    """The file with the line `oom_kill`. The node's count, for want of a group's, has the kills of other jobs too."""
+    """The file that counts `oom_kill`. Without a cgroup it is the node's, which counts other jobs' kills too."""
     with suppress_and_log(OSError):
         for folder in _folders(process, "memory"):
             for name in "memory.events", "memory.oom_control":
@@ -38,7 +39,7 @@ def oom_kills(counter: Path) -> int:
 
 
 def _folders(process: Path, controller: str) -> Iterator[Path]:
-    """Those of the process's groups and of their ancestors, as far up as they are mounted."""
+    """The directories of the process's cgroups and their ancestors, as far up as they are mounted."""
     groups = {}
     for controllers, group in re.findall(r"^\d+:([^:\n]*):(/.*)", _text(process / "cgroup"), re.MULTILINE):
         if not controllers or controller in controllers.split(","):

@@ -1,4 +1,4 @@
-"""Time limits and other durations, as Slurm and people write them."""
+"""Parses and formats time limits and other durations, in Slurm's forms and as `1h30m`."""
 
 import math
 import re
@@ -44,7 +44,7 @@ def parse_limit(text: str) -> float:
     if (seconds := _seconds(word, [*_SLURM_FORMS, _WITH_UNITS])) is not None:
         return seconds or math.inf
     raise UsageError(
-        f"{text!r} is not a time limit. Write 90s, 45m or 1h30m, or as Slurm does: 30 (minutes), 1:30:00 or 2-12."
+        f"{text!r} is not a time limit. Write 90s, 45m or 1h30m, or a Slurm form: 30 (minutes), 1:30:00 or 2-12."
     )
 
 
@@ -72,7 +72,7 @@ def parse_period(text: str) -> float:
     """The seconds between samples, which may be given in milliseconds too."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *ms", text.strip().lower())
     if (seconds := float(match[1]) / 1000 if match else parse_duration(text, ", or 200ms")) < _MIN_PERIOD:
-        raise UsageError(f"{text!r} is too often. Write 10ms or more, or turn watching off: watch = false.")
+        raise UsageError(f"{text!r} is too short. Write 10ms or more, or set watch = false to turn sampling off.")
     return seconds
 
 

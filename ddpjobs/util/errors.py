@@ -1,11 +1,11 @@
-"""The one error that is the user's to fix."""
+"""The exception for mistakes that the user can fix."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """A wrong request. The message names the cause and the remedy, and needs no traceback."""
+    """An invalid request. The message names the cause and the fix, and is shown without a traceback."""
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

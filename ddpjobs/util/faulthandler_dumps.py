@@ -14,7 +14,7 @@ class Frame(NamedTuple):
 
 
 Stack = tuple[Frame, ...]
-"""The outermost frame is the first."""
+"""Outermost frame first."""
 
 
 def main_stack(dump: str) -> Stack:

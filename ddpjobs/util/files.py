@@ -1,4 +1,4 @@
-"""Whole-or-nothing writes and a lock, on file systems that are shared and may refuse `flock`."""
+"""File helpers: size-limited reads, atomic writes, permissions, and a lock that works without `flock`."""
 
 import errno
 import os
@@ -13,7 +13,8 @@ from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 
 LOCK_TIMEOUT_SECONDS = 10.0
-USUAL_MODE, OWNER_ALONE = 0o666, 0o600
+DEFAULT_MODE = 0o666
+OWNER_ALONE = 0o600
 
 
 def read_bytes(path: Path, max_megabytes: int) -> bytes:
@@ -42,32 +43,32 @@ def read_text(path: Path, max_megabytes: int = 1) -> str:
 
 
 def mode_of(*paths: Path) -> int:
-    """The widest permissions for a file that is made from these: whoever cannot read one of them gets none."""
-    mode = USUAL_MODE
+    """The mode for a file derived from `paths`: whoever cannot read one of them gets no access."""
+    mode = DEFAULT_MODE
     for path in paths:
         with suppress_and_log(OSError):
-            mode &= ~_shut_out(path.stat().st_mode)
+            mode &= ~_denied_bits(path.stat().st_mode)
     return mode
 
 
-def _shut_out(mode: int) -> int:
-    """All the bits of the group and of others, for each that may not read."""
+def _denied_bits(mode: int) -> int:
+    """The rwx bits of the group and of others, for whichever of the two has no read permission."""
     return sum(0o7 << shift for shift in (0, 3) if not mode & 0o4 << shift)
 
 
 def narrow_folder(folder: Path, mode: int) -> None:
-    """Keeps out of a folder those who may not read a file of that mode."""
-    shut_out = _shut_out(mode)
+    """Removes access to `folder` from whoever could not read a file with `mode`."""
+    denied = _denied_bits(mode)
     with suppress_and_log(OSError):
-        if shut_out and (present := folder.stat().st_mode) & shut_out:
-            folder.chmod(present & ~shut_out)
+        if denied and (present := folder.stat().st_mode) & denied:
+            folder.chmod(present & ~denied)
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True, mode: int = USUAL_MODE) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` if the block succeeds.
+def replacing(path: Path, *, durable: bool = True, mode: int = DEFAULT_MODE) -> Iterator[Path]:
+    """Yields a path to write, which atomically replaces `path` if the block succeeds.
 
-    No one may read it whom `mode` or the file that it replaces keeps out.
+    The new file is no more readable than `mode` or the old file.
     """
     temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
@@ -83,7 +84,7 @@ def replacing(path: Path, *, durable: bool = True, mode: int = USUAL_MODE) -> It
 
 
 def remove_drafts(folder: Path, pattern: str) -> None:
-    """Those that `replacing` had begun, for the names that match, when its process was killed."""
+    """Removes the temporary files that a killed `replacing` left behind, for the names that match."""
     for temporary in folder.glob(f".{pattern}.*"):
         with suppress_and_log(OSError):
             temporary.unlink()
@@ -94,19 +95,22 @@ def is_disk_full(error: BaseException) -> TypeGuard[OSError]:
 
 
 def cannot_write(folder: Path, error: OSError) -> UsageError:
-    return UsageError(f"cannot write in {folder}: {error.strerror or error}. Mend that, and try again.")
+    fix = "Free some space" if is_disk_full(error) else "Check the path and its permissions"
+    return UsageError(f"cannot write in {folder}: {error.strerror or error}. {fix}, then retry.")
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Holds a lock for a few milliseconds' work. It is a folder whose one entry is named for this hold alone.
+    """Holds a lock for a few milliseconds' work. The lock is a directory with one uniquely named entry.
 
     An entry that stays for LOCK_TIMEOUT_SECONDS was left by a killed process. Its age would be quicker to read, but
-    the file server's clock is not ours. Waiters remove it by its name, so none can remove a later holder's.
+    the file server's clock is not ours. Waiters remove the entry by name, so none can break a newer lock.
     Of filelock's soft locks, two never break a stale lock on NFS, and one needs hard links and leaves files behind.
     """
-    hold, seen, since = os.urandom(6).hex(), list[str](), 0.0
-    while not _took(path, hold):
+    hold = os.urandom(6).hex()
+    seen: list[str] = []
+    since = 0.0
+    while not _try_lock(path, hold):
         with suppress_and_log(FileNotFoundError):
             if (holds := os.listdir(path)) != seen:
                 seen, since = holds, time.monotonic()
@@ -121,8 +125,8 @@ def locked(path: Path) -> Iterator[None]:
             path.rmdir()
 
 
-def _took(lock: Path, hold: str) -> bool:
-    """A folder can be renamed to a name that is free, or that is an empty folder's."""
+def _try_lock(lock: Path, hold: str) -> bool:
+    """Renaming a directory succeeds only if the target is absent or empty."""
     temporary = lock.with_name(f"{lock.name}.{hold}")
     temporary.mkdir()
     try:

@@ -1,4 +1,4 @@
-"""Process plumbing that both the launcher and the ranks need."""
+"""Linux process helpers, and the signals and timings that the launcher and the ranks share."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ from ddpjobs.util.cgroups import cpu_quota
 from ddpjobs.util.log import suppress_and_log
 
 GRACE_SECONDS = 30.0
-"""From SIGTERM to SIGKILL, for a script that saves in a handler of its own. It is Slurm's default too."""
+"""The time from SIGTERM to SIGKILL, for a script that saves in its own handler. Slurm's default is the same."""
 MAX_TICK_SECONDS = 2.0
 """A longer gap between two polls means that Slurm had suspended the job, which counts against no limit."""
 ALIVE = b"ddpjobs-alive "
@@ -25,7 +25,7 @@ SIGNAL_PROBE_NAME = "ddpjobs-signal"
 STACKS_WANTED = signal.SIGURG
 """Asks a monitor for its rank's stacks. Every other process that it may reach ignores it."""
 SLURMS_SIGNALS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
-"""Those that Slurm may send to every process of a job before it kills them."""
+"""The signals that Slurm may send to every process of a job before it kills them."""
 
 _Result = TypeVar("_Result")
 _PR_SET_PDEATHSIG = 1
@@ -75,7 +75,7 @@ def is_readable(descriptor: int, timeout: float) -> bool:
 
 
 def sleep_unless_it_ends(pid: int, seconds: float) -> None:
-    """With one wake-up, where `Popen.wait` has a dozen. Before Linux 5.3, it takes a short nap."""
+    """Sleeps until the process exits or `seconds` pass, without polling. Before Linux 5.3, sleeps at most 50 ms."""
     try:
         process = os.pidfd_open(pid)
     except (OSError, AttributeError):
@@ -88,7 +88,7 @@ def sleep_unless_it_ends(pid: int, seconds: float) -> None:
 
 
 def describe_exit(code: int) -> str:
-    """Words for a return code as `subprocess` gives it, where a negative one is a signal."""
+    """Describes a `subprocess` return code. A negative code is a signal."""
     if code >= 0:
         return f"exited with code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else "a real-time signal"
@@ -102,10 +102,11 @@ def process_age() -> float:
 
 
 class Stopwatch:
-    """The time that a process has spent of its limit, without that in which it was suspended."""
+    """Counts a process's time towards its limit, excluding time while suspended."""
 
     def __init__(self, spent_before: float = 0.0) -> None:
-        self.spent, self._tick = spent_before + process_age(), time.monotonic()
+        self.spent = spent_before + process_age()
+        self._tick = time.monotonic()
 
     def tick(self) -> float:
         """Call it about once a second. It returns the time that counts since the last call."""

@@ -1,4 +1,4 @@
-"""Where the templates and example jobs that come with ddpjobs are."""
+"""Locates the templates and example jobs that ship with ddpjobs, and tells library files from the user's."""
 
 import sysconfig
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the messages of several parts have in common."""
+"""Text helpers for messages: plurals, number ranges and escaping."""
 
 import itertools
 import re

@@ -98,7 +98,7 @@ def test_a_file_that_is_cut_foreign_or_newer_is_refused_with_the_cause(here):
     with h5py.File(shutil.copy(whole, "newer.h5"), "r+") as file:
         file.attrs["format"] = 2
     write("trace.json", '{"traceEvents": []}')
-    assert "is cut short" in here.refusal("explain", "cut.h5")
+    assert "cut.h5 is truncated" in here.refusal("explain", "cut.h5")
     assert "not a results file" in here.refusal("compare", "run", "foreign.h5")
     assert "Upgrade ddpjobs" in here.refusal("report", "newer.h5")
     assert "import-logs" in here.refusal("explain", "trace.json")

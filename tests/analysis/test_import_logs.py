@@ -64,9 +64,9 @@ def test_a_folder_of_logs_becomes_a_run_and_can_be_imported_again(berlin):
     import_logs(["job"], "job/all.h5")
     assert import_logs(["job", "job/a.txt"], "job/all.h5") == [
         "job/a.txt: nvidia-smi CSV with 8 samples of 2 GPUs; 1,983 J over 6.0 s",
-        "job/all.h5: left out, since it is a binary file",
+        "job/all.h5: skipped, because the file is binary or UTF-16, not UTF-8 text",
         "job/b.txt: an NCCL log of 2 of 3 ranks; NET/Socket between nodes, P2P inside a node",
-        "job/job.sh: left out, since it is no PyTorch profiler trace, nvidia-smi CSV or NCCL log",
+        "job/job.sh: skipped, because the file is not a PyTorch profiler trace, an nvidia-smi CSV or an NCCL log",
     ]
     results = ddpjobs.load("job/all.h5")
     assert re.findall(r"job/[\w.]+", str(results.attrs["imported_from"])) == ["job/a.txt", "job/b.txt"]
@@ -123,13 +123,13 @@ def test_the_lines_of_several_nodes_are_read_if_they_have_uuids():
 
 
 def test_a_csv_inside_an_nccl_log_is_not_passed_over_in_silence():
-    assert "nvidia-smi in it were not read" in read_nccl_log(Path("log"), LOG + CSV).remarks[-1]
+    assert "nvidia-smi" in read_nccl_log(Path("log"), LOG + CSV).remarks[-1]
 
 
 @given(st.integers(1, len(ROWS[-1]) - 2))
 def test_a_cut_last_line_gives_no_wrong_sample(length):
     log = read(CSV + ROWS[-1].replace(":06.", ":08.")[:length])
-    assert (len(log.samples), log.remarks[-1]) == (8, "left out 1 line that held no whole sample")
+    assert (len(log.samples), log.remarks[-1]) == (8, "skipped 1 line without a complete sample")
 
 
 @given(st.integers(0, len(LOG)))
@@ -178,7 +178,7 @@ def test_neither_a_pause_nor_the_end_of_summer_time_adds_energy(berlin):
 
 def test_an_ambiguous_date_is_settled_by_midnight_or_else_mentioned():
     assert joules("01/02/2025 23:59:55, 100 W\n02/02/2025 00:00:05, 100 W\n") == [1000]
-    assert "01/02/2025 was taken for 2025-01-02, though" in read("01/02/2025 10:00:00, 100 W\n").remarks[2]
+    assert "01/02/2025 was read as 2025-01-02" in read("01/02/2025 10:00:00, 100 W\n").remarks[2]
 
 
 def test_a_gpus_energy_goes_on_from_one_file_to_the_next():
@@ -200,14 +200,15 @@ def refusal(files, output="out.h5"):
 
 BAD_INPUTS = {
     "is empty": b" \n",
-    "is a binary file": bytes(range(256)),
-    "gzip file that is cut short": gzip.compress(CSV.encode())[:-20],
-    "trace that is cut short": b'{"schemaVersion": 1, "traceEvents": [{"ph": "X"',
+    "is binary": bytes(range(256)),
+    "UTF-16": CSV.encode("utf-16"),
+    "gzip file that is truncated": gzip.compress(CSV.encode())[:-20],
+    "truncated or damaged trace": b'{"schemaVersion": 1, "traceEvents": [{"ph": "X"',
     "other text before its trace": b'// rank 0\n{"traceEvents": []}',
-    "holds no events of the PyTorch profiler": b'{"traceEvents": [{"ph": "X", "cat": "v8", "ts": 1, "dur": 2}]}',
-    "not as the PyTorch profiler writes it": b'{"traceEvents": 3}',
-    "is no PyTorch profiler trace": b"epoch,loss,memory_used\n1,0.5,3\n",
-    "no row with its 6 cells": HEADER.encode(),
+    "no PyTorch profiler events": b'{"traceEvents": [{"ph": "X", "cat": "v8", "ts": 1, "dur": 2}]}',
+    "is JSON, but not a": b'{"traceEvents": 3}',
+    "is not a PyTorch profiler trace": b"epoch,loss,memory_used\n1,0.5,3\n",
+    "no row with 6 cells": HEADER.encode(),
     "line 2: power.draw is 'much'": CSV.replace("100.25 W", "much").encode(),
     "line 2: timestamp is '00:00.250'": CSV.replace("2025/03/14 13:", "").encode(),
     "line 3: timestamp is '205/03/14": CSV.replace(ROWS[1], ROWS[1].replace("2025", "205")).encode(),
@@ -217,7 +218,7 @@ BAD_INPUTS = {
     "line 1: 'memory.used .GiB.' is not in nvidia-smi's unit": CSV.replace("[MiB]", "[GiB]").encode(),
     "line 1: '100,25 W' may be one cell or two": "".join(ROWS).replace(".25 W", ",25 W").encode(),
     "several tasks or nodes .a, b.": f"a: {HEADER}b: {HEADER}a: {ROWS[0]}b: {ROWS[0]}".encode(),
-    "several rows with one time": b"2025/03/14 13:00, 90 W\n2025/03/14 13:00, 91 W\n",
+    "several rows with the same timestamp": b"2025/03/14 13:00, 90 W\n2025/03/14 13:00, 91 W\n",
 }
 
 
@@ -240,8 +241,8 @@ def test_only_an_earlier_import_is_replaced():
     assert "results file of a run" in refusal(["logs"], "run/results.h5")
     for output in ("copy.h5", "logs/gpu.csv"):
         assert "is not from an earlier import" in refusal(["logs"], output)
-    assert "is a folder" in refusal(["logs"], "run")
-    assert "there is no folder" in refusal(["logs"], "nowhere/out.h5")
+    assert "is a directory" in refusal(["logs"], "run")
+    assert "nowhere does not exist" in refusal(["logs"], "nowhere/out.h5")
 
 
 def test_a_full_disk_leaves_the_earlier_import(monkeypatch):

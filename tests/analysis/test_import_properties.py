@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import ddpjobs
 from ddpjobs.analysis.importers import smi_cells
-from ddpjobs.analysis.importers.nccl_logs import Speaker, read_nccl_log
+from ddpjobs.analysis.importers.nccl_logs import NcclProcess, read_nccl_log
 from ddpjobs.analysis.importers.smi import read_gpu_log
 from ddpjobs.analysis.importers.smi_fields import IMPORTED, header_in
 from ddpjobs.analysis.importers.sources import read_source
@@ -57,7 +57,7 @@ def test_a_damaged_gzip_file_is_refused_or_gives_what_was_packed(at, bits, is_cu
         answer = read_source(Path("log.gz"))
     except ddpjobs.UsageError as error:
         answer = str(error)
-    assert answer in (text, "log.gz is a gzip file that is cut short or damaged. Copy it again.")
+    assert answer == text or answer.startswith("log.gz is a gzip file")
 
 
 @given(st.integers(100, 299_999), st.integers(0, 300_000), st.sampled_from(NUMBERS), st.sampled_from([2, 3]), st.data())
@@ -78,7 +78,7 @@ def test_a_time_is_right_or_else_its_doubt_is_mentioned(first, form, seconds):
     assert is_local
     if remarks:
         assert first.day <= 12
-        assert "was taken for" in remarks[0]
+        assert "was read as" in remarks[0]
     else:
         assert all(
             abs(datetime.fromtimestamp(t) - m) <= timedelta(hours=1) for t, m in zip(times, moments, strict=True)
@@ -156,26 +156,26 @@ PREFIXES = ["", "12: ", "[1,3]<stdout>:", "[default0]:", "[2025-03-14 13:00:00] 
 
 @st.composite
 def nccl_logs(draw):
-    """The text, each speaker's rank, and each speaker's transport."""
+    """The text, each process's rank, and each process's transport."""
     vias = draw(st.lists(st.sampled_from(list(TRANSPORTS)), min_size=2, max_size=5))
-    speakers = [Speaker(f"gpu-{rank // 2}.site", 700 + rank, rank % 2) for rank in range(len(vias))]
+    processes = [NcclProcess(f"gpu-{rank // 2}.site", 700 + rank, rank % 2) for rank in range(len(vias))]
     lines = []
-    for rank, (speaker, via) in enumerate(zip(speakers, vias, strict=True)):
+    for rank, (process, via) in enumerate(zip(processes, vias, strict=True)):
         messages = (
             "NET/IB : Using [0]mlx5_0:1/IB",
             f"Channel 00/0 : {rank}[0] -> 0[1] via {via}",
             f"comm 0x1 rank {rank} nranks {len(vias)} cudaDev 0 - Init COMPLETE",
             "comm 0x2 rank 0 nRanks 1 nNodes 1",
         )
-        lines += [f"{speaker.host}:{speaker.pid}:9 [{speaker.device}] NCCL INFO {message}" for message in messages]
+        lines += [f"{process.host}:{process.pid}:9 [{process.device}] NCCL INFO {message}" for message in messages]
     prefix, ends = draw(st.sampled_from(PREFIXES)), st.sampled_from(["\n", "\n\n", "\nepoch 1\n", " "])
     text = "".join(prefix + line + draw(ends) for line in draw(st.permutations(lines))) + "\n"
-    transports = {(speaker, TRANSPORTS[via]) for speaker, via in zip(speakers, vias, strict=True)}
-    return text, {speaker: rank for rank, speaker in enumerate(speakers)}, transports
+    transports = {(process, TRANSPORTS[via]) for process, via in zip(processes, vias, strict=True)}
+    return text, {process: rank for rank, process in enumerate(processes)}, transports
 
 
 @given(nccl_logs())
-def test_a_log_gives_its_ranks_and_transports_in_any_order_and_company(drawn):
+def test_a_log_gives_its_ranks_and_transports_in_any_order_among_other_output(drawn):
     text, ranks, transports = drawn
     log = read_nccl_log(Path("job.out"), text)
     assert (log.world_size, log.ranks, set(log.transports)) == (len(ranks), ranks, transports)

@@ -156,7 +156,7 @@ def test_what_the_profiler_writes_beside_json_is_borne():
 
 def test_a_rank_on_another_clock_is_moved_to_the_first_ones():
     files = [saved(f"{rank}.json", cpu_steps(at=rank * 60_000), rank=rank, world_size=3) for rank in (0, 1)]
-    assert "moved by -60.000 s" in import_logs(files, "job.h5")[1]
+    assert "by -60.000 s" in import_logs(files, "job.h5")[1]
     results = ddpjobs.load("job.h5")
     starts = results.steps.query("step == 6")["start"] - BASE_SECONDS
     np.testing.assert_allclose(starts, [0.1, 0.1, np.nan], atol=1e-5)
@@ -169,7 +169,7 @@ def test_a_rank_on_another_clock_is_moved_to_the_first_ones():
         (cpu_steps(), {"rank": 0, "world_size": 2}, "both traces of rank 0"),
         (cpu_steps(), {}, "names no rank"),
         (cpu_steps(), {"rank": 1, "world_size": 4}, "job of 2 ranks"),
-        (cpu_step(50, 9000), {"rank": 1, "world_size": 2}, "neither a time nor a step in common"),
+        (cpu_step(50, 9000), {"rank": 1, "world_size": 2}, "no step in common"),
     ],
 )
 def test_traces_that_are_not_of_one_run_are_refused(events, world, message):
@@ -178,7 +178,9 @@ def test_traces_that_are_not_of_one_run_are_refused(events, world, message):
     assert not Path("job.h5").exists()
 
 
-@pytest.mark.parametrize(("hours", "remark", "off"), [(0, "10.0 s", 0), (9, "by -9 h", 0), (99, "another time", 99)])
+@pytest.mark.parametrize(
+    ("hours", "remark", "off"), [(0, "10.0 s", 0), (9, "by -9 h", 0), (99, "does not overlap", 99)]
+)
 def test_a_power_log_and_an_nccl_log_join_the_traces(hours, remark, off):
     times = [datetime.fromtimestamp(BASE_SECONDS + hours * 3600 + second) for second in (-5, 5)]
     Path("gpu.csv").write_text("".join(f"{time:%Y/%m/%d %H:%M:%S}.000, 100.00 W\n" for time in times))
@@ -226,7 +228,7 @@ def test_intervals_behave_as_sets(first, second, window):
 
 @given(st.integers(1, len(encoded(cpu_steps(1))) - 1))
 def test_a_trace_that_is_cut_anywhere_is_refused(length):
-    with pytest.raises(ddpjobs.UsageError, match="cut short"):
+    with pytest.raises(ddpjobs.UsageError, match="truncated"):
         read_trace(Path("t"), encoded(cpu_steps(1))[:length])
 
 

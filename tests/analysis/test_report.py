@@ -207,7 +207,7 @@ def test_a_phase_that_was_not_measured_is_nan_in_the_results_and_never_drawn_as_
     assert {"forward", "unsplit"} <= set(drawn)
     assert not {"backward": {"backward", "compute"}, "sync": {"wait", "network"}}[phase] & set(drawn)
     assert any(f"steps: {phase}." in caption for caption in texts(browser, "figcaption"))
-    assert "0 s" not in texts(browser, "section:nth-of-type(2) td")
+    assert "not measured" in texts(browser, "section:nth-of-type(2) figcaption")[0]
     assert ("drawn while waiting" in texts(browser, ".legend span")) == (phase != "sync")
 
 

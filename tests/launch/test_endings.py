@@ -12,7 +12,7 @@ NOTICE = "slurmstepd-node1: error: *** {} 7 ON node1 CANCELLED AT 2026-01-01T00:
         (NOTICE.format("STEP", "DUE TO PREEMPTION "), True, None, "failed", "preempted"),
         (NOTICE.format("JOB", "DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS "), True, None, "failed", "nodes"),
         (NOTICE.format("JOB", ""), True, None, "cancelled", "scancel"),
-        (NOTICE.format("STEP", ""), True, None, "failed", "killed outright"),
+        (NOTICE.format("STEP", ""), True, None, "failed", "killed before"),
         (
             NOTICE.format("JOB", "DUE TO JOB REQUEUE ") + "\nddpjobs: a setup line failed",
             False,
@@ -21,7 +21,7 @@ NOTICE = "slurmstepd-node1: error: *** {} 7 ON node1 CANCELLED AT 2026-01-01T00:
             "setup",
         ),
         ("", True, "OUT_OF_MEMORY", "failed", "Raise mem"),
-        ("", True, "COMPLETED", "failed", "killed outright"),
+        ("", True, "COMPLETED", "failed", "killed before"),
         (None, False, "CANCELLED", "cancelled", "scancel"),
         (None, False, None, "cancelled", "without a trace"),
         (None, False, "FAILED", "failed", "--dir"),

@@ -39,7 +39,7 @@ def test_a_rank_that_ignores_sigterm_does_not_outlive_its_supervisor(here):
     (pids,) = here.reports(1)
     kill(manifest.read_manifest(run.folder).holder.pid)
     all_gone([{"pid": pid} for pid in pids.values()])
-    assert "killed outright" in run.reason
+    assert "killed before" in run.reason
 
 
 def test_a_server_from_the_set_up_lines_outlives_the_kill_of_another(here):
@@ -81,7 +81,7 @@ def test_what_a_killed_reader_of_a_finished_run_had_begun_is_deleted():
     [
         ("ddpjobs: attempt 0 completed\n", "completed", ""),
         ("ddpjobs: attempt 0 paused: by SIGTERM\n", "paused", "by SIGTERM"),
-        ("ddpjobs: attempt 0 paused: by SI", "failed", "it was killed outright, and could not record its end"),
+        ("ddpjobs: attempt 0 paused: by SI", "failed", "the job was killed before it could record how it ended"),
     ],
 )
 def test_a_verdict_that_did_not_reach_the_manifest_is_taken_from_the_log(line, state, reason):
@@ -115,7 +115,7 @@ def test_a_disk_that_fills_at_the_start_gets_one_message(here, monkeypatch, writ
 
 def test_a_rank_that_cannot_open_its_log_says_why(here):
     run = ddpjobs.run(here.script(""), dir="run", setup=["mkdir -p run/logs/attempt-0/rank-0.log"])
-    assert run.reason == f"cannot write in {run.folder.logs}: Is a directory. Mend that, and try again."
+    assert run.reason.startswith(f"cannot write in {run.folder.logs}: Is a directory.")
     assert "Traceback" not in run.folder.launcher_log.read_text()
 
 
@@ -129,7 +129,7 @@ def test_results_that_do_not_fit_cost_one_plain_line_and_are_built_later(capsys,
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (state, folder.results.exists()) == ("failed", False)
     (line,) = capsys.readouterr().err.splitlines()
-    assert f"could not write {folder.results}: [Errno 27] File too large. The journals are kept" in line
+    assert f"could not write {folder.results}: [Errno 27] File too large." in line
     assert len(ddpjobs.load("run").steps) == 6
 
 

@@ -100,7 +100,7 @@ def test_a_module_above_the_snapshot_gets_a_hint(here, monkeypatch):
     ("body", "reason"),
     [
         ("for x in job.evaluate(loader): assert job.is_main, 'boom'; dist.barrier()", "AssertionError: boom"),
-        ("if job.is_main: job.mean(1.0)", "rank 1 had already left its script when rank 0"),
+        ("if job.is_main: job.mean(1.0)", "rank 1 had already left its script while rank 0"),
         ("job.mean(1.0) if job.is_main else job.barrier()", "job.barrier or job.ddp; 1 rank in job.mean"),
     ],
     ids=["an error in an evaluation", "a call on one rank", "different calls"],

@@ -59,7 +59,7 @@ def test_sigterm_fails_a_script_that_tracks_nothing(here, start):
         for step in ddpjobs.init().steps(range(1000)):
             signal.raise_signal(signal.SIGTERM) if step == 3 else time.sleep(0.01)
     """
-    assert "unfinished and unsaved" in here.run(*start.split(), here.script(body), code=1).stderr
+    assert "Call job.track" in here.run(*start.split(), here.script(body), code=1).stderr
     assert here.status("runs")["state"] == "failed"
 
 

@@ -104,7 +104,7 @@ def test_a_journal_whose_first_write_failed_still_gets_its_layout(monkeypatch):
     ids=["a new type", "no list", "no JSON", "nested"],
 )
 def test_intact_frames_that_make_no_sense_are_refused(kind, payload):
-    with pytest.raises(UsageError, match="a later ddpjobs or by another program"):
+    with pytest.raises(UsageError, match="newer ddpjobs"):
         read(frame(kind, payload) + frame(FIRST_TABLE, bytes(16)))
 
 

@@ -1,4 +1,4 @@
-"""Makes a results file from what a job that ran without ddpjobs left behind."""
+"""Makes a results file from the profiler traces, nvidia-smi CSV and NCCL logs of a job that ran without ddpjobs."""
 
 from ddpjobs.analysis.importers.importing import import_logs
 

@@ -1,4 +1,4 @@
-"""Makes one attempt of one run from the files: on one clock, and with one set of ranks."""
+"""Combines the imported files into one attempt of one run, with one clock and one set of ranks."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _ZONE_SECONDS = np.arange(-26, 26.5, 0.5) * 3600
 
 
 def combine(parts: list[Part]) -> tuple[list[JournalTables], Attempt]:
-    """Adds to a part's remarks what had to be done to it."""
+    """Also adds to each part's remarks how the part was adjusted."""
     traces = sorted((part for part in parts if isinstance(part, RankTrace)), key=lambda trace: trace.rank)
     gpu_logs = [part for part in parts if isinstance(part, GpuLog)]
     nccl_logs = [part for part in parts if isinstance(part, NcclLog)]
@@ -33,9 +33,9 @@ def combine(parts: list[Part]) -> tuple[list[JournalTables], Attempt]:
         _align_trace(trace, traces[0])
     for log in gpu_logs if traces else ():
         _align_gpu_log(log, *_period(traces))
-    # Where both tell a rank's place, the later one holds.
+    # Where both say where a rank ran, the trace wins.
     records = [*_nccl_records(nccl_logs, world_size), *map(_trace_records, traces)]
-    _fill_in_places(records)
+    _fill_in_ranks(records)
     start, end = _period(traces) if traces else (math.nan, math.nan)
     if gpu_logs:
         samples = _gpu_samples(gpu_logs)
@@ -49,25 +49,27 @@ def combine(parts: list[Part]) -> tuple[list[JournalTables], Attempt]:
 
 
 def _world_size(traces: list[RankTrace], logs: list[NcclLog]) -> int:
-    """0 if no file tells of any rank."""
+    """Returns 0 if no file mentions a rank."""
     by_rank: dict[int, RankTrace] = {}
     for trace in traces:
         if (other := by_rank.setdefault(max(trace.rank, 0), trace)) is not trace:
-            why = ", as a trace that names no rank is taken to be" if min(other.rank, trace.rank) < 0 else ""
+            why = " (a trace that names no rank counts as rank 0)" if min(other.rank, trace.rank) < 0 else ""
             raise UsageError(
                 f"{other.path} and {trace.path} are both traces of rank {max(trace.rank, 0)}{why}."
-                " Name one trace for each rank, and import other runs or profiling cycles into other files."
+                " Give one trace per rank, and import other runs or profiling cycles separately."
             )
     stated = {trace.world_size: trace.path for trace in traces if trace.world_size > 0}
     if len(stated) > 1:
         (size, path), (other_size, other_path), *_ = stated.items()
         raise UsageError(
-            f"{path} is from a job of {size} ranks, and {other_path} from one of {other_size}. Import each job apart."
+            f"{path} is from a job of {size} ranks, but {other_path} has {other_size}. Import each job separately."
         )
     size = max([*(stated or (log.world_size for log in logs)), max(by_rank, default=-1) + 1])
     steps = len({int(step) for trace in traces for step in _steps(trace)})
     if size * steps > MAX_RANK_STEPS:
-        raise UsageError(f"{size:,} ranks times {steps:,} steps is over {MAX_RANK_STEPS:,}. Profile fewer steps.")
+        raise UsageError(
+            f"{size:,} ranks times {steps:,} steps is over the limit of {MAX_RANK_STEPS:,}. Profile fewer steps."
+        )
     return size
 
 
@@ -82,14 +84,14 @@ def _period(traces: list[RankTrace]) -> tuple[float, float]:
 
 
 def _align_trace(trace: RankTrace, first: RankTrace) -> None:
-    """Ranks take a step together. So if two traces do not even overlap, one node's clock is off."""
+    """If two traces do not overlap, one node's clock is off: shifts `trace` so that common steps end together."""
     if trace.start <= first.end and first.start <= trace.end:
         return
     common, own, theirs = np.intersect1d(_steps(trace), _steps(first), return_indices=True)
     if not len(common):
         raise UsageError(
-            f"{first.path} and {trace.path} have neither a time nor a step in common."
-            " Name the traces of one profiling cycle of one job."
+            f"{first.path} and {trace.path} do not overlap in time and have no step in common."
+            " Give the traces of one profiling cycle of one job."
         )
     ends = [one.tables[STEPS]["start"] + one.tables[STEPS]["seconds"] for one in (first, trace)]
     offset = float(np.median(ends[0][theirs] - ends[1][own]))
@@ -97,21 +99,21 @@ def _align_trace(trace: RankTrace, first: RankTrace) -> None:
         trace.tables[table]["start"] += offset
     trace.start, trace.end = trace.start + offset, trace.end + offset
     trace.tables[CLOCKS] = {"time": trace.start, "offset": offset}
-    trace.remarks.append(f"its times were moved by {offset:+,.3f} s, to meet those of {first.path}")
+    trace.remarks.append(f"times shifted by {offset:+,.3f} s to match {first.path}")
 
 
 def _align_gpu_log(log: GpuLog, start: float, end: float) -> None:
-    """nvidia-smi writes local times, and not their zone."""
+    """nvidia-smi writes local times with no zone. Shifts the log if exactly one zone makes it overlap the traces."""
     first, last = log.samples["time"].min(), log.samples["time"].max()
     if math.isnan(first) or (first <= end and start <= last):
         return
     shifts = _ZONE_SECONDS[(first + _ZONE_SECONDS <= end) & (start <= last + _ZONE_SECONDS) & log.in_local_time]
     if len(shifts) == 1:
         log.samples["time"] += shifts[0]
-        log.remarks.append(f"its times were moved by {shifts[0] / 3600:+g} h, into the time zone that meets the traces")
+        log.remarks.append(f"times shifted by {shifts[0] / 3600:+g} h, to the time zone that matches the traces")
     else:
-        remedy = " (set TZ to the node's time zone)" if len(shifts) else ""
-        log.remarks.append(f"it is from another time than the traces{remedy}, so its energy is not that of their steps")
+        fix = " (set TZ to the node's time zone)" if len(shifts) else ""
+        log.remarks.append(f"does not overlap the traces in time{fix}, so the energy is not for the traced steps")
 
 
 def _trace_records(trace: RankTrace) -> JournalTables:
@@ -121,22 +123,22 @@ def _trace_records(trace: RankTrace) -> JournalTables:
 
 def _nccl_records(logs: list[NcclLog], world_size: int) -> Iterator[JournalTables]:
     """A rank in a smaller communicator is not the global one, so such a log's transports are of no known rank."""
-    ranks = {speaker: rank for log in logs if log.world_size == world_size for speaker, rank in log.ranks.items()}
-    for speaker, rank in ranks.items():
-        place = {"host": speaker.host, "pid": speaker.pid, "device": f"cuda:{speaker.device}"}
+    ranks = {process: rank for log in logs if log.world_size == world_size for process, rank in log.ranks.items()}
+    for process, rank in ranks.items():
+        place = {"host": process.host, "pid": process.pid, "device": f"cuda:{process.device}"}
         yield JournalTables.of(0, rank, {RANKS: place})
     found = (
-        (ranks.get(speaker, -1) if speaker else -1, transport) for log in logs for speaker, transport in log.transports
+        (ranks.get(process, -1) if process else -1, transport) for log in logs for process, transport in log.transports
     )
     for rank, transport in dict.fromkeys(found):
         yield JournalTables.of(0, rank, {NETWORK: {"name": "transport", "detail": transport}})
     for log in logs:
         if log.ranks and log.world_size != world_size:
-            log.remarks.append(f"the other files tell of a job of {world_size}, so its ranks were not used")
+            log.remarks.append(f"rank numbers ignored, because the other files are from a job of {world_size} ranks")
 
 
-def _fill_in_places(records: list[JournalTables]) -> None:
-    """What a trace does not say of its rank's place, an NCCL log may."""
+def _fill_in_ranks(records: list[JournalTables]) -> None:
+    """Fills in the host, pid or device that a trace lacks from an NCCL log."""
     known: dict[tuple[int, str], Any] = {}
     for record in records:
         for name, values in record.tables[RANKS.name].items():
@@ -147,13 +149,13 @@ def _fill_in_places(records: list[JournalTables]) -> None:
 
 
 def _gpu_samples(logs: list[GpuLog]) -> pd.DataFrame:
-    """A GPU that is in several files goes on counting its energy from one to the next."""
+    """If a GPU is in several files, its energy accumulates from one file to the next."""
     so_far: dict[Any, tuple[GpuLog, float, float]] = {}
     for log in sorted(logs, key=lambda log: np.nan_to_num(log.samples["time"].min())):
         for uuid, own in log.samples.groupby("uuid"):
             earlier, until, joules = so_far.get(uuid, (log, -math.inf, 0.0))
             if own["time"].min() < until:
-                raise UsageError(f"{earlier.path} and {log.path} both log {uuid} at the same time. Name one of them.")
+                raise UsageError(f"{earlier.path} and {log.path} both log {uuid} at the same time. Import only one.")
             log.samples.loc[own.index, "energy"] = own["energy"] + joules
             so_far[uuid] = log, own["time"].max(), joules + np.nan_to_num(own["energy"].max())
     return pd.concat([log.samples for log in logs], ignore_index=True)

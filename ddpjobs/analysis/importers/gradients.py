@@ -1,4 +1,4 @@
-"""How many bytes of gradients each step of a trace reduced."""
+"""Finds how many bytes of gradients each step of a trace all-reduced."""
 
 import math
 

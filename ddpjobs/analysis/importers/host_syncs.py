@@ -1,4 +1,4 @@
-"""The places in a trace at which the host waited for the GPU."""
+"""Finds the places in a trace where the CPU waited for the GPU."""
 
 import re
 import sys

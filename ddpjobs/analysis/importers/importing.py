@@ -1,4 +1,4 @@
-"""`import-logs`: finds the files, has each read by its kind, and writes the one results file."""
+"""`ddpjobs import-logs`: finds the input files, reads each according to its kind, and writes one results file."""
 
 import json
 import os
@@ -30,16 +30,16 @@ def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLi
     shown = Path(os.path.expanduser(output))
     target = _checked_output(shown, inputs)
     parts: dict[Path, Part] = {}
-    left_out = {}
+    skipped = {}
     for path, is_named in inputs.items():
         try:
             parts[path] = _read(path)
         except ForeignFileError as error:
             if is_named:
                 raise
-            left_out[path] = [f"left out, since it {str(error).removeprefix(f'{path} ').partition('. ')[0]}"]
+            skipped[path] = [f"skipped, because the file {error.problem}"]
     if not parts:
-        raise UsageError(f"there is nothing to import. Name {_KINDS}, or the folder that they are directly in.")
+        raise UsageError(f"there is nothing to import. Give {_KINDS}, or the directory that contains them.")
     records, attempt = combine(list(parts.values()))
     attributes: dict[str, str | int] = {
         "format": FORMAT,
@@ -52,8 +52,8 @@ def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLi
         write_results(target, attributes, records, [attempt], mode_of(*parts))
     except (OSError, RuntimeError) as error:  # h5py raises either.
         cause = os.strerror(number) if (number := getattr(error, "errno", None)) else "HDF5 failed"
-        raise UsageError(f"cannot write {shown}: {cause}. Name a place that you may write, and with room.") from None
-    return [f"{path}: {'; '.join(parts[path].remarks if path in parts else left_out[path])}" for path in inputs]
+        raise UsageError(f"cannot write {shown}: {cause}. Choose a writable directory with free space.") from None
+    return [f"{path}: {'; '.join(parts[path].remarks if path in parts else skipped[path])}" for path in inputs]
 
 
 def _read(path: Path) -> Part:
@@ -63,10 +63,11 @@ def _read(path: Path) -> Part:
     if part := read_nccl_log(path, content) or read_gpu_log(path, content):
         return part
     if '"traceEvents":' in content:
-        raise ForeignFileError(f"{path} has other text before its trace. Delete what stands around the outer braces.")
+        raise ForeignFileError(path, "has other text before its trace", "Delete the text outside the outer braces.")
     raise ForeignFileError(
-        f"{path} is no PyTorch profiler trace, nvidia-smi CSV or NCCL log. A CSV needs nvidia-smi's header or units"
-        " (--format=csv), and a log needs the lines of NCCL_DEBUG=INFO."
+        path,
+        "is not a PyTorch profiler trace, an nvidia-smi CSV or an NCCL log",
+        "A CSV needs nvidia-smi's header or units (--format=csv). A log needs the output of NCCL_DEBUG=INFO.",
     )
 
 
@@ -91,15 +92,17 @@ def _checked_output(output: Path, inputs: dict[Path, bool]) -> Path:
     target = Path(os.path.realpath(output))
     folder = RunFolder(target.parent)
     if any(is_named and os.path.realpath(path) == str(target) for path, is_named in inputs.items()):
-        raise UsageError(f"{output} is both an input and the output. Name another output.")
+        raise UsageError(f"{output} is both an input and the output. Choose another output.")
     if target == folder.results and folder.holds_run():
-        raise UsageError(f"{output} is the results file of a run. Name another output.")
+        raise UsageError(f"{output} is the results file of a run. Choose another output.")
     if not os.path.isdir(target.parent):
-        raise UsageError(f"cannot write {output}: there is no folder {output.parent}. Make it, or name another output.")
+        raise UsageError(f"cannot write {output}: the directory {output.parent} does not exist. Create it first.")
     if os.path.isdir(target):
-        raise UsageError(f"{output} is a folder. Name a file as the output, such as {output / 'imported.h5'}.")
+        raise UsageError(f"{output} is a directory. Give a file as the output, such as {output / 'imported.h5'}.")
     if os.path.exists(target) and not _is_replaceable(target):
-        raise UsageError(f"{output} exists, and is not from an earlier import. Name another output, or delete it.")
+        raise UsageError(
+            f"{output} exists, and is not from an earlier import. Choose another output, or delete the file."
+        )
     return target
 
 

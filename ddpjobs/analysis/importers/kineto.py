@@ -30,7 +30,7 @@ _Microseconds = Annotated[float, msgspec.Meta(ge=-1e20, le=1e20)]
 
 
 class Arguments(msgspec.Struct, frozen=True, gc=False):
-    """The few that matter. Those that are seldom needed stay undecoded."""
+    """The event arguments that the import uses. Rarely needed ones stay undecoded."""
 
     correlation: _Id = -1
     sequence: _Id = msgspec.field(default=-1, name="Sequence number")
@@ -80,8 +80,9 @@ class Trace:
         self.events = [e for e in file.trace_events if e.dur >= 0 and e.ph == "X" and kinds[e.cat] is not None]
         if not (events := self.events):
             raise ForeignFileError(
-                f"{path} is JSON, but holds no events of the PyTorch profiler."
-                " Write it with torch.profiler's export_chrome_trace, after some active steps."
+                path,
+                "has no PyTorch profiler events",
+                "Call the profiler's export_chrome_trace after some active steps.",
             )
         self.world, self.host = file.distributed_info, file.host_name
         self.had_gpus = bool(file.device_properties) or "nccl" in self.world.backend
@@ -123,10 +124,10 @@ def _decoded(path: Path, data: bytes | bytearray) -> _TraceFile:
             return _DECODER.decode(_NOT_JSON.sub(b"0", data).decode(errors="replace"))
     except (msgspec.ValidationError, RecursionError) as error:
         raise ForeignFileError(
-            f"{path} is JSON, but not as the PyTorch profiler writes it ({error}). Import the profiler's own file."
+            path, f"is JSON, but not a PyTorch profiler trace ({error})", "Import the file as the profiler wrote it."
         ) from None
     except msgspec.DecodeError as error:
         raise UsageError(
-            f"{path} is a trace that is cut short or damaged ({error})."
-            " Copy it again, or profile again and let the profiler finish writing."
+            f"{path} is a truncated or damaged trace ({error})."
+            " Copy the file again, or profile again and let the profiler finish writing."
         ) from None

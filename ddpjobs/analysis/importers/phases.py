@@ -1,4 +1,8 @@
-"""Finds a trace's steps, and divides each among the six phases."""
+"""Finds a trace's steps, and divides each among the six phases.
+
+A step runs from one ProfilerStep mark to the next, or is inferred from the optimizer. Each moment goes to the first
+phase that fits: sync, data, backward, forward, optimizer, other. GPU work counts for the phase that launched it.
+"""
 
 from dataclasses import dataclass
 
@@ -57,7 +61,7 @@ class TraceTimeline:
         self._work = trace.of_kind(KERNEL, COPY) & ~self.nccl_kernels
         self.gpu_work = trace.during(self._work)
         # A call of NCCL only launches its kernel, so it counts only if the GPU went unrecorded.
-        backends = "gloo|mpi|ucc" + "|nccl" * (not trace.of_kind(KERNEL).any())
+        backends = "gloo|mpi|ucc" if trace.of_kind(KERNEL).any() else "gloo|mpi|ucc|nccl"
         self.host_collectives = trace.named(rf"({backends}):\w", OPERATOR, ANNOTATION)
 
     def steps(self) -> TraceSteps:
@@ -134,7 +138,7 @@ class TraceTimeline:
 
 
 def _operators_in_the_graph(trace: Trace, nodes: Mask, outside_nodes: Mask) -> Mask:
-    """Those that the backward pass has a node for. Others before one share its number, so it is the last with it."""
+    """The operators that have a backward node. Of operators that share a sequence number, that is the last."""
     numbers = trace.sequence[nodes & (trace.sequence >= 0)]
     candidates = np.flatnonzero(trace.of_kind(OPERATOR) & ~nodes & outside_nodes & np.isin(trace.sequence, numbers))
     latest_first = candidates[np.argsort(-trace.start[candidates], kind="stable")]

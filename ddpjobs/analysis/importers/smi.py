@@ -1,4 +1,4 @@
-"""The rows of /gpus, from nvidia-smi's CSV."""
+"""Builds the rows of /gpus from nvidia-smi's CSV. Energy is the trapezoid rule over power, leaving out pauses."""
 
 import re
 from collections.abc import Callable
@@ -39,14 +39,14 @@ def read_gpu_log(path: Path, text: str) -> GpuLog | None:
     """None if the text is not nvidia-smi's."""
     if not (table := find_table(path, text)):
         return None
-    times, is_local, doubts = np.full(len(table.lines), np.nan), False, ["no timestamp column"]
+    times, is_local, caveats = np.full(len(table.lines), np.nan), False, ["no timestamp column"]
     if "timestamp" in table.cells:
-        times, is_local, doubts = _column(path, table, "timestamp", smi_cells.unix_times)
+        times, is_local, caveats = _column(path, table, "timestamp", smi_cells.unix_times)
     samples = pd.DataFrame({"time": times, **_readings(path, table)})
     samples["host"], samples["name"] = _texts(table, "hostname"), _texts(table, "name")
-    samples["uuid"] = _identities(path, table, times, doubts)
+    samples["uuid"] = _identities(path, table, times, caveats)
     if (times % 1 == 0).all():
-        _spread_rounded_times(samples, doubts)
+        _spread_rounded_times(samples, caveats)
     samples = samples.sort_values("time", kind="stable", ignore_index=True)
     samples["energy"], paused = np.nan, 0.0
     for _, own in samples.dropna(subset=["time", "power"]).groupby("uuid"):
@@ -54,13 +54,13 @@ def read_gpu_log(path: Path, text: str) -> GpuLog | None:
             samples.loc[own.index, "energy"], seconds = _energy(own["time"].to_numpy(), own["power"].to_numpy())
             paused = max(paused, seconds)
     if paused:
-        doubts.append(f"no energy is counted for pauses of {paused:,.0f} s")
+        caveats.append(f"no energy counted for {paused:,.0f} s of gaps in the log")
     if table.skipped:
-        doubts.append(f"left out {counted(table.skipped, 'line')} that held no whole sample")
+        caveats.append(f"skipped {counted(table.skipped, 'line')} without a complete sample")
     if table.guessed:
         columns = ", ".join(f"{place} {field}" for field, place in table.guessed.items())
-        doubts.append(f"no header, so the columns were taken for {columns}")
-    return GpuLog(path, samples, is_local, [*_summary(samples), *doubts])
+        caveats.append(f"no header, so the columns were guessed: {columns}")
+    return GpuLog(path, samples, is_local, [*_summary(samples), *caveats])
 
 
 def _column(path: Path, table: SmiTable, field: str, read: Callable[..., Any], *args: object) -> Any:
@@ -102,30 +102,30 @@ def _texts(table: SmiTable, field: str) -> npt.NDArray[np.object_]:
     return np.array([texts[cell] for cell in cells], object)
 
 
-def _identities(path: Path, table: SmiTable, times: Times, doubts: list[str]) -> list[str]:
+def _identities(path: Path, table: SmiTable, times: Times, caveats: list[str]) -> list[str]:
     """Each row's UUID, or else a label that tells its GPU from the others, in other files too."""
     if (uuids := _texts(table, "uuid")).all():
         spelled = {uuid: f"GPU-{uuid[4:].lower()}" if uuid[:4].upper() == "GPU-" else uuid for uuid in set(uuids)}
         return [spelled[uuid] for uuid in uuids]
     if len(table.labels) > 1 and "hostname" not in table.cells:
         raise UsageError(
-            f"{path} has the lines of several tasks or nodes ({', '.join(table.labels[:3])}), and no column that tells"
-            " their GPUs apart. Put the lines of each in a file of its own, or add uuid to --query-gpu."
+            f"{path} has lines from several tasks or nodes ({', '.join(table.labels[:3])}), but no column that"
+            " identifies the GPU. Put each node's lines in a separate file, or add uuid to --query-gpu."
         )
     keys = next((texts for field in ("index", "pci.bus_id", "serial") if (texts := _texts(table, field)).all()), None)
     if keys is None:
-        keys = np.where(uuids, uuids, _turns(times).astype(str))
+        keys = np.where(uuids, uuids, _gpu_by_row_order(times).astype(str))
         if (times % 1 == 0).all() and len(np.unique(times)) < len(times):
             raise UsageError(
-                f"{path} has several rows with one time, and neither milliseconds nor a column that tells GPUs apart."
+                f"{path} has several rows with the same timestamp, and no column that identifies the GPU."
                 " Import the file as nvidia-smi wrote it, or add index or uuid to --query-gpu."
             )
         if len(set(keys)) > 1:
-            doubts.append("no index or uuid, so the GPUs were told apart by their turns")
+            caveats.append("no index or uuid, so GPUs were identified by the order of their rows")
     return [f"{host or path}#{key}" for host, key in zip(_texts(table, "hostname"), keys, strict=True)]
 
 
-def _turns(times: Times) -> npt.NDArray[np.intp]:
+def _gpu_by_row_order(times: Times) -> npt.NDArray[np.intp]:
     """Each row's place in its round: nvidia-smi reads all GPUs at once, and then sleeps. All 0 for one GPU."""
     rows, gaps = np.arange(len(times)), np.abs(np.diff(times))
     if not len(gaps) or np.isnan(gaps).any():
@@ -139,7 +139,7 @@ def _turns(times: Times) -> npt.NDArray[np.intp]:
     return np.asarray((rows - np.repeat(firsts, sizes)) % gpus)
 
 
-def _spread_rounded_times(samples: pd.DataFrame, doubts: list[str]) -> None:
+def _spread_rounded_times(samples: pd.DataFrame, caveats: list[str]) -> None:
     """A spreadsheet saves times to the second or the minute. Left so, most samples would add no energy."""
     tick, unit = (60, "minute") if (samples["time"] % 60 == 0).all() else (1, "second")
     ticks, gpus = samples.groupby(["uuid", "time"])["time"], samples["uuid"]
@@ -148,7 +148,7 @@ def _spread_rounded_times(samples: pd.DataFrame, doubts: list[str]) -> None:
         fullest = size.groupby(gpus).transform("max")
         is_first = samples["time"] == samples["time"].groupby(gpus).transform("min")
         samples["time"] += (place + (fullest - size) * is_first) * tick / fullest
-        doubts.append(f"its times are rounded to the {unit}, so the samples within each were spread evenly")
+        caveats.append(f"times are rounded to the {unit}, so samples were spread evenly within each {unit}")
 
 
 def _energy(times: Times, watts: Times) -> tuple[Times, float]:
@@ -165,5 +165,5 @@ def _summary(samples: pd.DataFrame) -> list[str]:
     if len(joules):
         energy = f"{joules.sum():,.0f} J over {samples['time'].max() - samples['time'].min():,.1f} s"
     else:
-        energy = "no energy, which needs the power at two times"
+        energy = "no energy (that needs two power readings with timestamps)"
     return [f"nvidia-smi CSV with {counted(len(samples), 'sample')} of {counted(gpus.ngroups, 'GPU')}", energy]

@@ -1,4 +1,4 @@
-"""The numbers and times in nvidia-smi's CSV, as it writes them and as a spreadsheet saves them again."""
+"""Parses the numbers and times in nvidia-smi's CSV, also after a spreadsheet has saved the file again."""
 
 import re
 import warnings
@@ -34,7 +34,7 @@ class BadCellError(ValueError):
 
 
 class AmbiguousError(ValueError):
-    """Its text gives the two readings."""
+    """A number can be read in two ways. The message gives both."""
 
 
 def is_absent(cell: str) -> bool:
@@ -46,7 +46,7 @@ def is_time(cell: str) -> bool:
 
 
 def decimal_marks(power: Iterable[str]) -> str:
-    """Those that the cells of power leave in no doubt. The readers of cells below take them as `marks`."""
+    """The decimal marks that the power cells clearly use. The parsers below take them as `marks`."""
     marks = set()
     for cell in set(power):
         with suppress_and_log(ValueError):
@@ -98,9 +98,9 @@ def numbers(cells: Sequence[str], parse: Callable[[str], float]) -> Times:
         try:
             values[cell] = np.nan if is_absent(cell) else parse(" ".join(cell.split()))
         except AmbiguousError as error:
-            raise BadCellError(cells.index(cell), f"may be {error}, and no other cell tells the decimal mark") from None
+            raise BadCellError(cells.index(cell), f"may be {error} (no other cell shows the decimal mark)") from None
         except (KeyError, ValueError):
-            raise BadCellError(cells.index(cell), "is not a value that nvidia-smi gives there") from None
+            raise BadCellError(cells.index(cell), "is not a valid value for this column") from None
     return np.fromiter(map(values.__getitem__, cells), "float64", len(cells))
 
 
@@ -121,8 +121,8 @@ def unix_times(cells: Sequence[str]) -> tuple[Times, bool, list[str]]:
     if np.isnan(times).any():
         raise BadCellError(int(np.isnan(times).argmax()), "is not a date with a time of day")
     remarks = [
-        f"{cells[0].split()[0]} was taken for {datetime.fromtimestamp(times[0], UTC):%Y-%m-%d},"
-        " though its day and month may be the other way round"
+        f"{cells[0].split()[0]} was read as {datetime.fromtimestamp(times[0], UTC):%Y-%m-%d},"
+        " but day and month may be swapped"
         for other in others
         if other[0] != times[0] and abs(np.ptp(other) - np.ptp(times)) < 1
     ]

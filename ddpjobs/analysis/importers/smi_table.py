@@ -1,4 +1,7 @@
-"""Finds the table in the text of `nvidia-smi --query-gpu=... --format=csv`, and which field each column is."""
+"""Finds the table in the text of `nvidia-smi --query-gpu=... --format=csv`, and each column's field.
+
+Without a header, the fields are guessed from the look of the cells, such as their units.
+"""
 
 import csv
 import re
@@ -48,17 +51,17 @@ class SmiTable:
     guessed: dict[str, int]
     """Without a header, the column that was taken for each field, counted from 1."""
     skipped: int
-    """Lines among the rows that are none: notices, and those that are cut short."""
+    """The number of lines that are not rows: notices and truncated lines."""
     labels: list[str]
-    """Those that a launcher put before the lines."""
+    """The labels that a launcher put before the lines."""
 
 
 class _Layout(NamedTuple):
     separator: str
     line: int
-    """The table's first."""
+    """The table's first line."""
     row: list[str]
-    """On that line."""
+    """The cells of that line."""
     header: list[str] | None
 
 
@@ -86,7 +89,9 @@ def find_table(path: Path, text: str) -> SmiTable | None:
             continue
         if not (len(row) > (key or 0) and row[key or 0][:1].isdecimal()) and (names := header_in(_trimmed(row))):
             if header and names != header:
-                raise UsageError(f"{path}, line {line}: the header changes here. Split the file there, and name both.")
+                raise UsageError(
+                    f"{path}, line {line}: the header changes here. Split the file here, and import both parts."
+                )
         elif _is_sample(row, width, key):
             lines.append(line)
             for append, place in columns:
@@ -98,8 +103,9 @@ def find_table(path: Path, text: str) -> SmiTable | None:
         cells, lines, skipped = {field: values[:-1] for field, values in cells.items()}, lines[:-1], skipped + 1
     if not lines:
         raise ForeignFileError(
-            f"{path} has nvidia-smi's header, and no row with its {width} cells. Check that the file is whole,"
-            " and that commas do not stand both between cells and in numbers."
+            path,
+            f"has an nvidia-smi header, but no row with {width} cells",
+            "Check that the file is complete, and that commas are not used both between cells and in numbers.",
         )
     guessed = {} if header else {field: place + 1 for field, place in places.items()}
     return SmiTable(cells, lines, guessed, skipped, labels)
@@ -127,8 +133,8 @@ def _check_first_row(path: Path, layout: _Layout, text: str) -> None:
         raise UsageError(f"{where}: {cell[:60]!r} is not in nvidia-smi's unit. Import the file as nvidia-smi wrote it.")
     if not layout.header and layout.separator == "," and '"' not in text and (cut := _COMMA_IN_A_NUMBER.search(text)):
         raise UsageError(
-            f"{where}: {cut[0]!r} may be one cell or two, since commas also stand between the cells."
-            " Save the file with ; between them, or import it as nvidia-smi wrote it."
+            f"{where}: {cut[0]!r} may be one cell or two, because commas also separate the cells."
+            " Save the file with ; as the separator, or import it as nvidia-smi wrote it."
         )
 
 

@@ -14,10 +14,10 @@ from ddpjobs.util.errors import UsageError
 
 MAX_TRACE_BYTES = 4000 * 10**6
 MAX_TEXT_BYTES = 1000 * 10**6
-"""Both are of the unpacked file."""
+"""Both limits apply to the decompressed file."""
 MAX_IMPORTED_RANKS = 1 << 17
-MAX_PACKING = 200
-"""Traces with stacks pack 35-fold, and a gzip bomb 1,000-fold."""
+MAX_GZIP_RATIO = 200
+"""Traces with stacks compress 35 to 1, and a gzip bomb 1,000 to 1."""
 
 _HARMLESS_BYTES = 50 * 10**6
 _HEAD_BYTES = 1 << 16
@@ -30,11 +30,15 @@ _PLAIN = {"\r\n": "\n", "\r": "\n", "\0": "", "\N{ZERO WIDTH NO-BREAK SPACE}": "
 
 
 class ForeignFileError(UsageError):
-    """A file of no kind that can be imported, as opposed to a damaged one."""
+    """A file of a kind that cannot be imported, as opposed to a damaged one."""
+
+    def __init__(self, path: Path, problem: str, fix: str) -> None:
+        super().__init__(f"{path} {problem}. {fix}")
+        self.problem = problem
 
 
 class _CountingFile(io.FileIO):
-    """It counts what was read, since a pipe cannot tell its position."""
+    """Counts the bytes read, since a pipe has no position."""
 
     taken = 0
 
@@ -51,7 +55,7 @@ def read_source(path: Path) -> bytes | bytearray | str:
                 return _content(path, igzip.IGzipFile(fileobj=file), raw)  # type: ignore[no-untyped-call]
             return _content(path, file, raw)
     except (EOFError, isal_zlib.error, gzip.BadGzipFile):  # type: ignore[misc]
-        raise UsageError(f"{path} is a gzip file that is cut short or damaged. Copy it again.") from None
+        raise UsageError(f"{path} is a gzip file that is truncated or damaged. Copy the file again.") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
@@ -60,14 +64,13 @@ def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> byte
     head = stream.read(_HEAD_BYTES)
     text = head.decode("utf-8-sig", "replace")
     if not text.strip() and len(head) < _HEAD_BYTES:
-        raise ForeignFileError(f"{path} is empty. Check that the job wrote it, and that it was copied whole.")
+        raise ForeignFileError(path, "is empty", "Check that the job wrote the file, and that the copy is complete.")
     if len(_CONTROLS.findall(text)) > len(text) / 50:
         raise ForeignFileError(
-            f"{path} is a binary file. Name a trace or a log as text or gzip: unpack any other archive, and save a"
-            " spreadsheet as CSV in UTF-8."
+            path, "is binary or UTF-16, not UTF-8 text", "Save the file as UTF-8. Extract any archive other than gzip."
         )
     is_trace = bool(_TRACE.match(text))
-    data = _whole(path, head, stream, file, is_trace)
+    data = _read_all(path, head, stream, file, is_trace)
     if is_trace:
         return data[len(codecs.BOM_UTF8) :] if data.startswith(codecs.BOM_UTF8) else data
     text = data.decode("utf-8-sig", "replace")  # One stray byte in a job's log must not refuse the whole log.
@@ -77,7 +80,7 @@ def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> byte
     return _COLOURS.sub("", text)
 
 
-def _whole(
+def _read_all(
     path: Path, head: bytes, stream: io.BufferedIOBase, file: _CountingFile, is_trace: bool
 ) -> bytes | bytearray:
     """A large file is only counted at first, so that refusing it takes no memory. A pipe can be read only once."""
@@ -86,10 +89,10 @@ def _whole(
     while piece := stream.read(_PIECE_BYTES):
         size += len(piece)
         _check_size(path, size, is_trace)
-        if size > max(_HARMLESS_BYTES, MAX_PACKING * file.taken):
+        if size > max(_HARMLESS_BYTES, MAX_GZIP_RATIO * file.taken):
             raise UsageError(
-                f"{path} unpacks to over {MAX_PACKING} times its size, the limit for gzip."
-                " If it really is a trace or a log, unpack it first."
+                f"{path} decompresses to over {MAX_GZIP_RATIO} times its size, the limit for gzip."
+                " If the file really is a trace or a log, decompress it first."
             )
         if size <= _HARMLESS_BYTES or is_pipe:
             data += piece
@@ -101,5 +104,5 @@ def _whole(
 
 def _check_size(path: Path, size: int, is_trace: bool) -> None:
     if size > (most := MAX_TRACE_BYTES if is_trace else MAX_TEXT_BYTES):
-        kind, remedy = ("a trace", "Profile fewer steps") if is_trace else ("a CSV or a log", "Import a part of it")
-        raise UsageError(f"{path} holds more than {most / 10**6:,g} MB, the limit for {kind}. {remedy}.")
+        kind, fix = ("a trace", "Profile fewer steps") if is_trace else ("a CSV or a log", "Import part of the file")
+        raise UsageError(f"{path} is larger than {most / 10**6:,g} MB, the limit for {kind}. {fix}.")

@@ -1,4 +1,4 @@
-"""One rank's tables, from its PyTorch profiler trace."""
+"""Builds one rank's tables from its PyTorch profiler trace."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -102,10 +102,12 @@ def _remarks(
     trace: Trace, timeline: TraceTimeline, steps: TraceSteps, tables: dict[Table, dict[str, Any]]
 ) -> list[str]:
     rank, world_size = trace.world.rank, trace.world.world_size
-    whose = "with no rank, taken for rank 0" if rank < 0 else f"of rank {rank}" + f" of {world_size}" * (world_size > 0)
+    whose = f"of rank {rank} of {world_size}" if world_size > 0 else f"of rank {rank}"
+    if rank < 0:
+        whose = "with no rank number, treated as rank 0"
     remarks = [f"a profiler trace {whose}"]
     if not len(steps):
-        remarks.append("no steps, since it has neither ProfilerStep marks nor an optimizer")
+        remarks.append("no steps (the trace has no ProfilerStep marks and no optimizer steps)")
     else:
         seconds = tables[STEPS]["seconds"]
         found = "" if steps.are_marked else ", inferred from the optimizer"
@@ -121,5 +123,6 @@ def _remarks(
         syncs = sum(tables[HOST_SYNCS]["count"])
         remarks.append(counted(syncs, "host sync") if syncs else "no host syncs")
     elif not trace.of_kind(KERNEL).any():
-        remarks.append("no GPU activity" + ", so NCCL's waits are not in it" * ("nccl" in trace.world.backend))
+        uses_nccl = "nccl" in trace.world.backend
+        remarks.append("no GPU activity, so time waiting for NCCL is missing" if uses_nccl else "no GPU activity")
     return remarks

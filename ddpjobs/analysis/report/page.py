@@ -160,22 +160,21 @@ def _time_by_rank(
     groups = grouped(len(by_rank), singled_out)
     numbers = explanation.recorded_ranks
     lanes = rank_lanes(activity.results, [range(numbers[own[0]], numbers[own[-1]] + 1) for own in groups])
-    means = [
-        {kind: np.array([by_rank[rank][kind] for rank in own], float).mean() for kind, _ in ACCOUNT} for own in groups
-    ]
+    means = [{kind: np.array([by_rank[n][kind] for n in own], float).mean() for kind, _ in ACCOUNT} for own in groups]
     caption = "A bar with several ranks shows their mean." if len(groups) < len(by_rank) else ""
     if activity.unmeasured:
         caption += " Time in phases that were not measured is shown as other."
     if not (plot := bars(lanes, means, "Where each rank's time went", caption.strip())):
         return None, []
     table = [
-        [
-            lane.label,
-            *(units.seconds(mean[kind]) if isfinite(mean[kind]) else "not measured" for kind, _ in plot.legend),
-        ]
+        [lane.label, *(_seconds(mean[kind]) for kind, _ in plot.legend)]
         for lane, mean in zip(lanes, means, strict=True)
     ]
     return plot, [["", *(key.label for key in plot.legend)], *table]
+
+
+def _seconds(value: float) -> str:
+    return units.seconds(value) if isfinite(value) else "-"
 
 
 def _costs(sections: list[Section]) -> Plot | None:
@@ -204,7 +203,7 @@ def _attempts(results: Results, most: int) -> TextTable:
                 attempt["job_id"] or "-",
                 f"{attempt['world_size']:,}",
                 f"{datetime.fromtimestamp(start, UTC):%Y-%m-%d %H:%M:%S}" if isfinite(start) else "-",
-                units.seconds(took) if isfinite(took) else "-",
+                _seconds(took),
                 f"{attempt['first_step']:,} to {attempt['last_step']:,}" if attempt["last_step"] >= 0 else "-",
                 attempt["state"],
                 attempt["reason"] or "-",

@@ -21,14 +21,16 @@ from ddpjobs.util.process import thread_map
 CHUNK_VALUES = 1 << 16
 WORTH_COMPRESSING = 0.9
 MAX_GIGABYTES = 16
-"""Of a column in memory. This is 1,024 ranks by 2 million steps."""
+"""The size limit for one column in memory. This is 1,024 ranks by 2 million steps."""
 
 _HARMLESS_BYTES = 16 << 20
 _BEST_RATIO = 1100
-"""gzip cannot pass 1,032."""
+"""gzip cannot compress more than 1,032 to 1."""
 _OTHER_FILTERS_BYTES = 1024
-"""What they may add to a chunk before gzip gets it."""
-_ZLIB_HEAD, _LAST_BLOCK, _NO_HEAD = b"\x78\x01", b"\x03\x00", -zlib.MAX_WBITS
+"""The most that other filters add to a chunk before gzip."""
+_ZLIB_HEAD = b"\x78\x01"
+_LAST_BLOCK = b"\x03\x00"
+_NO_HEAD = -zlib.MAX_WBITS
 _Box = tuple[slice, ...]
 
 
@@ -40,7 +42,7 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
     dataset = group.create_dataset(name, values.shape, values.dtype, chunks=shape, compression="gzip", shuffle=True)
 
     def compress(box: _Box) -> bytes:
-        chunk = np.zeros(shape, values.dtype)  # One at an edge is stored whole.
+        chunk = np.zeros(shape, values.dtype)  # HDF5 stores edge chunks at full size.
         chunk[_corner(values[box])] = values[box]
         return _deflate(np.ascontiguousarray(chunk.view("u1").reshape(-1, values.itemsize).T))
 
@@ -51,7 +53,7 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
 
 
 def read_numbers(dataset: h5py.Dataset) -> npt.NDArray[Any]:
-    """Of a dataset that has passed `check_size`. Raises OSError if it is damaged."""
+    """Reads a dataset that has passed `check_size`. Raises OSError if it is damaged."""
     if dataset.compression != "gzip" or not dataset.size:
         return np.asarray(dataset[...])
     try:
@@ -61,7 +63,7 @@ def read_numbers(dataset: h5py.Dataset) -> npt.NDArray[Any]:
 
 
 def check_size(dataset: h5py.Dataset) -> None:
-    """A few bytes of HDF5 can claim any shape, for which reading would first take the memory."""
+    """Refuses a huge dataset before any memory is allocated for it. A damaged header can claim any shape."""
     size = max(math.prod(dataset.shape), math.prod(dataset.chunks or ())) * dataset.dtype.itemsize
     if size <= _HARMLESS_BYTES:
         return
@@ -69,7 +71,7 @@ def check_size(dataset: h5py.Dataset) -> None:
         raise OSError(f"{dataset.name} claims {size:,} bytes, more than the file holds")
     if size > MAX_GIGABYTES << 30:
         raise UsageError(
-            f"{dataset.name} of this results file has {size / 2**30:,.1f} GB, and the limit for a column is"
+            f"{dataset.name} in this results file is {size / 2**30:,.1f} GB, and the limit for a column is"
             f" {MAX_GIGABYTES} GB. Read it in parts, with h5py or xarray."
         )
 
@@ -110,7 +112,7 @@ def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
 
 
 def _deflate(planes: npt.NDArray[np.uint8]) -> bytes:
-    """One zlib stream. The low bytes of measurements are noise: stored as they are, they read back at no cost."""
+    """One zlib stream. The low bytes of measurements are noise, so they are stored uncompressed and read back fast."""
     parts = [_ZLIB_HEAD]
     for plane in planes:
         packer = isal_zlib.compressobj(1, wbits=_NO_HEAD)

@@ -1,4 +1,4 @@
-"""What one process recorded, ready to be merged with the others'."""
+"""Reads a run's journals into tables on rank 0's clock, ready to be merged."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class JournalTables:
 
     @classmethod
     def of(cls, attempt: int, rank: int, known: Mapping[Table, Mapping[str, Any]]) -> "JournalTables":
-        """From some columns of some tables. A single value stands for a whole column, and the rest is not measured."""
+        """Builds the tables from the `known` columns. A scalar fills its column, and other columns are unmeasured."""
         tables = {}
         for table in RECORDED:
             given = known.get(table, {})
@@ -38,12 +38,12 @@ class JournalTables:
         return cls(attempt, rank, tables)
 
 
-def records_of(folder: RunFolder, attempts: list[Attempt]) -> Iterator[JournalTables]:
-    """A run's journals, a few at a time, and on one clock."""
+def read_journals(folder: RunFolder, attempts: list[Attempt]) -> Iterator[JournalTables]:
+    """Yields a run's journals, with only a few in memory at a time."""
     journals = folder.list_journals()
     for _, _, path in journals:
         check_size(path)
-    # One may have begun since run.json was read.
+    # An attempt may have started since run.json was read.
     known = [(n, rank, path) for n, rank, path in journals if n < len(attempts) and rank < attempts[n].world_size]
     largest = max((path.stat().st_size for _, _, path in known), default=0)
     batch = max(1, BATCH_BYTES // max(largest, 1 << 20))
@@ -69,7 +69,7 @@ def with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:
 
 
 def _on_the_common_clock(tables: dict[str, Columns]) -> dict[str, Columns]:
-    """Between the offsets that were measured at the start and at the end, a clock is taken to drift evenly."""
+    """Between the offsets that were measured at the start and at the end, a clock is assumed to drift linearly."""
     times, offsets = tables[CLOCKS.name]["time"], tables[CLOCKS.name]["offset"]
     for table in RECORDED if offsets.any() else ():
         for name in (column.name for column in table.columns if column.units == UNIX_SECONDS):

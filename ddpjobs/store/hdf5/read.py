@@ -1,4 +1,4 @@
-"""The groups of results.h5 as columns: read at once, or for a large file, as they are asked for."""
+"""Reads the groups of results.h5 as columns: all at once, or on demand for a large file."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -16,16 +16,16 @@ from ddpjobs.store.journal import Columns, missing
 from ddpjobs.store.schema import RANKS, ROW_TABLES, STEPS, Table
 
 SMALL_BYTES = 1 << 20
-"""A column that is always kept."""
+"""Columns up to this size stay cached."""
 KEPT_COLUMNS = 4.5
-"""Others are kept until together they are so many times the largest. A loop over ranks needs four at once."""
+"""The cache's size, in multiples of the largest column. A loop over ranks needs four at once."""
 
 Reader = Callable[[], npt.NDArray[Any]]
 
 
 @contextmanager
 def open_results(path: Path) -> Iterator[h5py.File]:
-    """Opens it through a Python file, which needs no lock and does not clash with a user's own h5py.File."""
+    """Opens the file through a Python file, which needs no lock and does not clash with a user's own h5py.File."""
     with path.open("rb") as stream, h5py.File(stream, "r") as file:
         yield file
 
@@ -37,10 +37,11 @@ def read_table(file: h5py.File, table: Table) -> Columns:
 class ColumnCache:
     """Holds a file open, and keeps the columns that were used last."""
 
-    def __init__(self, path: Path, refusal: Callable[[Exception], Exception]) -> None:
-        """`refusal` makes what is raised if a column cannot be read."""
+    def __init__(self, path: Path, make_error: Callable[[Exception], Exception]) -> None:
+        """`make_error` builds the exception to raise when a column cannot be read."""
         stack = ExitStack()
-        self._file, self._refusal = stack.enter_context(open_results(path)), refusal
+        self._file = stack.enter_context(open_results(path))
+        self._make_error = make_error
         weakref.finalize(self, stack.close)
         self._small: dict[Reader, npt.NDArray[Any]] = {}
         self._large: dict[Reader, npt.NDArray[Any]] = {}
@@ -58,7 +59,7 @@ class ColumnCache:
             try:
                 values = read()
             except (OSError, RuntimeError, KeyError, IndexError) as error:
-                raise self._refusal(error) from None
+                raise self._make_error(error) from None
             self._largest = max(self._largest, values.nbytes)
         (self._small if values.nbytes <= SMALL_BYTES else self._large)[read] = values
         return values
@@ -85,7 +86,7 @@ def _readers(file: h5py.File, table: Table) -> dict[str, Reader]:
     datasets = {name: dataset for name, dataset in file[table.name].items() if name != "row"}
     for name, dataset in datasets.items():
         if not isinstance(dataset, h5py.Dataset):  # h5py gives None for one that it cannot open.
-            raise OSError(f"/{table.name}/{name} is no dataset")
+            raise OSError(f"/{table.name}/{name} is not a dataset")
         check_size(dataset)
     readers: dict[str, Reader] = {name: partial(_read, dataset) for name, dataset in datasets.items()}
     shape = max((dataset.shape for dataset in datasets.values()), key=len) if table in (RANKS, STEPS) else None

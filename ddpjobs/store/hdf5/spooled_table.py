@@ -1,4 +1,4 @@
-"""One table's rows from many journals, kept on disk by column, so that only one column need be in memory."""
+"""Collects one table's rows from many journals on disk, by column, so that only one column need be in memory."""
 
 import itertools
 import tempfile
@@ -14,7 +14,7 @@ from ddpjobs.store.journal import STRINGS, Columns
 from ddpjobs.store.schema import Column, Table
 
 MAX_BYTES_IN_MEMORY = 1 << 20
-"""Of a column. A longer one moves to a file that has no name, and so is never left behind."""
+"""A longer column moves to an unnamed file, which is never left behind."""
 
 
 class Interner:
@@ -38,7 +38,7 @@ class SpooledTable:
 
     def __init__(self, table: Table, scratch: Path) -> None:
         self.table = table
-        self.numberings = {column.name: Interner() for column in table.columns if column.kind in STRINGS}
+        self.interners = {column.name: Interner() for column in table.columns if column.kind in STRINGS}
         self._files = {
             column.name: tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
             for column in table.columns
@@ -53,7 +53,7 @@ class SpooledTable:
         self._origins["attempt"].append(attempt)
         self._origins["rank"].append(rank)
         for column in self.table.columns:
-            values, interner = columns[column.name], self.numberings.get(column.name)
+            values, interner = columns[column.name], self.interners.get(column.name)
             values = interner.of(values.tolist()) if interner else np.asarray(values, _dtype(column))
             self._files[column.name].write(values.tobytes())
 

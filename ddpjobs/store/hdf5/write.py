@@ -1,4 +1,4 @@
-"""Writes results.h5, so that h5py, h5dump and xarray read it with no help."""
+"""Writes results.h5, in a form that plain h5py, h5dump and xarray can read."""
 
 import hashlib
 import io
@@ -15,14 +15,14 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.store.hdf5.chunks import write_numbers
-from ddpjobs.store.hdf5.journal_tables import JournalTables, records_of
+from ddpjobs.store.hdf5.journal_tables import JournalTables, read_journals
 from ddpjobs.store.hdf5.merge import Array, Merger
 from ddpjobs.store.hdf5.read import open_results
 from ddpjobs.store.hdf5.salvage import EarlierResults
 from ddpjobs.store.manifest import FORMAT, Attempt, Manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import USUAL_MODE, is_disk_full, remove_drafts, replacing
+from ddpjobs.util.files import DEFAULT_MODE, is_disk_full, remove_drafts, replacing
 from ddpjobs.util.log import suppress_and_log
 
 # The name by which netCDF readers know a dimension that has no coordinate.
@@ -46,26 +46,26 @@ def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
     What the journals have lost is taken from the file that is there.
     """
     with suppress_and_log(UsageError):
-        if target == folder.results and not read_manifest(folder).state.active:  # No finaliser needs its draft now.
+        if target == folder.results and not read_manifest(folder).state.active:  # So no other build is under way.
             remove_drafts(folder.path, target.name)
     fingerprint = _fingerprint(folder, manifest)  # Taken first: records that come in meanwhile leave the file stale.
     attributes = _attributes(manifest) | {"built_from": fingerprint}
     earlier = []
     for path in filter(os.path.exists, [folder.results, *folder.parted_results()]):
-        with _unless_it_is_needed(folder, manifest, path):
+        with _skip_if_unreadable(folder, manifest, path):
             earlier.append((path, EarlierResults(path, manifest.attempts)))
     with closing(Merger(_shareable_attempts(manifest), target.parent)) as merger:
-        journals = records_of(folder, manifest.attempts)
+        journals = read_journals(folder, manifest.attempts)
         merger.add(one for one in journals if not any(file.is_better_than(one) for _, file in earlier))
         for path, file in earlier:
-            with _unless_it_is_needed(folder, manifest, path):
+            with _skip_if_unreadable(folder, manifest, path):
                 file.add_lost_rows(merger)
         return _write(target, attributes, merger, manifest.mode)
 
 
 @contextmanager
-def _unless_it_is_needed(folder: RunFolder, manifest: Manifest, earlier: Path) -> Iterator[None]:
-    """Passes over an earlier file that cannot be read, unless records might go with it."""
+def _skip_if_unreadable(folder: RunFolder, manifest: Manifest, earlier: Path) -> Iterator[None]:
+    """Skips an earlier file that cannot be read, unless it may hold the only copy of some records."""
     try:
         yield
     except OSError as error:
@@ -74,7 +74,7 @@ def _unless_it_is_needed(folder: RunFolder, manifest: Manifest, earlier: Path) -
         if earlier == folder.results and _lacks_journals(folder, manifest):
             raise UsageError(
                 f"{earlier} cannot be read ({error}), and may hold records whose journals are gone."
-                " Try again, restore it from a backup, or move it away to build it from what is left."
+                " Retry, restore the file from a backup, or move it away to rebuild it from the remaining journals."
             ) from None
 
 
@@ -91,9 +91,9 @@ def write_results(
     attributes: _Attributes,
     journals: Iterable[JournalTables],
     attempts: list[Attempt],
-    mode: int = USUAL_MODE,
+    mode: int = DEFAULT_MODE,
 ) -> int:
-    """For records that are in no run's folder."""
+    """Writes a results file from records that have no run directory, such as imported ones."""
     with closing(Merger(attempts, target.parent)) as merger:
         merger.add(journals)
         return _write(target, attributes, merger, mode)
@@ -101,7 +101,11 @@ def write_results(
 
 def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> int:
     """Writes the whole file or nothing, and returns the finished steps. An attribute that is None is left out."""
-    with replacing(target, mode=mode) as temporary, _Unfailing(temporary, "w+") as raw, h5py.File(raw, "w") as file:
+    with (
+        replacing(target, mode=mode) as temporary,
+        _DeferredErrorFile(temporary, "w+") as raw,
+        h5py.File(raw, "w") as file,
+    ):
         for name, value in attributes.items():
             if value is not None:
                 file.attrs[name] = _storable(value) if isinstance(value, str) else value
@@ -110,8 +114,8 @@ def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> 
     return merger.finished_steps
 
 
-class _Unfailing(io.FileIO):
-    """Keeps an error such as a full disk until it is closed. HDF5 would crash, or be unable to close the file."""
+class _DeferredErrorFile(io.FileIO):
+    """Raises a write error, such as a full disk, only on exit. HDF5 would crash or be unable to close the file."""
 
     _error: OSError | None = None
 
@@ -145,7 +149,7 @@ def _fingerprint(folder: RunFolder, manifest: Manifest) -> str:
 
 
 def _attributes(manifest: Manifest) -> dict[str, str | int | None]:
-    """People pass this file around, so it has no secret. run.json keeps those."""
+    """People share results.h5, so secrets are hidden here. Only run.json keeps them."""
     secrets = manifest.secrets
     return {
         "format": FORMAT,

@@ -17,9 +17,9 @@ ENDS = [
 
 
 def test_it_resumes_to_the_end_of_an_unbroken_run(here):
-    text = (DATA / "train.py").read_text()
-    Path("train.py").write_text("import os\nos.path.exists('run/checkpoints') or exit(1)\n" + text)
-    assert ddpjobs.run("train.py", ranks=2, dir="run").state == "failed"
+    shutil.copy(DATA / "train.py", "train.py")
+    # The setup line fails until the checkpoint is there, which makes a run directory without starting ranks.
+    assert ddpjobs.run("train.py", ranks=2, dir="run", setup="ls run/checkpoints/*.pt").state == "failed"
     shutil.copytree(DATA, "run/checkpoints", ignore=shutil.ignore_patterns("*.py"))
     run = ddpjobs.resume("run")
     assert run.results().dense_steps["step"].tolist() == list(range(7, 12))

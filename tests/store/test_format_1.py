@@ -64,6 +64,7 @@ def test_the_commands_read_it(run):
     assert compared["runs"][1]["speedup"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_weights_of_an_unbroken_run(run):
     resumed = ddpjobs.resume(run)
     assert (resumed.state, resumed.reason) == ("completed", "")

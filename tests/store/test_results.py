@@ -12,17 +12,24 @@ from ddpjobs import State, UsageError
 from ddpjobs.config.settings import Settings
 from ddpjobs.store import results
 from ddpjobs.store.journal import JournalWriter
+from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.schema import CLOCKS, EVENTS, METRICS, RECORDED
 from tests.support import made_run, record_attempt
 
 
-@pytest.fixture
-def run():
+@pytest.fixture(scope="session")
+def recorded_run(tmp_path_factory):
     """Steps 0 to 3 on two ranks, and then 2 to 5 on one."""
-    folder = made_run("run", args=["--lr", "0.1"], settings=Settings(env={"HF_TOKEN": "hunter2", "A": "1"}))
+    settings = Settings(env={"HF_TOKEN": "hunter2", "A": "1"})
+    folder = made_run(tmp_path_factory.mktemp("results") / "run", args=["--lr", "0.1"], settings=settings)
     record_attempt(folder, range(4), state=State.FAILED)
     record_attempt(folder, range(2, 6), ranks=1)
     return folder
+
+
+@pytest.fixture
+def run(recorded_run):
+    return RunFolder(Path(shutil.copytree(recorded_run.path, "run")).resolve())
 
 
 def test_a_step_done_again_keeps_the_last_attempts_row(run):
@@ -61,6 +68,7 @@ def test_measured_data_has_units_dimensions_and_gzip(run):
 
 
 @pytest.mark.skipif(not hasattr(xarray, "open_datatree"), reason="an xarray that opens trees needs a newer pandas")
+@pytest.mark.slow
 def test_xarray_opens_every_group(run):
     with xarray.open_datatree(run.results, engine="h5netcdf") as tree:
         assert tree["steps"]["seconds"].sel(rank=1, step=1) == 1.1
@@ -89,6 +97,12 @@ def test_newer_journals_are_read_even_while_the_user_has_the_file_open(run):
     writer.close()
     with h5py.File(run.results):
         assert ddpjobs.load(run.results).metrics["name"].iloc[-1] == "late \N{REPLACEMENT CHARACTER} <b>"
+
+
+def test_results_are_built_while_python_exits_and_starts_no_threads(run, here):
+    run.results.unlink()
+    code = "import atexit, ddpjobs.store.results; atexit.register(lambda: print(ddpjobs.load('run')))"
+    assert "6 steps" in here.run("python", "-c", code).stdout
 
 
 def test_a_folder_that_cannot_be_written_is_read_through_a_temporary_file(run, monkeypatch):

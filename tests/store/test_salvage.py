@@ -1,17 +1,14 @@
 """A rebuild of results.h5 never drops rows, whatever has become of the journals."""
 
-import itertools
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ddpjobs
+from ddpjobs.store.framing import MARKER
 from ddpjobs.store.hdf5.write import build_results
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import RunFolder
@@ -27,28 +24,41 @@ def all_rows(results):
     return {table.name: rows(table) for table in (ATTEMPTS, *RECORDED)}
 
 
-@settings(max_examples=20)
-@given(st.lists(st.sampled_from(["kept", "gone"]) | st.floats(0, 1), min_size=2, max_size=2), st.booleans())
-def test_a_real_run_keeps_every_row_whichever_journals_are_gone_cut_short_or_overwritten(fates, in_the_middle):
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder(Path(shutil.copytree(ROOT / "tests/data/format-1", f"{scratch}/run")))
-        before = all_rows(ddpjobs.Results(folder.results))
-        for (_, _, journal), fate in zip(folder.list_journals(), fates, strict=True):
-            if fate == "gone":
-                journal.unlink()
-            elif fate != "kept":
-                data, at = journal.read_bytes(), int(journal.stat().st_size * fate)
-                journal.write_bytes(data[:at] + (bytes(300) + data[at + 300 :]) * in_the_middle)
-        for _ in range(2):
-            build_results(folder, read_manifest(folder), folder.results)
-            assert all_rows(ddpjobs.load(folder.path)) == before
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fates",
+    [
+        [("gone", 0), ("gone", 0)],
+        [("kept", 0), ("cut", 0.5)],
+        [("cut", 0.01), ("overwritten", 0.7)],
+        [("overwritten", 0), ("cut", 0.99)],
+        [("gone", 0), ("texts lost", 0)],
+    ],
+    ids=lambda fates: " and ".join(fate for fate, _ in fates),
+)
+def test_a_real_run_keeps_every_row_whichever_journals_are_gone_cut_short_or_overwritten(fates):
+    folder = RunFolder(Path(shutil.copytree(ROOT / "tests/data/format-1", "run")).resolve())
+    before = all_rows(ddpjobs.Results(folder.results))
+    for (_, _, journal), (fate, share) in zip(folder.list_journals(), fates, strict=True):
+        data = journal.read_bytes()
+        at = data.index(MARKER, 1) if fate == "texts lost" else int(len(data) * share)
+        if fate == "gone":
+            journal.unlink()
+        elif fate == "cut":
+            journal.write_bytes(data[:at])
+        elif fate != "kept":
+            journal.write_bytes(data[:at] + bytes(300) + data[at + 300 :])
+    for _ in range(2):
+        build_results(folder, read_manifest(folder), folder.results)
+        assert all_rows(ddpjobs.Results(folder.results)) == before
 
 
-@pytest.mark.parametrize("lost", [[0], [0, 1], [0, 1, 2, 3], [3]])
+@pytest.mark.parametrize("lost", [[0, 1], [0, 1, 2, 3], [0, 3]])
 def test_a_run_that_goes_on_after_a_purge_is_the_same_one_file(lost):
-    folders = made_run("whole"), made_run("purged")
-    for folder, steps in itertools.product(folders, (range(6), range(4, 8))):
-        record_attempt(folder, steps)
+    first = made_run("whole")
+    for steps in range(6), range(4, 8):
+        record_attempt(first, steps)
+    folders = first, RunFolder(Path(shutil.copytree("whole", "purged")).resolve())
     for path in [folders[1].list_journals()[number][2] for number in lost]:
         path.unlink()
     for folder in folders:

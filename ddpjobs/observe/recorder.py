@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -64,6 +64,11 @@ class Recorder:
         if journal:
             self._thread.start()
             os.register_at_fork(after_in_child=self._disable)  # A forked worker has no thread to drain its rows.
+
+    def start(self, sources: Sequence[Source], after_flush: Sequence[Callable[[], None]]) -> None:
+        """The recorder's thread collects rows from `sources` before each write, and then calls `after_flush`."""
+        self.sources += sources
+        self.after_flush += after_flush
 
     def add(self, table: Table, row: Row) -> None:
         if self._writer:

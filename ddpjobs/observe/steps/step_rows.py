@@ -37,6 +37,9 @@ class StepRows:
         self._feeding: dict[EpochChecksum, int] = {}
         """The passes that have fed training, and the last step that each has fed."""
 
+    def use_marked_steps(self) -> None:
+        self.infers = False
+
     def feed(self, phase: int, now: float, note: Note | None) -> None:
         elapsed, before = now - self._now, self._phase
         self._phase, self._now = phase, now

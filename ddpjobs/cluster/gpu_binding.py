@@ -1,15 +1,13 @@
-"""Which GPU a rank gets. Pure functions over the entries of CUDA_VISIBLE_DEVICES."""
+"""Chooses each rank's GPU. An "entry" is a GPU's index or UUID, as the vendor's environment variable lists it."""
 
-import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.settings import Settings
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.text import counted
-
-_ENTRY = re.compile(r"\s*(?:\+?0*(\d+)|((?:GPU|MIG)-\S+))", re.ASCII)
 
 
 class Grant(NamedTuple):
@@ -17,7 +15,7 @@ class Grant(NamedTuple):
 
     entries: tuple[str, ...]
     on_the_node: str = ""
-    """Tells them from other tasks' GPUs. Where Slurm hides those by cgroup, every task's first entry is 0."""
+    """Distinguishes them from other tasks' GPUs. Where Slurm hides those by cgroup, every task's first entry is 0."""
 
 
 class Pin(NamedTuple):
@@ -30,12 +28,12 @@ class Pin(NamedTuple):
 
     @property
     def ordinal(self) -> int:
-        """The number by which CUDA knows the rank's GPU."""
+        """The N of the rank's `cuda:N`."""
         return self.visible.index(self.gpu)
 
 
 class GpuFacts(NamedTuple):
-    """What NVML tells of an entry. The defaults stand for what it does not."""
+    """What the vendor's library reports about an entry. The defaults stand for unknown values."""
 
     entry: str
     mode: int = 0
@@ -54,18 +52,13 @@ class GpuFacts(NamedTuple):
 
 
 def parse_visible(value: str) -> tuple[str, ...]:
-    """The GPUs that CUDA would see. An invalid entry ends the list, so `-1` and `NoDevFiles` are none.
-
-    As in CUDA, what follows an entry's digits is ignored.
-    """
-    matches = itertools.takewhile(bool, map(_ENTRY.match, value.split(",")))
-    return tuple(dict.fromkeys(match[1] or match[2] for match in matches if match))
+    return gpu_vendor().visible({gpu_vendor().variables[0]: value}) or ()
 
 
 def granted_gpus(settings: Settings, env: Mapping[str, str], installed: Callable[[], int]) -> tuple[str, ...]:
     """The entries that a job may use on this node. `installed` counts the node's, where no variable names any."""
-    if "CUDA_VISIBLE_DEVICES" in env:
-        return parse_visible(env["CUDA_VISIBLE_DEVICES"])[: settings.gpu_count]
+    if (visible := gpu_vendor().visible(env)) is not None:
+        return visible[: settings.gpu_count]
     if not settings.gpu_count and (settings.device == "cpu" or "SLURM_JOB_ID" in env):
         return ()  # Slurm sets the variable whenever it grants a GPU. The node's others are not ours.
     return tuple(map(str, range(installed())))[: settings.gpu_count]
@@ -75,7 +68,8 @@ def whose_gpus(env: Mapping[str, str], local_rank: int, local_size: int) -> str:
     """`Grant.on_the_node`. Under cgroups, SLURM_STEP_GPUS is renumbered too, so only the binding tells tasks apart."""
     binding = " ".join(env.get(name, "") for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"))
     is_bound = "SLURM_GPUS_PER_TASK" in env or re.search("per_task|single|closest|map_gpu|mask_gpu", binding)
-    visible, on_the_node = len(parse_visible(env.get("CUDA_VISIBLE_DEVICES", ""))), env.get("SLURM_GPUS_ON_NODE", "")
+    visible = len(gpu_vendor().visible(env) or ())
+    on_the_node = env.get("SLURM_GPUS_ON_NODE", "")
     if is_bound and on_the_node.isdecimal() and int(on_the_node) >= visible * local_size:
         return f"task {local_rank}"
     return env.get("SLURM_STEP_GPUS", "")
@@ -85,14 +79,14 @@ def check_enough_gpus(ranks: int, gpus: int, share_gpus: bool) -> None:
     if 0 < gpus < ranks and not share_gpus:
         raise UsageError(
             f"{ranks} ranks on one node would share {counted(gpus, 'GPU')}. Start one rank per GPU,"
-            " or allow it with --share-gpus (share_gpus = true), or use none with --gpus-per-node 0."
+            " allow sharing with --share-gpus (share_gpus = true), or train on the CPU with --gpus-per-node 0."
         )
 
 
 def choose_gpu(granted: Sequence[Grant], local_rank: int, *, pin: str, share_gpus: bool) -> Pin | None:
     """The GPU of one rank, from what each rank of its node inherited. None if it inherited none.
 
-    Ranks with the same grant take its entries in turn. A rank with a grant of its own was bound by Slurm.
+    Ranks with the same grant take its entries round-robin. A rank with a grant of its own was bound by Slurm.
     """
     mine = granted[local_rank].entries
     if not mine:

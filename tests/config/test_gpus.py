@@ -7,7 +7,12 @@ from hypothesis import strategies as st
 from torch.cuda import _parse_visible_devices
 
 from ddpjobs import UsageError
-from ddpjobs.cluster.gpu_binding import Grant, choose_gpu, parse_visible
+from ddpjobs.cluster.gpu_binding import Grant, choose_gpu
+from ddpjobs.cluster.gpu_vendors.nvidia import Nvidia
+
+
+def parse_visible(value):
+    return Nvidia().visible({"CUDA_VISIBLE_DEVICES": value})
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.observe.gpu.nvml import Energy
+from ddpjobs.observe.gpu.sensors import Energy
 from ddpjobs.observe.record_pipe import RecordReceiver, RecordSender
 from ddpjobs.observe.system.node_counters import NodeCounters
 from ddpjobs.observe.system.sampler import Sampler, Task
@@ -25,7 +25,8 @@ from tests.support import wait_until, write
 
 
 def boards(here, driver, entries, cudas_order=()):
-    program = f"import json, ddpjobs.observe.gpu.nvml as n; print(json.dumps(n.find_boards({entries}, {cudas_order})))"
+    program = "import json, ddpjobs.cluster.gpu_vendors as vendors; library = vendors.gpu_vendor().open_library()\n"
+    program += f"print(json.dumps(library.find({entries}, {cudas_order})))"
     return json.loads(here.run("python", "-c", program, env=driver.env).stdout)
 
 
@@ -93,7 +94,7 @@ def test_each_gpu_gives_what_it_can_and_a_lost_one_costs_one_warning(driver, gpu
     assert lost.iloc[-1][["energy", "power"]].isna().all()
     assert sampling[GPU_PROCESSES][["pid", "rank"]].drop_duplicates().values.tolist() == [[os.getpid(), 0], [1, -1]]
     (warning,) = capfd.readouterr().err.splitlines()
-    assert f"{gpus[5][0]} on host cannot be read (GPU is lost)" in warning
+    assert f"{gpus[5][0]} on host (GPU is lost)" in warning
 
 
 def test_old_new_odd_and_sliced_gpus_give_what_they_have_beside_a_lost_one(driver, gpus, capfd):

@@ -29,7 +29,7 @@ def test_four_ranks_on_two_nodes_each_get_another_granted_gpu(login, pin, script
 
 def test_granted_gpus_that_torch_cannot_use_fail_the_job(login):
     done = login.ddpjobs("submit", login.script("report()"), "--template", "gpu-nodes", "--wait", code=1)
-    assert (done.stdout + done.stderr).count("was granted, but torch") == 1
+    assert (done.stdout + done.stderr).count(", but torch") == 1
     assert "--device cpu" in done.stderr
     assert not list(login.folder.glob("report-*"))
 
@@ -43,4 +43,4 @@ def test_gpus_are_chosen_from_the_inherited_list(here):
 def test_asking_for_cuda_where_there_is_none_fails(here):
     run = ddpjobs.run(here.script(""), device="cuda", env={"CUDA_VISIBLE_DEVICES": "NoDevFiles"})
     assert run.state == "failed"
-    assert "shows none" in run.reason
+    assert "--gpus-per-node 0" in run.reason

@@ -1,1 +1,1 @@
-"""Reads GPUs through their vendor's library."""
+"""Samples and queries GPUs. All that depends on a vendor is in `cluster.gpu_vendors`."""

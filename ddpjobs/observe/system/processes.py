@@ -39,7 +39,7 @@ class ProcessTree:
             with suppress_and_log(psutil.Error, OSError):
                 yield PROCESSES, self._row(process, rank, traffic.get(pid, (-1, -1)))
 
-    def look_for_newcomers(self) -> None:
+    def find_new_processes(self) -> None:
         """Only new ids are looked at, since a shared node may have thousands of processes."""
         alive = set(psutil.pids())
         self._strangers &= alive

@@ -1,8 +1,9 @@
 """A process that samples a node's processes, counters and GPUs, and sends the rows to a rank.
 
-It is apart from the ranks, so it costs them no time with the GIL, and a driver that hangs or crashes takes only it.
+As a separate process it never holds a rank's GIL, and a driver that hangs or crashes cannot take a rank with it.
 """
 
+import functools
 import json
 import os
 import socket
@@ -12,8 +13,10 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
+from ddpjobs.cluster.gpu_vendors.interface import GpuError, PhysicalGpu
+from ddpjobs.observe.gpu.sensors import GpuSensor, OtherGpus
 from ddpjobs.observe.record_pipe import RecordSender
 from ddpjobs.observe.system.node_counters import NodeCounters
 from ddpjobs.observe.system.processes import ProcessTree
@@ -21,14 +24,11 @@ from ddpjobs.store.schema import Row, Table
 from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.process import is_readable
 
-if TYPE_CHECKING:
-    from ddpjobs.observe.gpu.nvml import Gpu
-
 STOP_TIMEOUT_SECONDS = 3.0
 POWER_PERIOD_SECONDS = 0.1
 """For a GPU without an energy counter, whose power is integrated. The driver updates it about so often."""
 
-# The shell leaves it an orphan, so that a script that waits for its children, or ends them, does not meet it.
+# The shell orphans the sampler, so that a script that waits for its children, or kills them, does not find it.
 _DETACHED = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; \"$@\" &", "sh"]
 _PROGRAM = "import sys; sys.path.append(sys.argv[1]); from ddpjobs.observe.system.sampler import main; main()"
 
@@ -49,10 +49,10 @@ class Task:
 
 
 class Sampler:
-    """A rank's hold on the process, which ends by itself when the rank does."""
+    """Starts and stops the sampling process, which also exits by itself when the rank does."""
 
     def __init__(self, task: Task) -> None:
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         with theirs:
             words = [str(Path(__file__).parents[3]), str(theirs.fileno()), json.dumps(asdict(task))]
             command = [*_DETACHED, sys.executable, "-P", "-c", _PROGRAM, *words]
@@ -60,46 +60,48 @@ class Sampler:
 
     @property
     def has_died(self) -> bool:
-        return (line := self._line.fileno()) >= 0 and is_readable(line, 0)
+        return (descriptor := self._socket.fileno()) >= 0 and is_readable(descriptor, 0)
 
     def stop(self) -> None:
         """Returns when the last sample has been sent."""
-        with suppress_and_log(OSError), self._line:
-            self._line.settimeout(STOP_TIMEOUT_SECONDS)
-            self._line.shutdown(socket.SHUT_WR)
-            self._line.recv(1)
+        with suppress_and_log(OSError), self._socket:
+            self._socket.settimeout(STOP_TIMEOUT_SECONDS)
+            self._socket.shutdown(socket.SHUT_WR)
+            self._socket.recv(1)
 
 
 class _Sampling:
     def __init__(self, task: Task) -> None:
-        self._task, self._sender, self._warned = task, RecordSender(task.receiver), set[str]()
-        self._family = family = ProcessTree(
+        self._task = task
+        self._sender = RecordSender(task.receiver)
+        self._warned: set[str] = set()
+        self._tree = ProcessTree(
             {pid: rank for rank, pid, _ in task.ranks}, {monitor: rank for rank, _, monitor in task.ranks if monitor}
         )
-        self._gpus: list[Gpu] = []
+        self._gpus: list[GpuSensor] = []
         self._sensors: dict[str, Callable[[], Iterable[tuple[Table, Row]]]] = {}
         if task.whole_node:
-            self._sensors |= {"the processes": family.sample, "the counters": NodeCounters(task.host).sample}
+            self._sensors["the processes"] = self._tree.sample
+            self._sensors["the CPU energy and network counters"] = NodeCounters(task.host).sample
         if task.gpus:
             self._try("the GPUs", self._open_gpus)
-            self._sensors["the GPUs"] = lambda: (row for gpu in self._gpus for row in gpu.sample(family.rank_of))
 
-    def run(self, line: int) -> None:
+    def run(self, rank_socket: int) -> None:
         due, is_last = time.monotonic(), False
         while os.path.exists(self._task.receiver.partition(" ")[0]):
-            self._try("the processes", self._family.look_for_newcomers)
+            self._try("the processes", self._tree.find_new_processes)
             for name, sensor in self._sensors.items():
                 self._try(name, self._send, sensor)
             if is_last:
                 return
             due = max(due + self._task.period, time.monotonic() + self._task.period / 2)
-            is_last = self._wait(line, due)
+            is_last = self._wait(rank_socket, due)
 
-    def _wait(self, line: int, due: float) -> bool:
-        """Whether the rank has asked for the last sample."""
-        from_power = [gpu for gpu in self._gpus if gpu.needs_power_readings]
+    def _wait(self, rank_socket: int, due: float) -> bool:
+        """Returns whether the rank has asked for the last sample."""
+        from_power = [gpu for gpu in self._gpus if gpu.device.needs_power_readings()]
         while (left := due - time.monotonic()) > 0:
-            if is_readable(line, min(left, POWER_PERIOD_SECONDS) if from_power else left):
+            if is_readable(rank_socket, min(left, POWER_PERIOD_SECONDS) if from_power else left):
                 return True
             for gpu in from_power:
                 self._try("the GPUs", gpu.read_power)
@@ -110,31 +112,31 @@ class _Sampling:
             self._sender.add(table, row)
 
     def _open_gpus(self) -> None:
-        import pynvml
-
-        from ddpjobs.observe.gpu.nvml import Gpu, OtherGpus, PhysicalGpu
-
-        pynvml.nvmlInit()
+        library, rank_of = gpu_vendor().open_library(), self._tree.rank_of
         for uuid, is_mig, rank in self._task.gpus:
-            board = PhysicalGpu(uuid, is_mig)
+            gpu, warn = PhysicalGpu(uuid, is_mig), functools.partial(self._warn, "the GPUs", uuid)
             try:
-                self._gpus.append(Gpu(board, rank, self._task.host, lambda what: self._warn("the GPUs", what)))
-            except pynvml.NVMLError as error:
-                self._warn("the GPUs", f"{uuid} on {self._task.host} cannot be read ({error})")
+                self._gpus.append(GpuSensor(library.open(gpu, warn), gpu, rank, self._task.host))
+            except GpuError as error:
+                warn(error)
+        self._sensors["the GPUs"] = lambda: (row for gpu in self._gpus for row in gpu.sample(rank_of))
         if self._task.whole_node:
-            others = OtherGpus(self._task.granted)
-            self._sensors["the other GPUs"] = lambda: others.sample(self._family.rank_of)
+            self._sensors["other jobs' GPUs"] = functools.partial(
+                OtherGpus(library, self._task.granted).sample, rank_of
+            )
 
     def _try(self, name: str, work: Callable[..., object], *args: object) -> None:
         try:
             work(*args)
         except Exception as error:
-            self._warn(name, f"{name} of {self._task.host} cannot be read ({error})")
+            self._warn(name, name, error)
 
-    def _warn(self, name: str, what: str) -> None:
-        if name not in self._warned:
-            self._warned.add(name)
-            log.warning(f"{what}, so some samples are missing. The job goes on.")
+    def _warn(self, sensor: str, subject: str, error: Exception) -> None:
+        if sensor not in self._warned:
+            self._warned.add(sensor)
+            log.warning(
+                f"Cannot read {subject} on {self._task.host} ({error}), so some samples are missing. The job continues."
+            )
 
 
 def main() -> None:

@@ -1,12 +1,16 @@
-"""Which GPU is which, and which rank's sampler reads each."""
+"""Identifies the job's GPUs, and decides which rank's sampler reads each."""
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
+from ddpjobs.cluster.gpu_vendors.interface import PhysicalGpu
 from ddpjobs.rank.runtime.binding import Placement
+from ddpjobs.util.log import log
 
-NVML_TIMEOUT_SECONDS = 10.0
+DRIVER_TIMEOUT_SECONDS = 10.0
 
 
 class GpuAssignment(NamedTuple):
@@ -16,48 +20,49 @@ class GpuAssignment(NamedTuple):
     host: str
     pid: int
     monitor: int
-    boards: tuple[tuple[str, bool], ...]
-    """The granted GPUs that it can see: the UUID, and whether the grant is a MIG slice."""
+    boards: tuple[PhysicalGpu, ...]
+    """The job's GPUs that the rank can see."""
     own: str
-    """The UUID of the one that it is pinned to."""
+    """The UUID of the GPU that the rank is pinned to."""
 
 
-def identify_gpus(placement: Placement, warn: Callable[[str], None]) -> tuple[tuple[tuple[str, bool], ...], str]:
-    """`GpuAssignment.boards` and `GpuAssignment.own`. It gives up on a driver that does not answer."""
+def identify_gpus(placement: Placement, warn: Callable[[str], None]) -> tuple[tuple[PhysicalGpu, ...], str]:
+    """Returns `GpuAssignment.boards` and `GpuAssignment.own`. Gives up on a driver that does not answer."""
     if not (pin := placement.pin):
         return (), ""
-    from ddpjobs.observe.gpu.nvml import PhysicalGpu, find_boards
-
+    vendor = gpu_vendor()
     found: dict[str, PhysicalGpu] = {}
-    faults = ["NVML does not answer"]
+    fault = f"{vendor.library_name} did not answer within {DRIVER_TIMEOUT_SECONDS:g} s"
 
     def ask() -> None:
+        nonlocal fault
         try:
-            found.update(find_boards(placement.granted, pin.visible if placement.device != "cpu" else ()))
-            faults[0] = f"NVML does not know GPU {pin.gpu}"
+            with closing(vendor.open_library()) as library:
+                found.update(library.find(placement.granted, pin.visible if placement.device != "cpu" else ()))
+            fault = f"{vendor.library_name} does not list GPU {pin.gpu}"
         except Exception as error:
-            faults[0] = str(error)
+            fault = f"{vendor.library_name}: {error}"
 
-    (asking := threading.Thread(target=ask, name="ddpjobs-nvml", daemon=True)).start()
-    asking.join(NVML_TIMEOUT_SECONDS)
-    if pin.gpu not in found and placement.device != "cpu" and not placement.local_rank:
-        warn(f"the GPUs of {placement.host} cannot be read ({faults[0]}), so their energy is absent. The job goes on.")
-    return tuple(dict.fromkeys((board.uuid, board.is_mig) for board in found.values())), (
-        found[pin.gpu].uuid if pin.gpu in found else ""
-    )
+    thread = threading.Thread(target=ask, name="ddpjobs-find-gpus", daemon=True)
+    thread.start()
+    thread.join(DRIVER_TIMEOUT_SECONDS)
+    if pin.gpu not in found:
+        report = warn if placement.device != "cpu" and not placement.local_rank else log.debug
+        report(f"Cannot read the GPUs on {placement.host} ({fault}), so their energy and load are not recorded.")
+    return tuple(dict.fromkeys(found.values())), found[pin.gpu].uuid if pin.gpu in found else ""
 
 
 def gpus_to_sample(neighbours: Sequence[GpuAssignment], rank: int) -> list[tuple[str, bool, int]]:
-    """Those that no lower rank can see, each with the lowest rank that is pinned to it, or -1.
+    """The GPUs that no lower rank can see, each with the lowest rank that is pinned to it, or -1.
 
     That leaves all of them to the node's first rank, unless Slurm hides each task's GPU from the others.
     """
-    duties: dict[str, tuple[int, bool]] = {}
-    for post in neighbours:
-        for uuid, is_mig in post.boards:
-            duties.setdefault(uuid, (post.rank, is_mig))
+    samplers: dict[str, tuple[int, bool]] = {}
+    for other in neighbours:
+        for uuid, is_mig in other.boards:
+            samplers.setdefault(uuid, (other.rank, is_mig))
     return [
-        (uuid, is_mig, next((post.rank for post in neighbours if post.own == uuid), -1))
-        for uuid, (sampler, is_mig) in duties.items()
+        (uuid, is_mig, next((other.rank for other in neighbours if other.own == uuid), -1))
+        for uuid, (sampler, is_mig) in samplers.items()
         if sampler == rank
     ]

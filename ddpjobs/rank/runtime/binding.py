@@ -1,4 +1,4 @@
-"""Gives a rank its place: its number on its node, its threads, its GPU and its device."""
+"""Binds a rank to its resources: its local rank, its threads, its GPU and its device."""
 
 import os
 import socket
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpjobs.cluster.gpu_binding import Grant, Pin, choose_gpu, granted_gpus, whose_gpus
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.settings import Settings
 from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.threads import choose_threads, user_threads
@@ -13,7 +14,7 @@ from ddpjobs.util.errors import UsageError
 from ddpjobs.util.process import node_cpus
 
 
-class _Seat(NamedTuple):
+class _Affinity(NamedTuple):
     host: str
     cores: frozenset[int]
 
@@ -39,20 +40,20 @@ class Placement:
 
 
 def place(world: MpiGroup, settings: Settings) -> Placement:
-    """Sets the variables that torch's libraries read once, so it comes before any import of torch, where it can."""
+    """Sets the variables that torch's libraries read once, so call it before torch is imported, if possible."""
     host = socket.gethostname()
-    seats = world.all_gather(_Seat(host, frozenset(os.sched_getaffinity(0))))
-    neighbours = [rank for rank, seat in enumerate(seats) if seat.host == host]
+    affinities = world.all_gather(_Affinity(host, frozenset(os.sched_getaffinity(0))))
+    neighbours = [rank for rank, one in enumerate(affinities) if one.host == host]
     local_rank = neighbours.index(world.rank)
 
     asked = settings.cpus_per_task or int(os.environ.get("SLURM_CPUS_PER_TASK") or 0)
     threads = user_threads(os.environ) or choose_threads(
-        [seats[rank].cores for rank in neighbours], local_rank, cpus_per_task=asked, node_cpus=node_cpus()
+        [affinities[rank].cores for rank in neighbours], local_rank, cpus_per_task=asked, node_cpus=node_cpus()
     )
     exported = {} if user_threads(os.environ) else {"OMP_NUM_THREADS": str(threads)}
     os.environ.update(exported)
 
-    were_named = "CUDA_VISIBLE_DEVICES" in os.environ or bool(settings.gpu_count)
+    were_named = gpu_vendor().visible(os.environ) is not None or bool(settings.gpu_count)
     entries = granted_gpus(settings, os.environ, _installed_gpus)
     granted = world.all_gather(Grant(entries, whose_gpus(os.environ, local_rank, len(neighbours))))
     sees_all = settings.pin == "node" and len({granted[rank] for rank in neighbours}) == 1
@@ -60,7 +61,7 @@ def place(world: MpiGroup, settings: Settings) -> Placement:
     # NCCL refuses two ranks on one GPU.
     backend = "nccl" if all(world.all_gather(device != "cpu" and pin is not None and not pin.shared)) else "gloo"
     return Placement(
-        hosts=tuple(dict.fromkeys(seat.host for seat in seats)),
+        hosts=tuple(dict.fromkeys(one.host for one in affinities)),
         host=host,
         local_rank=local_rank,
         scripts_local_rank=pin.ordinal if pin and sees_all else local_rank,
@@ -75,20 +76,21 @@ def place(world: MpiGroup, settings: Settings) -> Placement:
 
 
 def _installed_gpus() -> int:
-    import torch  # It counts through NVML, which does not start CUDA.
+    import torch  # Counting does not start CUDA.
 
     return torch.cuda.device_count()
 
 
 def _take_gpu(granted: list[Grant], local_rank: int, settings: Settings) -> tuple[Pin | None, str]:
     host = socket.gethostname()
+    vendor = gpu_vendor()
     pin = choose_gpu(granted, local_rank, pin=settings.pin, share_gpus=settings.share_gpus)
     if pin is None and (settings.gpu_count or settings.device == "cuda"):
         raise UsageError(
-            f"GPUs were asked for, but {host} shows none. Ask Slurm for some with --gpus-per-node, check"
-            " CUDA_VISIBLE_DEVICES, or train without: --gpus-per-node 0 --device cpu."
+            f"The job needs GPUs, but none is visible on {host}. Request GPUs with --gpus-per-node, check"
+            f" {vendor.variables[0]}, or train on the CPU with --gpus-per-node 0 --device cpu."
         )
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(pin.visible) if pin else ""
+    os.environ.update(vendor.show_only(pin.visible if pin else ()))
     if pin is None or settings.device == "cpu":
         return pin, "cpu"
 
@@ -97,7 +99,7 @@ def _take_gpu(granted: list[Grant], local_rank: int, settings: Settings) -> tupl
     if not torch.cuda.is_available() or torch.cuda.device_count() <= pin.ordinal:
         cause = "finds no usable CUDA device" if torch.version.cuda or torch.version.hip else "is built without CUDA"
         raise UsageError(
-            f"GPU {pin.gpu} on {host} was granted, but torch {torch.__version__} {cause}. Install a torch that fits"
-            ' the driver, or train on the CPU: device = "cpu" in the template, or --device cpu.'
+            f"The job has GPU {pin.gpu} on {host}, but torch {torch.__version__} {cause}. Install a torch build that"
+            ' matches the GPU driver, or train on the CPU with --device cpu (device = "cpu").'
         )
     return pin, f"cuda:{pin.ordinal}"

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from ddpjobs.launch.locate import find_run, find_runs, sweep_named
 from ddpjobs.launch.request import PathLike, make_request
 from ddpjobs.launch.run import Run, start
+from ddpjobs.launch.sweep import Sweep
+from ddpjobs.launch.sweep import start as start_sweep
 from ddpjobs.launch.sweeps.request import make_sweep
-from ddpjobs.launch.sweeps.sweep import Sweep
-from ddpjobs.launch.sweeps.sweep import start as start_sweep
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
 

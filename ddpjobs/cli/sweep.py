@@ -13,11 +13,11 @@ from ddpjobs.cli.output import note, pasteable, say, short_path
 from ddpjobs.cli.status_table import status_table
 from ddpjobs.config.states import State
 from ddpjobs.launch.exit_reason import PACK_WARNS
+from ddpjobs.launch.grid import parse_axis
 from ddpjobs.launch.status import describe, refresh, watch_all
-from ddpjobs.launch.sweeps.grid import parse_axis
+from ddpjobs.launch.sweep import Sweep, interrupt, is_queued, launch, overall
 from ddpjobs.launch.sweeps.request import make_sweep
 from ddpjobs.launch.sweeps.resume import Plan
-from ddpjobs.launch.sweeps.sweep import Sweep, interrupt, is_queued, launch, overall
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.log import suppress_and_log

@@ -15,11 +15,11 @@ from ddpjobs.config.settings import key_name
 from ddpjobs.config.states import State
 from ddpjobs.launch.entrypoint import find_script
 from ddpjobs.launch.exit_reason import RESUMED
+from ddpjobs.launch.grid import label, with_point
 from ddpjobs.launch.request import PathLike, checked_arguments, place_run, settings_from
 from ddpjobs.launch.snapshot.copy import Snapshot
 from ddpjobs.launch.snapshot.links import carry_over, remove_links
 from ddpjobs.launch.status import refresh
-from ddpjobs.launch.sweeps.grid import label, with_point
 from ddpjobs.store import provenance
 from ddpjobs.store.manifest import Manifest, editing_manifest, write_manifest
 from ddpjobs.store.owner import Owner

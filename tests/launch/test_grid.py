@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
-from ddpjobs.launch.sweeps.grid import MAX_POINTS, checked_grid, parse_axis, points, with_point
+from ddpjobs.launch.grid import MAX_POINTS, checked_grid, parse_axis, points, with_point
 
 
 @given(st.text("ab=,\\- \n", max_size=10))

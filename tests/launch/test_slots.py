@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.cluster.gpu_binding import GpuFacts
-from ddpjobs.launch.sweeps.grid import checked_grid, folder_names, parse_axis, points
+from ddpjobs.launch.grid import checked_grid, folder_names, parse_axis, points
 from ddpjobs.launch.sweeps.slots import NodeResources, plan_slots
 from ddpjobs.util.text import listed_numbers
 

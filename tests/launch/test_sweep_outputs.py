@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ddpjobs
-from ddpjobs.launch.sweeps.grid import with_point
+from ddpjobs.launch.grid import with_point
 from ddpjobs.rank.script.checkpoint_owners import CheckpointOwners
 from tests.support import made_run, write
 

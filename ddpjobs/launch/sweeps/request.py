@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
+from ddpjobs.launch.grid import Axes, checked_grid, folder_names, label, points, with_point
 from ddpjobs.launch.request import PathLike, Request, checked_arguments, make_request, nodes_and_gpus
-from ddpjobs.launch.sweeps.grid import Axes, checked_grid, folder_names, label, points, with_point
 from ddpjobs.launch.sweeps.slots import count_slots
 from ddpjobs.store import provenance
 from ddpjobs.store.manifest import Manifest, write_manifest, write_record

@@ -1,4 +1,4 @@
-"""The functions that scripts on a login node call. The analysis is slow to import, so each imports it when called."""
+"""The Python API for a login node. The analysis is slow to import, so each function imports it when called."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ddpjobs.launch.locate import find_run, find_runs, sweep_named
 from ddpjobs.launch.request import PathLike, make_request
-from ddpjobs.launch.run import Run, start
+from ddpjobs.launch.run import Run, start_and_wait
 from ddpjobs.launch.sweep import Sweep
-from ddpjobs.launch.sweep import start as start_sweep
 from ddpjobs.launch.sweeps.request import make_sweep
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
@@ -32,14 +31,14 @@ def run(
     wait: bool = True,
     **keys: object,
 ) -> Run:
-    """Runs a script here and now: under mpiexec, or under srun inside an allocation.
+    """Runs a script without a queue: with mpiexec on this machine, or with srun inside an allocation.
 
-    `script` is a file, `"-m package.module"` or a shipped job, and `keys` are template keys, which beat `template`.
-    A wrong request raises UsageError. A script that fails raises nothing: see the `Run`'s state and reason.
-    With `wait=False` it returns at once, and the run goes on even if this process ends.
+    `script` is a file, `"-m package.module"` or an example job. `keys` are template keys, and override `template`.
+    An invalid request raises UsageError. A script that fails raises nothing: check the `Run`'s state and reason.
+    With `wait=False` the call returns at once, and the run continues even if this process ends.
     """
     request = make_request(script, args, queue=False, ranks=ranks, template=template, dir=dir, keys=keys)
-    return start(request, wait=wait)
+    return Run(start_and_wait(request, wait))
 
 
 def submit(
@@ -52,9 +51,9 @@ def submit(
     wait: bool = False,
     **keys: object,
 ) -> Run:
-    """Puts a script in Slurm's queue. The arguments are those of `run`."""
+    """Submits a script to Slurm. The arguments are those of `run`."""
     request = make_request(script, args, queue=True, ranks=ranks, template=template, dir=dir, keys=keys)
-    return start(request, wait=wait)
+    return Run(start_and_wait(request, wait))
 
 
 def sweep(
@@ -70,19 +69,20 @@ def sweep(
     wait: bool | None = None,
     **keys: object,
 ) -> Sweep:
-    """A run for each point of a grid such as `{"lr": [0.1, 0.01]}`. Each gets `args`, and then `--lr 0.1`.
+    """Runs a script for each point of a grid such as `{"lr": [0.1, 0.01]}`.
 
-    Where `args` have `{lr}`, the value goes there instead. `{dir}` is each run's own folder.
+    Each run gets `args`, then `--lr 0.1`. If `args` contain `{lr}`, the value goes there instead. `{dir}` is the
+    run's own directory.
 
-    They are queued as a job array, or with `pack` as one job in whose slots they take turns. `local` packs them here
-    and now, and waits by default. `ranks` are those of each run. The other arguments are those of `run`.
+    The runs are submitted as a job array, or with `pack` as one job whose slots they share. `local` packs them without
+    a queue, and waits by default. `ranks` is per run. The other arguments are those of `run`.
     """
     plan = make_sweep(script, grid, args, pack=pack, local=local, ranks=ranks, template=template, dir=dir, keys=keys)
-    return start_sweep(plan, wait=wait)
+    return Sweep(start_and_wait(plan, wait))
 
 
 def resume(run: PathLike | int, *args: Any, **options: Any) -> Any:
-    """Goes on with a run or a sweep, by its folder or its job id, and returns its `Run` or its `Sweep`.
+    """Resumes a run or a sweep, given by its directory or its job id, and returns its `Run` or its `Sweep`.
 
     The other arguments are those of `Run.resume`.
     """
@@ -98,7 +98,7 @@ def load(run: PathLike | int, *, sparing: bool = False) -> "Results":
 
     if isinstance(run, int) or not os.path.isfile(path := Path(os.path.realpath(os.path.expanduser(run)))):
         folder = find_run(run)
-        if not os.access(folder.manifest, os.R_OK) and os.access(folder.results, os.R_OK):  # It has another's secrets.
+        if not os.access(folder.manifest, os.R_OK) and os.access(folder.results, os.R_OK):  # Another user's run.
             return Results(folder.results, sparing=sparing)
         return Run(folder.path).results(sparing=sparing)
     folder = RunFolder(path.parent)
@@ -119,7 +119,7 @@ def explain(run: RunLike, what_if: Mapping[str, object] | Iterable[str] | str = 
 
 
 def compare(*runs: RunLike) -> "Comparison":
-    """Runs side by side. The first is the baseline, and a folder of runs stands for them all."""
+    """Compares runs with the first, which is the baseline. A directory of runs stands for all of them."""
     from ddpjobs.analysis.compare.compare import compare
 
     return compare(_labelled(runs))
@@ -130,11 +130,11 @@ def report(*runs: RunLike, output: PathLike | None = None) -> Path:
     from ddpjobs.analysis.report import write_report
 
     found = _labelled(runs)
-    write_report(found, path := Path(os.path.expanduser(output or _place_for_a_report(list(found.values())))))
+    write_report(found, path := Path(os.path.expanduser(output or _default_report_path(list(found.values())))))
     return path
 
 
-def _place_for_a_report(runs: list["Results"]) -> Path:
+def _default_report_path(runs: list["Results"]) -> Path:
     files, place = [run.path for run in runs if run.path], Path("report.html")
     if len(files) == len(runs) == 1:
         place = files[0].with_name("report.html" if files[0].name == "results.h5" else f"{files[0].stem}.html")
@@ -144,7 +144,7 @@ def _place_for_a_report(runs: list["Results"]) -> Path:
 
 
 def import_logs(files: PathLike | Iterable[PathLike], output: PathLike) -> "Results":
-    """Profiler traces, nvidia-smi CSV and NCCL logs as one results file."""
+    """Converts profiler traces, nvidia-smi CSV files and NCCL logs into one results file."""
     from ddpjobs.analysis import importers
 
     importers.import_logs([files] if isinstance(files, str | os.PathLike) else list(files), output)
@@ -156,7 +156,7 @@ def _results_of(run: RunLike) -> "Results":
 
 
 def _labelled(runs: Iterable[RunLike]) -> dict[str, "Results"]:
-    """Each by what the user called it."""
+    """The results of each run, by the name that the user gave."""
     found: dict[str, Results] = {}
 
     def add(label: str, results: "Results") -> None:

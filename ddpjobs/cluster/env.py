@@ -1,4 +1,4 @@
-"""The environment variables by which launchers speak to their processes, and which must not reach another job."""
+"""The environment variables that launchers set for their processes, which must not leak into another job."""
 
 import os
 import re
@@ -12,7 +12,7 @@ RECORD_PIPE = "DDPJOBS_INBOX"
 TIME_LEFT = "DDPJOBS_TIME_LEFT"
 """Set by the supervisor for the ranks: the seconds left of `time`, when that was, and on which host."""
 BEGAN = "DDPJOBS_BEGAN"
-"""Set for the ranks by the process that ran the set-up lines: when it began."""
+"""Set for the ranks by the process that ran the setup lines: when it began."""
 RUN_DIR = "DDPJOBS_RUN_DIR"
 EXPORTED = "DDPJOBS_EXPORTED"
 """The variables that a rank set for its script, separated by commas."""

@@ -1,4 +1,4 @@
-"""The end of all that a process has started. It must adopt orphans, or those of a killed parent escape."""
+"""Kills and reaps this process's descendants. It must adopt orphans first, or those of a killed parent escape."""
 
 import os
 import signal
@@ -20,8 +20,8 @@ def kill_descendants() -> None:
         time.sleep(0.01)
 
 
-def tend_orphans(own_child: int) -> None:
-    """Reaps those that have ended. If one was killed, so are those that came from a rank, and no others."""
+def reap_orphans(own_child: int) -> None:
+    """Reaps the orphans that have ended. If one died of SIGKILL, kills the orphans that came from a rank."""
     one_was_killed = False
     with suppress_and_log(ChildProcessError):
         while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != own_child:

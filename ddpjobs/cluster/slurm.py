@@ -1,14 +1,15 @@
-"""Questions and orders to Slurm. None needs accounting, which many clusters lack."""
+"""Calls Slurm's commands and parses their output. None needs accounting, which many clusters lack."""
 
 import os
 import re
+import shlex
 import subprocess
 import time
 from collections.abc import Collection
 from typing import NamedTuple
 
 from ddpjobs.util.durations import parse_time_left
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.log import log, suppress_and_log
 
 TIMEOUT_SECONDS = 30
 _USUAL_ARRAY_SIZE = 1001
@@ -69,7 +70,7 @@ def jobs(ids: Collection[str]) -> dict[str, QueuedJob]:
 
 
 def batch_job_id() -> str | None:
-    """That of this process's job. An array's last task has the array's number, by which Slurm would end them all."""
+    """This job's id. An array's last task has the array's own number, which would address every task."""
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID")
@@ -168,12 +169,13 @@ def _call(*command: str) -> str:
     env["SLURM_TIME_FORMAT"] = "%s"
     if env.get("SBATCH_CLUSTERS") and not in_allocation():  # Only sbatch reads it, and the job is where that sent it.
         env["SLURM_CLUSTERS"] = env["SBATCH_CLUSTERS"]
+    log.debug(f"running: {shlex.join(command)}")
     try:
         done = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=TIMEOUT_SECONDS
         )
-    except OSError:
-        raise SlurmError(f"there is no {command[0]} on this host") from None
+    except OSError as error:
+        raise SlurmError(f"cannot run {command[0]} on this host ({error.strerror})") from None
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{command[0]} did not answer in {TIMEOUT_SECONDS} s") from None
     if done.returncode:

@@ -1,1 +1,1 @@
-"""The login node and the batch step: start a run, see it to its end, and tell how it stands."""
+"""Starts runs and sweeps, supervises their ranks, and reports their state."""

@@ -1,4 +1,4 @@
-"""Ends runs, with the same few calls of Slurm however many they are."""
+"""Cancels runs, with a fixed number of calls to Slurm however many runs there are."""
 
 import os
 import signal
@@ -18,17 +18,18 @@ from ddpjobs.util.log import suppress_and_log
 
 
 def cancel_runs(folders: Sequence[RunFolder], *, now: bool) -> list[RunFolder]:
-    """Returns those that were not over. It does not wait for them."""
+    """Returns the runs that were still active, without waiting for them to end."""
     active = {folder: seen for folder, seen in zip(folders, refresh(folders), strict=True) if seen.state.active}
     for folder in sorted(active, key=lambda folder: active[folder].state is State.RUNNING):  # None must start anew.
         try:
             request_cancel(folder, "now" if now else "gently")
         except OSError as error:
             raise UsageError(
-                f"cannot write in {folder.path}: {error.strerror}. Ask its owner, or use scancel."
+                f"cannot write a cancel request in {folder.path}: {error.strerror}."
+                " Ask the run's owner to cancel it, or use scancel."
             ) from None
 
-    # A supervisor acts on the request. If it is running none, the run is in the queue or in its set-up lines.
+    # A supervisor acts on the request. A run without a supervisor is in the queue or in its setup lines.
     needed: dict[RunFolder, bool] = {}
     packs: dict[PackFolder, RunFolder] = {}
     for folder, seen in active.items():
@@ -41,21 +42,21 @@ def cancel_runs(folders: Sequence[RunFolder], *, now: bool) -> list[RunFolder]:
         elif seen.launcher == "sbatch" and (now or not supervised):
             needed[folder] = not supervised
         elif not supervised:
-            _end_set_up(written.holder, folder)
+            _end_setup(written.holder, folder)
     for pack, folder in packs.items():
         if not any(read_manifest(run).state.active for run in pack.own_runs()):
             if active[folder].launcher == "sbatch":
                 needed[folder] = True
             else:
-                _end_set_up(pack.read().holder, pack)
+                _end_setup(pack.read().holder, pack)
     _cancel_jobs({folder: active[folder] for folder in needed}, needed=any(needed.values()))
     return list(active)
 
 
-def _end_set_up(holder: Owner | None, folder: Held) -> None:
-    if holder and holder.is_here and holder.is_alive(folder):
+def _end_setup(owner: Owner | None, folder: Held) -> None:
+    if owner and owner.is_here and owner.is_alive(folder):
         with suppress_and_log(ProcessLookupError):
-            os.killpg(holder.pid, signal.SIGTERM)
+            os.killpg(owner.pid, signal.SIGTERM)
 
 
 def _cancel_jobs(runs: dict[RunFolder, Manifest], *, needed: bool) -> None:
@@ -66,6 +67,6 @@ def _cancel_jobs(runs: dict[RunFolder, Manifest], *, needed: bool) -> None:
     except slurm.SlurmError as error:
         if needed:
             raise UsageError(
-                f"job {next(iter(runs.values())).job_id} stays in the queue, since {error}. It will end as soon as it"
-                " starts; to remove it now, cancel it from its cluster's login node."
+                f"job {next(iter(runs.values())).job_id} could not be removed from the queue: {error}. The job will"
+                " end as soon as it starts. To remove it now, run scancel on a login node of its cluster."
             ) from None

@@ -1,4 +1,4 @@
-"""What SCRIPT names: a file, a module, or a job that comes with ddpjobs."""
+"""Resolves SCRIPT to a file, a module, or an example job that comes with ddpjobs."""
 
 import importlib.util
 import os
@@ -20,12 +20,12 @@ _NEEDED_BY_JOB = {
 }
 _NOT_PYTHON = {
     ".ipynb": "Convert it first: jupyter nbconvert --to script.",
-    **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "Name the Python script, and put shell lines in --setup."),
+    **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "Give the Python script, and put shell lines in --setup."),
 }
 
 
 def find_script(given: str, *, path_may_change: bool) -> Script:
-    """`path_may_change`: set-up lines or variables may put a module within reach that is not so now."""
+    """`path_may_change`: setup lines or variables may make a module importable that is not importable now."""
     if given.startswith("-m "):
         return _find_module(given[3:].strip(), path_may_change)
     path = Path(os.path.realpath(os.path.expanduser(given)))
@@ -39,11 +39,11 @@ def find_script(given: str, *, path_may_change: bool) -> Script:
         _check_extra(job)
         return Script(given=job, path=jobs[job].name, source=str(shipped("jobs")))
     if os.path.isdir(path):
-        raise UsageError(f"{given} is a folder. Name the Python script in it, or a package as -m NAME.")
+        raise UsageError(f"{given} is a directory. Give the path of a Python script, or run a package with -m NAME.")
     nearby = [os.path.join(os.path.dirname(given), file.name) for file in path.parent.glob("*.py")]
     raise UsageError(
-        f"there is no script {given!r}.{did_you_mean(given, [*nearby, *jobs])}"
-        f" Give a Python file, -m MODULE, or a shipped job: {', '.join(sorted(jobs))}."
+        f"the script {given!r} does not exist.{did_you_mean(given, [*nearby, *jobs])}"
+        f" Give a Python file, -m MODULE, or one of the example jobs: {', '.join(sorted(jobs))}."
     )
 
 
@@ -55,17 +55,17 @@ def _check_extra(job: str) -> None:
     for package in _NEEDED_BY_JOB.get(job, ()):
         if importlib.util.find_spec(package) is None:
             raise UsageError(
-                f"the job {job} needs {package}, which comes with the extra `jobs`."
-                " Install ddpjobs again as ddpjobs[jobs], from the same source: pip install '.[jobs]' in a checkout."
+                f"the example job {job} needs {package}, which is not installed."
+                " Install ddpjobs with its `jobs` extra. In a checkout, run: pip install '.[jobs]'"
             )
 
 
 def _find_module(name: str, path_may_change: bool) -> Script:
     if name.startswith("__main__") or not all(part.isidentifier() for part in name.split(".")):
-        raise UsageError(f"{name!r} is not a module's name. Write it as for import: -m package.train.")
+        raise UsageError(f"{name!r} is not a valid module name. Write the name as in an import: -m package.train.")
     spec = _find_spec(name)
     if spec is None and not path_may_change:
-        raise UsageError(f"there is no module {name!r} for {sys.executable}. Install it, or start from its folder.")
+        raise UsageError(f"{sys.executable} cannot find the module {name!r}. Install it, or start from its directory.")
     source: Path | None = source_root(Path.cwd())
     if spec and spec.origin:
         file = Path(spec.origin).resolve()

@@ -1,4 +1,4 @@
-"""Why a run ended, from the evidence that it left: Slurm's notices, a wish to cancel, and the ranks' failures."""
+"""Works out why a run ended, from Slurm's notices in its log, a cancel request, and the ranks' failures."""
 
 import re
 from dataclasses import dataclass
@@ -11,30 +11,40 @@ from ddpjobs.store.attempts import CANCELLED, UNSEEN_END
 from ddpjobs.store.control_files import Failures, StopRecord, cancel_requested, read_halt
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder
+from ddpjobs.util.log import log
 from ddpjobs.util.process import describe_exit
 
-ATTEMPT_BEGINS = "ddpjobs: starting attempt"
-RESUMED = "ddpjobs: resumed"
-PACK_BEGINS = "ddpjobs: starting the pack"
-PACK_TELLS = "ddpjobs: pack:"
-PACK_WARNS = f"{PACK_TELLS} warning: "
-PREEMPTED = Outcome(State.FAILED, "Slurm preempted it")
-REQUEUED = Outcome(State.FAILED, "Slurm requeued it")
+# These start lines of the launcher's log, and are read back from there.
+_PREFIX = "ddpjobs: "
+ATTEMPT_BEGINS = f"{_PREFIX}starting attempt"
+RESUMED = f"{_PREFIX}resumed"
+PACK_BEGINS = f"{_PREFIX}starting the pack"
+PACK_NEWS = f"{_PREFIX}pack:"
+PACK_WARNS = f"{PACK_NEWS} warning: "
+CANNOT_PACK = f"{_PREFIX}cannot start the pack: "
+
+SCANCEL = Outcome(State.CANCELLED, "by scancel")
+SLURM_TIME_LIMIT = Outcome(State.TIMEOUT, "the job reached Slurm's time limit")
+PREEMPTED = Outcome(State.FAILED, "Slurm preempted the job")
+_REQUEUED = Outcome(State.FAILED, "Slurm requeued the job")
+_NODE_FAILURE = Outcome(State.FAILED, "one of the job's nodes failed")
+_NO_MEMORY = Outcome(State.FAILED, "Slurm killed the job because it ran out of memory. Raise --mem.")
+REQUEUED_BY_SLURM = (PREEMPTED, _REQUEUED, _NODE_FAILURE)
 
 _LOG_TAIL_BYTES = 1 << 20
 _NOTICE = re.compile(r"\*\*\* (?P<what>JOB|STEP) \S+ ON \S+ CANCELLED AT (?P<why>.*?)\*\*\*")
-SCANCEL = Outcome(State.CANCELLED, "by scancel")
-SLURMS_LIMIT = Outcome(State.TIMEOUT, "it reached Slurm's time limit")
-_NODE_FAILURE = Outcome(State.FAILED, "one of its nodes failed")
 _OVER_MEMORY = re.compile("Exceeded (job|step) memory limit")
-_HYDRAS_ADVICE = re.compile("This typically refers to a problem with.*|Please see the FAQ page.*")
-TAKEN_AWAY = (PREEMPTED, REQUEUED, _NODE_FAILURE)
-"""After these, Slurm requeues the job by itself."""
-_NO_MEMORY = Outcome(State.FAILED, "Slurm killed it for lack of memory. Raise mem.")
-_BY_NOTICE = {"TIME LIMIT": SLURMS_LIMIT, "PREEMPTION": PREEMPTED, "REQUEUE": REQUEUED, "NODE FAILURE": _NODE_FAILURE}
+_NOT_A_CAUSE = re.compile(f"This typically refers to a problem with.*|Please see the FAQ page.*|{_PREFIX}debug: .*")
+"""mpiexec's standard advice, and the DEBUG messages."""
+_BY_NOTICE = {
+    "TIME LIMIT": SLURM_TIME_LIMIT,
+    "PREEMPTION": PREEMPTED,
+    "REQUEUE": _REQUEUED,
+    "NODE FAILURE": _NODE_FAILURE,
+}
 _BY_SLURM_STATE = {
-    "TIMEOUT": SLURMS_LIMIT,
-    "DEADLINE": Outcome(State.TIMEOUT, "it reached its deadline in Slurm"),
+    "TIMEOUT": SLURM_TIME_LIMIT,
+    "DEADLINE": Outcome(State.TIMEOUT, "the job reached its Slurm deadline"),
     "PREEMPTED": PREEMPTED,
     "NODE_FAIL": _NODE_FAILURE,
     "BOOT_FAIL": _NODE_FAILURE,
@@ -53,7 +63,7 @@ class Evidence:
     peer_vanished: bool = False
     halt: StopRecord | None = None
     finished_ranks: int = 0
-    jobs_log: str = ""
+    pack_log: str = ""
     """For a packed run, its pack's log, where Slurm's notices go."""
     attempt: int = -1
 
@@ -81,32 +91,37 @@ class Evidence:
         return self.ranks_were_told or bool(self.halt and self.halt.cause == "signal")
 
     def from_outside(self) -> Outcome | None:
-        """The verdict, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""
+        """The outcome, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""
         if self.cancel_requested:
             return CANCELLED
-        log = f"{self.log or ''}\n{self.jobs_log}"
-        if _OVER_MEMORY.search(log):  # From a site that polls for it, and has no cgroups.
+        text = f"{self.log or ''}\n{self.pack_log}"
+        if _OVER_MEMORY.search(text):  # From a site that polls for it, and has no cgroups.
             return _NO_MEMORY
-        notices = list(_NOTICE.finditer(log))
-        for phrase, verdict in _BY_NOTICE.items():
+        notices = list(_NOTICE.finditer(text))
+        for phrase, outcome in _BY_NOTICE.items():
             if any(phrase in notice["why"] for notice in notices):
-                return verdict
+                return outcome
         # A step gets the plain notice whenever one of its tasks fails.
         return SCANCEL if any(notice["what"] == "JOB" for notice in notices) else None
 
-    def announced(self) -> Outcome | None:
-        """The supervisor's verdict, which is in the log even if a kill or a full disk kept it out of run.json."""
+    def logged_outcome(self) -> Outcome | None:
+        """The supervisor's outcome, which is in the log even if a kill or a full disk kept it out of run.json."""
         endings = "|".join(state for state in State if not state.active)
         found = re.search(rf"(?m)^ddpjobs: attempt {self.attempt} ({endings})(?:: (.*))?\n", self.log or "")
         return Outcome(State(found[1]), found[2] or "") if found else None
 
-    def last_words(self) -> str:
-        lines = [line.strip() for line in _HYDRAS_ADVICE.sub("", self.log or "").splitlines() if line.strip("=- \t")]
+    def last_line(self) -> str:
+        lines = [line.strip() for line in _NOT_A_CAUSE.sub("", self.log or "").splitlines() if line.strip("=- \t")]
         return lines[-1][:300] if lines else ""
 
 
-def announcement(attempt: int, verdict: Outcome) -> str:
-    return f"ddpjobs: attempt {attempt} {verdict.state}" + (f": {verdict.reason}" if verdict.reason else "")
+def log_marked(line: str) -> None:
+    """Logs a line that starts with one of the markers above."""
+    log.info(line.removeprefix(_PREFIX))
+
+
+def log_outcome(attempt: int, outcome: Outcome) -> None:
+    log.info(f"attempt {attempt} {outcome.state}" + (f": {outcome.reason}" if outcome.reason else ""))
 
 
 def _log_since(path: Path, beginning: str) -> str | None:
@@ -121,47 +136,54 @@ def _log_since(path: Path, beginning: str) -> str | None:
 
 
 def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Outcome | None) -> AttemptEnd:
-    """The verdict on an attempt whose launcher has exited. `stop` is the supervisor's reason, if it ended the ranks."""
+    """The outcome of an attempt whose launcher has exited. `stop` is the supervisor's reason, if it ended the ranks."""
     outside, halt = evidence.from_outside(), evidence.halt
     clean = code == 0 and not evidence.blame and (not stop or evidence.finished_ranks >= ranks)
     if outside in (CANCELLED, SCANCEL):
         assert outside
         saved = f"; saved at step {halt.step}" if halt and halt.paused else ""
         return AttemptEnd(Outcome(outside.state, outside.reason + saved))
-    taken_away = outside in TAKEN_AWAY
+    slurm_requeues = outside in REQUEUED_BY_SLURM
     if halt and halt.paused:  # What happens to the ranks after their save costs nothing.
-        if outside and taken_away:
+        if outside and slurm_requeues:
             return AttemptEnd(Outcome(State.PAUSED, outside.reason), "slurm")
-        return AttemptEnd(halt.verdict, "limit" if halt.cause == "limit" or outside == SLURMS_LIMIT else "signal")
+        return AttemptEnd(halt.verdict, "limit" if halt.cause == "limit" or outside == SLURM_TIME_LIMIT else "signal")
     if clean and not (halt and halt.cause == "signal" and (outside or stop)):
         return AttemptEnd(halt.verdict if halt else Outcome(State.COMPLETED))
-    if verdict := outside or stop:
-        return AttemptEnd(verdict, "slurm" if taken_away else "limit" if verdict.state is State.TIMEOUT else None)
-    words = evidence.last_words()
-    reason = evidence.blame or f"{launcher} {describe_exit(code)}{': ' * bool(words)}{words}"
+    if outcome := outside or stop:
+        return AttemptEnd(outcome, "slurm" if slurm_requeues else "limit" if outcome.state is State.TIMEOUT else None)
+    reason = evidence.blame or _with_detail(f"{launcher} {describe_exit(code)}", evidence.last_line())
     return AttemptEnd(Outcome(State.FAILED, reason), "lost" if evidence.peer_vanished else None)
 
 
 def judge_unseen(evidence: Evidence, *, started: bool, slurm_state: str | None) -> Outcome:
-    """The verdict on a run whose supervisor is gone and recorded none."""
-    if started and (verdict := evidence.announced()):
-        return verdict
-    if verdict := _BY_SLURM_STATE.get(slurm_state or ""):
-        return verdict
-    words = evidence.last_words()
+    """The outcome of a run whose supervisor is gone and recorded none."""
+    if started and (outcome := evidence.logged_outcome()):
+        return outcome
+    if outcome := _BY_SLURM_STATE.get(slurm_state or ""):
+        return outcome
+    last_line = evidence.last_line()
     if not evidence.cancel_requested:  # These two are newer than any notice from before a requeue.
         if slurm_state == "CANCELLED":
             return SCANCEL
-        if not started and words.startswith(SETUP_FAILED):
-            return Outcome(State.FAILED, words.removeprefix("ddpjobs: "))
-    if verdict := evidence.from_outside():
-        return verdict
+        if not started and last_line.startswith(SETUP_FAILED):
+            return Outcome(State.FAILED, last_line.removeprefix(_PREFIX))
+    if outcome := evidence.from_outside():
+        return outcome
     if started:
         return Outcome(State.FAILED, UNSEEN_END if evidence.ranks_were_told else evidence.blame or UNSEEN_END)
     if evidence.log is None and slurm_state is None:
-        return Outcome(State.CANCELLED, "it left the queue without a trace: by scancel, or its node lacks this folder")
+        return Outcome(
+            State.CANCELLED,
+            "the job left the queue without writing a log. Either scancel removed the job, or its node cannot see the"
+            " run directory.",
+        )
     if evidence.log is None:
-        return Outcome(State.FAILED, "Slurm could not write its log. Choose a --dir that the nodes share.")
-    if words.startswith(PACK_TELLS):
-        return Outcome(State.FAILED, "its pack was killed before its turn came")
-    return Outcome(State.FAILED, f"it ended before its ranks began{': ' * bool(words)}{words}")
+        return Outcome(State.FAILED, "Slurm could not write the job's log. Choose a --dir that all nodes share.")
+    if last_line.startswith(PACK_NEWS):
+        return Outcome(State.FAILED, "the pack was killed before this run got a slot")
+    return Outcome(State.FAILED, _with_detail("the run ended before its ranks started", last_line))
+
+
+def _with_detail(problem: str, detail: str) -> str:
+    return f"{problem}: {detail}" if detail else problem

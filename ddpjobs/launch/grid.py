@@ -1,4 +1,4 @@
-"""A grid: how it is typed, its points, and what each point's run is called and given."""
+"""Parses a sweep's grid, and gives each point its arguments and its folder name."""
 
 import itertools
 import math
@@ -22,10 +22,10 @@ def parse_axis(text: str) -> tuple[str, list[str]]:
     r"""`NAME=A,B`. Only `\,` is special: it is a comma inside a value."""
     name, equals, listed = text.partition("=")
     if not equals:
-        raise UsageError(f"--grid takes NAME=A,B, and {text!r} has no values. Write it as in --grid lr=0.1,0.01.")
+        raise UsageError(f"--grid takes NAME=A,B, but {text!r} has no values. Example: --grid lr=0.1,0.01.")
     values = [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", listed)] if listed else []
     if "" in values:
-        raise UsageError(f"--grid {text!r} has an empty value. Remove the spare comma, and any space after a comma.")
+        raise UsageError(f"--grid {text!r} has an empty value. Remove the extra comma, and any space after a comma.")
     return name, values
 
 
@@ -35,15 +35,15 @@ def checked_grid(axes: Axes) -> Grid:
     for given, values in _pairs(axes):
         name = str(given).removeprefix("--")
         if not re.fullmatch(r"[^\s=\x00-\x1f-][^\s=\x00-\x1f]*", name):
-            raise UsageError(f"{given!r} cannot name one of the script's options. Write it as in --grid lr=0.1,0.01.")
+            raise UsageError(f"the grid's {given!r} is not a valid option name. Example: --grid lr=0.1,0.01.")
         if name in grid:
             raise UsageError(f"the grid names {name} twice. Give all its values at once: --grid {name}=A,B.")
         many = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
         grid[name] = [str(value) for value in itertools.islice(many, MAX_POINTS + 1)]
         if not grid[name]:
-            raise UsageError(f"the grid is empty, since {name} has no values. Give some: --grid {name}=A,B.")
+            raise UsageError(f"the grid is empty, because {name} has no values. Give some: --grid {name}=A,B.")
     if not grid:
-        raise UsageError("the grid is empty. Name an option of the script and its values, as in --grid lr=0.1,0.01.")
+        raise UsageError("the grid is empty. Give an option of the script and its values, as in --grid lr=0.1,0.01.")
     if math.prod(map(len, grid.values())) > MAX_POINTS:
         raise UsageError(f"the grid has more than {MAX_POINTS:,} points. Give fewer values, or make several sweeps.")
     return grid
@@ -66,7 +66,9 @@ def with_point(args: Sequence[str], point: Point) -> list[str]:
     """A value goes where the arguments have its `{NAME}`, and otherwise to their end as `--NAME VALUE`."""
     placed = names_in(args)
     if "dir" in placed & point.keys():
-        raise UsageError("{dir} is the run's folder, so it cannot be the grid's dir too. Give that one another name.")
+        raise UsageError(
+            "{dir} stands for the run directory, so the grid cannot fill it. Give the grid's dir another name."
+        )
     appended = {name: value for name, value in point.items() if name not in placed}
     for name in appended:
         if any(arg.partition("=")[0] == f"--{name}" for arg in args):

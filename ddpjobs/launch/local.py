@@ -1,57 +1,64 @@
-"""Starts a run here and now: on this machine, or inside the present allocation."""
+"""Starts and interrupts the supervisor of a run or a pack without a queue: on this machine, or in an allocation."""
 
 import os
 import signal
 import subprocess
 import threading
-from pathlib import Path
 
 from ddpjobs.cluster.env import without_rank
 from ddpjobs.config.states import State
 from ddpjobs.launch.commands import shell
-from ddpjobs.launch.request import Request
-from ddpjobs.launch.resume import Resumption
+from ddpjobs.launch.commands.python import PACK_SUPERVISOR, SUPERVISOR, python_module
 from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.store.sweep_dir import PackFolder
+from ddpjobs.util.log import log, suppress_and_log
 
 
-def start(request: Request | Resumption, *, attached: bool) -> RunFolder:
-    """An `attached` run ends if this process is killed. Any other goes on without it."""
-    with request.opened() as folder, editing_manifest(folder) as manifest:
-        command = shell.start_supervisor(folder, *parent_option(attached))
-        manifest.holder = spawn(manifest, command, folder.launcher_log)
-    return folder
+def start_run(folder: RunFolder, *, attached: bool) -> None:
+    with editing_manifest(folder) as manifest:
+        manifest.holder = _spawn(SUPERVISOR, folder, manifest, attached)
 
 
-def parent_option(attached: bool) -> list[str]:
-    return [f"--parent={os.getpid()}"] if attached else []
+def start_pack(folder: PackFolder, first_run: Manifest, *, attached: bool) -> None:
+    with folder.editing() as pack:
+        pack.holder = _spawn(PACK_SUPERVISOR, folder, first_run, attached)
 
 
-def spawn(manifest: Manifest, command: str, log_file: Path) -> Owner:
-    """Starts a shell that runs the set-up lines, and then the command."""
-    lines = [*shell.preamble(manifest.settings, manifest.cwd), command]
-    bash, env = shell.out_of_sight("\n".join(lines), without_rank(os.environ))
-    with log_file.open("ab") as log:
+def _spawn(module: str, folder: RunFolder | PackFolder, manifest: Manifest, attached: bool) -> Owner:
+    """Starts a shell that runs the setup lines, and then becomes the supervisor."""
+    options = [f"--parent={os.getpid()}"] if attached else []
+    last_line = shell.exec_line(python_module(module, folder.path, *options))
+    script = "\n".join([*shell.preamble(manifest.settings, manifest.cwd), last_line])
+    log.debug(f"running in bash, with the output in {folder.launcher_log}:\n{manifest.secrets.in_text(script)}")
+    bash, env = shell.bash_command(script, without_rank(os.environ))
+    with folder.launcher_log.open("ab") as output:
         process = subprocess.Popen(
             bash,
             env=env,
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Ctrl-C reaches the caller alone, who then cancels the run in good order.
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C then reaches only the caller, which cancels the run cleanly.
         )
-    holder = Owner.of(process.pid)
+    owner = Owner.of(process.pid)
     threading.Thread(target=process.wait, daemon=True).start()
-    return holder
+    return owner
 
 
 def interrupt(folder: RunFolder) -> bool:
-    """Passes SIGTERM on to the supervisor, so that the run saves and pauses. False if it has none yet."""
+    """Sends SIGTERM to a run's supervisor, so that the run saves and pauses. False if there is no supervisor yet."""
     manifest = read_manifest(folder)
-    if manifest.state is not State.RUNNING or not manifest.holder:
-        return False
-    with suppress_and_log(ProcessLookupError):
-        os.kill(manifest.holder.pid, signal.SIGTERM)
-    return True
+    return manifest.state is State.RUNNING and _terminate(manifest.holder)
+
+
+def interrupt_pack(folder: PackFolder) -> bool:
+    return _terminate(folder.read().holder)
+
+
+def _terminate(owner: Owner | None) -> bool:
+    if owner:
+        with suppress_and_log(ProcessLookupError):
+            os.kill(owner.pid, signal.SIGTERM)
+    return owner is not None

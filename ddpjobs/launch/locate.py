@@ -1,4 +1,4 @@
-"""What RUN names: a run folder, a file in one, a folder of runs such as a sweep's, or a Slurm job id."""
+"""Resolves RUN: a run folder, a file in one, a folder of runs such as a sweep, or a Slurm job id."""
 
 import os
 import re
@@ -27,14 +27,14 @@ def find_runs(reference: str | int | os.PathLike[str]) -> list[RunFolder]:
         return [named]
     if SweepFolder(named.path).holds_sweep() and (runs := runs_in(named.path)):
         return runs
-    problem = "holds no run" if os.path.exists(folder.path) else "does not exist"
-    raise UsageError(f"{text} {problem}. Name a run's folder or its job id; ddpjobs status lists those under ./runs.")
+    problem = "contains no run" if os.path.exists(folder.path) else "does not exist"
+    raise UsageError(f"{text} {problem}. Give a run directory or a job id. `ddpjobs status` lists the runs in ./runs.")
 
 
 def find_run(reference: str | int | os.PathLike[str]) -> RunFolder:
     first, *others = find_runs(reference)
     if others:
-        raise UsageError(f"{reference} holds {len(others) + 1} runs. Name one of them, such as {others[-1].path}.")
+        raise UsageError(f"{reference} holds {len(others) + 1} runs. Give one of them, such as {others[-1].path}.")
     return first
 
 
@@ -49,7 +49,7 @@ def sweep_named(reference: str | int | os.PathLike[str], runs: list[RunFolder]) 
 
 
 def runs_in(parent: Path) -> list[RunFolder]:
-    """Those of its sweeps too."""
+    """The runs in a folder, and in the sweeps in that folder."""
     folders = [parent, *(record.parent for record in parent.glob(f"*/{SWEEP_FILE}"))]
     manifests = (path for folder in folders for path in folder.glob("*/run.json"))
     return sorted((RunFolder.at(path.parent) for path in manifests), key=lambda run: run.path)
@@ -67,7 +67,7 @@ def _index() -> Path:
 
 
 def _find_job(job_id: str) -> list[RunFolder]:
-    """The newest run with that id, among those under ./runs and on note, or all of the newest sweep that have it."""
+    """The newest run with this id, under ./runs or in the index. For a sweep, all its runs with this id."""
     candidates = runs_in(DEFAULT_PARENT)
     with suppress_and_log(OSError):
         noted = RunFolder.at(os.fsdecode((_index() / job_id.partition("_")[0]).read_bytes()))
@@ -80,7 +80,9 @@ def _find_job(job_id: str) -> list[RunFolder]:
             if any(job_id in (one, one.partition("_")[0]) for one in ids):
                 found[folder] = manifest
     if not found:
-        raise UsageError(f"no run with the job id {job_id} was submitted by you or lies under ./runs. Name its folder.")
+        raise UsageError(
+            f"no run with job id {job_id} is in ./runs or among the jobs that you submitted. Give the run directory."
+        )
     newest = max(found, key=lambda folder: found[folder].created)
     sweep = found[newest].sweep
     return [run for run in found if run == newest or (sweep and run.path.parent == newest.path.parent)]

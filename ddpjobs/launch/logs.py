@@ -30,7 +30,7 @@ def labelled(line: LogLine) -> str:
 
 
 @dataclass
-class _Place:
+class _Position:
     offset: int = 0
     unfinished: bytes = b""
 
@@ -42,60 +42,67 @@ class LogReader:
         self, folder: RunFolder, ranks: Container[int] | None = None, *, launcher: bool = False, since: int = 0
     ) -> None:
         """`ranks`: whose logs to read; None is all. `launcher`: the launcher's too. `since`: the first attempt."""
-        self._folder, self._ranks, self._launcher, self._since = folder, ranks, launcher, since
-        self._culprits: dict[int, int] = {}
-        self._places: dict[Path, _Place] = {}
+        self._folder = folder
+        self._ranks = ranks
+        self._launcher = launcher
+        self._since = since
+        self._failed_first: dict[int, int] = {}
+        self._positions: dict[Path, _Position] = {}
         self._secrets = read_manifest(folder).secrets
 
     def read(self, *, to_the_end: bool = False) -> Iterator[LogLine]:
         """`to_the_end` also yields a last line that has no line break yet. A rank that has failed comes first."""
-        logs: list[tuple[int | None, int | None, Path]] = [(None, None, self._folder.launcher_log)] * self._launcher
+        logs: list[tuple[int | None, int | None, Path]] = []
+        if self._launcher:
+            logs.append((None, None, self._folder.launcher_log))
         found = [log for log in self._folder.list_rank_logs() if log[0] >= self._since]
-        for number in {log[0] for log in found} - self._culprits.keys():
+        for number in {log[0] for log in found} - self._failed_first.keys():
             if (first := Failures(self._folder, number).first) and first.kind in ("own", "refusal"):
-                self._culprits[number] = first.rank
-        found.sort(key=lambda log: (log[0], log[1] != self._culprits.get(log[0])))
+                self._failed_first[number] = first.rank
+        found.sort(key=lambda log: (log[0], log[1] != self._failed_first.get(log[0])))
         logs += [log for log in found if self._ranks is None or log[1] in self._ranks]
         for attempt, rank, path in logs:
-            for text in _new_lines(path, self._places.setdefault(path, _Place()), to_the_end):
+            for text in _new_lines(path, self._positions.setdefault(path, _Position()), to_the_end):
                 yield LogLine(attempt, rank, self._secrets.in_output(text))
 
     def unfinished(self, attempt: int, rank: int) -> str:
         """The line that a rank is still writing, such as its own progress bar."""
-        place = self._places.get(self._folder.rank_log(attempt, rank), _Place())
-        return self._secrets.in_output(_shown(place.unfinished))
+        position = self._positions.get(self._folder.rank_log(attempt, rank), _Position())
+        return self._secrets.in_output(_shown(position.unfinished))
 
 
 class PackLogs:
-    """Those of a sweep's packs, which have the set-up lines' output, Slurm's messages, and who had which slot."""
+    """Reads the logs of a sweep's packs: the setup lines' output, Slurm's messages, and each run's slot."""
 
     def __init__(self, sweep: SweepFolder, secrets: Secrets) -> None:
-        self._sweep, self._secrets, self._places = sweep, secrets, dict[Path, _Place]()
+        self._sweep = sweep
+        self._secrets = secrets
+        self._positions: dict[Path, _Position] = {}
 
     def read(self) -> Iterator[str]:
         for path in self._sweep.pack_logs():
-            lines = _new_lines(path, self._places.setdefault(path, _Place()), to_the_end=False)
+            lines = _new_lines(path, self._positions.setdefault(path, _Position()), to_the_end=False)
             yield from map(self._secrets.in_output, lines)
 
 
-def _new_lines(path: Path, place: _Place, to_the_end: bool) -> Iterator[str]:
+def _new_lines(path: Path, position: _Position, to_the_end: bool) -> Iterator[str]:
     try:
         file = path.open("rb")
     except OSError:
         return
     with file:
         end = os.fstat(file.fileno()).st_size  # A rank may write faster than anyone reads.
-        file.seek(place.offset)
-        while place.offset < end and (chunk := file.read(MAX_LINE_BYTES)):
-            place.offset += len(chunk)
-            *lines, rest = (place.unfinished + chunk).split(b"\n")
-            place.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
-            if len(place.unfinished) > MAX_LINE_BYTES:
-                lines, place.unfinished = [*lines, place.unfinished], b""
+        file.seek(position.offset)
+        while position.offset < end and (chunk := file.read(MAX_LINE_BYTES)):
+            position.offset += len(chunk)
+            *lines, rest = (position.unfinished + chunk).split(b"\n")
+            position.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
+            if len(position.unfinished) > MAX_LINE_BYTES:
+                lines, position.unfinished = [*lines, position.unfinished], b""
             yield from map(_shown, lines)
-    if to_the_end and place.unfinished:
-        yield _shown(place.unfinished)
-        place.unfinished = b""
+    if to_the_end and position.unfinished:
+        yield _shown(position.unfinished)
+        position.unfinished = b""
 
 
 def _shown(line: bytes) -> str:

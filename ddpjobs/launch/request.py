@@ -1,4 +1,4 @@
-"""A request to run a script: checked in full before anything is written, and then made into a run folder."""
+"""A request to run a script. It is checked in full before anything is written, and then becomes a run folder."""
 
 import dataclasses
 import glob
@@ -38,7 +38,7 @@ class Request:
 
     @contextmanager
     def opened(self) -> Iterator[RunFolder]:
-        """Makes the run's folder, with this process as its holder. If the block fails, nothing is left."""
+        """Makes the run's folder, with this process as its owner. If the block fails, nothing is left."""
         manifest = self.manifest
         with new_folder(self.wanted_dir, manifest.name) as folder:
             source = Path(manifest.script.source or manifest.cwd)
@@ -88,18 +88,18 @@ def checked_arguments(args: Iterable[object]) -> list[str]:
     arguments = [str(arg) for arg in args]
     for text in arguments:
         if re.search("[\0\ud800-\udfff]", text):
-            raise UsageError(f"{text!r} is not UTF-8 text, so run.json cannot hold it. Rename or retype it.")
+            raise UsageError(f"{text!r} is not UTF-8 text, so run.json cannot store it. Change that argument or path.")
     return arguments
 
 
 def settings_from(
     template: PathLike | None, keys: Mapping[str, object], base: Settings
 ) -> tuple[Settings, PathLike | None, int]:
-    """`base`, with the template and then the keys on top; the template, which a key may name; and its permissions."""
+    """Applies the template and then the keys to `base`. Returns the settings, the template and its permissions."""
     keys = dict(keys)
     if (extends := keys.pop("extends", None)) is not None:
         if template is not None:
-            raise UsageError("both template and extends were given. Keep one; a template file can extend another.")
+            raise UsageError("both template and extends were given. Give only one; a template file can extend another.")
         template = validators.text(extends)
     base, files = (base, ()) if template is None else read_template(template, base)
     settings = base.overridden(keys)

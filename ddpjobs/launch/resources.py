@@ -1,4 +1,4 @@
-"""How many nodes and ranks a request comes to. Functions of the settings and the environment."""
+"""Works out a request's nodes and ranks from its settings and the environment."""
 
 import re
 from collections.abc import Mapping
@@ -19,9 +19,9 @@ class Layout(NamedTuple):
 def for_queue(settings: Settings, ranks: int | None) -> Layout:
     nodes = settings.nodes or 1
     if ranks and ranks % nodes:
-        raise UsageError(f"{ranks} ranks do not divide over {nodes} nodes. Give --ntasks-per-node in place of -n.")
+        raise UsageError(f"{ranks} ranks do not divide over {nodes} nodes evenly. Use --ntasks-per-node instead of -n.")
     if settings.gpus_by_gres and settings.gpu_count == 0:
-        log.warning("gres asks for GPUs, and with gpus_per_node = 0 no rank will use them. Remove one of the two.")
+        log.warning("gres asks for GPUs, but gpus_per_node is 0, so no rank will use them. Remove one of the two.")
     return _fill(settings, nodes, ranks, settings.gpu_count or 0)
 
 
@@ -32,8 +32,8 @@ def for_this_machine(settings: Settings, ranks: int | None, env: Mapping[str, st
 def gpus_of_this_machine(settings: Settings, env: Mapping[str, str], installed_gpus: int) -> int:
     if (settings.nodes or 1) > 1:
         raise UsageError(
-            f"{settings.nodes} nodes were asked for, and outside a Slurm allocation `run` has only this machine."
-            " Use ddpjobs submit, or add -N 1."
+            f"{settings.nodes} nodes were requested, but outside a Slurm allocation there is only this machine."
+            " Submit the job to Slurm instead, or use -N 1."
         )
     if "CUDA_VISIBLE_DEVICES" in env:
         gpus = len(parse_visible(env["CUDA_VISIBLE_DEVICES"]))
@@ -46,7 +46,7 @@ def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]
     held = nodes_held(settings, env)
     nodes = settings.nodes or min(held, ranks or held)
     if ranks and ranks < nodes:
-        raise UsageError(f"{ranks} ranks cannot fill {nodes} nodes. Lower -N, or raise -n.")
+        raise UsageError(f"{counted(ranks, 'rank')} cannot fill {nodes} nodes. Lower -N, or raise -n.")
     gpus = gpus_of_allocation(settings, env)
     if not ranks and not settings.ntasks_per_node:
         tasks = int(env.get("SLURM_NTASKS_PER_NODE") or 0) * held or int(env.get("SLURM_NTASKS") or 0)
@@ -56,9 +56,8 @@ def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]
     cpus, each = allocated_cpus(env, nodes), settings.cpus_per_task or 1
     if cpus and layout.ranks * each > cpus:
         raise UsageError(
-            f"{layout.ranks} ranks need {layout.ranks * each} CPUs, and this allocation has {cpus}"
-            f" on {counted(nodes, 'node')}."
-            " Lower -n or -c, or ask Slurm for a larger one."
+            f"the run needs {layout.ranks * each} CPUs for {counted(layout.ranks, 'rank')}, but this allocation has"
+            f" {cpus} on {counted(nodes, 'node')}. Lower -n or -c, or ask Slurm for a larger allocation."
         )
     return layout
 
@@ -66,19 +65,19 @@ def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]
 def nodes_held(settings: Settings, env: Mapping[str, str]) -> int:
     held = int(env.get("SLURM_JOB_NUM_NODES") or 1)
     if (nodes := settings.nodes or 1) > held:
-        raise UsageError(f"{nodes} nodes were asked for, and this allocation has {held}. Lower -N, or use submit.")
+        raise UsageError(f"{nodes} nodes were requested, but this allocation has {held}. Lower -N, or submit a job.")
     return held
 
 
 def gpus_of_allocation(settings: Settings, env: Mapping[str, str]) -> int:
-    """On each node. A step gets what the job asked for by the node, as `a100:2,v100:1`, even if it holds more."""
+    """The GPUs per node. A step gets what the job asked for, such as `a100:2,v100:1`, even if the job has more."""
     known = env.get("SLURM_GPUS_PER_NODE") or env.get("SLURM_GPUS_ON_NODE", "")
     counts = [int(count) for count in re.findall(r"(?:^|[:,])(\d+)(?=,|$)", known)]
     return _gpus_to_use(settings, sum(counts), "this allocation has") if counts else settings.gpu_count or 0
 
 
 def allocated_cpus(env: Mapping[str, str], nodes: int) -> int:
-    """The most that so many nodes have, from Slurm's list, such as `2(x3),1`. Zero if it is not known."""
+    """The CPUs of the largest `nodes` nodes, from a list such as `2(x3),1`. Zero if unknown."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_JOB_CPUS_PER_NODE", ""))
     return sum(sorted(int(cpus) for cpus, times in groups for _ in range(int(times or 1)))[-nodes:])
 
@@ -86,7 +85,7 @@ def allocated_cpus(env: Mapping[str, str], nodes: int) -> int:
 def _gpus_to_use(settings: Settings, available: int, where: str) -> int:
     asked = settings.gpu_count
     if asked and asked > available:
-        raise UsageError(f"gpus_per_node is {asked}, and {where} {available}. Lower --gpus-per-node, or use submit.")
+        raise UsageError(f"gpus_per_node is {asked}, but {where} {available}. Lower --gpus-per-node, or submit a job.")
     return available if asked is None else asked
 
 

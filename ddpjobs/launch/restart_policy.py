@@ -1,8 +1,8 @@
-"""What follows an attempt: the run is over, or waits to be resumed, or goes back in the queue."""
+"""The restart policy of runs and packs: from how an attempt ended, whether to finish, pause or requeue."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ddpjobs.cluster import slurm
 from ddpjobs.config.states import Outcome, State
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.text import counted
@@ -10,67 +10,83 @@ from ddpjobs.util.text import counted
 Interruption = Literal["limit", "signal", "lost", "slurm"]
 """`lost`: a node or the network went down. `slurm`: Slurm took the job away, and requeues it by itself."""
 
-_TOO_LATE = Outcome(State.PAUSED, "it began too late in its pack to finish or to save, so its next attempt begins anew")
+_STARTED_TOO_LATE = Outcome(
+    State.PAUSED, "the run started too late in its pack to finish or to save, so its next attempt repeats this work"
+)
 
 
 class AttemptEnd(NamedTuple):
-    verdict: Outcome
+    outcome: Outcome
     interruption: Interruption | None = None
-    """Set where another attempt could go on."""
+    """Set if another attempt could continue the work."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartFacts:
+    """What the policy knows about a run or a pack, apart from how its attempt ended."""
+
+    queued: bool
+    """Whether it has a batch job of its own, which Slurm can requeue."""
+    on_limit: str | None
+    has_checkpoint: bool
+    advanced: bool
+    """Whether this attempt saved new progress."""
+    failed_before: bool = False
+    """Whether the attempt before this one failed."""
+    out_of_attempts: str | None = None
+    """The reason, if `max_attempts` allows no other attempt."""
+    cut_short: bool = False
+    """Whether a packed run started late, and then met the pack's time limit."""
 
 
 class RestartDecision(NamedTuple):
-    verdict: Outcome
-    requeue: Literal["by us", "by slurm"] | None = None
+    action: Literal["finish", "pause", "requeue"]
+    outcome: Outcome
+    by_slurm: bool = False
+    """Whether Slurm requeues the job without being asked."""
 
 
-def attempts_used_up(manifest: Manifest) -> str | None:
-    """The reason, if the run may not start again by itself."""
-    if len(manifest.attempts) - manifest.resumed_at < (most := manifest.settings.max_attempts):
-        return None
-    return f"it has had its {counted(most, 'attempt')} (max_attempts)"
-
-
-def decide_restart(
-    ending: AttemptEnd, manifest: Manifest, *, has_checkpoint: bool, advanced: bool, cut_short: bool = False
-) -> RestartDecision:
-    """`advanced`: this attempt wrote a checkpoint. `cut_short`: it began late in its pack, and met the limit."""
-    (verdict, interruption), queued = ending, manifest.launcher == "sbatch"
-    if cut_short and manifest.settings.on_limit != "stop" and not (verdict.state is State.PAUSED and advanced):
-        verdict, interruption = _TOO_LATE, "signal"  # With a whole allocation before it, it may do better.
-    if interruption is None or interruption == "slurm":
-        return RestartDecision(verdict, "by slurm" if interruption and queued else None)
+def decide_restart(end: AttemptEnd, facts: RestartFacts) -> RestartDecision:
+    outcome, interruption = end
+    saved = outcome.state is State.PAUSED
+    if facts.cut_short and facts.on_limit != "stop" and not (saved and facts.advanced):
+        outcome, interruption = _STARTED_TOO_LATE, "signal"  # With a whole allocation, the run may do better.
     if interruption == "limit":
-        asked = manifest.settings.on_limit
-        if verdict.state is not State.PAUSED and not (asked == "requeue" if asked else has_checkpoint):
-            return RestartDecision(verdict)
-        if not advanced:
-            tracks = has_checkpoint or verdict.state is State.PAUSED
-            return RestartDecision(
-                Outcome(
-                    State.TIMEOUT,
-                    f"{verdict.reason}, and made no progress that it could save, so another attempt would do no better."
-                    " Raise time, or shorten the start" + ", and save with job.track" * (not tracks) + ".",
-                )
-            )
-    if interruption == "lost":
-        failed_before = len(manifest.attempts) > 1 and manifest.attempts[-2].state is State.FAILED
-        if not has_checkpoint or (failed_before and not advanced):
-            return RestartDecision(verdict)
-    if queued and (used_up := attempts_used_up(manifest)):
-        return RestartDecision(Outcome(verdict.state, f"{verdict.reason.rstrip('.')}, and {used_up}"))
-    return RestartDecision(verdict, "by us" if queued else None)
+        wants_requeue = facts.on_limit == "requeue" if facts.on_limit else facts.has_checkpoint
+        if not (saved or wants_requeue):
+            return _no_restart(outcome)
+        if not facts.advanced:
+            fix = "Raise --time, or shorten the script's start-up."
+            if not (saved or facts.has_checkpoint):
+                fix += " To save checkpoints, call job.track."
+            problem = f"No new checkpoint was saved, so another attempt would get no further. {fix}"
+            return _no_restart(with_note(Outcome(State.TIMEOUT, outcome.reason), problem))
+    if interruption == "lost" and (not facts.has_checkpoint or (facts.failed_before and not facts.advanced)):
+        return _no_restart(outcome)
+    if interruption is None or not facts.queued:
+        return _no_restart(outcome)
+    if interruption == "slurm":
+        return RestartDecision("requeue", outcome, by_slurm=True)
+    if facts.out_of_attempts:
+        return _no_restart(not_requeued(outcome, facts.out_of_attempts))
+    return RestartDecision("requeue", outcome)
 
 
-def requeue(job_id: str, *, timed_out: bool) -> str | None:
-    """Returns why not, if it was not done. Slurm ends this process a moment later."""
-    try:
-        job = slurm.jobs([job_id]).get(job_id)
-        if job and job.is_waiting:
-            return None
-        if not (job and (job.is_running or timed_out)):  # A requeue would bring a cancelled job back.
-            return "Slurm is ending the job"
-        slurm.requeue_job(job_id)
-    except slurm.SlurmError as error:
-        return f"Slurm would not requeue it ({error})"
-    return None
+def _no_restart(outcome: Outcome) -> RestartDecision:
+    return RestartDecision("pause" if outcome.state is State.PAUSED else "finish", outcome)
+
+
+def out_of_attempts(manifest: Manifest) -> str | None:
+    """The reason, if the run may not start again until a user resumes it."""
+    allowed = manifest.settings.max_attempts
+    if len(manifest.attempts) - manifest.resumed_at < allowed:
+        return None
+    return f"the run has reached its limit of {counted(allowed, 'attempt')} (max_attempts)"
+
+
+def not_requeued(outcome: Outcome, why: str) -> Outcome:
+    return with_note(outcome, f"The job was not requeued: {why}")
+
+
+def with_note(outcome: Outcome, sentence: str) -> Outcome:
+    return Outcome(outcome.state, f"{outcome.reason.rstrip('.')}. {sentence}")

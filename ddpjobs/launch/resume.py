@@ -1,4 +1,4 @@
-"""A request to go on with a run, in its own folder and in the way that it was started."""
+"""A request to resume a run in its own folder, queued or local as before."""
 
 import dataclasses
 import os
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -32,22 +33,32 @@ from ddpjobs.util.log import suppress_and_log
 _SIZE_KEYS = {"nodes", "ntasks_per_node", "gpus_per_node"}
 
 
+class Changes(NamedTuple):
+    """What a resume changes. None keeps the run's own value."""
+
+    args: Iterable[object] | None
+    ranks: int | str | None
+    template: PathLike | None
+    refresh_code: bool
+    keys: Mapping[str, object]
+
+
 @dataclass(frozen=True)
 class Resumption:
     folder: RunFolder
     before: Manifest
     manifest: Manifest
     code: Snapshot | None
-    """A new one, if one is to be taken."""
+    """The new snapshot, if one is to be taken."""
 
     @contextmanager
     def opened(self) -> Iterator[RunFolder]:
-        """Takes hold of the run. If the block fails, the run is as it was."""
+        """Makes this process the run's owner. If the block fails, the run is restored."""
         folder = self.folder
         try:
             with editing_manifest(folder) as manifest:
                 if manifest != self.before:
-                    raise UsageError(f"{folder.path} has just been resumed by someone else. See ddpjobs status.")
+                    raise UsageError(f"{folder.path} was just resumed by another process. See `ddpjobs status`.")
                 for field in msgspec.structs.fields(manifest):
                     setattr(manifest, field.name, getattr(self.manifest, field.name))
                 manifest.holder = Owner.of(os.getpid())
@@ -68,7 +79,7 @@ class Resumption:
 
     @contextmanager
     def _fresh_code(self) -> Iterator[None]:
-        """The earlier one goes to the logs of the last attempt that ran it. The script keeps its own files."""
+        """Moves the old snapshot to the logs of the last attempt. Files that the script wrote are carried over."""
         if self.code is None:
             yield
             return
@@ -98,23 +109,16 @@ class Resumption:
             shutil.rmtree(aside, ignore_errors=True)
 
 
-def make_resumption(
-    folder: RunFolder,
-    args: Iterable[object] | None,
-    *,
-    ranks: int | str | None,
-    template: PathLike | None,
-    refresh_code: bool,
-    keys: Mapping[str, object],
-) -> Resumption | None:
-    """None for a run that has completed, and has no new code or arguments to go further with."""
+def make_resumption(folder: RunFolder, changes: Changes) -> Resumption | None:
+    """None if the run has completed, and gets neither new code nor new arguments."""
+    args, ranks, template, refresh_code, keys = changes
     (before,) = refresh([folder])
     if before.state.active:
-        raise UsageError(f"{folder.path} is {before.state}, so there is nothing to resume. Wait for it, or cancel it.")
+        raise UsageError(f"cannot resume {folder.path} while it is {before.state}. Wait for it to end, or cancel it.")
     if before.state is State.COMPLETED and args is None and not refresh_code:
         return None
     if not os.path.isdir(before.cwd):
-        raise UsageError(f"the run's working directory, {before.cwd}, is gone. Make it again, and resume.")
+        raise UsageError(f"the run's working directory {before.cwd} no longer exists. Create it again, then resume.")
 
     # The jobs that it once waited for are over, and Slurm refuses a dependency on one that it has forgotten.
     earlier = dataclasses.replace(before.settings, dependency=None)
@@ -150,6 +154,8 @@ def _code_to_copy(manifest: Manifest, before: Manifest) -> Snapshot:
     if script.source is None:
         return Snapshot.plan(manifest)
     if not os.path.exists(original := Path(script.source, script.path or "")):
-        raise UsageError(f"{original} is gone, so there is no code to take. Leave out --refresh-code.")
+        raise UsageError(
+            f"cannot copy the code, because {original} no longer exists. Restore it, or omit --refresh-code."
+        )
     manifest.git_commit = provenance.git_commit(Path(script.source))
     return Snapshot.plan(manifest)

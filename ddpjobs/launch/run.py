@@ -1,37 +1,37 @@
-"""`Run`: the handle on a run, for login-node scripts and for the command."""
+"""`Run`, the handle on a run, and `Handle`, which waits for, cancels and resumes a list of runs."""
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from ddpjobs.config.states import State
-from ddpjobs.launch import local
 from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.locate import find_run
-from ddpjobs.launch.request import Request
-from ddpjobs.launch.resume import Resumption, make_resumption
-from ddpjobs.launch.status import Status, Watcher, describe, refresh
+from ddpjobs.launch.resume import Changes, make_resumption
+from ddpjobs.launch.start import AnyRequest, is_queued, start
+from ddpjobs.launch.status import Status, describe, overall, refresh, watch_all
+from ddpjobs.launch.sweeps.resume import Plan, resume_together
 from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.store.sweep_dir import SweepFolder
 from ddpjobs.util.log import log
-from ddpjobs.util.process import sleep_unless_it_ends
 
 if TYPE_CHECKING:
     from ddpjobs.store.results import Results
 
 
-class Run:
-    """A run, by its folder or its job id. Each property tells how things stand at that moment."""
+class Handle(ABC):
+    folder: RunFolder | SweepFolder
 
-    def __init__(self, run: str | int | os.PathLike[str]) -> None:
-        self.folder = find_run(run)
+    @abstractmethod
+    def _run_folders(self) -> list[RunFolder]: ...
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Run) and self.dir == other.dir
-
-    def __hash__(self) -> int:
-        return hash(self.dir)
+    @abstractmethod
+    def _plan_resume(self, changes: Changes) -> AnyRequest | None:
+        """None if there is nothing to resume."""
 
     @property
     def dir(self) -> Path:
@@ -39,54 +39,21 @@ class Run:
 
     @property
     def state(self) -> State:
-        return self.status().state
-
-    @property
-    def reason(self) -> str:
-        return self.status().reason
-
-    @property
-    def job_id(self) -> str | None:
-        return read_manifest(self.folder).job_id
-
-    @property
-    def grid(self) -> dict[str, str]:
-        """Its point of its sweep's grid. Empty outside a sweep."""
-        return read_manifest(self.folder).grid
-
-    def status(self) -> Status:
-        return describe(self.folder, self._refresh())
-
-    def watch(self) -> Iterator[Manifest]:
-        """Yields the manifest every moment, until one in which the run is over."""
-        watcher, written, since, next_check = Watcher(), None, 0.0, 0.0
-        while True:
-            now = time.monotonic()
-            if (latest := read_manifest(self.folder)) != written:
-                written, since, next_check = latest, now, now
-            if now >= next_check:
-                (manifest,) = watcher.refresh([self.folder])
-                next_check = time.monotonic() + 1.0
-            yield manifest
-            if not manifest.state.active:
-                return
-            if (holder := manifest.holder) and holder.is_here:  # Each look takes the core of a rank for a moment.
-                sleep_unless_it_ends(holder.pid, min(max(0.05, (now - since) / 10), 1.0))
-                time.sleep(max(0.0, now + 0.02 - time.monotonic()))  # It may have ended some time ago.
-            else:
-                time.sleep(0.05 if now - since < 60 else 0.25)
+        """A sweep is `running` or `pending` while any of its runs is, and then has the state of its worst run."""
+        return overall(manifest.state for manifest in refresh(self._run_folders()))
 
     def wait(self, timeout: float | None = None) -> State:
-        """Waits until the run is over, and returns its state. After `timeout` seconds it raises TimeoutError."""
-        start = time.monotonic()
-        for manifest in self.watch():
-            if manifest.state.active and timeout is not None and time.monotonic() - start >= timeout:
-                raise TimeoutError(f"{self.dir} is still {manifest.state} after {timeout:g} s")
-        return manifest.state
+        """Waits until every run has ended, and returns the state. Raises TimeoutError after `timeout` seconds."""
+        began = time.monotonic()
+        for manifests in watch_all(self._run_folders()):
+            state = overall(manifest.state for manifest in manifests)
+            if state.active and timeout is not None and time.monotonic() - began >= timeout:
+                raise TimeoutError(f"{self.dir} is still {state} after {timeout:g} s")
+        return state
 
     def cancel(self, now: bool = False, *, wait: bool = True) -> None:
-        """Ends the run, if it is not over. It first saves, unless `now`."""
-        if cancel_runs([self.folder], now=now) and wait:
+        """Cancels every run that has not ended. Each saves a checkpoint first, unless `now` is true."""
+        if cancel_runs(self._run_folders(), now=now) and wait:
             self.wait()
 
     def resume(
@@ -98,66 +65,96 @@ class Run:
         refresh_code: bool = False,
         wait: bool | None = None,
         **keys: object,
-    ) -> "Run":
-        """Goes on from the last checkpoint, in the way that the run was started. What is not given stays as it was.
+    ) -> Self:
+        """Resumes from the last checkpoint, queued or local as before. Settings that are not given stay the same.
 
-        By default it waits as `ddpjobs.run` or `ddpjobs.submit` did. A completed run stays so, unless it gets new
-        `args` or code.
+        By default it waits for a local run, and not for a queued one. A completed run resumes only with new `args`
+        or with `refresh_code`. A sweep resumes the runs that ended without finishing.
         """
-        request = make_resumption(
-            self.folder, args, ranks=ranks, template=template, refresh_code=refresh_code, keys=keys
-        )
-        if request is None:
-            return self
-        if request.before.pack:
-            from ddpjobs.launch.sweeps import (
-                resume,  # A sweep is made of runs.
-                sweep,
-            )
-
-            sweep.start(resume.together([request]), wait=wait)
-            return self
-        return start(request, wait=request.manifest.launcher != "sbatch" if wait is None else wait)
-
-    def results(self, *, sparing: bool = False) -> "Results":
-        """What the run has recorded so far. It does not wait. `sparing` is as for `load`."""
-        from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
-
-        manifest = self._refresh()
-        manifest = read_manifest(self.folder) if manifest.state.active else manifest
-        return Results.of_run(self.folder, manifest, sparing=sparing)
-
-    def _refresh(self) -> Manifest:
-        return refresh([self.folder])[0]
+        if request := self._plan_resume(Changes(args, ranks, template, refresh_code, keys)):
+            start_and_wait(request, wait)
+        return self
 
     def __fspath__(self) -> str:
         return str(self.dir)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.dir)!r})"
+        return f"{type(self).__name__}({str(self.dir)!r})"
 
 
-def start(request: Request | Resumption, *, wait: bool) -> Run:
-    """Queues the run, or starts it here. One that is waited for here ends with this process, or at Ctrl-C."""
-    queued = request.manifest.launcher == "sbatch"
-    if queued:
-        from ddpjobs.launch import sbatch  # submitit is slow to import.
+class Run(Handle):
+    """A run, given by its folder or its job id. Each property reads the run's current state."""
 
-    started = Run((sbatch.submit(request) if queued else local.start(request, attached=wait)).path)
+    folder: RunFolder
+
+    def __init__(self, run: str | int | os.PathLike[str]) -> None:
+        self.folder = find_run(run)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and self.dir == other.dir
+
+    def __hash__(self) -> int:
+        return hash(self.dir)
+
+    @property
+    def reason(self) -> str:
+        return self.status().reason
+
+    @property
+    def job_id(self) -> str | None:
+        return read_manifest(self.folder).job_id
+
+    @property
+    def grid(self) -> dict[str, str]:
+        """The run's point in its sweep's grid. Empty outside a sweep."""
+        return read_manifest(self.folder).grid
+
+    def status(self) -> Status:
+        return describe(self.folder, refresh([self.folder])[0])
+
+    def watch(self) -> Iterator[Manifest]:
+        """Yields the manifest at least once a second, until the run has ended."""
+        return (manifest for (manifest,) in watch_all([self.folder]))
+
+    def results(self, *, sparing: bool = False) -> "Results":
+        """What the run has recorded so far, without waiting. `sparing` is as for `load`."""
+        from ddpjobs.store.results import Results  # numpy and h5py are slow to import.
+
+        (manifest,) = refresh([self.folder])
+        manifest = read_manifest(self.folder) if manifest.state.active else manifest
+        return Results.of_run(self.folder, manifest, sparing=sparing)
+
+    def _run_folders(self) -> list[RunFolder]:
+        return [self.folder]
+
+    def _plan_resume(self, changes: Changes) -> AnyRequest | None:
+        request = make_resumption(self.folder, changes)
+        return resume_together([request]) if request and request.before.pack else request
+
+
+def start_and_wait(request: AnyRequest, wait: bool | None) -> Path:
+    """Returns the folder. By default it waits for local runs, which then end with this process or at Ctrl-C."""
+    wait = not is_queued(request) if wait is None else wait
+    path = start(request, attached=wait)
+    runs = [RunFolder(path / name) for name in request.runs] if isinstance(request, Plan) else [RunFolder(path)]
     try:
         if wait:
-            started.wait()
+            _wait_for(runs)
     except KeyboardInterrupt:
-        if not queued:
-            cancel_at_interrupt(started.cancel)
+        if not is_queued(request):
+            _cancel_at_interrupt(runs)
         raise
-    return started
+    return path
 
 
-def cancel_at_interrupt(cancel: Callable[[bool], None]) -> None:
-    """After the first Ctrl-C, the ranks may save. The second kills them."""
+def _wait_for(runs: list[RunFolder]) -> None:
+    for _ in watch_all(runs):
+        pass
+
+
+def _cancel_at_interrupt(runs: list[RunFolder]) -> None:
     try:
-        log.warning("cancelling. Press Ctrl-C again to kill the ranks.")
-        cancel(False)
+        log.warning("cancelling, and waiting for the ranks to save. Press Ctrl-C again to kill them.")
+        _wait_for(cancel_runs(runs, now=False))
     except KeyboardInterrupt:
-        cancel(True)
+        _wait_for(cancel_runs(runs, now=True))

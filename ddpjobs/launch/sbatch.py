@@ -1,4 +1,4 @@
-"""Submission through submitit and sbatch."""
+"""Submits a job through submitit and sbatch."""
 
 import io
 import os
@@ -15,6 +15,8 @@ from submitit.slurm.slurm import SlurmExecutor
 from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import without_job
 from ddpjobs.launch.commands import shell
+from ddpjobs.launch.commands.launcher import Command
+from ddpjobs.launch.commands.python import SUPERVISOR, python_module
 from ddpjobs.launch.locate import remember_job
 from ddpjobs.launch.request import Request
 from ddpjobs.launch.resume import Resumption
@@ -25,13 +27,22 @@ from ddpjobs.util.durations import slurm_limit
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import replacing
 
+_ADVICE = "Change the template or the flags. `sinfo` lists the partitions, and --dry-run prints the job script."
+
+
+class SbatchRefused(UsageError):
+    @property
+    def problem(self) -> str:
+        """The message without its advice."""
+        return str(self).removesuffix(f". {_ADVICE}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """One call of sbatch."""
 
     manifest: Manifest
-    """It has the set-up lines."""
+    """The source of the setup lines."""
     options: dict[str, str | bool]
     command: str
     script_file: Path
@@ -41,12 +52,12 @@ class Batch:
         return cls(
             manifest=manifest,
             options=sbatch_options(manifest, folder),
-            command=shell.start_supervisor(folder),
+            command=shell.exec_line(python_module(SUPERVISOR, folder.path)),
             script_file=folder.batch_script(manifest.id),
         )
 
     def script(self) -> str:
-        """To be shown, and so with its secrets hidden. It writes nothing, and needs no Slurm."""
+        """The script to show, with its secrets hidden. It writes nothing, and needs no Slurm."""
         return self.manifest.secrets.in_text(_Executor(self, scratch=Path()).script())
 
     def queue(self) -> str:
@@ -72,14 +83,14 @@ def submit(request: Request | Resumption) -> RunFolder:
 def find_cluster() -> str | None:
     if not shutil.which("sbatch"):
         raise UsageError(
-            "there is no sbatch here. Submit from a Slurm login node, or use ddpjobs run on this machine"
-            " (for a sweep, --local)."
+            "sbatch was not found. Submit from a Slurm login node, or run on this machine with `ddpjobs run`"
+            " (or `ddpjobs sweep --local`)."
         )
     return slurm.cluster_name()
 
 
 def hand_over(folder: RunFolder, job_id: str) -> None:
-    """From now on, Slurm answers for the run."""
+    """Records the job's id. From now on, Slurm knows whether the run is alive."""
     with editing_manifest(folder) as manifest:
         if len(manifest.attempts) == manifest.resumed_at:  # A quick job has already named itself.
             manifest.job_id, manifest.holder = job_id, None
@@ -89,8 +100,8 @@ def slurm_path(path: Path) -> str:
     """A path as sbatch's --output takes it."""
     if re.search(r"[\\\x00-\x1f]", str(path)):
         raise UsageError(
-            f"Slurm cannot write a log under {str(path)!r}, for its backslash or line break."
-            " Choose another folder with --dir."
+            f"Slurm cannot write a log under {str(path)!r}, because the path has a backslash or a control character."
+            " Choose another directory with --dir."
         )
     return str(path).replace("%", "%%")
 
@@ -130,8 +141,9 @@ class _Executor(SlurmExecutor):
 
     def __init__(self, batch: Batch, scratch: Path) -> None:
         super().__init__(scratch)
-        self._options, self._command, self._script_file = batch.options, batch.command, batch.script_file
-        self._mode, self._secrets = batch.manifest.private_mode, batch.manifest.secrets
+        self._batch = batch
+        self._options = batch.options
+        self._secrets = batch.manifest.secrets
         self.update_parameters(
             additional_parameters=self._options,
             setup=shell.preamble(batch.manifest.settings, batch.manifest.cwd),
@@ -146,24 +158,23 @@ class _Executor(SlurmExecutor):
         return 2  # Lets a dry run work without Slurm.
 
     def script(self) -> str:
-        return self._make_submission_file_text(self._command, "")
+        return self._make_submission_file_text(self._batch.command, "")
 
     def queue(self) -> str:
         try:
             with redirect_stderr(io.StringIO()):  # submitit prints sbatch's message as well as raising it.
-                return self._submit_command(self._command).job_id
+                return self._submit_command(self._batch.command).job_id
         except FailedJobError as error:
             said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines())
-            raise UsageError(
-                f"sbatch refused the job: {self._secrets.in_text(said).rstrip('.')}. Change the template or the flags;"
-                " sinfo lists the partitions, and --dry-run prints what was asked for."
+            raise SbatchRefused(
+                f"sbatch refused the job: {self._secrets.in_text(said).rstrip('.')}. {_ADVICE}"
             ) from None
 
     @staticmethod
     def _get_job_id_from_submission_command(string: bytes | str) -> str:
         if job_id := submitted_id(os.fsdecode(string)):
             return job_id
-        raise UsageError(f"sbatch answered {string!r}, which names no job. See with squeue whether it was queued.")
+        raise UsageError(f"sbatch printed no job id, only {string!r}. Check with `squeue` whether the job was queued.")
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         text = super()._make_submission_file_text(command, uid)
@@ -171,13 +182,15 @@ class _Executor(SlurmExecutor):
         return text if "signal" in self._options else re.sub(r"(?m)^#SBATCH --signal=.*\n", "", text, count=1)
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        with replacing(self._script_file, durable=False, mode=self._mode) as temporary:
+        with replacing(self._batch.script_file, durable=False, mode=self._batch.manifest.private_mode) as temporary:
             shutil.copyfile(submission_file_path, temporary)
         # Anyone can read sbatch's arguments, also in Slurm's accounts. So a secret is in the script alone.
         hidden = self._secrets.in_table(self._options)
         shown = {name: value for name, value in self._options.items() if value == hidden[name]}
-        beaten = {f"SBATCH_{name.upper().replace('-', '_')}" for name in self._options.keys() - shown.keys()}
-        unset = [f"--unset={name}" for name in os.environ.keys() - without_job(os.environ).keys() | beaten]
-        # SBATCH_* variables beat the lines of a script, and only the command line beats them.
+        overriding = {f"SBATCH_{name.upper().replace('-', '_')}" for name in self._options.keys() - shown.keys()}
+        unset = [f"--unset={name}" for name in os.environ.keys() - without_job(os.environ).keys() | overriding]
+        # SBATCH_* variables override a script's lines, and only the command line overrides them.
         flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in shown.items()]
-        return ["env", *unset, "sbatch", *flags, str(self._script_file)]
+        argv = ["env", *unset, "sbatch", *flags, str(self._batch.script_file)]
+        Command(argv, dict(os.environ)).log(self._secrets)
+        return argv

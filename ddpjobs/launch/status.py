@@ -1,8 +1,8 @@
-"""The true state of runs. run.json has it, unless the run's supervisor was killed or has yet to start."""
+"""Finds and polls the state of runs. run.json has it, unless the supervisor was killed or has yet to start."""
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -10,7 +10,8 @@ import msgspec
 
 from ddpjobs.cluster import slurm
 from ddpjobs.config.states import Outcome, State
-from ddpjobs.launch.exit_reason import PREEMPTED, SCANCEL, SLURMS_LIMIT, Evidence, judge_unseen
+from ddpjobs.launch.exit_reason import PREEMPTED, SCANCEL, SLURM_TIME_LIMIT, Evidence, judge_unseen
+from ddpjobs.launch.restart_policy import not_requeued
 from ddpjobs.store.attempts import concluded, finalise, step_count
 from ddpjobs.store.control_files import cancel_requested, read_long_work
 from ddpjobs.store.gpu_placement import Placed, placement_of
@@ -20,9 +21,14 @@ from ddpjobs.store.run_dir import RunFolder, batch_script_name
 from ddpjobs.store.sweep_dir import pack_of
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.process import sleep_unless_it_ends
 
 ASK_SLURM_SECONDS = (2.0, 60.0)
 """The first and the longest pause between two questions about a job. Each pause is twice the last."""
+_WORST_FIRST = (
+    *(State.RUNNING, State.PENDING, State.FAILED, State.TIMEOUT),
+    *(State.CANCELLED, State.PAUSED, State.STOPPED, State.COMPLETED, State.UNKNOWN),
+)
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,6 +49,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """That of a packed run's last attempt."""
     placement: list[Placed] = []
     """For a run of a sweep, once it is over."""
+
+
+def overall(states: Iterable[State]) -> State:
+    """The state of several runs together."""
+    return min(states, key=_WORST_FIRST.index)
 
 
 def describe(folder: RunFolder, manifest: Manifest) -> Status:
@@ -81,7 +92,7 @@ def _placement_in(results: Path, _written: int) -> list[Placed]:
 
 
 def describe_file(path: str) -> Status:
-    """The status that a results file tells by itself, away from its run."""
+    """The status of a results file that has no run folder."""
     from ddpjobs.store.results import Results  # pandas is slow to import.
 
     results = Results(Path(path), sparing=True)
@@ -153,17 +164,26 @@ class Watcher:
 
 
 def watch_all(folders: Sequence[RunFolder]) -> Iterator[list[Manifest]]:
-    """Yields the manifests again and again, until all are over. It looks less often the longer nothing changes."""
+    """Yields the manifests until every run has ended. It polls less often the longer nothing changes."""
     watcher = Watcher()
     latest, since = dict(zip(folders, watcher.refresh(folders), strict=True)), time.monotonic()
     while True:
         yield list(latest.values())
         if not (active := [folder for folder, manifest in latest.items() if manifest.state.active]):
             return
-        most = 10.0 if any(_needs_slurm(latest[one]) for one in active) else 1.0
-        time.sleep(min(max(0.2, len(active) / 100, (time.monotonic() - since) / 20), most))
+        _pause([latest[folder] for folder in active], time.monotonic() - since)
         if (news := latest | dict(zip(active, watcher.refresh(active), strict=True))) != latest:
             latest, since = news, time.monotonic()
+
+
+def _pause(active: Sequence[Manifest], unchanged_seconds: float) -> None:
+    owner = active[0].holder
+    if len(active) == 1 and owner and owner.is_here:  # Each poll takes a rank's core for a moment.
+        time.sleep(0.02)  # The owner may have ended some time ago.
+        sleep_unless_it_ends(owner.pid, min(max(0.03, unchanged_seconds / 10), 0.98))
+    else:
+        longest = min(0.25 * len(active), 10.0 if any(map(_needs_slurm, active)) else 1.0)
+        time.sleep(min(max(0.05, len(active) / 100, unchanged_seconds / 20), longest))
 
 
 class Queue:
@@ -193,7 +213,7 @@ class Queue:
         if job and manifest.launcher == "sbatch" and job.command.endswith(scripts):
             return job
         if manifest.cluster and self._cluster != manifest.cluster:
-            raise slurm.SlurmError(f"the job is on the cluster {manifest.cluster}")
+            raise slurm.SlurmError(f"the job is on another cluster, {manifest.cluster}")
         return None if manifest.launcher == "sbatch" else job
 
 
@@ -212,23 +232,25 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
             return _check_owner(folder, manifest)
         if manifest.state is State.RUNNING and _owner_is_alive(folder, manifest):
             return manifest
-        return msgspec.structs.replace(manifest, reason=f"last known state, since {error}")
+        return msgspec.structs.replace(
+            manifest, reason=f"this is the last known state; Slurm could not be asked: {error}"
+        )
     if job is None and manifest.state is State.RUNNING:  # A site may hide other people's jobs.
         return _check_owner(folder, manifest)
     if job is None and manifest.state is State.PENDING and folder.manifest.stat().st_uid != os.getuid():
         return msgspec.structs.replace(
-            manifest, reason="last known state, since Slurm may show its job to its owner alone"
+            manifest, reason="this is the last known state; Slurm may hide another user's job"
         )
     if job is None or job.is_over:
         return _conclude(folder, manifest, job.state if job else None)
     if manifest.launcher != "sbatch":
         return _check_owner(folder, manifest)
     if job.is_waiting:
-        reason = "" if job.reason == "None" else f"waits in the queue: {job.reason}"
+        reason = "" if job.reason == "None" else f"waiting in the queue: {job.reason}"
         return msgspec.structs.replace(manifest, state=State.PENDING, reason=reason)
     if job.state in ("SUSPENDED", "STOPPED"):
-        return msgspec.structs.replace(manifest, reason="Slurm has suspended it")
-    if job.is_running and manifest.state is State.PENDING and not manifest.pack:  # It is in its set-up lines.
+        return msgspec.structs.replace(manifest, reason="Slurm has suspended the job")
+    if job.is_running and manifest.state is State.PENDING and not manifest.pack:  # It is in its setup lines.
         return msgspec.structs.replace(manifest, state=State.RUNNING, reason="")
     return manifest
 
@@ -244,26 +266,26 @@ def _owner_is_alive(folder: RunFolder, manifest: Manifest) -> bool:
 
 
 def _check_owner(folder: RunFolder, manifest: Manifest) -> Manifest:
-    """For a run of which Slurm cannot tell: it lives as long as its holder does."""
+    """If Slurm cannot tell, a run is alive as long as its owner is."""
     return manifest if _owner_is_alive(folder, manifest) else _conclude(folder, manifest, None)
 
 
 def _conclude(folder: RunFolder, seen: Manifest, slurm_state: str | None) -> Manifest:
-    if (latest := read_manifest(folder)) != seen:  # It moved on between our two looks.
+    if (latest := read_manifest(folder)) != seen:  # It changed while Slurm was being asked.
         return latest
     if (pack := pack_of(folder, seen)) and seen.state is State.PENDING:
         evidence = Evidence.of_pack(pack, cancel_requested=cancel_requested(folder) is not None)
     else:
         evidence = Evidence.gather(folder, len(seen.attempts) - 1, pack)
-    verdict = judge_unseen(evidence, started=seen.state is State.RUNNING, slurm_state=slurm_state)
-    if verdict == SCANCEL and seen.settings.dependency and len(seen.attempts) == seen.resumed_at:
-        verdict = Outcome(State.CANCELLED, "by scancel, or by Slurm for a dependency that failed")
+    outcome = judge_unseen(evidence, started=seen.state is State.RUNNING, slurm_state=slurm_state)
+    if outcome == SCANCEL and seen.settings.dependency and len(seen.attempts) == seen.resumed_at:
+        outcome = Outcome(State.CANCELLED, "by scancel, or by Slurm because a dependency failed")
     last = seen.attempts[-1] if len(seen.attempts) > seen.resumed_at else None
-    if seen.state is State.PENDING and last and last.state is State.PAUSED and verdict in (PREEMPTED, SLURMS_LIMIT):
-        verdict = Outcome(State.PAUSED, f"{last.reason}, and did not requeue it")
+    if seen.state is State.PENDING and last and last.state is State.PAUSED and outcome in (PREEMPTED, SLURM_TIME_LIMIT):
+        outcome = not_requeued(Outcome(State.PAUSED, last.reason), "Slurm ended the job first")
     if seen.state is State.RUNNING and seen.attempts[-1].end:  # It was killed while it finalised.
-        verdict = Outcome(seen.attempts[-1].state, seen.attempts[-1].reason)
+        outcome = Outcome(seen.attempts[-1].state, seen.attempts[-1].reason)
     with suppress_and_log(OSError):
         if os.access(folder.path, os.W_OK):
-            return finalise(folder, seen, verdict)
-    return msgspec.structs.replace(concluded(seen, verdict), step=step_count(folder, seen))
+            return finalise(folder, seen, outcome)
+    return msgspec.structs.replace(concluded(seen, outcome), step=step_count(folder, seen))

@@ -1,1 +1,1 @@
-"""Builds the commands that start a job: its shell lines, srun and mpiexec."""
+"""Builds every command that starts a process of a job. No other code knows the Python, or srun's options."""

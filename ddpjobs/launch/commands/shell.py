@@ -1,14 +1,14 @@
-"""The shell lines that lead up to a run's supervisor: the same under sbatch and on this machine."""
+"""The shell lines that run before a supervisor starts. They are the same under sbatch and on this machine."""
 
+import logging
 import shlex
 import subprocess
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ddpjobs.config.secrets import hide
 from ddpjobs.config.settings import Settings
-from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import VERBOSE, log
 
 BASH = "/bin/bash"  # As in the sbatch script.
 SETUP_FAILED = "ddpjobs: a setup line failed"
@@ -24,8 +24,10 @@ def preamble(settings: Settings, cwd: str) -> list[str]:
         )
         for command in _whole_commands(settings.setup):
             lines += [*command, f"ddpjobs_check $? {shlex.quote(hide(command[0].strip()))}"]
-    # Slurm starts a job in /tmp if its folder is missing on the node, and a set-up line may have left it.
+    # Slurm starts a job in /tmp if its folder is missing on the node, and a setup line may have left it.
     lines.append(f"cd {shlex.quote(cwd)} || exit 1")
+    if log.isEnabledFor(logging.DEBUG):  # In the script, it survives sbatch's --export=NONE and every requeue.
+        lines.append(f"export {VERBOSE}=1")
     return lines + [f"export {name}={shlex.quote(value)}" for name, value in settings.env.items()]
 
 
@@ -42,23 +44,15 @@ def _whole_commands(lines: Iterable[str]) -> Iterator[list[str]]:
             command = []
     if command:
         raise UsageError(
-            f"setup: bash cannot read the command that begins {hide(command[0])!r}. Check its quotes and its end."
+            f"setup: bash cannot parse the command that starts with {hide(command[0])!r}."
+            " Look for an unclosed quote, or a missing `fi` or `done`."
         )
 
 
-def out_of_sight(script: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The command and the variables that run it. Anyone can read a process's arguments, and its owner alone those."""
+def bash_command(script: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run a script. It is passed in a variable, since anyone can read arguments."""
     return [BASH, "-c", 'eval "unset DDPJOBS_LINES; $DDPJOBS_LINES"'], {**env, "DDPJOBS_LINES": script}
 
 
-def python_module(module: str, *args: object) -> list[str]:
-    # -P keeps a user's file, such as a logging.py in the working directory, out of ddpjobs's own imports.
-    return [sys.executable, "-P", "-m", f"ddpjobs.{module}", *map(str, args)]
-
-
-def become(module: str, *args: object) -> str:
-    return f"exec {shlex.join(python_module(module, *args))}"
-
-
-def start_supervisor(folder: RunFolder, *options: str) -> str:
-    return become("launch.supervisor", folder.path, *options)
+def exec_line(argv: Sequence[str]) -> str:
+    return f"exec {shlex.join(argv)}"

@@ -1,4 +1,4 @@
-"""The words and the environment of srun. A step takes over much of its job's request, which may not fit it."""
+"""srun's options and environment. A step inherits much of its job's request, which may not suit the step."""
 
 import re
 from collections.abc import Mapping
@@ -7,9 +7,10 @@ from ddpjobs.cluster import slurm
 from ddpjobs.store.manifest import Manifest
 
 Step = tuple[list[str], dict[str, str]]
-"""srun's words, which the tasks' command follows, and its environment."""
+"""The srun command up to the tasks' program, and its environment."""
+LIST_MPI_PLUGINS = ["srun", "--mpi=list"]
 
-# These come from the shell's own step, or from a request for other tasks, or would take the tasks' output from us.
+# These come from the shell's own step, or from a request for other tasks, or would redirect the tasks' output.
 _STALE = re.compile(
     r"SLURM_(CPU_BIND|NTASKS|NPROCS|TASKS_PER_NODE|TRES_PER_TASK|CPUS_PER_TASK|PTY_|MPI_TYPE|STD(IN|OUT|ERR)MODE)"
     r"|SRUN_(CPUS_PER_TASK|INPUT|OUTPUT|ERROR)"
@@ -19,45 +20,45 @@ _GPUS_BY_TASK = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}
 _ALWAYS = "--export=ALL", "--wait=0"
 
 
-def step_name(owner: str) -> str:
-    """`owner` is the id of a run or a pack."""
-    return f"ddpjobs-{owner}"
+def step_name(owner_id: str) -> str:
+    """`owner_id` is the id of a run or a pack."""
+    return f"ddpjobs-{owner_id}"
 
 
 def ranks_step(manifest: Manifest, plugin: str, inherited: Mapping[str, str]) -> Step:
-    words = ["srun", f"--mpi={plugin}", f"--job-name={step_name(manifest.id)}", "--kill-on-bad-exit", *_ALWAYS]
-    words += [f"--nodes={manifest.nodes}", f"--ntasks={manifest.ranks}"]
+    argv = ["srun", f"--mpi={plugin}", f"--job-name={step_name(manifest.id)}", "--kill-on-bad-exit", *_ALWAYS]
+    argv += [f"--nodes={manifest.nodes}", f"--ntasks={manifest.ranks}"]
     if manifest.ranks % manifest.nodes == 0:  # Left to itself, srun may place four tasks as three and one.
-        words.append(f"--ntasks-per-node={manifest.ranks // manifest.nodes}")
+        argv.append(f"--ntasks-per-node={manifest.ranks // manifest.nodes}")
     if manifest.settings.cpus_per_task:
-        words.append(f"--cpus-per-task={manifest.settings.cpus_per_task}")
+        argv.append(f"--cpus-per-task={manifest.settings.cpus_per_task}")
     if manifest.launcher == "srun":  # The user's shell may itself be a step that holds the allocation.
-        words.append("--overlap")
+        argv.append("--overlap")
     # A task that Slurm binds to one GPU knows it as 0, so set_device(LOCAL_RANK) would fail, and NCCL lose NVLink.
     gpus_per_task = inherited.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
     if gpus_per_task and (gpus_per_task != "1" or manifest.settings.pin == "rank"):
-        return words, _fresh(inherited)
-    return _with_every_gpu(words, inherited, _GPUS_BY_TASK if manifest.settings.pin == "node" else set())
+        return argv, _without_stale(inherited)
+    return _with_every_gpu(argv, inherited, _GPUS_BY_TASK if manifest.settings.pin == "node" else set())
 
 
-def nodes_step(nodes: int, owner: str, inherited: Mapping[str, str]) -> Step:
+def nodes_step(nodes: int, owner_id: str, inherited: Mapping[str, str]) -> Step:
     """One task on each node, with all that the job has there. A task's failure leaves the others alone."""
-    words = ["srun", "--mpi=none", f"--job-name={step_name(owner)}", "--kill-on-bad-exit=0", *_ALWAYS]
-    words += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
-    return _with_every_gpu(words, inherited, _GPUS_BY_TASK)
+    argv = ["srun", "--mpi=none", f"--job-name={step_name(owner_id)}", "--kill-on-bad-exit=0", *_ALWAYS]
+    argv += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
+    return _with_every_gpu(argv, inherited, _GPUS_BY_TASK)
 
 
-def _fresh(env: Mapping[str, str]) -> dict[str, str]:
+def _without_stale(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not _STALE.match(name)}
 
 
-def _with_every_gpu(words: list[str], inherited: Mapping[str, str], bindings: set[str]) -> Step:
-    """Asks for the job's GPUs by the node, however the job did. `bindings` are the variables to leave out.
+def _with_every_gpu(argv: list[str], inherited: Mapping[str, str], bindings: set[str]) -> Step:
+    """Asks for the job's GPUs per node, however the job asked for them. `bindings` are the variables to leave out.
 
     A step inherits the total of `--gpus`. On fewer nodes it then cannot start, and with `--overlap` it gets too few.
     """
-    env = {name: value for name, value in _fresh(inherited).items() if name not in bindings}
+    env = {name: value for name, value in _without_stale(inherited).items() if name not in bindings}
     is_by_node = not inherited.keys() & {"SLURM_GPUS", *bindings}
     if is_by_node or not (count := slurm.gpus_per_node(env.get("SLURM_JOB_ID", ""))):
-        return words, env
-    return [*words, f"--gpus-per-node={count}"], {name: value for name, value in env.items() if name != "SLURM_GPUS"}
+        return argv, env
+    return [*argv, f"--gpus-per-node={count}"], {name: value for name, value in env.items() if name != "SLURM_GPUS"}

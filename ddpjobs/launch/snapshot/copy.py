@@ -1,4 +1,4 @@
-"""The copy of a script's code and configuration that its job runs, so that later edits do not reach the job."""
+"""Decides which code and configuration files a run copies, and copies them."""
 
 import dataclasses
 import os
@@ -66,7 +66,7 @@ class Snapshot:
             frozenset(files - withheld),
             frozenset(secret | unshared),
             withheld=frozenset((root / file).resolve() for file in withheld),
-            above=tuple(_looked_for_above(root, script.path)),
+            above=tuple(_names_used_above(root, script.path)),
         ).with_arguments([manifest.args])
 
     def with_arguments(self, lists: Iterable[Sequence[str]]) -> "Snapshot":
@@ -81,16 +81,16 @@ class Snapshot:
     def _has(self, path: Path) -> bool:
         return path.is_relative_to(self.root) and path.relative_to(self.root) in self.files
 
-    def take(self, folder: RunFolder, twin: RunFolder | None = None) -> None:
-        """`twin` has just taken this snapshot. Where the file system allows, the two share their code by hard links."""
+    def take(self, folder: RunFolder, sibling: RunFolder | None = None) -> None:
+        """`sibling` has just taken this snapshot. Where the file system allows, the two share their code by hard links."""
         record = SnapshotRecord(above=list(self.above))
         folder.snapshot_state.mkdir(mode=0o700, exist_ok=True)
         file = Path()
         try:
             self._make_folders(folder.code)
             for file in sorted(self.files):
-                original, copy = (twin.code if twin else self.root) / file, folder.code / file
-                if not (twin and file.suffix in CODE and _linked(original, copy)):
+                original, copy = (sibling.code if sibling else self.root) / file, folder.code / file
+                if not (sibling and file.suffix in CODE and _linked(original, copy)):
                     copy_file(original, copy, is_private=file in self.private)
                 record.copied[str(file)] = stamp_of(copy) or (0, 0)
             for number, file in enumerate(sorted(self.named)):
@@ -98,13 +98,13 @@ class Snapshot:
                     record.named.append(str(file.relative_to(self.root)))
                 else:
                     record.outside[str(file)] = name = f"{number}-{file.name}"
-                    copy_file(twin.snapshot_state / name if twin else file, folder.snapshot_state / name)
+                    copy_file(sibling.snapshot_state / name if sibling else file, folder.snapshot_state / name)
             for file in self.withheld:
                 record.withheld[str(file)] = digest_without_secrets(file)
         except OSError as error:
             raise UsageError(
-                f"cannot copy {self.root / file} to the run folder: {error.strerror}."
-                f" Mend that, or list the file in {self.root / IGNORE_FILE}."
+                f"cannot copy {self.root / file} to the run directory: {error.strerror}."
+                f" If the job does not need a copy, list the file in {self.root / IGNORE_FILE}."
             ) from None
         write_snapshot(folder, record)
 
@@ -117,7 +117,7 @@ class Snapshot:
 
 
 def mirror_folder(original: Path, copy: Path) -> None:
-    """Makes it, and no more open than the original."""
+    """Makes a folder whose permissions are no wider than the original's."""
     copy.mkdir(original.stat().st_mode & 0o777 | 0o700, exist_ok=True)
 
 
@@ -167,8 +167,8 @@ def _named_configuration(args: Sequence[str]) -> Iterator[str]:
             yield str(path)
 
 
-def _looked_for_above(root: Path, script: str | None) -> Iterator[str]:
-    """Names of the folder above the tree that the script spells, if it goes up from its own `__file__`."""
+def _names_used_above(root: Path, script: str | None) -> Iterator[str]:
+    """The entries of the tree's parent folder that the script names, if it goes up from its own `__file__`."""
     with suppress_and_log(OSError):
         text = (root / script).read_text(errors="replace") if script else ""
         if "__file__" in text and _GOING_UP.search(text):

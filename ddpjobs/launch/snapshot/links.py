@@ -1,6 +1,6 @@
 """Completes a snapshot with links to all that was not copied, so that a script finds what it would in place.
 
-They stay only while an attempt runs. Otherwise `scp -r` or `cp -rL` of a run would take the data set along.
+They stay only while an attempt runs. Otherwise `scp -r` or `cp -rL` of a run would take the dataset along.
 """
 
 import itertools
@@ -31,15 +31,16 @@ from ddpjobs.store.snapshot import (
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 
-MAX_IN_A_FOLDER, MAX_IN_ALL = 200, 2000
-"""A folder with no more entries is made anew, so that what a run writes there is its own. A larger one is one link."""
+MAX_IN_ALL = 2000
+MAX_IN_A_FOLDER = 200
+"""A folder up to this size is recreated, so that what a run writes there is its own. A larger folder is one link."""
 
 _OWN_NAMES = {"code", "logs", "journal", "checkpoints", "cancel", "results.h5", "report.html"}
 
 
 @contextmanager
 def completed_snapshot(folder: RunFolder, manifest: Manifest, *, since: float) -> Iterator[None]:
-    """Code that is newer than the snapshot is left out, unless it was made `since` then, as by a set-up line."""
+    """Code that is newer than the snapshot is left out, unless it was made `since` then, as by a setup line."""
     if not manifest.script.source:
         yield
         return
@@ -51,7 +52,7 @@ def completed_snapshot(folder: RunFolder, manifest: Manifest, *, since: float) -
         except OSError as error:
             raise UsageError(
                 f"cannot link the files of {source} into {folder.code}: {error.strerror}."
-                " Choose a --dir that has room, and that takes symbolic links."
+                " Choose a --dir that has free space and supports symbolic links."
             ) from None
         yield
     finally:
@@ -59,7 +60,7 @@ def completed_snapshot(folder: RunFolder, manifest: Manifest, *, since: float) -
 
 
 def remove_links(folder: RunFolder, source: Path, record: SnapshotRecord) -> None:
-    """And the folders that held nothing else."""
+    """Removes the links, and the folders that held nothing else."""
     for name in record.above:
         if is_link_to(folder.path / name, source.parent / name):
             (folder.path / name).unlink()
@@ -99,9 +100,12 @@ def carry_over(old: Path, record: SnapshotRecord, new: Path) -> list[Path]:
 
 class _Linker:
     def __init__(self, folder: RunFolder, source: Path, record: SnapshotRecord, since: float) -> None:
-        self._folder, self._source, self._record, self._since = folder, source, record, since
+        self._folder = folder
+        self._source = source
+        self._record = record
+        self._since = since
         self._with_copies = {parent for name in record.copied for parent in Path(name).parents}
-        self._room = MAX_IN_ALL
+        self._links_left = MAX_IN_ALL
 
     def link_all(self) -> None:
         known = len(self._record.copied)
@@ -115,45 +119,45 @@ class _Linker:
 
     def _fill(self, inner: Path) -> None:
         for name in _names(self._source / inner):
-            original, twin = self._source / inner / name, self._folder.code / inner / name
+            original, mirror = self._source / inner / name, self._folder.code / inner / name
             if name == "__pycache__":
                 continue
-            if os.path.lexists(twin):
-                if twin.is_dir() and not twin.is_symlink():
+            if os.path.lexists(mirror):
+                if mirror.is_dir() and not mirror.is_symlink():
                     self._fill(inner / name)
             elif is_removed(self._folder, original):
                 continue
             elif not os.path.isdir(original):
                 self._add_file(inner / name)
             elif original.is_symlink() or name.startswith("."):
-                twin.symlink_to(original)
+                mirror.symlink_to(original)
             elif not is_run_or_sweep(_Names(original)):
                 self._add_folder(inner / name)
 
     def _add_folder(self, path: Path) -> None:
-        original, twin = self._source / path, self._folder.code / path
+        original, mirror = self._source / path, self._folder.code / path
         has_runs = self._folder.path.is_relative_to(original) or path.name == DEFAULT_PARENT.name
         size = 0 if has_runs else len(list(itertools.islice(_walk(original), MAX_IN_A_FOLDER + 1)))
-        if size <= min(MAX_IN_A_FOLDER, max(self._room, 0)):
-            mirror_folder(original, twin)
+        if size <= min(MAX_IN_A_FOLDER, max(self._links_left, 0)):
+            mirror_folder(original, mirror)
             self._fill(path)
         else:
-            twin.symlink_to(original)
+            mirror.symlink_to(original)
 
     def _add_file(self, path: Path) -> None:
-        original, twin = self._source / path, self._folder.code / path
-        self._room -= path.parent not in self._with_copies
+        original, mirror = self._source / path, self._folder.code / path
+        self._links_left -= path.parent not in self._with_copies
         with suppress_and_log(FileNotFoundError, PermissionError):
             changed = original.stat().st_ctime
             if changed > self._record.taken and path.parent in self._with_copies and self._may_be_copied(path):
                 if path.suffix in CODE and changed < self._since:
                     return
                 if is_configuration(path):  # It is new, and from now on it is on record.
-                    copy_file(original, twin, is_private=True)
-                    self._record.copied[str(path)] = stamp_of(twin) or (0, 0)
+                    copy_file(original, mirror, is_private=True)
+                    self._record.copied[str(path)] = stamp_of(mirror) or (0, 0)
                     return
-        twin.unlink(missing_ok=True)
-        twin.symlink_to(original)
+        mirror.unlink(missing_ok=True)
+        mirror.symlink_to(original)
 
     def _may_be_copied(self, path: Path) -> bool:
         original = self._source / path

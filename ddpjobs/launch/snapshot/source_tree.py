@@ -20,7 +20,7 @@ _ROOT_MARKS = (IGNORE_FILE, ".git", "pyproject.toml", ".project-root")
 _SKIPPED_FOLDERS = {"__pycache__", "site-packages", "node_modules", "wandb", "mlruns", "lightning_logs"}
 _HIDDEN_CONFIG = {".conf", ".configs", ".cfg"}
 _PROSE = {"", ".md", ".rst"}
-# A folder without code is a data set once it has this many such files, or subfolders.
+# A folder without code is a dataset once it has this many such files, or subfolders.
 _DATA_FILES, _DATA_FOLDERS = 500, 100
 
 
@@ -52,9 +52,9 @@ def _check_size(root: Path, sizes: dict[Path, int]) -> None:
         for file, size in sizes.items():
             shares[file.parts[0]] += 1 if too_many else size
         raise UsageError(
-            f"the code under {root} is over the snapshot's cap of {MAX_BYTES // 1_000_000} MB and {MAX_FILES:,} files;"
-            f" the largest part is {shares.most_common(1)[0][0]}. List what the job does not need in"
-            f" {root / IGNORE_FILE}, or put an empty {IGNORE_FILE} in the one folder to copy."
+            f"the code under {root} is too large to copy into the run: the limit is {MAX_BYTES // 1_000_000} MB and"
+            f" {MAX_FILES:,} files, and the largest part is {shares.most_common(1)[0][0]}. List what the job does not"
+            f" need in {root / IGNORE_FILE}, or put an empty {IGNORE_FILE} in the one directory to copy."
         )
 
 

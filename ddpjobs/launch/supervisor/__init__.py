@@ -1,1 +1,1 @@
-"""The process that runs one attempt: it starts the ranks, detects hangs, records the outcome and requeues."""
+"""The process that supervises one attempt: it starts the ranks, detects hangs, records the end and requeues."""

@@ -1,4 +1,4 @@
-"""From the stacks of a job that hangs: which rank is the odd one, and at which line."""
+"""Finds, from the stacks of a job that hangs, which rank is most likely the cause, and at which line."""
 
 import linecache
 import re
@@ -11,18 +11,25 @@ from ddpjobs.store.control_files import Stacks
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.faulthandler_dumps import Stack, main_stack
 from ddpjobs.util.resources import is_library
+from ddpjobs.util.text import listed_numbers
 
 # A stack that ends in one of these is waiting for another rank.
 _COLLECTIVES = re.compile(
     r"/torch/(distributed/|nn/parallel/|autograd/(graph|__init__)\.py)"
-    r"|/ddpjobs/(rank/runtime/(mpi|vote_channel)|observe/torch/patches)\.py"
+    r"|/ddpjobs/(rank/runtime/(mpi|vote_channel)|observe/torch/(patches|timers|wrapping|workers))\.py"
 )
 # These wait in C, for MPI or for a GPU that may be in a collective, and so leave no frame.
 _WAITING_CALL = re.compile(r"\b(MPI|comm)\.|\.(item|cpu|tolist)\(\)|synchronize\(")
-_MACHINERY = re.compile(r"/ddpjobs/(observe/torch/patches|rank/(__main__|main|script/run_script))\.py$|^<frozen runpy")
+_MACHINERY = re.compile(
+    r"/ddpjobs/(observe/torch/(patches|timers|wrapping|workers)|rank/(__main__|main|script/run_script))\.py$"
+    r"|^<frozen runpy"
+)
 _MODULE_CALLS = ("_call_impl", "_wrapped_call_impl")
 _SHOWN_GROUPS = 8
-_STUCK = {"stopped": "it is stopped", "disk-sleep": "it is stuck in the kernel, as on a disk or in a driver"}
+_STUCK = {
+    "stopped": "the process is stopped",
+    "disk-sleep": "the process is stuck in the kernel, probably on a disk or in a driver",
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class _Group:
 
     @property
     def suspicion(self) -> tuple[int, int]:
-        """The least is the odd one: a rank that cannot answer, or else one that waits for no other, or else the few."""
+        """Lowest for the likely cause: ranks that cannot answer, then ranks that wait for no other, then the fewest."""
         return 0 if not self.stack else 2 if self.waits else 1, len(self.ranks)
 
     @property
@@ -45,7 +52,9 @@ class _Group:
 class Hang:
     def __init__(self, answers: Mapping[int, Stacks | None], code: Path, seconds: float) -> None:
         """`answers` has every rank. None stands for a monitor that did not answer."""
-        self._answers, self._code, self._seconds = answers, code, seconds
+        self._answers = answers
+        self._code = code
+        self._seconds = seconds
         ranks = defaultdict(list)
         for rank, answer in answers.items():
             ranks[main_stack(answer.own) if answer else ()].append(rank)
@@ -57,32 +66,34 @@ class Hang:
         return len({answer is None for answer in self._answers.values()}) == 2
 
     def reason(self) -> str:
-        odd, *others = self._groups
-        remedy = "If that wait is meant to take so long, raise hang_timeout."
-        if others and odd.stack and (odd.waits or odd.suspicion == others[0].suspicion):
-            pair = " and ".join(f"{self._who(group)} at {self._where(group.stack)}" for group in (odd, others[0]))
-            what = f"the ranks {'wait in different collectives' if odd.waits else 'stand at different lines'}, {pair}"
-            remedy = "Make each such call, job.save too, on every rank and in one order." if odd.waits else remedy
-        elif not odd.stack:
-            what = f"{self._who(odd)} gave no stack: {self._why_silent(odd)}"
+        suspect, *others = self._groups
+        fix = "If a pause this long is expected, raise hang_timeout."
+        if others and suspect.stack and (suspect.waits or suspect.suspicion == others[0].suspicion):
+            pair = " and ".join(f"{self._who(group)} at {self._where(group.stack)}" for group in (suspect, others[0]))
+            what = f"the ranks are stuck at different lines, {pair}"
+            if suspect.waits:
+                what = f"the ranks wait in different collectives, {pair}"
+                fix = "Every rank must call the same collectives in the same order, including job.save."
+        elif not suspect.stack:
+            what = f"{self._who(suspect)} gave no stack: {self._why_silent(suspect)}"
         else:
-            verb = "hangs" if len(odd.ranks) == 1 else "hang"
-            what = f"{self._who(odd)} {verb} at {self._where(odd.stack)}"
-        return f"no progress for {format_duration(self._seconds)}: {what}. {remedy}"
+            verb = "hangs" if len(suspect.ranks) == 1 else "hang"
+            what = f"{self._who(suspect)} {verb} at {self._where(suspect.stack)}"
+        return f"no progress for {format_duration(self._seconds)}: {what}. {fix}"
 
     def report(self) -> str:
-        """Each distinct stack once, the odd one first."""
+        """Each distinct stack once, the likely cause first."""
         lines = []
         for group in self._groups[:_SHOWN_GROUPS]:
             if not group.stack:
                 lines.append(f"{self._who(group)} gave no stack: {self._why_silent(group)}")
                 continue
-            waits = ", waiting for other ranks" * group.waits
+            waits = ", waiting for other ranks" if group.waits else ""
             lines += [f"{self._who(group)}{waits}:", *self._listing(group.stack)]
             if group is self._groups[0] and (answer := self._answers[group.ranks[0]]):
                 for child in dict.fromkeys(map(main_stack, answer.children)):
                     if worker := _in_a_workers_fetch(child):
-                        lines += [f"a loader's worker of rank {group.ranks[0]}:", *self._listing(worker)]
+                        lines += [f"a DataLoader worker of rank {group.ranks[0]}:", *self._listing(worker)]
         if hidden := self._groups[_SHOWN_GROUPS:]:
             lines.append(f"and {len(hidden)} more stacks, in the files rank-*.stacks.json")
         return "\n".join(lines)
@@ -93,7 +104,9 @@ class Hang:
 
     def _why_silent(self, group: _Group) -> str:
         answer = self._answers[group.ranks[0]]
-        return _STUCK.get(answer.status, f"its state is {answer.status}") if answer else "the node does not answer"
+        return (
+            _STUCK.get(answer.status, f"the process state is {answer.status}") if answer else "the node does not answer"
+        )
 
     def _where(self, stack: Stack) -> str:
         theirs = [frame for frame in stack if Path(frame.file).is_relative_to(self._code) or not is_library(frame.file)]
@@ -122,7 +135,6 @@ def _in_a_workers_fetch(stack: Stack) -> Stack:
 
 def name_ranks(ranks: Sequence[int]) -> str:
     """As `rank 3` or `ranks 0-2, 4`."""
-    starts = [rank for number, rank in enumerate(ranks) if not number or ranks[number - 1] != rank - 1]
-    ends = [rank for number, rank in enumerate(ranks, 1) if number == len(ranks) or ranks[number] != rank + 1]
-    runs = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(runs[:8])}{' and more' * (len(runs) > 8)}"
+    spans = listed_numbers(ranks).split(",")
+    listed = ", ".join(spans[:8]) + (" and more" if len(spans) > 8 else "")
+    return f"ranks {listed}" if len(ranks) > 1 else f"rank {listed}"

@@ -1,11 +1,10 @@
-"""The one process that sees an attempt through. It starts the ranks, outlives them, finalises the run and requeues it.
+"""The supervisor of one attempt of a run. It starts the ranks, outlives them, records the outcome and requeues.
 
-Under `submit` it is the batch script's process, under `run` a child of the command, and in a pack of its node.
+Under `submit` it is the batch script's process. Its parent is the command under `run`, and the node's scheduler in a
+pack.
 """
 
-import argparse
 import importlib
-import math
 import os
 import signal
 import time
@@ -15,28 +14,32 @@ import msgspec
 from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import BEGAN
 from ddpjobs.config.states import Outcome, State
-from ddpjobs.launch.exit_reason import PREEMPTED, SLURMS_LIMIT, Evidence, announcement, judge
-from ddpjobs.launch.restart_policy import AttemptEnd, RestartDecision, attempts_used_up, decide_restart, requeue
+from ddpjobs.launch.exit_reason import PREEMPTED, SLURM_TIME_LIMIT, Evidence, judge, log_outcome
+from ddpjobs.launch.restart_policy import (
+    AttemptEnd,
+    RestartDecision,
+    RestartFacts,
+    decide_restart,
+    not_requeued,
+    out_of_attempts,
+)
 from ddpjobs.launch.snapshot.links import completed_snapshot
 from ddpjobs.launch.supervisor.hang_report import Hang
-from ddpjobs.launch.supervisor.worker_group import WorkerGroup, say
+from ddpjobs.launch.supervisor.job_control import USER_SIGNALS, JobControl, argument_parser, exit_code_of
+from ddpjobs.launch.supervisor.worker_group import WorkerGroup
 from ddpjobs.store import control_files
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt, finalise
 from ddpjobs.store.manifest import Slot, read_manifest
-from ddpjobs.store.owner import OwnerHeartbeat
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import pack_of
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import cannot_write, is_disk_full
-from ddpjobs.util.log import suppress_and_log
-from ddpjobs.util.process import GRACE_SECONDS, STACKS_WANTED, Stopwatch, adopt_orphans, heartbeat_seconds, process_age
+from ddpjobs.util.log import log, suppress_and_log
+from ddpjobs.util.process import GRACE_SECONDS, STACKS_WANTED, adopt_orphans, heartbeat_seconds, process_age
 
 POLL_SECONDS = 0.25
-NOTICE_SECONDS = 2.0
-"""Slurm signals a job's ranks first, and its batch script a moment later."""
 STACKS_SECONDS = 10.0
-"""The time that the monitors have to answer."""
+"""How long the monitors have to report their ranks' stacks."""
 
 
 class SlotAssignment(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,75 +47,71 @@ class SlotAssignment(msgspec.Struct, frozen=True, kw_only=True):
 
     slot: Slot
     spent: float
-    """The seconds of `time` that are gone."""
+    """The seconds of `time` that the pack has used."""
     is_late: bool
 
 
 class Supervisor:
-    def __init__(self, folder: RunFolder, parent: int | None, turn: SlotAssignment | None = None) -> None:
-        self._folder, self._parent, self._is_late = folder, parent, bool(turn and turn.is_late)
-        self._signal: signal.Signals | None = None
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._note_signal)
-        self._for_the_script: list[signal.Signals] = []
-        for number in (signal.SIGUSR1, signal.SIGUSR2):  # As from sbatch's --signal=B:USR1.
-            signal.signal(number, lambda number, _: self._for_the_script.append(signal.Signals(number)))
-        self._time = Stopwatch(turn.spent if turn else 0.0)  # This process ran the set-up lines, as bash.
-        self._manifest = begin_attempt(folder, slot=turn.slot if turn else None)
+    def __init__(self, folder: RunFolder, parent: int | None, assignment: SlotAssignment | None = None) -> None:
+        self._folder = folder
+        self._is_late = bool(assignment and assignment.is_late)
+        self._control = JobControl(
+            folder, lambda: self._evidence().from_outside(), parent=parent, spent=assignment.spent if assignment else 0
+        )
+        self._manifest = begin_attempt(folder, slot=assignment.slot if assignment else None)
         self._pack = pack_of(folder, self._manifest)
         self._attempt = len(self._manifest.attempts) - 1
         self._silence: float | None = None
-        """The seconds since a rank last showed progress. None until the monitors are heard at all."""
-        self._next_note, self._has_noted_work = 0.0, False
-        self._heartbeat = OwnerHeartbeat(folder)
-        self._checkpoints_at_start, self._requeued = folder.list_checkpoints(), False
-
-    def _note_signal(self, number: int, _frame: object) -> None:
-        self._signal = signal.Signals(number)
+        """The seconds since a rank last showed progress. None until the first monitor reports."""
+        self._next_work_report = 0.0
+        self._has_reported_work = False
+        self._checkpoints_at_start = folder.list_checkpoints()
 
     def run(self) -> State:
         folder = self._folder
         try:
-            ending = AttemptEnd(CANCELLED) if control_files.cancel_requested(folder) else self._run_in_snapshot()
+            end = AttemptEnd(CANCELLED) if control_files.cancel_requested(folder) else self._run_in_snapshot()
         except UsageError as error:
-            ending = AttemptEnd(Outcome(State.FAILED, str(error)))
-        verdict, how = self._decision(ending)
+            end = AttemptEnd(Outcome(State.FAILED, str(error)))
+        action, outcome, by_slurm = self._decide(end)
         control_files.release_reserved_space(folder)
-        say(announcement(self._attempt, verdict))
-        end_attempt(folder, verdict, requeued=self._requeued or how is not None)
-        if how == "by us" and not (self._requeued or self._pack):  # A pack requeues all its runs at once.
-            if control_files.cancel_requested(folder):
-                verdict = CANCELLED
-            elif why_not := requeue(self._manifest.job_id or "", timed_out=self._timed_out()):
-                verdict = Outcome(verdict.state, f"{verdict.reason.rstrip('.')}, and {why_not}")
-            else:
-                return State.PAUSED
-            finalise(folder, read_manifest(folder), verdict)
-        return verdict.state
+        log_outcome(self._attempt, outcome)
+        end_attempt(folder, outcome, requeued=self._control.requeued or action == "requeue")
+        if action != "requeue" or by_slurm or self._control.requeued or self._pack:  # A pack requeues all its runs.
+            return outcome.state
+        if control_files.cancel_requested(folder):
+            outcome = CANCELLED
+        elif why_not := self._control.requeue():
+            outcome = not_requeued(outcome, why_not)
+        else:
+            return State.PAUSED
+        finalise(folder, read_manifest(folder), outcome)
+        return outcome.state
 
-    def _decision(self, ending: AttemptEnd) -> RestartDecision:
+    def _decide(self, end: AttemptEnd) -> RestartDecision:
+        manifest = self._manifest
         newest = self._folder.list_checkpoints()[-1:]
-        advanced = bool(newest) and newest[0] not in self._checkpoints_at_start
-        halt = control_files.read_halt(self._folder, self._attempt)
-        stopped_for_it = ending.verdict.state is State.STOPPED and halt is not None and halt.cause == "limit"
-        cut_short = self._is_late and (ending.interruption == "limit" or stopped_for_it)
-        return decide_restart(
-            ending, self._manifest, has_checkpoint=bool(newest), advanced=advanced, cut_short=cut_short
+        stop = control_files.read_halt(self._folder, self._attempt)
+        stopped_at_limit = end.outcome.state is State.STOPPED and stop is not None and stop.cause == "limit"
+        facts = RestartFacts(
+            queued=manifest.launcher == "sbatch",
+            on_limit=manifest.settings.on_limit,
+            has_checkpoint=bool(newest),
+            advanced=bool(newest) and newest[0] not in self._checkpoints_at_start,
+            failed_before=self._attempt > 0 and manifest.attempts[-2].state is State.FAILED,
+            out_of_attempts=out_of_attempts(manifest),
+            cut_short=self._is_late and (end.interruption == "limit" or stopped_at_limit),
         )
+        return decide_restart(end, facts)
 
     def _evidence(self) -> Evidence:
         return Evidence.gather(self._folder, self._attempt, self._pack)
 
-    def _timed_out(self) -> bool:
-        return self._evidence().from_outside() == SLURMS_LIMIT
-
-    def _requeue_before_the_kill(self) -> None:
-        """At its own limit, Slurm kills this process together with any ranks that are still at work."""
-        if not self._pack and self._timed_out() and self._decision(AttemptEnd(SLURMS_LIMIT, "limit")).requeue:
-            self._requeued = requeue(self._manifest.job_id or "", timed_out=True) is None
+    def _requeues_at_limit(self) -> bool:
+        return not self._pack and self._decide(AttemptEnd(SLURM_TIME_LIMIT, "limit")).action == "requeue"
 
     def _run_in_snapshot(self) -> AttemptEnd:
-        """A change in the source tree is the job's own from its set-up lines on, or if it has waited for another."""
+        """The job sees the code that was written since its setup lines began, or by a job that it depends on."""
         began = float(os.environ.get(BEGAN) or time.time() - process_age())
         since = 0.0 if self._manifest.settings.dependency else began
         os.environ[BEGAN] = str(since)
@@ -120,102 +119,90 @@ class Supervisor:
             return self._run_ranks()
 
     def _run_ranks(self) -> AttemptEnd:
-        self._count_time()
-        adopt_orphans()  # Those of a launcher or a monitor that is killed, so that they can be ended.
+        self._control.tick()
+        adopt_orphans()  # Those of a killed launcher or monitor, so that they can be ended.
         ranks = WorkerGroup(self._folder, self._manifest, self._seconds_left())
-        importlib.import_module("ddpjobs.store.hdf5.write")  # Now, while the ranks start, and not after their end.
+        importlib.import_module("ddpjobs.store.hdf5.write")  # While the ranks start, and not after they end.
 
         stop = None
-        while self._goes_on(ranks) and not (stop := self._reason_to_stop()):
+        while self._poll(ranks) and not (stop := self._reason_to_stop()):
             if self._hangs():
                 return self._end_hang(ranks)
         if stop:
             self._stop(ranks)
         elif ranks.code:
             ranks.kill()
-        evidence = self._evidence()
-        signalled = self._signal or (not stop and evidence.ranks_were_signalled)
+        signalled = self._control.stop_signal or (not stop and self._evidence().ranks_were_signalled)
         if self._manifest.launcher != "mpiexec" and signalled:
-            end = time.monotonic() + NOTICE_SECONDS
-            while not evidence.from_outside() and time.monotonic() < end:
-                time.sleep(0.05)
-                evidence = self._evidence()
-        ending = judge(evidence, ranks=self._manifest.ranks, launcher=ranks.launcher, code=ranks.code or 0, stop=stop)
-        return self._if_preempted(ending) if signalled and not evidence.from_outside() else ending
+            self._control.wait_for_notice()
+        evidence = self._evidence()
+        end = judge(evidence, ranks=self._manifest.ranks, launcher=ranks.launcher, code=ranks.code or 0, stop=stop)
+        return self._if_preempted(end) if signalled and not evidence.from_outside() else end
 
-    def _if_preempted(self, ending: AttemptEnd) -> AttemptEnd:
+    def _if_preempted(self, end: AttemptEnd) -> AttemptEnd:
         """GraceTime begins with a SIGTERM and no notice. Before 24.05, Slurm does not requeue a job that ends in it."""
-        state, queued = ending.verdict.state, self._manifest.launcher == "sbatch"
+        state = end.outcome.state
+        queued = self._manifest.launcher == "sbatch"
         if state is State.COMPLETED or not (queued and slurm.is_preempted(os.environ["SLURM_JOB_ID"])):
-            return ending
+            return end
         return AttemptEnd(Outcome(state, PREEMPTED.reason) if state is State.PAUSED else PREEMPTED, "signal")
 
-    def _goes_on(self, ranks: WorkerGroup) -> bool:
-        self._heartbeat.beat()
-        while self._for_the_script:
-            ranks.signal(self._for_the_script.pop(0))
+    def _poll(self, ranks: WorkerGroup) -> bool:
+        """Waits a moment, and returns whether the ranks are still running."""
+        while self._control.signals:
+            if (number := self._control.signals.popleft()) in USER_SIGNALS:
+                ranks.signal(number)
         alive = ranks.listen(min(POLL_SECONDS, max(self._seconds_left(), 0.05)))
-        self._count_time()
+        seconds = self._control.tick()
         if alive:
             self._silence = 0.0
-        self._note_long_work(ranks)
+        elif self._silence is not None:
+            self._silence += seconds
+        self._report_long_work(ranks)
         return ranks.code is None
 
-    def _note_long_work(self, ranks: WorkerGroup) -> None:
-        """For `status`. Each monitor speaks at least once between two notes."""
-        if time.monotonic() >= self._next_note:
-            self._next_note = time.monotonic() + 2 * heartbeat_seconds(self._manifest.settings.hang_seconds)
+    def _report_long_work(self, ranks: WorkerGroup) -> None:
+        """For `status`. Each monitor is heard at least once between two reports."""
+        if time.monotonic() >= self._next_work_report:
+            self._next_work_report = time.monotonic() + 2 * heartbeat_seconds(self._manifest.settings.hang_seconds)
             work = ranks.take_long_work()
-            if work or self._has_noted_work:
+            if work or self._has_reported_work:
                 control_files.write_long_work(self._folder, self._attempt, work)
-            self._has_noted_work = work is not None
-
-    def _count_time(self) -> None:
-        seconds = self._time.tick()
-        if self._silence is not None:
-            self._silence += seconds
+            self._has_reported_work = work is not None
 
     def _hangs(self) -> bool:
         timeout = self._manifest.settings.hang_seconds
         return self._silence is not None and self._silence >= timeout + heartbeat_seconds(timeout)
 
     def _seconds_left(self) -> float:
-        return self._manifest.settings.limit_seconds - self._time.spent
-
-    def _is_overdue(self) -> bool:
-        return self._seconds_left() <= 0
+        return self._manifest.settings.limit_seconds - self._control.time.spent
 
     def _reason_to_stop(self) -> Outcome | None:
         if control_files.cancel_requested(self._folder):
             return CANCELLED
-        if self._signal:
-            return Outcome(State.CANCELLED, f"by {self._signal.name}")
-        if self._is_overdue():
+        if self._control.stop_signal:
+            return Outcome(State.CANCELLED, f"by {self._control.stop_signal.name}")
+        if self._seconds_left() <= 0:
             limit = format_duration(self._manifest.settings.limit_seconds)
-            return Outcome(State.TIMEOUT, f"it reached its time limit of {limit}")
-        return Outcome(State.FAILED, "the command that ran it was killed") if self._orphaned() else None
-
-    def _orphaned(self) -> bool:
-        return self._parent is not None and os.getppid() != self._parent
+            return Outcome(State.TIMEOUT, f"the run reached its time limit of {limit}")
+        if self._control.orphaned:
+            return Outcome(State.FAILED, "the process that started the run was killed")
+        return None
 
     def _stop(self, ranks: WorkerGroup) -> None:
-        """Asks the ranks to end, and kills them when the grace is over."""
+        """Asks the ranks to end, and kills them after the grace period."""
 
-        def hurried() -> bool:
+        def must_kill() -> bool:
             return control_files.cancel_requested(self._folder) == "now" or self._hangs()
 
-        by_slurm = self._signal and self._manifest.launcher == "sbatch" and not self._pack  # It tells the ranks itself.
-        if not (hurried() or ranks.signal(signal.SIGTERM) or by_slurm):
+        slurm_signals_ranks = self._control.stop_signal and self._manifest.launcher == "sbatch" and not self._pack
+        if not (must_kill() or ranks.signal(signal.SIGTERM) or slurm_signals_ranks):
             ranks.terminate_launcher()
-        end, signalled = time.monotonic() + GRACE_SECONDS, None
-        while not hurried() and time.monotonic() < end and self._goes_on(ranks):
-            if self._signal and signalled is None:
-                signalled = time.monotonic()
-            if signalled and time.monotonic() - signalled > NOTICE_SECONDS:
-                signalled = math.inf
-                self._requeue_before_the_kill()
+        end = time.monotonic() + GRACE_SECONDS
+        while not must_kill() and time.monotonic() < end and self._poll(ranks):
+            self._control.requeue_before_kill(self._requeues_at_limit)
             progress = control_files.read_progress(self._folder, self._attempt)
-            if progress and progress.will_save and not self._is_overdue():  # A step, an epoch or a save may be long.
+            if progress and progress.will_save and self._seconds_left() > 0:  # A step or a save may be long.
                 end = time.monotonic() + GRACE_SECONDS
         ranks.kill()
 
@@ -224,44 +211,38 @@ class Supervisor:
         ranks.signal(STACKS_WANTED)
         answers: dict[int, control_files.Stacks | None] = dict.fromkeys(range(self._manifest.ranks))
         end = time.monotonic() + STACKS_SECONDS
-        while None in answers.values() and time.monotonic() < end and self._goes_on(ranks):
+        while None in answers.values() and time.monotonic() < end and self._poll(ranks):
             answers = {
                 rank: answer or control_files.read_stacks(folder, attempt, rank) for rank, answer in answers.items()
             }
         hang = Hang(answers, folder.code, self._manifest.settings.hang_seconds)
         with suppress_and_log(OSError):
             folder.hang_report(attempt).write_text(hang.report() + "\n", errors="replace")
-        say(hang.report())
+        log.error(f"the run hangs. The stacks of its ranks:\n{hang.report()}")
         ranks.kill()
         return AttemptEnd(Outcome(State.FAILED, hang.reason()), "lost" if hang.node_is_lost else None)
 
 
-def _declined(folder: RunFolder) -> State | None:
-    """The state of a run that Slurm has started again, though it is over or has had all its attempts."""
+def _state_if_over(folder: RunFolder) -> State | None:
+    """The state of a run that Slurm has started again, although it has finished or used all its attempts."""
     manifest = read_manifest(folder)
     if manifest.launcher != "sbatch" or not manifest.attempts:
         return None
     if manifest.state in (State.COMPLETED, State.STOPPED):
         return manifest.state
-    if used_up := attempts_used_up(manifest):
-        return finalise(
-            folder, manifest, Outcome(State.PAUSED if folder.list_checkpoints() else State.FAILED, used_up)
-        ).state
+    if reason := out_of_attempts(manifest):
+        state = State.PAUSED if folder.list_checkpoints() else State.FAILED
+        return finalise(folder, manifest, Outcome(state, reason)).state
     return None
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=RunFolder.at)
-    parser.add_argument("--parent", type=int, help="the process without which the run must not go on")
-    parser.add_argument("--turn", type=lambda text: msgspec.json.decode(text, type=SlotAssignment))
+    parser = argument_parser()
+    parser.add_argument("--turn", dest="assignment", type=lambda text: msgspec.json.decode(text, type=SlotAssignment))
     options = parser.parse_args()
-    try:
-        return (_declined(options.folder) or Supervisor(options.folder, options.parent, options.turn).run()).exit_code
-    except UsageError as error:
-        say(f"ddpjobs: {error}")
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        say(f"ddpjobs: {cannot_write(options.folder.path, error)}")
-    return State.FAILED.exit_code
+    folder = RunFolder.at(options.folder)
+
+    def supervise() -> int:
+        return (_state_if_over(folder) or Supervisor(folder, options.parent, options.assignment).run()).exit_code
+
+    return exit_code_of(supervise, folder.path)

@@ -1,4 +1,4 @@
-"""What this node has for a pack: its cores, and its GPUs as NVML knows them."""
+"""Finds the cores and the GPUs that a pack may use on this node."""
 
 import errno
 import fcntl
@@ -14,7 +14,7 @@ import msgspec
 from ddpjobs.cluster.env import state_folder
 from ddpjobs.cluster.gpu_binding import GpuFacts, granted_gpus
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.commands.shell import python_module
+from ddpjobs.launch.commands.python import python_module
 from ddpjobs.launch.request import installed_gpus
 from ddpjobs.launch.sweeps.slots import NodeResources
 from ddpjobs.store.manifest import Slot
@@ -25,14 +25,15 @@ NVML_TIMEOUT_SECONDS = 20
 
 
 def find_node_resources(settings: Settings) -> NodeResources:
-    cores = sorted(os.sched_getaffinity(0), key=_place_of)
-    gpus = survey(granted_gpus(settings, os.environ, _installed_gpus))
+    cores = sorted(os.sched_getaffinity(0), key=_topology_order)
+    gpus = query_gpus(granted_gpus(settings, os.environ, _installed_gpus))
     return NodeResources(socket.gethostname(), gpus, cores, min(len(cores), node_cpus() or len(cores)))
 
 
-def hold(slots: Sequence[Slot]) -> bool:
-    """Marks their cores and GPUs as this process's, until it ends. False if another pack of this user's has any."""
-    cores, gpus = {core for slot in slots for core in slot.cores}, {gpu for slot in slots for gpu in slot.gpus}
+def lock_slots(slots: Sequence[Slot]) -> bool:
+    """Locks their cores and GPUs until this process ends. False if another pack of this user has locked any."""
+    cores = {core for slot in slots for core in slot.cores}
+    gpus = {gpu for slot in slots for gpu in slot.gpus}
     try:
         state_folder().mkdir(parents=True, exist_ok=True)
         file = os.open(state_folder() / f"packs-{slots[0].host}", os.O_RDWR | os.O_CREAT, 0o600)
@@ -43,7 +44,7 @@ def hold(slots: Sequence[Slot]) -> bool:
     return True
 
 
-def survey(entries: Sequence[str]) -> list[GpuFacts]:
+def query_gpus(entries: Sequence[str]) -> list[GpuFacts]:
     """NVML is asked in a process of its own, since a driver may hang or crash."""
     known: list[GpuFacts] = []
     if entries:
@@ -62,7 +63,7 @@ def _installed_gpus() -> int:
     return installed_gpus()
 
 
-def _place_of(core: int) -> tuple[int, int, int]:
+def _topology_order(core: int) -> tuple[int, int, int]:
     topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
     try:
         return int((topology / "physical_package_id").read_text()), int((topology / "core_id").read_text()), core

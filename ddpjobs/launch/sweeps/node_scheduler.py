@@ -1,15 +1,11 @@
 """The process that fills one node's slots. Whenever one is free, it claims the next run and starts its supervisor."""
 
-import argparse
 import math
 import os
-import signal
 import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -18,11 +14,11 @@ import psutil
 from ddpjobs.cluster.env import without_tasks
 from ddpjobs.cluster.job_end import END_TIME, JobEnd
 from ddpjobs.config.states import Outcome, State
-from ddpjobs.launch.commands.shell import python_module
-from ddpjobs.launch.exit_reason import PACK_TELLS, PACK_WARNS, Evidence, judge_unseen
+from ddpjobs.launch.commands.python import SUPERVISOR, python_module
+from ddpjobs.launch.exit_reason import CANNOT_PACK, PACK_NEWS, PACK_WARNS, Evidence, judge_unseen, log_marked
+from ddpjobs.launch.supervisor.job_control import JobControl, argument_parser
 from ddpjobs.launch.supervisor.main import SlotAssignment
-from ddpjobs.launch.supervisor.worker_group import say
-from ddpjobs.launch.sweeps.node_resources import find_node_resources, hold, survey
+from ddpjobs.launch.sweeps.node_resources import find_node_resources, lock_slots, query_gpus
 from ddpjobs.launch.sweeps.slots import count_slots, plan_slots
 from ddpjobs.store import control_files
 from ddpjobs.store.attempts import finalise
@@ -31,21 +27,20 @@ from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
-from ddpjobs.util.process import Stopwatch, adopt_orphans
+from ddpjobs.util.process import adopt_orphans
 from ddpjobs.util.text import counted
 
 POLL_SECONDS = 0.2
 BUSY_GPU_SECONDS = 3.0
-"""How often an exclusive GPU that has a process on it is looked at again."""
+"""How often to check an exclusive GPU that another process is using."""
 LATE_SHARE = 0.1
-"""A run that begins when more of the pack's time is gone is late, and gets another start if the limit cuts it short."""
-LAST_START_SHARE, LAST_START_SECONDS = 0.25, 120.0
-"""No late run begins with less time left than both of these."""
-CANNOT_PACK = "ddpjobs: cannot pack: "
-PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""A run is late if it starts after this share of the pack's time. If the limit cuts it short, it starts again."""
+LAST_START_SHARE = 0.25
+LAST_START_SECONDS = 120.0
+"""A late run does not start if the time left is less than both this and LAST_START_SHARE of the pack's time."""
 
 _MARK = "DDPJOBS_SLOT"
-"""By this variable, what a run has left behind is known."""
+"""This variable identifies the processes that a run has left behind."""
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -56,64 +51,73 @@ class _PackedRun(NamedTuple):
 
 
 class NodeScheduler:
-    def __init__(self, folder: PackFolder, start: str, time_spent: Stopwatch, signals: list[int]) -> None:
-        """`start` tells this start of the pack from those before a requeue. `signals` fills as they come."""
-        self._signals = signals
-        self._pack, self._claims, self._time = folder.read(), folder.claims(start), time_spent
-        self._began, self._is_closing = time_spent.spent, False
+    def __init__(self, folder: PackFolder, start_id: str, control: JobControl) -> None:
+        """`start_id` tells this start of the pack from those before a requeue."""
+        self._control = control
+        self._time = control.time
+        self._pack = folder.read()
+        self._claims = folder.claims(start_id)
+        self._began = control.time.spent
+        self._is_closing = False
         self._waiting = deque(map(folder.run, self._pack.runs))
-        self._tenants: dict[Slot, _PackedRun] = {}
+        self._running: dict[Slot, _PackedRun] = {}
         self._busy_until: dict[Slot, float] = {}
         job_id = os.environ.get("SLURM_JOB_ID")
-        self._job_end, self._next_question = JobEnd(job_id, time.monotonic) if job_id else None, 0.0
+        self._job_end = JobEnd(job_id, time.monotonic) if job_id else None
+        self._next_question = 0.0
         self._slots, self._exclusive = self._plan(folder.sweep.read().size)
 
     def _plan(self, points: int) -> tuple[list[Slot], set[str]]:
         pack, settings = self._pack, self._pack.settings
-        room = find_node_resources(settings)
-        if not room.gpus and (settings.gpu_count or settings.device == "cuda"):
-            raise UsageError(f"GPUs were asked for, but {room.host} shows none. Check CUDA_VISIBLE_DEVICES.")
-        wanted = pack.slots or count_slots(settings, pack.ranks, len(room.gpus))
-        if room.gpus and wanted and not settings.share_gpus:
-            usable = sum(not gpu.is_prohibited for gpu in room.gpus)
+        node = find_node_resources(settings)
+        if not node.gpus and (settings.gpu_count or settings.device == "cuda"):
+            raise UsageError(f"the sweep asks for GPUs, but {node.host} shows none. Check CUDA_VISIBLE_DEVICES.")
+        wanted = pack.slots or count_slots(settings, pack.ranks, len(node.gpus))
+        if node.gpus and wanted and not settings.share_gpus:
+            usable = sum(not gpu.is_prohibited for gpu in node.gpus)
             wanted = max(1, min(wanted, usable // pack.ranks))
-        # By the whole grid, so that a run that is resumed alone keeps its threads, and so its bits.
-        most = None if settings.slots else -(-points // pack.nodes)
-        slots = plan_slots(room, wanted, pack.ranks, settings.cpus_per_task, most)
+        # Counted over the whole grid, so that a run that is resumed alone keeps its thread count, and so its results.
+        max_slots = None if settings.slots else -(-points // pack.nodes)
+        slots = plan_slots(node, wanted, pack.ranks, settings.cpus_per_task, max_slots)
         if not slots:
             raise UsageError(
-                f"the compute mode of the GPUs of {room.host} lets no run of {counted(pack.ranks, 'rank')} use them."
-                " See nvidia-smi -q -d COMPUTE, and ask for other GPUs or fewer ranks."
+                f"the compute mode of the GPUs on {node.host} does not allow a run of {counted(pack.ranks, 'rank')}."
+                " Check `nvidia-smi -q -d COMPUTE`, and ask for other GPUs or fewer ranks."
             )
-        tell(f"{room.host} has {counted(len(slots), 'slot')}")
-        if len(slots) < (pack.slots or 0):
-            warn(f"{room.host} runs {len(slots)} at once, not {pack.slots}: its GPUs' compute mode allows no more.")
-        if len(slots) * pack.ranks > room.cpus:
-            ranks = len(slots) * pack.ranks
-            warn(f"{ranks} ranks share {counted(room.cpus, 'core')} on {room.host}, and will slow each other.")
-        if "SLURM_JOB_ID" not in os.environ and not hold(slots):
-            warn(
-                f"another pack has some of these cores or GPUs of {room.host}, and the two will slow each other."
-                " Divide the machine between them with taskset and CUDA_VISIBLE_DEVICES."
+        log_marked(f"{PACK_NEWS} {node.host} has {counted(len(slots), 'slot')}")
+        if len(slots) < min(pack.slots or 0, max_slots or math.inf):
+            log_marked(
+                f"{PACK_WARNS}{node.host} has {counted(len(slots), 'slot')} instead of {pack.slots}, because too few"
+                " of its GPUs can be used or shared. Check `nvidia-smi -q -d COMPUTE`."
             )
-        return slots, {gpu.entry for gpu in room.gpus if gpu.is_exclusive}
+        if (ranks := len(slots) * pack.ranks) > node.cpus:
+            log_marked(
+                f"{PACK_WARNS}{ranks} ranks share {counted(node.cpus, 'core')} on {node.host}, and will slow each"
+                " other down. Lower --slots or -n, or ask for more cores."
+            )
+        if "SLURM_JOB_ID" not in os.environ and not lock_slots(slots):
+            log_marked(
+                f"{PACK_WARNS}another pack is using some of the same cores or GPUs on {node.host}, so both will be"
+                " slower. Give each its own with taskset and CUDA_VISIBLE_DEVICES."
+            )
+        return slots, {gpu.entry for gpu in node.gpus if gpu.is_exclusive}
 
-    def run(self, at_each_look: Callable[[], None] = lambda: None) -> None:
+    def run(self) -> None:
         adopt_orphans()
         while True:
-            at_each_look()
-            self._time.tick()
-            while self._signals:
-                number, self._is_closing = self._signals.pop(0), True
-                for packed_run in self._tenants.values():
+            self._control.tick()
+            while self._control.signals:
+                number = self._control.signals.popleft()
+                self._is_closing = True
+                for packed_run in self._running.values():
                     packed_run.supervisor.send_signal(number)
-            for slot, packed_run in list(self._tenants.items()):
+            for slot, packed_run in list(self._running.items()):
                 if packed_run.supervisor.poll() is not None:
                     self._vacate(slot)
             for slot in self._slots:
-                if slot not in self._tenants and self._has_next() and self._is_free(slot):
+                if slot not in self._running and self._has_next() and self._is_free(slot):
                     self._fill(slot)
-            if not (self._tenants or self._has_next()):
+            if not (self._running or self._has_next()):
                 return
             time.sleep(POLL_SECONDS)
 
@@ -121,7 +125,7 @@ class NodeScheduler:
         while self._waiting and not self._wants_a_slot(self._waiting[0]):
             self._waiting.popleft()
         overdue = self._time.spent >= self._pack.settings.limit_seconds
-        return bool(self._waiting) and not (self._is_closing or self._signals or overdue)
+        return bool(self._waiting) and not (self._is_closing or self._control.signals or overdue)
 
     def _wants_a_slot(self, run: RunFolder) -> bool:
         with suppress_and_log(UsageError):  # It has been deleted.
@@ -131,15 +135,16 @@ class NodeScheduler:
         return False
 
     def _is_free(self, slot: Slot) -> bool:
-        """A process that is still on an exclusive GPU, ours or a stranger's, would make the next run fail."""
+        """A process that is still on an exclusive GPU, whoever started it, would make the next run fail."""
         if self._exclusive.isdisjoint(slot.gpus):
             return True
         if time.monotonic() < self._busy_until.get(slot, 0.0):
             return False
-        if held := next((gpu for gpu in survey(slot.gpus) if gpu.is_exclusive and gpu.pids), None):
+        if held := next((gpu for gpu in query_gpus(slot.gpus) if gpu.is_exclusive and gpu.pids), None):
             if slot not in self._busy_until:
-                warn(
-                    f"GPU {held.entry} of {slot.host} is exclusive, and process {held.pids[0]} has it. Its slot waits."
+                log_marked(
+                    f"{PACK_WARNS}GPU {held.entry} on {slot.host} is in exclusive mode, and process {held.pids[0]} is"
+                    " using it. No run starts on that GPU until the process releases it."
                 )
             self._busy_until[slot] = time.monotonic() + BUSY_GPU_SECONDS
             return False
@@ -167,26 +172,26 @@ class NodeScheduler:
             self._next_question = time.monotonic() + self._job_end.seconds_to_next_question()
         return min(left, self._job_end.seconds_left())
 
-    def _start(self, run: RunFolder, turn: SlotAssignment) -> None:
-        slot, seen = turn.slot, read_manifest(run)
-        options = f"--parent={os.getpid()}", f"--turn={msgspec.json.encode(turn).decode()}"
+    def _start(self, run: RunFolder, assignment: SlotAssignment) -> None:
+        slot, seen = assignment.slot, read_manifest(run)
+        options = f"--parent={os.getpid()}", f"--turn={msgspec.json.encode(assignment).decode()}"
         try:
-            with run.launcher_log.open("ab") as log:
+            with run.launcher_log.open("ab") as output:
                 supervisor = subprocess.Popen(
-                    python_module("launch.supervisor", run.path, *options),
+                    python_module(SUPERVISOR, run.path, *options),
                     env=self._environment(slot),
                     stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
+                    stdout=output,
+                    stderr=output,
                     start_new_session=True,  # What a run sends to its process group reaches no other.
                     preexec_fn=lambda: os.sched_setaffinity(0, slot.cores),
                 )
         except (OSError, subprocess.SubprocessError) as error:
             with suppress_and_log(OSError):
-                finalise(run, seen, Outcome(State.FAILED, f"it could not be started: {error}"))
+                finalise(run, seen, Outcome(State.FAILED, f"the run's supervisor could not start: {error}"))
             return
-        self._tenants[slot] = _PackedRun(run, supervisor, len(seen.attempts))
-        tell(f"{run.path.name} begins on {slot}")
+        self._running[slot] = _PackedRun(run, supervisor, len(seen.attempts))
+        log_marked(f"{PACK_NEWS} {run.path.name} starts on {slot}")
 
     def _environment(self, slot: Slot) -> dict[str, str]:
         env = without_tasks(os.environ) | {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus), _MARK: self._mark(slot)}
@@ -202,57 +207,45 @@ class NodeScheduler:
         return f"{self._pack.id} {slot.number}"
 
     def _vacate(self, slot: Slot) -> None:
-        run, _, attempt = self._tenants.pop(slot)
-        self._sweep_up(slot)
+        run, _, attempt = self._running.pop(slot)
+        self._kill_leftovers(slot)
         halt = control_files.read_halt(run, attempt)
         self._is_closing |= bool(halt and halt.cause == "limit")
         with suppress_and_log(UsageError, OSError):
             seen = read_manifest(run)
             started, never_began = seen.state is State.RUNNING, len(seen.attempts) == attempt
-            if seen.state.active and (started or never_began) and not (self._is_closing or self._signals):
+            if seen.state.active and (started or never_began) and not (self._is_closing or self._control.signals):
                 evidence = Evidence.gather(run, len(seen.attempts) - 1)
                 seen = finalise(run, seen, judge_unseen(evidence, started=started, slurm_state=None))
-            tell(f"{run.path.name} is {seen.state}")
+            log_marked(f"{PACK_NEWS} {run.path.name} is {seen.state}")
 
-    def _sweep_up(self, slot: Slot) -> None:
+    def _kill_leftovers(self, slot: Slot) -> None:
         """Ends what the slot's last run has left behind, which would keep its GPU and its cores from the next."""
-        supervisors, leftovers = {packed_run.supervisor.pid for packed_run in self._tenants.values()}, []
+        supervisors = {packed_run.supervisor.pid for packed_run in self._running.values()}
+        leftovers = []
         for process in psutil.Process().children(recursive=True):
             with suppress_and_log(psutil.Error):
                 if process.pid in supervisors:
                     continue
                 if process.status() == psutil.STATUS_ZOMBIE:
-                    leftovers += [process] * (process.ppid() == os.getpid())
+                    if process.ppid() == os.getpid():
+                        leftovers.append(process)
                 elif process.environ().get(_MARK) == self._mark(slot):
                     process.kill()
                     leftovers.append(process)
         psutil.wait_procs(leftovers, timeout=BUSY_GPU_SECONDS)
 
 
-def tell(news: str) -> None:
-    say(f"{PACK_TELLS} {news}")
-
-
-def warn(message: str) -> None:
-    say(f"{PACK_WARNS}{message}")
-
-
-def catch_signals(caught: list[int]) -> None:
-    for number in PASSED_ON:
-        signal.signal(number, lambda number, _: caught.append(number))
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=lambda text: PackFolder(Path(text)))
-    parser.add_argument("start")
-    parser.add_argument("spent", type=float, help="the seconds of the pack's time that are gone")
-    options, caught = parser.parse_args(), list[int]()
-    catch_signals(caught)
+    parser = argument_parser()
+    parser.add_argument("start_id")
+    parser.add_argument("spent", type=float, help="the seconds of its time limit that the pack has used")
+    options = parser.parse_args()
+    folder = PackFolder(options.folder)
     try:
-        NodeScheduler(options.folder, options.start, Stopwatch(options.spent), caught).run()
+        NodeScheduler(folder, options.start_id, JobControl(folder, lambda: None, spent=options.spent)).run()
     except UsageError as error:
-        say(f"{CANNOT_PACK}{error}")
+        log_marked(f"{CANNOT_PACK}{error}")
         return 1
     return 0
 

@@ -1,4 +1,4 @@
-"""A request for a sweep: checked in full before anything is written, and then made into a folder of runs."""
+"""A request for a sweep. It is checked in full before anything is written, and then becomes a folder of runs."""
 
 import dataclasses
 import functools
@@ -33,12 +33,17 @@ class SweepRequest:
     """By their folders' names."""
     pack: Pack | None
 
+    @property
+    def manifest(self) -> Manifest:
+        """That of the first run."""
+        return next(iter(self.runs.values()))
+
     def proposed_folder(self) -> SweepFolder:
         return SweepFolder(self.common.proposed_folder().path)
 
     @contextmanager
     def opened(self) -> Iterator[SweepFolder]:
-        """Makes the folders, with this process as the holder of each run. If the block fails, nothing is left."""
+        """Makes the folders, with this process as the owner of each run. If the block fails, nothing is left."""
         with claimed_folder(self.common.wanted_dir, self.record.name) as path:
             sweep = SweepFolder(path)
             try:
@@ -52,7 +57,9 @@ class SweepRequest:
 
     def _write(self, sweep: SweepFolder) -> None:
         source = Path(self.common.manifest.script.source or self.common.manifest.cwd)
-        commit, versions, me = provenance.git_commit(source), provenance.versions(), Owner.of(os.getpid())
+        commit = provenance.git_commit(source)
+        versions = provenance.versions()
+        me = Owner.of(os.getpid())
         first: RunFolder | None = None
         try:
             write_record(sweep.record, self.record, mode := mode_for_all(self.runs.values()))
@@ -66,7 +73,7 @@ class SweepRequest:
                     write_manifest(run, manifest)
                 first = first or run
         except OSError as error:
-            raise UsageError(f"cannot write in {sweep.path}: {error.strerror}. Choose another with --dir.") from None
+            raise UsageError(f"cannot write in {sweep.path}: {error.strerror}. Choose another --dir.") from None
 
 
 def make_sweep(
@@ -112,7 +119,7 @@ def mode_for_all(manifests: Iterable[Manifest]) -> int:
 
 
 def plan_pack(names: list[str], manifests: Sequence[Manifest]) -> Pack:
-    """Makes these runs those of a new pack, with the first one's settings. It takes no node that they cannot fill."""
+    """Assigns the runs to a new pack, with the first run's settings. It asks for no node that would stay empty."""
     first = manifests[0]
     nodes, gpus = nodes_and_gpus(first.settings, first.launcher)
     slots = count_slots(first.settings, first.ranks, gpus)

@@ -12,7 +12,7 @@ from ddpjobs.util.text import counted
 
 
 class NodeResources(NamedTuple):
-    """What a pack has of one node."""
+    """What a pack may use on one node."""
 
     host: str
     gpus: Sequence[GpuFacts]
@@ -23,38 +23,37 @@ class NodeResources(NamedTuple):
 
 
 def count_slots(settings: Settings, ranks: int, gpus: int) -> int | None:
-    """Those of a node with so many GPUs. None leaves it to the node's cores."""
+    """The number of slots on a node with `gpus` GPUs. None means that the node's cores decide."""
     slots = settings.slots or (max(1, tasks // ranks) if (tasks := settings.ntasks_per_node or gpus) else None)
     if slots and 0 < gpus < slots * ranks and not settings.share_gpus:
-        each = f" of {ranks} ranks" * (ranks > 1)
         raise UsageError(
-            f"{counted(slots, 'slot')}{each} would share {counted(gpus, 'GPU')}. Lower --slots{' or -n' * (ranks > 1)},"
-            " or allow it with --share-gpus (share_gpus = true), or use none with --gpus-per-node 0."
+            f"{counted(slots, 'slot')} of {counted(ranks, 'rank')} would share {counted(gpus, 'GPU')}. Lower --slots or"
+            " -n, allow sharing with --share-gpus (share_gpus = true), or use no GPU with --gpus-per-node 0."
         )
     return slots
 
 
 def plan_slots(
-    room: NodeResources, wanted: int | None, ranks: int, cpus_per_task: int | None, most: int | None = None
+    node: NodeResources, wanted: int | None, ranks: int, cpus_per_task: int | None, max_slots: int | None = None
 ) -> list[Slot]:
     """There are fewer than `wanted` where compute modes forbid more, and none if they forbid all.
 
-    The cores are shared out among no more than `most`, so that a small sweep leaves none idle.
+    The cores are shared out among no more than `max_slots`, so that a small sweep leaves none idle.
     """
-    groups: list[tuple[GpuFacts, ...]] = [()] * (wanted or max(1, room.cpus // (ranks * (cpus_per_task or 1))))
-    if room.gpus:
-        groups = _gpu_groups([gpu for gpu in room.gpus if not gpu.is_prohibited], wanted, ranks)
-    if not (groups := groups[:most]):
+    groups: list[tuple[GpuFacts, ...]] = [()] * (wanted or max(1, node.cpus // (ranks * (cpus_per_task or 1))))
+    if node.gpus:
+        groups = _gpu_groups([gpu for gpu in node.gpus if not gpu.is_prohibited], wanted, ranks)
+    if not (groups := groups[:max_slots]):
         return []
-    share = max(1, len(room.cores) // len(groups))
-    threads = max(1, room.cpus // (len(groups) * ranks))
-    if cpus_per_task and room.cpus >= len(room.cores):  # Unconfined, other jobs would pick the same few cores.
+    share = max(1, len(node.cores) // len(groups))
+    threads = max(1, node.cpus // (len(groups) * ranks))
+    if cpus_per_task and node.cpus >= len(node.cores):  # Unconfined, other jobs would pick the same few cores.
         share = min(share, cpus_per_task * ranks)
     near = [frozenset(core for gpu in group for core in gpu.near) for group in groups]
-    shares = _share_out(room.cores, near, share, exactly=bool(cpus_per_task))
+    shares = _share_out(node.cores, near, share, exactly=bool(cpus_per_task))
     return [
         Slot(
-            host=room.host,
+            host=node.host,
             number=number,
             gpus=tuple(gpu.entry for gpu in group),
             cores=tuple(sorted(cores)),
@@ -74,17 +73,19 @@ def _gpu_groups(gpus: list[GpuFacts], wanted: int | None, ranks: int) -> list[tu
 
 
 def _share_out(cores: Sequence[int], near: list[frozenset[int]], share: int, *, exactly: bool) -> list[list[int]]:
-    """Near cores come first, evenly among those who want the same. Far ones fill up what is too small a share."""
-    free, rivals, shares = list(cores), Counter(near), []
+    """Divides the cores near each GPU evenly among the slots that want them. Other cores top up small shares."""
+    free = list(cores)
+    competing = Counter(near)
+    shares = []
 
     def take(among: Sequence[int], count: int) -> list[int]:
         taken = list(among[: max(0, count)])
         free[:] = [core for core in free if core not in taken]
         return taken
 
-    for wished in near:
-        fair = min(share, max(1, len(wished.intersection(cores)) // rivals[wished]))
-        shares.append(take([core for core in free if core in wished], fair))
+    for preferred in near:
+        fair = min(share, max(1, len(preferred.intersection(cores)) // competing[preferred]))
+        shares.append(take([core for core in free if core in preferred], fair))
     for mine in sorted(shares, key=len):
         if exactly or 2 * len(mine) < share:
             mine += take(free, share - len(mine))

@@ -12,6 +12,7 @@ import msgspec
 from ddpjobs.cluster import slurm
 from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands import shell
+from ddpjobs.launch.commands.python import PACK_SUPERVISOR, SUPERVISOR, python_module
 from ddpjobs.launch.locate import remember_job
 from ddpjobs.launch.sbatch import Batch, find_cluster, hand_over, sbatch_options, slurm_path
 from ddpjobs.launch.sweeps.request import SweepRequest
@@ -41,7 +42,8 @@ class _Job(NamedTuple):
             shutil.rmtree(self.links, ignore_errors=True)
             if isinstance(error, OSError):
                 raise UsageError(
-                    f"cannot make links in {self.links.parent}: {error.strerror}. Choose another --dir, or use --pack."
+                    f"cannot make the symbolic links that a job array needs in {self.links.parent}: {error.strerror}."
+                    " Choose another --dir, or use --pack."
                 ) from None
             raise
 
@@ -52,7 +54,7 @@ class _Job(NamedTuple):
 
 
 def batch_script(request: SweepRequest) -> str:
-    """That of the first job. It writes nothing, and needs no Slurm."""
+    """The script of the sweep's first job. It writes nothing, and needs no Slurm."""
     return next(_jobs(request, request.proposed_folder())).batch.script()
 
 
@@ -72,7 +74,7 @@ def submit(plan: Plan) -> SweepFolder:
                 job.hand_over(job.queue())
                 continue
         except UsageError as error:
-            refusal = Outcome(State.FAILED, f"{error} Resume the sweep once the queue has room.")
+            refusal = Outcome(State.FAILED, f"{error} If the queue is full, resume the sweep later.")
         for run in job.runs:
             finalise(run, read_manifest(run), refusal)
     return sweep
@@ -82,7 +84,7 @@ def _jobs(plan: Plan, sweep: SweepFolder) -> Iterator[_Job]:
     if plan.pack:
         yield _packed_job(plan, plan.pack, sweep)
         return
-    alike: dict[bytes, list[str]] = {}  # A run that was resumed by itself may ask for something else since.
+    alike: dict[bytes, list[str]] = {}  # A run that was resumed alone may have other settings by now.
     for name, run in (runs := plan.runs).items():
         alike.setdefault(msgspec.json.encode([run.settings, run.nodes, run.ranks, run.cwd]), []).append(name)
     largest = slurm.largest_array()
@@ -90,7 +92,11 @@ def _jobs(plan: Plan, sweep: SweepFolder) -> Iterator[_Job]:
         asked = msgspec.structs.replace(runs[names[0]], name=plan.record.name)
         for first in range(0, len(names), largest or 1):
             folders = [RunFolder(sweep.path / name) for name in names[first : first + (largest or 1)]]
-            yield _array(asked, folders, sweep) if largest else _lone_job(runs[names[first]], folders[0])
+            yield (
+                _array(asked, folders, sweep)
+                if largest
+                else _Job(Batch.of_run(runs[names[first]], folders[0]), folders)
+            )
 
 
 def _array(asked: Manifest, runs: list[RunFolder], sweep: SweepFolder) -> _Job:
@@ -99,30 +105,25 @@ def _array(asked: Manifest, runs: list[RunFolder], sweep: SweepFolder) -> _Job:
     batch = Batch(
         manifest=asked,
         options=sbatch_options(asked, runs[0]) | {"array": f"0-{len(runs) - 1}", "output": log, "error": log},
-        command=f'{shell.become("launch.supervisor")} {shlex.quote(str(links))}/"$SLURM_ARRAY_TASK_ID"',
+        command=f'{shell.exec_line(python_module(SUPERVISOR))} {shlex.quote(str(links))}/"$SLURM_ARRAY_TASK_ID"',
         script_file=links / batch_script_name(asked.sweep or asked.id),
     )
     return _Job(batch, runs, links)
 
 
-def _lone_job(manifest: Manifest, run: RunFolder) -> _Job:
-    return _Job(Batch.of_run(manifest, run), [run])
-
-
 def _packed_job(plan: Plan, pack: Pack, sweep: SweepFolder) -> _Job:
-    """It asks for a task for each rank of each slot, and for no GPU that would have none."""
+    """Asks for one task for each rank of each slot, and for no GPU that would stay idle."""
     folder, settings, tasks = sweep.pack(pack.id), pack.settings, (pack.slots or 1) * pack.ranks
     if settings.gpus_per_node and (settings.gpu_count or 0) > tasks:
         kind, colon, _ = settings.gpus_per_node.rpartition(":")
         settings = dataclasses.replace(settings, gpus_per_node=f"{kind}{colon}{tasks}")
-    first = next(iter(plan.runs.values()))
     asked = msgspec.structs.replace(
-        first, name=plan.record.name, nodes=pack.nodes, ranks=pack.nodes * tasks, settings=settings
+        plan.manifest, name=plan.record.name, nodes=pack.nodes, ranks=pack.nodes * tasks, settings=settings
     )
     batch = Batch(
         manifest=asked,
         options=sbatch_options(asked, folder),
-        command=shell.become("launch.sweeps.head", folder.path),
+        command=shell.exec_line(python_module(PACK_SUPERVISOR, folder.path)),
         script_file=folder.path / batch_script_name(plan.record.id),
     )
     return _Job(batch, [folder.run(name) for name in pack.runs])

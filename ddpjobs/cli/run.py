@@ -13,9 +13,10 @@ from ddpjobs.cli.sweep import start as start_sweep
 from ddpjobs.launch import local
 from ddpjobs.launch.locate import find_run, find_runs, sweep_named
 from ddpjobs.launch.request import Request, make_request
-from ddpjobs.launch.resume import Resumption, make_resumption
-from ddpjobs.launch.run import Run, start
-from ddpjobs.launch.sweeps.resume import together, unfinished
+from ddpjobs.launch.resume import Changes, Resumption, make_resumption
+from ddpjobs.launch.run import Run
+from ddpjobs.launch.start import start
+from ddpjobs.launch.sweeps.resume import resume_together, resume_unfinished
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.text import counted
 
@@ -65,22 +66,22 @@ def resume(
     words, given = plain_words(context), context.params
     if len(words) != 1:
         raise UsageError("name one run, by its folder or its job id. The script's own arguments go after --.")
-    changes = {"ranks": given["ranks"], "template": given["template"], "refresh_code": refresh_code}
+    changes = Changes(context.obj, given["ranks"], given["template"], refresh_code, keys_from(given))
     if sweep := sweep_named(words[0], folders := find_runs(words[0])):
-        if plan := unfinished(folders, context.obj, keys=keys_from(given), **changes):
+        if plan := resume_unfinished(folders, changes):
             start_sweep(plan, wait)
         else:
             say(f"{short_path(sweep.path)}: nothing to resume, since each run has finished or is still under way.")
         return
     folder = find_run(words[0])
-    request = make_resumption(folder, context.obj, keys=keys_from(given), **changes)
+    request = make_resumption(folder, changes)
     if request is None:
         say(f"{short_path(folder.path)}: already completed. To train further, give new arguments or --refresh-code.")
         return
     if request.before.attempts and not folder.list_checkpoints():
         note("It has no checkpoint of ddpjobs, so the script starts from its beginning.")
     if request.before.pack:
-        start_sweep(together([request]), wait)
+        start_sweep(resume_together([request]), wait)
     elif request.manifest.launcher == "sbatch":
         _queue(request, wait)
     else:
@@ -89,7 +90,7 @@ def resume(
 
 def _run_here(request: Request | Resumption) -> None:
     attendance = Attendance()
-    started = Run(local.start(request, attached=True).path)
+    started = Run(start(request, attached=True))
     say(f"Running {request.manifest.name} on {_size(request)}, in {short_path(started.dir)}")
 
     from ddpjobs.cli.live_view import Viewer
@@ -102,7 +103,7 @@ def _run_here(request: Request | Resumption) -> None:
 
 
 def _queue(request: Request | Resumption, wait: bool) -> None:
-    submitted = start(request, wait=False)
+    submitted = Run(start(request, attached=False))
     where = pasteable(submitted.dir)
     say(
         f"Submitted job {submitted.job_id}: {request.manifest.name} on {_size(request)}, in {short_path(submitted.dir)}"

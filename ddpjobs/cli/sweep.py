@@ -14,8 +14,11 @@ from ddpjobs.cli.status_table import status_table
 from ddpjobs.config.states import State
 from ddpjobs.launch.exit_reason import PACK_WARNS
 from ddpjobs.launch.grid import parse_axis
-from ddpjobs.launch.status import describe, refresh, watch_all
-from ddpjobs.launch.sweep import Sweep, interrupt, is_queued, launch, overall
+from ddpjobs.launch.local import interrupt_pack
+from ddpjobs.launch.start import is_queued
+from ddpjobs.launch.start import start as launch
+from ddpjobs.launch.status import describe, overall, refresh, watch_all
+from ddpjobs.launch.sweep import Sweep
 from ddpjobs.launch.sweeps.request import make_sweep
 from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.store.manifest import Manifest
@@ -78,14 +81,17 @@ def start(plan: Plan, wait: bool) -> None:
         _queue(plan, wait)
         return
     attendance = Attendance()
-    view = _View(plan, launch(plan, attached=True))
-    attendance.obey(pause=lambda: interrupt(view.sweep, pack), cancel=lambda now: view.sweep.cancel(now, wait=False))
+    view = _View(plan, Sweep(launch(plan, attached=True)))
+    attendance.obey(
+        pause=lambda: interrupt_pack(view.sweep.folder.pack(pack.id)),
+        cancel=lambda now: view.sweep.cancel(now, wait=False),
+    )
     say(f"Running {view.what}")
     raise typer.Exit(view.follow(interrupts=lambda: attendance.interrupts))
 
 
 def _queue(plan: Plan, wait: bool) -> None:
-    view = _View(plan, launch(plan, attached=False))
+    view = _View(plan, Sweep(launch(plan, attached=False)))
     manifests, where = refresh(view.runs), pasteable(view.sweep.dir)
     jobs = list(dict.fromkeys(run.job_id.partition("_")[0] for run in manifests if run.job_id))
     say(f"Submitted job{'s' * (len(jobs) > 1)} {', '.join(jobs)}: {view.what}")

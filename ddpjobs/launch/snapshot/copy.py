@@ -82,7 +82,7 @@ class Snapshot:
         return path.is_relative_to(self.root) and path.relative_to(self.root) in self.files
 
     def take(self, folder: RunFolder, sibling: RunFolder | None = None) -> None:
-        """`sibling` has just taken this snapshot. Where the file system allows, the two share their code by hard links."""
+        """`sibling` is a run that has just taken this snapshot. If possible, the two share code by hard links."""
         record = SnapshotRecord(above=list(self.above))
         folder.snapshot_state.mkdir(mode=0o700, exist_ok=True)
         file = Path()

@@ -55,7 +55,7 @@ class CheckingJob:
             return Check("job", CheckStatus.NOT_CHECKED, "there is no folder for its log")
         limit = self._manifest.settings.limit_seconds
         if self._manifest.launcher != "sbatch":
-            ended = listen_to(*shell.out_of_sight(self._script(), without_rank(os.environ)), limit).trouble
+            ended = listen_to(*shell.bash_command(self._script(), without_rank(os.environ)), limit).trouble
             return self._judge("the ranks on this machine", ended)
         try:
             return self._submit() or self._wait(limit)

@@ -16,10 +16,9 @@ from ddpjobs.doctor.checks.interfaces import VARIABLES, misnamed
 from ddpjobs.doctor.plan import JobSpec
 from ddpjobs.doctor.probe_process import ProbeOutput, listen_to, module
 from ddpjobs.doctor.records import Done, Lost, Mpi, Node, Records, Surveyed, Trial, as_line
-from ddpjobs.launch.commands.mpiexec import launch_command
+from ddpjobs.launch.commands.launcher import launcher_prefix
 from ddpjobs.launch.commands.shell import BASH
 from ddpjobs.launch.commands.srun import nodes_step
-from ddpjobs.launch.supervisor.worker_group import say
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.errors import UsageError
 
@@ -30,6 +29,10 @@ _LOST = "ddpjobs: no survey of "
 _OR_SAY_WHY = (
     f'said=$("$@" 2>&1) && echo "$said" || echo "{_LOST}${{SLURMD_NODENAME:-$HOSTNAME}}: ${{said##*$\'\\n\'}}"'
 )
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def conduct(orders: JobSpec) -> None:
@@ -82,7 +85,7 @@ def _try(mpi: str, manifest: Manifest, env: Mapping[str, str], tried: list[list[
     """Whether MPI started with that value of the key."""
     settings = dataclasses.replace(manifest.settings, mpi=mpi)
     try:
-        launcher, env = launch_command(msgspec.structs.replace(manifest, settings=settings), env)
+        launcher, env = launcher_prefix(msgspec.structs.replace(manifest, settings=settings), env)
     except UsageError as error:
         say(as_line(Trial(mpi, None, False, str(error))))
         return False

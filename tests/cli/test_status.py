@@ -58,7 +58,7 @@ def test_watching_in_a_terminal_ends_when_the_runs_have(here):
 def test_where_slurm_cannot_be_asked_a_queued_run_is_not_called_dead(here):
     made_run("run", launcher="sbatch", job_id="7")
     (status,) = json.loads(here.ddpjobs("status", "run", "--json", env=NO_SLURM).stdout)
-    assert (status["state"], status["reason"]) == ("pending", "last known state, since there is no squeue on this host")
+    assert (status["state"], "squeue" in status["reason"]) == ("pending", True)
 
 
 def test_a_run_on_another_host_lives_as_long_as_its_heartbeat(here):

@@ -43,7 +43,8 @@ def test_with_one_gpu_for_each_task_each_rank_has_its_own_and_its_local_rank(log
 
 STEPS = """
     import subprocess
-    from ddpjobs.launch import request, steps
+    from ddpjobs.launch import request
+    from ddpjobs.launch.commands import srun as steps
     def gpus_of(step):
         shown = subprocess.check_output([*step[0], "printenv", "CUDA_VISIBLE_DEVICES"], env=step[1], text=True)
         return sorted(shown.split())
@@ -93,4 +94,4 @@ def test_cancelling_a_run_spares_the_allocation(login):
     assert login.status()["state"] == "running"
     assert login.ddpjobs("cancel", "run", "--now").stdout == "run: cancelled\n"
     assert job.wait() == 0
-    assert sorted((login.folder / "api").read_text().split()) == ["node1", "node2"]
+    assert sorted((login.folder / "afterwards").read_text().split()) == ["node1", "node2"]

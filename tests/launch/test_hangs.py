@@ -78,7 +78,7 @@ def test_a_save_on_one_rank_alone_is_a_hang_and_no_long_save(here):
     """
     run = ddpjobs.run(here.script(body), ranks=2, hang_timeout="3s", checkpoint_every="never")
     assert f"train.py:{line_of('job.save')}" in run.reason
-    assert "job.save too, on every rank" in run.reason
+    assert "including job.save" in run.reason
 
 
 def test_a_slow_start_a_long_evaluation_a_long_save_and_bare_collectives_are_no_hang(here):
@@ -188,9 +188,9 @@ COLLECTIVE = "/env/site-packages/torch/distributed/distributed_c10d.py", 9
         ([at(5, COLLECTIVE), at(7, COLLECTIVE)], "different collectives, rank 0 on n at train.py:5 and rank 1"),
         (
             [at(5), Stacks(host="n", status="disk-sleep", own="")],
-            "rank 1 on n gave no stack: it is stuck in the kernel",
+            "rank 1 on n gave no stack: the process is stuck in the kernel",
         ),
-        ([at(5), at(7)], "stand at different lines, rank 0 on n at train.py:5 and rank 1 on n at train.py:7"),
+        ([at(5), at(7)], "stuck at different lines, rank 0 on n at train.py:5 and rank 1 on n at train.py:7"),
         ([at(5), None], "rank 1 gave no stack: the node does not answer"),
     ],
 )

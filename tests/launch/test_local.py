@@ -81,7 +81,7 @@ def test_a_run_can_be_cancelled_in_its_setup_lines(here):
 
 def test_the_time_limit_holds_without_slurm(here):
     here.ddpjobs("run", here.script("import time; time.sleep(600)"), "-t", "1s", "--dir", "run", code=1)
-    assert [here.status()[key] for key in ("state", "reason")] == ["timeout", "it reached its time limit of 1s"]
+    assert [here.status()[key] for key in ("state", "reason")] == ["timeout", "the run reached its time limit of 1s"]
 
 
 def test_two_runs_share_a_machine_and_one_may_use_open_mpi(here, open_mpi, monkeypatch):

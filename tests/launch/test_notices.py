@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from ddpjobs.launch.exit_reason import Evidence
 
 CAUSES = {
-    "DUE TO TIME LIMIT ": "it reached Slurm's time limit",
-    "DUE TO PREEMPTION ": "Slurm preempted it",
-    "DUE TO JOB REQUEUE ": "Slurm requeued it",
-    "DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ": "one of its nodes failed",
+    "DUE TO TIME LIMIT ": "the job reached Slurm's time limit",
+    "DUE TO PREEMPTION ": "Slurm preempted the job",
+    "DUE TO JOB REQUEUE ": "Slurm requeued the job",
+    "DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ": "one of the job's nodes failed",
 }
 PLAIN = "", "DUE to SIGNAL Terminated ", "DUE to SIGNAL Killed ", "DUE TO TASK FAILURE "
 

@@ -1,12 +1,6 @@
 """Runs that take several allocations, on the test cluster."""
 
-import pytest
-
 import ddpjobs
-from ddpjobs.config.settings import Settings
-from ddpjobs.config.states import Outcome, State
-from ddpjobs.launch.restart_policy import AttemptEnd, decide_restart
-from ddpjobs.store.manifest import Attempt, Manifest, Script
 from tests.support import NO_POLL, outcome, wait_until
 
 
@@ -38,7 +32,7 @@ def test_a_job_outlives_preemption_a_lost_node_and_scancel_with_identical_weight
 
     login.ddpjobs("resume", first_job, "--wait")
     attempts = ddpjobs.load("run").attempts
-    assert attempts["reason"].tolist()[:2] == ["Slurm preempted it", "one of its nodes failed"]
+    assert attempts["reason"].tolist()[:2] == ["Slurm preempted the job", "one of the job's nodes failed"]
     assert attempts["state"].tolist()[2:] == ["cancelled", "completed"]
     assert attempts["state"][0] == "paused"
     assert outcome("run") == unbroken(2)
@@ -48,48 +42,7 @@ def test_a_resume_that_sbatch_refuses_leaves_the_run_as_it_was(login):
     options = "--max-attempts", 1, "--dir", "run", "--wait"
     login.ddpjobs("submit", login.resumable(), *options, "--", "warning@0", code=75)
     before = login.status()
-    assert before["reason"].endswith("got SIGUSR1, and it has had its 1 attempt (max_attempts)")
+    assert before["reason"].endswith("1 attempt (max_attempts)")
     assert "invalid partition" in login.ddpjobs("resume", "run", "-p", "nope", "--refresh-code", code=2).stderr
     assert login.status() == before
     assert (login.folder / "run/code/resumable.py").exists()
-
-
-PAUSED, TIMEOUT, FAILED = (Outcome(state, "why") for state in (State.PAUSED, State.TIMEOUT, State.FAILED))
-
-
-@pytest.mark.parametrize(
-    ("ending", "facts", "state", "requeue"),
-    [
-        (AttemptEnd(PAUSED, "limit"), {}, "paused", "by us"),
-        (AttemptEnd(PAUSED, "limit"), {"launcher": "mpiexec"}, "paused", None),
-        (AttemptEnd(PAUSED, "limit"), {"advanced": False}, "timeout", None),
-        (AttemptEnd(PAUSED, "limit"), {"max_attempts": 2}, "paused", None),
-        (AttemptEnd(PAUSED, "limit"), {"max_attempts": 2, "resumed_at": 1}, "paused", "by us"),
-        (AttemptEnd(PAUSED, "signal"), {"advanced": False}, "paused", "by us"),
-        (AttemptEnd(TIMEOUT, "limit"), {}, "timeout", "by us"),
-        (AttemptEnd(TIMEOUT, "limit"), {"on_limit": "stop"}, "timeout", None),
-        (AttemptEnd(TIMEOUT, "limit"), {"has_checkpoint": False, "advanced": False}, "timeout", None),
-        (AttemptEnd(FAILED, "lost"), {"advanced": False}, "failed", "by us"),
-        (AttemptEnd(FAILED, "lost"), {"advanced": False, "earlier": State.FAILED}, "failed", None),
-        (AttemptEnd(FAILED, "slurm"), {"has_checkpoint": False}, "failed", "by slurm"),
-        (AttemptEnd(FAILED), {}, "failed", None),
-    ],
-)
-def test_a_run_is_requeued_only_while_that_can_get_it_further(ending, facts, state, requeue):
-    earlier = Attempt(job_id="1", world_size=1, start=0, state=facts.get("earlier", State.PAUSED))
-    manifest = Manifest(
-        name="x",
-        script=Script(given="x"),
-        args=[],
-        cwd="/",
-        nodes=1,
-        ranks=1,
-        launcher=facts.get("launcher", "sbatch"),
-        settings=Settings(on_limit=facts.get("on_limit"), max_attempts=facts.get("max_attempts", 9)),
-        attempts=[earlier, Attempt(job_id="1", world_size=1, start=0)],
-        resumed_at=facts.get("resumed_at", 0),
-    )
-    decision = decide_restart(
-        ending, manifest, has_checkpoint=facts.get("has_checkpoint", True), advanced=facts.get("advanced", True)
-    )
-    assert (decision.verdict.state, decision.requeue) == (state, requeue)

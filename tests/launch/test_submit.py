@@ -130,7 +130,7 @@ def test_a_job_id_that_came_round_again_is_not_mistaken_for_the_run(login):
 
 def test_a_limit_in_seconds_is_kept_to(login):
     login.ddpjobs("submit", login.script(SLEEPER), "-t", "3s", "--dir", "run", "--wait", code=1)
-    assert [login.status()[key] for key in ("state", "reason")] == ["timeout", "it reached its time limit of 3s"]
+    assert [login.status()[key] for key in ("state", "reason")] == ["timeout", "the run reached its time limit of 3s"]
 
 
 def test_a_preempted_job_starts_again_in_the_same_folder(login):
@@ -150,7 +150,9 @@ def test_a_preempted_job_starts_again_in_the_same_folder(login):
     waiting.communicate()
     assert waiting.returncode == 0
     attempts = ddpjobs.load("run").attempts
-    assert attempts[["state", "reason"]].values.tolist() == [["failed", "Slurm preempted it"]] * 2 + [["completed", ""]]
+    assert attempts[["state", "reason"]].values.tolist() == [["failed", "Slurm preempted the job"]] * 2 + [
+        ["completed", ""]
+    ]
 
 
 def test_a_job_submitted_from_inside_a_job_is_unaffected(login):

@@ -134,7 +134,7 @@ def test_a_pack_pauses_at_its_limit_and_when_preempted_and_goes_on_by_itself(log
     login.ddpjobs("status", "sweep", "--watch")
     assert states_of_attempts() == [["paused", "paused", "completed"]] * 2 + [["completed"]]
     assert ddpjobs.load("sweep/0-mishaps=wait+limit").attempts["reason"].tolist()[:2] == [
-        "Slurm preempted it",
+        "Slurm preempted the job",
         "it reached its time limit",
     ]
 
@@ -209,8 +209,8 @@ def test_an_exclusive_gpu_has_one_run_at_a_time_and_none_while_a_stranger_holds_
             options = "--local", "--slots", 3, "--share-gpus", "--device", "cpu", "--dir", "sweep"
             env = driver.env | {"CUDA_VISIBLE_DEVICES": "6,3", "OMP_NUM_THREADS": "64"}
             command = here.start("ddpjobs", "sweep", here.script(ON_A_GPU), "--grid", "act=a,b", *options, env=env)
-            assert "runs 1 at once, not 3" in command.stderr.readline()
-            assert f"process {stranger.pid} has it" in command.stderr.readline()
+            assert "1 slot instead of 3" in command.stderr.readline()
+            assert f"process {stranger.pid} " in command.stderr.readline()
             assert not notes(here, None)
         finally:
             stranger.kill()
@@ -226,7 +226,7 @@ def test_sigterm_pauses_a_local_pack_of_two_rank_runs_and_resume_goes_on(here):
     wait_until((here.folder / "sweep/0-mishaps=wait/waiting-0").exists)
     command.send_signal(signal.SIGTERM)
     assert command.wait() == 75
-    assert statuses(here)[1]["reason"] == "its pack ended before its turn came"
+    assert statuses(here)[1]["reason"] == "the pack ended before this run got a slot"
     assert ddpjobs.resume("sweep/0-mishaps=wait").state == "completed"
     assert states_of_attempts() == [["paused", "completed"], []]
 
@@ -235,7 +235,7 @@ def test_what_one_run_was_resumed_with_does_not_pass_to_the_others(here):
     script = here.script(FAILS_WITH_ITS_OPTION)
     here.ddpjobs("sweep", script, "--grid", "x=1,-1e-3", "--local", "--name", "exp", "--dir", "sweep", code=1)
     here.ddpjobs("resume", "sweep/0-x=1", "--env", "ONLY=first", code=1)
-    assert "0-x=1 has other settings or ranks" in here.ddpjobs("resume", "sweep", code=1).stderr
+    assert "0-x=1 is left out" in here.ddpjobs("resume", "sweep", code=1).stderr
     assert here.ddpjobs("logs", "sweep/1-x=-1e-3").stdout.count("got -1e-3 None") == 2
     assert [status["name"] for status in statuses(here)] == ["exp x=1", "exp x=-1e-3"]
 
@@ -245,7 +245,7 @@ def test_a_small_pack_takes_every_core_and_a_second_one_warns(here):
     try:
         wait_until(lambda: notes(here, "begins"))
         assert notes(here, "begins")[0]["cores"] == sorted(os.sched_getaffinity(0))
-        assert "another pack has" in here.ddpjobs("sweep", here.script(""), "--grid", "a=1", "--local").stderr
+        assert "another pack" in here.ddpjobs("sweep", here.script(""), "--grid", "a=1", "--local").stderr
     finally:
         first.cancel(now=True)
 
@@ -262,10 +262,10 @@ def test_the_names_keep_the_order_in_which_they_were_typed(here):
         (["--grid", "lr="], "lr has no values"),
         (["--grid", "lr"], "NAME=A,B"),
         (["--grid", "lr=1,,2"], "an empty value"),
-        (["--grid", "=1"], "cannot name"),
+        (["--grid", "=1"], "not a valid option name"),
         (["--grid", "lr=1", "--grid", "lr=2"], "names lr twice"),
         (["--grid", "lr=1", "b=2", "--", "--b=3"], "--b is given twice"),
-        (["--grid", "lr=1", "--pack", "--slots", 3, "--gpus-per-node", 2], "3 slots would share 2 GPUs"),
+        (["--grid", "lr=1", "--pack", "--slots", 3, "--gpus-per-node", 2], "3 slots of 1 rank would share 2 GPUs"),
         (["--grid", "lr=1", "--local", "--slots", 2, "--env", "CUDA_VISIBLE_DEVICES=4"], "--share-gpus"),
         (["--grid", "lr=1", "--local", "-N", 2], "only this machine"),
         (["--grid", *(f"{name}=1,2,3,4,5,6,7" for name in "abcde")], "more than 10,000 points"),

@@ -73,7 +73,7 @@ def test_whole_epochs_of_uneven_length_on_skewed_clocks_stop_together_before_the
 def test_cancel_saves_first_and_the_script_goes_no_further(here):
     run = ddpjobs.run(here.script(HEAD, ENDLESS), ranks=2, dir="run", wait=False)
     here.reports(2)
-    assert "nothing to resume" in here.ddpjobs("resume", "run", code=2).stderr
+    assert "while it is" in here.ddpjobs("resume", "run", code=2).stderr
     said = here.ddpjobs("cancel", "run").stdout
     step = run.status().step
     assert said == f"run: cancelled; it can be resumed from step {step}\n"
@@ -90,7 +90,7 @@ def test_cancel_saves_first_and_the_script_goes_no_further(here):
 def test_an_attempt_with_no_time_to_train_says_so(here):
     run = ddpjobs.run(here.script(WITHOUT_DDP, ENDLESS), time="10m", reserve="9m59s", on_limit="requeue")
     assert run.state == "timeout"
-    assert "made no progress" in run.reason
+    assert "--time" in run.reason
 
 
 def test_a_rank_that_has_left_does_not_hold_up_the_others_votes(here):

@@ -20,7 +20,7 @@ from ddpjobs.doctor.plan import manifest_for
 from ddpjobs.doctor.probe_process import listen_to, module
 from ddpjobs.doctor.records import Gpus, Mpi, Torch
 from ddpjobs.doctor.scratch import Scratch
-from ddpjobs.launch.commands.mpiexec import launch_command
+from ddpjobs.launch.commands.launcher import launcher_prefix
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import locked, replacing
 from ddpjobs.util.text import counted
@@ -81,7 +81,7 @@ def judge_gpus(gpus: Gpus | None, torch: Torch | None, device: str, trouble: str
 
 def _check_mpi(settings: Settings, env: dict[str, str]) -> Check:
     try:
-        launcher, env = launch_command(manifest_for(settings), env)
+        launcher, env = launcher_prefix(manifest_for(settings), env)
         records, trouble = listen_to([*launcher, *module("rank.probes.ranks")], env, TIMEOUT_SECONDS)
     except UsageError as error:
         trouble = str(error)

@@ -68,7 +68,7 @@ class SweepRequest:
                 sweep.add_pack(self.pack, me, mode)
             for name, manifest in self.runs.items():
                 with new_folder(sweep.path / name, name) as run:
-                    self.common.code.take(run, twin=first)
+                    self.common.code.take(run, sibling=first)
                     manifest.git_commit, manifest.versions, manifest.holder = commit, versions, me
                     write_manifest(run, manifest)
                 first = first or run

@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ddpjobs.config.gres import count_gpus
 from ddpjobs.util.durations import parse_time_left
 from ddpjobs.util.log import log, suppress_and_log
 
@@ -133,15 +134,8 @@ def gpus_per_node(job_id: str) -> int | None:
     record = _record_of(job_id)
     if (asked := re.search(r"(?m)^ +TresPerNode=(\S+)", record)) and (count := count_gpus(asked[1])):
         return count
-    held = set(map(count_gpus, re.findall(r"(?m)^ +Nodes=\S+ CPU_IDs=\S+ Mem=\d+ GRES=(\S*)", record)))
+    held = {count_gpus(gres) or 0 for gres in re.findall(r"(?m)^ +Nodes=\S+ CPU_IDs=\S+ Mem=\d+ GRES=(\S*)", record)}
     return held.pop() if len(held) == 1 else None
-
-
-def count_gpus(resources: str) -> int:
-    """In a list such as `gres:gpu:2` (22.05), `gres/gpu:a100:2,gres/nic`, or `gpu:2(IDX:0,3)`."""
-    plain = re.sub(r"\(CNT:(\d+)\)", r":\1", re.sub(r"\(IDX:[^)]*\)", "", resources))
-    entries = (re.split("[:=]", re.sub("^gres[:/]", "", entry)) for entry in plain.split(","))
-    return sum(int(fields[-1]) if fields[-1].isdecimal() else 1 for fields in entries if fields[0] == "gpu")
 
 
 def _record_of(job_id: str) -> str:

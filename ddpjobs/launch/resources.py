@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddpjobs.cluster.gpu_binding import check_enough_gpus, parse_visible
+from ddpjobs.config.gres import count_gpus
 from ddpjobs.config.settings import Settings
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log
@@ -72,8 +73,10 @@ def nodes_held(settings: Settings, env: Mapping[str, str]) -> int:
 def gpus_of_allocation(settings: Settings, env: Mapping[str, str]) -> int:
     """The GPUs per node. A step gets what the job asked for, such as `a100:2,v100:1`, even if the job has more."""
     known = env.get("SLURM_GPUS_PER_NODE") or env.get("SLURM_GPUS_ON_NODE", "")
-    counts = [int(count) for count in re.findall(r"(?:^|[:,])(\d+)(?=,|$)", known)]
-    return _gpus_to_use(settings, sum(counts), "this allocation has") if counts else settings.gpu_count or 0
+    count = count_gpus(",".join(f"gpu:{entry}" for entry in known.split(",") if entry))
+    if count is None:
+        return settings.gpu_count or 0
+    return _gpus_to_use(settings, count, "this allocation has")
 
 
 def allocated_cpus(env: Mapping[str, str], nodes: int) -> int:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.cluster import slurm
+from ddpjobs.config.gres import count_gpus
 from tests.support import write
 
 IDS = st.integers(1, 2**26).map(str)
@@ -66,7 +67,7 @@ def test_gpus_are_counted_in_each_spelling_and_nothing_else_is(gpus, others, spe
     prefix, amount = spelling
     entries = [f"gpu{kind}{amount.format(count)}" for kind, count in gpus] + others
     random.shuffle(entries)
-    assert slurm.count_gpus(",".join(prefix + entry for entry in entries)) == sum(count for _, count in gpus)
+    assert count_gpus(",".join(prefix + entry for entry in entries)) == (sum(count for _, count in gpus) or None)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_an_answer_that_makes_no_sense_tells_nothing(answer):
         assert "x" not in slurm.jobs(["x"]) or "x|" in answer
         assert (slurm.cluster_name(), slurm.largest_array()) == (None, 1001)
         assert (slurm.gpus_per_node("7"), slurm.is_preempted("7"), slurm.seconds_left("x")) == (None, False, None)
-    assert slurm.count_gpus(answer) == 0 or "gpu" in answer
+    assert count_gpus(answer) is None or "gpu" in answer
 
 
 def test_slurm_is_asked_without_the_users_filters_and_on_the_cluster_that_sbatch_uses(monkeypatch):

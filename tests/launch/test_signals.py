@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import ddpjobs
+from ddpjobs.store.checkpoints import latest_checkpoint
 from tests.support import CLUSTER, NO_POLL, outcome, wait_until, write
 
 
@@ -23,7 +24,7 @@ def test_a_preempted_job_saves_at_once_and_ends_on_the_unbroken_weights(login, u
         login.ddpjobs("submit", login.resumable(), *options, "--", "wait@9")
         wait_until((login.folder / "run/waiting-0").exists)
         login.run("srun", "-N", 2, "--exclusive", "true")
-        assert ddpjobs.Run("run").folder.list_checkpoints()[-1][1] >= 9
+        assert latest_checkpoint(ddpjobs.Run("run").folder).step >= 9
         assert login.final_status()["state"] == "completed"
     finally:
         login.run(CLUSTER, "proctrack", "cgroup")

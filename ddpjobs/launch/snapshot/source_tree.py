@@ -10,7 +10,7 @@ from pathlib import Path
 from ddpjobs.store.run_dir import SWEEP_FILE
 from ddpjobs.store.snapshot import CODE, CONFIG, MAX_CONFIG_BYTES, MAYBE_DATA, speaks_of_configuration
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.text_files import read_text
+from ddpjobs.util.files import read_text
 
 MAX_BYTES = 100_000_000
 MAX_FILES = 10_000

@@ -29,6 +29,7 @@ from ddpjobs.launch.supervisor.job_control import USER_SIGNALS, JobControl, argu
 from ddpjobs.launch.supervisor.worker_group import WorkerGroup
 from ddpjobs.store import control_files
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt, finalise
+from ddpjobs.store.checkpoints import latest_checkpoint, list_checkpoints
 from ddpjobs.store.manifest import Slot, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import pack_of
@@ -65,7 +66,7 @@ class Supervisor:
         """The seconds since a rank last showed progress. None until the first monitor reports."""
         self._next_work_report = 0.0
         self._has_reported_work = False
-        self._checkpoints_at_start = folder.list_checkpoints()
+        self._checkpoints_at_start = list_checkpoints(folder)
 
     def run(self) -> State:
         folder = self._folder
@@ -90,14 +91,14 @@ class Supervisor:
 
     def _decide(self, end: AttemptEnd) -> RestartDecision:
         manifest = self._manifest
-        newest = self._folder.list_checkpoints()[-1:]
+        newest = latest_checkpoint(self._folder)
         stop = control_files.read_halt(self._folder, self._attempt)
         stopped_at_limit = end.outcome.state is State.STOPPED and stop is not None and stop.cause == "limit"
         facts = RestartFacts(
             queued=manifest.launcher == "sbatch",
             on_limit=manifest.settings.on_limit,
-            has_checkpoint=bool(newest),
-            advanced=bool(newest) and newest[0] not in self._checkpoints_at_start,
+            has_checkpoint=newest is not None,
+            advanced=newest is not None and newest not in self._checkpoints_at_start,
             failed_before=self._attempt > 0 and manifest.attempts[-2].state is State.FAILED,
             out_of_attempts=out_of_attempts(manifest),
             cut_short=self._is_late and (end.interruption == "limit" or stopped_at_limit),
@@ -231,7 +232,7 @@ def _state_if_over(folder: RunFolder) -> State | None:
     if manifest.state in (State.COMPLETED, State.STOPPED):
         return manifest.state
     if reason := out_of_attempts(manifest):
-        state = State.PAUSED if folder.list_checkpoints() else State.FAILED
+        state = State.PAUSED if latest_checkpoint(folder) else State.FAILED
         return finalise(folder, manifest, Outcome(state, reason)).state
     return None
 

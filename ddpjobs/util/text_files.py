@@ -1,3 +1,0 @@
-from ddpjobs.util.files import read_text
-
-__all__ = ["read_text"]

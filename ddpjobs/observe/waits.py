@@ -14,7 +14,7 @@ from typing import Any
 _WAITING_FILE = re.compile(
     r"/torch/(distributed/|nn/parallel/|cuda/|accelerator/)|/rank/runtime/(mpi|vote_channel|byte_stream)\.py$"
 )
-_COLLECTIVES_WRAPPER = "Patches.watch_progress.<locals>.waiting."
+_COLLECTIVES_WRAPPER = "Timers._wrap_collectives."
 _WAITING_CALL = re.compile(r"(\b(MPI|comm)\.[\w.]+|\bsynchronize|\.Wait\w*|\.is_completed|\.Test\w*)$")
 _POLLING_LOOP = re.compile(r"\s*while .*\.(is_completed|query|Test\w*)\(\)")
 # Once CUDA has started, the host waits for the GPU in these calls, and in `if tensor` and `f"{tensor}"`.

@@ -1,5 +1,7 @@
 import time
 from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -8,8 +10,10 @@ import torch.distributed as dist
 from ddpjobs.observe.heartbeat import Heartbeat
 from ddpjobs.observe.steps import cuda_timer, timeline
 from ddpjobs.observe.steps.step_rows import StepRows
+from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
 from ddpjobs.observe.torch.patches import Patches
+from ddpjobs.observe.torch.timers import Timers
 from ddpjobs.training.data.loader import count_samples
 
 
@@ -34,22 +38,35 @@ class Clock:
 class Watched:
     """This process, watched as a rank is."""
 
-    def __init__(self, patches):
-        self._rows, self.warnings, self.pulse = defaultdict(list), [], Heartbeat()
+    def __init__(self):
+        self._rows, self.events, self.heartbeat = defaultdict(list), [], Heartbeat()
+        features.start_reporting(lambda *event: self.events.append(event), Path(), rank=0, watch=True)
         self.timeline = timeline.Timeline(StepRows(lambda table, row: self._rows[table].append(row)))
-        self.signs = TorchCallbacks(self.timeline, count_samples, lambda _, message: self.warnings.append(message))
-        patches.watch_progress(self.pulse, self.signs)
-        patches.watch_steps(self.signs)
-        patches.watch_saves(self.signs)
+        self._callbacks = TorchCallbacks(self.timeline, count_samples)
+        self.timers = Timers(self._callbacks)
+        self.timers.watch_progress(self.heartbeat)
+        self.timers.watch_steps()
+        self.timers.watch_saves()
 
     def so_far(self, table):
         self.timeline.collect(wait=False, last=False)
-        assert not self.warnings
         return pd.DataFrame(self._rows[table], columns=[column.name for column in table.columns])
 
     def at_the_end(self, table):
-        self.signs.finish()
+        self._callbacks.finish()
         return self.so_far(table)
+
+
+@pytest.fixture(autouse=True)
+def _features_on(request, monkeypatch):
+    """Only the tests of features may turn one off."""
+    monkeypatch.setattr(features, "_reporters", [])
+    yield
+    reasons = [feature.reason for feature in features.turned_off()]
+    features.unmeasured.clear()
+    for feature in features.FEATURES:
+        feature.is_on = True
+    assert not reasons or request.path.name == "test_features.py"
 
 
 @pytest.fixture
@@ -67,8 +84,19 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def watched(patches, clock):
-    return Watched(patches)
+def watch(clock):
+    with ExitStack() as undo:
+
+        def start():
+            undo.callback((watched := Watched()).timers.undo)
+            return watched
+
+        yield start
+
+
+@pytest.fixture
+def watched(watch):
+    return watch()
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ TENSORS, WEIGHTS_PER_TENSOR = 16, 256
 MAX_GAP = 256
 """In gradient exchanges, between two checksums of the weights."""
 FIRST_SAMPLES = 4
-"""The samples with the lowest indices, whose contents are summed wherever in a pass they come."""
-PASSES_WITH_CONTENTS = 8
+"""The samples with the lowest indices, whose contents are summed wherever in an epoch they come."""
+EPOCHS_WITH_CONTENTS = 8
 
 _KEPT_TENSORS, _MAX_KEPT_BYTES = 4, 1 << 20
 _VALUES_PER_FIELD = 1024
@@ -31,13 +31,13 @@ def next_due(exchanges: int) -> int:
     return (exchanges // gap + 1) * gap
 
 
-def of_weights(optimizer: torch.optim.Optimizer, source: int, turn: int) -> Attachment | None:
+def of_weights(optimizer: torch.optim.Optimizer, source: int, offset: int) -> Attachment | None:
     """Copies a few of the optimizer's weights without waiting for the GPU. Shards, as of FSDP, are left out."""
     whole = _whole_weights(optimizer)
     stride = -(-len(whole) // TENSORS)
     if not whole:
         return None
-    (copy, sizes), total = _sample(whole[turn % stride :: stride]), sum(map(torch.numel, whole))
+    (copy, sizes), total = _sample(whole[offset % stride :: stride]), sum(map(torch.numel, whole))
     return lambda step: [
         (CHECKSUMS, ("weights", source, step, _of_values(copy), len(copy), total)),
         *_nan_rows(copy, sizes, source, step),
@@ -45,13 +45,13 @@ def of_weights(optimizer: torch.optim.Optimizer, source: int, turn: int) -> Atta
 
 
 def smallest_weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """Trained ones that cost next to nothing if they are kept after the script has let go of its model."""
+    """Trained weights that cost next to nothing to keep after the script has released its model."""
     trained = [weight for weight in _whole_weights(optimizer) if weight.grad is not None and not weight.is_sparse]
     small = [weight for weight in trained if weight.untyped_storage().nbytes() <= _MAX_KEPT_BYTES]
     return [weight.detach() for weight in sorted(small, key=torch.numel)[:_KEPT_TENSORS]]
 
 
-def last_look(weights: list[torch.Tensor], source: int) -> Attachment:
+def final_nan_check(weights: list[torch.Tensor], source: int) -> Attachment:
     """For NaN that came after the last checksum. A library may have freed a tensor's memory, to fill it again later."""
     copy, sizes = _sample([weight for weight in weights if weight.untyped_storage().nbytes() >= weight.nbytes])
     return lambda step: _nan_rows(copy, sizes, source, step)
@@ -67,13 +67,13 @@ def _whole_weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def _sample(weights: list[torch.Tensor]) -> tuple[torch.Tensor, list[int]]:
-    """Some values of each, on their way to the host, and how many."""
+    """Starts to copy some values of each tensor to the host. Also returns how many each gave."""
     parts = [_spread(weight.detach(), WEIGHTS_PER_TENSOR) for weight in weights if weight.device == weights[0].device]
     return torch.cat(parts).to("cpu", non_blocking=parts[0].is_cuda), [len(part) for part in parts]
 
 
 def _nan_rows(copy: torch.Tensor, sizes: list[int], source: int, step: int) -> list[tuple[Table, Row]]:
-    """A NaN takes whole tensors. Weights that were never initialised may hold a few, and a mask may hold infinity."""
+    """NaN spreads over whole tensors. Uninitialised weights may hold a few, and a mask may hold infinity."""
     is_nan = copy.isnan()
     if not is_nan.any() or not any(2 * int(part.sum()) > len(part) for part in is_nan.split(sizes)):
         return []
@@ -81,7 +81,7 @@ def _nan_rows(copy: torch.Tensor, sizes: list[int], source: int, step: int) -> l
 
 
 def _spread(tensor: torch.Tensor, most: int) -> torch.Tensor:
-    """So many of its values, from end to end. It copies none, unless the tensor has gaps."""
+    """Up to `most` values, evenly spaced. This is a view, unless the tensor is not dense."""
     flat = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1)
     return flat[:: len(flat) // most | 1][:most] if len(flat) > most else flat
 
@@ -119,12 +119,12 @@ def _of_contents(fields: list[Any]) -> int:
 
 
 class EpochChecksum:
-    """One pass over a DataLoader."""
+    """The checksums of the samples in one epoch of one DataLoader."""
 
     def __init__(self, number: int, iterator: object, length: int) -> None:
-        """`length` is the data set's, or -1."""
+        """`length` is the dataset's, or -1."""
         self.has_fed = self.has_ended = False
-        self.ddp_info = {
+        self.loader_info = {
             "workers": getattr(iterator, "_num_workers", -1),
             "persistent": int(getattr(iterator, "_persistent_workers", False)),
             "stream": int(getattr(iterator, "_dataset_kind", 0)),
@@ -133,7 +133,7 @@ class EpochChecksum:
         self._first_batch: tuple[int, int] | None = None
         self._indices = self._drawn = self._first_samples = self._first_samples_drawn = 0
         self._is_new = True
-        self.reads_contents = number < PASSES_WITH_CONTENTS
+        self.reads_contents = number < EPOCHS_WITH_CONTENTS
 
     @property
     def is_over(self) -> bool:

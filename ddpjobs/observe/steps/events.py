@@ -1,13 +1,13 @@
-"""What the training thread leaves behind for the recorder's: marks, which are cheap to make and are read later.
+"""The marks that the training thread leaves for the recorder's thread. They are cheap to make, and are read later.
 
 A mark says that from a moment on the rank is in a phase. It may carry a note: a tuple of a name and some values.
 
-| Note | Said when |
+| Note | Left when |
 |---|---|
-| ask, PASS | a batch is asked for. PASS is None while the DataLoader starts |
-| got, PASS, SAMPLES, INDICES / ran_out | the answer has come |
+| ask, EPOCH | a batch is requested. EPOCH, an `EpochChecksum`, is None while the DataLoader starts |
+| got, EPOCH, SAMPLES, INDICES / ran_out | the batch has arrived, or the DataLoader is exhausted |
 | call, KIND, SAMPLES | an outermost module is called |
-| watched | one that was called without gradients has returned |
+| inferred | a module that was called without gradients has returned |
 | backward, EXCHANGES, BYTES | a backward pass begins, in which so many DDP models exchange so many bytes |
 | optimize / update, KEY | an optimizer's step begins, and ends |
 | join / shadow | the rank begins to wait in `Join`, and has matched one of the others' exchanges |
@@ -29,9 +29,9 @@ OTHER, OPTIMIZER, DATA, FORWARD, BACKWARD, SYNC, SAVE = range(7)
 """Only in the first two is a module's call a forward pass. Lightning makes it from inside the optimizer's step."""
 PHASE_NAMES = "other", "optimizer", "data", "forward", "backward", "sync", "save"
 
-TRAINS, WATCHES, TESTS, IDLES = range(4)
-"""The kinds of a module's call. TRAINS: in training mode, with gradients. TESTS: in eval mode, without gradients,
-and an optimizer has its weights. WATCHES: any other, such as a teacher's. IDLES: it has no weights, as a loss."""
+TRAINING, INFERENCE, EVALUATION, NO_WEIGHTS = range(4)
+"""The kinds of a module's call. TRAINING: in training mode, with gradients. EVALUATION: in eval mode, without
+gradients, and an optimizer has its weights. INFERENCE: any other, such as a teacher's. NO_WEIGHTS: as of a loss."""
 
 Note = tuple[Any, ...]
 Attachment = Callable[[int], Iterable[tuple[Table, Row]]]

@@ -1,22 +1,18 @@
-"""A stretch of a rank's time, summed up by phase, with what happened in it."""
+"""The seconds in each phase of a step or an evaluation, with its batches and backward passes."""
 
-from typing import TYPE_CHECKING
-
+from ddpjobs.observe.steps.checksums import EpochChecksum
 from ddpjobs.observe.steps.events import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, SAVE, SYNC, Attachment
-
-if TYPE_CHECKING:
-    from ddpjobs.observe.steps.checksums import EpochChecksum
 
 
 class PhaseTotals:
-    __slots__ = ("attachments", "backwards", "bytes", "exchanges", "passes", "seconds", "start")
+    __slots__ = ("attachments", "backwards", "batches", "bytes", "exchanges", "seconds", "start")
 
     def __init__(self, start: float) -> None:
         self.start = start
         self.seconds = [0.0] * (SAVE + 1)
         self.backwards = self.exchanges = self.bytes = 0
-        self.passes: dict[EpochChecksum, list[int]] = {}
-        """The size of each batch that was fetched, by its pass over a DataLoader."""
+        self.batches: dict[EpochChecksum, list[int]] = {}
+        """The size of each batch that was fetched, by DataLoader epoch."""
         self.attachments: list[Attachment] = []
 
     def phases(self) -> tuple[float, ...]:
@@ -35,5 +31,5 @@ class PhaseTotals:
         self.exchanges += later.exchanges
         self.bytes += later.bytes
         self.attachments += later.attachments
-        for source, sizes in later.passes.items():
-            self.passes.setdefault(source, []).extend(sizes)
+        for source, sizes in later.batches.items():
+            self.batches.setdefault(source, []).extend(sizes)

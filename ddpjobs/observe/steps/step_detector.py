@@ -1,4 +1,4 @@
-"""Finds the steps and evaluations of a script that does not say where they are. It sees notes and times alone.
+"""Finds the steps and evaluations of a script that does not say where they are. It sees only notes and times.
 
 What a stretch of time belongs to is known only afterwards: a batch may be for training or for evaluation, and a
 forward pass after an optimizer's step may begin the next step or, in a GAN, the second half of this one. So time
@@ -6,13 +6,10 @@ first goes to a `_Stretch`, which is settled at the next batch or update.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from ddpjobs.observe.steps.events import IDLES, TESTS, TRAINS
+from ddpjobs.observe.steps.checksums import EpochChecksum
+from ddpjobs.observe.steps.events import EVALUATION, NO_WEIGHTS, TRAINING
 from ddpjobs.observe.steps.phase_totals import PhaseTotals
-
-if TYPE_CHECKING:
-    from ddpjobs.observe.steps.checksums import EpochChecksum
 
 _NO_OPTIMIZER = -1
 _MAX_BATCHES = 10_000
@@ -20,17 +17,17 @@ _MAX_BATCHES = 10_000
 
 
 class _Stretch(PhaseTotals):
-    __slots__ = ("fetched", "inputs", "ran_out", "shadows", "so_far", "tests", "trains", "updates", "watches")
+    __slots__ = ("evaluates", "fetched", "infers", "inputs", "ran_out", "shadows", "so_far", "trains", "updates")
 
     def __init__(self, start: float) -> None:
         super().__init__(start)
-        self.fetched = self.ran_out = self.trains = self.watches = self.tests = False
+        self.fetched = self.ran_out = self.trains = self.infers = self.evaluates = False
         self.inputs: int | None = None
         """The samples that its forward passes were given."""
         self.updates: set[int] = set()
         self.shadows = 0
         self.so_far: list[float] | None = None
-        """Its seconds at the last update, evaluated batch or end of a pass. At the script's end, no more counts."""
+        """Its seconds at the last update, evaluated batch or end of an epoch. At the script's end, no more counts."""
 
 
 class StepDetector:
@@ -45,9 +42,9 @@ class StepDetector:
         self._step: _Stretch | None = None
         self._evaluation: _Stretch | None = None
         self._ahead: dict[EpochChecksum, list[int]] = {}
-        """For each pass that fed the last step, the batches that it left over."""
+        """For each epoch that fed the last step, the batches that it left over."""
         self._set_aside: dict[EpochChecksum, list[int]] = {}
-        """Batches that were fetched before another pass began, such as an evaluation's."""
+        """Batches that were fetched before another DataLoader began, such as an evaluation's."""
         self._exchanges_per_step = 1
         self._has_stepped = False
 
@@ -61,22 +58,22 @@ class StepDetector:
         """1 while a step has been taken, and is not yet known to be over."""
         return int(bool(self._step and self._step.updates))
 
-    def ask(self, now: float, source: "EpochChecksum | None") -> None:
-        if (stretch := self._stretch) and (stretch.trains or stretch.watches or stretch.ran_out):
+    def ask(self, now: float, source: EpochChecksum | None) -> None:
+        if (stretch := self._stretch) and (stretch.trains or stretch.infers or stretch.ran_out):
             stretch.fetched |= stretch.trains  # Some scripts fetch the next batch between forward and backward.
             self._settle()
-        elif stretch and source is None and any(stretch.passes.values()):
-            self._set_aside, stretch.passes = stretch.passes, {}
-            if not (self._step or self._has_stepped):  # A look at a batch, as a rule.
+        elif stretch and source is None and any(stretch.batches.values()):
+            self._set_aside, stretch.batches = stretch.batches, {}
+            if not (self._step or self._has_stepped):  # Usually the script has only peeked at a batch.
                 self._stretch = None
         stretch = self._open(now)
         stretch.fetched = True
         if source:
-            stretch.passes.setdefault(source, [])
+            stretch.batches.setdefault(source, [])
 
-    def got(self, now: float, source: "EpochChecksum", samples: int, indices: list[int] | None) -> None:
+    def got(self, now: float, source: EpochChecksum, samples: int, indices: list[int] | None) -> None:
         source.take_indices(indices)
-        if len(sizes := self._open(now).passes.setdefault(source, [])) < _MAX_BATCHES:
+        if len(sizes := self._open(now).batches.setdefault(source, [])) < _MAX_BATCHES:
             sizes.append(samples)
 
     def ran_out(self, now: float) -> None:
@@ -84,22 +81,22 @@ class StepDetector:
         stretch.ran_out, stretch.so_far = True, stretch.seconds.copy()
 
     def call(self, now: float, kind: int, samples: int | None) -> None:
-        if kind == IDLES:
+        if kind == NO_WEIGHTS:
             return
-        if kind == TRAINS and self._stretch and self._ends_an_evaluation(self._stretch):
+        if kind == TRAINING and self._stretch and self._ends_an_evaluation(self._stretch):
             self._settle()
         stretch = self._open(now)
-        if samples is not None and kind != TESTS:
+        if samples is not None and kind != EVALUATION:
             stretch.inputs = (stretch.inputs or 0) + samples
-        if kind == TRAINS:
+        if kind == TRAINING:
             stretch.trains = True
             if stretch.fetched and self.steps_held:  # Were this step to hang, the one before would be on record.
                 self._end_step()
         else:
-            stretch.watches = True
-            stretch.tests |= kind == TESTS
+            stretch.infers = True
+            stretch.evaluates |= kind == EVALUATION
 
-    def watched(self, now: float) -> None:
+    def inferred(self, now: float) -> None:
         if self._stretch:
             self._stretch.so_far = self._stretch.seconds.copy()
 
@@ -109,7 +106,7 @@ class StepDetector:
         stretch.note_backward(exchanges, size)
 
     def optimize(self, now: float) -> None:
-        if self._stretch and self._stretch.watches and not self._stretch.trains and self._stretch.fetched:
+        if self._stretch and self._stretch.infers and not self._stretch.trains and self._stretch.fetched:
             self._settle()
         self._open(now)
 
@@ -126,7 +123,7 @@ class StepDetector:
         self._open(now)
 
     def shadow(self, now: float) -> None:
-        """A step of the others has as many exchanges as this rank's last had."""
+        """A step of the other ranks has as many exchanges as this rank's last had."""
         stretch = self._open(now)
         stretch.shadows += 1
         if stretch.shadows >= self._exchanges_per_step:
@@ -135,14 +132,14 @@ class StepDetector:
             self._open(now)
 
     def set_up(self, now: float) -> None:
-        """What came before was a look at a batch, or a trial of the model."""
+        """What came before was a peek at a batch, or a trial of the model."""
         if not (self._has_stepped or self.steps_held):
             self._end_evaluation()
             self._stretch = self._step = None
 
     def finish(self) -> None:
         stretch, step = self._stretch, self._step
-        if stretch and not stretch.trains and stretch.watches and (stretch.fetched or stretch.tests):
+        if stretch and not stretch.trains and stretch.infers and (stretch.fetched or stretch.evaluates):
             stretch.seconds = stretch.so_far or stretch.seconds
             self._settle()
         elif stretch and not stretch.trains and stretch.so_far:
@@ -163,11 +160,11 @@ class StepDetector:
 
     def _ends_an_evaluation(self, stretch: _Stretch) -> bool:
         """As opposed to being a teacher's pass over a training batch."""
-        if stretch.trains or not (stretch.watches or stretch.ran_out):
+        if stretch.trains or not (stretch.infers or stretch.ran_out):
             return False
         if not stretch.fetched:
-            return stretch.tests
-        return bool(self._evaluation and stretch.passes.keys() & self._evaluation.passes.keys())
+            return stretch.evaluates
+        return bool(self._evaluation and stretch.batches.keys() & self._evaluation.batches.keys())
 
     def _settle(self) -> None:
         stretch, self._stretch = self._stretch, None
@@ -175,7 +172,7 @@ class StepDetector:
             return
         if stretch.trains:
             self._train(stretch)
-        elif (stretch.watches and (stretch.fetched or stretch.tests)) or self._evaluation:
+        elif (stretch.infers and (stretch.fetched or stretch.evaluates)) or self._evaluation:
             self._evaluate(stretch)
         elif step := self._step:
             if stretch.so_far:
@@ -185,9 +182,9 @@ class StepDetector:
     def _train(self, stretch: _Stretch) -> None:
         self._end_evaluation()
         if self._set_aside:
-            if self._has_stepped or not stretch.passes:
+            if self._has_stepped or not stretch.batches:
                 for source, sizes in self._set_aside.items():
-                    stretch.passes[source] = sizes + stretch.passes.get(source, [])
+                    stretch.batches[source] = sizes + stretch.batches.get(source, [])
             self._set_aside = {}
         step = self._step
         if step and step.updates and (stretch.fetched or step.shadows or stretch.updates & step.updates):
@@ -204,11 +201,11 @@ class StepDetector:
     def _evaluate(self, stretch: _Stretch) -> None:
         if self.steps_held:
             self._end_step()
-        self._set_aside |= {source: sizes[-1:] for source, sizes in stretch.passes.items() if source in self._ahead}
-        stretch.passes = {source: [] for source in stretch.passes if source not in self._ahead}
+        self._set_aside |= {source: sizes[-1:] for source, sizes in stretch.batches.items() if source in self._ahead}
+        stretch.batches = {source: [] for source in stretch.batches if source not in self._ahead}
         if self._evaluation:
             self._evaluation.absorb(stretch)
-            self._evaluation.passes = stretch.passes or self._evaluation.passes
+            self._evaluation.batches = stretch.batches or self._evaluation.batches
         else:
             self._evaluation = stretch
 
@@ -223,12 +220,12 @@ class StepDetector:
         self._on_step(step, 0 if step.shadows else self._samples_of(step))
 
     def _samples_of(self, step: _Stretch) -> int:
-        """A backward pass uses one batch of each pass.
+        """A backward pass uses one batch of each DataLoader.
 
         One more is left for later, since Accelerate and Lightning fetch ahead. Several more were skipped.
         """
         used, ahead = [], {}
-        for source, sizes in step.passes.items():
+        for source, sizes in step.batches.items():
             waiting = self._ahead.get(source, []) + sizes
             if len(waiting) > (count := max(step.backwards, 1)) + 1:
                 del waiting[:-count]

@@ -1,19 +1,15 @@
-"""Turns a rank's marks into rows: its steps, evaluations, saves, gradient bytes, checksums and habits."""
+"""Turns a rank's marks into rows: its steps, evaluations, saves, gradient bytes, checksums and loader settings."""
 
 import math
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
+from ddpjobs.observe.steps.checksums import EpochChecksum
 from ddpjobs.observe.steps.events import OTHER, SAVE, Attachment, Note
 from ddpjobs.observe.steps.phase_totals import PhaseTotals
 from ddpjobs.observe.steps.step_detector import StepDetector
+from ddpjobs.observe.torch.features import unmeasured
 from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS, TRAINING, Row, Table
-
-if TYPE_CHECKING:
-    from ddpjobs.observe.steps.checksums import EpochChecksum
-
-_UNMEASURED = (math.nan,) * len(PHASES)
 
 
 class StepRows:
@@ -33,9 +29,9 @@ class StepRows:
         """Where time goes now."""
         self._save_began = 0.0
         self._bytes = 0
-        self._ddp_info: dict[str, int] = {}
+        self._facts: dict[str, int] = {}
         self._feeding: dict[EpochChecksum, int] = {}
-        """The passes that have fed training, and the last step that each has fed."""
+        """The DataLoader epochs that have fed training, and the last step that each has fed."""
 
     def use_marked_steps(self) -> None:
         self.infers = False
@@ -114,56 +110,67 @@ class StepRows:
             if note[0] == "backward":
                 totals.note_backward(*note[1:])
             elif note[0] == "got":
-                totals.passes.setdefault(note[1], [])
+                totals.batches.setdefault(note[1], [])
 
     def _inferred_step(self, totals: PhaseTotals, samples: int) -> None:
-        if self.infers:
-            if self._counts_epochs and totals.passes and not any(source.has_fed for source in totals.passes):
+        if self.infers and "steps" not in unmeasured:
+            if self._counts_epochs and totals.batches and not any(source.has_fed for source in totals.batches):
                 self.epoch += 1
-            self._write_step(totals, self.next_step, self.epoch, samples)
+            if self._counts_epochs and "epoch" in unmeasured:
+                self.epoch = -1
+            self._write_step(totals, self.next_step, self.epoch, -1 if "samples" in unmeasured else samples)
 
     def _inferred_evaluation(self, totals: PhaseTotals) -> None:
-        step = self.next_step if self.infers else -1
+        step = self.next_step if self.infers and "steps" not in unmeasured else -1
         self._add(SPANS, ("evaluate", 0, step, totals.start + self.to_unix, sum(totals.phases()), os.getpid()))
 
     def _write_step(self, totals: PhaseTotals, step: int, epoch: int, samples: int) -> None:
         phases = totals.phases()
         row = step, epoch, totals.start + self.to_unix, sum(phases), samples
-        self._add(STEPS, row + (phases if self._has_phases else _UNMEASURED))
+        if unmeasured or not self._has_phases:
+            known = [self._has_phases and phase.name not in unmeasured for phase in PHASES]
+            phases = tuple(seconds if is_known else math.nan for seconds, is_known in zip(phases, known, strict=True))
+        self._add(STEPS, row + phases)
         self.next_step = step + 1
         if totals.bytes and totals.bytes != self._bytes:
             self._bytes = totals.bytes
             self._add(NETWORK, ("gradient_bytes", step, totals.bytes, -1, ""))
         if totals.backwards:
-            self._note_habit("job", step, int(not (self.infers and self._counts_epochs)))
-            self._note_habit("passes", step, totals.backwards)
-            self._note_habit("exchanges", step, totals.exchanges)
+            self._record_fact("job", step, int(not (self.infers and self._counts_epochs)))
+            self._record_fact("passes", step, totals.backwards)
+            if "exchanges" not in unmeasured:
+                self._record_fact("exchanges", step, totals.exchanges)
         for rows in totals.attachments:
             for table, attached in rows(step):
                 self._add(table, attached)
-        if totals.passes.keys() != self._feeding.keys():
-            self._change_passes(totals, step)
-        for source in totals.passes:
+        if totals.batches.keys() != self._feeding.keys():
+            self._change_epochs(totals, step)
+        for source in totals.batches:
             self._feeding[source] = step
 
-    def _change_passes(self, totals: PhaseTotals, step: int) -> None:
-        for source in [source for source in self._feeding if source not in totals.passes and source.is_over]:
+    def _change_epochs(self, totals: PhaseTotals, step: int) -> None:
+        for source in [source for source in self._feeding if source not in totals.batches and source.is_over]:
             self._close(source)
-        for source in totals.passes:
-            for row in source.opening_rows(step):
-                self._add(CHECKSUMS, row)
-        if totals.passes:
-            for name, value in max(totals.passes, key=lambda source: source.ddp_info["workers"]).ddp_info.items():
-                self._note_habit(name, step, value)
+        for source in totals.batches:
+            self._add_checksums(source.opening_rows(step))
+        if totals.batches and "checksums" not in unmeasured:
+            for name, value in max(
+                totals.batches, key=lambda source: source.loader_info["workers"]
+            ).loader_info.items():
+                self._record_fact(name, step, value)
 
-    def _note_habit(self, name: str, step: int, value: int) -> None:
-        if self._ddp_info.get(name) != value:
-            self._ddp_info[name] = value
+    def _record_fact(self, name: str, step: int, value: int) -> None:
+        if self._facts.get(name) != value:
+            self._facts[name] = value
             self._add(TRAINING, (name, step, value, ""))
 
-    def _close(self, source: "EpochChecksum") -> None:
-        for row in source.closing_rows(self._feeding.pop(source)):
-            self._add(CHECKSUMS, row)
+    def _close(self, source: EpochChecksum) -> None:
+        self._add_checksums(source.closing_rows(self._feeding.pop(source)))
+
+    def _add_checksums(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            if "checksums" not in unmeasured:
+                self._add(CHECKSUMS, row)
 
 
 _OWN_NOTES: dict[str, Callable[..., None]] = {

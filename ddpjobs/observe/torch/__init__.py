@@ -1,1 +1,1 @@
-"""Every patch of torch, and what each patched call records."""
+"""Every patch of torch. `features` lists the names that they need, and `wrapping` contains their faults."""

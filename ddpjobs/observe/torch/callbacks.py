@@ -1,6 +1,6 @@
-"""What each call of torch means for the timeline. The wrappers in `hooks` call these, on the training thread.
+"""What each call of torch means for the timeline. The wrappers in `timers` call these methods, and catch their faults.
 
-The methods that run in every step do as little as they can. The others catch their own faults.
+The methods that run in every step do as little as they can.
 """
 
 import itertools
@@ -8,48 +8,60 @@ import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from threading import get_ident
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.autograd import Variable
 from torch.optim import Optimizer
 
 from ddpjobs.observe.steps import checksums
 from ddpjobs.observe.steps.checksums import EpochChecksum
-from ddpjobs.observe.steps.events import BACKWARD, DATA, FORWARD, IDLES, OPTIMIZER, OTHER, SYNC, TESTS, TRAINS, WATCHES
+from ddpjobs.observe.steps.events import (
+    BACKWARD,
+    DATA,
+    EVALUATION,
+    FORWARD,
+    INFERENCE,
+    NO_WEIGHTS,
+    OPTIMIZER,
+    OTHER,
+    SAVE,
+    SYNC,
+    TRAINING,
+)
 from ddpjobs.observe.steps.timeline import Timeline
+from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.ddp_info import DdpInfo
 from ddpjobs.observe.torch.dynamo import never_compiled
 from ddpjobs.observe.torch.host_syncs import HostSyncs
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.log import log, suppress_and_log
 
-_PASS, _DRAWN = "_ddpjobs_pass", "_ddpjobs_drawn"
-_MAX_DRAWN = 4096
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+
+_EPOCH, _INDICES = "_ddpjobs_pass", "_ddpjobs_drawn"
+"""Attributes that each iterator of a DataLoader gets."""
+_MAX_PREFETCHED = 4096
 _EXCHANGES_TO_SETTLE = 4
 _MAX_WITHOUT_A_STEP = 64
-_BY_HAND = 0
+_MANUAL_UPDATE = 0
 """The key of an update by a script that has no optimizer, or whose optimizers step inside the backward pass."""
 
 
 class TorchCallbacks:
-    def __init__(
-        self, timeline: Timeline, count_samples: Callable[[object], int | None], warn: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, timeline: Timeline, count_samples: Callable[[object], int | None], _: object = None) -> None:
         self.timeline = timeline
-        self.backward_depth = 0
         self.is_fetching = False
-        """A DataLoader inside a data set is part of the outer one's work."""
-        self.now_and_then: list[Callable[[], None]] = []
-        """Called when an optimizer is made, and with each checksum of the weights."""
-        self.host_syncs = HostSyncs()
+        """A DataLoader inside a dataset is part of the outer DataLoader's work."""
+        self._count_samples = count_samples
+        self._backward_depth = 0
+        self._periodic: list[Callable[[], None]] = []
+        self._host_syncs = HostSyncs()
         self._ddp_info = DdpInfo()
-        self._count_samples, self._warn = count_samples, warn
-        self._pass_numbers = itertools.count()
-        self._counts_inputs = self._was_not_fed = self._backward_updates = True
+        self._epoch_numbers = itertools.count()
+        self._counts_inputs = self._has_no_batch = self._backward_updates = True
         self._has_updated = False
         self._armed: dict[int, int] = {}
         """The gradient bytes of each DDP model that will exchange in the next backward pass."""
@@ -58,50 +70,69 @@ class TorchCallbacks:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepping: int | None = None
         self._exchanges = 0
-        """Those that the rank has shadowed too, so that all ranks count alike."""
-        self._due: dict[int, int] = {}
+        """Includes those that the rank has shadowed under `Join`, so that all ranks count alike."""
+        self._checksums_due: dict[int, int] = {}
         self._kept_weights: tuple[list[torch.Tensor], int] = [], 0
-        """For a last look, and the number of their optimizer."""
+        """For the final check for NaN, with the number of their optimizer."""
+
+    def run_periodically(self, work: Callable[[], None]) -> None:
+        """On the training thread: when an optimizer is made, and with each checksum of the weights."""
+        self._periodic.append(work)
+
+    @never_compiled
+    def recover(self, feature: features.Feature, error: Exception, phase: int) -> None:
+        """Turns a feature off after a fault, and clears what it left half done, so that the others stay right."""
+        feature.fail(error)
+        if feature is features.BACKWARD_TIMING:
+            self._backward_depth = 0
+        elif feature is features.OPTIMIZER_TIMING:
+            self._stepping = None
+        elif feature is features.DDP_TIMING:
+            self._gradient_bytes.clear()
+        if get_ident() == self.timeline.thread:
+            self.timeline.phase = phase
+            with suppress_and_log(Exception):
+                self.timeline.enter(phase)
 
     @never_compiled
     def is_training_thread(self) -> bool:
-        """On a GPU, a thread of autograd's does the work of the backward pass while the script's own waits."""
+        """On a GPU, an autograd thread does the work of the backward pass while the script's own thread waits."""
         if get_ident() == self.timeline.thread:
             return True
-        return bool(self.backward_depth and self.timeline.thread) and torch._C._current_graph_task_id() != -1
+        return bool(self._backward_depth and self.timeline.thread) and torch._C._current_graph_task_id() != -1
 
     @never_compiled
-    def drew(self, iterator: Any, indices: object) -> None:
-        """A DataLoader has chosen the samples of a batch, which may come much later."""
-        if (drawn := vars(iterator).get(_DRAWN)) is None:
-            drawn = vars(iterator)[_DRAWN] = deque(maxlen=_MAX_DRAWN)
+    def begin_loader(self, *_: object) -> int | None:
+        return self.timeline.enter(DATA, ("ask", None)) if get_ident() == self.timeline.thread else None
+
+    @never_compiled
+    def drew_indices(self, indices: object, iterator: Any) -> None:
+        """A DataLoader has chosen the samples of a batch, which may arrive much later."""
+        if (drawn := vars(iterator).get(_INDICES)) is None:
+            drawn = vars(iterator)[_INDICES] = deque(maxlen=_MAX_PREFETCHED)
         drawn.append(indices)
 
     @never_compiled
-    def forget_drawn(self, iterator: Any) -> None:
-        vars(iterator).pop(_DRAWN, None)
+    def forget_indices(self, iterator: Any, *args: object, **kwargs: object) -> None:
+        vars(iterator).pop(_INDICES, None)
 
     @never_compiled
-    def ask(self, iterator: Any) -> int:
-        source = vars(iterator).get(_PASS)
+    def begin_fetch(self, iterator: Any) -> None:
+        source = vars(iterator).get(_EPOCH)
         if source is None or not iterator._num_yielded:
-            source = self._begin_pass(iterator, source)
+            if source:
+                source.has_ended = True
+            length = -1
+            with suppress_and_log(Exception):  # The length of a stream may be costly, and is no count of indices.
+                length = -1 if iterator._dataset_kind else len(iterator._dataset)
+            source = vars(iterator)[_EPOCH] = EpochChecksum(next(self._epoch_numbers), iterator, length)
         self.is_fetching = True
-        return self.timeline.enter(DATA, ("ask", source))
-
-    def _begin_pass(self, iterator: Any, earlier: EpochChecksum | None) -> EpochChecksum:
-        if earlier:
-            earlier.has_ended = True
-        length = -1
-        with suppress_and_log(Exception):  # The length of a stream may be costly, and is no count of indices.
-            length = -1 if iterator._dataset_kind else len(iterator._dataset)
-        source = vars(iterator)[_PASS] = EpochChecksum(next(self._pass_numbers), iterator, length)
-        return source
+        self.timeline.enter(DATA, ("ask", source))
 
     @never_compiled
-    def got(self, iterator: Any, batch: object, before: int) -> None:
+    def end_fetch(self, iterator: Any, batch: object, before: int) -> None:
         own, self.is_fetching = vars(iterator), False
-        source, drawn, samples = own[_PASS], own.get(_DRAWN), -1
+        source, drawn, samples = own[_EPOCH], own.get(_INDICES), -1
         indices: Any = drawn.popleft() if drawn else None
         is_plain = isinstance(indices, list) and indices and type(indices[0]) is int and own.get("_in_order", True)
         indices = indices[:] if is_plain else None  # A sampler may fill the same list again.
@@ -112,33 +143,33 @@ class TorchCallbacks:
             if source.reads_contents:
                 source.take_contents(batch, samples, indices)
         except Exception as error:
-            self._warn("samples", f"the samples get no checksum ({error!r}). The job goes on.")
-        self._counts_inputs = self._was_not_fed = samples < 0
+            features.SAMPLE_CHECKSUMS.fail(error)
+        self._counts_inputs = self._has_no_batch = samples < 0
         self.timeline.enter(before, ("got", source, samples, indices))
 
     @never_compiled
-    def got_none(self, iterator: Any, error: BaseException, before: int) -> None:
+    def fetch_raised(self, iterator: Any, error: BaseException, before: int) -> None:
         self.is_fetching = False
         if ran_out := isinstance(error, StopIteration):
-            vars(iterator)[_PASS].has_ended = self._counts_inputs = self._was_not_fed = True
-        elif drawn := vars(iterator).get(_DRAWN):
+            vars(iterator)[_EPOCH].has_ended = self._counts_inputs = self._has_no_batch = True
+        elif drawn := vars(iterator).get(_INDICES):
             drawn.popleft()
         self.timeline.enter(before, ("ran_out",) if ran_out else None)
 
     @never_compiled
-    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    def begin_forward(self, module: Any, args: _Args, kwargs: _Kwargs) -> None:
         own, samples = vars(module), None
         if not (own.get("_modules") or own.get("_parameters")):
-            kind = IDLES
+            kind = NO_WEIGHTS
         elif torch.is_grad_enabled():
-            kind = TRAINS if module.training else WATCHES
+            kind = TRAINING if module.training else INFERENCE
             if self._counts_inputs:
                 samples, self._counts_inputs = self._count_inputs(args, kwargs), False
         else:
-            kind = TESTS if self._is_under_test(module) else WATCHES
-            if kind == TESTS:  # Its batch may have been the only one from a DataLoader.
-                self._counts_inputs = self._was_not_fed = True
-        return self.timeline.enter(FORWARD, ("call", kind, samples))
+            kind = EVALUATION if self._is_being_evaluated(module) else INFERENCE
+            if kind == EVALUATION:  # Its batch may have been the only one from a DataLoader.
+                self._counts_inputs = self._has_no_batch = True
+        self.timeline.enter(FORWARD, ("call", kind, samples))
 
     def _count_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         try:
@@ -147,7 +178,7 @@ class TorchCallbacks:
         except Exception:
             return None
 
-    def _is_under_test(self, module: Any) -> bool:
+    def _is_being_evaluated(self, module: Any) -> bool:
         """Scripts call `eval` on a wrapper such as DDP, or on what it wraps."""
         try:
             inner = module._modules.get("module") or module._modules.get("_orig_mod") or module
@@ -161,63 +192,82 @@ class TorchCallbacks:
             return False
 
     @never_compiled
-    def arm(self, model: Any) -> bool:
-        """A DDP model begins a forward pass. True while the ranks may first wait to agree on its buckets."""
-        if not torch.is_grad_enabled():
-            return False
-        if model.require_backward_grad_sync:
+    def begin_ddp_forward(self, args: _Args, _: _Kwargs) -> int | None:
+        """In its first forward passes, DDP may wait for the other ranks to agree on its buckets."""
+        if get_ident() != self.timeline.thread or not torch.is_grad_enabled():
+            return None
+        if (model := args[0]).require_backward_grad_sync:
             self._armed[id(model)] = self._gradient_bytes.get(id(model), 0)
-        return self._exchanges < _EXCHANGES_TO_SETTLE and not model._has_rebuilt_buckets
+        may_wait = self._exchanges < _EXCHANGES_TO_SETTLE and not model._has_rebuilt_buckets
+        return self.timeline.enter(SYNC) if may_wait else None
 
     @never_compiled
-    def begin_backward(self, outputs: Any, accumulates: bool, keeps_graph: bool) -> tuple[int, Any]:
-        """DDP queues its wait for the end of the pass. One that is queued earlier tells where computing ends."""
-        timeline, note, handle = self.timeline, None, None
-        first: Any = outputs[0] if outputs else None
+    def begin_backward(self, args: _Args, kwargs: _Kwargs) -> tuple[int, int, Any, bool] | None:
+        """DDP queues its wait for the end of the pass. A callback that is queued earlier tells where computing ends."""
+        timeline, depth, note, handle = self.timeline, self._backward_depth, None, None
+        if timeline.phase == FORWARD or not self.is_training_thread():
+            return None
+        first: Any = args[0][0] if args[0] else None
         if timeline.gpu is None and getattr(first, "is_cuda", False):
             timeline.use_gpu(first.device)
-        if accumulates:
+        if accumulates := kwargs.get("accumulate_grad", False):
             if self._armed and (node := getattr(first, "grad_fn", None)) is not None:
+                keeps_graph = len(args) < 3 or args[2]
                 if keeps_graph or type(first) is not torch.Tensor or first._backward_hooks is not None:
                     handle = node.register_prehook(self._queue_computed)
                 else:  # The same as `register_hook` does, without the handle, which costs more than all the rest.
                     first._backward_hooks = {0: self._queue_computed}
                     node._register_hook_dict(first)
                     first._backward_hooks = None
-            if not self.backward_depth:
+            if not depth:
                 note = "backward", len(self._armed), sum(self._armed.values())
-        self.backward_depth += 1
-        return timeline.enter(BACKWARD, note), handle
+        self._backward_depth = depth + 1
+        return timeline.enter(BACKWARD, note), depth, handle, accumulates
 
     @never_compiled
     def _queue_computed(self, _: object) -> None:
-        Variable._execution_engine.queue_callback(self._computed)
+        try:
+            torch.autograd.Variable._execution_engine.queue_callback(self._computed)
+        except Exception as error:
+            features.BACKWARD_TIMING.fail(error)
 
     @never_compiled
     def _computed(self) -> None:
-        self.timeline.enter(SYNC)
+        try:
+            if self._backward_depth:
+                self.timeline.enter(SYNC)
+        except Exception as error:
+            features.BACKWARD_TIMING.fail(error)
 
     @never_compiled
-    def end_backward(self, before: int, handle: Any, accumulates: bool) -> None:
+    def end_backward(self, begun: tuple[int, int, Any, bool]) -> None:
+        before, self._backward_depth, handle, accumulates = begun
         self.timeline.enter(before)
-        self.backward_depth -= 1
         if handle:
             handle.remove()
-        if accumulates and not self.backward_depth:
+        if accumulates and not self._backward_depth:
             exchanges = len(self._armed) if self._gradient_bytes else 1
             self._exchanges += exchanges
             self._armed.clear()
-            self._counts_inputs = self._was_not_fed
+            self._counts_inputs = self._has_no_batch
             if self._backward_updates and exchanges:
-                self._updated(_BY_HAND, before)
+                self._updated(_MANUAL_UPDATE, before)
+
+    @never_compiled
+    def begin_scaled_update(self, args: _Args, kwargs: _Kwargs) -> object:
+        if get_ident() != self.timeline.thread:
+            return None
+        optimizer = args[1] if len(args) > 1 else kwargs.get("optimizer")
+        self.begin_update(optimizer, 0)
+        return optimizer
 
     @never_compiled
     def begin_update(self, optimizer: object, own_frames: int) -> None:
         """One optimizer may step inside another, or inside a GradScaler's step. The outermost counts.
 
-        No hook tells of a step that raised, but the stack does. `own_frames` are this step's, in torch's files.
+        No hook reports a step that raised, but the stack shows it. `own_frames` are this step's, in torch's files.
         """
-        if self.backward_depth:
+        if self._backward_depth:
             self._backward_updates = True
         elif self._stepping is None or not _has_stepping_frames(own_frames + 1):
             self._stepping, self._backward_updates = id(optimizer), False
@@ -227,90 +277,105 @@ class TorchCallbacks:
     def end_update(self, optimizer: Any) -> None:
         if self._stepping == id(optimizer):
             self._stepping, key = None, id(optimizer)
-            if self._exchanges >= self._due.get(key, 0):
-                self._look_at_the_weights(optimizer, key)
+            if self._exchanges >= self._checksums_due.get(key, 0):
+                self._check_weights(optimizer, key)
             self._updated(key, OTHER)
 
     def _updated(self, key: int, phase: int) -> None:
         timeline = self.timeline
-        self._counts_inputs = self._was_not_fed = self._has_updated = True
-        if timeline.gpu and not self.host_syncs.is_over:
-            with self._guarded("host syncs are not counted"):
-                if rows := self.host_syncs.after_update(key):
+        self._counts_inputs = self._has_no_batch = self._has_updated = True
+        if timeline.gpu and not self._host_syncs.is_over:
+            with features.HOST_SYNC_COUNTS.guard():
+                if rows := self._host_syncs.after_update(key):
                     timeline.note("attach", rows)
         timeline.enter(phase, ("update", key))
 
-    def _look_at_the_weights(self, optimizer: Optimizer, key: int) -> None:
-        self._due[key] = due = checksums.next_due(self._exchanges)
-        self._optimizers.add(optimizer)
-        with self._guarded("the weights get no checksum"):
-            for callback in self.now_and_then:
-                callback()
+    def _check_weights(self, optimizer: Optimizer, key: int) -> None:
+        self._checksums_due[key] = due = checksums.next_due(self._exchanges)
+        self._track_optimizer(optimizer)
+        with features.WEIGHT_CHECKSUMS.guard():
+            self._use_gpu_of(next((group["params"] for group in optimizer.param_groups), []))
             is_capturing = self.timeline.gpu and torch.cuda.is_current_stream_capturing()
-            turn = hash((due, due))  # A multiple of 256 would always choose the same tensors.
-            source = list(self._due).index(key)
-            if not is_capturing and (rows := checksums.of_weights(optimizer, source, turn)):
+            offset = hash((due, due))  # A multiple of 256 would always choose the same tensors.
+            source = list(self._checksums_due).index(key)
+            is_possible = features.WEIGHT_CHECKSUMS.is_on and not is_capturing
+            if is_possible and (rows := checksums.of_weights(optimizer, source, offset)):
                 self.timeline.note("attach", rows)
                 if source != self._kept_weights[1] or not self._kept_weights[0]:
                     self._kept_weights = checksums.smallest_weights(optimizer), source
-        with self._guarded("DDP's buckets are unknown"):
-            if rows := self._ddp_info.news():
+        with features.DDP_BUCKETS.guard():
+            if features.DDP_BUCKETS.is_on and (rows := self._ddp_info.changes()):
                 self.timeline.note("attach", rows)
 
+    def _track_optimizer(self, optimizer: Optimizer) -> None:
+        with suppress_and_log(TypeError):  # An optimizer that defines `__eq__` may have no hash.
+            self._optimizers.add(optimizer)
+        with features.LIBRARY_SAVE_TIMING.guard():
+            for work in self._periodic:
+                work()
+
+    def _use_gpu_of(self, weights: list[torch.Tensor]) -> None:
+        if self.timeline.thread and self.timeline.gpu is None and weights and weights[0].is_cuda:
+            self.timeline.use_gpu(weights[0].device)
+
     @never_compiled
-    def saved(self, arguments: list[object], before: int) -> None:
+    def begin_save(self, args: _Args, kwargs: _Kwargs) -> tuple[int, list[object]] | None:
+        is_pickling = kwargs.get("_use_new_zipfile_serialization") is False  # A tensor, on its way to a rank.
+        if is_pickling or get_ident() != self.timeline.thread or self.timeline.phase == SAVE:
+            return None
+        return self.timeline.enter(SAVE), [*args[1:], *kwargs.values()]
+
+    @never_compiled
+    def end_save(self, begun: tuple[int, list[object]]) -> None:
+        before, arguments = begun
         file = ""
         with suppress_and_log(Exception):
             names = (getattr(one, "name", None) if hasattr(type(one), "write") else one for one in arguments)
-            file = next(os.fsdecode(name) for name in names if isinstance(name, str | os.PathLike))
+            file = next((os.fsdecode(name) for name in names if isinstance(name, str | os.PathLike)), "")
         self.timeline.enter(before, ("saved", file))
 
     @never_compiled
-    def shadowed(self) -> None:
-        self._exchanges += 1
-        self.timeline.note("shadow")
+    def begin_join(self, *_: object) -> int | None:
+        return self.timeline.enter(SYNC, ("join",)) if get_ident() == self.timeline.thread else None
 
     @never_compiled
-    def made_optimizer(self, optimizer: Optimizer) -> None:
-        with self._guarded("evaluations may count as training"):
+    def shadowed(self, *_: object) -> None:
+        if get_ident() == self.timeline.thread:
+            self._exchanges += 1
+            self.timeline.note("shadow")
+
+    @never_compiled
+    def made_optimizer(self, _: None, optimizer: Optimizer, *args: object) -> None:
+        if get_ident() == self.timeline.thread:
             self._backward_updates = False
-            self._optimizers.add(optimizer)
             self._is_trained.clear()
-            for callback in self.now_and_then:
-                callback()
-        self.timeline.note("set_up")
+            self._track_optimizer(optimizer)
+            self.timeline.note("set_up")
 
     @never_compiled
-    def made_ddp(self, model: Any) -> None:
-        self.count_gradient_bytes(model)
-        with self._guarded("DDP's buckets are unknown"):
+    def made_ddp(self, _: None, model: Any, *args: object) -> None:
+        if get_ident() == self.timeline.thread:
+            self.count_gradient_bytes(model)
             self._ddp_info.follow(model)
-        self.timeline.note("set_up")
+            self.timeline.note("set_up")
 
     @never_compiled
-    def count_gradient_bytes(self, model: Any, most_each: int = sys.maxsize) -> None:
-        with self._guarded("the gradient bytes are unknown"):
+    def count_gradient_bytes(self, model: Any, max_element_size: int = sys.maxsize) -> None:
+        with features.DDP_TIMING.guard():
             weights = [weight for weight in model._module_parameters if weight.requires_grad]
-            self._gradient_bytes[id(model)] = sum(w.numel() * min(w.element_size(), most_each) for w in weights)
-            if self.timeline.thread and self.timeline.gpu is None and weights and weights[0].is_cuda:
-                self.timeline.use_gpu(weights[0].device)
+            self._gradient_bytes[id(model)] = sum(w.numel() * min(w.element_size(), max_element_size) for w in weights)
+            self._use_gpu_of(weights)
 
     def finish(self) -> None:
         """The script has ended, perhaps while host syncs were being counted."""
-        if self.timeline.steps.infers and self._exchanges > _MAX_WITHOUT_A_STEP and not self._has_updated:
-            self._warn("steps", "no step is on record: the script made an optimizer, and never called its step.")
-        with self._guarded("host syncs are not counted"):
-            self.timeline.note("finish", self.host_syncs.stop())
+        has_no_steps = self.timeline.steps.infers and self._exchanges > _MAX_WITHOUT_A_STEP and not self._has_updated
+        if has_no_steps and features.OPTIMIZER_TIMING.is_on:
+            log.warning("No steps were recorded, because the script made an optimizer but never called its step().")
+        with features.HOST_SYNC_COUNTS.guard():
+            self.timeline.note("finish", self._host_syncs.stop())
         with suppress_and_log(Exception):  # The script may have ended by a fault of the GPU, or have freed the weights.
             if self._kept_weights[0]:
-                self.timeline.note("finish", checksums.last_look(*self._kept_weights))
-
-    @contextmanager
-    def _guarded(self, loss: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._warn(loss, f"{loss} ({error!r}). The job goes on.")
+                self.timeline.note("finish", checksums.final_nan_check(*self._kept_weights))
 
 
 def _has_stepping_frames(wanted: int) -> bool:

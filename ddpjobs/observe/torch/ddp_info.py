@@ -1,4 +1,4 @@
-"""What a replay of the steps must know, and only the training thread can tell: its threads, and how DDP exchanges."""
+"""Records the rank's thread count, DDP's last bucket and its comm hook, which `what-if` needs to simulate a step."""
 
 import weakref
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from ddpjobs.observe.steps.events import Attachment
 from ddpjobs.store.schema import TRAINING
 
-LOOKS = 5
+_CHECKS = 5
 """By then DDP has rebuilt its buckets, and the script has set its threads and its comm hook."""
 
 
@@ -16,16 +16,16 @@ class DdpInfo:
     def __init__(self) -> None:
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._known: set[tuple[str, int, str]] = set()
-        self._looks = 0
+        self._checks = 0
 
     def follow(self, model: Any) -> None:
         self._models.add(model)
-        self._looks = 0
+        self._checks = 0
 
-    def news(self) -> Attachment | None:
-        if self._looks == LOOKS:
+    def changes(self) -> Attachment | None:
+        if self._checks == _CHECKS:
             return None
-        self._looks += 1
+        self._checks += 1
         facts = {("threads", torch.get_num_threads(), "")}
         logs = [model._get_ddp_logging_data() for model in self._models if getattr(model, "logger", None)]
         if sizes := [log.get("rebuilt_bucket_sizes") or log.get("bucket_sizes") for log in logs]:

@@ -1,4 +1,4 @@
-"""Keeps torch.compile away from the code that watches. `torch.compiler.disable` would take seconds to import."""
+"""Keeps torch.compile away from ddpjobs's wrappers. `torch.compiler.disable` would take seconds to import."""
 
 import functools
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from ddpjobs.observe.torch.features import COMPILE_GUARD
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def passed_over(function: _F) -> _F:
+def skip_frame(function: _F) -> _F:
     """For a wrapper: its own frame is not compiled, and what it calls may be."""
     return _skip(function, "DEFAULT")
 
@@ -26,13 +28,14 @@ def never_traced(function: _F) -> _F:
 
 
 def _skip(function: _F, callees: str) -> _F:
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    elif hasattr(frames, "skip_code"):  # Before torch 2.7. It skips one frame, and not those that this calls.
-        function = _with_compiler_off(function, frames.set_eval_frame) if callees == "SKIP" else function
-        frames.skip_code(function.__code__)
+    with COMPILE_GUARD.guard():
+        frames: Any = torch._C._dynamo.eval_frame
+        if hasattr(frames, "set_code_exec_strategy"):
+            strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+            frames.set_code_exec_strategy(function.__code__, strategy)
+        else:  # Before torch 2.7, `skip_code` skips one frame, and not those that this frame calls.
+            function = _with_compiler_off(function, frames.set_eval_frame) if callees == "SKIP" else function
+            frames.skip_code(function.__code__)
     return function
 
 

@@ -9,7 +9,8 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -34,8 +35,8 @@ class Feature:
     needs: tuple[str, ...] = ()
     """Each is `module:attribute`. `Class().name` is an attribute of instances, and `old|new` accepts either name."""
     measures: tuple[str, ...] = ()
-    """The columns of /steps and the rows of /training that are unknown without the feature. These include each phase
-    in which the untimed work may run: Lightning, for one, runs forward and backward inside the optimizer's step."""
+    """What `StepRows` must treat as unknown without the feature. That includes each phase in which the untimed work
+    may run: Lightning, for one, runs forward and backward inside the optimizer's step."""
     kind: Literal["watches", "protects", "required"] = "watches"
     """`watch = false` does without the first kind. The last kind gives no warning: its users call `require`."""
     is_lazy: bool = False
@@ -56,13 +57,27 @@ class Feature:
         if names := self.missing():
             self._turn_off(f"{', '.join(names)} not found (torch {torch.__version__})")
 
+    def find(self, name: str) -> list[tuple[Any, str]]:
+        """Locates the one need that ends in `name`. The list is empty if the feature is off."""
+        (need,) = (need for need in self.needs if need.endswith(name))
+        return locate(need) if self.is_on else []
+
     def fail(self, error: Exception) -> None:
         """Call it from the `except` around the feature's own code. It raises only a refusal, which is no fault."""
-        if isinstance(error, UsageError):
+        if isinstance(error, UsageError) and self.kind != "watches":
             raise error
         with suppress_and_log(Exception):
-            self._turn_off(f"Internal error in the feature '{self.name}' (torch {torch.__version__}): {error!r:.200}")
-            log.debug(f"The feature '{self.name}' failed here:", exc_info=error)
+            if self.is_on:
+                self._turn_off(f"The {self.name} code failed with {error!r:.200} (torch {torch.__version__})")
+                log.debug(f"The {self.name} code failed here:", exc_info=error)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """For code that runs rarely. A `try` with `fail` costs less."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
 
     def require(self) -> None:
         if self.is_lazy:
@@ -126,7 +141,7 @@ def locate(need: str) -> list[tuple[Any, str]]:
 
 def is_imported(need: str) -> bool:
     module = sys.modules.get(need.partition(":")[0])
-    return module is not None and not getattr(module.__spec__, "_initializing", False)
+    return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
 
 
 def _instances_have(owner: type, name: str) -> bool:
@@ -152,13 +167,13 @@ _AFTER_STEP = "torch.optim.optimizer:register_optimizer_step_post_hook"
 # Features that only watch.
 DATA_TIMING = Feature(
     "data-timing",
-    "the time spent waiting for batches is not measured",
+    "the wait for batches is not measured, and samples are not checked for duplicates",
     (f"{_LOADER}.__iter__", f"{_ITERATOR}.__next__", f"{_ITERATOR}()._num_yielded"),
-    ("data", "other", "epoch"),
+    ("data", "other", "epoch", "checksums"),
 )
 FORWARD_TIMING = Feature(
     "forward-timing",
-    "forward time is not measured, and evaluations may count as step time",
+    "forward time is not measured, samples are not checked for duplicates, and evaluations count as step time",
     (
         *_of(_MODULE, "__call__", "_call_impl", "_compiled_call_impl"),
         *_of(f"{_MODULE}()", "_modules", "_parameters"),
@@ -168,18 +183,19 @@ FORWARD_TIMING = Feature(
 )
 BACKWARD_TIMING = Feature(
     "backward-timing",
-    "backward and gradient sync time are not measured",
+    "backward and gradient sync time are not measured, and the weights are checked only once",
     (
         _RUN_BACKWARD,
         "torch.autograd:Variable._execution_engine.queue_callback",
         "torch:Tensor._backward_hooks",
+        "torch.autograd.graph:Node._register_hook_dict",
         "torch:_C._current_graph_task_id",
     ),
-    ("backward", "sync", "optimizer", "other", "samples"),
+    ("backward", "sync", "optimizer", "other", "samples", "exchanges"),
 )
 OPTIMIZER_TIMING = Feature(
     "optimizer-timing",
-    "optimizer time is not measured, and only the steps of job.steps are recorded",
+    "optimizer time is not measured, the weights are not checked, and only the steps of job.steps are recorded",
     (
         _AFTER_STEP,
         "torch.optim.optimizer:register_optimizer_step_pre_hook",
@@ -254,7 +270,7 @@ WEIGHT_CHECKSUMS = Feature("weight-checksums", "NaN weights and replicas that di
 DDP_BUCKETS = Feature(
     "ddp-buckets", "DDP's bucket sizes and comm hook are not recorded", (f"{_DDP}._get_ddp_logging_data",)
 )
-NETWORK_PROBE = Feature("network-probe", "the network's latency and bandwidth are not measured")
+NETWORK_PROBE = Feature("network-probe", "the network's latency and bandwidth are not measured", (f"{_DDP}.__init__",))
 HOST_SYNC_COUNTS = Feature(
     "host-syncs",
     "host syncs are not counted",
@@ -262,6 +278,12 @@ HOST_SYNC_COUNTS = Feature(
 )
 
 # Features that protect a job.
+HANG_DETECTION = Feature(
+    "hang-detection",
+    "a hang may go unnoticed",
+    (f"{_MODULE}.__call__", "torch.cuda:_initialized"),
+    kind="protects",
+)
 WORKER_SIGNALS = Feature(
     "worker-signals",
     "a stop signal may kill a DataLoader worker and fail the job before its checkpoint is saved",
@@ -270,6 +292,8 @@ WORKER_SIGNALS = Feature(
         f"{_WORKERS_ITERATOR}()._workers",
         "torch.utils.data._utils.worker:_worker_loop",
         "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",
+        "multiprocessing.process:BaseProcess()._popen",
+        "multiprocessing.popen_fork:Popen._send_signal",
     ),
     kind="protects",
 )
@@ -338,7 +362,7 @@ ZERO_RESUME = Feature(
 JOB_STEPS = Feature(
     "job-steps",
     "job.steps and job.backward cannot be used",
-    (f"{_DDP}()._static_graph_delay_allreduce_enqueued", "torch:_foreach_mul_", "torch:Tensor._version"),
+    (f"{_DDP}.__init__", f"{_DDP}()._static_graph_delay_allreduce_enqueued", "torch:Tensor._version"),
     kind="required",
 )
 JOB_EVALUATE = Feature(

@@ -15,6 +15,7 @@ import torch
 
 from ddpjobs.observe.stack_frames import CodeLocation, place_of
 from ddpjobs.observe.steps.events import Attachment
+from ddpjobs.observe.torch.features import HOST_SYNC_COUNTS
 from ddpjobs.store.schema import HOST_SYNCS, Row, Table
 
 WARM_UP_STEPS, COUNTED_STEPS = 3, 8
@@ -36,7 +37,9 @@ class HostSyncs:
         self._counted: Counter[CodeLocation] = Counter()
 
     def after_update(self, key: int) -> Attachment | None:
-        """Steps are those of the first optimizer. It returns the rows when the last of them is over."""
+        """Steps are those of the first optimizer. Returns the rows after the last step that is counted."""
+        if not HOST_SYNC_COUNTS.is_on:
+            return self.stop()
         if self._key not in (None, key):
             return None
         self._key, self._updates = key, self._updates + 1
@@ -49,7 +52,7 @@ class HostSyncs:
     def stop(self) -> Attachment | None:
         was_over, self.is_over = self.is_over, True
         self._undo.close()
-        if was_over or (steps := self._updates - WARM_UP_STEPS) < 1:
+        if was_over or not HOST_SYNC_COUNTS.is_on or (steps := self._updates - WARM_UP_STEPS) < 1:
             return None
 
         def rows(step: int) -> Iterator[tuple[Table, Row]]:
@@ -94,7 +97,8 @@ class HostSyncs:
     def _staying_first(self, change_filters: Callable[..., None]) -> Callable[..., None]:
         def change(*args: object, **kwargs: object) -> None:
             change_filters(*args, **kwargs)
-            self._put_filter_first()
+            with HOST_SYNC_COUNTS.guard():
+                self._put_filter_first()
 
         return change
 
@@ -117,6 +121,9 @@ class HostSyncs:
         return count
 
     def _count(self) -> None:
-        self._this_step[place_of(sys._getframe(2))] += 1
-        if self._this_step.total() > _MAX_WAITS:  # The script has stopped training, and need not pay for this.
-            self._end_debug_mode()
+        try:
+            self._this_step[place_of(sys._getframe(2))] += 1
+            if self._this_step.total() > _MAX_WAITS:  # The script has stopped training, and need not pay for this.
+                self._end_debug_mode()
+        except Exception as error:
+            HOST_SYNC_COUNTS.fail(error)

@@ -1,45 +1,46 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from tests.observe.conftest import Watched
+from ddpjobs.observe.torch.workers import shield_workers
+from ddpjobs.observe.waits import is_waiting
 from tests.support import write
 
 
-def test_each_kind_of_progress_sets_the_pulse_until_the_patches_are_undone(patches, watched):
-    model, pulse = torch.nn.Linear(1, 1), watched.pulse
+def test_each_kind_of_progress_sets_the_heartbeat_until_the_patches_are_undone(watched):
+    model, heartbeat = torch.nn.Linear(1, 1), watched.heartbeat
     works = [lambda: model(torch.ones(1)), torch.optim.SGD(model.parameters()).step, lambda: list(DataLoader([1]))]
 
     def beats():
-        return [(work(), pulse.take_beat(1))[1] for work in works]
+        return [(work(), heartbeat.take_beat(1))[1] for work in works]
 
     assert beats() == [True] * 3
-    patches.undo()
+    watched.timers.undo()
     assert beats() == [False] * 3
 
 
-def test_every_patch_finds_its_place_in_this_torch(patches, monkeypatch):
-    """One that does not is passed over in silence, and most of the names are private."""
-    found = {}
-    monkeypatch.setattr(patches, "_wrap", lambda owner, name, _: found.update({(owner, name): name in vars(owner)}))
-    Watched(patches)
-    patches.around_join(print, print)
-    patches.before_a_group_is_made(print)
-    patches.choose_stores(print)
-    patches.before_files_are_used(print, print)
-    patches.before_backward(print)
-    patches.shield_workers()
-    patches.steady_persistent_loaders()
-    assert [place for place, is_there in found.items() if not is_there] == []
+def test_a_wait_in_a_collective_is_known_by_its_wrapper(watch, monkeypatch):
+    monkeypatch.setattr(dist, "_broadcast_coalesced", lambda: sys._getframe(1))
+    watch()
+    assert is_waiting(dist._broadcast_coalesced())
 
 
+@pytest.fixture
+def shielded():
+    patcher = shield_workers()
+    yield
+    patcher.undo()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_worker_outlives_stop_signals_and_can_still_be_ended_by_its_rank(patches, method):
-    patches.shield_workers()
+def test_a_worker_outlives_stop_signals_and_can_still_be_ended_by_its_rank(shielded, method):
     batches = iter(DataLoader(range(9), num_workers=1, multiprocessing_context=method, persistent_workers=True))
     (worker,) = batches._workers
     for number in batches:
@@ -50,13 +51,12 @@ def test_a_worker_outlives_stop_signals_and_can_still_be_ended_by_its_rank(patch
     assert worker.exitcode == 0
 
 
-def test_a_program_that_a_worker_starts_can_be_terminated(patches):
+def test_a_program_that_a_worker_starts_can_be_terminated(shielded):
     def run_and_end(_):
         program = subprocess.Popen(["sleep", "20"])
         program.terminate()
         return program.wait()
 
-    patches.shield_workers()
     assert list(DataLoader([0], num_workers=1, collate_fn=run_and_end)) == [-signal.SIGTERM]
 
 

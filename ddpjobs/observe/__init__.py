@@ -1,1 +1,1 @@
-"""What only watches a rank, and never communicates."""
+"""Measures a rank without changing its training, and never communicates with other ranks."""

@@ -20,16 +20,16 @@ its main thread is in a save, or keeps moving from call to call. The monitor tak
 
 _SAVERS = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
 _OWN_WAITS = "/ddpjobs/rank/runtime/mpi.py"
-_LOOKS, _BUSY_MOVES = 20, 3
-"""The main thread is busy if it has moved so often between the last looks. One that polls or spins stays put."""
+_CHECKS, _BUSY_MOVES = 20, 3
+"""The main thread is busy if it has moved so often between the last checks. One that polls or spins stays put."""
 
-_SIGHTING, _SIGHTING_AT = struct.Struct("d255p"), 64
+_LAST_SEEN, _LAST_SEEN_AT = struct.Struct("d255p"), 64
 """When the rank's main thread was last seen without progress, and at which line."""
 _SLOT, _SLOTS, _SLOTS_AT = struct.Struct("?id"), 1021, mmap.PAGESIZE
 """For a process that may wait for others: whether it was seen at anything else, its id, and when it last waited."""
 _BYTES = _SLOTS_AT + _SLOTS * _SLOT.size
 STALE_SECONDS = 3.0
-"""A look comes twice a second, unless a call holds the GIL. No wait for a rank or the GPU does that."""
+"""A check comes twice a second, unless a call holds the GIL. No wait for a rank or the GPU does that."""
 
 
 class Heartbeat:
@@ -42,7 +42,7 @@ class Heartbeat:
         self.address = f"/proc/{os.getpid()}/fd/{file}"
         self.reads = bytearray(1)
         """This process's own. It is set when a module is called, copied or saved."""
-        self._places: deque[tuple[str, int]] = deque(maxlen=_LOOKS)
+        self._places: deque[tuple[str, int]] = deque(maxlen=_CHECKS)
         self._beats_taken = 0
 
     def beat(self) -> None:
@@ -53,12 +53,12 @@ class Heartbeat:
         self.bytes[STARTED] = not ending
 
     def take_beat(self, rank: int) -> bool:
-        """For the monitor of that process. What `look` saw before is over, even if the GIL lets it look no more."""
-        if beaten := bool(self.bytes[BEAT]):
+        """For the monitor of that process. Clears what `look` saw, since the GIL may keep it from running again."""
+        if has_beat := bool(self.bytes[BEAT]):
             self.bytes[BEAT] = self.bytes[SCRIPTS_SAVE] = self.bytes[BUSY] = 0
             _SLOT.pack_into(self.bytes, _slot(rank), False, rank, 0.0)
             self.bytes[BEATS_TAKEN] = (self.bytes[BEATS_TAKEN] + 1) % 256
-        return beaten
+        return has_beat
 
     def take_wait(self, pid: int) -> bool:
         """For the monitor: whether that process has done nothing but wait since the last call."""
@@ -72,7 +72,7 @@ class Heartbeat:
         return bool(_SLOT.unpack_from(self.bytes, _slot(pid))[1] == pid)
 
     def last_sighting(self) -> tuple[float, str]:
-        when, line = _SIGHTING.unpack_from(self.bytes, _SIGHTING_AT)
+        when, line = _LAST_SEEN.unpack_from(self.bytes, _LAST_SEEN_AT)
         return when, line.decode(errors="replace")
 
     def phases(self) -> dict[str, bool]:
@@ -89,26 +89,24 @@ class Heartbeat:
             self.bytes[OWN_SAVE] = 0
 
     def look(self) -> None:
-        """A chore for another thread. It tells slow work from a hang, by where the main thread is."""
+        """Runs on another thread, and tells slow work from a hang by where the main thread is."""
         last, self._beats_taken = self._beats_taken, self.bytes[BEATS_TAKEN]
         if self.bytes[BEAT] or last != self._beats_taken or not (frame := main_frame()):
             self._places.clear()
             return
         self.look_for_wait()
-        _SIGHTING.pack_into(self.bytes, _SIGHTING_AT, time.monotonic(), os.fsencode(place_of(frame).line)[-254:])
+        _LAST_SEEN.pack_into(self.bytes, _LAST_SEEN_AT, time.monotonic(), os.fsencode(place_of(frame).line)[-254:])
         file = frame.f_code.co_filename
         self._places.append((file, 0 if file.endswith(_OWN_WAITS) else frame.f_lasti))
         files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
-        saving = any(part in file for file in files for part in _SAVERS)
-        self.bytes[SCRIPTS_SAVE], self.bytes[BUSY] = (
-            saving,
-            sum(a != b for a, b in pairwise(self._places)) >= _BUSY_MOVES,
-        )
+        self.bytes[SCRIPTS_SAVE] = any(part in file for file in files for part in _SAVERS)
+        self.bytes[BUSY] = sum(a != b for a, b in pairwise(self._places)) >= _BUSY_MOVES
 
     def look_for_wait(self) -> None:
-        """A chore for another thread, in a rank or in a child process that has a process group."""
+        """Runs on another thread, in a rank or in a child process that has a process group."""
         slot, waits = _slot(os.getpid()), bool((frame := main_frame()) and is_waiting(frame))
-        _SLOT.pack_into(self.bytes, slot, self.bytes[slot] or not waits, os.getpid(), time.monotonic() * waits)
+        waited = time.monotonic() if waits else 0.0
+        _SLOT.pack_into(self.bytes, slot, self.bytes[slot] or not waits, os.getpid(), waited)
 
 
 def _slot(pid: int) -> int:

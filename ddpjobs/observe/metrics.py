@@ -22,20 +22,20 @@ class Metrics:
             except (TypeError, ValueError, OverflowError, RuntimeError):
                 what = f"a tensor of shape {tuple(value.shape)}" if torch.is_tensor(value) else type(value).__name__
                 self._recorder.warn_once(
-                    f"metric {name}", f"job.log skips {name}, which is {what}. Give it one real number."
+                    f"metric {name}", f"job.log skipped '{name}': expected one real number, but got {what}."
                 )
 
     def _log_one(self, name: str, value: Any, step: int, count: int) -> None:
         if isinstance(value, torch.Tensor):
             value = value.detach().reshape(())
             if value.is_cuda:
-                self._recorder.add_late(METRICS, _OnItsWay(value, name, step, count, self.latest))
+                self._recorder.add_late(METRICS, _PendingMetric(value, name, step, count, self.latest))
                 return
         self.latest[name] = float(value)
         self._recorder.add(METRICS, (name, step, self.latest[name], count))
 
 
-class _OnItsWay:
+class _PendingMetric:
     """A copy to pinned memory, queued behind the GPU's work. An event tells when it has arrived."""
 
     def __init__(self, value: torch.Tensor, name: str, step: int, count: int, latest: dict[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""Finds out which transports NCCL chose. It tells only its log, so one is asked for."""
+"""Finds out which transports NCCL chose. NCCL reports them only in its log, so ddpjobs turns that on."""
 
 import os
 import re
@@ -25,7 +25,7 @@ class NcclTransports:
         self._known: set[str] = set()
 
     def ask_for_it(self) -> None:
-        """Just before NCCL starts, so that what the script has set is respected."""
+        """Call it just before NCCL starts, so that the script's own settings are respected."""
         if self._path:
             return
         settings = _settings()
@@ -50,7 +50,10 @@ class NcclTransports:
                 self._read = 0
             file.seek(self._read)
             piece = file.read(_PIECE_BYTES)
-        self._read += len(whole := piece[: piece.rfind(b"\n") + 1] or piece * (len(piece) == _PIECE_BYTES))
+        whole = piece[: piece.rfind(b"\n") + 1]
+        if not whole and len(piece) == _PIECE_BYTES:  # A line this long is not NCCL's.
+            whole = piece
+        self._read += len(whole)
         text = whole.decode(errors="replace")
         for transport in transports_in(text):
             if transport not in self._known:

@@ -1,4 +1,4 @@
-"""A pipe by which a rank's child processes, and its node's sampler, hand it their rows.
+"""A pipe through which a rank's child processes, and its node's sampler, send rows to the rank.
 
 So a worker needs no file and no thread for its spans, and loses none when it is killed. A row is one line of JSON,
 written in one piece. A child that finds the pipe full drops the row: it never waits.
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from ddpjobs.cluster.env import RECORD_PIPE
 from ddpjobs.store.schema import RECORDED, Row, Table
 from ddpjobs.util.log import log, suppress_and_log
+from ddpjobs.util.process import is_readable
 
 _BYTES = 1 << 20
 _MAX_TEXT = 150
@@ -29,14 +30,14 @@ class RecordReceiver:
         self.address = f"/proc/{os.getpid()}/fd/{self._pipe} {os.fstat(self._pipe).st_ino}"
 
     def collect(self, *, wait: bool, last: bool) -> None:
-        with suppress_and_log(BlockingIOError):
+        if is_readable(self._pipe, 0):
             lines, _, self._unfinished = (self._unfinished + os.read(self._pipe, _BYTES)).rpartition(b"\n")
             for name, *row in json.loads(b"[" + lines.replace(b"\n", b",") + b"]"):
                 self._deliver(_TABLES[name], tuple(row))
 
 
 class RecordSender:
-    """One process's way to its rank's inbox. Outside a job, or if the rank has gone, it drops what it is given."""
+    """The writing end of a rank's pipe. Outside a job, or if the rank has exited, rows are dropped."""
 
     def __init__(self, address: str | None = None) -> None:
         path, _, inode = (address or os.environ.get(RECORD_PIPE, "")).partition(" ")
@@ -60,6 +61,6 @@ class RecordSender:
         except BlockingIOError:
             if not self._has_warned:
                 self._has_warned = True
-                log.warning(f"process {os.getpid()} makes records faster than its rank takes them, so some are lost.")
+                log.warning(f"Process {os.getpid()} sends measurements faster than its rank reads them. Some are lost.")
         except OSError:
             self._pipe = None

@@ -24,7 +24,7 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 def seconds_to_next_flush(now: float) -> float:
     """All ranks flush at the same moments, so that the job stalls once for all of them and not once for each.
 
-    The moments are uneven, so that the stack samples that are taken then do not fall in with a loop.
+    The moments are uneven, so that the stack samples that are taken then do not lock onto the period of a loop.
     """
     slot = int(now / FLUSH_SECONDS)
     moments = ((n + 0.4 * (n * _GOLDEN_RATIO % 1)) * FLUSH_SECONDS for n in range(slot, slot + 3))
@@ -46,12 +46,12 @@ class Source(Protocol):
 
 
 class Recorder:
-    """It never raises into the job: a fault costs records, and one warning."""
+    """Never raises into the job: a fault costs records, and one warning."""
 
     def __init__(self, journal: Path | None) -> None:
         """Without a journal it records nothing."""
         self.after_flush: list[Callable[[], None]] = []
-        """Chores for the recorder's thread."""
+        """Callbacks for the recorder's thread."""
         self.sources: list[Source] = []
         self._rows: deque[tuple[Table, Row]] = deque(maxlen=MAX_WAITING)
         self._late: deque[tuple[Table, LateRow]] = deque()
@@ -88,14 +88,14 @@ class Recorder:
             log.warning(message)
 
     def catch_up(self) -> None:
-        """Returns when the rows so far are in the journal. It gives up on a disk that does not answer."""
+        """Returns when the rows so far are in the journal. Gives up on a disk that does not answer."""
         if self._writer and not self._closing:
             self._waiting.append(written := threading.Event())
             self._wake.set()
             written.wait(CLOSE_TIMEOUT_SECONDS)
 
     def close(self) -> None:
-        """Writes what is left. It gives up on a disk or a GPU that does not answer."""
+        """Writes what is left. Gives up on a disk or a GPU that does not answer."""
         self._closing = True
         self._wake.set()
         if self._writer and threading.current_thread() is not self._thread:
@@ -125,14 +125,14 @@ class Recorder:
             try:
                 source.collect(wait=wait, last=last)
             except Exception as error:
-                self.warn_once("source", f"some records are lost ({error!r}). The job goes on.")
+                self.warn_once("source", f"Some measurements could not be collected ({error!r}). The job continues.")
 
     def _flush(self) -> None:
         for callback in (self._collect_late, self._write, *self.after_flush):
             try:
                 callback()
             except Exception as error:
-                self.warn_once("journal", f"some records are lost ({error}). The job goes on.")
+                self.warn_once("journal", f"Some measurements could not be saved ({error}). The job continues.")
 
     def _collect_late(self) -> None:
         while self._late:

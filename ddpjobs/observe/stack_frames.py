@@ -1,4 +1,4 @@
-"""Where a thread is, in words that the user knows."""
+"""Finds the line of the user's own code that a thread is at."""
 
 import functools
 import gc
@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ddpjobs.util.resources import is_library
 
-_WATCHING = str(Path(__file__).parent)
-_HOME = re.compile(r".*/(site-packages|dist-packages|lib/python3\.\d+t?)/")
+_OBSERVE_DIR = str(Path(__file__).parent)
+_INSTALL_PREFIX = re.compile(r".*/(site-packages|dist-packages|lib/python3\.\d+t?)/")
 
 
 class CodeLocation(NamedTuple):
@@ -35,7 +35,7 @@ def main_frame() -> FrameType | None:
 def own_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """From the innermost outwards. A forked child has its parent's below its own, and those are left out."""
     while frame and not (frame.f_code.co_name == "_bootstrap" and "/multiprocessing/" in frame.f_code.co_filename):
-        if not frame.f_code.co_filename.startswith(_WATCHING):
+        if not frame.f_code.co_filename.startswith(_OBSERVE_DIR):
             yield frame
         frame = frame.f_back
 
@@ -59,4 +59,4 @@ def short_name(file: str) -> str:
     for folder in Path(file).parents:
         if folder.name == "code" and (folder.parent / "journal").is_dir():
             return str(Path(file).relative_to(folder))
-    return _HOME.sub("", file)
+    return _INSTALL_PREFIX.sub("", file)

@@ -18,7 +18,7 @@ from ddpjobs.util.log import suppress_and_log
 
 CHILD_PERIOD_SECONDS = 0.1
 IDLE = CodeLocation("(idle)", "")
-"""A DataLoader's worker that has no batch to load."""
+"""A DataLoader worker that has no batch to load."""
 WORKER_NAME = "pt_data_worker"
 """What torch calls such a worker's process, from 2.5 on."""
 
@@ -27,12 +27,12 @@ _MAX_SAMPLE_SECONDS = 60.0
 
 
 class StackSampler:
-    """In the rank. It sums up its children's samples, and takes one of the rank itself before each write."""
+    """Runs in the rank. Sums up its children's samples, and takes one of the rank itself before each write."""
 
     def __init__(self, add: Callable[[Table, Row], None], phase: Callable[[], str]) -> None:
         self._add, self._phase = add, phase
         self._sums: dict[Row, tuple[float, float, int]] = {}
-        self._began = self._summed = self._looked = time.monotonic()
+        self._began = self._summed = self._sampled = time.monotonic()
 
     def take(self, sample: Row) -> None:
         start, seconds, samples = self._sums.get(key := (*sample[:4], sample[7]), (sample[4], 0.0, 0))
@@ -41,8 +41,8 @@ class StackSampler:
     def collect(self, *, wait: bool, last: bool) -> None:
         now = time.monotonic()
         if not wait and (frame := main_frame()):  # With `wait`, the main thread is waiting for this one.
-            self.take(_sample(place_of(frame), "rank", now - self._looked, self._phase()))
-            self._looked = now
+            self.take(_sample(place_of(frame), "rank", now - self._sampled, self._phase()))
+            self._sampled = now
         if last or now - self._summed > min(max((now - self._began) / 4, _MIN_SUM_SECONDS), _MAX_SUM_SECONDS):
             for key, sums in self._sums.items():
                 self._add(LINES, (*key[:4], *sums, key[4]))
@@ -54,20 +54,20 @@ def _sample(place: CodeLocation, role: str, seconds: float, phase: str = "") -> 
     return *place, os.getpid(), role, time.time() - seconds, seconds, 1, phase
 
 
-class _Follower:
+class _ChildSampler:
     """multiprocessing hands this to each of its processes, by fork or by pickle. There it starts to sample."""
 
     sampled_pid = 0
 
     def __init__(self) -> None:
-        multiprocessing.util.register_after_fork(self, _Follower.start)
+        multiprocessing.util.register_after_fork(self, _ChildSampler.start)
 
-    def __reduce__(self) -> tuple[Callable[[], "_Follower"], tuple[()]]:
-        return _arrive, ()
+    def __reduce__(self) -> tuple[Callable[[], "_ChildSampler"], tuple[()]]:
+        return _start_in_child, ()
 
-    def start(self) -> "_Follower":
-        if _Follower.sampled_pid != os.getpid():
-            _Follower.sampled_pid = os.getpid()
+    def start(self) -> "_ChildSampler":
+        if _ChildSampler.sampled_pid != os.getpid():
+            _ChildSampler.sampled_pid = os.getpid()
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must take none.
             with suppress_and_log(RuntimeError):
                 threading.Thread(target=_sample_this_child, name="ddpjobs-lines", daemon=True).start()
@@ -77,22 +77,22 @@ class _Follower:
 
 def follow_children() -> None:
     """The dictionary is private. It is the one thing that every start method passes on."""
-    vars(multiprocessing.current_process())["_config"]["ddpjobs"] = _Follower()
+    vars(multiprocessing.current_process())["_config"]["ddpjobs"] = _ChildSampler()
 
 
-def _arrive() -> _Follower:
-    return _Follower().start()
+def _start_in_child() -> _ChildSampler:
+    return _ChildSampler().start()
 
 
 def _sample_this_child() -> None:
-    sender, jitter, looked = RecordSender(), random.Random(), time.monotonic()
+    sender, jitter, sampled = RecordSender(), random.Random(), time.monotonic()
     is_named = False
     with suppress_and_log(Exception):
         while sender.is_open:
             time.sleep(CHILD_PERIOD_SECONDS * jitter.uniform(0.5, 1.5))
-            last, looked = looked, time.monotonic()
-            place, role = _whereabouts(main_frame())
-            sender.add(LINES, _sample(place, role, looked - last))
+            last, sampled = sampled, time.monotonic()
+            place, role = _location_and_role(main_frame())
+            sender.add(LINES, _sample(place, role, sampled - last))
             if role == "worker" and not is_named:
                 is_named = True
                 _name_this_worker()
@@ -105,8 +105,8 @@ def _name_this_worker() -> None:
             name.write(WORKER_NAME)
 
 
-def _whereabouts(frame: FrameType | None) -> tuple[CodeLocation, str]:
-    """The frame is let go when this returns. Held longer, it would keep the script's tensors alive."""
+def _location_and_role(frame: FrameType | None) -> tuple[CodeLocation, str]:
+    """The frame is released when this returns. Held longer, it would keep the script's tensors alive."""
     assert frame
     functions = [one.f_code.co_name for one in own_frames(frame)]
     if "_worker_loop" not in functions:

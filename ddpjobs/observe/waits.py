@@ -1,4 +1,4 @@
-"""Whether a thread waits for other ranks or for the GPU. Such waits spin, so their CPU time must not pass for work."""
+"""Tells whether a thread waits for other ranks or the GPU. Such waits spin, so their CPU time is not progress."""
 
 import ast
 import dis

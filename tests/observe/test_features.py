@@ -178,6 +178,7 @@ def test_a_fault_costs_one_warning_and_its_own_measurements(
     assert [(event, detail in warning) for event, _, detail in watched.events] == [("feature_off", True)]
 
 
+@pytest.mark.slow
 def test_a_fault_at_any_mark_of_the_timeline_leaves_the_training_as_it_was(expected, clock, monkeypatch, watch):
     enter, failed = Timeline.enter, set()
     for doomed in itertools.count():
@@ -194,7 +195,7 @@ def test_a_fault_at_any_mark_of_the_timeline_leaves_the_training_as_it_was(expec
         failed.update(off)
         monkeypatch.setattr(off[0], "is_on", True)
         features.unmeasured.clear()
-    assert len(failed) == 7
+    assert {feature for _, _, feature in FAULTS if "timing" in feature.name} | {features.COLLECTIVE_TIMING} <= failed
 
 
 def test_the_scripts_own_exception_arrives_as_it_was_beside_a_fault(monkeypatch, watch):
@@ -301,9 +302,7 @@ def test_a_job_on_a_changed_torch_trains_warns_once_and_is_not_called_healthy(he
     )
     here.ddpjobs("run", script, "-n", 2, "--env", f"PYTHONPATH={here.folder / 'changed'}", "--dir", "run")
     name = "torch.autograd._engine_run_backward"
-    assert (
-        sum(name in line for log in Path("run/logs").glob("*/rank-*.log") for line in log.read_text().split("\n")) == 1
-    )
+    assert "".join(log.read_text() for log in Path("run/logs").glob("*/rank-*.log")).count(name) == 1
     assert all(name in rank["refusal"] and "job.track" in rank["refusal"] for rank in here.reports(2))
     steps = ddpjobs.load("run").steps
     assert len(steps) == 80

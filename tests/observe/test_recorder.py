@@ -45,7 +45,8 @@ def test_any_one_number_is_logged_and_anything_else_costs_one_warning(capsys):
     recorder.close()
     assert recorded() == {"int": 1, "numpy": 2, "graph": 3, "flag": 1}
     vector, nothing = capsys.readouterr().err.splitlines()
-    assert "vector, which is a tensor of shape (3,)" in vector
+    assert "'vector'" in vector
+    assert "(3,)" in vector
     assert "nothing" in nothing
 
 

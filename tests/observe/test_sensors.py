@@ -1,11 +1,13 @@
 """The sampler, in a process of its own as in a job, with the real pynvml on a double of the driver."""
 
 import json
+import logging
 import math
 import os
 import socket
 import sys
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pandas as pd
 import pynvml
@@ -13,13 +15,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ddpjobs.cluster import gpu_vendors
+from ddpjobs.cluster.gpu_binding import granted_gpus
+from ddpjobs.cluster.gpu_vendors.nvidia import Nvidia
+from ddpjobs.config.settings import Settings
 from ddpjobs.observe.gpu.sensors import Energy
 from ddpjobs.observe.record_pipe import RecordReceiver, RecordSender
+from ddpjobs.observe.system import processes
 from ddpjobs.observe.system.node_counters import NodeCounters
 from ddpjobs.observe.system.sampler import Sampler, Task
 from ddpjobs.observe.system.tcp_counters import TcpCounters
 from ddpjobs.rank.profiling.gpu_assignment import GpuAssignment, gpus_to_sample
 from ddpjobs.store.schema import GPU_PROCESSES, GPUS, PROCESSES, SPANS
+from ddpjobs.util.log import log
 from tests.doubles.nvml import number_of, scripted_joules
 from tests.support import wait_until, write
 
@@ -113,6 +121,38 @@ def test_old_new_odd_and_sliced_gpus_give_what_they_have_beside_a_lost_one(drive
     assert not capfd.readouterr().err
 
 
+def test_with_verbose_the_sampler_says_why_a_gpus_field_is_missing(driver, gpus, monkeypatch, capfd):
+    driver.give("no-counter-0")
+    monkeypatch.setenv("DDPJOBS_VERBOSE", "1")
+    with Sampling(gpus[:1]) as sampling:
+        sampling.take(GPUS, 2)
+    assert capfd.readouterr().err.count(f"TotalEnergyConsumption for {gpus[0][0]}: Not Supported") == 1
+
+
+def test_with_verbose_each_missing_file_of_the_kernel_is_named(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise PermissionError("refused")
+
+    caplog.set_level(logging.DEBUG, "ddpjobs")
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    monkeypatch.setattr(TcpCounters, "update", refuse)
+    monkeypatch.setattr(processes, "_read", lambda _: "")
+    processes._debug_once.cache_clear()
+    write("powercap/intel-rapl:0/name", "package-0")
+    NodeCounters("host", tmp_path)
+    tree = processes.ProcessTree({os.getppid(): 0}, {})
+    tree.find_new_processes()
+    assert list(tree.sample())
+    assert all(name in caplog.text for name in ("RAPL", "max_energy_range_uj", "TCP", "schedstat", "task_delayacct"))
+
+
+def test_a_second_vendor_needs_only_its_entry_in_the_list(monkeypatch):
+    other = SimpleNamespace(count_installed=lambda: 2, visible=lambda env: tuple(env.get("OTHER_GPUS", "")))
+    monkeypatch.setattr(Nvidia, "count_installed", lambda _: 0)
+    monkeypatch.setattr(gpu_vendors, "VENDORS", (*gpu_vendors.VENDORS, other))
+    assert granted_gpus(Settings(), {"OTHER_GPUS": "35", "CUDA_VISIBLE_DEVICES": "0"}, lambda: 0) == ("3", "5")
+
+
 def test_a_pack_surveys_an_old_gpu_beside_a_lost_one(here, driver):
     driver.give("lost-0", "old-1")
     write(driver.folder / "pids-2", "7 8")
@@ -190,7 +230,7 @@ def test_rapl_counts_packages_and_memory_once_and_through_a_wrap(tmp_path):
 
 
 @given(st.text(st.characters(codec=None), max_size=20), st.sampled_from([1, 5000]))
-def test_any_name_comes_through_the_inbox(name, times):
+def test_any_name_comes_through_the_pipe(name, times):
     rows = []
     receiver = RecordReceiver(lambda _, row: rows.append(row))
     RecordSender(receiver.address).add(SPANS, (name * times, 0, -1, 1.5, 0.25, 7))
@@ -200,7 +240,7 @@ def test_any_name_comes_through_the_inbox(name, times):
     assert came.encode("utf-16", "surrogatepass").startswith(name.encode("utf-16", "surrogatepass"))
 
 
-def test_a_child_never_waits_for_a_full_inbox(capsys):
+def test_a_child_never_waits_for_a_full_pipe(capsys):
     rows = []
     receiver = RecordReceiver(lambda _, row: rows.append(row))
     sender = RecordSender(receiver.address)

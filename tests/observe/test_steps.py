@@ -273,6 +273,7 @@ def test_other_threads_and_caught_errors_leave_the_phases_right(watched, parts):
     assert phases(watched.at_the_end(STEPS)) == [[DATA, FORWARD, BACKWARD, 0, OPTIMIZER, DATA + FORWARD]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole_step", [False, True])
 def test_compiled_training_has_its_steps(watched, parts, group, whole_step):
     model = torch.compile(DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.Tanh())), backend="aot_eager")

@@ -1,4 +1,4 @@
-"""The time at which the GPU reached a mark, from CUDA events that are read late. Nothing here waits for the GPU."""
+"""Times marks on the GPU, with CUDA events that are read late. Nothing here waits for the GPU."""
 
 import ctypes
 import threading

@@ -33,5 +33,8 @@ TRAINING, INFERENCE, EVALUATION, NO_WEIGHTS = range(4)
 """The kinds of a module's call. TRAINING: in training mode, with gradients. EVALUATION: in eval mode, without
 gradients, and an optimizer has its weights. INFERENCE: any other, such as a teacher's. NO_WEIGHTS: as of a loss."""
 
+unmeasured: set[str] = set()
+"""The phases and other figures of a step that are unknown, because a feature of `observe.torch.features` is off."""
+
 Note = tuple[Any, ...]
 Attachment = Callable[[int], Iterable[tuple[Table, Row]]]

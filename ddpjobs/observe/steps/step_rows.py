@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 
 from ddpjobs.observe.steps.checksums import EpochChecksum
-from ddpjobs.observe.steps.events import OTHER, SAVE, Attachment, Note
+from ddpjobs.observe.steps.events import OTHER, SAVE, Attachment, Note, unmeasured
 from ddpjobs.observe.steps.phase_totals import PhaseTotals
 from ddpjobs.observe.steps.step_detector import StepDetector
-from ddpjobs.observe.torch.features import unmeasured
 from ddpjobs.store.schema import CHECKSUMS, EVENTS, NETWORK, PHASES, SPANS, STEPS, TRAINING, Row, Table
 
 

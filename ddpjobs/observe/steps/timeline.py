@@ -1,4 +1,4 @@
-"""A rank's marks: the training thread leaves them, and the recorder's thread reads them when their times are known."""
+"""The queue of a rank's marks. The training thread adds them, and the recorder's reads them once they have a time."""
 
 import ctypes
 import os
@@ -11,11 +11,11 @@ from typing import TypeVar
 
 import torch
 
+from ddpjobs.observe.dynamo import never_compiled
 from ddpjobs.observe.recorder import MAX_WAITING
 from ddpjobs.observe.steps.cuda_timer import CudaTimer, Stamp
 from ddpjobs.observe.steps.events import DATA, OTHER, SYNC, Note
 from ddpjobs.observe.steps.step_rows import StepRows
-from ddpjobs.observe.torch.dynamo import never_compiled
 
 GPU_TIMEOUT_SECONDS = 2.0
 
@@ -33,7 +33,7 @@ class Timeline:
         self._marks: deque[tuple[int, Stamp, Note | None]] = deque(maxlen=MAX_WAITING)
         self._now = self._gpu_lead = 0.0
         self._gpu_zero: float | None = None
-        os.register_at_fork(after_in_child=self._disown)
+        os.register_at_fork(after_in_child=self._leak_in_child)
 
     @never_compiled
     def enter(self, phase: int, note: Note | None = None) -> int:
@@ -123,7 +123,7 @@ class Timeline:
         self._gpu_lead = offset - self._gpu_zero
         return self._gpu_zero + seconds
 
-    def _disown(self) -> None:
-        """In a forked child. Freeing an event or pinned memory there would abort it, so it never does, even at exit."""
+    def _leak_in_child(self) -> None:
+        """Freeing an event or pinned memory would abort a forked child, so nothing is freed there, even at exit."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, self._marks)))
         self.thread, self._stamp, self._marks = None, time.perf_counter, deque(maxlen=0)

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from ddpjobs.store.schema import NODES, Row, Table
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.log import log, suppress_and_log
 
 
 class _Zone:
@@ -42,15 +42,22 @@ class _Growth:
 class NodeCounters:
     def __init__(self, host: str, classes: Path = Path("/sys/class")) -> None:
         self._host, self._zones = host, []
-        # A package's counter includes its cores', and `psys` includes all. Since Linux 5.10, only root may read them.
-        with suppress_and_log(OSError, ValueError):
+        # A package's counter includes its cores', and `psys` includes all.
+        reason = f"{classes}/powercap has no RAPL counter"
+        try:
             folders = sorted(classes.glob("powercap/intel-rapl:*"))
             self._zones = [_Zone(one) for one in folders if (one / "name").read_text().startswith(("package", "dram"))]
+        except (OSError, ValueError) as error:
+            reason = f"the RAPL counters cannot be read ({error}). Most kernels let only root read them"
+        if not self._zones:
+            log.debug(f"CPU energy is not recorded on {host}: {reason}.")
         # A bridge or a bond would count its members' bytes again, and so would IP over InfiniBand.
         self._cards = {
             card.name for card in classes.glob("net/*") if _is_ethernet(card) and not any(card.glob("lower_*"))
         }
         self._ports = sorted(classes.glob("infiniband/*/ports/*/counters"))
+        if not (self._cards or self._ports):
+            log.debug(f"Network traffic is not counted on {host}: {classes} lists no Ethernet or InfiniBand device.")
         self._sent, self._received = _Growth(), _Growth()
 
     def sample(self) -> Iterator[tuple[Table, Row]]:
@@ -58,7 +65,7 @@ class NodeCounters:
         now, cards = time.time(), psutil.net_io_counters(pernic=True, nowrap=False)
         sent = {name: card.bytes_sent for name, card in cards.items() if name in self._cards}
         received = {name: card.bytes_recv for name, card in cards.items() if name in self._cards}
-        for port in self._ports:  # RDMA goes round the kernel. Its counters are in words of four bytes.
+        for port in self._ports:  # RDMA bypasses the kernel. Its counters are in words of four bytes.
             with suppress_and_log(OSError, ValueError):
                 sent[str(port)] = 4 * _number(port / "port_xmit_data")
                 received[str(port)] = 4 * _number(port / "port_rcv_data")

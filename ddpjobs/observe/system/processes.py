@@ -1,5 +1,6 @@
 """Samples of every process of a job on one node: the ranks, and all that they have started."""
 
+import functools
 import math
 import os
 import time
@@ -10,10 +11,11 @@ import psutil
 from ddpjobs.observe.stack_sampler import WORKER_NAME
 from ddpjobs.observe.system.tcp_counters import TcpCounters
 from ddpjobs.store.schema import PROCESSES, Row, Table
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.process import SIGNAL_PROBE_NAME
 
 _LETTERS = {"running": "R", "sleeping": "S", "disk-sleep": "D", "stopped": "T", "tracing-stop": "t", "zombie": "Z"}
+_debug_once = functools.cache(log.debug)
 
 
 class ProcessTree:
@@ -21,10 +23,12 @@ class ProcessTree:
         """Both give a rank by process id. A monitor becomes the parent of its rank's orphans."""
         self._ranks, self._monitors = ranks, monitors
         self._members: dict[int, tuple[psutil.Process, int]] = {}
-        self._strangers: set[int] = {os.getpid()}
+        self._unrelated: set[int] = {os.getpid()}
         self._traffic: TcpCounters | None = TcpCounters()
         # Since Linux 5.14 this is off by default, and each process's wait for block I/O then reads as 0.
         self._counts_delays = _read("/proc/sys/kernel/task_delayacct") == "1"
+        if not self._counts_delays:
+            log.debug("Time spent waiting for disks may be missing: the sysctl kernel.task_delayacct is not 1.")
 
     def rank_of(self, pid: int) -> int:
         return self._members[pid][1] if pid in self._members else -1
@@ -33,7 +37,8 @@ class ProcessTree:
         traffic = {}
         try:
             traffic = self._traffic.update(self._members) if self._traffic else {}
-        except OSError:
+        except OSError as error:
+            log.debug(f"TCP bytes are not counted for each process: the kernel gives no socket statistics ({error}).")
             self._traffic = None
         for pid, (process, rank) in self._members.items():
             with suppress_and_log(psutil.Error, OSError):
@@ -42,20 +47,20 @@ class ProcessTree:
     def find_new_processes(self) -> None:
         """Only new ids are looked at, since a shared node may have thousands of processes."""
         alive = set(psutil.pids())
-        self._strangers &= alive
+        self._unrelated &= alive
         self._members = {pid: member for pid, member in self._members.items() if pid in alive}
         new = {}
-        for pid in alive - self._strangers - self._members.keys():
+        for pid in alive - self._unrelated - self._members.keys():
             with suppress_and_log(psutil.Error):
                 if (process := psutil.Process(pid)).name() == SIGNAL_PROBE_NAME:
-                    self._strangers.add(pid)
+                    self._unrelated.add(pid)
                 else:
                     new[pid] = process, process.ppid()
-        while kin := {pid: rank for pid, (_, parent) in new.items() if (rank := self._descent(pid, parent)) >= 0}:
-            self._members |= {pid: (new.pop(pid)[0], rank) for pid, rank in kin.items()}
-        self._strangers |= new.keys()
+        while found := {pid: rank for pid, (_, parent) in new.items() if (rank := self._find_rank(pid, parent)) >= 0}:
+            self._members |= {pid: (new.pop(pid)[0], rank) for pid, rank in found.items()}
+        self._unrelated |= new.keys()
 
-    def _descent(self, pid: int, parent: int) -> int:
+    def _find_rank(self, pid: int, parent: int) -> int:
         return self._ranks.get(pid, self._monitors.get(parent, self.rank_of(parent)))
 
     def _row(self, process: psutil.Process, rank: int, traffic: tuple[int, int]) -> Row:
@@ -66,10 +71,14 @@ class ProcessTree:
             name, cpu, switches = process.name(), process.cpu_times(), process.num_ctx_switches()
             role = "rank" if pid in self._ranks else "worker" if name == WORKER_NAME else "child"
             running, queued, disk = math.nan, math.nan, (-1, -1)
-            with suppress_and_log(ValueError):
+            try:
                 running, queued = (int(word) / 1e9 for word in _read(f"/proc/{pid}/schedstat").split()[:2])
-            with suppress_and_log(psutil.AccessDenied, AttributeError, ValueError):
+            except ValueError:
+                _debug_once("The time that a process waits for a core is missing: /proc/PID/schedstat has no figures.")
+            try:
                 disk = process.io_counters()[2:4]
+            except (psutil.AccessDenied, AttributeError, ValueError) as error:
+                _debug_once(f"A process's disk bytes are missing: cannot read /proc/PID/io ({type(error).__name__}).")
             return (
                 *(now, rank, pid, process.ppid(), role, name, state, process.num_threads()),
                 *(process.memory_info().rss, cpu.user + cpu.system, queued, *switches, *disk, *traffic),
@@ -78,7 +87,7 @@ class ProcessTree:
 
 
 def _waits_in(pid: int) -> str:
-    """The kernel says 0 of a process that has woken meanwhile, and where it hides its symbols."""
+    """The kernel gives 0 for a process that has woken meanwhile, and if it hides its symbols."""
     return "" if (name := _read(f"/proc/{pid}/wchan")) == "0" else name
 
 

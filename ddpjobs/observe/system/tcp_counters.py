@@ -1,4 +1,4 @@
-"""The bytes that processes have sent and received over TCP. Linux counts them by socket, and tells as it tells `ss`."""
+"""Counts the bytes that each process sends and receives over TCP, from the socket statistics that `ss` reads."""
 
 import os
 import socket
@@ -25,7 +25,7 @@ class TcpCounters:
         self._totals: dict[int, tuple[int, int]] = {}
 
     def update(self, pids: Iterable[int]) -> dict[int, tuple[int, int]]:
-        """The bytes sent and received so far. Parents must come before their children. It may raise OSError."""
+        """The bytes sent and received so far. Parents must come before their children. May raise OSError."""
         self._totals = {pid: self._totals.get(pid, (0, 0)) for pid in pids}
         earlier, self._open = self._open, {}
         for pid in self._totals:
@@ -52,14 +52,15 @@ def _sockets_of(pid: int) -> Iterator[tuple[int, str]]:
 
 
 def _socket_at(path: str) -> int | None:
-    with suppress_and_log(OSError):
-        if (target := os.readlink(path)).startswith("socket:["):
-            return int(target[8:-1])
-    return None
+    try:
+        target = os.readlink(path)
+    except OSError:  # Descriptors close all the time.
+        return None
+    return int(target[8:-1]) if target.startswith("socket:[") else None
 
 
 def _family_of(inode: int, path: str) -> int | None:
-    """The descriptor may have been closed meanwhile, and its number given to a file, as a loader's workers often do."""
+    """A DataLoader worker may have closed the descriptor meanwhile, and reused its number for a file."""
     try:
         return _FAMILIES.get(os.getxattr(path, "system.sockprotoname"))
     except OSError:

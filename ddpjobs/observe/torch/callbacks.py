@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ddpjobs.observe.dynamo import never_compiled
 from ddpjobs.observe.steps import checksums
 from ddpjobs.observe.steps.checksums import EpochChecksum
 from ddpjobs.observe.steps.events import (
@@ -34,7 +35,6 @@ from ddpjobs.observe.steps.events import (
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.ddp_info import DdpInfo
-from ddpjobs.observe.torch.dynamo import never_compiled
 from ddpjobs.observe.torch.host_syncs import HostSyncs
 from ddpjobs.util.log import log, suppress_and_log
 

@@ -17,12 +17,12 @@ from typing import Any, Literal
 
 import torch
 
+from ddpjobs.observe.dynamo import skip_or_raise
+from ddpjobs.observe.steps.events import unmeasured
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log, suppress_and_log
 
 FEATURES: list["Feature"] = []
-unmeasured: set[str] = set()
-"""What the features that are off would have measured in each step."""
 
 _FIX = "Upgrade ddpjobs, or use an older torch."
 
@@ -132,7 +132,7 @@ def locate(need: str) -> list[tuple[Any, str]]:
     module, _, path = need.partition(":")
     *parents, names = path.replace("()", "").split(".")
     try:
-        owner = functools.reduce(getattr, parents, importlib.import_module(module))
+        owner: Any = functools.reduce(getattr, parents, importlib.import_module(module))
         exists = _instances_have if "()" in path else hasattr
         return [(owner, name) for name in names.split("|") if exists(owner, name)]
     except (ImportError, AttributeError):
@@ -257,6 +257,8 @@ COMPILE_GUARD = Feature(
     ),
     ("data", "forward", "backward", "sync", "optimizer", "other"),
 )
+with COMPILE_GUARD.guard():
+    skip_or_raise(lambda: None, "SKIP")
 SAMPLE_CHECKSUMS = Feature(
     "sample-checksums",
     "ranks that train on the same samples are not detected",

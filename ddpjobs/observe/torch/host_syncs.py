@@ -17,6 +17,7 @@ from ddpjobs.observe.stack_frames import CodeLocation, place_of
 from ddpjobs.observe.steps.events import Attachment
 from ddpjobs.observe.torch.features import HOST_SYNC_COUNTS
 from ddpjobs.store.schema import HOST_SYNCS, Row, Table
+from ddpjobs.util.log import log
 
 WARM_UP_STEPS, COUNTED_STEPS = 3, 8
 NO_WAIT = CodeLocation("(none)", "")
@@ -62,7 +63,8 @@ class HostSyncs:
         return rows
 
     def _start(self) -> None:
-        if torch.cuda.get_sync_debug_mode():  # The script wants the warnings for itself.
+        if torch.cuda.get_sync_debug_mode():
+            log.debug("Host syncs are not counted, because the script has set torch's sync debug mode itself.")
             self.is_over = True
             return
         self._undo.callback(self._remove_filter)

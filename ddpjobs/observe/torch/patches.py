@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddpjobs.observe.dynamo import never_traced, skip_frame
 from ddpjobs.observe.torch import features, workers
-from ddpjobs.observe.torch.dynamo import never_traced, skip_frame
 from ddpjobs.observe.torch.features import EXACT_RESUME, FILE_TRACKING, JOIN_STEPS, Feature
 from ddpjobs.observe.torch.timers import Timers
 from ddpjobs.observe.torch.wrapping import Function, Patcher

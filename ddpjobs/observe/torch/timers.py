@@ -6,12 +6,12 @@ from typing import Any
 from torch import is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ddpjobs.observe.dynamo import never_traced
 from ddpjobs.observe.heartbeat import BEAT, STARTED, Heartbeat
 from ddpjobs.observe.steps.events import OPTIMIZER, OTHER, SYNC
 from ddpjobs.observe.steps.step_rows import StepRows
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
-from ddpjobs.observe.torch.dynamo import never_traced
 from ddpjobs.observe.torch.features import (
     BACKWARD_TIMING,
     COLLECTIVE_TIMING,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from ddpjobs.observe.torch.dynamo import skip_frame
+from ddpjobs.observe.dynamo import skip_frame
 from ddpjobs.observe.torch.features import Feature
 
 Function = Callable[..., Any]

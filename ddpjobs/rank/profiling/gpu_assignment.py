@@ -29,6 +29,7 @@ class GpuAssignment(NamedTuple):
 def identify_gpus(placement: Placement, warn: Callable[[str], None]) -> tuple[tuple[PhysicalGpu, ...], str]:
     """Returns `GpuAssignment.boards` and `GpuAssignment.own`. Gives up on a driver that does not answer."""
     if not (pin := placement.pin):
+        log.debug(f"No GPU is sampled for local rank {placement.local_rank} on {placement.host}, which has none.")
         return (), ""
     vendor = gpu_vendor()
     found: dict[str, PhysicalGpu] = {}

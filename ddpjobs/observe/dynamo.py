@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ddpjobs.observe.torch.features import COMPILE_GUARD
+from ddpjobs.util.log import suppress_and_log
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -28,14 +28,19 @@ def never_traced(function: _F) -> _F:
 
 
 def _skip(function: _F, callees: str) -> _F:
-    with COMPILE_GUARD.guard():
-        frames: Any = torch._C._dynamo.eval_frame
-        if hasattr(frames, "set_code_exec_strategy"):
-            strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
-            frames.set_code_exec_strategy(function.__code__, strategy)
-        else:  # Before torch 2.7, `skip_code` skips one frame, and not those that this frame calls.
-            function = _with_compiler_off(function, frames.set_eval_frame) if callees == "SKIP" else function
-            frames.skip_code(function.__code__)
+    with suppress_and_log(Exception):  # `features.COMPILE_GUARD` tells the user.
+        return skip_or_raise(function, callees)
+    return function
+
+
+def skip_or_raise(function: _F, callees: str) -> _F:
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:  # Before torch 2.7, `skip_code` skips one frame, and not those that this frame calls.
+        function = _with_compiler_off(function, frames.set_eval_frame) if callees == "SKIP" else function
+        frames.skip_code(function.__code__)
     return function
 
 

@@ -26,11 +26,6 @@ _DIRECTIVE = re.compile(r"^#SBATCH\s", re.MULTILINE)
 _FROM_SBATCH = 'Write each #SBATCH line as a key, as in time = "48:00:00", and put the shell lines in setup.'
 
 
-def load_template(reference: str | os.PathLike[str], base: Settings | None = None) -> Settings:
-    """The settings of a template, given as a file or a name, on top of those that it extends and of `base`."""
-    return read_template(reference, base or Settings())[0]
-
-
 def read_template(reference: str | os.PathLike[str], base: Settings) -> tuple[Settings, tuple[Path, ...]]:
     """Applies a template (a file or a name) and those it extends to `base`. Also returns the files that were read."""
     return _load(_find(os.fspath(reference), None), (), base)

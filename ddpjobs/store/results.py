@@ -35,6 +35,13 @@ class _UnreadableError(UsageError):
     """The file cannot be read, but rebuilding it from the journals would fix that."""
 
 
+def _table(group: str, doc: str) -> cached_property[pd.DataFrame]:
+    """A property of `Results` that gives one group of the file as a DataFrame."""
+    table = cached_property(lambda results: _frame(results.arrays(group)))
+    table.__doc__ = doc
+    return table
+
+
 class Results:
     """What a run recorded, as long DataFrames whose columns are named as in results.h5.
 
@@ -138,74 +145,20 @@ class Results:
         places = {name: values[attempt, rank] for name, values in columns.items() if values.ndim == 2}
         return _frame({"attempt": attempt, "rank": rank, **places})
 
-    @cached_property
-    def metrics(self) -> pd.DataFrame:
-        """One row for each logged value."""
-        return _frame(self._groups["metrics"])
-
-    @cached_property
-    def spans(self) -> pd.DataFrame:
-        """One row for each span of any process, each evaluation, and each rank's wait at each barrier."""
-        return _frame(self._groups["spans"])
-
-    @cached_property
-    def events(self) -> pd.DataFrame:
-        """One row for each resume, save, signal, halt, failure and disabled feature."""
-        return _frame(self._groups["events"])
-
-    @cached_property
-    def clocks(self) -> pd.DataFrame:
-        """One row for each measurement of a rank's clock against rank 0's."""
-        return _frame(self._groups["clocks"])
-
-    @cached_property
-    def processes(self) -> pd.DataFrame:
-        """One row for each sample of each process."""
-        return _frame(self._groups["processes"])
-
-    @cached_property
-    def lines(self) -> pd.DataFrame:
-        """Where the stack sampler saw each process. Sum `seconds` by `name`."""
-        return _frame(self._groups["lines"])
-
-    @cached_property
-    def nodes(self) -> pd.DataFrame:
-        """One row for each sample of each node."""
-        return _frame(self._groups["nodes"])
-
-    @cached_property
-    def gpus(self) -> pd.DataFrame:
-        """One row for each sample of each GPU."""
-        return _frame(self._groups["gpus"])
-
-    @cached_property
-    def gpu_processes(self) -> pd.DataFrame:
-        """One row for each process that a sample found on a GPU."""
-        return _frame(self._groups["gpu_processes"])
-
-    @cached_property
-    def host_syncs(self) -> pd.DataFrame:
-        """One row for each rank and line at which the host waited for the GPU."""
-        return _frame(self._groups["host_syncs"])
-
-    @cached_property
-    def network(self) -> pd.DataFrame:
-        """The probe's results, the gradient bytes of a step, and the transports."""
-        return _frame(self._groups["network"])
-
-    @cached_property
-    def checksums(self) -> pd.DataFrame:
-        """Checksums of each rank's weights and of the samples that it drew."""
-        return _frame(self._groups["checksums"])
-
-    @cached_property
-    def training(self) -> pd.DataFrame:
-        """How each rank trains (DataLoader workers, threads, backward passes per step), with a row for each change."""
-        return _frame(self._groups["training"])
-
-    @cached_property
-    def attempts(self) -> pd.DataFrame:
-        return _frame(self._groups[ATTEMPTS.name])
+    metrics = _table("metrics", "One row for each logged value.")
+    spans = _table("spans", "One row for each span of any process, each evaluation, and each wait at a barrier.")
+    events = _table("events", "One row for each resume, save, signal, halt, failure and disabled feature.")
+    clocks = _table("clocks", "One row for each measurement of a rank's clock against rank 0's.")
+    processes = _table("processes", "One row for each sample of each process.")
+    lines = _table("lines", "Where the stack sampler saw each process. Sum `seconds` by `name`.")
+    nodes = _table("nodes", "One row for each sample of each node.")
+    gpus = _table("gpus", "One row for each sample of each GPU.")
+    gpu_processes = _table("gpu_processes", "One row for each process that a sample found on a GPU.")
+    host_syncs = _table("host_syncs", "One row for each rank and line at which the host waited for the GPU.")
+    network = _table("network", "The probe's results, the gradient bytes of a step, and the transports.")
+    checksums = _table("checksums", "Checksums of each rank's weights and of the samples that it drew.")
+    training = _table("training", "One row for each change in how a rank trains, such as its DataLoader workers.")
+    attempts = _table("attempts", "One row for each attempt.")
 
     @property
     def gpu_joules(self) -> float | None:

@@ -53,6 +53,12 @@ def full_run(path, word="loss", **fields):
     return made
 
 
+@pytest.fixture(scope="module")
+def full_page(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    return report(full_run(folder / "run"), name=folder / "report.html")
+
+
 def texts(browser, selector):
     script = "return [...document.querySelectorAll(arguments[0])].map(element => element.textContent.trim())"
     return browser.execute_script(script, selector)
@@ -85,8 +91,8 @@ def contrast(*colours):
     return (lighter + 0.05) / (darker + 0.05)
 
 
-def test_the_page_asks_for_nothing_and_the_verdict_comes_first(browser):
-    path = report(full_run("run"))
+def test_the_page_asks_for_nothing_and_the_verdict_comes_first(browser, full_page):
+    path = full_page
     for log in ("browser", "performance"):
         browser.get_log(log)
     show(browser, path)
@@ -102,8 +108,8 @@ def test_the_page_asks_for_nothing_and_the_verdict_comes_first(browser):
     assert any(line.startswith("Not checked") for line in texts(browser, ".verdict p"))
 
 
-def test_the_plots_show_who_waited_and_when(browser):
-    show(browser, report(full_run("run")))
+def test_the_plots_show_who_waited_and_when(browser, full_page):
+    show(browser, full_page)
     # 2 s of start-up, 7.92 s of steps, and 0.5 s more. The lanes are 34, 20, 34 and 20 pixels high.
     assert texts(browser, "section:nth-of-type(3) figure:first-of-type .y span") == [
         *("rank 0", "worker", "rank 1", "worker")
@@ -117,8 +123,8 @@ def test_the_plots_show_who_waited_and_when(browser):
     assert kinds_drawn(browser, "rank 1 ·", [(0.5, 0.9)]) == ["power"]
 
 
-def test_light_and_dark_differ_and_both_have_contrast(browser):
-    path, brightness, fills = report(full_run("run")), [], []
+def test_light_and_dark_differ_and_both_have_contrast(browser, full_page):
+    path, brightness, fills = full_page, [], []
     for dark in (False, True):
         show(browser, path, dark=dark)
         brightness.append(np.asarray(picture(browser, 1080, 800, 0.1)).mean())

@@ -9,11 +9,15 @@ from hypothesis import strategies as st
 
 from ddpjobs import UsageError
 from ddpjobs.config.settings import Settings
-from ddpjobs.config.templates import load_template
+from ddpjobs.config.templates import read_template
 from ddpjobs.util.files import read_text
 from tests.support import write
 
 CLEAN = 'nodes = 2\ntime = "01:30:00"\nsetup = """\nmodule load a\nmodule load b\n"""\n[env]\nA = "1"\n'
+
+
+def load_template(reference):
+    return read_template(reference, Settings())[0]
 
 
 def test_the_shipped_templates_say_what_their_names_say():

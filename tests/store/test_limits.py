@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import zlib
 from pathlib import Path
@@ -108,8 +109,7 @@ def test_a_huge_journal_is_named_and_kept_and_the_run_still_ends(capsys):
 @pytest.fixture
 def metrics():
     """The group of a results file, from which the column `value` has been taken."""
-    record_attempt(folder := made_run("run"), range(3))
-    with h5py.File(folder.results.rename("alone.h5"), "r+") as file:
+    with h5py.File(shutil.copy(ROOT / "tests/data/format-1/results.h5", "alone.h5"), "r+") as file:
         del file["metrics/value"]
         yield file["metrics"]
 

@@ -48,7 +48,7 @@ def test_a_real_run_keeps_every_row_whichever_journals_are_gone_cut_short_or_ove
             journal.write_bytes(data[:at])
         elif fate != "kept":
             journal.write_bytes(data[:at] + bytes(300) + data[at + 300 :])
-    for _ in range(2):
+    for _ in range(2 if ("gone", 0) in fates else 1):  # A second build starts from a salvaged file.
         build_results(folder, read_manifest(folder), folder.results)
         assert all_rows(ddpjobs.Results(folder.results)) == before
 

@@ -72,7 +72,9 @@ def _may_be_secret(name: str, value: str) -> bool:
 def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
     """The start and end of each secret in a shell line, a URL or a configuration file."""
     for match in _NAMED.finditer(text):
-        name, sign, part = match["name"], match["sign"].strip(), match.lastgroup or ""
+        name = match["name"]
+        sign = match["sign"].strip()
+        part = match.lastgroup or ""
         is_given = bool(sign) or name.startswith("--")
         is_secret = _is_secret(name, match[part]) if is_given else "_" in name and _may_be_secret(name, match[part])
         is_literal = part == "b" and re.match(r"\$\w", match[part])
@@ -85,7 +87,8 @@ def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _without(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    parts, done = [], 0
+    parts = []
+    done = 0
     for start, end in sorted(spans):
         if start >= done:
             parts += [text[done:start], HIDDEN]

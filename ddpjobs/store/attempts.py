@@ -37,12 +37,16 @@ def begin_attempt(
                 )
             manifest.attempts[-1].state, manifest.attempts[-1].reason = State.FAILED, UNSEEN_END
         folder.journals.mkdir(exist_ok=True)
-        manifest.ranks, manifest.settings = world_size or manifest.ranks, settings or manifest.settings
+        manifest.ranks = world_size or manifest.ranks
+        manifest.settings = settings or manifest.settings
         limit = seconds if (seconds := manifest.settings.limit_seconds) < math.inf else None
         manifest.attempts.append(
             Attempt(job_id=job_id, world_size=manifest.ranks, start=time.time(), limit=limit, slot=slot)
         )
-        manifest.state, manifest.reason, manifest.job_id, manifest.holder = State.RUNNING, "", job_id, me
+        manifest.state = State.RUNNING
+        manifest.reason = ""
+        manifest.job_id = job_id
+        manifest.holder = me
         manifest.cluster = os.environ.get("SLURM_CLUSTER_NAME", manifest.cluster)
         folder.attempt_logs(len(manifest.attempts) - 1).mkdir(parents=True, exist_ok=True)
         folder.remove_drafts()

@@ -22,7 +22,8 @@ class Placed(msgspec.Struct, frozen=True, kw_only=True):
 
 def placement_of(results: "Results") -> list[Placed]:
     """For each rank that had a GPU, in the last attempt in which any had."""
-    ranks, sightings = results.arrays("ranks"), results.arrays("gpu_processes")
+    ranks = results.arrays("ranks")
+    sightings = results.arrays("gpu_processes")
     attempts, _ = (ranks["gpu"] != "").nonzero()
     if not len(attempts):
         return []

@@ -55,7 +55,8 @@ class JournalWriter:
         data = b"".join(parts)
         while data:
             data = data[os.write(self._file, data) :]
-        self._texts_written, self._layout_written = len(self._numbers), True
+        self._texts_written = len(self._numbers)
+        self._layout_written = True
         # NFS keeps writes on this node for half a minute, unless a descriptor of the file is closed.
         os.close(os.dup(self._file))
 

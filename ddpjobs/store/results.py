@@ -70,7 +70,8 @@ class Results:
 
     def _correct_old_file(self) -> None:
         """A file written by 0.1.0 may contain secrets, and may call an imported run completed without evidence."""
-        attrs, groups = self.attrs, self._groups
+        attrs = self.attrs
+        groups = self._groups
         secrets = Secrets(attrs.get("arguments", []), attrs.get("settings", {}), attrs.get("grid", {}))
         hiders: dict[str, Callable[[Any], Any]] = {"name": secrets.in_text, "reason": secrets.in_text}
         hiders |= {"arguments": secrets.in_arguments, "settings": secrets.in_table, "grid": secrets.in_table}

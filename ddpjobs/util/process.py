@@ -110,7 +110,8 @@ class Stopwatch:
 
     def tick(self) -> float:
         """Call it about once a second. It returns the time that counts since the last call."""
-        last, self._tick = self._tick, time.monotonic()
+        last = self._tick
+        self._tick = time.monotonic()
         seconds = min(self._tick - last, MAX_TICK_SECONDS)
         self.spent += seconds
         return seconds

@@ -84,7 +84,8 @@ class Trace:
                 "has no PyTorch profiler events",
                 "Call the profiler's export_chrome_trace after some active steps.",
             )
-        self.world, self.host = file.distributed_info, file.host_name
+        self.world = file.distributed_info
+        self.host = file.host_name
         self.had_gpus = bool(file.device_properties) or "nccl" in self.world.backend
         self.kind = np.array([kinds[event.cat] for event in events], "int8")
         names = Interner()

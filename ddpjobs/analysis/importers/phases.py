@@ -48,7 +48,8 @@ class TraceTimeline:
         leading = trace.thread[self._marks | updates]
         on_main = np.isin(trace.thread, leading) | (not len(leading))
         self.batches = trace.named(_LOADER, *_CALLED) & on_main
-        self.data, self.optimizer = trace.during(self.batches), trace.during(updates)
+        self.data = trace.during(self.batches)
+        self.optimizer = trace.during(updates)
 
         in_nodes = trace.during(nodes)
         in_graph = _operators_in_the_graph(trace, nodes, ~in_nodes.holds(trace.start))
@@ -70,11 +71,14 @@ class TraceTimeline:
     def phases(self, steps: TraceSteps) -> dict[str, Times]:
         """Microseconds in each step. Where phases overlap, the first of them in this order has the time."""
         claims = {"sync": self._sync(), "data": self.data, **self._computing()}
-        taken, before, shares = Intervals(np.empty(0), np.empty(0)), np.zeros(len(steps)), {}
+        taken = Intervals(np.empty(0), np.empty(0))
+        before = np.zeros(len(steps))
+        shares = {}
         for phase, claim in claims.items():
             taken |= claim
             total = taken.within(steps.starts, steps.ends)
-            shares[phase], before = np.maximum(total - before, 0), total
+            shares[phase] = np.maximum(total - before, 0)
+            before = total
         return shares | {"other": np.maximum(steps.ends - steps.starts - before, 0)}
 
     def _sync(self) -> Intervals:
@@ -91,7 +95,8 @@ class TraceTimeline:
         trace = self._trace
         launched = self._launch_times()
         starts, ends = trace.start[self._work], trace.end[self._work]
-        free, claims = np.ones(len(launched), bool), {}
+        free = np.ones(len(launched), bool)
+        claims = {}
         # The optimizer comes last, since its step may run both passes in a closure.
         for phase, on_host in {"backward": self.backward, "forward": self.forward, "optimizer": self.optimizer}.items():
             own = free & on_host.holds(launched)

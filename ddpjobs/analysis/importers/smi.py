@@ -18,7 +18,8 @@ from ddpjobs.store.schema import GPUS
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.text import counted
 
-PAUSE_SECONDS, PAUSE_INTERVALS = 60, 20
+PAUSE_SECONDS = 60
+PAUSE_INTERVALS = 20
 """A gap that is longer than both is a pause of the logging, in which no energy is counted."""
 
 _MAX_GPUS = 16
@@ -39,16 +40,20 @@ def read_gpu_log(path: Path, text: str) -> GpuLog | None:
     """None if the text is not nvidia-smi's."""
     if not (table := find_table(path, text)):
         return None
-    times, is_local, caveats = np.full(len(table.lines), np.nan), False, ["no timestamp column"]
+    times = np.full(len(table.lines), np.nan)
+    is_local = False
+    caveats = ["no timestamp column"]
     if "timestamp" in table.cells:
         times, is_local, caveats = _column(path, table, "timestamp", smi_cells.unix_times)
     samples = pd.DataFrame({"time": times, **_readings(path, table)})
-    samples["host"], samples["name"] = _texts(table, "hostname"), _texts(table, "name")
+    samples["host"] = _texts(table, "hostname")
+    samples["name"] = _texts(table, "name")
     samples["uuid"] = _identities(path, table, times, caveats)
     if (times % 1 == 0).all():
         _spread_rounded_times(samples, caveats)
     samples = samples.sort_values("time", kind="stable", ignore_index=True)
-    samples["energy"], paused = np.nan, 0.0
+    samples["energy"] = np.nan
+    paused = 0.0
     for _, own in samples.dropna(subset=["time", "power"]).groupby("uuid"):
         if own["time"].nunique() > 1:
             samples.loc[own.index, "energy"], seconds = _energy(own["time"].to_numpy(), own["power"].to_numpy())
@@ -127,7 +132,8 @@ def _identities(path: Path, table: SmiTable, times: Times, caveats: list[str]) -
 
 def _gpu_by_row_order(times: Times) -> npt.NDArray[np.intp]:
     """Each row's place in its round: nvidia-smi reads all GPUs at once, and then sleeps. All 0 for one GPU."""
-    rows, gaps = np.arange(len(times)), np.abs(np.diff(times))
+    rows = np.arange(len(times))
+    gaps = np.abs(np.diff(times))
     if not len(gaps) or np.isnan(gaps).any():
         return rows * 0
     sleep = np.quantile(gaps, 1 - 0.5 / _MAX_GPUS, method="higher")
@@ -142,8 +148,10 @@ def _gpu_by_row_order(times: Times) -> npt.NDArray[np.intp]:
 def _spread_rounded_times(samples: pd.DataFrame, caveats: list[str]) -> None:
     """A spreadsheet saves times to the second or the minute. Left so, most samples would add no energy."""
     tick, unit = (60, "minute") if (samples["time"] % 60 == 0).all() else (1, "second")
-    ticks, gpus = samples.groupby(["uuid", "time"])["time"], samples["uuid"]
-    place, size = ticks.cumcount(), ticks.transform("size")
+    ticks = samples.groupby(["uuid", "time"])["time"]
+    gpus = samples["uuid"]
+    place = ticks.cumcount()
+    size = ticks.transform("size")
     if size.max() > 1:
         fullest = size.groupby(gpus).transform("max")
         is_first = samples["time"] == samples["time"].groupby(gpus).transform("min")

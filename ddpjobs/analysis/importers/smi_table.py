@@ -70,7 +70,8 @@ def find_table(path: Path, text: str) -> SmiTable | None:
     if not (layout := _layout(_LABEL.sub("", head := _head(text)))):
         return None
     separator, first_line, first_row, header = layout
-    first, labels = head.split("\n")[first_line - 1], []
+    first = head.split("\n")[first_line - 1]
+    labels = []
     _check_first_row(path, layout, first[:2000])
     if _LABEL.match(first):
         text, labels = _LABEL.sub("", text), sorted({match[1] for match in _LABEL.finditer(text)})
@@ -82,7 +83,8 @@ def find_table(path: Path, text: str) -> SmiTable | None:
         places = _guessed_places(list(islice(rows, _TELLING_ROWS)))
     cells: dict[str, list[str]] = {field: [] for field in places}
     columns = [(cells[field].append, place) for field, place in places.items()]
-    lines, skipped = [], 0
+    lines = []
+    skipped = 0
     key = places.get("timestamp")
     for line, row in _rows(text, separator):
         if line < first_line:
@@ -100,7 +102,9 @@ def find_table(path: Path, text: str) -> SmiTable | None:
             skipped += 1
     last = next((field for field, place in places.items() if place == width - 1), None)
     if last and not text.endswith("\n") and lines[-1:] == [text.count("\n") + 1] and _is_cut(cells[last]):
-        cells, lines, skipped = {field: values[:-1] for field, values in cells.items()}, lines[:-1], skipped + 1
+        cells = {field: values[:-1] for field, values in cells.items()}
+        lines = lines[:-1]
+        skipped = skipped + 1
     if not lines:
         raise ForeignFileError(
             path,

@@ -85,7 +85,9 @@ def _read_all(
 ) -> bytes | bytearray:
     """A large file is only counted at first, so that refusing it takes no memory. A pipe can be read only once."""
     _check_size(path, os.fstat(file.fileno()).st_size, is_trace)
-    data, size, is_pipe = bytearray(head), len(head), not file.seekable()
+    data = bytearray(head)
+    size = len(head)
+    is_pipe = not file.seekable()
     while piece := stream.read(_PIECE_BYTES):
         size += len(piece)
         _check_size(path, size, is_trace)

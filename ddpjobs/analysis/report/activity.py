@@ -103,7 +103,8 @@ class Activity:
         run = self._run
         for kind, rows in (("checkpoint", run.saves), ("eval", run.evaluations), ("wait", run.barriers)):
             own = rows.take(np.isin(rows["rank"], ranks))
-            row, start = np.searchsorted(ranks, own["rank"]), self.clock(own["start"], own["attempt"])
+            row = np.searchsorted(ranks, own["rank"])
+            start = self.clock(own["start"], own["attempt"])
             shares[kind] = filled(row, start, start + own["seconds"], 1.0, len(ranks), edges)
         return shares
 

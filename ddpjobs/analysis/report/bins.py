@@ -12,11 +12,13 @@ def filled(row: Integers, start: Floats, end: Floats, weight: Floats | float, ro
     bins = len(edges) - 1
     first, last = (np.clip((time - edges[0]) / (edges[-1] - edges[0]) * bins, 0, bins) for time in (start, end))
     kept = (last > first) & np.isfinite(weight)
-    weights, width = np.broadcast_to(weight, kept.shape)[kept], bins + 2
+    weights = np.broadcast_to(weight, kept.shape)[kept]
+    width = bins + 2
     slopes = np.zeros(rows * width)
     for place, sign in ((first[kept], 1), (last[kept], -1)):
         whole = place.astype(np.int64)
-        cell, part = row[kept].astype(np.int64) * width + whole, place - whole
+        cell = row[kept].astype(np.int64) * width + whole
+        part = place - whole
         slopes += sign * np.bincount(cell, weights * (1 - part), rows * width)
         slopes += sign * np.bincount(cell + 1, weights * part, rows * width)
     shares: Floats = slopes.reshape(rows, width).cumsum(axis=1)[:, :bins].clip(0)

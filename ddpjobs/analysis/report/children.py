@@ -63,7 +63,8 @@ class Children:
         pieces = self._pieces[(self._pieces["end"] > edges[0]) & (self._pieces["start"] < edges[-1])]
         pieces = pieces.merge(slots, on=["rank", "role", "slot"])
         lane, kind, start, end, weight = (pieces[n].to_numpy() for n in ("lane", "kind", "start", "end", "weight"))
-        kinds, members = len(self.keys), np.bincount(slots["lane"].to_numpy(int), minlength=len(lanes))
+        kinds = len(self.keys)
+        members = np.bincount(slots["lane"].to_numpy(int), minlength=len(lanes))
         shares = filled(lane * kinds + kind, start, end, weight / members[lane], len(lanes) * kinds, edges)
         below: list[list[tuple[Lane, Floats]]] = [[] for _ in groups]
         for (number, label), share in zip(lanes, shares.reshape(len(lanes), kinds, len(edges) - 1), strict=True):

@@ -135,7 +135,8 @@ def _plots(run: RunData, explanation: Explanation, budget: SizeBudget) -> Plots:
         shares = activity.whole_run()
         watts = power(activity, shares, singled_out, budget.corners)
         limits = {"most_single": FEW_LANES, "groups": FEW_LANES} if budget.few_lanes else {}
-        children, groups = Children(results, activity.clock), grouped(activity.ranks, singled_out, **limits)
+        children = Children(results, activity.clock)
+        groups = grouped(activity.ranks, singled_out, **limits)
         if 0 < len(recorded := explanation.recorded_ranks) < activity.ranks:
             groups = [range(rank, rank + 1) for rank in recorded[:MAX_SINGLE]]
         if groups and (explanation.steps or len(results.spans) or children.exist):
@@ -196,7 +197,8 @@ def _attempts(results: Results, most: int) -> TextTable:
     """A table of the last `most` attempts."""
     table = [["attempt", "job", "ranks", "start (UTC)", "duration", "steps", "state", "reason"]]
     for attempt in results.attempts.tail(most).to_dict("records"):
-        start, took = attempt["start"], attempt["end"] - attempt["start"]
+        start = attempt["start"]
+        took = attempt["end"] - attempt["start"]
         table.append(
             [
                 str(attempt["attempt"]),

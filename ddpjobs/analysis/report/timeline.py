@@ -82,7 +82,10 @@ def _timeline(
 ) -> tuple[Chart, list[LegendEntry]]:
     """`shares` has a row for each group. A process that did nothing in that time gets no lane."""
     own = [key for key in KEYS if key.kind in shares]
-    keys, lanes, rows, below = [*own, *children.keys], [], [], children.lanes(groups, edges)
+    keys = [*own, *children.keys]
+    lanes = []
+    rows = []
+    below = children.lanes(groups, edges)
     for number, lane in enumerate(rank_lanes(activity.results, groups)):
         means = np.array([shares[key.kind][number] for key in own])
         shown = [(minor, share) for minor, share in below[number] if share.max() > 1e-6]

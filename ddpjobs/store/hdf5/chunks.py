@@ -77,7 +77,9 @@ def check_size(dataset: h5py.Dataset) -> None:
 
 
 def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
-    shape, stored, name = dataset.chunks, dataset.id, dataset.name
+    shape = dataset.chunks
+    stored = dataset.id
+    name = dataset.name
     values = np.empty(dataset.shape, dataset.dtype)
     by_byte = values.view("u1").reshape(*values.shape, values.itemsize)
     most = math.prod(shape) * values.itemsize + _OTHER_FILTERS_BYTES

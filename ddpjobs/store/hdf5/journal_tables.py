@@ -58,7 +58,9 @@ def _read(journal: tuple[int, int, Path]) -> JournalTables:
 
 def with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:
     """A child process does not know the step, so its spans get theirs from their times."""
-    spans, steps, events = tables[SPANS.name], tables[STEPS.name], tables[EVENTS.name]
+    spans = tables[SPANS.name]
+    steps = tables[STEPS.name]
+    events = tables[EVENTS.name]
     if len(steps["step"]):
         latest = np.maximum(np.searchsorted(steps["start"], spans["start"], side="right") - 1, 0)
         is_over = spans["start"] >= steps["start"][latest] + steps["seconds"][latest]
@@ -70,7 +72,8 @@ def with_steps_of_spans(tables: dict[str, Columns]) -> dict[str, Columns]:
 
 def _on_the_common_clock(tables: dict[str, Columns]) -> dict[str, Columns]:
     """Between the offsets that were measured at the start and at the end, a clock is assumed to drift linearly."""
-    times, offsets = tables[CLOCKS.name]["time"], tables[CLOCKS.name]["offset"]
+    times = tables[CLOCKS.name]["time"]
+    offsets = tables[CLOCKS.name]["offset"]
     for table in RECORDED if offsets.any() else ():
         for name in (column.name for column in table.columns if column.units == UNIX_SECONDS):
             own = tables[table.name][name]

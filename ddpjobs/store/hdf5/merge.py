@@ -103,17 +103,20 @@ class Merger:
         return (Array(column, ("attempt",), columns[column.name]) for column in ATTEMPTS.columns)
 
     def _rank_arrays(self) -> Iterator[Array]:
-        rows, shape = self.tables[RANKS], (len(self._attempts), int(self._world_sizes.max(initial=0)))
+        rows = self.tables[RANKS]
+        shape = (len(self._attempts), int(self._world_sizes.max(initial=0)))
         yield from (_axis(ATTEMPT, shape[0]), _axis(RANK, shape[1]))
         for column in RANKS.columns:
-            values, interner = missing(column.kind, shape), rows.interners.get(column.name)
+            values = missing(column.kind, shape)
+            interner = rows.interners.get(column.name)
             recorded = interner.texts[rows[column.name]] if interner else rows[column.name]
             values[rows["attempt"], rows["rank"]] = recorded
             yield Array(column, ("attempt", "rank"), values)
 
     def _step_arrays(self) -> Iterator[Array]:
         """One column for each step."""
-        rows, ranks = self.tables[STEPS], int(self._world_sizes.max(initial=0))
+        rows = self.tables[STEPS]
+        ranks = int(self._world_sizes.max(initial=0))
         kept = (rows["step"] < self._undone_from()[rows["attempt"]]) & (rows["rank"] >= 0)
         step = np.unique(rows["step"][kept])
         cells = np.searchsorted(step, rows["step"][kept])
@@ -137,7 +140,8 @@ class Merger:
         if table is METRICS and len(self._attempts) > 1:
             order = order[self._kept_metrics()[order]]
         for column in table.stored:
-            values, labels = rows[column.name][order], None
+            values = rows[column.name][order]
+            labels = None
             if column.kind == "text":
                 values = rows.interners[column.name].texts[values]
             elif column.kind == "label":
@@ -147,7 +151,8 @@ class Merger:
     def _kept_metrics(self) -> npt.NDArray[np.bool_]:
         """Drops the metrics of undone steps, and any that a later attempt logged again with the same name and step."""
         rows = self.tables[METRICS]
-        attempt, is_between = rows["attempt"], rows["count"] < 0
+        attempt = rows["attempt"]
+        is_between = rows["count"] < 0
         # What was logged between steps s - 1 and s, such as an epoch's accuracy, came before the save.
         kept: npt.NDArray[np.bool_] = rows["step"] - is_between < self._undone_from()[attempt]
         keys = (rows["step"] * len(rows.interners["name"].texts) + rows["name"]) * 2 + is_between

@@ -65,7 +65,8 @@ def _lost_ranks(earlier: ColumnsView, attempt: int, merged: SpooledTable) -> Ite
 
 
 def _lost_steps(earlier: ColumnsView, attempt: int, merged: SpooledTable) -> list[JournalTables]:
-    steps, theirs = earlier["step"], merged["attempt"] == attempt
+    steps = earlier["step"]
+    theirs = merged["attempt"] == attempt
     lost = np.isfinite(earlier["start"]) & (earlier["attempt"] == attempt)
     if len(steps):
         known = merged["step"][theirs]
@@ -87,7 +88,8 @@ def _lost_rows(
     usable = np.isin(earlier["attempt"], attempts)
     if table is EVENTS:
         usable &= earlier["rank"] >= 0  # The others come from run.json.
-    before, now = np.where(usable, _origin_keys(earlier), -1), _origin_keys(merged)
+    before = np.where(usable, _origin_keys(earlier), -1)
+    now = _origin_keys(merged)
     counts = dict(zip(*np.unique(now, return_counts=True), strict=True))
     short = [
         key
@@ -127,7 +129,8 @@ def _not_among(rows: ColumnsView, known: ColumnsView) -> _Mask:
     def texts(columns: ColumnsView) -> Iterator[str]:
         return map(repr, zip(*(values.tolist() for values in columns.values()), strict=True))  # NaN equals no NaN.
 
-    left, found = Counter(texts(known)), []
+    left = Counter(texts(known))
+    found = []
     for row in texts(rows):
         left[row] -= 1
         found.append(left[row] < 0)

@@ -53,7 +53,8 @@ class SpooledTable:
         self._origins["attempt"].append(attempt)
         self._origins["rank"].append(rank)
         for column in self.table.columns:
-            values, interner = columns[column.name], self.interners.get(column.name)
+            values = columns[column.name]
+            interner = self.interners.get(column.name)
             values = interner.of(values.tolist()) if interner else np.asarray(values, _dtype(column))
             self._files[column.name].write(values.tobytes())
 

@@ -1,1 +1,1 @@
-"""What changes the training itself: loaders, shares of a batch, gradients and checkpoints."""
+"""Everything that affects the training itself: data loading, gradients, random state and checkpoints."""

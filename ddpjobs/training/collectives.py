@@ -1,4 +1,4 @@
-"""What training needs of the other ranks. `rank.world.World` provides it, over MPI."""
+"""The collective calls that training code needs. `rank.runtime.control_plane.ControlPlane` implements them."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar

@@ -1,4 +1,4 @@
-"""The global generators of torch, Python and numpy: their state for a checkpoint, and their seeds for a sample."""
+"""The global random generators of torch, Python and numpy: saving their state, and seeding each sample."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ _GLOBAL: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
 
 
 def random_state(device: torch.device) -> RandomState:
-    """In types that `weights_only=True` loads."""
+    """Uses only types that `torch.load(weights_only=True)` accepts."""
     version, words, gauss = random.getstate()
     state = {
         "torch": torch.get_rng_state(),
@@ -42,17 +42,19 @@ def set_random_state(state: RandomState, device: torch.device) -> None:
 
 
 class RngHistory:
-    """The random state at the places that a resumed script passes on its way back, such as the top of the epoch.
+    """The random state at each point that a resumed script runs through again, such as the top of the epoch.
 
-    With each put back there, the script draws what it drew before: a shuffle, a split, a subset.
+    Restoring it there makes the script draw the same shuffle, split or subset as before.
     """
 
     def __init__(self, device: torch.device, saved: dict[str, RandomState]) -> None:
-        self._device, self.states = device, saved
+        self._device = device
+        self.states = saved
 
     def note(self, kind: Stage, number: int = 0) -> None:
         self.states[f"{kind} {number}"] = random_state(self._device)
-        self.states.pop(f"{kind} {number - _KEPT_AT_EACH_END}" if number >= 2 * _KEPT_AT_EACH_END else "", None)
+        if number >= 2 * _KEPT_AT_EACH_END:
+            self.states.pop(f"{kind} {number - _KEPT_AT_EACH_END}", None)
 
     def revisit(self, kind: Stage, number: int = 0) -> None:
         if state := self.states.get(f"{kind} {number}"):
@@ -70,18 +72,17 @@ def without_arrays(value: Any) -> Any:
 
 @contextmanager
 def preserve_random_state() -> Iterator[None]:
-    """For loading in the rank's own process, which then draws as little from the script's numbers as a worker does."""
-    torchs, pythons, numpys = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+    """Keeps loading in the rank's own process from consuming the script's random numbers, as a worker would not."""
+    states = [(set_state, get_state()) for get_state, set_state in _GLOBAL.values()]
     try:
         yield
     finally:
-        torch.set_rng_state(torchs)
-        random.setstate(pythons)
-        np.random.set_state(numpys)
+        for set_state, state in states:
+            set_state(state)
 
 
 class PrivateRandomState:
-    """Other states for the global generators, for work whose draws must not depend on the script's."""
+    """Separate states for the global generators, for work whose draws must not depend on the script's."""
 
     def __init__(self, seed: int) -> None:
         with preserve_random_state():
@@ -90,15 +91,16 @@ class PrivateRandomState:
         self._is_first = True
 
     def call(self, work: Callable[..., Any], *args: object) -> Any:
-        """A generator that the first call leaves alone is left alone from then on, which saves time."""
-        scripts, before = {name: _GLOBAL[name][0]() for name in self._states}, self._states
+        """To save time, a generator that the first call did not use is not swapped again."""
+        before = self._states
+        script_states = {name: _GLOBAL[name][0]() for name in before}
         for name, state in before.items():
             _GLOBAL[name][1](state)
         try:
             return work(*args)
         finally:
             self._states = {name: _GLOBAL[name][0]() for name in before}
-            for name, state in scripts.items():
+            for name, state in script_states.items():
                 _GLOBAL[name][1](state)
             if self._is_first:
                 self._is_first = False
@@ -120,7 +122,7 @@ def seed_all(seed: int) -> None:
 
 
 def is_plain_lookup(dataset: object) -> bool:
-    """Whether a data set is of a type that draws no random numbers. Seeding would cost more than its look-ups do."""
+    """Whether the dataset's type draws no random numbers. Seeding would cost more than its lookups do."""
     if type(dataset) is Subset:
         return is_plain_lookup(dataset.dataset)
     if type(dataset) is ConcatDataset:
@@ -135,7 +137,7 @@ def _takes_batches(dataset: object) -> bool:
 
 
 class SeededIndices(list[int]):
-    """A batch's indices, with the seed of their pass."""
+    """A batch's indices, with the seed of their epoch."""
 
     def __init__(self, indices: Sequence[int], seed: int) -> None:
         super().__init__(indices)
@@ -143,9 +145,9 @@ class SeededIndices(list[int]):
 
 
 class SeededDataset:
-    """A data set whose samples do not depend on which worker loads them, or on what it loaded before.
+    """Seeds each sample, so that it does not depend on which worker loads it, or on what was loaded before.
 
-    Its attributes are the inner data set's, since a `worker_init_fn` finds this one in `get_worker_info()`.
+    Attributes are forwarded to the inner dataset, since a `worker_init_fn` gets this wrapper from `get_worker_info()`.
     """
 
     _inner: Any

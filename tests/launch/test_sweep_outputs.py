@@ -31,7 +31,7 @@ def test_a_run_fails_before_it_touches_anothers_checkpoint_and_goes_on_with_a_fo
     done = here.ddpjobs("sweep", here.script(RESUMING), *options, "--", "--output_dir", "out", code=1)
     first, second = ddpjobs.Sweep("sweep").runs
     assert "1 completed, 1 failed" in done.stdout
-    assert f"{here.folder}/out/net, a checkpoint that the run 0-lr=1" in second.reason
+    assert f"{here.folder}/out/net, a checkpoint of run 0-lr=1" in second.reason
     assert "{dir}" in second.reason
     assert torch.load("out/net", weights_only=True) == {"step": 5}
 

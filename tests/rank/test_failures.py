@@ -38,7 +38,7 @@ IN_DDP = """
         ("1 / 0", "exited with code 1: ZeroDivisionError: division by zero"),
         ("sys.exit(3)", "exited with code 3"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "was killed by SIGKILL (signal 9)"),
-        ("ctypes.CDLL(None)._exit(0)", "which MPI takes for a crash. End the script with sys.exit."),
+        ("ctypes.CDLL(None)._exit(0)", "End the script with sys.exit."),
         ("ctypes.string_at(0)", "was killed by SIGSEGV (signal 11)"),
     ],
 )
@@ -93,7 +93,7 @@ def test_a_module_above_the_snapshot_gets_a_hint(here, monkeypatch):
     write("shared.py")
     here.script("sys.path.append(os.path.dirname(os.path.dirname(__file__))); import shared", name="exp/train.py")
     monkeypatch.chdir("exp")
-    assert f"lacks {here.folder / 'shared'}. Put a .ddpjobsignore" in ddpjobs.run("train.py").reason
+    assert f"{here.folder / 'shared'}. To include it, put a .ddpjobsignore" in ddpjobs.run("train.py").reason
 
 
 @pytest.mark.parametrize(

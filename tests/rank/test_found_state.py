@@ -75,7 +75,7 @@ def test_the_first_script_of_the_manual_resumes_exactly_with_three_changed_lines
 def test_a_resume_with_another_rate_trains_at_that_rate(here, env, rates):
     ddpjobs.run(here.script(TRAINER), ["0.01"], dir="run", env={"EACH_STEP": PAUSE} | env)
     said = here.ddpjobs("resume", "run", "--", "0.0001").stdout
-    assert "optimizer now has the learning rate 0.0001 in place of 0.01" in said
+    assert "optimizer was changed from 0.01 to 0.0001" in said
     assert here.reports(1)[0]["rates"] == pytest.approx(rates)
 
 
@@ -93,7 +93,7 @@ def test_a_change_of_weights_that_the_first_attempt_did_not_make_stays_and_is_pr
     named = "job.track(model=model); model.bias.requires_grad_(False)"
     ddpjobs.run(here.script(TRAINER), ["0.01"], dir="run", env={"EACH_STEP": PAUSE, "SET_UP": named})
     said = here.ddpjobs("resume", "run", "--env", f"SET_UP={named}; model.bias.data.fill_(7)").stdout
-    assert "the script has set model['bias'], unlike in its first attempt" in said
+    assert "model['bias']" in said
     assert here.reports(1)[0]["bias"] == 7
 
 

@@ -24,8 +24,8 @@ def test_a_script_with_any_habits_resumes_exactly(here, ranks, scripts, stops):
 
 def test_a_habit_that_could_not_be_resumed_is_refused_by_the_first_step(here):
     cycle, islice, hidden, by_next, *_ = resumed(here, 2, [[name] for name in habits.REFUSED], 0)
-    assert cycle["unbroken"].startswith("refused at step 1: the place of <drawn>.again")
+    assert cycle["unbroken"].startswith("refused at step 1: the position of the iterator <drawn>.again")
     assert "job.ignore('<drawn>.again')" in cycle["unbroken"]
-    assert islice["unbroken"].startswith("refused at step 0: a resumed run could not bring the islice")
-    assert hidden["unbroken"].startswith("refused at step 1: an optimizer (SGD) trains weights that no variable")
-    assert by_next["unbroken"].startswith("refused at step 1: <drawn>.ours reads a job.loader")
+    assert islice["unbroken"].startswith("refused at step 0: islice()")
+    assert hidden["unbroken"].startswith("refused at step 1: cannot save the weights that an optimizer (SGD)")
+    assert by_next["unbroken"].startswith("refused at step 1: the position of the iterator <drawn>.ours")

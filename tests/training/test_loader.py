@@ -96,11 +96,11 @@ def test_a_plain_loop_gets_no_filler_and_leaves_the_scripts_random_state_alone()
 @pytest.mark.parametrize(
     ("dataset", "keys", "message"),
     [
-        ([], {}, "empty data set"),
+        ([], {}, "empty dataset"),
         (iter(range(3)), {}, "straight to job.steps"),
-        (range(3), {"global_batch_size": 0}, "global_batch_size must be a whole number"),
-        (range(3), {"drop_last": True}, "leaves no batch"),
-        (range(3), {"options": {"batch_size": 2}}, "Give global_batch_size"),
+        (range(3), {"global_batch_size": 0}, "global_batch_size must be an integer"),
+        (range(3), {"drop_last": True}, "drop_last"),
+        (range(3), {"options": {"batch_size": 2}}, "Pass global_batch_size"),
     ],
 )
 def test_a_loader_that_cannot_work_is_refused(dataset, keys, message):

@@ -1,6 +1,7 @@
 """How parts of any size are cut into batches, and evened out."""
 
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset
 
 from ddpjobs.training.data import rebalance_plan
-from ddpjobs.training.data.pickling import borrow, dump_filler, dump_portable, read_parcel
+from ddpjobs.training.data.pickling import dump_filler, dump_portable
 from ddpjobs.training.data.rebalance_plan import concat_blocks, plan_moves, split_into_blocks
 from ddpjobs.training.data.sharding import BatchSlice, shard_slicer
 
@@ -69,7 +70,7 @@ ROWS = torch.arange(60.0).reshape(20, 3)
 )
 def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypatch):
     monkeypatch.setattr(rebalance_plan, "BLOCK_BYTES", 40)
-    blocks = [borrow(dump_filler(block)) for block in split_into_blocks(dataset, range(5, 20))]
+    blocks = [pickle.loads(dump_filler(block)) for block in split_into_blocks(dataset, range(5, 20))]
     assert max(map(len, blocks)) <= 5
     whole = concat_blocks(Subset(dataset, range(5)), blocks)
     assert [repr(whole[index]) for index in range(len(whole))] == [repr(dataset[index]) for index in range(20)]
@@ -96,4 +97,4 @@ def test_a_row_travels_without_the_tensor_that_it_is_a_view_of():
     dump_portable(views, file := io.BytesIO())
     assert file.tell() < 20_000
     file.seek(0)
-    assert all(map(torch.equal, read_parcel(file), views))
+    assert all(map(torch.equal, pickle.load(file), views))

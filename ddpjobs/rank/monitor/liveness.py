@@ -1,4 +1,4 @@
-"""What a monitor sees of its rank from outside, even while that holds the GIL: progress, stacks and memory."""
+"""Checks a rank's progress, stacks and memory from its monitor, which works even while the rank holds the GIL."""
 
 import faulthandler
 import math
@@ -19,11 +19,12 @@ from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import MAX_TICK_SECONDS, has_signal
 from ddpjobs.util.resources import is_library
 
-SLOW_WORK_FACTOR, SLOW_WORK_SECONDS = 6, 30.0
-"""A start, or Python code that keeps moving, may go so many `hang_timeout`s without progress, and at least this."""
+SLOW_WORK_FACTOR = 6
+"""Start-up, or Python code that keeps moving between lines, may go this many `hang_timeout`s without progress."""
+SLOW_WORK_SECONDS = 30.0
 SLOW_SAVE_SECONDS = 1800.0
 LONG_WORK_SECONDS = 60.0
-"""Work without progress shows in `status` after so long, or after half of `hang_timeout`."""
+"""`status` shows work without progress after this long, or after half of `hang_timeout` if that is sooner."""
 
 _DUMP_SIGNAL = signal.SIGRTMIN + 5
 _DUMP_TIMEOUT_SECONDS = 1.5
@@ -37,14 +38,15 @@ def extra_timeout(hang_seconds: float, *, started: bool, saving: bool, busy: boo
 
 
 class Liveness:
-    """Make it before the fork. The rank then calls `enter_rank`, and the monitor `watch`."""
+    """Create it before the fork. The rank then calls `enter_rank`, and the monitor calls `watch`."""
 
     def __init__(self, hang_seconds: float) -> None:
         self.heartbeat = Heartbeat()
         self._hang_seconds = hang_seconds
         self._dump_read_fd, self._dump_write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._last_check, self._idle_seconds = time.monotonic(), 0.0
-        self._last_beat, self._dumped = self._last_check, (0.0, "")
+        self._last_check = self._last_beat = time.monotonic()
+        self._idle_seconds = 0.0
+        self._dumped = 0.0, ""
         self._activity = ActivityMeter(self.heartbeat.take_wait)
         self.long_work: tuple[str, float] | None = None
         """The line at which the rank is working without progress, and the seconds since its last progress."""
@@ -60,10 +62,11 @@ class Liveness:
         self._rank = psutil.Process(pid)
 
     def is_alive(self) -> bool:
-        """Whether the rank has made progress since the last call, or is at work that may take long."""
+        """Whether the rank has made progress since the last call, or is doing work that may take long."""
         last, self._last_check = self._last_check, time.monotonic()
         seconds, beaten = self._last_check - last, self.heartbeat.take_beat(self._rank.pid)
-        self._oom_kills, self.long_work = [self._oom_kills[1], oom_kills(self._oom_counter)], None
+        self._oom_kills = [self._oom_kills[1], oom_kills(self._oom_counter)]
+        self.long_work = None
         if beaten:
             self._last_beat = self._last_check
         elif self._activity.is_active(self._process_tree(), seconds):
@@ -77,7 +80,7 @@ class Liveness:
         return True
 
     def _line(self) -> str:
-        """While a call holds the GIL, the rank cannot look at itself, and faulthandler is asked once."""
+        """The line that the rank is running. If a call holds the GIL, faulthandler is asked for it, once."""
         when, line = self.heartbeat.last_sighting()
         if when > self._last_beat and self._last_check - when < STALE_SECONDS:
             return line
@@ -100,14 +103,14 @@ class Liveness:
         return []
 
     def ran_out_of_memory(self) -> bool:
-        """Whether the kernel has just killed a process of the rank's control group for memory."""
+        """Whether the kernel's OOM killer has just killed a process in the rank's cgroup."""
         return oom_kills(self._oom_counter) > self._oom_kills[0]
 
     def stacks(self) -> Stacks:
         status = "gone"
         with suppress_and_log(psutil.Error):
             status = self._rank.status()
-        # A forked child, such as a loader's worker, has the rank's handler. The signal would kill any other.
+        # A forked child, such as a DataLoader worker, has the rank's handler. The signal would kill any other.
         children = [child for child in self._process_tree()[1:] if has_signal(child.pid, "SigCgt", _DUMP_SIGNAL)]
         own = self._dump(self._rank)
         return Stacks(status=status, own=own, children=[self._dump(c, 0.3) for c in children[:_MAX_CHILDREN]])

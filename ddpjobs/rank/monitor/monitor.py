@@ -1,6 +1,6 @@
-"""A small parent for each rank. It tells the supervisor that the rank makes progress, and records how it ended.
+"""The parent process of a rank. It reports the rank's progress to the supervisor, and records how the rank ended.
 
-Launchers do not say which rank died, or of what.
+srun and mpiexec do not say which rank died, or why.
 """
 
 import os
@@ -21,34 +21,28 @@ from ddpjobs.rank.runtime.launcher_env import LauncherEnv
 from ddpjobs.store import control_files
 from ddpjobs.store.control_files import Failure
 from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.util import process
 from ddpjobs.util.files import cannot_write
-from ddpjobs.util.log import suppress_and_log
-from ddpjobs.util.process import (
-    ALIVE,
-    GRACE_SECONDS,
-    SLURMS_SIGNALS,
-    STACKS_WANTED,
-    adopt_orphans,
-    describe_exit,
-    die_with_parent,
-    has_signal,
-    heartbeat_seconds,
-)
+from ddpjobs.util.log import log, suppress_and_log
+from ddpjobs.util.process import ALIVE, GRACE_SECONDS, SLURMS_SIGNALS, STACKS_WANTED, has_signal
 
-MPI_STARTED, MAY_EXIT, SURVIVED_SIGNALS = b"s", b"e", b"o"
+MPI_STARTED = b"s"
+MAY_EXIT = b"e"
+SURVIVED_SIGNALS = b"o"
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _HANDLED_SIGNALS = {*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGALRM, STACKS_WANTED}
 # Where jobs have no memory cgroups, a kill may be another job's. So the rank's own error must speak of a lost process.
 _LOST_CHILD = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL|BrokenProcessPool")
-_MORE_MEMORY = "Raise mem, or use a smaller batch or fewer loader workers."
+_MORE_MEMORY = "Raise mem, or use a smaller batch or fewer DataLoader workers."
 
 
 class MonitorLink:
-    """A rank's line to its monitor, by which it says how far it came."""
+    """The pipe on which a rank reports its milestones to its monitor."""
 
     def __init__(self, pipe: int, heartbeat: Heartbeat) -> None:
-        self._pipe, self.heartbeat = pipe, heartbeat
+        self._pipe = pipe
+        self.heartbeat = heartbeat
 
     def report(self, milestone: bytes) -> None:
         with suppress_and_log(OSError):
@@ -56,23 +50,25 @@ class MonitorLink:
 
 
 def fork_rank(folder: RunFolder, attempt: int, launcher_env: LauncherEnv, hang_seconds: float) -> MonitorLink:
-    """Returns in a new process, whose output goes to the rank's log."""
-    launcher, supervisor, log = os.getppid(), os.dup(1), _open_log(folder, attempt, launcher_env.rank)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    os.close(log)
+    """Returns in a new child process, whose output goes to the rank's log. The parent becomes its monitor."""
+    launcher = os.getppid()
+    supervisor = os.dup(1)
+    log_fd = _open_log(folder, attempt, launcher_env.rank)
+    os.dup2(log_fd, 1)
+    os.dup2(log_fd, 2)
+    os.close(log_fd)
     read_fd, write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     liveness = Liveness(hang_seconds)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
-    adopt_orphans()
+    process.adopt_orphans()
     monitor = os.getpid()
     if child := os.fork():
         liveness.watch(child)
         rank_monitor = RankMonitor(folder, attempt, launcher_env, liveness, launcher)
-        rank_monitor.finish(rank_monitor.wait_for(child, supervisor, heartbeat_seconds(hang_seconds)), read_fd)
-    die_with_parent(signal.SIGKILL)
-    if os.getppid() != monitor:  # It was killed before that took hold.
+        rank_monitor.finish(rank_monitor.wait_for(child, supervisor, process.heartbeat_seconds(hang_seconds)), read_fd)
+    process.die_with_parent(signal.SIGKILL)
+    if os.getppid() != monitor:  # The monitor died before that took effect.
         os.kill(os.getpid(), signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask - SLURMS_SIGNALS)  # A packed run's mpiexec has them blocked.
     os.close(read_fd)
@@ -88,15 +84,21 @@ def _open_log(folder: RunFolder, attempt: int, rank: int) -> int:
     except OSError as error:
         refusal = cannot_write(folder.logs, error)
         control_files.write_failure(folder, attempt, Failure(rank=rank, summary=str(refusal), kind="refusal"))
-        sys.exit(f"ddpjobs: {refusal}")
+        log.error("%s", refusal)
+        sys.exit(1)
 
 
 class RankMonitor:
     def __init__(
         self, folder: RunFolder, attempt: int, launcher_env: LauncherEnv, liveness: Liveness, launcher: int
     ) -> None:
-        self._folder, self._attempt, self._launcher_env, self._liveness = folder, attempt, launcher_env, liveness
-        self._launcher, self._got_stop_signal = launcher, False
+        self._folder = folder
+        self._attempt = attempt
+        self._launcher_env = launcher_env
+        self._rank = launcher_env.rank
+        self._liveness = liveness
+        self._launcher = launcher
+        self._got_stop_signal = False
         self._signal_probe = SignalProbe() if launcher_env.launcher == "srun" else None
 
     def wait_for(self, child: int, supervisor: int, poll_seconds: float) -> int:
@@ -104,7 +106,7 @@ class RankMonitor:
         os.set_blocking(supervisor, False)
         # Not sigtimedwait, which in Python returns rubbish if its time runs out while the job is suspended.
         signal.setitimer(signal.ITIMER_REAL, 0.01, poll_seconds)
-        die_with_parent(signal.SIGALRM)  # Only a reason to look, since the end of a launcher's thread sends it too.
+        process.die_with_parent(signal.SIGALRM)  # Only a cue to check: a launcher's thread ending sends it too.
         while True:
             info = signal.sigwaitinfo(_HANDLED_SIGNALS)
             if os.getppid() != self._launcher:
@@ -117,9 +119,7 @@ class RankMonitor:
                     if ended[0] == child:
                         return os.waitstatus_to_exitcode(ended[1])
             elif info.si_signo == STACKS_WANTED:
-                control_files.write_stacks(
-                    self._folder, self._attempt, self._launcher_env.rank, self._liveness.stacks()
-                )
+                control_files.write_stacks(self._folder, self._attempt, self._rank, self._liveness.stacks())
             else:
                 self._record_stop_signal(info)
                 self._forward_signal(info, child)
@@ -130,11 +130,8 @@ class RankMonitor:
         if not self._liveness.long_work:
             return ALIVE + b"\n"
         line, seconds = self._liveness.long_work
-        return (
-            ALIVE
-            + msgspec.json.encode(control_files.LongWork(rank=self._launcher_env.rank, line=line, seconds=seconds))
-            + b"\n"
-        )
+        long_work = control_files.LongWork(rank=self._rank, line=line, seconds=seconds)
+        return ALIVE + msgspec.json.encode(long_work) + b"\n"
 
     def _forward_signal(self, info: signal.struct_siginfo, rank: int) -> None:
         # mpiexec signals the whole process group.
@@ -148,24 +145,24 @@ class RankMonitor:
                 os.kill(pid, info.si_signo)
 
     def _exit_without_launcher(self) -> NoReturn:
-        """Nothing else would end this rank, and it would go on writing in a run that counts as over."""
-        self._record(
-            Failure(rank=self._launcher_env.rank, summary="lost the process that had launched it", kind="told")
-        )
+        """Nothing else would end this rank, and it would keep writing to a run that has ended."""
+        summary = "was killed because the process that launched it has exited"
+        self._record(Failure(rank=self._rank, summary=summary, kind="told"))
         kill_descendants()
         os._exit(1)
 
     def _record_stop_signal(self, info: signal.struct_siginfo | None) -> None:
         if info and info.si_signo in _STOP_SIGNALS:
             self._got_stop_signal = True
-            summary = f"was told to end, by {signal.Signals(info.si_signo).name}"
-            self._record(Failure(rank=self._launcher_env.rank, summary=summary, kind="told"))
+            summary = f"received {signal.Signals(info.si_signo).name}"
+            self._record(Failure(rank=self._rank, summary=summary, kind="told"))
 
     def _record(self, failure: Failure, *, overrule: bool = False) -> None:
         control_files.write_failure(self._folder, self._attempt, failure, overrule=overrule)
 
     def finish(self, code: int, read_fd: int) -> NoReturn:
-        folder, attempt, rank, milestones = self._folder, self._attempt, self._launcher_env.rank, b""
+        folder, attempt, rank = self._folder, self._attempt, self._rank
+        milestones = b""
         if -code in _STOP_SIGNALS and not self._got_stop_signal:  # The launcher may have signalled the rank first.
             self._record_stop_signal(signal.sigtimedwait(_STOP_SIGNALS, 0.5))
         with suppress_and_log(BlockingIOError):
@@ -186,23 +183,25 @@ class RankMonitor:
         # The rank's forked workers hold its connections open, so neither its peers nor mpiexec would see it gone.
         kill_descendants()
         if MPI_STARTED not in milestones and self._launcher_env.launcher == "mpiexec":
-            os.kill(os.getpid(), signal.SIGKILL)  # After a mere exit, MPICH's would leave the others waiting for it.
+            os.kill(os.getpid(), signal.SIGKILL)  # After a plain exit, MPICH's mpiexec would leave the others waiting.
         os._exit(128 - code if code < 0 else code or 1)
 
     def _record_end(self, code: int, *, mpi_started: bool) -> None:
-        rank, summary = self._launcher_env.rank, describe_exit(code)
+        rank = self._rank
+        summary = process.describe_exit(code)
         earlier = control_files.read_failure(self._folder, self._attempt, rank)
         if self._liveness.ran_out_of_memory():
             if code == -signal.SIGKILL:
-                summary, earlier = f"ran out of memory, and {summary}. {_MORE_MEMORY}", None
+                summary = f"ran out of memory, and {summary}. {_MORE_MEMORY}"
+                earlier = None
             elif earlier and earlier.kind == "own" and _LOST_CHILD.search(earlier.summary):
-                summary = f"{earlier.summary.rstrip('. ')}. A process beside it ran out of memory. {_MORE_MEMORY}"
+                cause = "Another process, such as a DataLoader worker, ran out of memory"
+                summary = f"{earlier.summary.rstrip('. ')}. {cause}. {_MORE_MEMORY}"
                 self._record(msgspec.structs.replace(earlier, summary=summary), overrule=True)
         elif not mpi_started:
-            summary += ' while MPI started. Set mpi to the plugin that fits: "pmi2" for MPICH, "pmix" for Open MPI.'
+            summary += ' while MPI started. Check the mpi setting: MPICH needs "pmi2", and Open MPI needs "pmix".'
         elif code == 0:  # MPICH's mpiexec would kill the other ranks and call that success, and srun would hang.
-            summary += " by exec or from C code, which MPI takes for a crash. End the script with sys.exit."
+            summary += " through exec or from C code, which MPI treats as a crash. End the script with sys.exit."
         if earlier is None:
             self._record(Failure(rank=rank, summary=summary), overrule=True)
-            with suppress_and_log(OSError):
-                os.write(2, f"ddpjobs: rank {rank} on {socket.gethostname()} {summary}\n".encode())
+            log.error("rank %d on %s %s", rank, socket.gethostname(), summary)

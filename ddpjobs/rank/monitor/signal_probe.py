@@ -1,7 +1,7 @@
-"""Tells a monitor whether a signal reached its rank too, which must get each signal once.
+"""Tells a monitor whether a signal also reached its rank, which must get each signal exactly once.
 
-Under proctrack/cgroup, Slurm signals a task's top process alone. Under linuxproc or pgid, or with
-SignalChildrenProcesses, it signals the whole task. No variable says which. A child that blocks its signals shows it.
+Under proctrack/cgroup, Slurm signals only a task's top process. Under linuxproc or pgid, or with
+SignalChildrenProcesses, it signals the whole task. No variable says which, so a child that blocks all signals is used.
 """
 
 import os

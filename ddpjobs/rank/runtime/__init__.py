@@ -1,1 +1,1 @@
-"""What makes a process a rank: MPI, GPU binding, the rendezvous of torch.distributed, and error reports."""
+"""What makes a process a rank: the control plane, GPU binding, torch.distributed's rendezvous, and error reports."""

@@ -1,4 +1,4 @@
-"""The address and the interface by which the other nodes reach this one."""
+"""Finds the address and the network interface by which other nodes can reach this one."""
 
 import ipaddress
 import os
@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import psutil
 
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.log import log, suppress_and_log
 
 _LOCAL_BRIDGES = ("docker", "virbr", "br-", "veth", "cni", "flannel")
 
 
 def own_address(host: str, hosts: Sequence[str]) -> tuple[str, dict[str, str]]:
-    """An address at which the other nodes reach this one, and what gloo needs to use it too."""
+    """An address that other nodes can reach, and the variables that make gloo use it too."""
     if len(hosts) == 1:
         return "127.0.0.1", {}
     if (addresses := resolve(host)) and not any(map(is_loopback, addresses)) and not _is_link_local(addresses[0]):
@@ -29,8 +29,9 @@ def own_address(host: str, hosts: Sequence[str]) -> tuple[str, dict[str, str]]:
         chosen = [name for name, address in interfaces.items() if address == routed] or list(interfaces)
     if not chosen:
         raise UsageError(
-            f"the name {host} resolves to no address that other nodes can reach, and no interface has one."
-            " Name the right interface as GLOO_SOCKET_IFNAME, under [env] in the template."
+            f"other nodes cannot reach {host}: its name resolves to no usable address, and "
+            + (f"GLOO_SOCKET_IFNAME={named} names no interface" if named else "it has no network interface")
+            + " with an IPv4 address. Set GLOO_SOCKET_IFNAME to the cluster's interface, under [env] in the template."
         )
     return interfaces[chosen[0]], {} if named else {"GLOO_SOCKET_IFNAME": chosen[0]}
 
@@ -39,7 +40,8 @@ def resolve(host: str) -> list[str]:
     """IPv4 first."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except OSError:
+    except OSError as error:
+        log.debug("could not resolve the host name %s: %s", host, error)
         return []
     return [str(address[0]) for *_, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET)]
 
@@ -49,7 +51,7 @@ def is_loopback(address: str) -> bool:
 
 
 def _is_link_local(address: str) -> bool:
-    """systemd may answer with such an address for the host's own name. No other host could use it as it is."""
+    """systemd may resolve the host's own name to such an address, which other hosts cannot use."""
     return address.startswith("fe80:")
 
 

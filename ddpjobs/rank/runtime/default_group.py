@@ -1,4 +1,4 @@
-"""`ddpjobs.init` starts torch.distributed, and a script for torchrun then does so again by itself."""
+"""Lets a script call `init_process_group` although `ddpjobs.init` has already done so."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,17 +16,14 @@ class DefaultGroup:
             self._is_ours = True
 
     def init_for_script(self, init: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """Ours gives way, since the script's may have another backend or timeout."""
+        """Replaces the group that ddpjobs started, since the script may want another backend or timeout."""
         if self._is_ours and dist.is_initialized():
             store = dist.PrefixStore("script", dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
-            meeting = {
-                "store": store,
-                "rank": dist.get_rank(),
-                "world_size": dist.get_world_size(),
-                "init_method": None,
-            }
+            ranks = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
             dist.barrier()
             dist.destroy_process_group()
-            kwargs, args = dict(zip(("init_method", "timeout"), args, strict=False)) | kwargs | meeting, ()
+            kwargs = dict(zip(("init_method", "timeout"), args, strict=False)) | kwargs
+            kwargs |= {"store": store, "init_method": None, **ranks}
+            args = ()
         self._is_ours = False
         init(backend, *args, **kwargs)

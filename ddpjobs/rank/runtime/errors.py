@@ -1,19 +1,19 @@
-"""How a rank reports the exception that ends it."""
+"""Turns the exception that ends a rank into a failure record, and a traceback without ddpjobs's frames."""
 
 import re
-import sys
 import traceback
 from pathlib import Path
 from types import TracebackType
 
 from ddpjobs.store.control_files import Failure
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import log
 from ddpjobs.util.resources import is_library
 
 RANK_EXITED = "another rank has already finished its script"
 
 _PACKAGE = Path(__file__).parents[2]
-_HOOKS = str(_PACKAGE / "observe/torch/patches.py")
+_TORCH_WRAPPERS = str(_PACKAGE / "observe/torch")
 _FILE_CALLS = str(_PACKAGE / "rank/script/file_calls.py")
 _LOST_PEER = re.compile(
     f"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|{RANK_EXITED}", re.IGNORECASE
@@ -21,7 +21,7 @@ _LOST_PEER = re.compile(
 
 
 class Paused(SystemExit):
-    """Leaves the script, so that no code after a loop takes the job for finished. `except Exception` lets it pass."""
+    """Exits the script, so that code after the loop does not run as if training had finished."""
 
 
 def failure_of(rank: int, error: BaseException) -> Failure:
@@ -34,7 +34,7 @@ def failure_of(rank: int, error: BaseException) -> Failure:
 
 
 def exit_failure(rank: int, code: object) -> Failure | None:
-    """For the argument of `sys.exit`, which Python prints unless it is a number. None if it means success."""
+    """The failure for an argument of `sys.exit`, or None if that means success."""
     if code is None or (isinstance(code, int) and code % 256 == 0):
         return None
     detail = f"{code % 256}" if isinstance(code, int) else f"1: {str(code).strip().partition(chr(10))[0][:300]}"
@@ -42,8 +42,8 @@ def exit_failure(rank: int, code: object) -> Failure | None:
 
 
 def print_usage_error(error: UsageError) -> None:
-    """One message, and the user's own line in place of a traceback."""
-    print(f"ddpjobs: {error}" + user_line(error, "\n  "), file=sys.stderr)
+    """Shows the message and the user's line, instead of a traceback."""
+    log.error("%s%s", error, user_line(error, "\n  "))
 
 
 def user_line(error: BaseException, separator: str) -> str:
@@ -53,14 +53,14 @@ def user_line(error: BaseException, separator: str) -> str:
 
 
 def user_traceback(error: BaseException) -> TracebackType | None:
-    """The traceback from the script's own first frame on, as plain Python would show it."""
+    """The traceback from the script's first frame on, as plain Python would show it."""
     frames = error.__traceback__
     while frames and _is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     kept = frames
     while kept and kept.tb_next:  # Plain Python would not show our wrappers.
         file = kept.tb_next.tb_frame.f_code.co_filename
-        if file == _FILE_CALLS or (file == _HOOKS and kept.tb_next.tb_next):
+        if file == _FILE_CALLS or (file.startswith(_TORCH_WRAPPERS) and kept.tb_next.tb_next):
             kept.tb_next = kept.tb_next.tb_next
         else:
             kept = kept.tb_next

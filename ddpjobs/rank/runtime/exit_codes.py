@@ -1,4 +1,4 @@
-"""The exit code of a process that has no monitor. Python neither tells it to exit handlers nor lets them set it."""
+"""Reads and sets the exit code of a rank that has no monitor. Python lets exit handlers do neither."""
 
 import ctypes
 import gc
@@ -30,6 +30,6 @@ def on_system_exit(observe: Callable[[SystemExit, object], None]) -> None:
 
 
 def exit_with(code: int) -> None:
-    """For an exit handler. Python finishes its shut-down, and then the C library calls `_exit(code)`."""
+    """Sets the code from an exit handler. Python finishes shutting down, and then libc calls `_exit(code)`."""
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)

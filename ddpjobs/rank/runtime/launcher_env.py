@@ -1,4 +1,4 @@
-"""What started this process, told from its environment before MPI starts."""
+"""Detects from the environment which launcher started this process, before MPI starts."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -32,9 +32,9 @@ def read_launcher_env(env: Mapping[str, str]) -> LauncherEnv:
 
 
 def _typed_in_a_shell(env: Mapping[str, str]) -> bool:
-    """In `srun --pty bash`, the step's other tasks are idle shells that will never join.
+    """Whether this is a command typed in `srun --pty bash`, whose other tasks are idle shells that never join.
 
-    A further srun from that shell hands the variable on, but its tasks have no terminal.
+    A further srun from that shell inherits SLURM_PTY_PORT, but its tasks have no terminal.
     """
     if "SLURM_PTY_PORT" not in env:
         return False

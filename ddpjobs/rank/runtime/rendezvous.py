@@ -1,4 +1,4 @@
-"""Lets torch.distributed find the other ranks, through the variables that torchrun would set."""
+"""Starts the TCPStore, and sets the variables by which torch.distributed finds the other ranks, as torchrun does."""
 
 import os
 import socket
@@ -12,23 +12,23 @@ from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.tcp_store import USE_AGENT_STORE
 
 
-def meet(world: MpiGroup, placement: Placement, run_id: str, attempt: int) -> tuple[TCPStore | None, dict[str, str]]:
-    """The store, which rank 0 must keep, and the variables. The system chooses the port, so none is ever taken."""
-    address, variables = world.agree(lambda: own_address(placement.host, placement.hosts))
+def meet(group: MpiGroup, placement: Placement, run_id: str, attempt: int) -> tuple[TCPStore | None, dict[str, str]]:
+    """The store, which rank 0 must keep alive, and the variables. The OS chooses the port, so it is always free."""
+    address, variables = group.agree(lambda: own_address(placement.host, placement.hosts))
     store = None
-    if world.rank == 0:
+    if group.rank == 0:
         store = _open_store(address, is_private=len(placement.hosts) == 1)
-    address, port = world.broadcast(lambda: (address, store.port if store else 0))
+    address, port = group.broadcast(lambda: (address, store.port if store else 0))
     values = {
-        "RANK": world.rank,
-        "WORLD_SIZE": world.size,
+        "RANK": group.rank,
+        "WORLD_SIZE": group.size,
         "LOCAL_RANK": placement.scripts_local_rank,
         "LOCAL_WORLD_SIZE": placement.local_size,
         "GROUP_RANK": placement.hosts.index(placement.host),
         "GROUP_WORLD_SIZE": len(placement.hosts),
         "ROLE_NAME": "default",
-        "ROLE_RANK": world.rank,
-        "ROLE_WORLD_SIZE": world.size,
+        "ROLE_RANK": group.rank,
+        "ROLE_WORLD_SIZE": group.size,
         "MASTER_ADDR": address,
         "MASTER_PORT": port,
         "TORCHELASTIC_RUN_ID": run_id,
@@ -41,7 +41,7 @@ def meet(world: MpiGroup, placement: Placement, run_id: str, attempt: int) -> tu
 
 
 def _open_store(address: str, *, is_private: bool) -> TCPStore:
-    """Left to itself, TCPStore listens on every interface, and lets anyone in."""
+    """By default, TCPStore listens on every interface and accepts anyone. One node needs only loopback."""
     port, descriptor = 0, None
     if is_private:
         listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)

@@ -1,4 +1,4 @@
-"""Which store `init_process_group` joins, in a script that chooses its own address and port."""
+"""Chooses the store that `init_process_group` joins when a script sets its own address and port."""
 
 import os
 from collections import Counter
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
-"""With it, torch takes the store for open, and rank 0 opens none."""
+"""When this is set, torch assumes that the store is already running, and rank 0 does not start one."""
 
 
 @dataclass
 class JobStore:
-    """The one that rank 0 has opened."""
+    """The TCPStore that rank 0 runs for the job."""
 
     address: str
     port: int
@@ -21,17 +21,17 @@ class JobStore:
     _uses: Counter[int] = field(default_factory=Counter)
 
     def connect(self, create: Callable[..., Any], host: str, port: int, rank: int, size: int, *rest: Any) -> Any:
-        """`create` is torch's own function, which takes the other arguments."""
+        """Replaces torch's `_create_c10d_store`. `create` is the original, which takes the other arguments."""
         import torch.distributed as dist
 
         if port == self.port:
             return create(self.address, port, rank, size, *rest)
         if os.getpid() == self.rank_pid and size == self.world_size and not dist.is_initialized():
-            # The job's ranks mean to meet. So they do, also if the script's port is taken or its address is localhost.
+            # These are the job's own ranks. Use its store: the script's port may be taken, or its host be localhost.
             self._uses[port] += 1
             store = create(self.address, self.port, rank, size, *rest)
             return dist.PrefixStore(f"script/{port}/{self._uses[port]}", store)  # type: ignore[attr-defined]
-        # Other processes meet, as those of mp.spawn do. Their rank 0 opens the store, as under plain Python.
+        # These are other processes, such as mp.spawn's. Their rank 0 opens the store, as under plain Python.
         hidden = os.environ.pop(USE_AGENT_STORE, None)
         try:
             return create(host, port, rank, size, *rest)

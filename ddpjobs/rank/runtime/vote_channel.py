@@ -1,7 +1,8 @@
-"""Carries votes over MPI, on a communicator of their own, since one may be under way during any other call."""
+"""Carries stop votes over MPI. It has its own communicator, since a vote may be in flight during any other call."""
 
 from array import array
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ddpjobs.stopping.vote import StopVote
@@ -14,16 +15,17 @@ class MpiVoteChannel:
     def __init__(self, comm: "MPI.Intracomm", wait: Callable[["MPI.Request"], object]) -> None:
         from mpi4py import MPI
 
-        self._comm, self._wait, self._in_place, self._largest = comm, wait, MPI.IN_PLACE, MPI.MAX
+        self._all_reduce_max = partial(comm.Iallreduce, MPI.IN_PLACE, op=MPI.MAX)
+        self._wait = wait
         self._fields = array("d", StopVote().as_numbers())
         self._request: MPI.Request | None = None
 
     def post(self, vote: StopVote) -> None:
         self._fields = array("d", vote.as_numbers())
-        self._request = self._comm.Iallreduce(self._in_place, self._fields, self._largest)
+        self._request = self._all_reduce_max(self._fields)
 
     def nudge(self) -> None:
-        """MPI moves a reduction on only while it is called."""
+        """MPI makes progress on a nonblocking reduction only while it is being called."""
         if self._request and self._request.Test():
             self._request = None
 
@@ -34,9 +36,9 @@ class MpiVoteChannel:
         return StopVote.of_numbers(self._fields)
 
     def retire(self) -> bool:
-        """For a rank that has left its script, to call until it returns True. It never waits.
+        """A rank whose script has ended calls this until it returns True. It never blocks.
 
-        The rank hands in one last vote that says so. No rank votes again after that tally, so none waits for it.
+        The rank casts one last vote, marked `gone`. No rank votes again after that round, so none waits for this one.
         """
         self.nudge()
         if not self._request and not StopVote.of_numbers(self._fields).gone:

@@ -1,6 +1,6 @@
-"""Keeps the runs of a sweep from each other's checkpoints. Each notes in the sweep's folder the ones that it writes.
+"""Stops a run in a sweep from using another run's checkpoints. Each run claims its own in the sweep's directory.
 
-Caches, downloads and logs may be shared. So a file counts by what it holds or is called, and by when it is written.
+Caches, downloads and logs may be shared, so a checkpoint is recognised by its contents, name and time of writing.
 """
 
 import hashlib
@@ -28,7 +28,9 @@ _CACHE = re.compile(r"(?i)(^|[/._-])cache[ds]?($|[/._-])|/hub/|/torchinductor|/\
 
 class CheckpointOwners:
     def __init__(self, folder: RunFolder, attempt: int, rank: int) -> None:
-        self._folder, self._attempt, self._rank = folder, attempt, rank
+        self._folder = folder
+        self._attempt = attempt
+        self._rank = rank
         self._claims = SweepFolder(folder.path.parent).checkpoint_owners
         self._own: set[str] = set()
         self.has_trained = False
@@ -71,7 +73,7 @@ class CheckpointOwners:
         return bool(words & _RESUMING or (self.has_trained and (_has_weights(contents) or is_named_as_weights)))
 
     def _claim(self, path: str) -> None:
-        """A link is made whole or not at all, so of two runs that come at once, one sees the other."""
+        """Creating a symlink is atomic, so if two runs claim a path at once, one of them sees the other."""
         self._claims.mkdir(exist_ok=True)
         try:
             os.symlink(self._folder.path.name, self._claim_path(path))
@@ -84,7 +86,7 @@ class CheckpointOwners:
         self._own.add(path)
 
     def _is_writing(self, path: str) -> bool:
-        """Whether the other run has its file there, or is just about to."""
+        """Whether the other run's file exists, or appears within a moment."""
         for _ in range(10):
             if os.path.exists(path):
                 return True
@@ -96,7 +98,7 @@ class CheckpointOwners:
             raise self._conflict_error(path, owner, verb)
 
     def _owner(self, path: str) -> str | None:
-        """None unless it is another run."""
+        """The other run that has claimed this path, if any."""
         with suppress_and_log(OSError):
             if (name := os.readlink(self._claim_path(path))) != self._folder.path.name:
                 return name
@@ -106,17 +108,17 @@ class CheckpointOwners:
         return self._claims / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
     def _conflict_error(self, path: str, owner: str, verb: str) -> UsageError:
-        """The run fails also if the script catches it, as one that tries to load may."""
+        """Also records the failure, so that the run fails even if the script catches the error."""
         error = UsageError(
-            f"it was about to {verb} {path}, a checkpoint that the run {owner} of its sweep wrote."
-            " Give each run a place of its own with {dir} in the script's arguments, as in --output_dir {dir}/out."
+            f"the script tried to {verb} {path}, a checkpoint of run {owner} in the same sweep. Give each run its own"
+            " output directory by using {dir} in the script's arguments, as in --output_dir {dir}/out."
         )
         write_failure(self._folder, self._attempt, Failure(rank=self._rank, summary=str(error), kind="refusal"))
         return error
 
 
 def _has_weights(contents: object, depth: int = 3) -> bool:
-    """A module, a parameter, or the `state_dict` of a module or an optimizer, at the top or further in."""
+    """Whether it is or contains a module, a parameter, or the `state_dict` of a module or an optimizer."""
     if hasattr(contents, "state_dict") or hasattr(contents, "_metadata") or getattr(contents, "requires_grad", False):
         return True
     if not depth or not isinstance(contents, Mapping | list | tuple):
@@ -128,7 +130,7 @@ def _has_weights(contents: object, depth: int = 3) -> bool:
 
 
 def _words(path: str) -> set[str]:
-    """Of a file's name and its folder's, unless that is the working directory."""
+    """The words in a file's name, and in its directory's name unless that is the working directory."""
     folder, name = os.path.split(os.path.abspath(path))
     words = words_of(name) + (words_of(os.path.basename(folder)) if folder != os.getcwd() else [])
     return {word.rstrip("0123456789") for word in words}

@@ -1,4 +1,4 @@
-"""A rank's child processes, as of `mp.spawn`. A forked one has the rank's patches, and a spawned one gets them."""
+"""Installs a rank's patches in the processes that it spawns, as with `mp.spawn`. Forked ones inherit them."""
 
 import functools
 import multiprocessing.spawn
@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.5
 
 
 class _ChildSetup(list[Callable[[], None]]):
-    """multiprocessing unpickles it in a new process, before that imports the script."""
+    """Callbacks that run as multiprocessing unpickles this list in a new process, before it imports the script."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _run_in_child, (list(self),)
@@ -28,7 +28,7 @@ _child_setup = _ChildSetup()
 
 
 def in_spawned_children(callback: Callable[[], None]) -> None:
-    """`callback` must pickle. Their children get it too."""
+    """Runs `callback` in every spawned descendant. It must be picklable."""
     if not _child_setup:
         describe = multiprocessing.spawn.get_preparation_data
         multiprocessing.spawn.get_preparation_data = lambda name: describe(name) | {"ddpjobs": _child_setup}
@@ -43,7 +43,7 @@ def _run_in_child(callbacks: list[Callable[[], None]]) -> None:
 
 
 def share_with_children(heartbeat: Heartbeat, store: JobStore, *, has_monitor: bool) -> None:
-    """Lets the rank and its children meet at an address of the script's own, and counts their steps as progress."""
+    """Lets the rank and its children rendezvous at the script's own address, and counts their steps as progress."""
     _patch_groups(heartbeat if has_monitor else None, store)
     in_spawned_children(functools.partial(_join_rank, heartbeat.address if has_monitor else None, store))
 
@@ -68,7 +68,7 @@ def _patch_groups(heartbeat: Heartbeat | None, store: JobStore) -> None:
         if heartbeat and os.getpid() not in looking:
             looking.add(os.getpid())
             heartbeat.look_for_wait()
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must take none.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must not get any.
             with suppress_and_log(RuntimeError):
                 threading.Thread(target=_poll_for_waits, args=[heartbeat], name="ddpjobs-waits", daemon=True).start()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,6 +1,6 @@
-"""Wraps Python's calls on files, for the snapshot's view and for the checkpoints of a sweep.
+"""Wraps Python's file functions, to apply `SnapshotView` and a sweep's `CheckpointOwners`.
 
-An audit hook would need no wrappers, but it cannot lead a call to another file, and it slows every step.
+An audit hook would need no wrappers, but it cannot redirect a call to another file, and it slows every step.
 """
 
 import builtins
@@ -37,7 +37,7 @@ _in_wrapper = _InWrapper()
 
 
 def _guarded(callback: Callable[..., _T], *paths: object, **options: Any) -> _T | None:
-    """For the work around a call. Its own calls pass unseen, and only a refusal reaches the script."""
+    """Runs ddpjobs's part of a file call. Nested file calls are not wrapped, and only UsageError reaches the script."""
     if _in_wrapper.active or not all(isinstance(path, str | bytes | os.PathLike) for path in paths):
         return None
     _in_wrapper.active = True
@@ -52,13 +52,13 @@ def _guarded(callback: Callable[..., _T], *paths: object, **options: Any) -> _T 
 
 
 def _redirected(redirect: Callable[..., str], path: Any, **options: Any) -> Any:
-    """The path as the script gave it, unless it is led elsewhere."""
+    """The path exactly as the script gave it, unless `redirect` changes it."""
     other = _guarded(redirect, path, **options)
     return other if other and other != os.fsdecode(path) else path
 
 
 class _ScandirIterator(closing["_ScandirIterator"]):
-    """As `os.scandir` gives them."""
+    """Behaves like the result of `os.scandir`, with `changes` applied."""
 
     def __init__(self, entries: Any, changes: ListingChanges) -> None:
         super().__init__(self)
@@ -77,14 +77,17 @@ class _ScandirIterator(closing["_ScandirIterator"]):
 
 
 class _WrappedBuiltin:
-    """Like the function that it stands for, it pickles by its name, and does not become a method in a class."""
+    """Replaces `module.name`. Like a builtin, it pickles by name and does not bind as a method."""
 
     def __init__(self, module: ModuleType, name: str, wrapper: _Function) -> None:
         original = getattr(module, name)
         functools.update_wrapper(self, original)
-        self.__module__, self._name, self._call = module.__name__, name, functools.partial(wrapper, original)
+        self.__module__ = module.__name__
+        self._name = name
+        self._call = functools.partial(wrapper, original)
         for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-            abilities.update([self] * (original in abilities))
+            if original in abilities:
+                abilities.add(self)
         setattr(module, name, self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +99,8 @@ class _WrappedBuiltin:
 
 class FileCalls:
     def __init__(self, view: SnapshotView, owners: CheckpointOwners | None) -> None:
-        self._view, self._owners = view, owners
+        self._view = view
+        self._owners = owners
 
     def wrap(self) -> None:
         builtins.open = _WrappedBuiltin(io, "open", self._open)
@@ -130,17 +134,13 @@ class FileCalls:
         make_loader = SourceFileLoader.__init__
 
         def init(loader: SourceFileLoader, fullname: str, path: str) -> None:
-            """A script may load a configuration by its path. A file that was not copied is not compiled here either."""
-            make_loader(
-                loader, fullname, os.readlink(path) if _guarded(self._view.is_link, path) else self._to_read(path)
-            )
+            """A script may load a config file by its path. A symlink is resolved, so no .pyc is put in the snapshot."""
+            target = os.readlink(path) if _guarded(self._view.is_link, path) else self._to_read(path)
+            make_loader(loader, fullname, target)
 
-        for owner, name, new in (
-            (Path, "glob", search(Path.glob, False)),
-            (Path, "rglob", search(Path.rglob, True)),
-            (SourceFileLoader, "__init__", init),
-        ):
-            setattr(owner, name, new)
+        Path.glob = search(Path.glob, False)  # type: ignore[method-assign]
+        Path.rglob = search(Path.rglob, True)  # type: ignore[method-assign]
+        SourceFileLoader.__init__ = init  # type: ignore[method-assign, assignment]
 
     def _wrap_torch(self, _torch: ModuleType) -> None:
         from ddpjobs.observe.torch.patches import Patches
@@ -149,9 +149,8 @@ class FileCalls:
 
         def loading(file: object) -> None:
             if owners:
-                _guarded(
-                    owners.before_read, getattr(file, "name", file) if hasattr(file, "read") else file, by_torch=True
-                )
+                path = getattr(file, "name", file) if hasattr(file, "read") else file
+                _guarded(owners.before_read, path, by_torch=True)
 
         patches.before_files_are_used(self._saving, loading)
         if owners:
@@ -209,19 +208,18 @@ class FileCalls:
             _guarded(self._view.prepare_parent, path)
         original(path if dir_fd is not None else _redirected(self._view.to_stat, path), mode, dir_fd=dir_fd)
 
+    def _listing_changes(self, path: Any) -> ListingChanges | None:
+        return None if isinstance(path, bytes) else _guarded(self._view.listing_changes, "." if path is None else path)
+
     def _list(self, original: _Function, path: Any = None) -> Any:
-        changes = (
-            None if isinstance(path, bytes) else _guarded(self._view.listing_changes, "." if path is None else path)
-        )
+        changes = self._listing_changes(path)
         names = self._with_fallback(original, path)
         if not changes:
             return names
         return list(dict.fromkeys([*itertools.filterfalse(changes.is_gone, names), *(e.name for e in changes.more)]))
 
     def _scan(self, original: _Function, path: Any = None) -> Any:
-        changes = (
-            None if isinstance(path, bytes) else _guarded(self._view.listing_changes, "." if path is None else path)
-        )
+        changes = self._listing_changes(path)
         entries = self._with_fallback(original, path)
         return _ScandirIterator(entries, changes) if changes else entries
 
@@ -259,11 +257,12 @@ class FileCalls:
     def _through_links(
         self, top: Path, found: Iterator[Path], search: Callable[[Path], Iterator[Path]]
     ) -> Iterator[Any]:
-        """pathlib's `**` enters no link, so the same search is made in the source tree."""
+        """pathlib's `**` does not follow symlinks, so the same search is repeated in the source tree."""
         seen = set()
         source = _guarded(self._view.original_of, top)
         for path in outside_snapshots(str(top), found):
-            seen.update([path] * bool(source))
+            if source:
+                seen.add(path)
             yield path
         for original in outside_snapshots(source, search(Path(source))) if source else ():
             snapshot = top / os.path.relpath(original, source)  # type: ignore[call-overload]
@@ -280,9 +279,7 @@ class FileCalls:
             if not list(outside_snapshots(os.fspath(top), [f"{parent}/"])):
                 folders.clear()
                 continue
-            links = (
-                [] if followlinks else [name for name in folders if _guarded(self._view.is_link, f"{parent}/{name}")]
-            )
+            links = [name for name in folders if not followlinks and _guarded(self._view.is_link, f"{parent}/{name}")]
             if topdown:
                 yield parent, folders, files
             for link in (os.path.join(parent, name) for name in links if name in folders):

@@ -1,4 +1,4 @@
-"""Patches a library when the script imports it. To import it earlier would change the order in which things start."""
+"""Patches a library when the script imports it. Importing it earlier would change the script's start-up order."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ class _Finder:
             def exec_module(module: ModuleType) -> None:
                 execute(module)
                 for callback in self.waiting.pop(module.__name__, ()):
-                    with suppress_and_log(Exception):  # The script's import must not fail of it.
+                    with suppress_and_log(Exception):  # A failed patch must not fail the script's import.
                         callback(module)
 
             vars(spec.loader)["exec_module"] = exec_module  # type: ignore[union-attr]

@@ -16,7 +16,7 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 
 
 def run_script(script: Script, args: list[str], code: Path) -> None:
-    """As `python` would, and unlike runpy, it leaves the script as `__main__` for threads and exit handlers."""
+    """Like `python`, and unlike runpy, it leaves the script as `__main__` for threads and exit handlers."""
     main = types.ModuleType("__main__")
     sys.path.insert(0, str((code / script.path).parent) if script.path else os.getcwd())
     if script.source:
@@ -43,13 +43,13 @@ def _load_module(name: str, main: types.ModuleType) -> types.CodeType:
         spec = importlib.util.find_spec(f"{name}.__main__")
     program = spec.loader.get_code(spec.name) if spec and spec.loader else None  # type: ignore[attr-defined]
     if spec is None or not isinstance(program, types.CodeType):
-        raise UsageError(f"{name} is not a module, nor a package with a __main__.py. Check the name after -m.")
+        raise UsageError(f"found no module {name}, and no package {name} with a __main__.py. Check the name after -m.")
     main.__file__, main.__spec__, main.__loader__, main.__package__ = spec.origin, spec, spec.loader, spec.parent
     return program
 
 
 def _import_from_snapshot(source: Path, code: Path) -> None:
-    """Leads imports from the live tree to its copy: by PYTHONPATH, an editable install or the script's sys.path."""
+    """Redirects imports from the source tree to the snapshot: by PYTHONPATH, an editable install or sys.path."""
 
     def copy_of(entry: str) -> str | None:
         folder = Path(os.path.realpath(entry))
@@ -60,7 +60,7 @@ def _import_from_snapshot(source: Path, code: Path) -> None:
 
     def hook(entry: str) -> Any:
         if (copy := copy_of(entry)) is None or (finder := pkgutil.get_importer(copy)) is None:
-            raise ImportError(entry)  # The next hook's turn.
+            raise ImportError(entry)  # Python then tries the next hook.
         return finder
 
     sys.path[:] = [copy_of(entry) or entry for entry in sys.path]  # A spawned worker gets the list, and no hook.
@@ -70,15 +70,15 @@ def _import_from_snapshot(source: Path, code: Path) -> None:
 
 
 def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> str | None:
-    """A hint, if the script looked from its `__file__` for a module or a file that is above its tree, or in a run."""
+    """A hint, if the script used its `__file__` to look for a module or a file that the snapshot does not include."""
     if script.source and isinstance(error, ModuleNotFoundError) and error.name:
         entries = [entry for entry in sys.path if Path(entry).is_absolute() and _is_near(Path(entry), code)]
         for entry in entries:
             live = Path(os.path.normpath(Path(script.source, os.path.relpath(entry, code), *error.name.split("."))))
             if os.path.isdir(live) or os.path.isfile(f"{live}.py"):
                 return (
-                    f"The snapshot of {script.source} lacks {live}."
-                    " Put a .ddpjobsignore that does not list it, even an empty one, at the top of the project."
+                    f"The job runs from a snapshot of {script.source}, which does not include {live}. To include it,"
+                    " put a .ddpjobsignore that does not list it (an empty one will do) in the project's top directory."
                 )
     name = error.filename if isinstance(error, FileNotFoundError) else None
     if not script.source or not isinstance(name, str | os.PathLike):
@@ -86,7 +86,10 @@ def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> s
     wanted = Path(os.path.abspath(name))
     original = os.path.normpath(Path(script.source, os.path.relpath(wanted, code)))
     if wanted.is_relative_to(code.parent) and os.path.exists(original):
-        return f"The snapshot lacks it. Open {original} by that path, or relative to the working directory."
+        return (
+            f"The job runs from a snapshot of the code, which does not include this file. Open {original} by that"
+            " path or relative to the working directory, not relative to __file__."
+        )
     return None
 
 

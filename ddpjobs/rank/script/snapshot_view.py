@@ -1,7 +1,7 @@
-"""Makes the source tree and the snapshot look like one tree to the script, in which configuration is as submitted.
+"""Makes the source tree and its snapshot look like one tree, in which config files are as they were at submission.
 
-A script reaches the same file by two paths: the original by the working directory, and its twin by `__file__`. Where
-the snapshot has a file of its own, that one is read by both. Where it has a link, the original is.
+A script can reach a file by two paths: the original through the working directory, and the snapshot's copy through
+`__file__`. If the copy is a regular file, both paths read the copy. If it is a symlink, both read the original.
 """
 
 import functools
@@ -38,16 +38,17 @@ from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.process import process_age
 
 _MAX_WARNINGS = 20
-_REFRESH = "To use it as it is now: ddpjobs resume --refresh-code."
+_CHANGED = "has changed since the run was submitted"
+_REFRESH = "To use the changed file, run: ddpjobs resume --refresh-code."
 
 
 class _PathPair(NamedTuple):
     relative: str
     """The path within either tree."""
     original: str
-    snapshot: str
-    via_snapshot: bool
-    """Whether the script named the twin."""
+    copy: str
+    via_copy: bool
+    """Whether the script used the copy's path."""
 
 
 class ListingChanges(NamedTuple):
@@ -59,160 +60,147 @@ class SnapshotView:
     def __init__(
         self, folder: RunFolder, source: str | None, record: SnapshotRecord, attempt: int, since: float, *, speaks: bool
     ) -> None:
-        """A change `since` that time is the job's own. The one that `speaks` says which edits the job does not see."""
-        self._folder, self._source, self._record, self._attempt, self._since = folder, source, record, attempt, since
-        self._code, self._warned = str(folder.code), set[str]() if speaks else None
+        """Changes after the time `since` are the job's own. If it `speaks`, it warns of edits that the job ignores."""
+        self._folder = folder
+        self._source = source
+        self._record = record
+        self._attempt = attempt
+        self._since = since
+        self._code = str(folder.code)
+        self._warned = set[str]() if speaks else None
         self._special_names = {os.path.basename(path) for path in (*record.outside, *record.withheld)}
         self._process_start = time.time() - process_age()
         self._locate_cached = functools.lru_cache(4096)(self._locate)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return functools.partial(SnapshotView, speaks=False), (
-            self._folder,
-            self._source,
-            self._record,
-            self._attempt,
-            self._since,
-        )
+        arguments = self._folder, self._source, self._record, self._attempt, self._since
+        return functools.partial(SnapshotView, speaks=False), arguments
 
     def to_read(self, path: str) -> str:
         if self._is_special_config(path) and (copy := self._special_config_copy(os.path.realpath(path))):
             return copy
         if not (pair := self._pair(path)):
             return path
-        if not _is_plain_file(pair.snapshot):
+        if not _is_plain_file(pair.copy):
             self._record_if_edited(pair)
             return path
         copied = self._record.copied.get(pair.relative)
-        if copied and stamp_of(pair.original) not in (copied, None) and stamp_of(pair.snapshot) == copied:
+        if copied and stamp_of(pair.original) not in (copied, None) and stamp_of(pair.copy) == copied:
             if self._is_jobs_output(pair):
                 self._release(pair)
                 self._save_copy_as_read(pair)
                 return path
-            self._warn_if_edited(pair.original, pair.snapshot)
-        return path if pair.via_snapshot else pair.snapshot
+            self._warn_if_edited(pair.original, pair.copy)
+        return path if pair.via_copy else pair.copy
 
     def before_write(self, path: str, *, keeps_contents: bool) -> None:
-        """`keeps_contents`: the file is changed or appended to, and not written anew."""
+        """`keeps_contents`: the file is modified or appended to, as opposed to overwritten."""
         if self._is_special_config(path):
             self._release_special_config(os.path.realpath(path))
         self.prepare_parent(path)
         if not (pair := self._pair(path, to_change=True)):
             return
-        if not pair.via_snapshot:
+        if not pair.via_copy:
             self._release(pair)
-        elif is_link_to(pair.snapshot, pair.original):
+        elif is_link_to(pair.copy, pair.original):
             if not keeps_contents:
-                os.unlink(pair.snapshot)  # What a run writes beside its script is its own.
-        elif os.lstat(pair.snapshot).st_nlink > 1:  # The runs of a sweep share it.
-            with replacing(Path(pair.snapshot), durable=False) as temporary:
-                shutil.copy2(pair.snapshot, temporary)
+                os.unlink(pair.copy)  # What a run writes beside its script is its own.
+        elif os.lstat(pair.copy).st_nlink > 1:  # The runs of a sweep share it.
+            with replacing(Path(pair.copy), durable=False) as temporary:
+                shutil.copy2(pair.copy, temporary)
 
     def prepare_parent(self, path: str) -> None:
-        """For something new, whose folder the script may have made by the other path."""
+        """Creates a new file's directory, if the script has already created it by the other path."""
         if pair := self._pair(path.rstrip("/"), to_change=True):
-            if pair.via_snapshot and not os.path.isdir(os.path.dirname(pair.snapshot)):
-                self.fallback_for(os.path.dirname(pair.snapshot))
-            elif not pair.via_snapshot and os.path.isdir(os.path.dirname(pair.snapshot)):
+            if pair.via_copy and not os.path.isdir(os.path.dirname(pair.copy)):
+                self.fallback_for(os.path.dirname(pair.copy))
+            elif not pair.via_copy and os.path.isdir(os.path.dirname(pair.copy)):
                 os.makedirs(os.path.dirname(pair.original), exist_ok=True)
 
     def to_remove(self, path: str, *, is_moved: bool = False) -> str:
-        """For a file or a folder that is deleted or renamed."""
+        """The path to use for deleting or renaming a file or a directory."""
         pair = self._pair(os.path.normpath(path), to_change=True) if os.path.basename(path) not in (".", "..") else None
-        if not pair or pair.via_snapshot or os.path.islink(pair.snapshot) or not os.path.exists(pair.snapshot):
+        if not pair or pair.via_copy or os.path.islink(pair.copy) or not os.path.exists(pair.copy):
             return path
         if not os.path.lexists(pair.original):
-            return pair.snapshot
-        for entry in entries_of(Path(pair.snapshot)):
-            inside = _PathPair(
-                f"{pair.relative}/{entry}", f"{pair.original}/{entry}", f"{pair.snapshot}/{entry}", False
-            )
-            if _is_plain_file(inside.snapshot) and stamp_of(inside.snapshot) == self._record.copied.get(
-                inside.relative
-            ):
+            return pair.copy
+        for entry in entries_of(Path(pair.copy)):
+            inside = _PathPair(f"{pair.relative}/{entry}", f"{pair.original}/{entry}", f"{pair.copy}/{entry}", False)
+            if _is_plain_file(inside.copy) and stamp_of(inside.copy) == self._record.copied.get(inside.relative):
                 self._release(inside)
-            elif _is_plain_file(inside.snapshot) and is_moved:  # The script's own file goes along.
+            elif _is_plain_file(inside.copy) and is_moved:  # The script's own file goes along.
                 os.makedirs(os.path.dirname(inside.original), exist_ok=True)
-                shutil.move(inside.snapshot, inside.original)
+                shutil.move(inside.copy, inside.original)
         self._release(pair)
         return path
 
     def after_removal(self, path: str) -> None:
-        """It is gone by the other path too."""
+        """Removes the file from the other tree's view too."""
         if not (pair := self._pair(path.rstrip("/"), to_change=True)) or os.path.basename(pair.relative) in (".", ".."):
             return
         self._locate_cached.cache_clear()
-        if pair.via_snapshot:
+        if pair.via_copy:
             if os.path.lexists(pair.original):
                 mark_removed(self._folder, pair.original)
-        elif is_link_to(pair.snapshot, pair.original):
-            os.unlink(pair.snapshot)
+        elif is_link_to(pair.copy, pair.original):
+            os.unlink(pair.copy)
         elif not os.path.lexists(pair.original):
-            shutil.rmtree(pair.snapshot)
+            shutil.rmtree(pair.copy)
 
     def to_stat(self, path: str) -> str:
-        """The twin, for an original that the script has deleted by that path."""
+        """The copy's path, if the script has deleted the file by that path while the original still exists."""
         pair = self._pair(path.rstrip("/"))
-        return pair.snapshot if pair and not pair.via_snapshot and is_removed(self._folder, pair.original) else path
+        return pair.copy if pair and not pair.via_copy and is_removed(self._folder, pair.original) else path
 
     def listing_changes(self, folder: str) -> ListingChanges | None:
-        """For a listing, so that it shows what the script has done by the other path."""
+        """How to correct a directory listing, so that it shows what the script has done by the other path."""
         if not (pair := self._pair(os.path.join(folder, "."))):
             return None
-        source, code = os.path.dirname(pair.original), os.path.dirname(pair.snapshot)
-        if pair.via_snapshot:
-            names = (
-                set(os.listdir(source)) - set(os.listdir(code))
-                if os.stat(source).st_ctime >= self._process_start
-                else ()
-            )
-            for name in names:
+        source, code = os.path.dirname(pair.original), os.path.dirname(pair.copy)
+        if pair.via_copy:
+            has_changed = os.stat(source).st_ctime >= self._process_start
+            for name in set(os.listdir(source)) - set(os.listdir(code)) if has_changed else ():
                 if Path(name).suffix not in CODE and not self._folder.path.is_relative_to(f"{source}/{name}"):
                     self.fallback_for(f"{code}/{name}")
             return None
+
+        def is_gone(name: str) -> bool:
+            return is_removed(self._folder, f"{source}/{name}")
+
         with os.scandir(code) as entries:
             own = [entry for entry in entries if entry.name != "__pycache__" and not entry.is_symlink()]
-        own = [
-            entry
-            for entry in own
-            if not os.path.lexists(original := f"{source}/{entry.name}") or is_removed(self._folder, original)
-        ]
-        return ListingChanges(own, lambda name: is_removed(self._folder, f"{source}/{name}"))
+        return ListingChanges([e for e in own if not os.path.lexists(f"{source}/{e.name}") or is_gone(e.name)], is_gone)
 
     def is_link(self, path: str) -> bool:
-        """Whether it is a link that stands for the original."""
-        return bool((pair := self._pair(path)) and pair.via_snapshot and is_link_to(pair.snapshot, pair.original))
+        """Whether the path is one of the snapshot's symlinks to an original."""
+        return bool((pair := self._pair(path)) and pair.via_copy and is_link_to(pair.copy, pair.original))
 
     def fallback_for(self, missing: str) -> str | None:
-        """For a file that has left the source tree since the snapshot, or has come to it while the job runs."""
+        """Where to find a file that has left the source tree since the snapshot, or was added while the job runs."""
         path = os.path.abspath(missing)
         if not (self._source and path.startswith(f"{self._code}/")):
             if self._is_special_config(path) and (name := self._record.outside.get(os.path.realpath(path))):
                 return str(self._folder.snapshot_state / name)
             pair = self._pair(path)
-            return (
-                pair.snapshot if pair and os.path.exists(pair.snapshot) and not os.path.islink(pair.snapshot) else None
-            )
+            return pair.copy if pair and os.path.exists(pair.copy) and not os.path.islink(pair.copy) else None
         while not os.path.lexists(os.path.dirname(path)):
             path = os.path.dirname(path)
         pair = self._pair(path, to_change=True)
-        if (
-            pair
-            and os.lstat(pair.original).st_ctime >= self._process_start
-            and not is_removed(self._folder, pair.original)
-        ):
-            with suppress_and_log(FileExistsError):
-                os.symlink(pair.original, pair.snapshot)
-            return missing
-        return None
+        if not pair or os.lstat(pair.original).st_ctime < self._process_start:
+            return None
+        if is_removed(self._folder, pair.original):
+            return None
+        with suppress_and_log(FileExistsError):
+            os.symlink(pair.original, pair.copy)
+        return missing
 
     def original_of(self, folder: str) -> str | None:
-        """For a folder of the snapshot."""
+        """The source directory of a directory in the snapshot."""
         pair = self._pair(os.path.join(folder, "."))
-        return os.path.dirname(pair.original) if pair and pair.via_snapshot else None
+        return os.path.dirname(pair.original) if pair and pair.via_copy else None
 
     def _pair(self, path: str, *, to_change: bool = False) -> _PathPair | None:
-        """A folder of the snapshot may since have become a link. A change through that would hit the original."""
+        """`to_change` skips the cache: the directory may have become a symlink to the original."""
         folder, name = os.path.split(path)
         locate = self._locate if to_change else self._locate_cached
         if not self._source or not name or not (place := locate(os.path.join(os.getcwd(), folder))):
@@ -221,56 +209,51 @@ class SnapshotView:
         return _PathPair(relative, os.path.join(self._source, relative), os.path.join(self._code, relative), place[1])
 
     def _locate(self, folder: str) -> tuple[str, bool] | None:
-        """A folder's path within either tree, and whether it is the snapshot's. None unless both trees may have it."""
+        """A directory's relative path, and whether it is in the snapshot. None unless both trees may have it."""
         as_spelled = [] if ".." in folder.split("/") else [folder]  # Its links may lead out of the tree.
         for path in map(Path, (*as_spelled, os.path.realpath(folder))):
-            via_snapshot = path.is_relative_to(self._code)
-            root = self._code if via_snapshot else self._source or ""
-            if via_snapshot or (path.is_relative_to(root) and not path.is_relative_to(self._folder.path)):
+            via_copy = path.is_relative_to(self._code)
+            root = self._code if via_copy else self._source or ""
+            if via_copy or (path.is_relative_to(root) and not path.is_relative_to(self._folder.path)):
                 relative = "".join(f"{part}/" for part in path.relative_to(root).parts)
                 snapshot = os.path.join(self._code, relative).rstrip("/")
                 if os.path.realpath(snapshot) == snapshot:
-                    return relative, via_snapshot
+                    return relative, via_copy
         return None
 
     def _is_jobs_output(self, pair: _PathPair) -> bool:
-        """JSON or text that is no configuration, and that this job, one that it waited for, or an earlier run wrote."""
+        """Whether it is JSON or text, not a config file, written by this job, a job it waited for or an earlier run."""
         path = Path(pair.relative)
         if path.suffix not in MAYBE_DATA or is_configuration(path) or pair.relative in self._record.named:
             return False
         return os.stat(pair.original).st_ctime >= self._since or _written_marker(pair.original).exists()
 
     def _release(self, pair: _PathPair) -> None:
-        """The original counts from now on. What was submitted is kept beside the record."""
-        if _is_plain_file(pair.snapshot):
+        """Replaces the copy by a symlink to the original. The submitted version is kept under `replaced`."""
+        if _is_plain_file(pair.copy):
             with suppress_and_log(OSError):
-                (kept := self._folder.snapshot_state / "replaced" / pair.relative).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                os.link(pair.snapshot, kept, follow_symlinks=False)
+                kept = self._folder.snapshot_state / "replaced" / pair.relative
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                os.link(pair.copy, kept, follow_symlinks=False)
             with suppress_and_log(OSError):
                 (mark := _written_marker(pair.original)).parent.mkdir(parents=True, exist_ok=True)
                 mark.touch()
-        elif os.path.lexists(pair.snapshot) or not os.path.isdir(os.path.dirname(pair.snapshot)):
+        elif os.path.lexists(pair.copy) or not os.path.isdir(os.path.dirname(pair.copy)):
             return
-        os.symlink(pair.original, temporary := f"{pair.snapshot}.{os.urandom(6).hex()}")
-        os.replace(temporary, pair.snapshot)
+        os.symlink(pair.original, temporary := f"{pair.copy}.{os.urandom(6).hex()}")
+        os.replace(temporary, pair.copy)
 
     def _record_if_edited(self, pair: _PathPair) -> None:
-        """For what was taken for data, and has changed between the submission and the attempt."""
-        if (
-            os.path.splitext(pair.relative)[1] in CONFIG
-            and self._warned is not None
-            and len(self._warned) < _MAX_WARNINGS
-        ):
-            status, path = os.stat(pair.original), Path(pair.original)
-            is_edited = self._record.taken < status.st_mtime < self._since and status.st_size <= MAX_CONFIG_BYTES
-            if is_edited and pair.original not in self._warned and not (is_named_as_secret(path) or has_secrets(path)):
-                self._warned.add(pair.original)
-                log.warning(
-                    f"{path} has changed since the run was submitted. It counts as data, so the job reads it as it is."
-                )
-                self._save_copy_as_read(pair)
+        """Warns of a file that was not copied because it looked like data, and that was edited after submission."""
+        if os.path.splitext(pair.relative)[1] not in CONFIG or self._warned is None or pair.original in self._warned:
+            return
+        path = Path(pair.original)
+        status = path.stat()
+        is_edited = self._record.taken < status.st_mtime < self._since and status.st_size <= MAX_CONFIG_BYTES
+        if is_edited and len(self._warned) < _MAX_WARNINGS and not (is_named_as_secret(path) or has_secrets(path)):
+            self._warned.add(pair.original)
+            log.warning(f"{path} {_CHANGED}. The job reads the new version, as data is not copied.")
+            self._save_copy_as_read(pair)
 
     def _save_copy_as_read(self, pair: _PathPair) -> None:
         (copy := self._folder.attempt_logs(self._attempt) / "read" / pair.relative).parent.mkdir(0o700, True, True)
@@ -278,7 +261,7 @@ class SnapshotView:
             shutil.copy2(pair.original, temporary)
 
     def _is_special_config(self, path: str) -> bool:
-        """Whether it may be a named configuration outside the tree, or one that was not copied for its secrets."""
+        """Whether it may be a config file from outside the tree, or one that was not copied because it holds secrets."""
         return bool(self._special_names) and (os.path.basename(path) in self._special_names or os.path.islink(path))
 
     def _special_config_copy(self, original: str) -> str | None:
@@ -288,10 +271,7 @@ class SnapshotView:
             self._warn_if_edited(original, copy := str(self._folder.snapshot_state / name))
             return copy
         if (digest := self._record.withheld.get(original)) and digest != digest_without_secrets(Path(original)):
-            raise UsageError(
-                f"{original} has changed since the run was submitted, and the run has no copy of it, for it holds"
-                f" secrets. {_REFRESH}"
-            )
+            raise UsageError(f"{original} {_CHANGED}. It holds secrets, so the old version was not copied. {_REFRESH}")
         return None
 
     def _release_special_config(self, original: str) -> None:
@@ -306,11 +286,11 @@ class SnapshotView:
             self._warned.add(original)
             with suppress_and_log(OSError):
                 if Path(original).read_bytes() != Path(copy).read_bytes():
-                    log.warning(f"{original} has changed since the run was submitted. The job reads {copy}. {_REFRESH}")
+                    log.warning(f"{original} {_CHANGED}. The job reads the submitted version, {copy}. {_REFRESH}")
 
 
 def outside_snapshots(top: str, found: Iterable[object]) -> Iterator[object]:
-    """Of what a search under `top` has found, what is in no run's code/, where each file of the tree is once more."""
+    """Filters the results of a search under `top`, dropping the duplicates inside any run's code/ directory."""
     inside = set(_snapshots_around(top + "/"))
     return (path for path in found if inside.issuperset(_snapshots_around(os.fsdecode(path))))  # type: ignore[arg-type]
 
@@ -330,5 +310,5 @@ def _is_plain_file(path: str) -> bool:
 
 
 def _written_marker(original: str) -> Path:
-    """It says to the user's later runs that scripts write this file, so a change of it is no edit."""
+    """A file that tells the user's later runs that scripts write `original`, so a change to it is not an edit."""
     return state_folder() / "written" / hashlib.sha256(os.fsencode(original)).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Whether the ranks have passed the same data set, judged from a few of its samples."""
+"""Checks that all ranks passed the same dataset to `job.loader`, by comparing a few samples."""
 
 import re
 import zlib
@@ -11,45 +11,46 @@ from torch.utils.data import DataLoader
 
 from ddpjobs.training.collectives import Collectives
 from ddpjobs.training.rng import SeededDataset, SeededIndices, is_plain_lookup, preserve_random_state
+from ddpjobs.util.log import log
 
-_PROBES, _VALUES, _REREADS = 4, 64, 16
-_RANGE_TOLERANCE, _MAGNITUDE_TOLERANCE = 1e-2, 1e-5
-"""How far floats may differ. Nodes with other processors compute other last bits."""
+_PROBES = 4
+_VALUES = 64
+_REREADS = 16
+_RANGE_TOLERANCE = 1e-2
+_MAGNITUDE_TOLERANCE = 1e-5
+"""How far floats may differ, since nodes with different processors round differently."""
 _WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "timeout")
 _DIRECTORY = re.compile(r"^/\S*/(?=\S+$)")
 
 Summary = int | list[float] | None
-"""A checksum, some values where rounding may differ, or None for a sample that does not tell."""
+"""A checksum, or a few means for floats, whose rounding may differ. None if a sample cannot be compared."""
 
 
 def find_difference(dataset: Any, options: Mapping[str, Any], group: Collectives) -> tuple[int, int] | None:
-    """A rank and an index at which its sample is not rank 0's. Every rank calls it, and gets the same answer."""
-    places = sorted({round(n * (len(dataset) - 1) / (_PROBES - 1)) for n in range(_PROBES)})
-    summaries = group.all_gather(_read(dataset, places, options))
+    """A rank, and the index of a sample that differs from rank 0's. Every rank calls it, and gets the same answer."""
+    indices = sorted({round(n * (len(dataset) - 1) / (_PROBES - 1)) for n in range(_PROBES)})
+    summaries = group.all_gather(_read(dataset, indices, options))
     for rank, theirs in enumerate(summaries[1:], 1):
-        for number, index in enumerate(places):
-            if _differ(summaries[0][number], theirs[number]):  # The data set may draw from a generator of its own.
+        for number, index in enumerate(indices):
+            if _differ(summaries[0][number], theirs[number]):  # The dataset may draw from a generator of its own.
                 again = _read(dataset, [index] * _REREADS, options)
-                return (
-                    (rank, index)
-                    if all(group.all_gather(again == [summaries[group.rank][number]] * _REREADS))
-                    else None
-                )
+                is_stable = again == [summaries[group.rank][number]] * _REREADS
+                return (rank, index) if all(group.all_gather(is_stable)) else None
     return None
 
 
 def _read(dataset: Any, indices: list[int], options: Mapping[str, Any]) -> list[Summary]:
-    """As the loader would, since a data set may open its files in a worker alone."""
-    in_worker = options.get("num_workers") and not is_plain_lookup(dataset)
-    workers = {"num_workers": 1, **{name: options[name] for name in _WORKER_OPTIONS if name in options}}
+    """Reads in a worker if the loader would, since a dataset may open its files only there."""
+    workers = {}
+    if options.get("num_workers") and not is_plain_lookup(dataset):
+        workers = {"num_workers": 1, **{name: options[name] for name in _WORKER_OPTIONS if name in options}}
     source: Any = SeededDataset(dataset)
     batches = [SeededIndices([index], 0) for index in indices]
     try:
         with preserve_random_state():
-            return list(
-                DataLoader(source, batch_sampler=batches, collate_fn=_summarize, **workers if in_worker else {})
-            )
-    except Exception:  # Training will meet the same fault, and show it where it belongs.
+            return list(DataLoader(source, batch_sampler=batches, collate_fn=_summarize, **workers))
+    except Exception as error:  # Training will raise the same error, with a more useful traceback.
+        log.debug("could not compare the ranks' datasets, because reading a sample failed: %r", error)
         return [None] * len(indices)
 
 
@@ -58,14 +59,12 @@ def _differ(one: Summary, other: Summary) -> bool:
         return False
     if isinstance(one, int) or isinstance(other, int) or len(one) != len(other):
         return one != other
-    return bool(
-        np.abs(np.subtract(one, other)).max()
-        > _RANGE_TOLERANCE * np.ptp(one) + _MAGNITUDE_TOLERANCE * np.abs(one).max()
-    )
+    tolerance = _RANGE_TOLERANCE * np.ptp(one) + _MAGNITUDE_TOLERANCE * np.abs(one).max()
+    return bool(np.abs(np.subtract(one, other)).max() > tolerance)
 
 
 def _summarize(samples: object) -> Summary:
-    """Of the largest array alone. A small one beside it may well name the rank or the worker."""
+    """Uses only the largest array, since a small one may hold the rank's or the worker's id."""
     array = max(arrays_in(samples), key=lambda array: array.nbytes, default=np.empty(0))
     if not array.size:
         return None

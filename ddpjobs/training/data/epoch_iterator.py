@@ -1,4 +1,4 @@
-"""One run of `job.steps` over an iterable, which may begin where an earlier attempt left it."""
+"""Iterates over one `job.steps` loop, starting where an earlier attempt stopped."""
 
 import itertools
 import math
@@ -13,24 +13,24 @@ from ddpjobs.training.data.sharding import BatchSlice
 
 @dataclass(slots=True)
 class Step:
-    """One accumulation window. It has the same number of items on every rank."""
+    """One optimizer step, of `items` micro-batches on every rank."""
 
     items: int
     samples: int | None
-    """This rank's, by its last item. None if the batches do not tell."""
+    """This rank's, complete at the last micro-batch. None if the batches' sizes are unknown."""
     total: float | None
-    """Those of all ranks, where that is known beforehand."""
+    """The samples on all ranks, if known in advance."""
     advance: int
-    """What it adds to the offset."""
+    """What the step adds to the offset."""
     buffers_from: int = 0
-    """A rank with real samples, where rank 0 has filler."""
+    """A rank with real samples, if rank 0 has only filler."""
     loss_weights: list[Any] = field(default_factory=list)
-    """What `job.backward` keeps from item to item."""
+    """What `job.backward` keeps from one micro-batch to the next."""
 
 
 @dataclass(slots=True)
 class MicroBatch:
-    """What `job.steps` has yielded last."""
+    """Describes the batch that `job.steps` yielded last."""
 
     step: Step
     samples: int | None
@@ -48,33 +48,35 @@ class EpochStart(NamedTuple):
     moved_on: bool = False
     """Whether the iterable itself starts at the offset."""
     ran_out: bool = False
-    """Whether this rank's has ended already."""
+    """Whether this rank's iterable has already ended."""
     length: int | None = None
-    """That of the whole pass, where the iterable's own is not."""
+    """The whole epoch's length, if the iterable's own length is only what remains."""
 
 
 def length_of(iterable: Iterable[Any]) -> int | None:
     """In the unit of an offset: samples for a `Loader`, and items for anything else."""
     try:
         return iterable.samples if isinstance(iterable, Loader) else len(iterable)  # type: ignore[arg-type]
-    except (TypeError, NotImplementedError, OverflowError):  # A DataLoader has the method where its data set has none.
+    except (TypeError, NotImplementedError, OverflowError):  # A DataLoader has __len__ even if its dataset lacks it.
         return None
 
 
 def shard_sizes_checksum(iterable: Iterable[Any]) -> int | None:
-    """Of their sizes, for a sharded loader."""
+    """None unless the iterable is a sharded loader."""
     parts = iterable.shard_sizes if isinstance(iterable, Loader) else None
     return None if parts is None else zlib.crc32(repr(list(parts)).encode())
 
 
 class EpochIterator:
-    """What it says of the steps to come is the same on every rank."""
+    """Its counts of the remaining steps are the same on every rank."""
 
     def __init__(self, source: Iterable[Any], start: EpochStart, max_steps: float) -> None:
-        self.source, self.offset, self.length = source, start.offset, start.length or length_of(source)
+        self.source = source
+        self.offset = start.offset
+        self.length = start.length or length_of(source)
         self.ran_out = start.ran_out
         self.steps_per_epoch: int | None = None
-        """Those of a whole pass, if the iterable tells."""
+        """None if the iterable has no length."""
         self._steps_left: int | None = None
         self._steps_allowed = max_steps
         self._items: Iterator[tuple[Any, MicroBatch]] = iter(())
@@ -82,7 +84,7 @@ class EpochIterator:
 
     @property
     def remaining(self) -> int | None:
-        """The most steps to come, if that is known."""
+        """An upper bound on the remaining steps, if one is known."""
         steps = self._steps_allowed if self._steps_left is None else min(self._steps_left, self._steps_allowed)
         return None if steps == math.inf else int(steps)
 
@@ -99,7 +101,7 @@ class EpochIterator:
             yield pair
 
     def has_more(self) -> bool:
-        """Every rank calls it, between steps. Where the length does not tell, it fetches the next step now."""
+        """Every rank calls it, between steps. If the length is unknown, it prefetches the next micro-batch."""
         if self._steps_left is not None or not self._steps_allowed:
             return bool(self.remaining)
         self._prefetched = self._prefetched or list(itertools.islice(self._items, 1))
@@ -107,11 +109,12 @@ class EpochIterator:
 
 
 class LoaderIterator(EpochIterator):
-    """Each rank can work out every share, so the ranks need not speak."""
+    """For a `Loader`. Each rank can compute every rank's slice, so no communication is needed."""
 
     def __init__(self, loader: Loader, start: EpochStart, max_steps: float, accumulate: int) -> None:
         super().__init__(loader, start, max_steps)
-        self._steps_left, self.steps_per_epoch = loader.count_from(start.offset), len(loader)
+        self._steps_left = loader.count_from(start.offset)
+        self.steps_per_epoch = len(loader)
         batches = loader.iter_epoch(filler=True, offset=start.offset, pieces=accumulate)
         self._items = _in_steps(batches, accumulate, iter(_buffer_sources(loader, start.offset, accumulate)))
 

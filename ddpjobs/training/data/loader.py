@@ -1,5 +1,6 @@
-"""The loader behind `job.loader`: each sample once, and the same number of steps on every rank."""
+"""The loader behind `job.loader`: each sample once an epoch, and the same number of steps on every rank."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -9,34 +10,34 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ddpjobs.training.collectives import Collectives
 from ddpjobs.training.data.consistency import find_difference
-from ddpjobs.training.data.pickling import borrow, dump_filler
+from ddpjobs.training.data.pickling import dump_filler
 from ddpjobs.training.data.sharding import BatchSlice, count_batches, shard_slicer
 from ddpjobs.training.rng import SeededDataset, SeededIndices, is_plain_lookup, preserve_random_state
 from ddpjobs.util.errors import UsageError
 
 _RESERVED_OPTIONS = {
-    "batch_size": "Give global_batch_size, the samples of one step over all ranks.",
-    "sampler": "It chooses the samples itself; see shuffle and seed.",
-    "batch_sampler": "It makes the batches itself; see global_batch_size.",
-    "in_order": "Batches must come in the same order on every rank.",
+    "batch_size": "Pass global_batch_size, the number of samples in one step on all ranks together.",
+    "sampler": "It has its own sampler, which shuffle and seed control.",
+    "batch_sampler": "It has its own batch sampler, which global_batch_size controls.",
+    "in_order": "Remove it: batches must arrive in the same order on every rank.",
 }
-_SHARDING_ADVICE = "Give every rank the whole data set and the same arguments, or its own part with sharded=True."
+_SHARDING_ADVICE = "Give every rank the whole dataset, or give each rank its own shard and pass sharded=True."
 
 
 class _BatchSampler:
-    """A batch sampler that is told its batches before each pass."""
+    """A batch sampler whose batches are set before each epoch."""
 
     def __init__(self) -> None:
         self.order: np.ndarray[Any, Any] = np.empty(0, "int64")
         self.slices: list[BatchSlice] = []
         self.filler: list[int] = []
-        """What an empty share gets, since DDP needs every rank in every step."""
+        """The indices that replace an empty slice, since DDP needs every rank in every step."""
         self.seed: int | None = None
-        """For a `SeededDataset` data set. It travels with each batch, since workers may outlive a pass."""
+        """For a `SeededDataset`. It travels with each batch, since workers may outlive an epoch."""
 
     def __iter__(self) -> Iterator[Any]:
         order, filler, seed = self.order, self.filler, self.seed
-        batches = (order[batch_slice.start : batch_slice.stop].tolist() or filler[:] for batch_slice in self.slices)
+        batches = (order[own.start : own.stop].tolist() or filler[:] for own in self.slices)
         return batches if seed is None else (SeededIndices(batch, seed) for batch in batches)
 
     def __len__(self) -> int:
@@ -44,7 +45,7 @@ class _BatchSampler:
 
 
 class InternalDataLoader(DataLoader[Any]):
-    """That of a `Loader`, whose order follows from the script's place alone."""
+    """Marks the DataLoader inside a `Loader`, whose order needs no saved state."""
 
 
 class Loader:
@@ -65,46 +66,52 @@ class Loader:
         shard_sizes: Sequence[int] | None = None,
         compare_samples: bool = True,
     ) -> None:
-        """`place` tells where the script is in its loops, by numbers that are the same in a resumed run.
+        """`place()` gives the script's position in its loops, as numbers that are the same in a resumed run.
 
-        With `shard_sizes`, the size of each rank's, the data set is this rank's part.
+        With `shard_sizes`, one for each rank, `dataset` is this rank's shard.
         """
         check_indexable(dataset, "job.loader")
         _check_arguments(global_batch_size, seed, options)
-        self.dataset, self.global_batch_size, self.shard_sizes = dataset, int(global_batch_size), shard_sizes
-        self._rank, self._world_size, self._place = rank, world_size, place
-        self._shuffle, self._seed, self._drop_last = bool(shuffle), int(seed), bool(drop_last)
+        self.dataset = dataset
+        self.global_batch_size = int(global_batch_size)
+        self.shard_sizes = shard_sizes
+        self._rank = rank
+        self._world_size = world_size
+        self._place = place
+        self._shuffle = bool(shuffle)
+        self._seed = int(seed)
+        self._drop_last = bool(drop_last)
         self._check_size()
         self._may_draw = not is_plain_lookup(dataset) or options.get("collate_fn") is not None
         self._options = options
-        # A read would move a stateful data set on, at another point in a resumed run than in an unbroken one.
-        self._compare_samples, self._is_checked = bool(compare_samples) and not hasattr(dataset, "state_dict"), False
+        # Reading samples would advance a stateful dataset, at a different step in a resumed run.
+        self._compare_samples = bool(compare_samples) and not hasattr(dataset, "state_dict")
+        self._is_checked = False
         self._fillers: dict[int, bytes] = {}
-        """The filler of a rank whose part is empty, by its size."""
+        """Pickled batches for a rank whose shard is empty, by batch size."""
         self._repeats: tuple[Sequence[int], int] = (), 0
-        """The whole passes that the script has made by itself at one place."""
+        """The last position, and how often the script has iterated over the whole loader there."""
         self._batches = _BatchSampler()
         # With a generator of its own, a DataLoader draws its workers' seeds without touching the script's.
         self._generator = torch.Generator()
         source: Any = SeededDataset(dataset) if self._may_draw else dataset
-        self._loader = InternalDataLoader(
-            source, batch_sampler=self._batches, **{"generator": self._generator, **options}
-        )
+        options = {"generator": self._generator, **options}
+        self._loader = InternalDataLoader(source, batch_sampler=self._batches, **options)
 
     @property
     def samples(self) -> int:
-        """Those of all ranks."""
+        """The number of samples on all ranks together."""
         return len(self.dataset) if self.shard_sizes is None else sum(self.shard_sizes)
 
     def __len__(self) -> int:
         return self.count_from(0)
 
     def count_from(self, offset: int) -> int:
-        """The global batches that follow so many samples."""
+        """The number of global batches after the first `offset` samples."""
         return count_batches(max(0, self.samples - offset), self.global_batch_size, self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        """This rank's batches, without filler. So the ranks may get different numbers of them."""
+        """This rank's batches, without filler, so ranks may get different numbers of batches."""
         place = self._place()
         repeat = self._repeats[1] if self._repeats[0] == place else 0
         yield from self.without_filler(repeat)
@@ -114,46 +121,41 @@ class Loader:
         return (batch for batch, _ in self.iter_epoch(filler=False, repeat=repeat))
 
     def check_across_ranks(self, group: Collectives) -> None:
-        """Every rank calls it before a pass that they take together. All raise if their shares would not fit."""
+        """Every rank calls it before each epoch. All raise if their datasets or arguments do not match."""
         if not self._is_checked:
             self._compare(group)
             self._is_checked = True
         if self.shard_sizes is not None:
-            self.shard_sizes = group.all_gather(len(self.dataset))  # A part may grow from pass to pass.
+            self.shard_sizes = group.all_gather(len(self.dataset))  # A shard may grow between epochs.
             self._check_size()
 
     def broadcast_filler(self, group: Collectives, pieces: int) -> None:
-        """Every rank calls it before a pass with filler."""
-        if (
-            self.shard_sizes is not None
-            and not all(self.shard_sizes)
-            and (size := self._filler_size(pieces)) not in self._fillers
-        ):
-            self._fillers[size] = group.broadcast(
-                lambda: self._make_filler(size), self.shard_sizes.index(max(self.shard_sizes))
-            )
+        """Every rank calls it before a training epoch, so that ranks with empty shards have a batch to run."""
+        sizes = self.shard_sizes
+        if sizes is not None and not all(sizes) and (size := self._filler_size(pieces)) not in self._fillers:
+            self._fillers[size] = group.broadcast(lambda: self._make_filler(size), sizes.index(max(sizes)))
 
     def iter_epoch(
         self, *, filler: bool, offset: int = 0, repeat: int = 0, pieces: int = 1
     ) -> Iterator[tuple[Any, BatchSlice]]:
-        """The batches after the first `offset` samples. Their order follows from the seed, the place and the lap.
+        """This rank's slice of each batch after the first `offset` samples, cut into `pieces` micro-batches.
 
-        This rank's share of each comes in so many `pieces`.
+        The order follows from the seed, the position in the loops and `repeat`.
         """
         slices, size = self.slices_of(self._rank, offset), self._filler_size(pieces)
         if pieces > 1:
             usual = self._micro_batch_size(len(self.dataset), pieces)
-            slices = [
-                piece for batch_slice in slices for piece in batch_slice.cut(pieces, usual, self.global_batch_size)
-            ]
-        slices = [batch_slice for batch_slice in slices if filler or batch_slice.size]
+            slices = [piece for own in slices for piece in own.cut(pieces, usual, self.global_batch_size)]
+        slices = [own for own in slices if filler or own.size]
         if not len(self.dataset):
-            return ((borrow(self._fillers[size]), batch_slice) for batch_slice in slices)
-        entropy = [self._seed, *self._place(), *[repeat] * bool(repeat)]
+            return ((pickle.loads(self._fillers[size]), own) for own in slices)
+        entropy = [self._seed, *self._place()]
+        if repeat:
+            entropy.append(repeat)
         return zip(self._load(slices, entropy, size), slices, strict=True)
 
     def slices_of(self, rank: int, offset: int) -> list[BatchSlice]:
-        """A rank's share of each global batch that follows so many samples."""
+        """A rank's slice of each global batch after the first `offset` samples."""
         samples, size = self.samples, self.global_batch_size
         starts = range(offset, offset + size * self.count_from(offset), size)
         batches = (BatchSlice(start, stop := min(start + size, samples), stop - start) for start in starts)
@@ -162,12 +164,12 @@ class Loader:
         return list(map(shard_slicer(self.shard_sizes, rank), batches))
 
     def _micro_batch_size(self, held: int, pieces: int) -> int:
-        """Of a full batch, on a rank that holds so many samples."""
+        """In a full global batch, on a rank that has `held` samples."""
         all_held = held * self._world_size if self.shard_sizes is None else self.samples
         return -(-self.global_batch_size * held // (all_held * pieces))
 
     def _filler_size(self, pieces: int) -> int:
-        """BatchNorm refuses one sample. So it is two, unless no real batch beside it is that large."""
+        """Two, since BatchNorm refuses a single sample, unless no real micro-batch is that large."""
         if self.shard_sizes is None and pieces == 1:
             return 1
         return min(2, self._micro_batch_size(max(self.shard_sizes or [self.samples]), pieces))
@@ -175,7 +177,8 @@ class Loader:
     def _load(self, slices: list[BatchSlice], entropy: list[int], filler: int) -> Iterator[Any]:
         batches, held, is_sharded = self._batches, len(self.dataset), self.shard_sizes is not None
         draws = np.random.default_rng([*entropy, self._rank + 1, 1] if is_sharded else entropy)
-        batches.slices, batches.order = slices, draws.permutation(held) if self._shuffle else np.arange(held)
+        batches.slices = slices
+        batches.order = draws.permutation(held) if self._shuffle else np.arange(held)
         batches.filler = np.resize(batches.order[:filler], filler).tolist()
         batches.seed = int(draws.integers(2**32)) if self._may_draw else None
         self._generator.manual_seed(int(np.random.default_rng([*entropy, self._rank + 1]).integers(2**63)))
@@ -198,26 +201,27 @@ class Loader:
         first, *others = group.all_gather(settings | {"compare_samples": self._compare_samples})
         for rank, theirs in enumerate(others, 1):
             for name in (name for name in theirs if theirs[name] != first[name]):
+                advice = _SHARDING_ADVICE if name == "samples" else f"Pass the same {name} on every rank."
                 raise UsageError(
                     f"job.loader differs between ranks: {name} is {first[name]} on rank 0 and {theirs[name]} on"
-                    f" rank {rank}. {_SHARDING_ADVICE}"
+                    f" rank {rank}. {advice}"
                 )
         compares = others and self.shard_sizes is None and self._compare_samples
         if compares and (difference := find_difference(self.dataset, self._options, group)):
             raise UsageError(
-                f"job.loader was given different data sets: sample {difference[1]} is not the same on ranks 0 and"
+                f"job.loader was given different datasets: sample {difference[1]} is not the same on ranks 0 and"
                 f" {difference[0]}. {_SHARDING_ADVICE} A random split needs the same seed on all ranks."
-                " If the difference is meant, pass compare_samples=False."
+                " If the difference is intended, pass compare_samples=False."
             )
 
     def _check_size(self) -> None:
         if not self.samples:
             where = "" if self.shard_sizes is None else " on every rank"
-            raise UsageError(f"job.loader was given an empty data set{where}. Check the path or filter that made it.")
+            raise UsageError(f"job.loader was given an empty dataset{where}. Check the path or filter that made it.")
         if not len(self):
             raise UsageError(
-                f"drop_last leaves no batch of {self.global_batch_size} from {self.samples} samples."
-                " Use a smaller batch."
+                f"job.loader has no batches: drop_last=True, and the dataset has fewer samples ({self.samples}) than"
+                f" global_batch_size ({self.global_batch_size}). Lower global_batch_size, or remove drop_last."
             )
 
 
@@ -232,30 +236,30 @@ def _preserving_random_state(loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def check_indexable(dataset: object, caller: str) -> int:
-    """Returns its length."""
+    """Returns the dataset's length."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
         raise UsageError(
-            f"{caller} needs a data set with a length and indices, which {type(dataset).__name__} is not."
-            " Pass any other iterable straight to job.steps."
+            f"{caller} needs a map-style dataset, with __len__ and __getitem__, but got {type(dataset).__name__}."
+            " Pass an IterableDataset's DataLoader, or any other iterable, straight to job.steps."
         )
     return len(dataset)
 
 
 def check_integer(what: str, value: object, least: int) -> None:
     if not isinstance(value, int | np.integer) or value < least:
-        raise UsageError(f"{what} must be a whole number from {least} up, not {value!r}.")
+        raise UsageError(f"{what} must be an integer of at least {least}, not {value!r}.")
 
 
 def _check_arguments(batch_size: object, seed: object, options: Mapping[str, Any]) -> None:
     check_integer("job.loader's global_batch_size", batch_size, 1)
     check_integer("job.loader's seed", seed, 0)
     for name in options.keys() & _RESERVED_OPTIONS.keys():
-        raise UsageError(f"job.loader takes no {name}. {_RESERVED_OPTIONS[name]}")
+        raise UsageError(f"job.loader does not accept {name}. {_RESERVED_OPTIONS[name]}")
 
 
 def count_samples(batch: object) -> int | None:
-    """The samples in a batch from any other source: the first dimension of its first tensor or array."""
+    """The size of any batch: the first dimension of its first tensor or array."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return len(batch) if batch.ndim else None
-    shard_sizes = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next((count for part in shard_sizes if (count := count_samples(part)) is not None), None)
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next((count for part in parts if (count := count_samples(part)) is not None), None)

@@ -1,4 +1,4 @@
-"""Samples and batches on their way to another rank of the same job, as pickles."""
+"""Pickles samples and batches for another rank of the same job."""
 
 import io
 import pickle
@@ -11,7 +11,7 @@ from ddpjobs.util.errors import UsageError
 
 class _PortablePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """torch's own way would send all the storage that a row is a view of, and name the sender's GPU."""
+        """torch's own pickling would send the whole storage that a row is a view of, and name the sender's GPU."""
         if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_quantized:
             return NotImplemented
         flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
@@ -27,25 +27,17 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], on_gpu:
 
 
 def dump_portable(value: object, file: IO[bytes]) -> None:
-    """A large tensor or array goes to the file as it is, with no copy."""
+    """Large tensors and arrays are written without a copy. `pickle.load` reads the result."""
     _PortablePickler(file, protocol=5).dump(value)
 
 
-def read_parcel(file: IO[bytes]) -> Any:
-    return pickle.load(file)
-
-
 def dump_filler(batch: object) -> bytes:
-    """For a rank that has no batch of its own to run as filler."""
+    """Pickles a batch for a rank that has no batch of its own to use as filler."""
     try:
         dump_portable(batch, file := io.BytesIO())
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(
-            f"a rank without data needs one of this rank's batches as filler, and it cannot be pickled ({error})."
-            " Make batches of plain values, or give every rank some data."
+            f"a rank with no data needs a filler batch from another rank, but the batch cannot be pickled ({error})."
+            " Build batches from tensors and other picklable values, or give every rank some data."
         ) from None
     return file.getvalue()
-
-
-def borrow(parcel: bytes) -> Any:
-    return read_parcel(io.BytesIO(parcel))

@@ -1,4 +1,4 @@
-"""Which samples `job.rebalance` moves where, and how they are taken from one data set and added to another."""
+"""Plans which samples `job.rebalance` moves where, and takes them out of one dataset and into another."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,26 +13,30 @@ from ddpjobs.training.data.consistency import arrays_in
 from ddpjobs.training.rng import SeededDataset, SeededIndices, is_plain_lookup, preserve_random_state
 
 BLOCK_BYTES = 2**24
-_PROBES, _READS, _MAX_BYTES_READ = 4, 16, 2**28
+_PROBES = 4
+_READS = 16
+_MAX_BYTES_READ = 2**28
 
 
 class Move(NamedTuple):
     source: int
     target: int
     samples: range
-    """As indices of the source's part."""
+    """Indices into the source rank's shard."""
 
 
 def even_sizes(sizes: Sequence[int]) -> list[int]:
-    """They differ by one at most. The odd samples stay where they are."""
+    """Sizes that differ by one at most. The extra samples stay on the largest shards."""
     each, extra = divmod(sum(sizes), len(sizes))
     largest = set(sorted(range(len(sizes)), key=lambda rank: -sizes[rank])[:extra])
     return [each + (rank in largest) for rank in range(len(sizes))]
 
 
 def plan_moves(sizes: Sequence[int], hosts: Sequence[str]) -> list[Move]:
-    """A rank gives from the end of its part, or takes, and never both. Ranks on one node settle up first."""
-    held, wanted, moves = list(sizes), even_sizes(sizes), []
+    """A rank sends from the end of its shard, or receives, but never both. Moves within a node come first."""
+    held = list(sizes)
+    wanted = even_sizes(sizes)
+    moves = []
     nodes = defaultdict(list)
     for rank, host in enumerate(hosts):
         nodes[host].append(rank)
@@ -43,14 +47,15 @@ def plan_moves(sizes: Sequence[int], hosts: Sequence[str]) -> list[Move]:
                 source = senders[-1]
                 count = min(held[source] - wanted[source], wanted[target] - held[target])
                 moves.append(Move(source, target, range(held[source] - count, held[source])))
-                held[source], held[target] = held[source] - count, held[target] + count
+                held[source] -= count
+                held[target] += count
                 if held[source] == wanted[source]:
                     senders.pop()
     return moves
 
 
 def split_into_blocks(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
-    """Small data sets that hold those samples: rows by the megabyte where they are tensors, or else one sample each."""
+    """Small datasets that hold these samples: `BLOCK_BYTES` of rows each for tensors, or else one sample each."""
     base, rows = dataset, np.asarray(indices)
     while type(base) is Subset:
         rows, base = np.asarray(base.indices)[rows], base.dataset
@@ -68,11 +73,11 @@ def split_into_blocks(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
 
 
 def find_changing_sample(dataset: Any) -> int | None:
-    """The index of one that is not the same at each read. An augmentation may leave most reads as they are."""
-    places = sorted({n * (len(dataset) - 1) // (_PROBES - 1) for n in range(_PROBES)}) if len(dataset) else []
+    """The index of a sample that differs between reads. It reads many times, since an augmentation may apply rarely."""
+    indices = sorted({n * (len(dataset) - 1) // (_PROBES - 1) for n in range(_PROBES)}) if len(dataset) else []
     seeded, bytes_read = SeededDataset(dataset), 0
     with preserve_random_state():
-        for index in () if is_plain_lookup(dataset) else places:
+        for index in () if is_plain_lookup(dataset) else indices:
             for seed in range(_READS):
                 if seed != 1 and bytes_read > _MAX_BYTES_READ:
                     return None
@@ -89,7 +94,8 @@ def find_changing_sample(dataset: Any) -> int | None:
 
 class TransformedDataset(Dataset[Any]):
     def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
-        self.dataset, self.transform = dataset, transform
+        self.dataset = dataset
+        self.transform = transform
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -103,7 +109,7 @@ def _is_dense(array: object) -> bool:
 
 
 def concat_blocks(dataset: Any, blocks: Iterable[Any]) -> ConcatDataset[Any]:
-    """A data set that is followed by blocks. It copies no sample."""
+    """The dataset followed by the blocks. No sample is copied."""
     parts = [dataset]
     for block in blocks:
         if len(parts) > 1 and type(block) is type(parts[-1]) is list:

@@ -1,11 +1,11 @@
-"""How a data set is cut into global batches, and each batch into the ranks' shares. Pure functions."""
+"""Pure functions that cut a dataset into global batches, and each batch into the ranks' slices."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
 class BatchSlice(NamedTuple):
-    """One rank's part of one global batch, as places in the epoch's order."""
+    """One rank's part of one global batch, as indices into the epoch's order."""
 
     start: int
     stop: int
@@ -23,7 +23,7 @@ class BatchSlice(NamedTuple):
         return BatchSlice(start, start + each + (number < extra), self.total)
 
     def cut(self, pieces: int, usual: int, batch_size: int) -> list["BatchSlice"]:
-        """A short batch fills as few pieces as their `usual` size allows, since BatchNorm needs more than a sample."""
+        """Micro-batches. A short batch fills as few as their `usual` size allows, since BatchNorm needs two samples."""
         filled = pieces if self.total == batch_size else min(pieces, -(-self.size // max(1, usual)))
         empty = BatchSlice(self.stop, self.stop, self.total)
         return [self.piece(number, filled) if number < filled else empty for number in range(pieces)]
@@ -34,10 +34,10 @@ def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
 
 
 def shard_slicer(shard_sizes: Sequence[int], rank: int) -> Callable[[BatchSlice], BatchSlice]:
-    """For ranks that hold parts of these sizes: from a global batch to this rank's share, as places in its own part.
+    """Returns a function from a global batch to this rank's slice of it, as indices into the rank's own shard.
 
-    The ranks are halved again and again, and each time the samples so far are divided in proportion. So the shares
-    always add up, no rank ever goes back, and all parts run out together.
+    The ranks are halved repeatedly, and each time the samples so far are divided in proportion to the shard sizes. So
+    the slices always add up, no rank's index ever decreases, and all shards run out together.
     """
     halvings = []
     while len(shard_sizes) > 1:

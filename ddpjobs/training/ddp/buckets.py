@@ -6,16 +6,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def rebuild_buckets(model: DistributedDataParallel) -> bool:
-    """DDP rebuilds its buckets after a process's first step, so a resumed job would sum one step in another order.
+    """Rebuilds DDP's buckets now, at the cost of one all-reduce. Returns False if their order cannot be fixed.
 
-    This has it do so now, for the price of one all-reduce. torch has no public call for that. Every rank must come
-    here. Returns False where the order cannot be fixed.
+    DDP would do so after a process's first step, so a resumed job would sum one step in another order. torch has no
+    public call for this. Every rank must call it.
     """
     if model.process_group.size() < 3:  # a + b is b + a.
         return True
     if model.static_graph or model._delay_all_reduce_params or getattr(model, "_use_python_reducer", False):
         return False
-    if model.find_unused_parameters or model._has_rebuilt_buckets:  # The first never rebuilds.
+    if model.find_unused_parameters or model._has_rebuilt_buckets:  # With the first, DDP never rebuilds.
         return True
     sparse = {id(module.weight) for module in model.modules() if _has_sparse_gradient(module)}
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -1,17 +1,16 @@
-"""The comm hook behind `compress`: gradients travel in 16 bits, and a finite one stays finite."""
+"""The DDP comm hook behind `compress`: gradients travel in 16 bits, and a finite gradient stays finite."""
 
 import math
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.util.errors import UsageError
 
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _MAX_EXPONENT = 15
-"""A sum on the wire stays below 2 to this power, which is half of what fp16 can hold."""
+"""The scaled sum stays below 2 to this power, which is half of what fp16 can hold."""
 
 
 def compression_dtype(compress: object) -> torch.dtype | None:
@@ -27,23 +26,24 @@ def compress_gradients(model: DistributedDataParallel, dtype: torch.dtype) -> No
 
 class _CompressionHook:
     def __init__(self, group: dist.ProcessGroup, dtype: torch.dtype) -> None:
-        self._group, self._dtype, self._ranks = group, dtype, group.size()
+        self._group = group
+        self._dtype = dtype
+        self._ranks = group.size()
         self._in_use: dict[int, object] = {}
-        """By bucket. A callback runs on another CUDA stream, so what it reads must outlive it."""
+        """By bucket. The callback runs on another CUDA stream, so the tensors that it reads must be kept alive."""
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy of a DDP model takes its hook's state along, and never calls the hook."""
+        """A copy of a DDP model copies its hook's state too, but never calls the hook."""
         return {}
 
-    def compressed(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def compressed(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
         gradients: torch.Tensor = bucket.buffer()
         if gradients.is_sparse or gradients.element_size() <= self._dtype.itemsize or not gradients.numel():
             return self._all_reduce(gradients.div_(self._ranks)).then(lambda done: done.value()[0])
         peak = self._peak(gradients)
-        # A power of two loses no bits. It is a tensor, so that the host never waits for a GPU.
-        exponent = torch.frexp(peak.nan_to_num(posinf=1.0)).exponent + (
-            math.ceil(math.log2(self._ranks)) - _MAX_EXPONENT
-        )
+        # Scaling by a power of two loses no bits. The scale stays a tensor, so that the host never waits for the GPU.
+        headroom = math.ceil(math.log2(self._ranks)) - _MAX_EXPONENT
+        exponent = torch.frexp(peak.nan_to_num(posinf=1.0)).exponent + headroom
         unit = exponent.to(peak.dtype).exp2().clamp(min=torch.finfo(peak.dtype).tiny * self._ranks**2)
         self._in_use[bucket.index()] = peak, unit
 
@@ -54,7 +54,7 @@ class _CompressionHook:
         return self._all_reduce(gradients.div_(unit).to(self._dtype)).then(unpack)
 
     def _peak(self, gradients: torch.Tensor) -> torch.Tensor:
-        """The largest magnitude on any rank. The call blocks, since one in a callback could come out of order."""
+        """The largest magnitude on any rank. It blocks, since a collective in a callback could run out of order."""
         least, most = torch.aminmax(gradients)
         peak = torch.maximum(-least, most).nan_to_num(nan=math.inf, posinf=math.inf)
         dist.all_reduce(peak, dist.ReduceOp.MAX, self._group)

@@ -1,4 +1,4 @@
-"""Evaluation that needs no lockstep, so that ranks may have different numbers of batches."""
+"""Evaluation without DDP's collectives, so that ranks may have different numbers of batches."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def broadcast_buffers(models: Sequence[DistributedDataParallel], source: int = 0) -> None:
-    """Gives every rank the BatchNorm statistics of one, as DDP does with the first's before a forward pass."""
+    """Gives every rank the buffers of rank `source`, as DDP does with rank 0's before a forward pass."""
     for model in models:
         if model.will_sync_module_buffers():
             model._assign_modules_buffers()
@@ -17,7 +17,7 @@ def broadcast_buffers(models: Sequence[DistributedDataParallel], source: int = 0
 
 @contextmanager
 def evaluating(models: Sequence[DistributedDataParallel]) -> Iterator[None]:
-    """Turns off gradients, dropout and DDP's broadcast before a forward pass, and puts each back as it was."""
+    """Turns off gradients, dropout and DDP's buffer broadcast, and restores each afterwards."""
     modes = [(module, module.training) for model in models for module in model.modules()]
     broadcasts = [(model, model.require_forward_param_sync) for model in models]
     for model in models:
@@ -27,7 +27,7 @@ def evaluating(models: Sequence[DistributedDataParallel]) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes:  # Parents come first, and `train` may be a module's own.
+        for module, training in modes:  # Parents come first, and a module may override `train`.
             if module.training != training:
                 module.train(training)
         for model, broadcast in broadcasts:

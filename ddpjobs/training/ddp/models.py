@@ -1,4 +1,4 @@
-"""The DDP models of a rank, and what a step does to them."""
+"""Keeps track of a rank's DDP models, and turns their gradient all-reduce off during accumulation."""
 
 import weakref
 
@@ -8,7 +8,7 @@ from ddpjobs.util.errors import UsageError
 
 
 class DdpModels:
-    """It keeps none of them alive."""
+    """Holds weak references, so that the script can free a model."""
 
     def __init__(self) -> None:
         self._references: list[weakref.ref[DistributedDataParallel]] = []
@@ -21,10 +21,13 @@ class DdpModels:
         return [model for reference in self._references if (model := reference()) is not None]
 
     def disable_sync(self) -> None:
-        """For each item of a step but its last, until `restore_sync`."""
+        """Like DDP's `no_sync`, until `restore_sync`. Call it for each micro-batch of a step except the last."""
         for model in self.live():
             if model.static_graph and not model._static_graph_delay_allreduce_enqueued:
-                raise UsageError("under static_graph, DDP cannot accumulate in its first step. Drop one of the two.")
+                raise UsageError(
+                    "DDP cannot accumulate gradients in its first step with static_graph=True."
+                    " Remove static_graph, or remove accumulate from job.steps."
+                )
             if model.require_backward_grad_sync:
                 model.require_backward_grad_sync = False
                 self._unsynced.append(model)

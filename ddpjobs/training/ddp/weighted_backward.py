@@ -1,4 +1,4 @@
-"""The backward pass that gives the gradient of one process on the whole step, however that is shared out."""
+"""`job.backward`: weights each rank's loss, so that the gradient equals that of one process on the global batch."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -17,10 +17,11 @@ from ddpjobs.util.errors import UsageError
 def weighted_backward(
     loss: torch.Tensor, count: float | None, scaler: Any, item: MicroBatch, models: DdpModels, group: Collectives
 ) -> None:
-    step, samples = item.step, 1 if item.samples is None else item.samples
+    step = item.step
+    samples = 1 if item.samples is None else item.samples
     mine = samples if count is None or item.is_filler else count
     if not 0 <= mine < math.inf:
-        raise UsageError(f"job.backward's count is {mine}. Give the number of items that the loss is the mean of.")
+        raise UsageError(f"job.backward got count={mine}. Pass the number of items that the loss is averaged over.")
     if count is None and step.total is not None:
         weight = loss_weight(mine, step.total, group.size)
     elif step.items == 1:
@@ -39,10 +40,10 @@ def weighted_backward(
 
 
 class _LossWeights:
-    """Weights for the items of a step whose total is known only at the last one, as with tokens.
+    """Weights for the micro-batches of a step whose total count, such as of tokens, is known only at the last one.
 
-    Until then, this rank's gradient is its sum over the items so far, divided by a guess. Before the last backward
-    pass, in which DDP exchanges it, it is scaled to the true total.
+    Until then, this rank's gradient is its sum so far, divided by an estimate. Before the last backward pass, in which
+    DDP all-reduces the gradient, it is rescaled to the true total.
     """
 
     def __init__(self) -> None:
@@ -59,28 +60,30 @@ class _LossWeights:
 
     def _divide_by(self, divisor: float) -> None:
         gradients = [leaf.grad for leaf in self.leaves if leaf.grad is not None]
-        if gradients and self._divisor not in (0, divisor):
+        if self._divisor not in (0, divisor):
             with torch.no_grad():
-                torch._foreach_mul_(gradients, self._divisor / divisor)
+                for gradient in gradients:
+                    gradient.mul_(self._divisor / divisor)
         self._divisor = divisor
 
 
 def _loss_weights_for(loss: torch.Tensor, item: MicroBatch, models: DdpModels) -> _LossWeights:
-    """An item's first `job.backward` has one, its second another, as for the two halves of a GAN."""
+    """The nth `job.backward` of each micro-batch has weights of its own, as the two halves of a GAN need."""
     loss_weights: list[_LossWeights] = item.step.loss_weights
     loss_weights += [_LossWeights() for _ in range(len(loss_weights), item.backwards + 1)]
     own, leaves = loss_weights[item.backwards], _reachable_leaves(loss, models.live())
     if any(other is not own and not other.leaves.isdisjoint(leaves) for other in loss_weights):
         raise UsageError(
-            "with accumulate, two calls of job.backward for one batch reach the same model, and their weights cannot"
-            " be told apart. Add the losses and call it once, or freeze the model that one of them must not train."
+            "job.backward was called twice on one batch for the same model, so ddpjobs cannot weight the two losses"
+            " under accumulate. Add the losses and call job.backward once, or freeze the model during the call that"
+            " must not train it."
         )
     own.leaves |= leaves
     return own
 
 
 def _reachable_leaves(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> set[torch.Tensor]:
-    """What may get a gradient. A model counts whole: DDP exchanges it so, and reentrant checkpointing hides parts."""
+    """The tensors that may get a gradient. A model counts whole, since reentrant checkpointing hides parts of it."""
     nodes, wholes = _graph(loss), [set(model.parameters()) for model in models]
     leaves = {node.variable for node in nodes if hasattr(node, "variable")}
     reached = [whole for whole in wholes if not whole.isdisjoint(leaves)]
@@ -90,7 +93,7 @@ def _reachable_leaves(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> 
 
 @contextmanager
 def _zeroed_gradients(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """A weight of zero is not enough: the mean over no items is NaN, and zero times that would reach every rank."""
+    """A weight of zero is not enough: the mean over no items is NaN, and zero times NaN would reach every rank."""
     with ExitStack() as hooks:
         for leaf in _reachable_leaves(loss, ()).union(*(model.parameters() for model in models)):
             if leaf.requires_grad:

@@ -1,4 +1,4 @@
-"""How things stood before the script's first loop. What has not changed since then needs no saving."""
+"""Fingerprints the script's state before its first loop. Whatever still matches at a save is left out."""
 
 import marshal
 import weakref
@@ -17,29 +17,30 @@ from ddpjobs.training.state.modules import module_tensors_in, modules_in, struct
 from ddpjobs.training.state.search import Reference, StateSearch
 from ddpjobs.training.state.values import SCALARS, encode, plain_size
 
-SMALL_PARTS, SMALL_BYTES = 200, 1 << 16
+SMALL_PARTS = 200
+SMALL_BYTES = 1 << 16
 
 
 class Baseline:
     def __init__(self) -> None:
         self.is_taken = False
         self.originals: dict[str, Callable[[], Any]] = {}
-        """The objects that the script had, by their keys."""
+        """Weak references to the script's objects, by key."""
         self.fingerprints: dict[str, object] = {}
-        """What each variable held."""
+        """Of each variable's value, by key."""
         self.large: set[str] = set()
-        """The containers and tensors that are too large to be looked at in each epoch."""
+        """The keys of containers and tensors that are too large to check in every epoch."""
         self.layouts: dict[str, Any] = {}
-        """The names of each container's items, each module's structure and each optimizer's number of groups."""
+        """The item names of each container, the structure of each module, and each optimizer's number of groups."""
         self._ids: dict[str, int] = {}
         self._opaque: dict[str, Callable[[], Any]] = {}
         self.initially_non_finite: set[str] = set()
-        """Weights that began so, as a mask may."""
+        """Weights that held inf or NaN from the start, as a mask may."""
         self.restored: set[str] = set()
-        """What a checkpoint has set, which counts as changed."""
+        """The keys that were loaded from a checkpoint, which always count as changed."""
         self._keys: dict[int, str] = {}
         self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], str, bool]] = {}
-        """For each tensor, its fingerprint and whether it was trained."""
+        """By id: the tensor, its fingerprint and its `requires_grad`."""
         self._names: dict[tuple[object, ...], str] = {}
 
     def take(self, search: StateSearch) -> None:
@@ -48,15 +49,17 @@ class Baseline:
             self._note_tensor(tensor)
         self.initially_non_finite = {name for name, weight in weights_in(search).items() if not is_finite(weight)}
         for key, obj in search.objects.items():
-            self._keys[id(obj)], self.originals[key] = key, weak_reference(obj)
+            self._keys[id(obj)] = key
+            self.originals[key] = weak_reference(obj)
             if isinstance(obj, torch.optim.Optimizer):
                 self.layouts[key] = len(obj.param_groups)
         self.layouts |= {key: structure_of(module) for key, module in modules_in(search).items()}
         inside = Counter[str]()
-        for key, ref in reversed(search.references.items()):  # A thing comes before what it holds.
+        for key, ref in reversed(search.references.items()):  # Children first, to count each container's parts.
             if ref.kind == "value":
                 size = plain_size(ref.value, SMALL_PARTS)
-                self.large |= set() if size and size.bytes <= SMALL_BYTES else {key}
+                if not size or size.bytes > SMALL_BYTES:
+                    self.large.add(key)
                 encode(ref.value, self._note_tensor, len)
             elif ref.kind == "opaque":
                 self._opaque[key] = weak_reference(ref.value)
@@ -65,10 +68,11 @@ class Baseline:
             if ref.kind == "long" or (ref.kind == "container" and inside[key] > SMALL_PARTS):
                 self.large.add(key)
             inside[ref.namespace.removesuffix("[]")] += 1 + inside[key]
-            self.fingerprints[key], self._ids[key] = self._fingerprint(key, ref), id(ref.value)
+            self.fingerprints[key] = self._fingerprint(key, ref)
+            self._ids[key] = id(ref.value)
 
     def name_tensors(self, search: StateSearch) -> list[torch.Tensor]:
-        """Those of the modules. Anywhere else, their name stands for them."""
+        """Indexes the modules' tensors for `name_of`, and returns them. Other references to them are saved by name."""
         tensors = module_tensors_in(search)
         self._names = {memory_of(tensor): name for name, tensor in tensors.items()}
         return list(tensors.values())
@@ -77,12 +81,12 @@ class Baseline:
         return self._names.get(memory_of(tensor))
 
     def key_of(self, obj: object) -> str | None:
-        """None for an object that the loops have made."""
+        """None for an object that was created inside the loops."""
         key = self._keys.get(id(obj))
         return key if key and self.originals[key]() is obj else None
 
     def holds(self, key: str, value: object) -> bool:
-        """Whether the variable still has the object that it had, as far as its id tells."""
+        """Whether the variable still refers to its original object, judged by id."""
         return self._ids.get(key) == id(value)
 
     def had(self, tensor: torch.Tensor) -> bool:
@@ -92,15 +96,12 @@ class Baseline:
         return self.had(tensor) and self._tensors[id(tensor)][1] == fingerprint(tensor)
 
     def requires_grad_changed(self, name: str, weight: torch.Tensor) -> bool:
-        """Between frozen and trained."""
         return not self.had(weight) or self._tensors[id(weight)][2] != weight.requires_grad or name in self.restored
 
     def is_unchanged(self, key: str, ref: Reference) -> bool:
-        return (
-            key in self.fingerprints
-            and key not in self.restored
-            and self.fingerprints[key] == self._fingerprint(key, ref)
-        )
+        if key not in self.fingerprints or key in self.restored:
+            return False
+        return self.fingerprints[key] == self._fingerprint(key, ref)
 
     def _note_tensor(self, tensor: torch.Tensor) -> None:
         self._tensors[id(tensor)] = weakref.ref(tensor), fingerprint(tensor), tensor.requires_grad
@@ -120,7 +121,7 @@ class Baseline:
 
 
 def _fingerprint_of_long(container: Any) -> tuple[int, str]:
-    """Numbers and texts count by their values. Other items count by their ids, and some of them by their values too."""
+    """Hashes numbers and strings by value. Other items are hashed by id, and a sample of them by value too."""
     step, hashed = len(container) // 16 + 1, xxhash.xxh3_64()
     items = container.values() if isinstance(container, dict) else container
     sample = [(item, plain_size(item, MAX_PARTS)) for item in islice(items, 0, None, step)]
@@ -135,7 +136,7 @@ def _fingerprint_of_long(container: Any) -> tuple[int, str]:
 
 
 def weak_reference(obj: object) -> Callable[[], Any]:
-    """A weak one where it can be, so that the script can let go of a model."""
+    """Lets the script free a model. An object that allows no weak reference gets a strong one."""
     try:
         return weakref.ref(obj)
     except TypeError:

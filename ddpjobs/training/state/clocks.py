@@ -1,4 +1,4 @@
-"""Readings of a clock, which mean nothing in another process, and so are not restored."""
+"""Recognises timestamps. They mean nothing in another process, so they are not restored."""
 
 import time
 
@@ -10,7 +10,7 @@ _PROCESS_START = time.monotonic() - process_age()
 
 
 def clock_of(value: object) -> str | None:
-    """The name of the clock of which it may be a reading from this process's life."""
+    """The name of the `time` function that may have returned this value during this process's life."""
     if not isinstance(value, int | float) or value < 1:
         return None
     for clock, mentions in _CLOCKS.items():

@@ -1,4 +1,4 @@
-"""Makes each pass over a script's own DataLoader follow from a little state, so that a resumed run can repeat it."""
+"""Records the state from which each epoch of a script's own DataLoader follows, so that a resume can replay it."""
 
 import random
 import weakref
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data._utils import worker
 
 from ddpjobs.training.data.epoch_iterator import length_of
 from ddpjobs.training.data.loader import InternalDataLoader
@@ -20,7 +19,7 @@ from ddpjobs.training.state.generators import generator_state, generators_of, re
 from ddpjobs.training.state.values import SCALARS
 
 EPOCH_COUNT = "_ddpjobs_passes"
-"""An attribute of the DataLoader. It is saved as any other that changes."""
+"""An attribute that is added to each DataLoader, and saved like any other attribute that changes."""
 
 _CPU = torch.device("cpu")
 
@@ -30,9 +29,9 @@ class DataLoaderEpoch:
     loader: "weakref.ref[DataLoader[Any]]"
     number: int
     starts: list[Any]
-    """What it drew from when it was opened, and when it gave its first batch."""
+    """The `_order_state` when the iterator was created, and when it gave its first batch."""
     settings: list[dict[str, Any]]
-    """The numbers of its loader's parts that never change, such as a batch size. A resumed script may give others."""
+    """Numeric attributes that have never changed, such as the batch size. A resumed script may set new ones."""
 
     def saved_starts(self) -> list[Any]:
         if (loader := self.loader()) is not None:
@@ -60,14 +59,14 @@ class DataLoaderTracker:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self.targets: dict[int, dict[str, Any]] = {}
-        """By a loader's id, the place to which it is to skip. Its passes before that one are empty."""
+        """By loader id, the position to skip to. The loader's epochs before that position yield nothing."""
         self._iterators: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
         self._settings: weakref.WeakKeyDictionary[object, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
         self._expected: list[dict[str, Any]] = []
         self._keys: Mapping[int, str] = {}
 
     def open_epochs(self, keys: Mapping[int, str]) -> list[dict[str, Any]]:
-        """How each open pass began. `keys` are those of the loaders, by id."""
+        """How each unfinished epoch began. `keys` maps the loaders' ids to their keys."""
         return [
             {
                 "key": keys.get(id(loader)),
@@ -81,7 +80,7 @@ class DataLoaderTracker:
 
     @contextmanager
     def replaying(self, epochs: list[dict[str, Any]], keys: Mapping[int, str]) -> Iterator[None]:
-        """While a resumed loop drops what was done. Its iterable may open a pass, with no steps to draw before that."""
+        """While a resumed loop skips finished batches, starts these epochs from their saved state."""
         self._expected, self._keys = list(epochs), keys
         try:
             yield
@@ -96,10 +95,11 @@ class DataLoaderTracker:
         return []
 
     def make_iterator(self, loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any]) -> Iterator[Any]:
-        """In place of `iter(loader)`. `iterate` is torch's own."""
+        """Replaces `iter(loader)`. `iterate` is torch's original."""
         if isinstance(loader, InternalDataLoader) or get_worker_info():
             return iterate(loader)  # type: ignore[no-any-return]
-        number, settings = vars(loader).get(EPOCH_COUNT, 0), self._settings.setdefault(loader, _numbers(loader))
+        number = vars(loader).get(EPOCH_COUNT, 0)
+        settings = self._settings.setdefault(loader, _numbers(loader))
         vars(loader)[EPOCH_COUNT] = number + 1
         if (target := self.targets.get(id(loader))) and number < target["pass"]:
             return iter(())
@@ -111,9 +111,8 @@ class DataLoaderTracker:
         _keep_unchanged(settings, loader)
         epoch = DataLoaderEpoch(weakref.ref(loader), number, [_order_state(loader)], settings)
         seed = xxhash.xxh32_intdigest(torch.get_rng_state().numpy().tobytes() + f"{number} {self._rank}".encode())
-        iterator = (
-            _iter_persistent(loader, iterate, number, seed) if loader.persistent_workers and number else iterate(loader)
-        )
+        reuses_workers = loader.persistent_workers and number
+        iterator = _iter_persistent(loader, iterate, number, seed) if reuses_workers else iterate(loader)
         vars(iterator).pop("_next_data", None)
         vars(iterator)["_ddpjobs_start"] = epoch
         self._iterators[iterator] = None
@@ -134,7 +133,7 @@ def end_epoch(iterator: Any) -> None:
 
 
 def _signature(loader: DataLoader[Any]) -> str:
-    """What tells a loader that no variable holds."""
+    """Identifies a loader that no variable refers to."""
     return f"{type(loader.dataset).__name__} {length_of(loader.dataset)} {loader.batch_size}"  # type: ignore[arg-type]
 
 
@@ -144,7 +143,7 @@ def _parts(loader: DataLoader[Any]) -> list[Any]:
 
 
 def _order_state(loader: DataLoader[Any]) -> dict[str, Any]:
-    """All that the order of its samples may follow from, such as the epoch that its sampler was told."""
+    """All that may determine the order of the samples, such as the epoch given to `sampler.set_epoch`."""
     return {
         "random": random_state(_CPU),
         "generators": [generator_state(one) for one in generators_of(loader)],
@@ -171,9 +170,9 @@ def _set_order_state(loader: DataLoader[Any], state: dict[str, Any]) -> None:
 
 
 def _hook_first_batch(iterator: Any, epoch: DataLoaderEpoch, starts: list[Any], seed: int | None) -> None:
-    """Without workers, a sampler draws when the first batch is asked for.
+    """Without workers, a sampler draws its order at the first batch, so the state is recorded again there.
 
-    A stream draws all along, between the script's own draws. So it gets generators of its own, as in a worker.
+    An IterableDataset draws throughout, between the script's draws, so it gets a private random state, as in a worker.
     """
     reference, fetch = weakref.ref(iterator), type(iterator)._next_data
 
@@ -194,8 +193,8 @@ def _hook_first_batch(iterator: Any, epoch: DataLoaderEpoch, starts: list[Any], 
 
 
 def _iter_persistent(loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]], Any], number: int, seed: int) -> Any:
-    """Persistent workers would go on with their random numbers, which no checkpoint has. So each pass seeds them."""
-    if loader._iterator is None:  # This is a resumed run. A stream may count its passes, in the workers.
+    """Reseeds persistent workers in each epoch, since no checkpoint holds their random state."""
+    if loader._iterator is None:  # A resumed run. An IterableDataset may count its epochs in the workers.
         state = _order_state(loader)
         for _ in range(number if isinstance(loader.dataset, IterableDataset) else 1):
             iterate(loader)
@@ -211,20 +210,22 @@ def _iter_persistent(loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]
 
 
 class _Reseeding:
-    """A worker's queue, in which the message that begins a pass also seeds it."""
+    """Wraps a worker's index queue, so that the message which starts an epoch also seeds the worker."""
 
     def __init__(self, queue: Any, seed: int) -> None:
-        self._queue, self._seed = queue, seed
+        self._queue = queue
+        self._seed = seed
 
     def put(self, message: Any) -> None:
-        self._queue.put(_Seeded(message, self._seed) if isinstance(message, worker._ResumeIteration) else message)
+        starts_epoch = isinstance(message, torch.utils.data._utils.worker._ResumeIteration)
+        self._queue.put(_SeedingMessage(message, self._seed) if starts_epoch else message)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._queue, name)
 
 
 @dataclass
-class _Seeded:
+class _SeedingMessage:
     message: Any
     seed: int
 
@@ -233,7 +234,7 @@ class _Seeded:
 
 
 def _reseed_worker(message: Any, seed: int) -> Any:
-    """It runs as a worker unpickles the message that begins a pass."""
+    """Runs in a worker, as it unpickles the message that starts an epoch."""
     if info := get_worker_info():
         seeds = random.Random(f"{seed} {info.id}")
         seed_all(seeds.getrandbits(32))

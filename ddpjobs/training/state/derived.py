@@ -1,4 +1,4 @@
-"""What a script's start-up makes from a module after naming it. A resumed one makes that from the trained weights."""
+"""Finds values that a script computes from a module after job.track, where a resumed run has trained weights."""
 
 import re
 import sys
@@ -16,12 +16,12 @@ from ddpjobs.util.log import suppress_and_log
 
 class DerivedValues:
     def __init__(self, search: StateSearch) -> None:
-        """`search` is of the moment at which the first module gets its name."""
+        """`search` is taken when job.track first gets a module."""
         self._ids = {key: id(ref.value) for key, ref in search.references.items()}
         self._numbers = {ref.value for ref in search.references.values() if type(ref.value) in (int, float)}
 
     def weight_copies(self, search: StateSearch) -> set[str]:
-        """The keys of what has copied the weights, such as a reference model. It is saved though it never changes."""
+        """The keys of copies of the weights, such as a reference model. Those are saved though they never change."""
         later = {key: ref for key, ref in search.references.items() if self._ids.get(key) != id(ref.value)}
         modules = modules_in(search)
         named = [list[torch.Tensor](module.parameters()) for key, module in modules.items() if is_named(key)]
@@ -40,7 +40,7 @@ class DerivedValues:
         return found
 
     def without_computed_numbers(self, starts: dict[str, Any]) -> dict[str, Any]:
-        """A later number that nobody has typed, such as a first loss, is no setting."""
+        """Drops numbers that are in neither the code nor the arguments, such as a first loss. They are no settings."""
         codes = [code for frame in frames.user_frames() for code in (frame.f_code, *frames.inner_codes(frame.f_code))]
         typed = self._numbers | {one for code in codes for one in code.co_consts if type(one) in (int, float)}
         for word in re.split(r"[\s=,]", " ".join(sys.argv)):

@@ -1,8 +1,9 @@
-"""The variables of the script's frames: which there are, which it will still read, and how to set one."""
+"""Reads and sets the variables in the script's stack frames, and finds from the bytecode which it will still use."""
 
 import ctypes
 import dis
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 
 from ddpjobs.util.resources import is_library
 
-_OPTIMIZED = 1
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _READ_ANYTHING = {"locals", "vars", "globals", "eval", "exec"}
 _is_library = functools.lru_cache(None)(is_library)
@@ -19,14 +19,14 @@ _user_packages = {"__main__"}
 
 
 def mark_as_user_code(frame: FrameType) -> None:
-    """The package of the code that calls `job.track`, though it may be an installed one."""
+    """Counts the package of this frame as part of the script, even if that package is installed."""
     spec = frame.f_globals.get("__spec__")
     _user_packages.add((spec.name if spec else frame.f_globals.get("__name__", "")).partition(".")[0])
     _user_packages.discard("ddpjobs")
 
 
 def is_user_code(module: object) -> bool:
-    """For a module's name."""
+    """Whether the module with this name is part of the script, as opposed to a library."""
     if not isinstance(module, str):
         return False
     if module.partition(".")[0] in _user_packages:
@@ -36,7 +36,7 @@ def is_user_code(module: object) -> bool:
 
 
 def user_frames() -> list[FrameType]:
-    """Those on this thread's stack, from the outermost."""
+    """The script's frames on this thread's stack, outermost first."""
     found, frame = [], sys._getframe().f_back
     while frame:
         if is_user_code(frame.f_globals.get("__name__")):
@@ -46,7 +46,7 @@ def user_frames() -> list[FrameType]:
 
 
 def is_function(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & _OPTIMIZED)
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
@@ -71,18 +71,18 @@ def _drop_locals_copy(frame: FrameType) -> None:
 
 
 def is_closed_by_break() -> bool:
-    """For a generator that is being closed: whether by `break` or `return`, and not by an exception."""
+    """Call it in a generator that is being closed. True for `break` or `return`, and False for an exception."""
     frames = user_frames()
     return bool(frames) and dis.opname[frames[-1].f_code.co_code[frames[-1].f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
 class VariableUse(NamedTuple):
-    """What a frame may still do with its variables."""
+    """What the rest of a frame's code may do with its variables."""
 
     read: frozenset[str] | None
-    """Before it assigns them. None is any."""
+    """Those that it may read before it assigns them. None stands for all."""
     assigned: frozenset[str]
-    """In any of its loops."""
+    """Those that any of its loops assigns."""
 
 
 def variable_use(frame: FrameType) -> VariableUse:
@@ -91,59 +91,58 @@ def variable_use(frame: FrameType) -> VariableUse:
 
 @functools.lru_cache(1024)
 def _variable_use(code: CodeType, offset: int) -> VariableUse:
-    steps = list(dis.get_instructions(code))
-    places = {step.offset: place for place, step in enumerate(steps)}
-    following = [
-        [place + 1] * (not step.opname.startswith(_ENDS) and place + 1 < len(steps))
-        + ([places[step.argval]] if step.opcode in dis.hasjrel else [])
-        for place, step in enumerate(steps)
-    ]
+    ops = list(dis.get_instructions(code))
+    index_at = {op.offset: index for index, op in enumerate(ops)}
+    successors: list[list[int]] = [[] for _ in ops]
+    for index, op in enumerate(ops):
+        if not op.opname.startswith(_ENDS) and index + 1 < len(ops):
+            successors[index].append(index + 1)
+        if op.opcode in dis.hasjrel:
+            successors[index].append(index_at[op.argval])
     for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
         for covered in range(entry.start, entry.end, 2):
-            if covered in places:
-                following[places[covered]].append(places[entry.target])
-    # At each instruction, the names that have surely been assigned on the way there.
-    start = max(place for at, place in places.items() if at <= max(offset, 0))
-    definitely_assigned, pending = {start: frozenset[str]()}, [start]
+            if covered in index_at:
+                successors[index_at[covered]].append(index_at[entry.target])
+    # At each instruction, the names that every path to it has assigned.
+    start = max(index for at, index in index_at.items() if at <= max(offset, 0))
+    stored, pending = {start: frozenset[str]()}, [start]
     while pending:
-        place = pending.pop()
-        after = definitely_assigned[place] | (set() if "LOAD" in steps[place].opname else _names(steps[place], "STORE"))
-        for successor in following[place]:
-            if successor not in definitely_assigned or not definitely_assigned[successor] <= after:
-                definitely_assigned[successor] = definitely_assigned.get(successor, after) & after
+        index = pending.pop()
+        after = stored[index] | (set() if "LOAD" in ops[index].opname else _names(ops[index], "STORE"))
+        for successor in successors[index]:
+            if successor not in stored or not stored[successor] <= after:
+                stored[successor] = stored.get(successor, after) & after
                 pending.append(successor)
-    read = {
-        name for place, done in definitely_assigned.items() for name in _names(steps[place], "LOAD", "DELETE") - done
-    }
+    read = {name for index, done in stored.items() for name in _names(ops[index], "LOAD", "DELETE") - done}
     loops = [
-        steps[target:place]
-        for place, targets in enumerate(following)
+        ops[target:index]
+        for index, targets in enumerate(successors)
         for target in targets
-        if target < place and "JUMP" in steps[place].opname
+        if target < index and "JUMP" in ops[index].opname
     ]
-    assigned = {name for loop in loops for step in loop for name in _names(step, "STORE")}
+    assigned = {name for loop in loops for op in loop for name in _names(op, "STORE")}
     shared = {*code.co_cellvars, *code.co_freevars}
-    if not code.co_flags & _OPTIMIZED:
+    if not code.co_flags & inspect.CO_OPTIMIZED:
         shared |= {name for inner in inner_codes(code) for name in _global_names(inner)}
     assigned_elsewhere = {  # By `global` or `nonlocal`.
-        step.argval
+        op.argval
         for one in (code, *inner_codes(code))
-        for step in dis.get_instructions(one)
-        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in one.co_freevars)
+        for op in dis.get_instructions(one)
+        if op.opname == "STORE_GLOBAL" or (op.opname == "STORE_DEREF" and op.argval in one.co_freevars)
     }
-    reads_anything = any(_READ_ANYTHING & _names(step, "LOAD") for step in steps)
+    reads_anything = any(_READ_ANYTHING & _names(op, "LOAD") for op in ops)
     return VariableUse(None if reads_anything else frozenset(read | shared), frozenset(assigned | assigned_elsewhere))
 
 
-def _names(step: dis.Instruction, *verbs: str) -> set[str]:
-    is_variable = any(kind in step.opname for kind in ("_FAST", "_NAME", "_GLOBAL", "_DEREF"))
-    if not (is_variable and any(verb in step.opname for verb in verbs)):
+def _names(op: dis.Instruction, *verbs: str) -> set[str]:
+    is_variable = any(kind in op.opname for kind in ("_FAST", "_NAME", "_GLOBAL", "_DEREF"))
+    if not (is_variable and any(verb in op.opname for verb in verbs)):
         return set()
-    return set(step.argval) if isinstance(step.argval, tuple) else {step.argval}
+    return set(op.argval) if isinstance(op.argval, tuple) else {op.argval}
 
 
 def _global_names(code: CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
+    return {op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")}
 
 
 def inner_codes(code: CodeType) -> Iterator[CodeType]:
@@ -154,7 +153,7 @@ def inner_codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def script_mentions(*names: str) -> bool:
-    """Whether the code on the stack, or any function or class beside it, has one of these names."""
+    """Whether the script's code on the stack, or any function or class defined in it, uses one of these names."""
     return any(not _names_in(frame.f_code).isdisjoint(names) for frame in user_frames())
 
 

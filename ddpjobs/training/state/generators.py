@@ -1,4 +1,4 @@
-"""The state of the script's own random generators."""
+"""Saves and restores the script's own random generators."""
 
 import random
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ddpjobs.training.rng import without_arrays
+from ddpjobs.training.state.kinds import GENERATORS
 
 
 def generator_state(generator: Any) -> tuple[str, Any]:
@@ -20,28 +21,29 @@ def generator_state(generator: Any) -> tuple[str, Any]:
 
 
 def restored_generator(present: Any, saved: tuple[str, Any]) -> Any:
-    """The present one with that state, or a new one where the script has none yet."""
+    """Loads the state into `present`, or into a new generator if the script has none yet."""
     kind, state = saved
+    generator: Any
     if kind.startswith("torch"):
         generator = present if isinstance(present, torch.Generator) else torch.Generator(kind.split()[1])
         return generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
     if kind == "python":
-        (plain := present if isinstance(present, random.Random) else random.Random()).setstate(state)
-        return plain
+        generator = present if isinstance(present, random.Random) else random.Random()
+        generator.setstate(state)
+        return generator
     bits = getattr(np.random, state["bit_generator"])
     if kind == "numpy":
-        new = present if isinstance(present, np.random.Generator) else np.random.Generator(bits())
-        new.bit_generator.state = state
-        return new
-    (legacy := present if isinstance(present, np.random.RandomState) else np.random.RandomState(bits())).set_state(
-        state
-    )
-    return legacy
+        generator = present if isinstance(present, np.random.Generator) else np.random.Generator(bits())
+        generator.bit_generator.state = state
+        return generator
+    generator = present if isinstance(present, np.random.RandomState) else np.random.RandomState(bits())
+    generator.set_state(state)
+    return generator
 
 
 def generators_of(obj: object, depth: int = 4) -> list[Any]:
-    """Those among the attributes of a loader, a sampler or a data set, and among theirs."""
-    if isinstance(obj, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+    """The generators in the attributes of a loader, a sampler or a dataset, down to `depth` levels."""
+    if isinstance(obj, GENERATORS):
         return [] if isinstance(obj, random.SystemRandom) else [obj]
     if not depth or isinstance(obj, type | torch.Tensor | type(random)):
         return []

@@ -1,4 +1,4 @@
-"""Gradients that a script carries from one step into the next, as when it accumulates them by itself."""
+"""Saves gradients that a script carries from one step to the next, as in its own gradient accumulation."""
 
 import weakref
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 
 class GradientTracker:
-    """A gradient that an optimizer has used since the last backward pass is about to be zeroed, and takes no room."""
+    """A gradient that an optimizer has used since the last backward pass is about to be zeroed, so is not saved."""
 
     def __init__(self) -> None:
         self._backwards = 0
@@ -23,14 +23,14 @@ class GradientTracker:
         self._used[optimizer] = self._backwards
 
     def optimizers(self) -> list[Optimizer]:
-        """Those that have taken a step."""
+        """The optimizers that have taken a step."""
         return list(self._used)
 
     def note_zero_grad(self) -> None:
         self._is_zeroed = True
 
     def capture(self, weights: Mapping[str, torch.Tensor], *, is_ever_zeroed: bool) -> dict[str, Any]:
-        """None stands for zeros. An optimizer treats those otherwise than a weight that has no gradient."""
+        """None stands for zeros, which an optimizer treats differently from a missing gradient."""
         stepped = [one for one, backwards in self._used.items() if backwards == self._backwards]
         used = {id(weight) for weight in weights_of(stepped)} if is_ever_zeroed or self._is_zeroed else set()
         having = {name: weight for name, weight in weights.items() if weight.is_leaf and weight.grad is not None}

@@ -1,4 +1,4 @@
-"""What kind of thing a value of the script is, and how its parts are read and set."""
+"""Classifies the values that a script holds, and reads and sets their attributes and items."""
 
 import argparse
 import datetime
@@ -7,7 +7,8 @@ import functools
 import operator
 import random
 from collections import UserDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, Literal
@@ -25,9 +26,10 @@ from ddpjobs.util.log import suppress_and_log
 Kind = Literal[
     "value", "long", "opaque", "module", "stateful", "generator", "iterator", "container", "object", "function", "alias"
 ]
-"""A `long` container and an `opaque` object are not searched. A class counts as a `function`."""
+"""The search does not enter a `long` container or an `opaque` object. A class counts as a `function`."""
 
-MAX_PARTS, MAX_SEARCHED_ITEMS = 4000, 1000
+MAX_PARTS = 4000
+MAX_SEARCHED_ITEMS = 1000
 LEAVES = "value", "long", "opaque"
 CONTAINERS = dict, list, tuple, deque
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
@@ -37,7 +39,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 def kind_of(value: Any) -> Kind | None:
-    """None for what holds no state that could be saved, such as a file or a progress bar."""
+    """None for an object with no state to save, such as a file or a progress bar."""
     kind: type = type(value)
     if kind in SCALARS:
         return "value"
@@ -80,7 +82,7 @@ def _kind_of_class(kind: type) -> Kind | None:
 
 
 def items_of(container: Any) -> dict[Any, Any]:
-    """Those under a key that a checkpoint can hold."""
+    """The items whose keys a checkpoint can hold."""
     items = container.items() if isinstance(container, dict) else enumerate(container)
     return {name: item for name, item in items if _is_valid_key(name)}
 
@@ -101,13 +103,13 @@ def attributes(obj: object) -> dict[str, Any]:
 
 @functools.lru_cache(4096)
 def _members(kind: type) -> dict[str, MemberDescriptorType]:
-    """Those of `__slots__`."""
+    """The descriptors of a class's `__slots__`."""
     having = (base for base in kind.__mro__ if "__slots__" in vars(base))
     return {name: one for base in having for name, one in vars(base).items() if type(one) is MemberDescriptorType}
 
 
 def set_attribute(obj: object, name: str, value: object) -> None:
-    """Past any `__setattr__`, as that of a frozen dataclass."""
+    """Bypasses any `__setattr__`, such as that of a frozen dataclass."""
     kind: type = type(obj)
     if member := _members(kind).get(name):
         member.__set__(obj, value)
@@ -123,7 +125,7 @@ def set_in_function(function: FunctionType, cells: Mapping[str, Any], name: str,
 
 
 def attributes_of_module(module: nn.Module) -> dict[str, Any]:
-    """All that its `state_dict` lacks. A library's private attributes, as DDP's, belong to this process."""
+    """The state that is not in `state_dict`, except a library's private attributes, which belong to this process."""
     is_user_code = frames.is_user_code(type(module).__module__)
     found = {
         name: value
@@ -136,17 +138,17 @@ def attributes_of_module(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_simple(value: object) -> bool:
-    if type(value) is list:  # As the states of a metric are.
+    if type(value) is list:  # A metric keeps its state in such lists.
         return all(type(part) is torch.Tensor for part in value[:1])
     return type(value) in SCALARS or type(value) is torch.Tensor or isinstance(value, GENERATORS)
 
 
-def contents(cells: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def closure_values(cells: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
     for name, cell in cells.items():
-        try:
-            yield name, cell.cell_contents
-        except ValueError:
-            continue
+        with suppress(ValueError):  # The cell is empty.
+            values[name] = cell.cell_contents
+    return values
 
 
 def set_item(container: Any, name: Any, value: object) -> None:

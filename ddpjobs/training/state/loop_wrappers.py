@@ -1,4 +1,4 @@
-"""What a script puts around `job.steps` or `job.epochs`. It may count the items, and a resumed loop has fewer."""
+"""Handles `enumerate`, `zip` and the like around job.steps or job.epochs, where a resumed loop yields fewer items."""
 
 import ctypes
 import gc
@@ -14,9 +14,10 @@ _PASS_THROUGH = enumerate, map, itertools.chain
 def refuse_counting_wrappers() -> None:
     """Call it inside the loop's generator."""
     for wrapper in _wrappers_of_running_loop(_COUNTING):
+        name = type(wrapper).__name__
         raise UsageError(
-            f"a resumed run could not bring the {type(wrapper).__name__} around job.steps or job.epochs back to its"
-            " place. Put it inside, as in job.steps(zip(a, b)), or use max_steps."
+            f"{name}() around job.steps or job.epochs cannot be resumed, because its position is not saved."
+            f" Move it inside, as in job.steps({name}(...)). To limit the steps, use job.steps(loader, max_steps=N)."
         )
 
 
@@ -26,13 +27,14 @@ def advance_enumerates(count: int) -> None:
         index = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)  # Python offers no way to set it.
         if index.value != counter.__reduce__()[1][1]:
             raise UsageError(
-                "on this Python, enumerate around job.steps cannot be resumed. Use job.steps(enumerate(...))."
+                "enumerate() around job.steps or job.epochs cannot be resumed on this version of Python."
+                " Write job.steps(enumerate(loader)), or use the number that job.epochs yields."
             )
         index.value += count
 
 
 def _wrappers_of_running_loop(kinds: tuple[type, ...]) -> list[object]:
-    """Those that are waiting for this thread's generators. An outer loop's generator is suspended meanwhile."""
+    """The wrappers of the generator that is running now. An outer loop's generator is suspended meanwhile."""
     return [obj for obj in gc.get_objects() if type(obj) in kinds and _reads_a_running_generator(obj)]
 
 

@@ -1,4 +1,4 @@
-"""The modules, optimizers and weights among what a search has found."""
+"""Picks the modules, optimizers and weights out of a search's results."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def is_named(key: str) -> bool:
 
 
 def modules_in(search: StateSearch) -> dict[str, nn.Module]:
-    """Without wrappers, and without those that are part of another. The named ones come first."""
+    """The top-level modules, unwrapped from DDP and torch.compile. Those named in job.track come first."""
     every = {key: unwrap_module(obj) for key, obj in search.objects.items() if isinstance(obj, nn.Module)}
     inner = {id(part) for module in every.values() for part in list(module.modules())[1:]}
     found: dict[int, tuple[str, nn.Module]] = {}
@@ -30,14 +30,14 @@ def modules_in(search: StateSearch) -> dict[str, nn.Module]:
 
 
 def stateful_in(search: StateSearch) -> dict[str, Any]:
-    """The unnamed things that have a `state_dict`."""
+    """The objects with a `state_dict` that were not named in job.track."""
     kinds = {ref.of or key: ref for key, ref in search.references.items()}
     others = {key: obj for key, obj in search.objects.items() if key in kinds and _is_stateful(obj)}
     return {key: obj for key, obj in (modules_in(search) | others).items() if not is_named(key)}
 
 
 def weights_in(search: StateSearch) -> dict[str, torch.Tensor]:
-    """Those of the modules, and then any others that an optimizer has."""
+    """The modules' parameters, and then any other tensors that an optimizer trains."""
     found: dict[str, torch.Tensor] = {
         f"{key}/{name}": weight
         for key, module in modules_in(search).items()
@@ -63,7 +63,7 @@ def weight_names(optimizer: Optimizer, weights: Mapping[str, torch.Tensor]) -> l
 
 
 def module_tensors_in(search: StateSearch) -> dict[str, torch.Tensor]:
-    """Those that a module's `state_dict` has. Anywhere else, their name stands for them."""
+    """The modules' parameters and persistent buffers, by name."""
     return {
         f"{key}/{name}": tensor
         for key, module in modules_in(search).items()
@@ -72,7 +72,7 @@ def module_tensors_in(search: StateSearch) -> dict[str, torch.Tensor]:
 
 
 def structure_of(module: nn.Module) -> list[Any]:
-    """What no `state_dict` has: the classes of its parts, and the number of the script's hooks on them."""
+    """What a `state_dict` lacks: the number of the script's hooks, and a digest of the submodules' classes."""
     hooks = [weight._backward_hooks or {} for weight in module.parameters()]
     for part in module.modules():
         hooks += [part._forward_pre_hooks, part._forward_hooks, part._backward_pre_hooks, part._backward_hooks]

@@ -1,4 +1,4 @@
-"""What the loops have made and is no plain value, such as an Enum, a transform or a long list of records."""
+"""Pickles objects that the loops created and that are not plain values, such as an Enum or a transform."""
 
 import io
 import pickle
@@ -31,8 +31,10 @@ class _Buffer(io.BytesIO):
 def pickled(
     value: object, keys: Mapping[int, str], encode_tensor: Callable[[torch.Tensor], Any], max_bytes: float
 ) -> dict[str, Any] | None:
-    """None if it cannot be pickled. `keys` are those of the things that a resumed script has too, by id."""
-    buffer, tensors, numbers = _Buffer(max_bytes), list[Any](), dict[int, int]()
+    """None if pickling fails. `keys` has, by id, the objects that a resumed script also has. Those are saved by key."""
+    buffer = _Buffer(max_bytes)
+    tensors: list[Any] = []
+    numbers: dict[int, int] = {}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Any) -> str | int | None:

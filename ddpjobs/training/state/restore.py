@@ -1,4 +1,4 @@
-"""Puts what was found back into a resumed script, and makes again what its loops had made."""
+"""Loads checkpoint entries into a resumed script, and recreates the objects that its loops had created."""
 
 import copy
 import functools
@@ -21,14 +21,16 @@ from ddpjobs.training.state.search import StateSearch, unwrap_module
 from ddpjobs.training.state.values import decode, restore_in_place
 from ddpjobs.training.state.variables import Entries, Entry, class_name
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.log import log, suppress_and_log
 
 LOAD_ERRORS = RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError
 
 
 class Restorer:
     def __init__(self, state: ScriptState, device: torch.device) -> None:
-        self._state, self._baseline, self._device = state, state.baseline, device
+        self._state = state
+        self._baseline = state.baseline
+        self._device = device
         self._namespaces: set[str] = set()
         self._is_stale = False
         """Whether something has been unpickled since the last search."""
@@ -37,7 +39,7 @@ class Restorer:
         return self._state.search(opened=self._namespaces)
 
     def load(self, key: str, obj: Any, entry: Entry) -> None:
-        """Gives a stateful thing its state. It raises if that does not fit, and has then changed nothing."""
+        """Loads an entry's `state_dict`. A module that does not match raises before anything is changed."""
         state = entry["state"]
         if isinstance(obj, nn.Module):
             own = state_of(obj)
@@ -45,7 +47,7 @@ class Restorer:
                 if name not in own or (
                     torch.is_tensor(part) and not nn.parameter.is_lazy(own[name]) and part.shape != own[name].shape
                 ):
-                    raise ValueError(f"it has no {name} of the saved size")
+                    raise ValueError(f"the module has no {name} with the saved shape")
             whole = copy.copy(own)
             vars(whole).update(vars(own))
             whole.update(state)
@@ -55,7 +57,7 @@ class Restorer:
             load_state(obj, map_tensors(state, lambda tensor: tensor.to(copy=True)))
 
     def restore(self, entries: Entries, *, is_final: bool) -> None:
-        """Unless it `is_final`, it passes over what has no place yet."""
+        """Entries that cannot be restored yet are skipped, unless this call `is_final`."""
         if not entries:
             return
         self._namespaces = {entry["space"] for entry in entries.values() if "space" in entry}
@@ -65,8 +67,8 @@ class Restorer:
         for key, entry in _of_kinds(entries, "structure") if is_final else ():
             module = modules_in(self._search()).get(entry["of"])
             if module is not None and structure_of(module) != entry["structure"] and key not in self._search().ignored:
-                raise _cannot_recreate_error(key, f"a hook or a layer of {entry['of']}")
-        if any(entry["kind"] == "iterator" for entry in entries.values()):  # Reading them has changed things.
+                raise _cannot_recreate_error(key, f"a change to the hooks or layers of {entry['of']}")
+        if any(entry["kind"] == "iterator" for entry in entries.values()):  # Advancing them ran the script's code.
             self._restore_values(entries, is_final)
             self._check_iterators(entries)
         if WEIGHTS_KEY in entries:
@@ -78,7 +80,7 @@ class Restorer:
             self._state.gradients.restore(weights, entry["gradients"])
 
     def add_param_groups(self, entries: Entries) -> None:
-        """Those that the loops had given to an optimizer. Its state has their settings."""
+        """Adds the groups that the loops had added to an optimizer. Its `state_dict` holds their settings."""
         for _, entry in _of_kinds(entries, "groups"):
             search = self._search()
             optimizer, weights = search.objects.get(entry["of"]), weights_in(search)
@@ -87,7 +89,7 @@ class Restorer:
                     optimizer.add_param_group({"params": [weights[name] for name in names]})
 
     def _restore_objects(self, entries: Entries, is_final: bool) -> None:
-        """Some were made inside the loops, and so the resumed script lacks them."""
+        """Also recreates those that were created inside the loops, which the resumed script lacks."""
         search = self._search()
         for key, entry in _of_kinds(entries, "object", "module", "stateful", "pickled", "remade", "alias"):
             if "space" in entry and entry["space"] not in search.setters and self._is_stale:
@@ -99,7 +101,7 @@ class Restorer:
             if entry["kind"] == "alias":
                 wanted = self._object(search, entry["of"], {})
             elif entry["kind"] == "remade":
-                if is_final and entry["space"] in search.setters and not self._is_remade(key, present):
+                if is_final and entry["space"] in search.setters and not self._was_recreated(key, present):
                     if not entry.get("is_function"):
                         raise _cannot_recreate_error(key)
                     search.setters[entry["space"]](entry["name"], _raising_stub(key))
@@ -120,13 +122,13 @@ class Restorer:
                 search.setters[entry["space"]](entry["name"], wanted)
                 search = self._search()
 
-    def _is_remade(self, key: str, present: object) -> bool:
+    def _was_recreated(self, key: str, present: object) -> bool:
         return not (present is None or self._baseline.key_of(present) or self._baseline.holds(key, present))
 
     def _restore_pickled(self, search: StateSearch, key: str, entry: Entry, is_final: bool) -> None:
         ref = search.references.get(key)
         present = ref.value if ref else None
-        is_kept = entry["is_kept"] and self._is_remade(key, present) and not isinstance(present, CONTAINERS)
+        is_kept = entry["is_kept"] and self._was_recreated(key, present) and not isinstance(present, CONTAINERS)
         if is_kept or entry["space"] not in search.setters:
             return
         own = functools.cache(lambda: module_tensors_in(search))
@@ -136,7 +138,8 @@ class Restorer:
 
         try:
             wanted = unpickled(entry, object_of, lambda encoded: self._tensor(encoded, own))
-        except Exception:  # Its class may be gone.
+        except Exception as error:  # Its class may be gone.
+            log.debug("could not unpickle %s: %r", key, error)
             if is_final:
                 raise _cannot_recreate_error(key) from None
             return
@@ -146,15 +149,16 @@ class Restorer:
         search.setters[entry["space"]](entry["name"], wanted)
         self._is_stale = True
 
-    def _tensor(self, encoded: tuple[Any, ...], own: Callable[[], dict[str, torch.Tensor]]) -> torch.Tensor:
-        """`own` gives the tensors of the modules."""
+    def _tensor(self, encoded: tuple[Any, ...], module_tensors: Callable[[], dict[str, torch.Tensor]]) -> torch.Tensor:
+        """Decodes what `VariableCapture._encode_tensor` made. `module_tensors()` gives the modules' tensors by name."""
         if encoded[0] == "of":
-            return own()[encoded[1]] if encoded[2] else own()[encoded[1]].detach()
+            _, name, is_parameter = encoded
+            return module_tensors()[name] if is_parameter else module_tensors()[name].detach()
         _, values, is_cpu, _, is_trained = encoded
         return values.to("cpu" if is_cpu else self._device, copy=True).requires_grad_(is_trained)  # type: ignore[no-any-return]
 
     def _restore_items(self, entries: Entries, _is_final: bool) -> None:
-        """Drops those that the loops had taken out of a container."""
+        """Removes the items that the loops had removed from a container, and restores a dict's order."""
         search = None
         for _, entry in _of_kinds(entries, "items"):
             search = search or self._search()
@@ -169,14 +173,13 @@ class Restorer:
                 container.pop()
 
     def _object(self, search: StateSearch, key: str, entry: Entry) -> Any:
-        if key in self._baseline.originals and not entry.get(
-            "is_new", entry.get("kind") in ("object", "remade", "alias")
-        ):
+        is_new = entry.get("is_new", entry.get("kind") in ("object", "remade", "alias"))
+        if key in self._baseline.originals and not is_new:
             return self._baseline.originals[key]()
         return search.references[key].value if key in search.references else search.objects.get(key)
 
     def _matches(self, search: StateSearch, present: Any, entry: Entry) -> bool:
-        """Whether the script has made the object that was saved, or one like it."""
+        """Whether `present` is the object that was saved, or an equivalent that the script has created again."""
         if present is None or not entry.get("is_new", True):
             return present is not None
         if class_name(type(unwrap_module(present) if isinstance(present, nn.Module) else present)) != entry["class"]:
@@ -184,23 +187,17 @@ class Restorer:
         if "weights" in entry:
             return bool(entry["weights"] == weight_names(present, weights_in(search)))
         if entry.get("optimizer"):
-            return present.optimizer is self._optimizer(search, entry)
+            return present.optimizer is search.objects.get(entry["optimizer"])
         return True
 
-    def _optimizer(self, search: StateSearch, entry: Entry) -> Any:
-        return search.objects.get(entry["optimizer"])
-
     def _recreate(self, search: StateSearch, entry: Entry) -> Any:
-        """None if it cannot be made from what the script has."""
+        """None if the object cannot be built from what the script has."""
         kind = _class_named(entry["class"])
         if kind is None or entry.get("space") not in search.setters:
             return None
         if entry["kind"] == "module":
-            layouts = {name: getattr(part, "shape", None) for name, part in entry["state"].items()}
             for module in (part for obj in modules_in(search).values() for part in obj.modules()):
-                if type(module) is kind and layouts == {
-                    n: getattr(p, "shape", None) for n, p in state_of(module).items()
-                }:
+                if type(module) is kind and _shapes(state_of(module)) == _shapes(entry["state"]):
                     return copy.deepcopy(module)
             return None
         with suppress_and_log(KeyError, TypeError, ValueError):
@@ -210,8 +207,9 @@ class Restorer:
             if entry["kind"] == "object":
                 return object.__new__(kind) if frames.is_user_code(kind.__module__) else kind()
             if entry.get("optimizer") and kind.state_dict is torch.optim.lr_scheduler.LRScheduler.state_dict:
-                (made := object.__new__(kind)).optimizer = self._optimizer(search, entry)
-                return made
+                scheduler = object.__new__(kind)
+                scheduler.optimizer = search.objects.get(entry["optimizer"])
+                return scheduler
         return None
 
     def _restore_values(self, entries: Entries, _is_final: bool) -> None:
@@ -220,7 +218,7 @@ class Restorer:
 
         def decode_tensor(encoded: tuple[Any, ...]) -> torch.Tensor:
             tensor = self._tensor(encoded, lambda: own)
-            if encoded[0] == "own" and any(encoded[3:]):  # It was there before the loops, or is trained.
+            if encoded[0] == "own" and any(encoded[3:]):  # It existed before the loops, or is trained.
                 in_place.add(id(tensor))
             return tensor
 
@@ -234,10 +232,9 @@ class Restorer:
                 wanted = restored_generator(present, entry["state"])
             else:
                 try:
-                    wanted = restore_in_place(
-                        present, decode(entry["value"], decode_tensor), lambda tensor: id(tensor) in in_place
-                    )
-                except KeyError:  # It holds the weights of a module that is yet to be made.
+                    value = decode(entry["value"], decode_tensor)
+                    wanted = restore_in_place(present, value, lambda tensor: id(tensor) in in_place)
+                except KeyError:  # It refers to the weights of a module that does not exist yet.
                     continue
                 in_place.clear()
             self._baseline.restored.add(key)
@@ -262,22 +259,23 @@ class Restorer:
 
 def state_mismatch_error(name: str, error: Exception, checkpoint: object = "") -> UsageError:
     detail = " ".join(str(error).split()).removeprefix("Error(s) in loading state_dict for ")
+    subject = f"the checkpoint {checkpoint}" if checkpoint else "the checkpoint"
     return UsageError(
-        f"the checkpoint {f'{checkpoint} ' * bool(checkpoint)}does not fit {name}: {detail[:400].rstrip('. ')}."
-        f" Make {name} as it was when that was saved, or start a new run."
+        f"{subject} does not fit {name}: {detail[:400].rstrip('. ')}."
+        f" Define {name} as it was when the checkpoint was saved, or start a new run."
     )
 
 
 def _cannot_recreate_error(key: str, what: str = "") -> UsageError:
     return UsageError(
-        f"the script made {what or key} in an earlier epoch or step, and a resumed run cannot make it again."
-        " Make it before the loops, or at the top of each epoch, and resume with --refresh-code."
-        f" If it does not matter: job.ignore({key!r})."
+        f"the run cannot resume exactly: {what or key} was made in an earlier epoch or step, and the checkpoint cannot"
+        " restore it. Move the line that makes it before the training loops or to the top of every epoch, then resume"
+        f" with --refresh-code. If it does not affect training, call job.ignore({key!r}) instead."
     )
 
 
 def _raising_stub(key: str) -> Callable[..., None]:
-    """In place of a lost function. The script may never call it again, as with a signal handler that it put back."""
+    """Stands in for a lost function. The script may never call it, as with a signal handler that it replaced."""
 
     def refuse(*_: object, **__: object) -> None:
         raise _cannot_recreate_error(key)
@@ -286,13 +284,17 @@ def _raising_stub(key: str) -> Callable[..., None]:
 
 
 def _of_kinds(entries: Entries, *kinds: str) -> Iterator[tuple[str, Entry]]:
-    """An optimizer needs its weights, and a scheduler its optimizer."""
+    """In the order of `kinds`, with schedulers last: an optimizer needs its weights, and a scheduler its optimizer."""
     chosen = [(key, entry) for key, entry in entries.items() if entry["kind"] in kinds]
     return iter(sorted(chosen, key=lambda pair: (kinds.index(pair[1]["kind"]), "optimizer" in pair[1])))
 
 
+def _shapes(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: getattr(value, "shape", None) for name, value in state.items()}
+
+
 def _class_named(name: str) -> Any:
-    """It imports nothing, and also finds a class that was defined in a function."""
+    """Searches the loaded classes, so it imports nothing and also finds a class defined inside a function."""
     found, pending = None, [object]
     while pending:
         pending += type.__subclasses__(kind := pending.pop())[::-1]

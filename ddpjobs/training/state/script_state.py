@@ -1,4 +1,4 @@
-"""All that a script's loops change and that it has not named, as the entries of a checkpoint."""
+"""Captures the state that a script's loops change and that it did not name in job.track, as checkpoint entries."""
 
 import sys
 from collections.abc import Container, Iterable, Mapping
@@ -10,43 +10,37 @@ from torch.optim import Optimizer
 
 from ddpjobs.training.checkpoint.digests import memory_of
 from ddpjobs.training.checkpoint.state_dict import check_loadable, map_tensors, state_of
-from ddpjobs.training.state import frames
+from ddpjobs.training.state import frames, modules
 from ddpjobs.training.state.baseline import Baseline
 from ddpjobs.training.state.clocks import clock_of
 from ddpjobs.training.state.dataloaders import EPOCH_COUNT, DataLoaderTracker
 from ddpjobs.training.state.gradients import GradientTracker, weights_of
-from ddpjobs.training.state.modules import (
-    is_named,
-    modules_in,
-    stateful_in,
-    structure_of,
-    trained_in,
-    weight_names,
-    weights_in,
-)
 from ddpjobs.training.state.search import StateSearch
 from ddpjobs.training.state.values import SCALARS
 from ddpjobs.training.state.variables import Entries, VariableCapture, class_name, location_of
 from ddpjobs.util.errors import UsageError
 
 WEIGHTS_KEY = "(weights)"
-"""The key of the entry that has the gradients, and which weights are trained."""
+"""The entry that holds the gradients, and any change to `requires_grad`."""
 OPEN_EPOCHS_KEY = "(passes)"
 _LOGGED_KINDS = "module", "stateful", "generator", "iterator", "value", "pickled"
 _UNLOGGED_SUFFIXES = EPOCH_COUNT, ".training", ".require_forward_param_sync", "sampler.epoch"
 
 
 class ScriptState:
-    def __init__(self, rank: int, named: Mapping[str, Any], own: dict[Any, Any]) -> None:
-        """`own` is `job.state`, which is saved by itself, with the containers that are in it."""
-        self._named, self._job_state = named, own
-        self.baseline, self.gradients, self.dataloaders = Baseline(), GradientTracker(), DataLoaderTracker(rank)
+    def __init__(self, rank: int, named: Mapping[str, Any], job_state: dict[Any, Any]) -> None:
+        """`job_state` and the containers in it are saved separately, so the search skips them."""
+        self._named = named
+        self._job_state = job_state
+        self.baseline = Baseline()
+        self.gradients = GradientTracker()
+        self.dataloaders = DataLoaderTracker(rank)
         self._ignored: set[object] = set()
-        """Ids and keys."""
+        """The ids and keys that were given to `job.ignore`."""
         self._keep_alive: list[object] = []
 
     def ignore(self, obj: object) -> None:
-        self._keep_alive.append(obj)  # Its id must stay its own.
+        self._keep_alive.append(obj)  # Or another object could get its id.
         self._ignored |= {obj} if isinstance(obj, str) else {id(obj)}
         if isinstance(obj, nn.Module):
             self._ignored |= {id(part) for part in obj.modules()}
@@ -60,7 +54,7 @@ class ScriptState:
         return StateSearch(self._named, self.baseline.key_of, ignored, in_modules=in_modules, opened=opened)
 
     def take_baseline(self) -> dict[str, Any]:
-        """Notes how things stand before the first loop. Returns the floats, and the scalars that the loops assign."""
+        """Call it before the first loop. Returns the floats, and the scalars that the loops assign, by key."""
         self.baseline.take(search := self.search())
         return {
             key: ref.value
@@ -70,26 +64,25 @@ class ScriptState:
         }
 
     def capture(self, source: object = None) -> Entries:
-        """`source` is what the open `job.steps` reads, which a resumed run reads again by itself."""
+        """`source` is the iterable of the open `job.steps`. It is not saved, since a resumed run reads it again."""
         search = self.search()
         self.baseline.name_tensors(search)
-        weights, keys = weights_in(search), {id(obj): key for key, obj in search.objects.items()}
-        entries, trained = {}, trained_in(search)
-        for key, obj in stateful_in(search).items():
+        weights, keys = modules.weights_in(search), {id(obj): key for key, obj in search.objects.items()}
+        entries, trained = {}, modules.trained_in(search)
+        for key, obj in modules.stateful_in(search).items():
             ref = search.references.get(key)
             is_new = self.baseline.key_of(search.objects[key]) is None
             if (is_new and ref and not ref.is_read) or (state := self._changed_state(key, obj, trained)) is None:
                 continue
-            check_loadable(state, f"{key}.state_dict()", f" Or leave it out: job.ignore({key!r}).")
+            check_loadable(state, f"{key}.state_dict()", f" If it need not be saved, call job.ignore({key!r}).")
             entry = {"kind": "module" if isinstance(obj, nn.Module) else "stateful", "state": state}
             entries[key] = entry | {"class": class_name(type(obj)), "is_new": is_new, **location_of(ref)}
             if isinstance(obj, Optimizer):
-                entries[key]["weights"] = weight_names(obj, weights)
+                entries[key]["weights"] = modules.weight_names(obj, weights)
             elif isinstance(getattr(obj, "optimizer", None), Optimizer):
                 entries[key]["optimizer"] = keys.get(id(obj.optimizer))
-        entries |= VariableCapture(search, self.baseline, small_only=False).entries(source) | self._layout_entries(
-            search, small_only=False
-        )
+        entries |= VariableCapture(search, self.baseline, small_only=False).entries(source)
+        entries |= self._layout_entries(search, small_only=False)
         self._refuse_unreachable_weights(search, weights)
         is_zeroed = frames.script_mentions("zero_grad", "grad")
         switched = {
@@ -100,27 +93,26 @@ class ScriptState:
         return entries | {WEIGHTS_KEY: {"kind": "weights", "gradients": gradients, "trained": switched}}
 
     def capture_small(self) -> Entries:
-        """The small things alone, as copies. It is quick enough for each epoch."""
+        """Copies of the small values only, which is fast enough to do in every epoch."""
         search = self.search(in_modules=False, without=self.baseline.large)
-        entries = VariableCapture(search, self.baseline, small_only=True).entries() | self._layout_entries(
-            search, small_only=True
-        )
+        entries = VariableCapture(search, self.baseline, small_only=True).entries()
+        entries |= self._layout_entries(search, small_only=True)
         return map_tensors(entries, lambda tensor: tensor.detach().clone())  # type: ignore[no-any-return]
 
     def full_state_dicts(self) -> dict[str, Any]:
-        """Those of the unnamed things that are not frozen, by their variables."""
+        """The `state_dict` of each unnamed object that is not frozen, by variable name."""
         search, states = self.search(in_modules=False), dict[str, Any]()
-        for key, obj in stateful_in(search).items():
+        for key, obj in modules.stateful_in(search).items():
             names = [str(ref.name) for own, ref in search.references.items() if key in (own, ref.of)]
-            if self._changed_state(key, obj, trained_in(search)) is not None:
+            if self._changed_state(key, obj, modules.trained_in(search)) is not None:
                 states = dict.fromkeys(filter(str.isidentifier, names), state_of(obj)) | states
         return states
 
     def names_for_log(self, entries: Entries) -> list[str]:
-        """For the log: what is in `entries`, and what will be as soon as it changes."""
+        """The keys that a user would recognise: those in `entries`, and those that will be once they change."""
         search = self.search(in_modules=False)
         kinds = {key: entry["kind"] for key, entry in entries.items()}
-        for key, obj in stateful_in(search).items():
+        for key, obj in modules.stateful_in(search).items():
             if isinstance(obj, nn.Module) and any(weight.requires_grad for weight in obj.parameters()):
                 kinds[key] = "module"
         for key, ref in search.references.items():
@@ -130,12 +122,14 @@ class ScriptState:
         listed = sorted(
             (_LOGGED_KINDS.index(kind), order.get(key, 0), key) for key, kind in kinds.items() if kind in _LOGGED_KINDS
         )
-        names = [key for *_, key in listed if not (is_named(key) or key.endswith(_UNLOGGED_SUFFIXES))]
+        names = [key for *_, key in listed if not (modules.is_named(key) or key.endswith(_UNLOGGED_SUFFIXES))]
         names = [name for name in names if not name.startswith(tuple(f"{other}." for other in names))]
-        return names + ["gradients"] * any(map(torch.is_tensor, entries[WEIGHTS_KEY]["gradients"].values()))
+        if any(map(torch.is_tensor, entries[WEIGHTS_KEY]["gradients"].values())):
+            names.append("gradients")
+        return names
 
     def _changed_state(self, key: str, obj: Any, trained: Container[int]) -> Any:
-        """Of a module, the tensors that are frozen and have not changed are left out. None if that is all."""
+        """The `state_dict`, without a module's frozen and unchanged tensors. None if a module has not changed."""
         if not isinstance(obj, nn.Module):
             return state_of(obj)
         tensors = dict((*obj.named_parameters(remove_duplicate=False), *obj.named_buffers(remove_duplicate=False)))
@@ -152,33 +146,31 @@ class ScriptState:
         return {name: part for name, part in state.items() if not (torch.is_tensor(part) and memory_of(part) in gone)}
 
     def _layout_entries(self, search: StateSearch, *, small_only: bool) -> Entries:
-        """What the loops have added to an optimizer or a module, beside their states."""
+        """The param groups, hooks and layers that the loops have added. No `state_dict` can restore those."""
         entries, before = {}, self.baseline.layouts
         for key, obj in search.objects.items():
             if isinstance(obj, Optimizer) and len(obj.param_groups) > before.get(key, sys.maxsize):
-                names = weight_names(obj, weights_in(search))
+                names = modules.weight_names(obj, modules.weights_in(search))
                 entries[param_groups_key(key)] = {"kind": "groups", "of": key, "weights": names}
-        for key, module in {} if small_only else modules_in(search).items():
-            is_watched = (
-                key in before and self.baseline.key_of(search.objects[key]) and f"{key}.hooks" not in self._ignored
-            )
-            if is_watched and (structure := structure_of(module)) != before[key]:
+        for key, module in {} if small_only else modules.modules_in(search).items():
+            is_original = key in before and self.baseline.key_of(search.objects[key])
+            is_ignored = f"{key}.hooks" in self._ignored
+            if is_original and not is_ignored and (structure := modules.structure_of(module)) != before[key]:
                 entries[f"{key}.hooks"] = {"kind": "structure", "of": key, "structure": structure}
         return entries
 
     def _refuse_unreachable_weights(self, search: StateSearch, weights: Mapping[str, torch.Tensor]) -> None:
-        """An object of another library may have them in its `state_dict`."""
-        others = [
-            one for one in (*stateful_in(search).values(), *self._named.values()) if not isinstance(one, nn.Module)
-        ]
-        if any(not type(one).__module__.startswith("torch.") for one in others):
+        """Skipped if another library's object is saved: its `state_dict` may hold the weights."""
+        saved = (*modules.stateful_in(search).values(), *self._named.values())
+        if any(not isinstance(obj, nn.Module) and not type(obj).__module__.startswith("torch.") for obj in saved):
             return
         known = set(map(id, weights.values()))
         for optimizer in self.gradients.optimizers():
             if id(optimizer) not in self._ignored and known.isdisjoint(map(id, weights_of([optimizer]))):
                 raise UsageError(
-                    f"an optimizer ({type(optimizer).__name__}) trains weights that no variable of the script leads to,"
-                    " so they would not be saved. Name both, as in job.track(model=model, optimizer=optimizer)."
+                    f"cannot save the weights that an optimizer ({type(optimizer).__name__}) trains, because they were"
+                    " not found in the script's variables. Pass the model and the optimizer to job.track, as in"
+                    " job.track(model=model, optimizer=optimizer)."
                 )
 
 

@@ -1,4 +1,4 @@
-"""The search through the script's variables, and through what they hold."""
+"""Walks the script's variables and the objects that they hold, and gives each a key such as `main().stopper.count`."""
 
 import functools
 import sys
@@ -12,21 +12,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from ddpjobs.training.data.loader import Loader
-from ddpjobs.training.state import frames
-from ddpjobs.training.state.kinds import (
-    CONTAINERS,
-    DATA,
-    LEAVES,
-    Kind,
-    attributes,
-    attributes_of_module,
-    contents,
-    items_of,
-    kind_of,
-    set_attribute,
-    set_in_function,
-    set_item,
-)
+from ddpjobs.training.state import frames, kinds
+from ddpjobs.training.state.kinds import CONTAINERS, DATA, LEAVES, Kind, attributes, items_of, kind_of, set_attribute
 
 Setter = Callable[[Any, object], None]
 
@@ -46,9 +33,9 @@ class Reference(NamedTuple):
     is_assigned: bool = True
     """False if no loop of the script assigns it."""
     in_data: bool = False
-    """Whether it is part of a data set, a sampler or a loader."""
+    """Whether it is part of a dataset, a sampler or a loader."""
     of: str = ""
-    """For an alias, the key under which the object is."""
+    """For an alias, the object's primary key."""
 
     @property
     def is_variable(self) -> bool:
@@ -56,7 +43,7 @@ class Reference(NamedTuple):
 
 
 def make_key(namespace: str, name: object) -> str:
-    """As the script would spell it: `best`, `main().stopper.count`, `models[0]`. A space of items ends in `[]`."""
+    """As the script would spell it: `best`, `main().stopper.count`, `models[0]`. Items' namespaces end in `[]`."""
     if namespace.endswith("[]"):
         return f"{namespace[:-2]}[{name!r}]"
     return f"{namespace}.{name}" if namespace else str(name)
@@ -77,21 +64,24 @@ class StateSearch:
         in_modules: bool = True,
         opened: Container[str] = (),
     ) -> None:
-        """`ignored` has ids and keys. An object that was there at the start keeps the key that it had then.
+        """`ignored` holds ids and keys. An object that existed before the loops keeps the key that it had then.
 
-        `opened` has the spaces of containers that are searched though they are plain, as an empty one is.
+        `opened` holds the namespaces of containers to search even if they are plain values, as an empty one is.
         """
         self._opened = opened
         self.references: dict[str, Reference] = {}
         self.setters: dict[str, Setter] = {}
-        """By space."""
+        """For each namespace, a function that assigns to a name in it."""
         self.objects: dict[str, Any] = {}
-        """Each object that is no plain value, by its one key."""
-        self._key_at_start, self.ignored, self._in_modules = key_at_start, ignored, in_modules
+        """Each object that is not a plain value, by its primary key."""
+        self.ignored = ignored
+        self._key_at_start = key_at_start
+        self._in_modules = in_modules
         self._keys: dict[int, str] = {}
         self._queue: deque[tuple[str, Any, int, bool]] = deque()
         for name, obj in named.items():
-            self._keys[id(obj)], self.objects[key] = (key := f"job.track({name})"), obj
+            self._keys[id(obj)] = key = f"job.track({name})"
+            self.objects[key] = obj
             if isinstance(obj, nn.Module):
                 self._queue.append((key, obj, 0, False))
         self._add_variables()
@@ -104,29 +94,19 @@ class StateSearch:
         namespaces = {frame.f_globals["__name__"]: frame.f_globals for frame in stack}
         for name, variables in namespaces.items():
             top = tops.get(id(variables))
-            self._add_namespace(
-                "" if name == "__main__" else f"<{name}>",
-                variables,
-                variables.__setitem__,
-                top and frames.variable_use(top),
-            )
+            namespace = "" if name == "__main__" else f"<{name}>"
+            self._add_namespace(namespace, variables, variables.__setitem__, top and frames.variable_use(top))
         for frame in filter(frames.is_function, stack):
             namespace = f"{frame.f_code.co_name}()"
             while namespace in self.setters:
                 namespace += "'"
-            self._add_namespace(
-                namespace,
-                frames.locals_of(frame),
-                functools.partial(frames.set_local, frame),
-                frames.variable_use(frame),
-            )
+            setter = functools.partial(frames.set_local, frame)
+            self._add_namespace(namespace, frames.locals_of(frame), setter, frames.variable_use(frame))
         for name in _user_modules(len(sys.modules)):
-            if (
-                name not in namespaces
-                and name in sys.modules
-                and not any(vars(sys.modules[name]) is one for one in namespaces.values())
-            ):
-                self._add_namespace(f"<{name}>", vars(sys.modules[name]), vars(sys.modules[name]).__setitem__)
+            if name not in namespaces and name in sys.modules:
+                variables = vars(sys.modules[name])
+                if not any(variables is other for other in namespaces.values()):
+                    self._add_namespace(f"<{name}>", variables, variables.__setitem__)
 
     def _add_namespace(
         self,
@@ -155,7 +135,7 @@ class StateSearch:
                 if is_new and own not in self.objects:
                     self.objects[own] = value
                     self._queue.append((own, value, depth + 1, in_data))
-                elif is_new:  # The object that this key had at the start is still there, by another name.
+                elif is_new:  # This key belongs to an original object, which now has another name.
                     self._keys[id(value)] = own = f"{key}'"
                     self.objects[own] = value
             elif kind not in LEAVES:
@@ -171,9 +151,9 @@ class StateSearch:
         if isinstance(obj, nn.Module):
             for path, part in obj.named_modules() if self._in_modules else ():
                 if self._keys.setdefault(-id(part), key) == key:
-                    add(f"{key}.{path}".rstrip("."), attributes_of_module(part), functools.partial(setattr, part))
+                    add(f"{key}.{path}".rstrip("."), kinds.attributes_of_module(part), functools.partial(setattr, part))
         elif isinstance(obj, CONTAINERS):
-            add(f"{key}[]", items_of(obj), functools.partial(set_item, obj))
+            add(f"{key}[]", items_of(obj), functools.partial(kinds.set_item, obj))
             if frames.is_user_code(type(obj).__module__):
                 add(key, attributes(obj), functools.partial(set_attribute, obj))
         elif isinstance(obj, type):
@@ -185,7 +165,7 @@ class StateSearch:
                 add(key, frames.locals_of(frame), functools.partial(frames.set_local, frame))
         elif isinstance(obj, FunctionType):
             cells = dict(zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True))
-            add(key, dict(contents(cells)) | vars(obj), functools.partial(set_in_function, obj, cells))
+            add(key, kinds.closure_values(cells) | vars(obj), functools.partial(kinds.set_in_function, obj, cells))
         elif kind_of(obj) == "object":
             own = attributes(obj)
             if isinstance(obj, DataLoader | Loader):

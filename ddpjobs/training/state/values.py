@@ -1,4 +1,4 @@
-"""Plain values, which are numbers, texts, tensors, arrays and containers of them, in a form that a checkpoint holds."""
+"""Encodes and restores plain values: numbers, strings, tensors, arrays, and built-in containers of those."""
 
 import builtins
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -21,7 +21,7 @@ class PlainSize(NamedTuple):
 
 
 def plain_size(value: object, max_parts: int) -> PlainSize | None:
-    """None if it is not plain, or has more parts."""
+    """None if the value is not plain, or has more than `max_parts` parts."""
     parts = size = 0
     pending: list[Any] = [value]
     while pending:
@@ -43,7 +43,7 @@ def plain_size(value: object, max_parts: int) -> PlainSize | None:
 def encode(
     value: Any, encode_tensor: Callable[[torch.Tensor], Any], encode_array: Callable[[Any], Any] | None = None
 ) -> Any:
-    """A scalar stays as it is. All else becomes a tuple that begins with what it is."""
+    """A scalar stays as it is. Anything else becomes a tuple that begins with the name of its type."""
     kind = type(value)
     if kind in SCALARS:
         return value
@@ -51,11 +51,8 @@ def encode(
         return "tensor", encode_tensor(value)
     if kind in DICTS:
         factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-        return (
-            kind.__name__,
-            [encode(part, encode_tensor, encode_array) for pair in value.items() for part in pair],
-            factory,
-        )
+        parts = [encode(part, encode_tensor, encode_array) for pair in value.items() for part in pair]
+        return kind.__name__, parts, factory
     if kind in _COLLECTIONS:
         parts = [part if type(part) in SCALARS else encode(part, encode_tensor, encode_array) for part in value]
         return kind.__name__, parts, getattr(value, "maxlen", None)
@@ -84,18 +81,17 @@ def decode(encoded: Any, decode_tensor: Callable[[Any], torch.Tensor]) -> Any:
 
 
 def restore_in_place(present: Any, wanted: Any, in_place: Callable[[Any], bool], used: set[int] | None = None) -> Any:
-    """`wanted`, in the containers of `present` where it has them, since the script may hold those by other names too.
+    """Returns `wanted`, reusing the containers of `present`, since other variables may refer to those too.
 
-    `in_place` says of a wanted tensor whether the present one takes its values.
+    `in_place(tensor)` says whether a wanted tensor is copied into the present one, or replaces it.
     """
     used = set() if used is None else used
     if present is wanted or id(present) in used:
         return wanted
     if isinstance(wanted, torch.Tensor):
-        if not (isinstance(present, torch.Tensor) and in_place(wanted)) or (present.dtype, present.device) != (
-            wanted.dtype,
-            wanted.device,
-        ):
+        if not (isinstance(present, torch.Tensor) and in_place(wanted)):
+            return wanted
+        if (present.dtype, present.device) != (wanted.dtype, wanted.device):
             return wanted
         if present.shape == wanted.shape and present.is_contiguous():
             present.data.copy_(wanted)
@@ -111,10 +107,8 @@ def restore_in_place(present: Any, wanted: Any, in_place: Callable[[Any], bool],
             present[key] = item
     elif isinstance(wanted, list | deque | tuple):
         used.add(id(present))
-        parts = [
-            restore_in_place(old, new, in_place, used)
-            for old, new in zip(chain(present, repeat(None)), wanted, strict=False)
-        ]
+        pairs = zip(chain(present, repeat(None)), wanted, strict=False)
+        parts = [restore_in_place(old, new, in_place, used) for old, new in pairs]
         if isinstance(wanted, tuple):
             return tuple(parts) if type(wanted) is tuple else wanted
         present.clear()

@@ -1,4 +1,4 @@
-"""The entries of a checkpoint for the variables, attributes and items that the loops have changed."""
+"""Builds the checkpoint entries for the variables, attributes and items that the loops have changed."""
 
 import functools
 import math
@@ -18,34 +18,35 @@ from ddpjobs.training.state.values import DICTS, SCALARS, encode, plain_size
 from ddpjobs.util.errors import UsageError
 
 Entry = dict[str, Any]
-"""Its `kind`, and what that needs. With `namespace` and `name`, it says where the thing goes."""
+"""Has a "kind", and the fields which that kind needs. "space" and "name" say where to restore the value."""
 Entries = dict[str, Entry]
 
-_MAX_CACHE_BYTES, _MAX_OBJECT_BYTES = 1 << 20, 64 << 20
+_MAX_CACHE_BYTES = 1 << 20
+_MAX_OBJECT_BYTES = 64 << 20
 
 
 class VariableCapture:
     def __init__(self, search: StateSearch, baseline: Baseline, *, small_only: bool) -> None:
-        """`small_only` leaves out all that is large."""
-        self._search, self._baseline, self._small_only = search, baseline, small_only
+        self._search = search
+        self._baseline = baseline
+        self._small_only = small_only
 
     def entries(self, source: object = None) -> Entries:
         references, entries = self._search.references, Entries()
         loop_iterators = set() if source is None else set(map(id, iterators.nested_iterators(source)))
         read = {ref.of or key for key, ref in references.items() if ref.is_read}
-        ignored, saved_whole = set[str](), set[str]()
+        skipped, saved_whole = set[str](), set[str]()
         for key, ref in references.items():
             owner = ref.namespace.removesuffix("[]")
             is_temporary = not ref.is_read and self._baseline.key_of(ref.value) is None
-            if is_temporary or (ref.kind == "iterator" and id(ref.value) in loop_iterators) or _is_in(owner, ignored):
-                ignored.add(key)
+            if is_temporary or (ref.kind == "iterator" and id(ref.value) in loop_iterators) or _is_in(owner, skipped):
+                skipped.add(key)
                 continue
-            entry = self._entry(key, ref, is_part=_is_in(owner, saved_whole))
+            is_part = _is_in(owner, saved_whole)
+            entry = self._entry(key, ref, is_part=is_part)
             if entry and not (entry["kind"] == "refusal" and ref.kind == "iterator" and key not in read):
                 entries[key] = entry | location_of(ref)
-            if _is_in(owner, saved_whole) or (
-                entry and entry["kind"] in ("pickled", "remade") and ref.kind == "object"
-            ):
+            if is_part or (entry and entry["kind"] in ("pickled", "remade") and ref.kind == "object"):
                 saved_whole.add(key)
             if ref.kind == "container" and not (self._small_only or isinstance(ref.value, tuple)):
                 names = list(items_of(ref.value))
@@ -54,7 +55,7 @@ class VariableCapture:
         return entries
 
     def _entry(self, key: str, ref: Reference, *, is_part: bool) -> Entry | None:
-        """`is_part` says that it is inside a new data set or loader, which is saved or made again as a whole."""
+        """`is_part`: the value is inside a new dataset or loader, which is pickled or recreated as a whole."""
         value, baseline = ref.value, self._baseline
         if ref.kind == "iterator":
             return self._iterator_entry(key, value)
@@ -74,7 +75,7 @@ class VariableCapture:
         if ref.kind == "value":
             if clock := clock_of(value):
                 return {"kind": "clock", "clock": clock}
-            return {"kind": "value", "value": encode(value, self._encoded)}
+            return {"kind": "value", "value": encode(value, self._encode_tensor)}
         if ref.kind == "generator":
             return {"kind": "generator", "state": generator_state(value)}
         if ref.kind == "alias":
@@ -86,7 +87,7 @@ class VariableCapture:
         return self._new_entry(ref)
 
     def _new_entry(self, ref: Reference) -> Entry | None:
-        """For an object that the loops have made."""
+        """The entry for an object that was created inside the loops."""
         value, kind = ref.value, class_name(type(ref.value))
         if ref.kind == "module" and next(iter((*value.parameters(), *value.buffers())), None) is not None:
             return None
@@ -94,7 +95,7 @@ class VariableCapture:
             is_foreign = ref.kind == "container" and type(value) not in DICTS | {list}
             if self._small_only or not is_foreign:
                 return None if self._small_only else {"kind": "object", "class": kind}
-        is_kept = isinstance(value, DATA) or ref.kind in ("container", "function")  # Where the replay makes it.
+        is_kept = isinstance(value, DATA) or ref.kind in ("container", "function")  # A recreated one is kept.
         if self._small_only and is_kept:
             return None
         try:
@@ -103,11 +104,10 @@ class VariableCapture:
             return None if self._small_only else {"kind": "remade", "class": kind}
         if parts:
             return {"kind": "pickled", "is_kept": is_kept, **parts}
-        matters = ref.kind != "opaque" or callable(value)  # A thread or a handle does not.
+        if self._small_only or (ref.kind == "opaque" and not callable(value)):  # Such as a thread or a handle.
+            return None
         is_function = ref.is_variable and ref.kind in ("opaque", "function")
-        return (
-            {"kind": "remade", "class": kind, "is_function": is_function} if matters and not self._small_only else None
-        )
+        return {"kind": "remade", "class": kind, "is_function": is_function}
 
     def _long_entry(self, key: str, value: object, max_bytes: float) -> Entry | None:
         try:
@@ -116,15 +116,18 @@ class VariableCapture:
             return None
         if parts:
             return {"kind": "pickled", "is_kept": False, **parts}
-        why = f"{key} changes during training, and its items cannot be pickled. Keep plain values or tensors in it."
-        return {"kind": "refusal", "why": f"{why} If it does not matter: job.ignore({key!r})."}
+        return _refusal(
+            key,
+            f"{key} cannot be saved: it changes during training, and holds items that cannot be pickled."
+            f" Store only picklable items in {key}, such as numbers, strings and tensors.",
+        )
 
     def _pickled(self, value: object, max_bytes: float) -> Entry | None:
-        return pickled(value, self._surviving_keys, self._encoded, max_bytes)
+        return pickled(value, self._surviving_keys, self._encode_tensor, max_bytes)
 
     @functools.cached_property
     def _surviving_keys(self) -> dict[int, str]:
-        """The keys of what a resumed script has too, by id."""
+        """By id, the keys of the objects that a resumed script also has. A pickle refers to those by key."""
         search, baseline = self._search, self._baseline
         found = {
             id(ref.value): key
@@ -143,23 +146,23 @@ class VariableCapture:
         try:
             positions = iterators.positions_of(iterator, lambda loader: keys.get(id(loader)), key)
         except UsageError as error:
-            return {"kind": "refusal", "why": f"{error} If its place does not matter: job.ignore({key!r})."}
+            return _refusal(key, str(error))
         return {"kind": "iterator", "marks": positions, "contents": iterators.contents_digest(iterator)}
 
-    def _encoded(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _encode_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        """A module's tensor is saved as its name ("of"), and any other by value ("own")."""
         if name := self._baseline.name_of(tensor):
             return "of", name, isinstance(tensor, nn.Parameter)
-        return (
-            "own",
-            tensor.detach(),
-            tensor.is_cpu,
-            self._baseline.had(tensor),
-            tensor.is_leaf and tensor.requires_grad,
-        )
+        is_trained = tensor.is_leaf and tensor.requires_grad
+        return "own", tensor.detach(), tensor.is_cpu, self._baseline.had(tensor), is_trained
+
+
+def _refusal(key: str, why: str) -> Entry:
+    return {"kind": "refusal", "why": f"{why} If {key} does not affect training, call job.ignore({key!r}) instead."}
 
 
 def _is_in(namespace: str, owners: set[str]) -> bool:
-    """The space of a submodule's attributes has its path after the module's key."""
+    """Whether a namespace is one of `owners` or lies below one, as `model.layer1` does below `model`."""
     while namespace and namespace not in owners:
         namespace = namespace.rpartition(".")[0]
     return bool(namespace)

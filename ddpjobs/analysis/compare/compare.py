@@ -8,7 +8,7 @@ from ddpjobs.analysis.compare.interference import find_slowdown
 from ddpjobs.analysis.compare.settings_diff import differences, encodable
 from ddpjobs.analysis.compare.text import rows
 from ddpjobs.analysis.compare.types import NOISE, PHASES, Basis, ComparedRun, Comparison, Phase
-from ddpjobs.analysis.explain.explain import explain_record
+from ddpjobs.analysis.explain.explain import explain_run
 from ddpjobs.analysis.model.metrics import final_values
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.types import Explanation
@@ -26,7 +26,7 @@ def compare(runs: Mapping[str, Results]) -> Comparison:
 
 
 def explain_all(runs: Mapping[str, Results]) -> Explained:
-    return {label: (record := RunData(results), explain_record(record)) for label, results in runs.items()}
+    return {label: (data := RunData(results), explain_run(data)) for label, results in runs.items()}
 
 
 def compare_explained(runs: Explained) -> Comparison:
@@ -36,21 +36,21 @@ def compare_explained(runs: Explained) -> Comparison:
     labels, (records, explanations) = list(map(encodable, runs)), zip(*runs.values(), strict=True)
     compared = [
         replace(
-            _against(explanations[0], run, label, record.results), slowdown=find_slowdown(records[0], record, labels[0])
+            _against(explanations[0], run, label, data.results), slowdown=find_slowdown(records[0], data, labels[0])
         )
-        for label, record, run in zip(labels, records, explanations, strict=True)
+        for label, data, run in zip(labels, records, explanations, strict=True)
     ]
     if len(runs) == 2 and (reverse := find_slowdown(records[1], records[0], labels[1])) and reverse.causes:
         compared[0] = replace(compared[0], slowdown=reverse)
-    settings = differences([(record.results, explanation) for record, explanation in runs.values()])
+    settings = differences([(data.results, explanation) for data, explanation in runs.values()])
     return Comparison(baseline=labels[0], runs=compared, settings=settings)
 
 
 def _baseline_first(runs: Explained) -> Explained:
     """Nobody chose the first run of a sweep, so one that is too short gives way to the first that is not."""
-    first, (record, _) = next(iter(runs.items()))
+    first, (data, _) = next(iter(runs.items()))
     judged = (label for label, (_, run) in runs.items() if not run.too_short)
-    baseline = next(judged, first) if record.results.grid else first
+    baseline = next(judged, first) if data.results.grid else first
     return {baseline: runs[baseline], **runs}
 
 

@@ -19,14 +19,14 @@ _CAUSES = {
 }
 
 
-class Told(NamedTuple):
+class SlowdownText(NamedTuple):
     headline: str
     causes: list[Finding]
     notes: list[str]
     not_checked: str
 
 
-def slowdowns(comparison: Comparison) -> list[Told]:
+def slowdowns(comparison: Comparison) -> list[SlowdownText]:
     """Of many runs, the slowest with each cause stands for the others, and what a setting may explain is left out."""
     found = [(run.label, run.slowdown) for run in comparison.runs if run.slowdown]
     if is_side_by_side(comparison):
@@ -38,7 +38,7 @@ def slowdowns(comparison: Comparison) -> list[Told]:
     return [_told(*slowest, len(others)) for slowest, *others in alike.values()]
 
 
-def _told(label: str, slowdown: Slowdown, others: int) -> Told:
+def _told(label: str, slowdown: Slowdown, others: int) -> SlowdownText:
     work = "as many samples" if slowdown.differs_in else "the same work"
     headline = f"{label} takes {slowdown.factor:.2f} times as long as {slowdown.against} for {work}"
     notes, differing = list(slowdown.notes), units.listed(slowdown.differs_in)
@@ -53,7 +53,7 @@ def _told(label: str, slowdown: Slowdown, others: int) -> Told:
         headline += f" The same holds for {counted(others, 'other run')}, to a lesser degree."
     # A cause that is known by exclusion is only as sure as the checks of the others.
     is_sure = bool(slowdown.causes) and all(cause.cause != "host-sync" for cause in slowdown.causes)
-    return Told(headline, slowdown.causes, notes, "" if is_sure else _grouped(slowdown.not_checked))
+    return SlowdownText(headline, slowdown.causes, notes, "" if is_sure else _grouped(slowdown.not_checked))
 
 
 def _grouped(not_checked: dict[str, str]) -> str:
@@ -61,7 +61,7 @@ def _grouped(not_checked: dict[str, str]) -> str:
     return "; ".join(f"{', '.join(causes)} ({why})" for why, causes in by_reason)
 
 
-def paragraphs(told: Told) -> list[Paragraph]:
+def paragraphs(told: SlowdownText) -> list[Paragraph]:
     found = [Paragraph("Slow-down", told.headline)]
     for cause in told.causes:
         share = units.share(cause.figures["share"])

@@ -13,7 +13,7 @@ from ddpjobs.store.results import Results
 _FLAG = re.compile(r"--?[^\W\d][^=\s]*(=.*)?", re.DOTALL)
 _OVERRIDE = re.compile(r"[+~]*[^\W\d][\w./-]*=.*", re.DOTALL)
 _SEED = re.compile(r"(.*[\W_])?seed=?")
-_SAID_OTHERWISE = ("name", "nodes", "ntasks_per_node")
+_SHOWN_ELSEWHERE = ("name", "nodes", "ntasks_per_node")
 """By the run's label, and by the nodes and ranks that it got."""
 
 Topic = Mapping[str, str | None] | None
@@ -102,7 +102,7 @@ def _template_keys(settings: Mapping[str, Any]) -> Topic:
     flat: dict[str, object] = {}
     for key, value in settings.items():
         flat |= {f"{key}.{name}": entry for name, entry in value.items()} if isinstance(value, dict) else {key: value}
-    return {key: _text(value) for key, value in flat.items() if key not in _SAID_OTHERWISE}
+    return {key: _text(value) for key, value in flat.items() if key not in _SHOWN_ELSEWHERE}
 
 
 def _text(value: object) -> str | None:

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 
 from ddpjobs.analysis.explain import notes
 from ddpjobs.analysis.findings import find_causes
-from ddpjobs.analysis.model.energy import account_for_energy
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.energy import energy_account
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import MIN_STEPS, SteadySteps
-from ddpjobs.analysis.model.time_breakdown import account_for_time
-from ddpjobs.analysis.model.types import Explanation, WhatIf
+from ddpjobs.analysis.model.time_breakdown import time_breakdown
+from ddpjobs.analysis.model.types import Explanation, NotCheckable, WhatIf
 from ddpjobs.analysis.what_if.parse import as_typed, parse_changes
 from ddpjobs.analysis.what_if.simulate import predict
 from ddpjobs.store.results import Results
@@ -16,25 +16,25 @@ from ddpjobs.util.errors import UsageError
 
 
 def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
-    return explain_record(RunData(results), what_if)
+    return explain_run(RunData(results), what_if)
 
 
-def explain_record(record: RunData, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
-    results, dense = record.results, record.results.dense_steps
-    prediction = _what_if(record, as_typed(what_if))
-    accounts, steps = account_for_time(record), record.warm
+def explain_run(run: RunData, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
+    results, dense = run.results, run.results.dense_steps
+    prediction = _what_if(run, as_typed(what_if))
+    accounts, steps = time_breakdown(run), run.steady
     samples = int(dense["samples"].sum(where=dense["samples"] > 0)) if steps and steps.mean_samples else None
-    energy = account_for_energy(record, samples)
-    findings, not_checked = find_causes(record)
-    concerns = list(notes.concerns(record, accounts, findings))
+    energy = energy_account(run, samples)
+    findings, not_checked = find_causes(run)
+    concerns = list(notes.concerns(run, accounts, findings))
     is_judged = bool(steps and steps.has_phases and steps.count >= MIN_STEPS)
     return Explanation(
         name=results.name,
         state=str(results.state),
         reason=results.reason,
-        ranks=int(results.arrays("attempts")["world_size"][0]) if record.traced else record.ranks,
-        nodes=len(record.hosts) or None,
-        attempts=len(record.attempts),
+        ranks=int(results.arrays("attempts")["world_size"][0]) if run.traced else run.ranks,
+        nodes=len(run.hosts) or None,
+        attempts=len(run.attempts),
         steps=len(dense["step"]),
         samples=samples,
         wall_seconds=accounts.wall_seconds,
@@ -44,21 +44,21 @@ def explain_record(record: RunData, what_if: Mapping[str, object] | Iterable[str
         between_steps=steps.between if steps else None,
         time=accounts.mean,
         time_by_rank=accounts.by_rank,
-        recorded_ranks=record.numbers(list(range(len(accounts.by_rank)))),
+        recorded_ranks=run.rank_numbers(list(range(len(accounts.by_rank)))),
         energy=energy,
-        transports=record.transports,
+        transports=run.transports,
         findings=findings,
         not_checked=not_checked,
         too_short=not steps or steps.count < MIN_STEPS,
         healthy=is_judged and not (results.state.died or findings or concerns),
-        notes=[*concerns, *notes.remarks(record, findings, energy)],
+        notes=[*concerns, *notes.remarks(run, findings, energy)],
         what_if=prediction,
     )
 
 
-def _what_if(record: RunData, typed: dict[str, str]) -> WhatIf | None:
+def _what_if(run: RunData, typed: dict[str, str]) -> WhatIf | None:
     try:
-        return predict(record, parse_changes(typed), typed) if typed else None
+        return predict(run, parse_changes(typed), typed) if typed else None
     except NotCheckable as why:
         asked = " ".join(f"{key}={value}" for key, value in typed.items())
         raise UsageError(f"this run cannot tell what {asked} would do: {why}.") from None

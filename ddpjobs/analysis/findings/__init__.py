@@ -15,8 +15,8 @@ from ddpjobs.analysis.findings.slow_input import slow_input
 from ddpjobs.analysis.findings.slow_network import slow_network
 from ddpjobs.analysis.findings.straggler import straggler
 from ddpjobs.analysis.findings.uneven_data import uneven_data
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
-from ddpjobs.analysis.model.types import Finding
+from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.types import Finding, NotCheckable
 
 CAUSES: dict[str, Callable[[RunData], Finding | None]] = {
     "non-finite": non_finite,
@@ -41,15 +41,15 @@ _TIMED = "slow-network", "slow-input", "straggler", "slow-checkpoint"
 _SLOW_A_RANK = "cpu-oversubscribed", "host-sync", "shared-gpu", "gpu-throttled"
 
 
-def find_causes(record: RunData) -> tuple[list[Finding], dict[str, str]]:
+def find_causes(run: RunData) -> tuple[list[Finding], dict[str, str]]:
     """The findings, a ruined result first and then the costliest, and why the other causes could not be checked."""
     found, not_checked = {}, {}
     for cause, check in CAUSES.items():
         try:
-            if finding := check(record):
-                if cause in _TIMED and not record.is_imported and (finding.lost_seconds or 0) < MIN_LOST_SECONDS:
+            if finding := check(run):
+                if cause in _TIMED and not run.is_imported and (finding.lost_seconds or 0) < MIN_LOST_SECONDS:
                     raise NotCheckable("too short to tell so small a loss from chance")
-                found[cause] = replace(finding, ranks=record.numbers(finding.ranks))
+                found[cause] = replace(finding, ranks=run.rank_numbers(finding.ranks))
         except NotCheckable as why:
             not_checked[cause] = str(why)
     for cause in _symptoms(found):

@@ -34,24 +34,24 @@ _OWN_FLAGS = {
 }
 
 
-def remedy(record: RunData, kind: str, value: object = "") -> str:
-    line = _line(record, kind, value)
-    if kind == "workers" and record.habit("stream") and not record.habit("workers"):
+def fix_for(run: RunData, kind: str, value: object = "") -> str:
+    line = _line(run, kind, value)
+    if kind == "workers" and run.usual("stream") and not run.usual("workers"):
         return f"{line}; the stream must split itself by get_worker_info(), or each worker yields all of it"
     return line
 
 
-def _line(record: RunData, kind: str, value: object) -> str:
-    attrs = record.results.attrs
+def _line(run: RunData, kind: str, value: object) -> str:
+    attrs = run.results.attrs
     if shipped := _FOR_SHIPPED.get(attrs.get("script", ""), {}).get(kind):
         return shipped.format(value)
     for argument in attrs.get("arguments", []) if kind in _OWN_FLAGS else ():
         if flag := _OWN_FLAGS[kind].match(argument):
             return f"{flag[0]} {value}"
     lines = {"servers": "start {0} server processes for each rank"} | _FOR_PLAIN_DDP
-    return (lines | _FOR_JOB if record.habit("job") else lines)[kind].format(value)
+    return (lines | _FOR_JOB if run.usual("job") else lines)[kind].format(value)
 
 
-def loaders(record: RunData) -> str:
+def loaders(run: RunData) -> str:
     """What the user calls them."""
-    return "sampler" if remedy(record, "workers").startswith("--samplers") else "worker"
+    return "sampler" if fix_for(run, "workers").startswith("--samplers") else "worker"

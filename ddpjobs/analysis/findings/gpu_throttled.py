@@ -20,25 +20,25 @@ def reasons_in(samples: Rows) -> list[str]:
     return [reason for bits, reason in REASONS.items() if (samples["throttle"] & bits).any()]
 
 
-def gpu_throttled(record: RunData) -> Finding | None:
-    gpus = samples_of(record).measured("throttle").measured("sm_clock")
+def gpu_throttled(run: RunData) -> Finding | None:
+    gpus = samples_of(run).measured("throttle").measured("sm_clock")
     if not len(gpus):
-        raise no_gpu(record, "the GPUs' clocks and the reasons for them are not on record")
+        raise no_gpu(run, "the GPUs' clocks and the reasons for them are not on record")
     cuts: dict[str, tuple[float, float, Rows]] = {}
     for (uuid,), own in gpus.groups("uuid"):
         full = float(np.fmax(own["max_sm_clock"], own["sm_clock"]).max())
         is_cut = own["throttle"] & sum(REASONS) > 0
         cut = float(((1 - own["sm_clock"] / max(full, 1)) * is_cut).mean())
         by_power = not (own["throttle"] & (sum(REASONS) - POWER_CAP)).any()
-        if cut >= (MIN_CUT_BY_POWER if by_power else MIN_CUT) and (own["rank"][0] >= 0 or record.is_imported):
+        if cut >= (MIN_CUT_BY_POWER if by_power else MIN_CUT) and (own["rank"][0] >= 0 or run.is_imported):
             cuts[uuid] = cut, full, own.take(is_cut)
     if not cuts:
         return None
 
-    pinned = record.place("gpu_uuid")
+    pinned = run.per_rank("gpu_uuid")
     shares = {rank: cuts[uuid][0] for rank, uuid in enumerate(pinned) if uuid in cuts}
     uuid = max(cuts, key=lambda uuid: cuts[uuid][0])
-    (cut, full, own), (lost, speedup) = cuts[uuid], price(record, shares)
+    (cut, full, own), (lost, speedup) = cuts[uuid], price(run, shares)
     reasons = reasons_in(own)
     clock, host = float(own["sm_clock"].mean()), str(own["host"][0])
     evidence = f"{short_name(uuid)}{f' on {host}' * bool(host)} runs at {clock:,.0f} of {full:,.0f} MHz in"

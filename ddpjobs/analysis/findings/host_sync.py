@@ -16,23 +16,23 @@ MIN_IDLING = 0.03
 """A GPU that was seen to idle less does not suffer from its syncs, unless they come close together."""
 
 
-def syncs_a_step(record: RunData) -> dict[int, dict[str, float]]:
+def syncs_a_step(run: RunData) -> dict[int, dict[str, float]]:
     """For each rank that counted them, by line, the most first."""
-    rows = record.latest("host_syncs")
+    rows = run.latest("host_syncs")
     rows = Rows(
         {name: rows[name] for name in ("rank", "attempt", "name")} | {"rate": rows["count"] / rows["steps"].clip(1)}
     )
     return {rank: own.sums("rate", "name") for (rank,), own in rows.groups("rank")}
 
 
-def are_many(syncs: float, record: RunData) -> bool:
+def are_many(syncs: float, run: RunData) -> bool:
     """`syncs` are those of a step."""
-    each = syncs / (record.habit("passes") or 1)
-    return each >= MANY_SYNCS or (each >= FEW_SYNCS and _are_close(syncs, record))
+    each = syncs / (run.usual("passes") or 1)
+    return each >= MANY_SYNCS or (each >= FEW_SYNCS and _are_close(syncs, run))
 
 
-def _are_close(syncs: float, record: RunData) -> bool:
-    return bool(record.warm and record.warm.mean / syncs < CLOSE_SECONDS)
+def _are_close(syncs: float, run: RunData) -> bool:
+    return bool(run.steady and run.steady.mean / syncs < CLOSE_SECONDS)
 
 
 def fix_at(line: str) -> str:
@@ -42,30 +42,28 @@ def fix_at(line: str) -> str:
     )
 
 
-def host_sync(record: RunData) -> Finding | None:
-    if not (by_rank := syncs_a_step(record)):
-        raise no_gpu(
-            record, "none were counted" if record.is_on_gpus or record.is_imported else "it did not compute on a GPU"
-        )
-    if not (ranks := sorted(rank for rank, lines in by_rank.items() if are_many(sum(lines.values()), record))):
+def host_sync(run: RunData) -> Finding | None:
+    if not (by_rank := syncs_a_step(run)):
+        raise no_gpu(run, "none were counted" if run.is_on_gpus or run.is_imported else "it did not compute on a GPU")
+    if not (ranks := sorted(rank for rank, lines in by_rank.items() if are_many(sum(lines.values()), run))):
         return None
     lines = max((by_rank[rank] for rank in ranks), key=lambda lines: sum(lines.values()))
-    gpus = samples_of(record).measured("utilization")
+    gpus = samples_of(run).measured("utilization")
     idle = {rank: 1 - float(own["utilization"].mean()) / 100 for rank in ranks if len(own := gpus.where(rank=rank))}
-    if idle and max(idle.values()) < MIN_IDLING and not _are_close(sum(lines.values()), record):
+    if idle and max(idle.values()) < MIN_IDLING and not _are_close(sum(lines.values()), run):
         return None
-    if (steps := record.warm) and steps.has_phases:  # The GPU also idles while it waits for batches.
+    if (steps := run.steady) and steps.has_phases:  # The GPU also idles while it waits for batches.
         for rank, share in idle.items():
             unexplained = share * steps.mean - steps.data[rank].mean()
             idle[rank] = float(np.clip(unexplained / max(steps.compute[rank].mean(), 1e-12), 0, 0.95))
-    lost, speedup = price(record, idle)
+    lost, speedup = price(run, idle)
     where = units.listed([f"{units.figure(count)} at {line}" for line, count in lines.items()], 4)
     return Finding(
         cause="host-sync",
         ranks=ranks,
         lost_seconds=lost,
         evidence=f"The host waits for the GPU {units.figure(sum(lines.values()))} times"
-        f" {'a step' if record.warm else 'in the trace'}: {where}. Each time, the GPU runs out of work.",
+        f" {'a step' if run.steady else 'in the trace'}: {where}. Each time, the GPU runs out of work.",
         fix=fix_at(next(iter(lines))),
         figures={"syncs_per_step": sum(lines.values()), "lines": dict(list(lines.items())[:20])},
         predicted_speedup=speedup,

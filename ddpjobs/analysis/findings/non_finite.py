@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Rows
-from ddpjobs.analysis.model.types import Finding
+from ddpjobs.analysis.model.types import Finding, NotCheckable
 from ddpjobs.util import units
 
 
-def non_finite(record: RunData) -> Finding | None:
-    sums, losses = record.rows("checksums"), _losses(record)
+def non_finite(run: RunData) -> Finding | None:
+    sums, losses = run.rows("checksums"), _losses(run)
     if not len(sums.where(name="weights")) and not losses:
         raise NotCheckable("neither weights nor a loss are on record")
     # A later attempt may have gone on from before the fault.
@@ -35,9 +35,9 @@ def non_finite(record: RunData) -> Finding | None:
     )
 
 
-def _losses(record: RunData) -> dict[str, Rows]:
+def _losses(run: RunData) -> dict[str, Rows]:
     """A rank that had no samples in a step may log the mean of nothing."""
-    logged = record.rows("metrics")
+    logged = run.rows("metrics")
     names = [name for name in set(logged["name"].tolist()) if "loss" in name.lower() and "best" not in name.lower()]
     return {name: (rows := logged.where(name=name)).take(rows["count"] != 0) for name in sorted(names)}
 

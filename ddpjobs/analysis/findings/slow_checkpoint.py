@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
-from ddpjobs.analysis.model.types import Finding
+from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.types import Finding, NotCheckable
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
@@ -14,31 +14,31 @@ MIN_SHARE = 0.1
 WANTED_SHARE = 0.02
 
 
-def slow_checkpoint(record: RunData) -> Finding | None:
-    if record.is_imported:
+def slow_checkpoint(run: RunData) -> Finding | None:
+    if run.is_imported:
         raise NotCheckable("imported logs do not show saves")
-    if record.is_too_short or not record.warm:
-        raise NotCheckable("too short to judge" if record.warm else "no step is on record")
-    steps, saves = record.warm, record.in_training(record.saves, "start")
-    if not len(saves) and not steps.has_phases and not record.habit("job") and not len(record.saves):
+    if run.is_too_short or not run.steady:
+        raise NotCheckable("too short to judge" if run.steady else "no step is on record")
+    steps, saves = run.steady, run.in_training(run.saves, "start")
+    if not len(saves) and not steps.has_phases and not run.usual("job") and not len(run.saves):
         raise NotCheckable("watching was off")
     # The other ranks wait for one that saves, in their next step.
-    saving, by_rank = saves.cover.seconds, record.by_rank(saves)
+    saving, by_rank = saves.cover.seconds, run.by_rank(saves)
     stepping = steps.total - float(by_rank.max() - by_rank.mean())
     if not saving or (share := saving / (saving + max(stepping, 0))) < MIN_SHARE:
         return None
 
     ranks = np.flatnonzero(by_rank >= by_rank.max() / 2).tolist()
     count = len(np.unique(saves.where(rank=ranks[0])["step"]))
-    is_ours = np.mean([name.startswith("resume-") for name in saves["detail"]]) > 0.5
-    if is_ours or (record.habit("job") and len(set(saves["detail"].tolist())) <= count):
+    is_from_job = np.mean([name.startswith("resume-") for name in saves["detail"]]) > 0.5
+    if is_from_job or (run.usual("job") and len(set(saves["detail"].tolist())) <= count):
         ranks = [0]  # Every rank records a save of Job, and one writes it.
     each, step = saving / count, stepping / steps.count
     every = _round_up(each * (1 - WANTED_SHARE) / WANTED_SHARE / max(step, 1e-9))
-    fix = f"--checkpoint-every {every}steps" if is_ours else f"save if step % {every} == 0, and at the end"
-    if every > steps.run_count and not is_ours and record.results.state == "completed":
+    fix = f"--checkpoint-every {every}steps" if is_from_job else f"save if step % {every} == 0, and at the end"
+    if every > steps.run_count and not is_from_job and run.results.state == "completed":
         fix = "save once, at the end: so short a run is cheaper to repeat than to save"
-    everything = record.saves.take(np.isin(record.saves["attempt"], list(steps.windows)))
+    everything = run.saves.take(np.isin(run.saves["attempt"], list(steps.windows)))
     return Finding(
         cause="slow-checkpoint",
         ranks=ranks,

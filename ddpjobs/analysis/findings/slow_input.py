@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ddpjobs.analysis.findings.fixes import loaders, remedy
-from ddpjobs.analysis.model.dataloader import LoaderModel, find_loading, rest_of_steps
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
-from ddpjobs.analysis.model.stragglers import load_alike, stragglers
-from ddpjobs.analysis.model.thresholds import least_share, recurs
-from ddpjobs.analysis.model.types import Figures, Finding
+from ddpjobs.analysis.findings.fixes import fix_for, loaders
+from ddpjobs.analysis.model.dataloader import LoaderModel, fit_loader, steps_without_data_wait
+from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.stragglers import stragglers, workers_equally_busy
+from ddpjobs.analysis.model.thresholds import min_share, recurs
+from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
 from ddpjobs.analysis.what_if.parse import Changes
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
@@ -20,15 +20,15 @@ NOTABLE_SHARE = 0.02
 MAX_PARTS = 4
 
 
-def slow_input(record: RunData) -> Finding | None:
+def slow_input(run: RunData) -> Finding | None:
     """A rank whose loader alone is slow is a straggler."""
-    steps = record.steps
-    if record.is_imported and not steps.data.any():
+    steps = run.steps
+    if run.is_imported and not steps.data.any():
         raise NotCheckable("the trace shows no DataLoader")
-    least = least_share(steps)
+    least = min_share(steps)
     waits = steps.data.sum(axis=1) / np.maximum((steps.samples != 0).sum(axis=1), 1)
     usual = float(np.quantile(waits[waits > 0], 0.5, method="lower")) if waits.any() else 0.0
-    is_late = np.isin(np.arange(steps.ranks), stragglers(record).culprits)
+    is_late = np.isin(np.arange(steps.ranks), stragglers(run).late_ranks)
     common = steps.data * np.where(is_late, np.minimum(1, usual / np.maximum(waits, 1e-12)), 1)[:, None]
     losses = steps.gain(steps.data) - steps.gain(steps.data - common)
     if not recurs(losses, steps, least):
@@ -36,15 +36,15 @@ def slow_input(record: RunData) -> Finding | None:
 
     ranks = np.flatnonzero(waits >= min(least * steps.mean, waits.max()) / 2).tolist()
     wait = float(waits[ranks].mean())
-    if load_alike(record):
+    if workers_equally_busy(run):
         ranks, wait = list(range(steps.ranks)), float(waits.max())
-    where, figures = where_loading_goes(record, ranks)
-    fix, advice, speedup, more = advise_on_workers(record, int(waits.argmax()))
+    where, figures = where_loading_goes(run, ranks)
+    fix, advice, speedup, more = advise_on_workers(run, int(waits.argmax()))
     evidence = f"{units.seconds(wait)} of each {units.seconds(steps.mean)} step ({units.share(wait / steps.mean)})"
     return Finding(
         cause="slow-input",
         ranks=ranks,
-        lost_seconds=steps.over_the_run(float(losses.mean())),
+        lost_seconds=steps.run_total(float(losses.mean())),
         evidence=" ".join(filter(None, [f"Waiting for batches takes {evidence}.", where, advice])),
         fix=fix,
         figures={"data_seconds": wait, "data_share": wait / steps.mean} | figures | more,
@@ -52,44 +52,44 @@ def slow_input(record: RunData) -> Finding | None:
     )
 
 
-def note_on_loading(record: RunData) -> str | None:
+def note_on_loading(run: RunData) -> str | None:
     """For a script that has marked its loading with spans, and waits too little for a finding."""
     with suppress_and_log(NotCheckable):
-        steps = record.steps
+        steps = run.steps
         ranks, wait = list(range(steps.ranks)), float(steps.data.mean())
-        if wait >= NOTABLE_SHARE * steps.mean and "span" in (split := where_loading_goes(record, ranks))[1]:
-            advice = advise_on_workers(record, int(steps.data.sum(axis=1).argmax()))[1]
+        if wait >= NOTABLE_SHARE * steps.mean and "span" in (split := where_loading_goes(run, ranks))[1]:
+            advice = advise_on_workers(run, int(steps.data.sum(axis=1).argmax()))[1]
             return f"Waiting for batches takes {units.share(wait / steps.mean)} of a step. {split[0]} {advice}"
     return None
 
 
-def where_loading_goes(record: RunData, ranks: list[int]) -> tuple[str, Figures]:
+def where_loading_goes(run: RunData, ranks: list[int]) -> tuple[str, Figures]:
     """By the loaders' spans, else by their lines."""
-    steps, loading = record.steps, None
+    steps, loading = run.steps, None
     with suppress_and_log(NotCheckable):
-        loading = find_loading(record, ranks[0])
+        loading = fit_loader(run, ranks[0])
     if loading and loading.supply and (total := sum(loading.supply.parts.values())) > loading.load.mean() / 2:
         shares = {name: seconds / total for name, seconds in loading.supply.parts.items()}
         waited = float(steps.data[ranks].mean())
         parts = [f"{name} {units.share(share)}" for name, share in shares.items()]
-        split = {name: steps.over_the_run(waited * share) for name, share in shares.items()}
+        split = {name: steps.run_total(waited * share) for name, share in shares.items()}
         text = f"By the loaders' spans, that wait is {units.listed(parts, MAX_PARTS)}."
         return text, {"span": next(iter(shares)), "wait_seconds_by_span": split}
     where = {"role": "worker"} if loading and loading.workers else {"role": "rank", "phase": "data"}
-    if line := record.busiest_line(ranks, **where):
+    if line := run.busiest_line(ranks, **where):
         return f"Loading was seen at {line}.", {"line": line.name}
     return "", {}
 
 
-def advise_on_workers(record: RunData, rank: int) -> tuple[str, str, float | None, Figures]:
+def advise_on_workers(run: RunData, rank: int) -> tuple[str, str, float | None, Figures]:
     """The fix, a sentence on where more workers stop helping, the speed-up, and the figures."""
-    steps = record.steps
+    steps = run.steps
     try:
-        loading = find_loading(record, rank)
+        loading = fit_loader(run, rank)
     except NotCheckable:
         return "load batches ahead, in a DataLoader with more num_workers", "", None, {}
-    enough, limit = loading.plateau(rest_of_steps(record))
-    noun, data = loaders(record), steps.data[rank]
+    enough, limit = loading.plateau(steps_without_data_wait(run))
+    noun, data = loaders(run), steps.data[rank]
     figures: Figures = {"workers": loading.workers, "plateau": enough, "plateau_limit": limit}
     has = counted(loading.workers, noun) if loading.workers else f"no {noun}s"
     advice = f"It has {has}. More stop helping at {enough}, where {_limit(loading, limit)}."
@@ -98,19 +98,19 @@ def advise_on_workers(record: RunData, rank: int) -> tuple[str, str, float | Non
     if loading.workers and opening > AT_EPOCH_STARTS * data.sum():
         advice = f"{units.share(opening / data.sum())} of it comes as an epoch begins, with no batch loaded ahead."
         across = "load across epochs, with one pass over a sampler that repeats"
-        if record.habit("persistent"):
+        if run.usual("persistent"):
             return across, advice, steps.speedup(opening / len(data)), figures
         return f"persistent_workers=True in the DataLoader; or {across}", advice, None, figures
     if enough > loading.workers:
-        return remedy(record, "workers", enough), advice, speedup_if(record, Changes(workers=enough)), figures
+        return fix_for(run, "workers", enough), advice, speedup_if(run, Changes(workers=enough)), figures
     if limit == "servers":
         more = Changes(servers=2 * loading.servers, workers=max(loading.workers, 2 * enough))
-        fix = f"{remedy(record, 'servers', more.servers)} {remedy(record, 'workers', more.workers)}"
-        return fix, advice, speedup_if(record, more), figures
+        fix = f"{fix_for(run, 'servers', more.servers)} {fix_for(run, 'workers', more.workers)}"
+        return fix, advice, speedup_if(run, more), figures
     if limit == "cores" and loading.cores:
-        cores = int(np.ceil((loading.busy + (loading.own_work or 0)) / rest_of_steps(record).mean()))
+        cores = int(np.ceil((loading.busy + (loading.own_work or 0)) / steps_without_data_wait(run).mean()))
         cores = max(cores, int(loading.cores) + 1)
-        return f"--cpus-per-task {cores}, and {remedy(record, 'workers', cores)}", advice, None, figures
+        return f"--cpus-per-task {cores}, and {fix_for(run, 'workers', cores)}", advice, None, figures
     return "make a batch cheaper to load, or raise the DataLoader's prefetch_factor", advice, None, figures
 
 

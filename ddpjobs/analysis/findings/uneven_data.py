@@ -2,37 +2,37 @@
 
 import numpy as np
 
-from ddpjobs.analysis.findings.fixes import remedy
-from ddpjobs.analysis.model.energy import meters
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.findings.fixes import fix_for
+from ddpjobs.analysis.model.energy import gpu_meters
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import SteadySteps
-from ddpjobs.analysis.model.stragglers import EVEN, has_uneven_shares
+from ddpjobs.analysis.model.stragglers import UNEVEN_SHARE, has_uneven_shards
 from ddpjobs.analysis.model.table import Floats
-from ddpjobs.analysis.model.types import Figures, Finding
+from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
 from ddpjobs.util import units
 
 MIN_SHARE = 0.08
 """Of the steps' time. The samples are counted, so chance plays no part."""
 
 
-def uneven_data(record: RunData) -> Finding | None:
-    record.needs_peers()
-    steps = record.steps
+def uneven_data(run: RunData) -> Finding | None:
+    run.require_multiple_ranks()
+    steps = run.steps
     if steps.mean_samples is None:
         raise NotCheckable("the steps' samples are not on record")
-    if not has_uneven_shares(record) or (gain := _gain(steps)) < MIN_SHARE * steps.mean:
+    if not has_uneven_shards(run) or (gain := _gain(steps)) < MIN_SHARE * steps.mean:
         return None
 
-    dense = record.dense
-    own = steps.of_these_attempts
+    dense = run.dense
+    own = steps.in_judged_attempts
     totals = dense["samples"][: steps.ranks].clip(0).sum(axis=1, where=own)
     most, least = int(totals.argmax()), int(totals.argmin())
-    idle = {rank: _idling(record, rank) for rank in np.flatnonzero(totals < totals.mean()).tolist()}
+    idle = {rank: _idling(run, rank) for rank in np.flatnonzero(totals < totals.mean()).tolist()}
     figures: Figures = {"samples": totals.tolist(), "idle_rank": least, "idle_seconds": float(idle[least].sum())}
     joules = {
         rank: sum(meter.idle_joules(rank, idle[rank]) for meter in own_meters)
         for rank in idle
-        if (own_meters := [meter for meter in record.once(meters) if meter.ranks == [rank] and meter.waiting])
+        if (own_meters := [meter for meter in run.once(gpu_meters) if meter.ranks == [rank] and meter.waiting])
     }
     how = "has run out and shadows the others' steps" if (steps.samples[least] == 0).any() else "has smaller batches"
     evidence = (
@@ -45,11 +45,11 @@ def uneven_data(record: RunData) -> Finding | None:
         figures["idle_joules"] = joules[least]
     return Finding(
         cause="uneven-data",
-        ranks=np.flatnonzero(totals > (1 + EVEN / 2) * totals.mean()).tolist() or [most],
-        lost_seconds=steps.over_the_run(gain),
+        ranks=np.flatnonzero(totals > (1 + UNEVEN_SHARE / 2) * totals.mean()).tolist() or [most],
+        lost_seconds=steps.run_total(gain),
         lost_joules=sum(joules.values()) if joules else None,
         evidence=f"{evidence}.",
-        fix=remedy(record, "even"),
+        fix=fix_for(run, "even"),
         figures=figures,
         predicted_speedup=steps.speedup(gain),
     )
@@ -58,8 +58,8 @@ def uneven_data(record: RunData) -> Finding | None:
 def _gain(steps: SteadySteps) -> float:
     """For a mean step. Under `Join`, even shares mean fewer steps; otherwise, shorter ones."""
     samples, work = steps.samples.clip(0), steps.seconds - steps.sync
-    full = samples.min(axis=0) >= (1 - EVEN) * samples.max(axis=0)
-    if (samples == 0).any(axis=0).mean() > EVEN / 2:
+    full = samples.min(axis=0) >= (1 - UNEVEN_SHARE) * samples.max(axis=0)
+    if (samples == 0).any(axis=0).mean() > UNEVEN_SHARE / 2:
         usual = samples.max(axis=0) * steps.ranks
         # Ranks that all work wait a little for each other. Too few such steps cannot tell how much.
         pace = steps.period[full].sum() / usual[full].sum() if full.sum() >= 20 else 0.0
@@ -69,15 +69,15 @@ def _gain(steps: SteadySteps) -> float:
     return float(min(steps.gain(work - work.mean(axis=0)).mean(), steps.gain(by_samples).mean()))
 
 
-def _idling(record: RunData, rank: int) -> Floats:
+def _idling(run: RunData, rank: int) -> Floats:
     """For each step of the file, the rank's `sync` if it had no samples, and its wait if it had fewer than another."""
-    dense = record.dense
-    most, least_sync = record.once(_most_samples_and_least_sync)
+    dense = run.dense
+    most, least_sync = run.once(_most_samples_and_least_sync)
     samples, sync = dense["samples"][rank], dense["sync"][rank]
-    idle = np.where(samples == 0, sync, np.where(samples < (1 - EVEN) * most, sync - least_sync, 0))
-    return np.where(record.steps.of_these_attempts, np.nan_to_num(idle), 0.0)
+    idle = np.where(samples == 0, sync, np.where(samples < (1 - UNEVEN_SHARE) * most, sync - least_sync, 0))
+    return np.where(run.steps.in_judged_attempts, np.nan_to_num(idle), 0.0)
 
 
-def _most_samples_and_least_sync(record: RunData) -> tuple[Floats, Floats]:
-    dense, ranks = record.dense, record.steps.ranks
+def _most_samples_and_least_sync(run: RunData) -> tuple[Floats, Floats]:
+    dense, ranks = run.dense, run.steps.ranks
     return dense["samples"][:ranks].max(axis=0), dense["sync"][:ranks].min(axis=0)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Floats
+from ddpjobs.analysis.model.types import NotCheckable
 
 PAYLOAD_SHARE = 0.956
 """Of Ethernet's rate, what TCP leaves for data."""
-PROBE_DOUBT = 1.4
+PROBE_MARGIN = 1.4
 """By this factor an exchange may take longer than the short probe promised. What exceeds that is not the link's."""
 OVERLAP = 0.8
 """The share of the backward pass during which its first buckets can travel."""
@@ -34,7 +35,7 @@ class AllReduceModel:
     network: Floats
 
     @property
-    def promised(self) -> float:
+    def expected_seconds(self) -> float:
         """The seconds of a step's exchanges, by the probe."""
         return self.wire_bytes / self.probed + self.latency * self.exchanges
 
@@ -42,7 +43,9 @@ class AllReduceModel:
     def seconds(self) -> float:
         """The same by the steps themselves, as far as the probe bears them out."""
         exposed = float(np.median(self.network))
-        return min(exposed + float(np.median(self.hiding)), exposed / self.last_share, PROBE_DOUBT * self.promised)
+        return min(
+            exposed + float(np.median(self.hiding)), exposed / self.last_share, PROBE_MARGIN * self.expected_seconds
+        )
 
     def exposed(self, seconds: float) -> Floats:
         return np.maximum(seconds - self.hiding, seconds * self.last_share)
@@ -61,27 +64,27 @@ def ring_share(ranks: int) -> float:
     return 2 * (ranks - 1) / ranks
 
 
-def find_link(record: RunData) -> AllReduceModel:
-    record.needs_peers()
-    steps, probe = record.steps, record.latest("network")
+def fit_allreduce(run: RunData) -> AllReduceModel:
+    run.require_multiple_ranks()
+    steps, probe = run.steps, run.latest("network")
     rates, latencies = (probe.where(name=name)["value"] for name in ("bandwidth", "latency"))
-    if not (size := record.habit("gradient_bytes", table="network")) or not len(rates):
+    if not (size := run.usual("gradient_bytes", table="network")) or not len(rates):
         raise NotCheckable("it has no record of the gradients' size and the link's speed, as a watched DDP model gives")
-    exchanges = record.habit("exchanges") or 1
-    hooks = " ".join(record.latest("training").where(name="hook")["detail"].tolist()).lower()
+    exchanges = run.usual("exchanges") or 1
+    hooks = " ".join(run.latest("training").where(name="hook")["detail"].tolist()).lower()
     is_halved = "16" in hooks and "compress" in hooks
     each = size / exchanges
     # Job counts its gradients as they travel, and DDP its buckets before any hook.
-    last = record.habit("last_bucket") or (each if each <= FIRST_BUCKET else min(each - FIRST_BUCKET, LATER_BUCKETS))
-    is_ours = "_exchange.compressed" in hooks
+    last = run.usual("last_bucket") or (each if each <= FIRST_BUCKET else min(each - FIRST_BUCKET, LATER_BUCKETS))
+    is_from_job = "_exchange.compressed" in hooks
     return AllReduceModel(
         gradient_bytes=size,
         wire_bytes=size * ring_share(steps.ranks) / (2 if is_halved else 1),
-        is_compressed=is_halved or is_ours,
+        is_compressed=is_halved or is_from_job,
         exchanges=exchanges,
         probed=float(np.median(rates)),
         latency=float(np.median(latencies)) if len(latencies) else 0.0,
-        last_share=min(1.0, last / (2 if is_ours else 1) / each),
-        hiding=OVERLAP * steps.backward.mean(axis=0) * min(1, exchanges / (record.habit("passes") or 1)),
+        last_share=min(1.0, last / (2 if is_from_job else 1) / each),
+        hiding=OVERLAP * steps.backward.mean(axis=0) * min(1, exchanges / (run.usual("passes") or 1)),
         network=steps.network,
     )

@@ -17,14 +17,14 @@ class Usage(NamedTuple):
     children_queued: float
 
 
-def usage(record: RunData) -> dict[int, Usage]:
+def usage(run: RunData) -> dict[int, Usage]:
     """For each rank that was sampled twice during the judged steps of the latest attempt."""
-    return record.once(_usage)
+    return run.once(_usage)
 
 
-def _usage(record: RunData) -> dict[int, Usage]:
+def _usage(run: RunData) -> dict[int, Usage]:
     found = {}
-    for (rank,), family in record.in_training(record.latest("processes"), "time").groups("rank"):
+    for (rank,), family in run.in_training(run.latest("processes"), "time").groups("rank"):
         is_own = family["role"] == "rank"
         if is_own.sum() < 2 or not (seconds := np.ptp(family["time"][is_own])):
             continue
@@ -36,12 +36,12 @@ def _usage(record: RunData) -> dict[int, Usage]:
     return found
 
 
-def cores_of(record: RunData, rank: int) -> float | None:
+def cores_of_rank(run: RunData, rank: int) -> float | None:
     """The rank's share of its node. Its affinity may be the same as its neighbours'."""
-    cores, threads = record.place("cores")[rank], record.place("threads")[rank]
+    cores, threads = run.per_rank("cores")[rank], run.per_rank("threads")[rank]
     if cores < 1:
         return None
-    if granted := record.settings.get("cpus_per_task"):
+    if granted := run.settings.get("cpus_per_task"):
         return float(min(granted, cores))
-    neighbours = next((len(ranks) for ranks in record.hosts.values() if rank in ranks), 1)
+    neighbours = next((len(ranks) for ranks in run.hosts.values() if rank in ranks), 1)
     return float(max(cores / neighbours, threads if threads == cores > 1 else 0))

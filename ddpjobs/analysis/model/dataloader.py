@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ddpjobs.analysis.model.cpu_usage import cores_of, usage
-from ddpjobs.analysis.model.dataloader_workers import WorkerUsage, find_supply
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
-from ddpjobs.analysis.model.stragglers import busy_loading
+from ddpjobs.analysis.model.cpu_usage import cores_of_rank, usage
+from ddpjobs.analysis.model.dataloader_workers import WorkerUsage, worker_usage
+from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.stragglers import worker_busy_share
 from ddpjobs.analysis.model.table import Floats, Mask
+from ddpjobs.analysis.model.types import NotCheckable
 
 PREFETCH = 2
 """Batches that each worker loads ahead, by torch's default."""
@@ -17,7 +18,7 @@ HANDOVER_SECONDS = 0.0016
 """What it costs the rank to take a batch from a worker."""
 START_SECONDS = 0.02
 """What it costs to start and end a worker, in each epoch."""
-LEFT_BEHIND = 0.15
+CONTENTION = 0.15
 """Of loading that keeps a core busy, what the rank still pays once workers do it: they share its memory and caches."""
 STARVED = 0.1
 """A rank that waits for this share of its steps has workers that never rest, unless they were seen to."""
@@ -44,19 +45,23 @@ class LoaderModel:
     supply: WorkerUsage | None
     servers: int
 
-    def replay(self, rest: Floats, workers: int, luck: float = 0.0) -> float:
+    def replay(self, rest: Floats, workers: int, optimism: float = 0.0) -> float:
         """The mean step. `rest` is each step without its wait for data. `luck` is from -1 to 1."""
         if not workers:
             return float((rest + self.load).mean())
-        toll = self.handover
+        overhead = self.handover
         if not self.workers:
-            toll = toll * 2**-luck + self.busy * LEFT_BEHIND * (1 - luck if luck > 0 else 1 - 2.4 * luck)
+            overhead = overhead * 2**-optimism + self.busy * CONTENTION * (
+                1 - optimism if optimism > 0 else 1 - 2.4 * optimism
+            )
         # Of what an epoch's start takes, the run cannot tell how much is each worker's own.
-        more = (workers / self.workers) ** ((1 - luck) / 2) if self.workers else workers * 2.5**-luck
+        more = (workers / self.workers) ** ((1 - optimism) / 2) if self.workers else workers * 2.5**-optimism
         start = self.start * (1 if self.persist else more)
         steps = np.s_[-MAX_STEPS:]
-        step = _simulate(rest[steps] + toll, self.load[steps], self.opens_epoch[steps], workers, start, self.serving)
-        return max(step + float(rest.mean() - rest[steps].mean()), self.least_step if workers > self.workers else 0)
+        step = _simulate(
+            rest[steps] + overhead, self.load[steps], self.opens_epoch[steps], workers, start, self.serving
+        )
+        return max(step + float(rest.mean() - rest[steps].mean()), self.min_step if workers > self.workers else 0)
 
     @property
     def serving(self) -> float:
@@ -64,7 +69,7 @@ class LoaderModel:
         return self.supply.serving / self.servers if self.supply and self.servers else 0.0
 
     @property
-    def least_step(self) -> float:
+    def min_step(self) -> float:
         """At which the rank's cores are full."""
         return (self.busy + self.own_work) / self.cores if self.cores and self.own_work is not None else 0.0
 
@@ -74,12 +79,12 @@ class LoaderModel:
         It assumes good luck, so as not to name too few.
         """
         useful = min(MAX_WORKERS, int(2 * self.load.mean() / max(rest.mean(), 1e-9)) + 2)
-        steps = [self.replay(rest, workers, luck=1) for workers in range(1, max(useful, self.workers) + 1)]
+        steps = [self.replay(rest, workers, optimism=1) for workers in range(1, max(useful, self.workers) + 1)]
         enough = 1 + next(place for place, step in enumerate(steps) if step <= min(steps) * (1 + PLATEAU))
         limits = {
             "compute": float(rest.mean()) + self.handover,
             "servers": self.serving,
-            "cores": self.least_step / 1.05,
+            "cores": self.min_step / 1.05,
         }
         return enough, max(limits, key=limits.__getitem__)
 
@@ -105,20 +110,20 @@ def _simulate(rest: Floats, load: Floats, opens_epoch: Mask, workers: int, start
     return (now - began) / len(rest)
 
 
-def rest_of_steps(record: RunData) -> Floats:
+def steps_without_data_wait(run: RunData) -> Floats:
     """Each step without its wait for data."""
-    steps = record.steps
+    steps = run.steps
     rest: Floats = (steps.seconds - steps.sync - steps.data).max(axis=0) + steps.network
     return rest
 
 
-def find_loading(record: RunData, rank: int | None = None) -> LoaderModel:
-    steps = record.steps
+def fit_loader(run: RunData, rank: int | None = None) -> LoaderModel:
+    steps = run.steps
     rank = int(steps.data.sum(axis=1).argmax()) if rank is None else rank
-    if (workers := _workers(record, rank)) is None:
+    if (workers := _workers(run, rank)) is None:
         raise NotCheckable("the number of a DataLoader's workers is not on record")
-    data, supply, used = steps.data[rank], record.once(find_supply, workers), usage(record).get(rank)
-    own_work = float(steps.compute[rank].mean() + steps.other[rank].mean()) * (record.habit("threads", rank) or 1)
+    data, supply, used = steps.data[rank], run.once(worker_usage, workers), usage(run).get(rank)
+    own_work = float(steps.compute[rank].mean() + steps.other[rank].mean()) * (run.usual("threads", rank) or 1)
     if used is None:
         busy = float(data.mean()) * (not workers)
     elif workers:
@@ -130,34 +135,34 @@ def find_loading(record: RunData, rank: int | None = None) -> LoaderModel:
         workers=workers,
         load=data,
         opens_epoch=steps.opens_epoch,
-        handover=HANDOVER_SECONDS * (record.habit("passes", rank) or 1),
+        handover=HANDOVER_SECONDS * (run.usual("passes", rank) or 1),
         start=START_SECONDS,
-        persist=bool(record.habit("persistent", rank)),
+        persist=bool(run.usual("persistent", rank)),
         busy=busy,
         own_work=own_work if used else None,
-        cores=cores_of(record, rank),
+        cores=cores_of_rank(run, rank),
         supply=supply,
         servers=supply.servers if supply else 0,
     )
-    return _fitted(record, rank, loading) if workers else loading
+    return _fitted(run, rank, loading) if workers else loading
 
 
-def _workers(record: RunData, rank: int) -> int | None:
-    if (workers := record.habit("workers", rank)) is not None:
+def _workers(run: RunData, rank: int) -> int | None:
+    if (workers := run.usual("workers", rank)) is not None:
         return int(workers)
-    if record.is_imported or len(record.latest("training")):
+    if run.is_imported or len(run.latest("training")):
         return None
-    seen = record.in_training(record.latest("processes"), "time").where(rank=rank)
+    seen = run.in_training(run.latest("processes"), "time").where(rank=rank)
     samples = len(seen.where(role="rank"))
     return round(len(seen.where(role="worker")) / samples) if samples else None
 
 
-def _fitted(record: RunData, rank: int, loading: LoaderModel) -> LoaderModel:
+def _fitted(run: RunData, rank: int, loading: LoaderModel) -> LoaderModel:
     """Workers load out of the rank's sight. Where it waits for them, their pace follows from its own."""
-    steps, supply, workers = record.steps, loading.supply, loading.workers
-    data, rest, opens = steps.data[rank], rest_of_steps(record), steps.opens_epoch
+    steps, supply, workers = run.steps, loading.supply, loading.workers
+    data, rest, opens = steps.data[rank], steps_without_data_wait(run), steps.opens_epoch
     recorded = float((steps.seconds - steps.sync).max(axis=0).mean() + steps.network.mean())
-    at_work = float(record.once(busy_loading)[rank])
+    at_work = float(run.once(worker_busy_share)[rank])
     inside = data[~opens] if not opens.all() else data
     is_starved = inside.mean() - loading.handover > STARVED * steps.mean
     serving = loading.serving

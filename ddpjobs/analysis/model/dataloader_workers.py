@@ -11,7 +11,7 @@ from ddpjobs.analysis.model.table import Floats, Integers, Mask, Rows
 
 MAX_SPANS = 100_000
 """Of more, the latest are read."""
-INSIDE = 0.85
+MIN_SERVED_SHARE = 0.85
 """Another process serves the loaders, if so many of its spans lie inside one kind of theirs."""
 
 
@@ -34,22 +34,22 @@ class WorkerUsage:
         return sum(self.parts.values()) - self.queueing
 
 
-def find_supply(record: RunData, workers: int | None) -> WorkerUsage | None:
-    steps, spans = record.steps, record.latest("spans").where(barrier=0)
-    spans = record.in_training(spans.take(spans["name"] != "evaluate"), "start")
-    spans = spans.take(~record.evaluations.cover.holds(spans["start"]))
+def worker_usage(run: RunData, workers: int | None) -> WorkerUsage | None:
+    steps, spans = run.steps, run.latest("spans").where(barrier=0)
+    spans = run.in_training(spans.take(spans["name"] != "evaluate"), "start")
+    spans = spans.take(~run.evaluations.cover.holds(spans["start"]))
     spans = spans.take(np.argsort(spans["start"], kind="stable")[-MAX_SPANS:])
-    if record.is_imported or not len(spans):
+    if run.is_imported or not len(spans):
         return None
-    since = spans["start"][0] if len(spans) == MAX_SPANS else steps.windows[record.attempt][0]
+    since = spans["start"][0] if len(spans) == MAX_SPANS else steps.windows[run.attempt][0]
     rank_steps = max(1, int((steps.starts >= since).sum())) * steps.ranks
 
-    is_rank = spans["pid"] == np.array(record.place("pid"))[spans["rank"]]
-    is_child = _has_role(record, spans, "child") & ~_has_role(record, spans, "worker")
+    is_rank = spans["pid"] == np.array(run.per_rank("pid"))[spans["rank"]]
+    is_child = _has_role(run, spans, "child") & ~_has_role(run, spans, "worker")
     if workers:
         loading, others = spans.take(~is_rank & ~is_child), spans.take(~is_rank & is_child)
     else:
-        loading, others = _in_data_phase(record, spans.take(is_rank)), spans.take(~is_rank)
+        loading, others = _in_data_phase(run, spans.take(is_rank)), spans.take(~is_rank)
     if not len(loading):  # A pool of the script's own may do the loading.
         loading, others = others, others.take(np.s_[:0])
     if not len(loading):
@@ -60,7 +60,7 @@ def find_supply(record: RunData, workers: int | None) -> WorkerUsage | None:
             serving, servers = total / rank_steps, _most_at_once(served)
             held = _held_up(loading.where(name=asking), served) / rank_steps
             # A server that never rests is also busy while a request travels. The quickest one met no queue.
-            everyone = record.latest("spans").where(name=asking)
+            everyone = run.latest("spans").where(name=asking)
             unqueued = float(everyone["seconds"].min()) * len(loading.where(name=asking)) / rank_steps
             held = min(held, parts[asking] - unqueued + serving, serving * (workers or 1) / servers)
             held = min(max(held, serving), parts[asking])
@@ -77,8 +77,8 @@ def _by_size(parts: dict[str, float]) -> dict[str, float]:
     return dict(sorted(parts.items(), key=lambda part: -part[1]))
 
 
-def _has_role(record: RunData, spans: Rows, role: str) -> Mask:
-    seen = [record.latest(table).where(role=role) for table in ("processes", "lines")]
+def _has_role(run: RunData, spans: Rows, role: str) -> Mask:
+    seen = [run.latest(table).where(role=role) for table in ("processes", "lines")]
     return np.isin(_process(spans), np.concatenate([_process(rows) for rows in seen]))
 
 
@@ -86,9 +86,9 @@ def _process(rows: Rows) -> Integers:
     return np.asarray(rows["rank"].astype(np.int64) << 32 | rows["pid"], np.int64)
 
 
-def _in_data_phase(record: RunData, spans: Rows) -> Rows:
+def _in_data_phase(run: RunData, spans: Rows) -> Rows:
     """A step begins with the wait for its first batch."""
-    steps, inside = record.steps, np.zeros(len(spans), bool)
+    steps, inside = run.steps, np.zeros(len(spans), bool)
     for rank, mine, middles in spans.middles_by_rank():
         waits = Intervals.union(steps.start[rank], steps.start[rank] + steps.data[rank])
         inside[mine] = waits.holds(middles)
@@ -114,7 +114,7 @@ def _asking_span(loading: Rows, served: Rows) -> str | None:
     middles: Floats = (served["start"] + served.ends) / 2
     covers = {name: loading.where(name=name).cover for name in list(loading.sums("seconds", "name"))[:8]}
     fits = {name: cover.holds(middles).mean() for name, cover in covers.items()}
-    best = [name for name, fit in fits.items() if fit >= max(INSIDE, max(fits.values()) - 0.01)]
+    best = [name for name, fit in fits.items() if fit >= max(MIN_SERVED_SHARE, max(fits.values()) - 0.01)]
     return min(best, key=lambda name: covers[name].seconds, default=None)
 
 

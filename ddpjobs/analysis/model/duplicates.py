@@ -5,20 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util.log import suppress_and_log
 
-WHOLE = 0.75
+WHOLE_DATASET = 0.75
 """A rank that draws this share of a data set reads all but a dropped batch. A sampler leaves it half at most."""
 
 
-class _Sum(NamedTuple):
+class _Checksum(NamedTuple):
     value: int
     items: int
     total: int
 
 
-_Pass = dict[str, _Sum]
+_Epoch = dict[str, _Checksum]
 
 
 class Duplication(NamedTuple):
@@ -28,20 +29,20 @@ class Duplication(NamedTuple):
     same_order: bool
 
 
-def is_duplicated(record: RunData) -> bool:
+def is_duplicated(run: RunData) -> bool:
     with suppress_and_log(NotCheckable):
-        return record.once(find_duplication) is not None
+        return run.once(find_duplication) is not None
     return False
 
 
-def find_duplication(record: RunData) -> Duplication | None:
-    record.needs_peers()
-    rows, by_rank = record.latest("checksums"), defaultdict[int, dict[int, _Pass]](dict)
+def find_duplication(run: RunData) -> Duplication | None:
+    run.require_multiple_ranks()
+    rows, by_rank = run.latest("checksums"), defaultdict[int, dict[int, _Epoch]](dict)
     rows = rows.take(rows["name"] != "weights")
     columns = (rows[name].tolist() for name in ("rank", "source", "name", "value", "count", "total"))
     for rank, source, name, *figures in zip(*columns, strict=True):
-        by_rank[rank].setdefault(source, {})[name] = _Sum(*figures)
-    if len(by_rank) < record.ranks:
+        by_rank[rank].setdefault(source, {})[name] = _Checksum(*figures)
+    if len(by_rank) < run.ranks:
         raise NotCheckable("no DataLoader was seen on every rank")
     # A rank that alone evaluates numbers its passes otherwise, so they are matched by their order.
     passes = list(zip(*([own[source] for source in sorted(own)] for own in by_rank.values()), strict=False))
@@ -60,16 +61,19 @@ def find_duplication(record: RunData) -> Duplication | None:
     return Duplication(drawn.items if drawn else None, drawn.total if drawn else None, _agree(first, "first batch"))
 
 
-def _agree(passes: tuple[_Pass, ...], name: str) -> bool:
+def _agree(passes: tuple[_Epoch, ...], name: str) -> bool:
     return all(name in each for each in passes) and len({each[name] for each in passes}) == 1
 
 
-def _reads_all(passes: tuple[_Pass, ...]) -> bool:
+def _reads_all(passes: tuple[_Epoch, ...]) -> bool:
     drawn = [each.get("indices") for each in passes]
-    return all(one and one.items >= WHOLE * one.total > 0 for one in drawn) and len({d and d.total for d in drawn}) == 1
+    return (
+        all(one and one.items >= WHOLE_DATASET * one.total > 0 for one in drawn)
+        and len({d and d.total for d in drawn}) == 1
+    )
 
 
-def _is_duplicated(passes: tuple[_Pass, ...]) -> bool | None:
+def _is_duplicated(passes: tuple[_Epoch, ...]) -> bool | None:
     """One pass on every rank. None if it cannot tell."""
     has_indices = all("indices" in each for each in passes)
     if _agree(passes, "first batch") and (not has_indices or _agree(passes, "indices")):
@@ -80,7 +84,7 @@ def _is_duplicated(passes: tuple[_Pass, ...]) -> bool | None:
     return False if has_indices or all("first batch" in each for each in passes) else None
 
 
-def _has_random_contents(passes: list[tuple[_Pass, ...]]) -> bool:
+def _has_random_contents(passes: list[tuple[_Epoch, ...]]) -> bool:
     """As with augmentation. Equal parts of a rank's own then look no different from one data set."""
     firsts = [each[0]["first samples"] for each in passes if _reads_all(each) and "first samples" in each[0]]
     return len({first.value for first in firsts}) > len({first.items for first in firsts})

@@ -13,36 +13,36 @@ from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Floats, Rows
 from ddpjobs.analysis.model.types import EnergyAccount, GpuEnergy
 
-SURE = 4.0
+MIN_STANDARD_ERRORS = 4.0
 """By so many standard errors the two powers must differ."""
 MIN_SPARE_INTERVALS = 2
 
 
-class Meter:
+class GpuMeter:
     """One GPU in one attempt."""
 
-    def __init__(self, record: RunData, samples: Rows) -> None:
-        self._record, self.attempt = record, int(samples.first("attempt"))
+    def __init__(self, run: RunData, samples: Rows) -> None:
+        self._run, self.attempt = run, int(samples.first("attempt"))
         self.uuid, self.host, self.name = (str(samples.first(name)) for name in ("uuid", "host", "name"))
         self._from, self._to, self._used = samples["time"][:-1], samples["time"][1:], np.diff(samples["energy"])
         self.joules, self.seconds = float(samples["energy"].max()), float(np.ptp(samples["time"]))
-        pinned = np.flatnonzero(record.places["gpu_uuid"][self.attempt] == self.uuid).tolist()
+        pinned = np.flatnonzero(run.rank_table["gpu_uuid"][self.attempt] == self.uuid).tolist()
         sampled_by = int(samples.first("rank"))
         self.ranks: list[int] = pinned or ([sampled_by] if sampled_by >= 0 else [])
 
     @cached_property
     def waiting(self) -> tuple[float, float] | None:
         """The seconds and the joules. A GPU waits only while all its ranks do."""
-        dense = self._record.dense
+        dense = self._run.dense
         if not self.ranks or np.isnan(dense["sync"][self.ranks[0], dense["attempt"] == self.attempt]).all():
             return None
         seconds = np.min([self._waits_of(rank) for rank in self.ranks], axis=0)
         return float(seconds.sum()), self.joules_in(seconds)
 
     def _waits_of(self, rank: int) -> Floats:
-        dense = self._record.dense
+        dense = self._run.dense
         waits = self._in_steps(rank, dense["sync"][rank] + dense["data"][rank])
-        if (barriers := self._record.once(_barriers).get((self.attempt, rank))) is None:
+        if (barriers := self._run.once(_barriers).get((self.attempt, rank))) is None:
             return waits
         return waits + barriers.cover.within(self._from.clip(*self._training), self._trained)
 
@@ -61,7 +61,7 @@ class Meter:
 
     @cached_property
     def _training(self) -> tuple[float, float]:
-        dense = self._record.dense
+        dense = self._run.dense
         starts, seconds = (
             dense[name][self.ranks[0], dense["attempt"] == self.attempt] for name in ("start", "seconds")
         )
@@ -72,14 +72,14 @@ class Meter:
         return np.asarray(self._to.clip(*self._training), np.float64)
 
     def _in_steps(self, rank: int, amounts: Floats) -> Floats:
-        dense = self._record.dense
+        dense = self._run.dense
         own = (dense["attempt"] == self.attempt) & np.isfinite(amounts)
         starts = dense["start"][rank, own]
         return _amount_between(starts, starts + dense["seconds"][rank, own], amounts[own], self._from, self._to)
 
 
-def _barriers(record: RunData) -> dict[tuple[int, ...], Rows]:
-    return dict(record.barriers.groups("attempt", "rank"))
+def _barriers(run: RunData) -> dict[tuple[int, ...], Rows]:
+    return dict(run.barriers.groups("attempt", "rank"))
 
 
 def _amount_between(starts: Floats, ends: Floats, amounts: Floats, lows: Floats, highs: Floats) -> Floats:
@@ -104,23 +104,27 @@ def _powers(seconds: Floats, joules: Floats) -> Floats:
         return alike
     covariance = np.linalg.inv(seconds.T @ seconds) * np.square(joules - seconds @ powers).sum() / spare
     error = np.sqrt(max(covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1], 0))
-    return np.maximum(np.r_[powers, powers[1]][:3], 0) if abs(powers[0] - powers[1]) > SURE * error else alike
+    return (
+        np.maximum(np.r_[powers, powers[1]][:3], 0)
+        if abs(powers[0] - powers[1]) > MIN_STANDARD_ERRORS * error
+        else alike
+    )
 
 
-def meters(record: RunData) -> list[Meter]:
-    groups = record.rows("gpus").measured("energy").groups("attempt", "uuid")
-    return [Meter(record, samples) for _, samples in groups if np.ptp(samples["time"]) > 0]
+def gpu_meters(run: RunData) -> list[GpuMeter]:
+    groups = run.rows("gpus").measured("energy").groups("attempt", "uuid")
+    return [GpuMeter(run, samples) for _, samples in groups if np.ptp(samples["time"]) > 0]
 
 
-def account_for_energy(record: RunData, samples: int | None) -> EnergyAccount | None:
+def energy_account(run: RunData, samples: int | None) -> EnergyAccount | None:
     by_uuid = defaultdict(list)
-    for meter in record.once(meters):
+    for meter in run.once(gpu_meters):
         by_uuid[meter.uuid].append(meter)
     if not (by_gpu := {uuid: _of_gpu(attempts) for uuid, attempts in by_uuid.items()}):
         return None
     joules = sum(gpu.joules for gpu in by_gpu.values())
     waiting = [gpu.estimated_waiting_joules for gpu in by_gpu.values() if gpu.estimated_waiting_joules is not None]
-    nodes = record.rows("nodes").measured("cpu_energy")
+    nodes = run.rows("nodes").measured("cpu_energy")
     return EnergyAccount(
         joules=joules,
         estimated_waiting_joules=sum(waiting) if waiting else None,
@@ -130,7 +134,7 @@ def account_for_energy(record: RunData, samples: int | None) -> EnergyAccount | 
     )
 
 
-def _of_gpu(attempts: list[Meter]) -> GpuEnergy:
+def _of_gpu(attempts: list[GpuMeter]) -> GpuEnergy:
     last, joules = attempts[-1], sum(meter.joules for meter in attempts)
     waits = [meter.waiting for meter in attempts if meter.waiting]
     return GpuEnergy(

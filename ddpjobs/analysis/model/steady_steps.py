@@ -23,12 +23,12 @@ class SteadySteps:
     def __init__(self, dense: ColumnsView, places: Integers) -> None:
         """`places` are those of the steps in `dense`."""
         self.ranks = ranks = int(dense["world_size"][places[0]])
-        self.periods_of_the_file: Floats = dense["seconds"][:ranks].mean(axis=0)
-        periods = self.periods_of_the_file
+        self.all_periods: Floats = dense["seconds"][:ranks].mean(axis=0)
+        periods = self.all_periods
         self.count, self.mean = len(places), float(periods[places].mean())
-        self.of_these_attempts: Mask = np.isin(dense["attempt"], dense["attempt"][places])
+        self.in_judged_attempts: Mask = np.isin(dense["attempt"], dense["attempt"][places])
         """For each step of the file."""
-        self.run_count = int((self.of_these_attempts & np.isfinite(periods)).sum())
+        self.run_count = int((self.in_judged_attempts & np.isfinite(periods)).sum())
         """With the warm-up."""
         self.between = {"eval": 0.0, "checkpoint": 0.0}
         """What a rank spends on these between the steps, for each step. Their record's reader fills it in."""
@@ -79,12 +79,12 @@ class SteadySteps:
         gain: Floats = (self.wait + saved).min(axis=0)
         return gain
 
-    def over_the_run(self, seconds_a_step: float) -> float:
-        return float(seconds_a_step * self.run_count)
+    def run_total(self, seconds_per_step: float) -> float:
+        return float(seconds_per_step * self.run_count)
 
-    def speedup(self, gain_a_step: float) -> float:
+    def speedup(self, gain_per_step: float) -> float:
         whole = self.mean + sum(self.between.values())
-        return float(whole / max(whole - gain_a_step, whole / 100))
+        return float(whole / max(whole - gain_per_step, whole / 100))
 
 
 def deviation(seconds: Floats) -> float:
@@ -101,9 +101,9 @@ def choose_steps(dense: ColumnsView, kind_of: Callable[[int], Hashable], *, is_w
         ranks = int(dense["world_size"][first])
         periods = dense["seconds"][:ranks, first : last + 1].mean(axis=0)
         if len(whole := np.flatnonzero(periods > 0)):
-            warm = first + whole[0 if is_warm else _warm_up(periods[whole]) :]
+            steady = first + whole[0 if is_warm else _warm_up(periods[whole]) :]
             kind = ranks, kind_of(attempt)
-            by_kind[kind] = np.r_[by_kind.pop(kind, warm[:0]), warm]
+            by_kind[kind] = np.r_[by_kind.pop(kind, steady[:0]), steady]
     choices = [places for places in by_kind.values() if len(places) >= MIN_STEPS] or list(by_kind.values())
     return SteadySteps(dense, choices[-1]) if choices else None
 

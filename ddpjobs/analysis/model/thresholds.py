@@ -14,7 +14,7 @@ MIN_SECONDS = 0.002
 """Of a step. Below it lies what any loader or exchange costs."""
 
 
-def least_share(steps: SteadySteps) -> float:
+def min_share(steps: SteadySteps) -> float:
     if steps.count < MIN_STEPS:
         return MIN_SHARE_OF_A_FEW_STEPS
     return MIN_SHARE_OF_A_SHORT_RUN if steps.total < SHORT_RUN_SECONDS else MIN_SHARE

@@ -7,6 +7,10 @@ from msgspec import Struct
 Figures = dict[str, Any]
 
 
+class NotCheckable(Exception):
+    """The run did not record what a check needs. The message tells the user what is missing."""
+
+
 class TimeAccount(Struct, frozen=True, kw_only=True):
     """Seconds. They add up to the run's `wall_seconds`."""
 

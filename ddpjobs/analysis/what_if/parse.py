@@ -8,7 +8,7 @@ from typing import Any
 from ddpjobs.util.errors import UsageError, did_you_mean
 
 _RATE = re.compile(r"(\d{1,12}(?:\.\d*)?|\.\d+) *([kKmMgGtT]?)((?i:bits?(?:/s)?|byte/s)|b(?:ps|/s)?|B(?:/s)?|bE)")
-_MOST = 65_536
+_MAX_COUNT = 65_536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ def _rate(text: str) -> float:
     return float(float(match[1]) * 1000 ** " kmgt".index(match[2].lower() or " ") / (1 if in_bytes else 8))
 
 
-def _count(least: int, most: int = _MOST) -> Callable[[str], int]:
+def _count(least: int, most: int = _MAX_COUNT) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (re.fullmatch("[0-9]{1,9}", text) and least <= int(text) <= most):
             raise ValueError(f"a whole number from {least} to {most:,}")

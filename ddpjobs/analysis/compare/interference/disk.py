@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpjobs.analysis.compare.interference.pair import TOO_FEW_SAMPLES, Cost, Pair, Side
+from ddpjobs.analysis.compare.interference.pair import TOO_FEW_SAMPLES, PairedRun, RunPair, StepCost
 from ddpjobs.analysis.compare.interference.processes import (
     GPU_DRIVER,
     LOCAL_STORAGE,
@@ -17,10 +17,10 @@ from ddpjobs.analysis.compare.interference.processes import (
     REMOTE_STORAGE,
     Processes,
 )
-from ddpjobs.analysis.model.run_data import NotCheckable
+from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util import units
 
-MIN_BYTES_A_SECOND = 5e5
+MIN_BYTES_PER_SECOND = 5e5
 """Logs and ddpjobs's own journal stay below it."""
 MAX_CHANCE = 0.15
 """That samples would show so much waiting if it had not grown."""
@@ -31,56 +31,58 @@ _COPY = """copy the data to the node first, as with --setup 'cp -r DATA "$TMPDIR
 _SPARE = "read the data from memory, as after --setup 'cp -r DATA /dev/shm'; write less often; or run fewer at a time"
 
 
-class Wait(NamedTuple):
+class StorageWait(NamedTuple):
     """Of some processes, for storage."""
 
     share: float = 0.0
     """Of their time."""
     error: float = 0.0
     """The standard error of that share. The kernel's own count has none."""
-    bytes_a_second: float = 0.0
+    bytes_per_second: float = 0.0
     function: str = ""
     is_named: bool = True
     """Whether the kernel says that it is storage, by its count or by most of the functions."""
 
 
-def disk_wait(pair: Pair) -> Cost | None:
+def disk_wait(pair: RunPair) -> StepCost | None:
     return pair.worst(_on_rank)
 
 
-def _on_rank(pair: Pair, rank: int) -> Cost | None:
-    main, loaders = pair.company.main(rank), pair.company.loaders(rank)
-    groups: list[tuple[Processes | None, Processes, bool]] = [(pair.alone.main(rank), main, False)]
-    groups += [(pair.alone.loaders(rank), loaders, True)] if loaders else []
-    costs, doubt = [], None
+def _on_rank(pair: RunPair, rank: int) -> StepCost | None:
+    main, loaders = pair.slower.main(rank), pair.slower.loaders(rank)
+    groups: list[tuple[Processes | None, Processes, bool]] = [(pair.baseline.main(rank), main, False)]
+    groups += [(pair.baseline.loaders(rank), loaders, True)] if loaders else []
+    costs, error = [], None
     for before, after, are_loaders in groups:
         try:
             costs.append(_cost(pair, rank, before, after, are_loaders=are_loaders))
         except NotCheckable as why:
-            doubt = why
+            error = why
     worst = max(filter(None, costs), key=lambda cost: cost.seconds, default=None)
-    if doubt and not (worst and pair.matters(worst.seconds)):
-        raise doubt
+    if error and not (worst and pair.matters(worst.seconds)):
+        raise error
     return worst
 
 
-def _wait(processes: Processes) -> Wait:
+def _wait(processes: Processes) -> StorageWait:
     moved = processes.rate("read_bytes") + processes.rate("written_bytes")
     named = processes.seen_in(LOCAL_STORAGE, REMOTE_STORAGE)
-    seen = named | (processes.held & ~processes.seen_in(GPU_DRIVER, NO_STORAGE) & (moved >= MIN_BYTES_A_SECOND))
+    seen = named | (processes.held & ~processes.seen_in(GPU_DRIVER, NO_STORAGE) & (moved >= MIN_BYTES_PER_SECOND))
     moved, function, count = moved * processes.at_once, processes.commonest(seen), len(processes)
     counted = processes.rate("disk_seconds")
     if counted <= 1 and counted >= named.mean() / 2:  # It leaves out most waits for a network file system.
-        return Wait(counted, 0.0, moved, function)
-    if named.any() and moved >= MIN_BYTES_A_SECOND and (missed := processes.missed_sleep):
-        return Wait(float(seen.mean()) + missed, 0.0, moved, function)
+        return StorageWait(counted, 0.0, moved, function)
+    if named.any() and moved >= MIN_BYTES_PER_SECOND and (missed := processes.missed_sleep):
+        return StorageWait(float(seen.mean()) + missed, 0.0, moved, function)
     likely = (seen.sum() + 0.5) / (count + 1)
     error = math.sqrt(likely * (1 - likely) / count)
-    return Wait(float(seen.mean()), error, moved, function, is_named=bool(3 * named.sum() >= seen.sum()))
+    return StorageWait(float(seen.mean()), error, moved, function, is_named=bool(3 * named.sum() >= seen.sum()))
 
 
-def _cost(pair: Pair, rank: int, before: Processes | None, after: Processes, *, are_loaders: bool) -> Cost | None:
-    old, new = _wait(before) if before else Wait(), _wait(after)
+def _cost(
+    pair: RunPair, rank: int, before: Processes | None, after: Processes, *, are_loaders: bool
+) -> StepCost | None:
+    old, new = _wait(before) if before else StorageWait(), _wait(after)
     # The counters bound what the samples estimate: a wait is time asleep, and loaders cost only what the rank waits.
     most = pair.growth("data", rank=rank) if are_loaders else pair.added(before.asleep if before else 0, after.asleep)
     outside_passes = pair.lost - pair.growth("compute", "sync", rank=rank)
@@ -89,16 +91,16 @@ def _cost(pair: Pair, rank: int, before: Processes | None, after: Processes, *, 
     if not pair.matters(most := pair.lost if math.isnan(most) else most):
         return None
     if not pair.matters(seconds := pair.added(old.share, new.share)):
-        _doubt_an_acquittal(pair, rank, after, new)
+        _raise_if_inconclusive(pair, rank, after, new)
         return None
     usual = old.share + old.error
     if not are_loaders and outside_passes >= pair.lost / 2:  # Then it cannot have waited longer than it spent there.
-        usual = min(usual, 1 - pair.alone.phase("compute", "sync", rank=rank) / pair.alone.period)
-    if new.error and _chance(new.share, len(after), -pair.added(usual, 0) / pair.company.period) > MAX_CHANCE:
+        usual = min(usual, 1 - pair.baseline.phase("compute", "sync", rank=rank) / pair.baseline.period)
+    if new.error and _chance(new.share, len(after), -pair.added(usual, 0) / pair.slower.period) > MAX_CHANCE:
         raise NotCheckable(TOO_FEW_SAMPLES)
-    if seconds + DEVIATIONS * new.error * pair.company.period >= most:
+    if seconds + DEVIATIONS * new.error * pair.slower.period >= most:
         seconds = most
-    return Cost(
+    return StepCost(
         seconds=seconds,
         ranks=[rank],
         evidence=_evidence(pair, rank, old, new, are_loaders=are_loaders),
@@ -106,7 +108,7 @@ def _cost(pair: Pair, rank: int, before: Processes | None, after: Processes, *, 
         figures={
             "waiting_share": new.share,
             "baseline_waiting_share": old.share,
-            "bytes_per_second": None if math.isnan(new.bytes_a_second) else new.bytes_a_second,
+            "bytes_per_second": None if math.isnan(new.bytes_per_second) else new.bytes_per_second,
             "waits_in": new.function or None,
             "in_loaders": are_loaders,
         },
@@ -122,33 +124,37 @@ def _chance(share: float, samples: int, true_share: float) -> float:
     return float(np.exp(ways + seen * math.log(p) + (samples - seen) * math.log(1 - p))[round(share * samples) :].sum())
 
 
-def _doubt_an_acquittal(pair: Pair, rank: int, processes: Processes, wait: Wait) -> None:
+def _raise_if_inconclusive(pair: RunPair, rank: int, processes: Processes, wait: StorageWait) -> None:
     """It sleeps longer, and was not seen to wait for storage. That need not mean that it does not."""
     unnamed = processes.held & (processes.rows["waits_in"] == "")
-    if pair.matters(float(unnamed.mean()) * pair.company.period) and not wait.share:
+    if pair.matters(float(unnamed.mean()) * pair.slower.period) and not wait.share:
         raise NotCheckable(
             "the kernel did not tell where it waits in state D, and a network file system need show no bytes"
         )
     is_elsewhere = np.any(processes.held & processes.seen_in(GPU_DRIVER, NO_STORAGE))
-    if wait.bytes_a_second >= MIN_BYTES_A_SECOND and pair.matters(pair.growth("data", rank=rank)) and not is_elsewhere:
+    if (
+        wait.bytes_per_second >= MIN_BYTES_PER_SECOND
+        and pair.matters(pair.growth("data", rank=rank))
+        and not is_elsewhere
+    ):
         raise NotCheckable(
-            f"it moves {units.size(wait.bytes_a_second)} a second, but its main threads were not seen to wait"
+            f"it moves {units.size(wait.bytes_per_second)} a second, but its main threads were not seen to wait"
             " longer for that, and other threads are not sampled"
         )
 
 
-def _evidence(pair: Pair, rank: int, old: Wait, new: Wait, *, are_loaders: bool) -> str:
+def _evidence(pair: RunPair, rank: int, old: StorageWait, new: StorageWait, *, are_loaders: bool) -> str:
     subject = f"the loaders of {pair.who(rank)} wait" if are_loaders else f"{pair.who(rank)} waits"
     where = "a network file system" if REMOTE_STORAGE.match(new.function) else "the disk"
     text = f"{units.sentence(subject)} for {where} in {units.share(new.share)} of"
     text += f" {'the samples' if new.error else 'the time'}, against {units.share(old.share)}"
     text += f", most often in the kernel's {new.function}." if new.function else "."
-    if new.bytes_a_second >= MIN_BYTES_A_SECOND and old.bytes_a_second >= 0:
-        text += f" A step reads and writes {_a_step(pair.company, new)} at {units.size(new.bytes_a_second)} a second,"
-        text += f" against {_a_step(pair.alone, old)} at {units.size(old.bytes_a_second)} a second."
-    line = pair.company.record.busiest_line([rank], role="worker" if are_loaders else "rank")
+    if new.bytes_per_second >= MIN_BYTES_PER_SECOND and old.bytes_per_second >= 0:
+        text += f" A step reads and writes {_a_step(pair.slower, new)} at {units.size(new.bytes_per_second)} a second,"
+        text += f" against {_a_step(pair.baseline, old)} at {units.size(old.bytes_per_second)} a second."
+    line = pair.slower.run.busiest_line([rank], role="worker" if are_loaders else "rank")
     return f"{text} The busiest line is {line}." if line else text
 
 
-def _a_step(side: Side, wait: Wait) -> str:
-    return units.size(wait.bytes_a_second * side.period)
+def _a_step(side: PairedRun, wait: StorageWait) -> str:
+    return units.size(wait.bytes_per_second * side.period)

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from ddpjobs.analysis.compare.interference.pair import PACK, Cost, Pair, Side
+from ddpjobs.analysis.compare.interference.pair import PACK, PairedRun, RunPair, StepCost
 from ddpjobs.analysis.compare.interference.processes import GPU_DRIVER
 from ddpjobs.analysis.findings.gpu_common import no_gpu, samples_of, short_name
 from ddpjobs.analysis.findings.gpu_throttled import POWER_CAP, REASONS, reasons_in
 from ddpjobs.analysis.findings.host_sync import MIN_IDLING, are_many, fix_at, syncs_a_step
 from ddpjobs.analysis.findings.shared_gpu import users_of_gpus
-from ddpjobs.analysis.model.run_data import NotCheckable
 from ddpjobs.analysis.model.table import Rows
+from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
@@ -22,19 +22,19 @@ BUSIER = 0.05
 SAME_SYNCS = 0.2
 
 
-def _gpu_of(side: Side, rank: int) -> Rows:
+def _gpu_of(side: PairedRun, rank: int) -> Rows:
     """Its samples."""
-    return side.record.once(samples_of).where(uuid=side.record.place("gpu_uuid")[rank])
+    return side.run.once(samples_of).where(uuid=side.run.per_rank("gpu_uuid")[rank])
 
 
-def gpu_throttled(pair: Pair) -> Cost | None:
+def gpu_throttled(pair: RunPair) -> StepCost | None:
     return pair.worst(_throttling)
 
 
-def _throttling(pair: Pair, rank: int) -> Cost | None:
-    old, new = (_gpu_of(side, rank).measured("throttle").measured("sm_clock") for side in (pair.alone, pair.company))
+def _throttling(pair: RunPair, rank: int) -> StepCost | None:
+    old, new = (_gpu_of(side, rank).measured("throttle").measured("sm_clock") for side in (pair.baseline, pair.slower))
     if not (len(old) and len(new)):
-        raise no_gpu(pair.company.record, "the GPUs' clocks and the reasons for them are not on record")
+        raise no_gpu(pair.slower.run, "the GPUs' clocks and the reasons for them are not on record")
     is_cut, usual = new["throttle"] & sum(REASONS) > 0, float(old["sm_clock"].mean())
     # Two models' clocks compare only as shares of their highest.
     scale = float(np.nan_to_num(np.fmax.reduce(old["max_sm_clock"] / new["max_sm_clock"][0]), nan=1.0))
@@ -48,8 +48,8 @@ def _throttling(pair: Pair, rank: int) -> Cost | None:
         if (now := np.fmax.reduce(new[name])) != (then := np.fmax.reduce(old[name])) and math.isfinite(now + then):
             evidence += f" It is at {now:.0f} {unit}, against {then:.0f}."
     ask = "about its power limit" if reasons == [REASONS[POWER_CAP]] else "to check its cooling and power supply"
-    return Cost(
-        seconds=cut * pair.company.phase("compute", "other", rank=rank),
+    return StepCost(
+        seconds=cut * pair.slower.phase("compute", "other", rank=rank),
         ranks=[rank],
         evidence=evidence,
         fix=f"fewer runs at a time on {host or 'the node'}, with --slots under --pack; and ask the site {ask}",
@@ -57,24 +57,24 @@ def _throttling(pair: Pair, rank: int) -> Cost | None:
     )
 
 
-def _others(side: Side) -> dict[int, tuple[str, int]]:
+def _others(side: PairedRun) -> dict[int, tuple[str, int]]:
     """For each rank, its GPU and how many other processes are on it."""
-    record = side.record
-    if not len(gpus := record.once(samples_of)):
-        raise no_gpu(record, "the GPUs' processes are not on record")
-    users, strangers = users_of_gpus(record, gpus, samples_of(record, "gpu_processes"))
+    run = side.run
+    if not len(gpus := run.once(samples_of)):
+        raise no_gpu(run, "the GPUs' processes are not on record")
+    users, strangers = users_of_gpus(run, gpus, samples_of(run, "gpu_processes"))
     return {rank: (gpu, len(ranks) - 1 + strangers.get(gpu, 0)) for gpu, ranks in users.items() for rank in ranks}
 
 
-def shared_gpu(pair: Pair, left: float) -> Cost | None:
-    after, before = _others(pair.company), _others(pair.alone)
+def shared_gpu(pair: RunPair, left: float) -> StepCost | None:
+    after, before = _others(pair.slower), _others(pair.baseline)
     had = {rank: before.get(rank, ("", 0))[1] for rank in after}
     if not (ranks := sorted(rank for rank, (_, others) in after.items() if others > had[rank])):
-        if pair.company.record.is_on_gpus and not len(pair.company.record.latest("gpu_processes")):
+        if pair.slower.run.is_on_gpus and not len(pair.slower.run.latest("gpu_processes")):
             raise NotCheckable("NVML lists no process on the GPU, not even the run's own")
         return None
     gpu, others = after[rank := max(ranks, key=lambda rank: after[rank][1])]
-    return Cost(
+    return StepCost(
         seconds=left,
         ranks=ranks,
         evidence=f"{units.sentence(pair.who(rank))} shares {short_name(gpu)} with {others} other"
@@ -84,18 +84,18 @@ def shared_gpu(pair: Pair, left: float) -> Cost | None:
     )
 
 
-def host_sync(pair: Pair, left: float) -> Cost | None:
-    before, after = syncs_a_step(pair.alone.record), syncs_a_step(pair.company.record)
+def host_sync(pair: RunPair, left: float) -> StepCost | None:
+    before, after = syncs_a_step(pair.baseline.run), syncs_a_step(pair.slower.run)
     if not after:
-        raise no_gpu(pair.company.record, "no syncs were counted")
+        raise no_gpu(pair.slower.run, "no syncs were counted")
     counts = {rank: sum(lines.values()) for rank, lines in after.items()}
-    records = pair.alone.record, pair.company.record
-    ranks = sorted(rank for rank, count in counts.items() if any(are_many(count, record) for record in records))
+    records = pair.baseline.run, pair.slower.run
+    ranks = sorted(rank for rank, count in counts.items() if any(are_many(count, run) for run in records))
     if not ranks or left < MIN_LEFT_FOR_SYNCS * pair.lost:
         return None
     count = counts[rank := max(ranks, key=counts.__getitem__)]
     had = sum(before[rank].values()) if rank in before else None
-    old, new = (_utilisation(side, rank) for side in (pair.alone, pair.company))
+    old, new = (_utilisation(side, rank) for side in (pair.baseline, pair.slower))
     if new > min(old + BUSIER, 1 - MIN_IDLING):
         return None
     is_as_many = had is None or abs(had / count - 1) <= SAME_SYNCS
@@ -111,7 +111,7 @@ def host_sync(pair: Pair, left: float) -> Cost | None:
         evidence += f", against {counted(round(had or 0), 'time')}."
     if new < old - BUSIER:
         evidence += f" The GPU's utilisation fell from {old:.0%} to {new:.0%}."
-    return Cost(
+    return StepCost(
         seconds=left,
         ranks=ranks,
         evidence=evidence + _in_the_driver(pair, rank),
@@ -126,14 +126,14 @@ def host_sync(pair: Pair, left: float) -> Cost | None:
     )
 
 
-def _utilisation(side: Side, rank: int) -> float:
+def _utilisation(side: PairedRun, rank: int) -> float:
     samples = _gpu_of(side, rank).measured("utilization")
     return float(samples["utilization"].mean()) / 100 if len(samples) else math.nan
 
 
-def _in_the_driver(pair: Pair, rank: int) -> str:
+def _in_the_driver(pair: RunPair, rank: int) -> str:
     try:
-        main = pair.company.main(rank)
+        main = pair.slower.main(rank)
     except NotCheckable:
         return ""
     if not (seen := main.held & main.seen_in(GPU_DRIVER)).any():

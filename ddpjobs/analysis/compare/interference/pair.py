@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from ddpjobs.analysis.compare.interference.processes import Processes
-from ddpjobs.analysis.model.run_data import NotCheckable, RunData
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import SteadySteps
 from ddpjobs.analysis.model.table import Rows
-from ddpjobs.analysis.model.types import Figures
+from ddpjobs.analysis.model.types import Figures, NotCheckable
 
 MIN_PART = 0.2
 """Of the slow-down, for a cause to be named."""
@@ -19,7 +19,7 @@ TOO_FEW_SAMPLES = "the processes were sampled too rarely during the steps; try -
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cost:
+class StepCost:
     """What a cause adds to a step."""
 
     seconds: float
@@ -30,14 +30,14 @@ class Cost:
     is_in_loading: bool = False
 
     @property
-    def at_the_gpu(self) -> float:
+    def on_gpu(self) -> float:
         """The part that could be mistaken for a slower GPU."""
         return 0.0 if self.is_in_loading else max(self.seconds, 0.0)
 
 
-class Side:
-    def __init__(self, record: RunData, steps: SteadySteps, *, is_baseline: bool) -> None:
-        self.record, self.steps, self._is_baseline = record, steps, is_baseline
+class PairedRun:
+    def __init__(self, run: RunData, steps: SteadySteps, *, is_baseline: bool) -> None:
+        self.run, self.steps, self._is_baseline = run, steps, is_baseline
         self.period = steps.mean + sum(steps.between.values())
         """A step, with the evaluations and saves between steps."""
 
@@ -48,7 +48,7 @@ class Side:
     def main(self, rank: int) -> Processes:
         rows = self._families.get(rank)
         if not (rows and (main := Processes(rows.where(role="rank"))).seconds):
-            raise NotCheckable(TOO_FEW_SAMPLES if len(self.record.latest("processes")) else "no process is on record")
+            raise NotCheckable(TOO_FEW_SAMPLES if len(self.run.latest("processes")) else "no process is on record")
         return main
 
     def loaders(self, rank: int) -> Processes | None:
@@ -60,7 +60,7 @@ class Side:
     @cached_property
     def _families(self) -> dict[int, Rows]:
         """Where the faster run's steps were too brief to be sampled twice, the samples around them stand in."""
-        rows, (start, end) = self.record.latest("processes"), self.steps.windows[self.record.attempt]
+        rows, (start, end) = self.run.latest("processes"), self.steps.windows[self.run.attempt]
         families = {}
         for (rank,), family in rows.groups("rank"):
             times, first, last = family["time"][family["role"] == "rank"], start, end
@@ -71,48 +71,48 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Pair:
-    alone: Side
-    company: Side
+class RunPair:
+    baseline: PairedRun
+    slower: PairedRun
     differs_in: list[str]
 
     @property
     def lost(self) -> float:
         """The seconds by which a step has grown."""
-        return self.company.period - self.alone.period
+        return self.slower.period - self.baseline.period
 
     @property
-    def lost_at_the_gpu(self) -> float:
+    def lost_on_gpu(self) -> float:
         """The part of that which is neither loading nor saving."""
-        saving = self.company.steps.between["checkpoint"] - self.alone.steps.between["checkpoint"]
+        saving = self.slower.steps.between["checkpoint"] - self.baseline.steps.between["checkpoint"]
         return self.lost - max(self.growth("data"), 0) - max(saving, 0)
 
     def growth(self, *phases: str, rank: int | None = None) -> float:
-        return self.company.phase(*phases, rank=rank) - self.alone.phase(*phases, rank=rank)
+        return self.slower.phase(*phases, rank=rank) - self.baseline.phase(*phases, rank=rank)
 
-    def added(self, alone: float, company: float) -> float:
+    def added(self, baseline: float, slower: float) -> float:
         """What a wait adds to a step, from its shares of the time.
 
         Where the work may differ, a longer step may wait longer by itself, so only a larger share counts.
         """
-        return company * self.company.period - alone * (self.company if self.differs_in else self.alone).period
+        return slower * self.slower.period - baseline * (self.slower if self.differs_in else self.baseline).period
 
     def matters(self, seconds: float) -> bool:
         return seconds >= MIN_PART * self.lost
 
     def who(self, rank: int) -> str:
-        return f"rank {rank}" if self.company.steps.ranks > 1 else "the run"
+        return f"rank {rank}" if self.slower.steps.ranks > 1 else "the run"
 
-    def worst(self, cost_on: Callable[["Pair", int], Cost | None]) -> Cost | None:
+    def worst(self, cost_on: Callable[["RunPair", int], StepCost | None]) -> StepCost | None:
         """The ranks wait for the last, so the costliest stands for all. It is undecided if any is and none matters."""
-        costs: list[Cost] = []
-        doubt = None
-        for rank in range(self.company.steps.ranks):
+        costs: list[StepCost] = []
+        error = None
+        for rank in range(self.slower.steps.ranks):
             try:
                 costs += filter(None, [cost_on(self, rank)])
             except NotCheckable as why:
-                doubt = why
+                error = why
         ranks = [rank for cost in costs if self.matters(cost.seconds) for rank in cost.ranks]
-        if doubt and not ranks:
-            raise doubt
+        if error and not ranks:
+            raise error
         return replace(max(costs, key=lambda cost: cost.seconds), ranks=ranks) if costs else None

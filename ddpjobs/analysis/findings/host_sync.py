@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ddpjobs.analysis.findings.gpu_common import no_gpu, price, samples_of
+from ddpjobs.analysis.model.gpus import no_gpu, price, samples_of
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.types import Finding

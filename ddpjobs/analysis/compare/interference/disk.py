@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpjobs.analysis.compare.interference.pair import TOO_FEW_SAMPLES, PairedRun, RunPair, StepCost
-from ddpjobs.analysis.compare.interference.processes import (
+from ddpjobs.analysis.model.processes import (
     GPU_DRIVER,
     LOCAL_STORAGE,
     NO_STORAGE,

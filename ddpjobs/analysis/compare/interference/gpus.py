@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ddpjobs.analysis.compare.interference.pair import PACK, PairedRun, RunPair, StepCost
-from ddpjobs.analysis.compare.interference.processes import GPU_DRIVER
-from ddpjobs.analysis.findings.gpu_common import no_gpu, samples_of, short_name
+from ddpjobs.analysis.model.processes import GPU_DRIVER
+from ddpjobs.analysis.model.gpus import no_gpu, samples_of, short_name
 from ddpjobs.analysis.findings.gpu_throttled import POWER_CAP, REASONS, reasons_in
 from ddpjobs.analysis.findings.host_sync import MIN_IDLING, are_many, fix_at, syncs_a_step
 from ddpjobs.analysis.findings.shared_gpu import users_of_gpus

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ddpjobs.analysis.compare.interference.pair import RunPair, StepCost
-from ddpjobs.analysis.compare.interference.processes import GPU_DRIVER, LOCAL_STORAGE, NO_STORAGE, REMOTE_STORAGE
+from ddpjobs.analysis.model.processes import GPU_DRIVER, LOCAL_STORAGE, NO_STORAGE, REMOTE_STORAGE
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ddpjobs.analysis.compare.interference.processes import Processes
+from ddpjobs.analysis.model.processes import Processes
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import SteadySteps
 from ddpjobs.analysis.model.table import Rows

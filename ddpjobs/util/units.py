@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats numbers, units and lists for messages."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +8,7 @@ MAX_LISTED = 6
 
 
 def figure(value: float) -> str:
-    """Three digits, or all that come before the point."""
+    """Three significant digits, or all digits before the decimal point."""
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}" if abs(value) >= 1e-3 else f"{value:.2g}"
 
 
@@ -32,6 +32,10 @@ def bit_rate(bytes_per_second: float) -> str:
 
 def share(value: float) -> str:
     return f"{value:.0%}" if value >= 0.0095 or not value else f"{value:.1%}"
+
+
+def part_of_step(part: float, step: float) -> str:
+    return f"{seconds(part)} of each {seconds(step)} step ({share(part / step)})"
 
 
 def times(speedup: float) -> str:
@@ -62,8 +66,13 @@ def ranks(numbers: Iterable[int]) -> str:
         else:
             runs.append([number])
     words = [word for run in runs for word in (map(str, run) if len(run) < 3 else [f"{run[0]}-{run[-1]}"])]
-    return f"rank{'s' * (sum(map(len, runs)) > 1)} {listed(words)}" if runs else "no rank"
+    noun = "ranks" if sum(map(len, runs)) > 1 else "rank"
+    return f"{noun} {listed(words)}" if runs else "no rank"
 
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def clause(text: str) -> str:
+    return text[:1].lower() + text[1:]

@@ -11,6 +11,8 @@ from ddpjobs.store.schema import RANKS, RECORDED, STEPS
 from tests.support import made_run
 
 BEGINNING = 1_800_000_000.0
+GPUS = ["GPU-a", "GPU-b"]
+PHASES = [column.name for column in STEPS.columns[5:]]
 TABLES = {table.name: table for table in RECORDED}
 
 
@@ -26,13 +28,14 @@ class Made:
         """Each phase, `network`, `samples`, `epoch` and `gap` is a number, or broadcasts to rank x step.
 
         As in DDP, every rank waits for the last. `gap` is time before a step, outside all steps.
+        The phases in `unmeasured` are recorded as NaN, and with `watched=False` all are.
         """
         usual = {"data": 0.001, "forward": 0.03, "backward": 0.06, "optimizer": 0.005, "other": 0.001, "network": 0.002}
-        watched = given.pop("watched", True)
+        unmeasured = given.pop("unmeasured", ()) if given.pop("watched", True) else PHASES
         usual |= {"samples": 32, "epoch": 0, "gap": 0.0}
         v = {name: np.broadcast_to(value, (ranks, steps)) for name, value in (usual | given).items()}
         work = sum(v[name] for name in ("data", "forward", "backward", "optimizer", "other")) + v["gap"]
-        sync = work.max(axis=0, initial=0) - work + v["network"] * (ranks > 1)
+        sync = work.max(axis=0, initial=0) - work + v["network"] * (ranks > 1 or "network" in given)
         seconds, began = work + sync - v["gap"], self._now
         self.ends = began + startup + np.cumsum(seconds + v["gap"], axis=1)
         self.starts = self.ends - seconds
@@ -49,8 +52,7 @@ class Made:
         for rank in range(ranks):
             host, uuid = (hosts or [f"node{rank}" for rank in range(ranks)])[rank], gpus[rank] if gpus else ""
             place = host, 100 + rank, 0, uuid, uuid, "cuda:0" if gpus else "cpu", 1, 8, uuid
-            phases = [v[n][rank] if n != "sync" else sync[rank] for n in [c.name for c in STEPS.columns[5:]]]
-            phases = phases if watched else np.full((6, steps), np.nan)
+            phases = [np.full(steps, np.nan) if n in unmeasured else (v | {"sync": sync})[n][rank] for n in PHASES]
             columns = (
                 range(first, first + steps),
                 v["epoch"][rank],
@@ -100,4 +102,42 @@ def served(run, sampling, fetch, serving):
             "spans", rank, name="remote fetch", barrier=0, start=starts + sampling, seconds=fetch + serving, pid=200
         )
         run.add("spans", 1 - rank, name="serving", barrier=0, start=starts + sampling + 0.01, seconds=serving, pid=300)
+    return run
+
+
+def sampled(run, table, rank=0, **columns):
+    """Once a second. A function of the seconds so far gives a column."""
+    times = np.arange(run.starts.min(), run.ends.max())
+    columns = {name: value(times - times[0]) if callable(value) else value for name, value in columns.items()}
+    return run.add(table, rank, time=times, **columns)
+
+
+def on_gpus(run, clocks=(1410, 1410), reasons=0, ranks=(0, 1)):
+    for rank, uuid, clock in zip(ranks, GPUS, clocks, strict=True):
+        figures = {"sm_clock": clock, "max_sm_clock": 1410, "throttle": reasons, "utilization": 60}
+        sampled(run, "gpus", rank, uuid=uuid, host=f"node{rank}", energy=lambda so_far: 300 * so_far, **figures)
+    return run
+
+
+def with_passes(run, first_batches=(1, 2), indices=(3, 4), first_samples=(5, 6), drawn=500, source=0):
+    for rank in range(2):
+        values = first_batches[rank], indices[rank], first_samples[rank]
+        names, counts = ["first batch", "indices", "first samples"], [32, drawn, 4]
+        run.add("checksums", rank, name=names, source=source, step=0, value=values, count=counts, total=1000)
+    return run
+
+
+def with_weights(run, *values):
+    for rank, own in enumerate(values):
+        run.add("checksums", rank, name="weights", source=0, step=np.arange(len(own)), value=own, count=9, total=99)
+    return run
+
+
+def with_queues(run, *shares):
+    for rank, share in enumerate(shares):
+        times = {
+            "cpu_seconds": lambda s, share=share: s * (1 - share),
+            "queued_seconds": lambda s, share=share: s * share,
+        }
+        sampled(run, "processes", rank, pid=100 + rank, role="rank", **times)
     return run

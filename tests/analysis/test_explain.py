@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ddpjobs
-from ddpjobs.analysis.explain.text import paragraphs
+from ddpjobs.analysis.explain.text import headline, paragraphs
 from tests.analysis.synthetic import Made
 from tests.support import ROOT, kill, wait_until, write
 
@@ -84,10 +84,24 @@ def test_the_verdict_fits_a_screen_and_names_stay_text(here):
     assert max(map(len, drawn.splitlines())) <= 120
 
 
-@pytest.mark.parametrize(("steps", "words"), [(0, "No step is on record"), (3, "Too short to judge")])
+@pytest.mark.parametrize(("steps", "words"), [(0, "No steps"), (3, "Too short to judge")])
 def test_a_run_too_short_to_judge_says_so(steps, words):
     verdict = dict(paragraphs(ddpjobs.explain(Made("run").attempt(steps).dir)))
     assert verdict["Verdict"].startswith(words)
+
+
+def test_a_short_run_is_told_how_many_of_its_steps_count():
+    run = Made("run").attempt(3, state="paused").attempt(3, first=3)
+    explanation = ddpjobs.explain(run.dir)
+    assert (explanation.steps, explanation.steady_steps, explanation.too_short) == (6, 4, True)
+    assert re.findall(r"\d+", headline(explanation)) == ["4", "5", "6"]
+
+
+def test_equal_attempts_are_not_said_to_differ_when_a_killed_rank_lost_its_last_steps():
+    run = Made("run").attempt(20, state="paused").attempt(20, first=20, state="failed")
+    run.add("steps", step=np.arange(40, 60), start=run.ends.max() + np.arange(20) / 10, seconds=0.1)
+    (note,) = (note for note in ddpjobs.explain(run.dir).notes if "leave out" in note)
+    assert ("20 steps" in note, "attempt" in note) == (True, False)
 
 
 def test_a_file_that_is_cut_foreign_or_newer_is_refused_with_the_cause(here):

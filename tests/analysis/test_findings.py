@@ -5,9 +5,17 @@ import pytest
 
 import ddpjobs
 from ddpjobs.analysis.findings import CAUSES
-from tests.analysis.synthetic import Made, served, with_link
-
-GPUS = ["GPU-a", "GPU-b"]
+from tests.analysis.synthetic import (
+    GPUS,
+    Made,
+    on_gpus,
+    sampled,
+    served,
+    with_link,
+    with_passes,
+    with_queues,
+    with_weights,
+)
 
 
 def found(run):
@@ -18,44 +26,6 @@ def only(run, cause, ranks):
     (finding,) = ddpjobs.explain(run.dir).findings
     assert (finding.cause, finding.ranks) == (cause, ranks)
     return finding
-
-
-def sampled(run, table, rank=0, **columns):
-    """Once a second. A function of the seconds so far gives a column."""
-    times = np.arange(run.starts.min(), run.ends.max())
-    columns = {name: value(times - times[0]) if callable(value) else value for name, value in columns.items()}
-    return run.add(table, rank, time=times, **columns)
-
-
-def on_gpus(run, clocks=(1410, 1410), reasons=0, ranks=(0, 1)):
-    for rank, uuid, clock in zip(ranks, GPUS, clocks, strict=True):
-        figures = {"sm_clock": clock, "max_sm_clock": 1410, "throttle": reasons, "utilization": 60}
-        sampled(run, "gpus", rank, uuid=uuid, host=f"node{rank}", energy=lambda so_far: 300 * so_far, **figures)
-    return run
-
-
-def with_passes(run, first_batches=(1, 2), indices=(3, 4), first_samples=(5, 6), drawn=500, source=0):
-    for rank in range(2):
-        values = first_batches[rank], indices[rank], first_samples[rank]
-        names, counts = ["first batch", "indices", "first samples"], [32, drawn, 4]
-        run.add("checksums", rank, name=names, source=source, step=0, value=values, count=counts, total=1000)
-    return run
-
-
-def with_weights(run, *values):
-    for rank, own in enumerate(values):
-        run.add("checksums", rank, name="weights", source=0, step=np.arange(len(own)), value=own, count=9, total=99)
-    return run
-
-
-def with_queues(run, *shares):
-    for rank, share in enumerate(shares):
-        times = {
-            "cpu_seconds": lambda s, share=share: s * (1 - share),
-            "queued_seconds": lambda s, share=share: s * share,
-        }
-        sampled(run, "processes", rank, pid=100 + rank, role="rank", **times)
-    return run
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -94,7 +64,7 @@ def test_a_slow_link_is_named_with_its_transport_and_whether_one_node_would_be_f
     assert finding.lost_seconds == pytest.approx(50 * network)
     assert (finding.figures["gradient_bytes"], finding.figures["one_node_is_faster"]) == (1e7, is_faster)
     assert "NET/Socket" in finding.evidence
-    assert finding.fix.startswith("-N 1" if is_faster else "from torch.distributed")
+    assert ("-N 1" if is_faster else "fp16_compress_hook") in finding.fix.split(". Or ")[0]
 
 
 def test_a_straggler_is_named_with_its_host_phase_and_line_and_not_those_that_wait():
@@ -146,7 +116,7 @@ def test_slow_input_names_the_line_and_where_more_workers_stop_helping(plateau):
         run.add("lines", rank, name="data.py:7", role="rank", phase="data", samples=9)
     finding = only(with_queues(run, 0, 0), "slow-input", [0, 1])
     assert (finding.figures["line"], finding.figures["plateau"]) == ("data.py:7", plateau)
-    assert finding.fix == f"--num-workers {plateau}"
+    assert finding.fix.endswith(f"--num-workers {plateau}")
 
 
 @pytest.mark.parametrize(("fetch", "plateau"), [(0.09, 2), (0.29, 4)])
@@ -161,7 +131,7 @@ def test_the_wait_is_split_among_the_samplers_and_the_server_that_sets_their_pla
 def test_workers_that_start_anew_in_each_epoch_are_to_persist():
     run = Made("run").attempt(60, data=0.001 + 0.8 * (np.arange(60) % 10 == 0), epoch=np.arange(60) // 10)
     run.add("training", name="workers", step=0, value=4)
-    assert only(run, "slow-input", [0, 1]).fix.startswith("persistent_workers=True")
+    assert "persistent_workers=True" in only(run, "slow-input", [0, 1]).fix
 
 
 def test_larger_batches_are_uneven_data_unless_that_rank_keeps_up():
@@ -190,7 +160,7 @@ def test_duplicated_data_is_told_from_parts_of_equal_size(passes, is_duplicated)
 def test_augmented_samples_leave_duplication_undecided():
     run = with_passes(Made("run").attempt(), drawn=1000)
     with_passes(run, first_samples=(7, 8), drawn=1000, source=1)
-    assert "change from pass to pass" in ddpjobs.explain(run.dir).not_checked["duplicated-data"]
+    assert "augmentation" in ddpjobs.explain(run.dir).not_checked["duplicated-data"]
 
 
 def test_the_replica_that_strays_is_named_with_the_step():
@@ -202,7 +172,16 @@ def test_the_replica_that_strays_is_named_with_the_step():
 def test_too_many_threads_are_blamed_and_not_the_straggling_that_they_cause():
     run = with_queues(Made("run").attempt(hosts=["a", "a"], backward=[[0.06], [0.2]]), 0.3, 0.6)
     run.add("training", 1, name="threads", step=0, value=16)
-    assert only(run, "cpu-oversubscribed", [1]).fix.startswith("torch.set_num_threads(4)")
+    assert "torch.set_num_threads(4)" in only(run, "cpu-oversubscribed", [1]).fix
+
+
+def test_starved_ranks_are_found_when_their_hosts_were_not_recorded():
+    only(with_queues(Made("run").attempt(hosts=["", ""]), 0.6, 0.6), "cpu-oversubscribed", [0, 1])
+
+
+def test_workers_that_are_already_enough_are_not_said_to_help():
+    finding = only(served(Made("run"), sampling=0.001, fetch=0.001, serving=0.2), "slow-input", [0, 1])
+    assert (finding.figures["plateau"], "would not help" in finding.evidence) == (1, True)
 
 
 def test_host_syncs_are_named_by_line_and_priced_by_the_gpus_idling():
@@ -239,7 +218,7 @@ def test_a_hot_gpu_is_blamed_and_not_the_straggling_that_it_causes():
 
 
 @pytest.mark.parametrize(
-    ("file", "fix"), [("resume-1-step-9.pt", "--checkpoint-every 500steps"), ("a.pt", "save once, at the end")]
+    ("file", "fix"), [("resume-1-step-9.pt", "--checkpoint-every 500steps"), ("a.pt", "once, at the end")]
 )
 def test_saves_on_one_rank_are_slow_checkpoints_and_no_straggler(file, fix):
     run = Made("run").attempt(50, gap=np.outer([1, 0], np.arange(50) % 10 == 9))
@@ -262,19 +241,19 @@ def test_a_slow_rank_with_fewer_samples_is_a_straggler_and_is_not_to_be_given_mo
     only(Made("run").attempt(samples=[[16], [48]], backward=[[0.2], [0.06]]), "straggler", [0])
 
 
-def test_what_was_mended_before_resuming_is_not_found_again():
+def test_what_was_fixed_before_resuming_is_not_found_again():
     run = Made("run").attempt(data=0.3, state="paused").add("training", name="workers", step=0, value=0)
     run.attempt(first=50).add("training", name="workers", step=50, value=4)
     explanation = ddpjobs.explain(run.dir)
     assert (explanation.findings, explanation.step_seconds) == ([], pytest.approx(0.099))
-    assert any("attempt 1" in note for note in explanation.notes)
+    assert any("attempt 0" in note and "num_workers" in note and "ranks" not in note for note in explanation.notes)
 
 
 @pytest.mark.parametrize(
     ("phases", "words"),
     [
-        ({"data": np.eye(50)[20] * 300}, "Step 20 alone took 5m00s, which rank 0 spent in the phase 'data'"),
-        ({"startup": 1200}, "Starting and ending take 100%"),
+        ({"data": np.eye(50)[20] * 300}, "Step 20 stalled for 5m00s. Rank 0"),
+        ({"startup": 1200}, "Start-up and exit took 100%"),
         ({"gap": 1}, "outside the model"),
     ],
 )
@@ -292,7 +271,10 @@ def test_syncs_do_not_matter_to_a_gpu_that_stays_busy():
 def test_the_line_that_compresses_a_plain_scripts_gradients_can_be_pasted():
     fix = only(with_link(Made("run").attempt(network=0.05), 1e7, 2e8), "slow-network", [0, 1]).fix
     hooks = []
-    exec(fix.split(". Or ")[0], {"model": SimpleNamespace(register_comm_hook=lambda _, hook: hooks.append(hook))})
+    exec(
+        fix.split(". Or ")[0].partition(": ")[2],
+        {"model": SimpleNamespace(register_comm_hook=lambda _, hook: hooks.append(hook))},
+    )
     assert [hook.__name__ for hook in hooks] == ["fp16_compress_hook"]
 
 

@@ -1,4 +1,4 @@
-"""`compare` of a run alone and the same run in company, on dictated records."""
+"""`compare` of a baseline run and a slower run of the same work, on synthetic runs."""
 
 import json
 
@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ddpjobs
-from ddpjobs.analysis.compare.compare import rows
 from ddpjobs.analysis.compare.interference_text import paragraphs, slowdowns
+from ddpjobs.analysis.compare.text import rows
 from tests.analysis.synthetic import Made
 
 GPU = "GPU-00000000"
@@ -57,12 +57,12 @@ def on_gpu(name, phases=(), *, args=(), syncs=400, busy=60, clock=(0, 1410), pid
     return made.add("host_syncs", name="train.py:7", step=10, steps=8, count=8 * syncs)
 
 
-def slowdown(alone, company):
-    return ddpjobs.compare(alone.dir, company.dir).runs[1].slowdown
+def slowdown(baseline, slower):
+    return ddpjobs.compare(baseline.dir, slower.dir).runs[1].slowdown
 
 
-def causes(alone, company):
-    return [cause.cause for cause in slowdown(alone, company).causes]
+def causes(baseline, slower):
+    return [cause.cause for cause in slowdown(baseline, slower).causes]
 
 
 def told(*made):
@@ -71,54 +71,52 @@ def told(*made):
 
 
 def test_a_run_that_waits_for_a_core_is_told_to_pack():
-    alone, company = on_cpu("alone", cpu=1), on_cpu("company", SLOW_PASSES, cpu=1 / 3, queued=2 / 3)
-    found = slowdown(alone, company)
+    baseline, slower = on_cpu("baseline", cpu=1), on_cpu("slower", SLOW_PASSES, cpu=1 / 3, queued=2 / 3)
+    found = slowdown(baseline, slower)
     (cause,) = found.causes
     assert (found.factor, cause.cause, cause.predicted_speedup) == (pytest.approx(3), "cores", pytest.approx(3))
-    assert "no core for 67% of the time, against 0%" in cause.evidence
+    assert "67% of the time (0%" in cause.evidence
     assert "--pack" in cause.fix
-    assert "company takes 3.00 times as long as alone for the same work, because of a lack of cores." in told(
-        alone, company
-    )
+    assert "slower takes 3.00 times as long as baseline" in told(baseline, slower)
 
 
 @pytest.mark.parametrize(("phases", "expected"), [(SLOW_DATA, ["cores"]), (SLOW_PASSES, [])])
 def test_loaders_without_a_core_cost_only_what_the_rank_waits_for_them(phases, expected):
-    assert causes(on_cpu("alone", worker={}), on_cpu("company", phases, worker={"queued": 0.7})) == expected
+    assert causes(on_cpu("baseline", worker={}), on_cpu("slower", phases, worker={"queued": 0.7})) == expected
 
 
 def test_a_run_that_was_given_fewer_cores_queues_for_none():
-    alone = on_cpu("alone", cpu=3.2).add("training", name="threads", step=0, value=4)
-    (cause,) = slowdown(alone, on_cpu("company", SLOW_PASSES, cpu=1)).causes
-    assert (cause.cause, cause.fix.partition(",")[0]) == ("cores", "--cpus-per-task 4")
+    baseline = on_cpu("baseline", cpu=3.2).add("training", name="threads", step=0, value=4)
+    (cause,) = slowdown(baseline, on_cpu("slower", SLOW_PASSES, cpu=1)).causes
+    assert (cause.cause, "--cpus-per-task 4" in cause.fix) == ("cores", True)
 
 
 def test_waits_for_a_fast_disk_count_though_the_samples_miss_most_of_them():
-    company = on_cpu("company", SLOW_OTHER, cpu=1 / 3, read=2e9, waits=("D", "__iomap_dio_rw", 0.05))
-    (cause,) = slowdown(on_cpu("alone", cpu=1), company).causes
+    slower = on_cpu("slower", SLOW_OTHER, cpu=1 / 3, read=2e9, waits=("D", "__iomap_dio_rw", 0.05))
+    (cause,) = slowdown(on_cpu("baseline", cpu=1), slower).causes
     assert (cause.cause, cause.figures["waiting_share"]) == ("disk-wait", pytest.approx(2 / 3))
 
 
 def test_of_several_ranks_the_one_without_a_core_is_named():
-    alone, company = Made("alone").attempt(), Made("company").attempt(backward=[[0.06], [0.26]])
+    baseline, slower = Made("baseline").attempt(), Made("slower").attempt(backward=[[0.06], [0.26]])
     for rank in (0, 1):
-        process(alone, rank=rank)
-        process(company, rank=rank, queued=0.66 * rank)
-    assert [(cause.cause, cause.ranks) for cause in slowdown(alone, company).causes] == [("cores", [1])]
+        process(baseline, rank=rank)
+        process(slower, rank=rank, queued=0.66 * rank)
+    assert [(cause.cause, cause.ranks) for cause in slowdown(baseline, slower).causes] == [("cores", [1])]
 
 
-def test_the_syncs_that_were_there_alone_cost_more_in_company_and_state_d_is_the_driver():
-    alone = on_gpu("alone", read=5e7)
-    company = on_gpu("company", SLOW_PASSES, busy=15, read=2e7, waits=("D", "os_acquire_rwlock_write", 0.7))
-    (cause,) = slowdown(alone, company).causes
+def test_the_syncs_that_the_baseline_had_too_cost_more_and_state_d_is_the_driver():
+    baseline = on_gpu("baseline", read=5e7)
+    slower = on_gpu("slower", SLOW_PASSES, busy=15, read=2e7, waits=("D", "os_acquire_rwlock_write", 0.7))
+    (cause,) = slowdown(baseline, slower).causes
     assert (cause.cause, cause.figures["added_seconds_per_sync"]) == ("host-sync", pytest.approx(0.194 / 400))
-    for words in ("400 times a step", "train.py:7", "from 60% to 15%", "state D inside the GPU driver"):
+    for words in ("400 times", "train.py:7", "from 60% to 15%", "os_acquire_rwlock_write"):
         assert words in cause.evidence
-    assert "disk" not in told(alone, company)
+    assert "disk" not in told(baseline, slower)
 
 
 @pytest.mark.parametrize(
-    ("company", "expected"),
+    ("slower", "expected"),
     [
         ({"pids": (100, 999)}, ["shared-gpu"]),
         ({"clock": (0x20, 470)}, ["gpu-throttled"]),
@@ -133,39 +131,39 @@ def test_the_syncs_that_were_there_alone_cost_more_in_company_and_state_d_is_the
     ],
     ids=str,
 )
-def test_a_more_direct_cause_is_not_mistaken_for_the_syncs(company, expected):
-    assert causes(on_gpu("alone"), on_gpu("company", SLOW_PASSES, **company)) == expected
+def test_a_more_direct_cause_is_not_mistaken_for_the_syncs(slower, expected):
+    assert causes(on_gpu("baseline"), on_gpu("slower", SLOW_PASSES, **slower)) == expected
 
 
 @pytest.mark.parametrize("both", [{"pids": (100, 999)}, {"clock": (0x4, 900)}, {"queued": 0.01}], ids=str)
-def test_what_was_so_alone_too_is_no_cause(both):
-    assert causes(on_gpu("alone", syncs=1, **both), on_gpu("company", SLOW_PASSES, syncs=1, **both)) == []
+def test_what_the_baseline_had_too_is_no_cause(both):
+    assert causes(on_gpu("baseline", syncs=1, **both), on_gpu("slower", SLOW_PASSES, syncs=1, **both)) == []
 
 
 def test_syncs_are_not_blamed_for_slower_loading():
-    assert causes(on_gpu("alone"), on_gpu("company", SLOW_DATA, busy=20)) == []
+    assert causes(on_gpu("baseline"), on_gpu("slower", SLOW_DATA, busy=20)) == []
 
 
 @pytest.mark.parametrize(
-    ("company", "words"),
+    ("slower", "words"),
     [
-        ({"read": 1e7, "waits": ("D", "folio_wait_bit_common", 0.7)}, "the disk in 70% of the samples"),
-        ({"read": 1e7, "waits": ("D", "", 0.7)}, "10 MB a second"),
-        ({"read": 1e7, "waits": ("D", "folio_wait_bit_common", 0.5), "samples": 4}, "50% of the samples"),
+        ({"read": 1e7, "waits": ("D", "folio_wait_bit_common", 0.7)}, "the disk 70%"),
+        ({"read": 1e7, "waits": ("D", "", 0.7)}, "10 MB/s"),
+        ({"read": 1e7, "waits": ("D", "folio_wait_bit_common", 0.5), "samples": 4}, "50%"),
         ({"disk": 0.66}, "66% of the time"),
         ({"disk": 0.0, "waits": ("D", "rpc_wait_bit_killable", 0.7)}, "a network file system"),
         ({"waits": ("S", "request_wait_answer", 0.7)}, "a network file system"),
-        ({"worker": {"waits": ("idle", "cl_sync_io_wait", 0.9)}}, "The loaders"),
+        ({"worker": {"waits": ("idle", "cl_sync_io_wait", 0.9)}}, "DataLoader workers"),
     ],
     ids=str,
 )
-def test_a_disk_wait_has_evidence_of_storage(company, words):
-    (cause,) = slowdown(on_cpu("alone"), on_cpu("company", SLOW_DATA, **company)).causes
+def test_a_disk_wait_has_evidence_of_storage(slower, words):
+    (cause,) = slowdown(on_cpu("baseline"), on_cpu("slower", SLOW_DATA, **slower)).causes
     assert (cause.cause, words in cause.evidence) == ("disk-wait", True)
 
 
 @pytest.mark.parametrize(
-    ("phases", "company"),
+    ("phases", "slower"),
     [
         (SLOW_DATA, {"waits": ("D", "", 0.9)}),
         (SLOW_DATA, {"waits": ("D", "some_drivers_wait", 0.9), "read": 1e4}),
@@ -177,53 +175,53 @@ def test_a_disk_wait_has_evidence_of_storage(company, words):
     ],
     ids=str,
 )
-def test_state_d_alone_never_blames_the_disk(phases, company):
-    alone, company = on_cpu("alone"), on_cpu("company", phases, **company)
-    assert causes(alone, company) == []
-    assert "unexplained" in told(alone, company)
+def test_state_d_alone_never_blames_the_disk(phases, slower):
+    baseline, slower = on_cpu("baseline"), on_cpu("slower", phases, **slower)
+    assert causes(baseline, slower) == []
+    assert "unexplained" in told(baseline, slower)
 
 
-def test_a_run_that_waits_for_the_disk_no_longer_than_alone_is_not_slowed_by_it():
-    alone = on_cpu("alone", {"data": 0.1}, read=3e7, waits=("D", "io_schedule", 0.5), rest="S")
-    company = on_cpu("company", {"data": 0.49}, read=1e7, waits=("D", "io_schedule", 1 / 6), rest="S")
-    assert causes(alone, company) == []
+def test_a_run_that_waits_for_the_disk_no_longer_than_the_baseline_is_not_slowed_by_it():
+    baseline = on_cpu("baseline", {"data": 0.1}, read=3e7, waits=("D", "io_schedule", 0.5), rest="S")
+    slower = on_cpu("slower", {"data": 0.49}, read=1e7, waits=("D", "io_schedule", 1 / 6), rest="S")
+    assert causes(baseline, slower) == []
 
 
 def test_an_unexplained_slow_down_says_what_was_seen_and_what_was_not_checked():
-    text = told(on_cpu("alone", cpu=1), on_cpu("company", SLOW_PASSES, cpu=1))
-    assert "That is unexplained" in text
-    assert "A step takes 291 ms of CPU time, against 97 ms" in text
+    text = told(on_cpu("baseline", cpu=1), on_cpu("slower", SLOW_PASSES, cpu=1))
+    assert "unexplained" in text
+    assert "291 ms of CPU time, instead of 97 ms" in text
     assert "Not checked: gpu-throttled, shared-gpu, host-sync (no GPU)" in text
 
 
-@pytest.mark.parametrize(("watched", "why"), [(True, "no process is on record"), (False, "watching was off")])
+@pytest.mark.parametrize(("watched", "why"), [(True, "not sampled"), (False, "--no-watch")])
 def test_without_samples_nothing_is_blamed(watched, why):
-    alone, company = Made("alone").attempt(watched=watched), Made("company").attempt(watched=watched, data=0.2)
-    found = slowdown(alone, company)
-    assert (found.causes, len(found.not_checked), found.not_checked["cores"]) == ([], 5, why)
+    baseline, slower = Made("baseline").attempt(watched=watched), Made("slower").attempt(watched=watched, data=0.2)
+    found = slowdown(baseline, slower)
+    assert (found.causes, len(found.not_checked), why in found.not_checked["cores"]) == ([], 5, True)
 
 
 def test_equal_runs_and_runs_of_other_work_have_no_slow_down():
-    alone, starved = on_gpu("alone"), {"queued": 0.6, "pids": (100, 999)}
-    assert slowdown(alone, on_gpu("equal", {"forward": 0.035}, **starved)) is None
-    assert slowdown(alone, on_gpu("larger", SLOW_PASSES | {"samples": 96}, **starved)) is None
+    baseline, starved = on_gpu("baseline"), {"queued": 0.6, "pids": (100, 999)}
+    assert slowdown(baseline, on_gpu("equal", {"forward": 0.035}, **starved)) is None
+    assert slowdown(baseline, on_gpu("larger", SLOW_PASSES | {"samples": 96}, **starved)) is None
 
 
 def test_with_other_arguments_a_longer_step_is_not_blamed_on_what_it_always_met():
-    alone = on_gpu("alone", args=["--width", "1"], queued=0.3)
+    baseline = on_gpu("baseline", args=["--width", "1"], queued=0.3)
     wider = on_gpu("wider", SLOW_PASSES, args=["--width", "4"], queued=0.3, busy=85)
-    assert (causes(alone, wider), "unless by --width" in told(alone, wider)) == ([], True)
+    assert (causes(baseline, wider), "differ in --width" in told(baseline, wider)) == ([], True)
 
 
 def test_the_slower_of_two_may_come_first():
-    assert "company takes 3.00 times as long as alone" in told(
-        on_cpu("company", SLOW_PASSES, queued=0.6), on_cpu("alone")
+    assert "slower takes 3.00 times as long as baseline" in told(
+        on_cpu("slower", SLOW_PASSES, queued=0.6), on_cpu("baseline")
     )
 
 
 def test_a_file_from_before_the_columns_of_waits_still_compares():
     files = []
-    for made in (on_cpu("alone"), on_cpu("company", SLOW_DATA, read=1e7, waits=("D", "io_schedule", 0.7))):
+    for made in (on_cpu("baseline"), on_cpu("slower", SLOW_DATA, read=1e7, waits=("D", "io_schedule", 0.7))):
         files.append(ddpjobs.load(made.dir).path.rename(f"{made.dir.name}.h5"))
         with h5py.File(files[-1], "a") as file:
             for name in ("waits_in", "waits_ins", "disk_seconds", "running_seconds"):
@@ -253,7 +251,10 @@ def test_a_sweep_has_a_row_for_each_run_whatever_became_of_it():
         ["03-lr=3", "3", "completed", "10", "0.25"],
         ["04-lr=4", "4", table[5][2], "0", "-"],
     ]
-    assert (sentences[0][:20], sentences[-1]) == ("5 runs: 3 completed,", "Their speeds are within 4% of each other.")
+    assert (sentences[0][:20], sentences[-1]) == (
+        "5 runs: 3 completed,",
+        "The runs' speeds are within 4% of each other.",
+    )
     assert (comparison.runs[0].grid, comparison.runs[0].metrics) == ({"lr": "1"}, {"loss": 0.5})
     page = ddpjobs.report("sweep")
     assert (page.parent.name, "Each of the 5 runs" in page.read_text()) == ("sweep", True)

@@ -40,7 +40,7 @@ def test_work_after_the_last_save_of_a_killed_attempt_is_redone_and_the_queue_is
     assert explanation.wall_seconds == pytest.approx(90 * 0.099 + 1.5 + 5)
     assert (explanation.steps, explanation.ranks, explanation.attempts) == (60, 4, 2)
     assert [account.startup for account in explanation.time_by_rank] == pytest.approx([4, 4, 2, 2])
-    assert any("done again" in note for note in explanation.notes)
+    assert any("--checkpoint-every" in note for note in explanation.notes)
 
 
 def test_an_attempt_whose_end_nothing_saw_lasts_until_its_last_record():

@@ -77,7 +77,7 @@ def test_a_rate_is_read_as_people_write_it(text):
 
 
 @pytest.mark.parametrize(
-    ("change", "remedy"),
+    ("change", "fix"),
     [
         ("worker=4", "Did you mean workers?"),
         ("workers", "a whole number"),
@@ -85,11 +85,11 @@ def test_a_rate_is_read_as_people_write_it(text):
         ("bandwidth=400", "400Mbit"),
         ("compress=int8", "fp16 or bf16"),
         ("workers=2 workers=4", "one at a time"),
-        ("workers=4", "not on record"),
+        ("workers=4", "num_workers"),
     ],
 )
-def test_a_wrong_what_if_is_refused_with_the_remedy(slow, change, remedy):
-    with pytest.raises(ddpjobs.UsageError, match=remedy):
+def test_a_wrong_what_if_is_refused_with_the_fix(slow, change, fix):
+    with pytest.raises(ddpjobs.UsageError, match=fix):
         ddpjobs.explain(slow, change)
 
 

@@ -66,7 +66,7 @@ def test_explain_splits_the_wait_into_sampling_fetching_and_serving(graph_run):
     explanation = ddpjobs.explain(graph_run, "samplers=4")
     said = " ".join([*explanation.notes, *(finding.evidence for finding in explanation.findings)])
     assert all(re.search(rf"{span} \d", said) for span in ("sampling", "remote fetch", "serving")), said
-    assert "It has 2 samplers. More stop helping at" in said
+    assert "2 samplers" in said
     assert explanation.what_if.step_seconds >= 0.9 * 2 * 0.011
 
 

@@ -1,4 +1,4 @@
-"""`ddpjobs compare`: runs against the first of them."""
+"""Builds a Comparison: each run against the first, which is the baseline."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from ddpjobs.analysis.compare.interference import find_slowdown
 from ddpjobs.analysis.compare.settings_diff import differences, encodable
-from ddpjobs.analysis.compare.text import rows
 from ddpjobs.analysis.compare.types import NOISE, PHASES, Basis, ComparedRun, Comparison, Phase
 from ddpjobs.analysis.explain.explain import explain_run
 from ddpjobs.analysis.model.metrics import final_values
@@ -15,13 +14,12 @@ from ddpjobs.analysis.model.types import Explanation
 from ddpjobs.store.results import Results
 from ddpjobs.util.errors import UsageError
 
-__all__ = ["ComparedRun", "Comparison", "Phase", "compare", "rows"]
-
 Explained = Mapping[str, tuple[RunData, Explanation]]
+_FROM_EXPLANATION = set(ComparedRun.__struct_fields__) & set(Explanation.__struct_fields__)
 
 
 def compare(runs: Mapping[str, Results]) -> Comparison:
-    """`runs` are by their labels, and the first is the baseline."""
+    """`runs` maps labels to results. The first is the baseline."""
     return compare_explained(explain_all(runs))
 
 
@@ -31,23 +29,21 @@ def explain_all(runs: Mapping[str, Results]) -> Explained:
 
 def compare_explained(runs: Explained) -> Comparison:
     if len(runs) < 2:
-        raise UsageError("a comparison needs two different runs, so name two runs or more. For one: ddpjobs explain.")
+        raise UsageError("compare needs at least two different runs. For a single run, use ddpjobs explain.")
     runs = _baseline_first(runs)
-    labels, (records, explanations) = list(map(encodable, runs)), zip(*runs.values(), strict=True)
-    compared = [
-        replace(
-            _against(explanations[0], run, label, data.results), slowdown=find_slowdown(records[0], data, labels[0])
-        )
-        for label, data, run in zip(labels, records, explanations, strict=True)
-    ]
-    if len(runs) == 2 and (reverse := find_slowdown(records[1], records[0], labels[1])) and reverse.causes:
+    labels, (all_data, explanations) = list(map(encodable, runs)), zip(*runs.values(), strict=True)
+    compared = []
+    for label, data, run in zip(labels, all_data, explanations, strict=True):
+        slowdown = find_slowdown(all_data[0], data, labels[0])
+        compared.append(replace(_against(explanations[0], run, label, data.results), slowdown=slowdown))
+    if len(runs) == 2 and (reverse := find_slowdown(all_data[1], all_data[0], labels[1])) and reverse.causes:
         compared[0] = replace(compared[0], slowdown=reverse)
     settings = differences([(data.results, explanation) for data, explanation in runs.values()])
     return Comparison(baseline=labels[0], runs=compared, settings=settings)
 
 
 def _baseline_first(runs: Explained) -> Explained:
-    """Nobody chose the first run of a sweep, so one that is too short gives way to the first that is not."""
+    """The user did not choose a sweep's first run, so its baseline is the first run that is long enough."""
     first, (data, _) = next(iter(runs.items()))
     judged = (label for label, (_, run) in runs.items() if not run.too_short)
     baseline = next(judged, first) if data.results.grid else first
@@ -65,16 +61,7 @@ def _against(baseline: Explanation, run: Explanation, label: str, results: Resul
         basis, speedup, phase = "step", old / new, _phase(baseline, run, old, new)
     return ComparedRun(
         label=label,
-        name=run.name,
-        state=run.state,
-        ranks=run.ranks,
-        nodes=run.nodes,
-        attempts=run.attempts,
-        steps=run.steps,
-        too_short=run.too_short,
-        wall_seconds=run.wall_seconds,
-        step_seconds=run.step_seconds,
-        samples_per_second=run.samples_per_second,
+        **{name: getattr(run, name) for name in _FROM_EXPLANATION},
         joules=run.energy.joules if run.energy else None,
         joules_per_sample=run.energy.joules_per_sample if run.energy else None,
         finding=next(iter(run.findings), None),
@@ -82,14 +69,13 @@ def _against(baseline: Explanation, run: Explanation, label: str, results: Resul
         speedup=speedup,
         scaling_efficiency=efficiency,
         phase=phase,
-        reason=run.reason,
         grid={encodable(name): encodable(value) for name, value in results.grid.items()},
         metrics=final_values(results.arrays("metrics")),
     )
 
 
 def cost(run: Explanation, basis: Basis) -> float | None:
-    """The seconds for a step, or for a sample of the data set, with the evaluations and saves between steps."""
+    """The seconds per step or per distinct sample, including evaluations and saves between steps."""
     if not run.step_seconds:
         return None
     seconds = sum(_parts(run).values())
@@ -99,11 +85,12 @@ def cost(run: Explanation, basis: Basis) -> float | None:
 
 
 def _parts(run: Explanation) -> dict[str, float]:
-    """Where each rank reads every sample, it takes so many steps to do the work of one."""
+    """A step's seconds by phase. With duplicated data, it takes `copies` steps to do the work of one."""
     step = run.step_seconds or 0.0
     copies = next((finding.figures["copies"] for finding in run.findings if finding.cause == "duplicated-data"), 1)
     between = {name: copies * seconds for name, seconds in (run.between_steps or {}).items()}
-    return dict.fromkeys(PHASES, 0.0) | (run.step_time or {"other": step}) | between | {"copies": (copies - 1) * step}
+    measured = {name: seconds or 0.0 for name, seconds in (run.step_time or {"other": step}).items()}
+    return dict.fromkeys(PHASES, 0.0) | measured | between | {"copies": (copies - 1) * step}
 
 
 def _phase(baseline: Explanation, run: Explanation, old_cost: float, new_cost: float) -> Phase | None:
@@ -116,8 +103,8 @@ def _phase(baseline: Explanation, run: Explanation, old_cost: float, new_cost: f
 
 
 def split_by_phase(run: Explanation, seconds: float) -> dict[str, float] | None:
-    """`seconds`, in the proportions of the run's mean step. None if its phases were not measured."""
-    if not run.step_time or not sum(run.step_time.values()) > run.step_time["other"]:
-        return None
+    """`seconds`, in the proportions of the run's mean step. None unless all its phases were measured."""
     parts = _parts(run)
+    if run.unmeasured_phases or not any(parts[name] for name in ("data", "compute", "network", "wait")):
+        return None
     return {name: seconds * part / sum(parts.values()) for name, part in parts.items()}

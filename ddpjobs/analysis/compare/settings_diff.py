@@ -14,10 +14,10 @@ _FLAG = re.compile(r"--?[^\W\d][^=\s]*(=.*)?", re.DOTALL)
 _OVERRIDE = re.compile(r"[+~]*[^\W\d][\w./-]*=.*", re.DOTALL)
 _SEED = re.compile(r"(.*[\W_])?seed=?")
 _SHOWN_ELSEWHERE = ("name", "nodes", "ntasks_per_node")
-"""By the run's label, and by the nodes and ranks that it got."""
+"""The label and the counts of nodes and ranks already show these."""
 
 Topic = Mapping[str, str | None] | None
-"""A run's settings of one sort. None if it has no record of them, as an imported run has none of its arguments."""
+"""One group of a run's settings. None if they were not recorded, such as an imported run's arguments."""
 
 
 def differences(runs: Sequence[tuple[Results, Explanation]]) -> dict[str, list[str | None]]:
@@ -33,7 +33,7 @@ def differences(runs: Sequence[tuple[Results, Explanation]]) -> dict[str, list[s
 
 
 def differences_in_work(one: Results, other: Results) -> list[str]:
-    """The settings that may change what a step has to do, or what does it. A seed does not."""
+    """The settings that differ and may change a step's work or its hardware. A seed does not."""
     ours, theirs = _work(one), _work(other)
     differing = (key for key in ours | theirs if ours.get(key) != theirs.get(key))
     return [encodable(key) for key in differing if not _SEED.fullmatch(key)]
@@ -74,7 +74,7 @@ def by_flag(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def encodable(text: str) -> str:
-    """A command line may hold bytes that are no UTF-8, which JSON cannot."""
+    """A command line may hold bytes that are not UTF-8, which JSON cannot."""
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -1,4 +1,4 @@
-"""A comparison as a table and sentences."""
+"""Puts a Comparison into a table and sentences."""
 
 import os
 from collections import Counter
@@ -15,11 +15,11 @@ MAX_SETTING_COLUMNS = MAX_METRIC_COLUMNS = 4
 MAX_FAILURES = 3
 WIDEST_VALUE = 32
 
-Figures = dict[str, Callable[[ComparedRun], str]]
+Columns = dict[str, Callable[[ComparedRun], str]]
 
 
 def is_sweep(comparison: Comparison) -> bool:
-    """A run of its own may come first, as the baseline."""
+    """A run from outside the sweep may come first, as the baseline."""
     return sum(bool(run.grid) for run in comparison.runs) >= max(2, len(comparison.runs) - 1)
 
 
@@ -29,25 +29,29 @@ def is_side_by_side(comparison: Comparison) -> bool:
 
 def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
     """The rows of a table, with its heading first, and the sentences that go below it."""
-    runs, is_wide = comparison.runs, is_side_by_side(comparison)
+    runs, side_by_side = comparison.runs, is_side_by_side(comparison)
     flags = {f"--{name}" for run in runs for name in run.grid}
     settings = sorted(comparison.settings.items(), key=lambda setting: setting[0] not in flags)
-    shown = settings if is_wide else settings[: max(MAX_SETTING_COLUMNS, len(flags))]
+    shown = settings if side_by_side else settings[: max(MAX_SETTING_COLUMNS, len(flags))]
     if is_sweep(comparison):
-        labels, figures = _within_their_folder(runs), _figures_of_a_sweep(runs)
-        sentences = [*_of_a_sweep(runs)]
+        labels, figures = _within_their_folder(runs), _sweep_columns(runs)
+        sentences = [*_sweep_summary(runs)]
     else:
-        labels, figures = [run.label for run in runs], _cells(runs, _figures(runs, is_wide))
-        sentences = [*(_one_by_one(runs) if is_wide else _in_sum(runs)), *_without_steps(runs), *_caveats(runs)]
+        labels, figures = [run.label for run in runs], _cells(runs, _columns(runs, side_by_side))
+        sentences = [
+            *(_one_by_one(runs) if side_by_side else _fastest_and_slowest(runs)),
+            *_without_steps(runs),
+            *_caveats(runs),
+        ]
     table = [["run", *labels], *([_clipped([key])[0], *_clipped(values)] for key, values in shown), *figures]
     if left_out := [key for key, _ in settings[len(shown) :]]:
-        sentences.append(f"They also differ in {units.listed(left_out)}. --json has every value.")
+        sentences.append(f"The runs also differ in {units.listed(left_out)}. --json has every value.")
     if not settings:
-        sentences.append("No recorded setting differs.")
-    return table if is_wide else [list(row) for row in zip(*table, strict=True)], sentences
+        sentences.append("The runs have the same recorded settings.")
+    return table if side_by_side else [list(row) for row in zip(*table, strict=True)], sentences
 
 
-def _cells(runs: list[ComparedRun], figures: Figures) -> list[list[str]]:
+def _cells(runs: list[ComparedRun], figures: Columns) -> list[list[str]]:
     return [[heading, *map(cell, runs)] for heading, cell in figures.items()]
 
 
@@ -60,9 +64,9 @@ def _metric_names(runs: list[ComparedRun]) -> list[str]:
     return list(dict.fromkeys(name for run in runs for name in run.metrics))
 
 
-def _figures_of_a_sweep(runs: list[ComparedRun]) -> list[list[str]]:
-    """Its runs differ by design, so no phase is held to explain their speeds."""
-    figures = _figures(runs, is_wide=True)
+def _sweep_columns(runs: list[ComparedRun]) -> list[list[str]]:
+    """A sweep's runs differ by design, so no phase is named to explain their speeds."""
+    figures = _columns(runs, side_by_side=True)
     speed = ("step", "samples/s", "speed-up", "scaling", "energy/sample", "slowed by", "first finding")
     metrics = [
         [_clipped([name])[0], *(_or_dash(run.metrics.get(name), "{:.5g}".format) for run in runs)]
@@ -73,7 +77,7 @@ def _figures_of_a_sweep(runs: list[ComparedRun]) -> list[list[str]]:
     return [*progress, *metrics, *(column for column in speeds if set(column[1:]) - {"-", "none"})]
 
 
-def _of_a_sweep(runs: list[ComparedRun]) -> Iterator[str]:
+def _sweep_summary(runs: list[ComparedRun]) -> Iterator[str]:
     states = Counter(run.state for run in runs).most_common()
     yield f"{counted(len(runs), 'run')}: {units.listed((f'{n:,} {state}' for state, n in states), len(states))}."
     failures: dict[str, list[str]] = {}
@@ -83,34 +87,29 @@ def _of_a_sweep(runs: list[ComparedRun]) -> Iterator[str]:
     for reason, labels in sorted(failures.items(), key=lambda failure: -len(failure[1]))[:MAX_FAILURES]:
         yield f"{units.listed(labels, 2)} failed: {reason}."
     if len(failures) > MAX_FAILURES:
-        yield "Others failed for other reasons. ddpjobs status has them all."
-    judged = [run for run in runs if not run.too_short]
-    if len(speedups := [run.speedup for run in judged if run.speedup]) > 1:
-        if (spread := max(speedups) / min(speedups) - 1) < MIN_SHARE_OF_A_SHORT_RUN:
-            yield f"Their speeds are within {max(spread, 0.01):.0%} of each other."
-        else:
-            yield from _in_sum(judged)
+        yield "Other runs failed for other reasons; ddpjobs status lists them all."
+    yield from _fastest_and_slowest([run for run in runs if not run.too_short], MIN_SHARE_OF_A_SHORT_RUN)
     yield from _caveats(runs)
     if left_out := _metric_names(runs)[MAX_METRIC_COLUMNS:]:
-        yield f"They also logged {units.listed(left_out)}. --json has every final value."
+        yield f"The runs also logged {units.listed(left_out)}. --json has every final value."
 
 
-def _figures(runs: list[ComparedRun], is_wide: bool) -> Figures:
+def _columns(runs: list[ComparedRun], side_by_side: bool) -> Columns:
     """With a row for each run, only the columns that say something, so that the row fits a line."""
     scaled = any(run.scaling_efficiency for run in runs)
     figures: list[tuple[str, bool, Callable[[ComparedRun], str]]] = [
-        ("state", is_wide or any(run.state != "completed" for run in runs), lambda run: run.state),
-        ("attempts", is_wide and any(run.attempts > 1 for run in runs), lambda run: str(run.attempts)),
-        ("steps", is_wide, lambda run: f"{run.steps:,}"),
-        ("time", is_wide, lambda run: _or_dash(run.wall_seconds or None, units.seconds)),
-        ("energy", is_wide and any(run.joules for run in runs), lambda run: _or_dash(run.joules, units.joules)),
+        ("state", side_by_side or any(run.state != "completed" for run in runs), lambda run: run.state),
+        ("attempts", side_by_side and any(run.attempts > 1 for run in runs), lambda run: str(run.attempts)),
+        ("steps", side_by_side, lambda run: f"{run.steps:,}"),
+        ("time", side_by_side, lambda run: _or_dash(run.wall_seconds or None, units.seconds)),
+        ("energy", side_by_side and any(run.joules for run in runs), lambda run: _or_dash(run.joules, units.joules)),
         ("step", True, lambda run: _or_dash(run.step_seconds, units.seconds)),
         ("samples/s", True, lambda run: _or_dash(run.samples_per_second, units.figure)),
         ("speed-up", True, lambda run: _or_dash(run.speedup, units.times)),
         ("scaling", scaled, lambda run: _or_dash(run.scaling_efficiency, units.share)),
         (
             "energy/sample",
-            is_wide or any(run.joules_per_sample for run in runs),
+            side_by_side or any(run.joules_per_sample for run in runs),
             lambda run: _or_dash(run.joules_per_sample, units.joules),
         ),
         ("explained by", True, _phase_cell),
@@ -157,60 +156,61 @@ def _one_by_one(runs: list[ComparedRun]) -> Iterator[str]:
             yield f"{run.label} {_speed(run, run.speedup, baseline)}{_why(run)}{_energy(run, baseline)}"
 
 
-def _in_sum(runs: list[ComparedRun]) -> Iterator[str]:
-    baseline = runs[0]
-    speedups = {n: run.speedup for n, run in enumerate(runs) if run.speedup is not None}
-    if len(speedups) > 1:
+def _fastest_and_slowest(runs: list[ComparedRun], noise: float = NOISE) -> Iterator[str]:
+    speedups = {n: run.speedup for n, run in enumerate(runs) if run.speedup}
+    if len(speedups) > 1 and (spread := max(speedups.values()) / min(speedups.values()) - 1) < noise:
+        yield f"The runs' speeds are within {max(spread, 0.01):.0%} of each other."
+    elif len(speedups) > 1:
         for word, pick in (("fastest", max), ("slowest", min)):
             run = runs[number := pick(speedups, key=speedups.__getitem__)]
-            more = f" It {_speed(run, speedups[number], baseline)}{_why(run)}" if number else ""
-            yield f"The {word} is {run.label}{'' if number else ', the baseline'}.{more}"
+            more = f". It {_speed(run, speedups[number], runs[0])}{_why(run)}" if number else ", the baseline."
+            yield f"The {word} run is {run.label}{more}"
     costs = {run.label: run.joules_per_sample for run in runs if run.joules_per_sample}
     if len(costs) > 1:
         label = min(costs, key=costs.__getitem__)
-        yield f"{label} uses the least energy, {units.joules(costs[label])} a sample."
+        yield f"{label} uses the least energy, {units.joules(costs[label])} per sample."
 
 
 def _speed(run: ComparedRun, speedup: float, baseline: ComparedRun) -> str:
     pace = "about as fast" if abs(speedup - 1) < NOISE else f"{speedup:.2f} times as fast"
     if run.scaling_efficiency is None:
-        return f"{'trains' if run.basis == 'sample' else 'steps'} {pace} as {baseline.label}."
-    ranks = f"{run.ranks:,} against {baseline.ranks:,} ranks"
-    return f"trains {pace} as {baseline.label}, on {ranks}: {run.scaling_efficiency:.0%} of perfect scaling."
+        return f"{'trains' if run.basis == 'sample' else 'takes steps'} {pace} as {baseline.label}."
+    ranks = f"{counted(run.ranks, 'rank')} instead of {baseline.ranks}"
+    return f"trains {pace} as {baseline.label}, on {ranks} (scaling efficiency {run.scaling_efficiency:.0%})."
 
 
 def _why(run: ComparedRun) -> str:
     if not (phase := run.phase):
         return ""
-    change = "loss" if phase.seconds > phase.baseline_seconds else "gain"
-    if run.scaling_efficiency is not None:
-        change += " against that"
-    part = "All" if phase.share >= 0.995 else f"{phase.share:.0%}"
-    count, unit = (1000, "for 1,000 samples, summed over the ranks") if run.basis == "sample" else (1, "a step")
+    count, unit = (1000, "per 1,000 samples") if run.basis == "sample" else (1, "per step")
     old, new = (units.seconds(count * seconds) for seconds in (phase.baseline_seconds, phase.seconds))
-    return f" {part} of the {change} is in {PHASES[phase.name]}, which went from {old} to {new} {unit}."
+    change = f"{'rose' if phase.seconds > phase.baseline_seconds else 'fell'} from {old} to {new} {unit}"
+    part = "all" if phase.share >= 0.995 else f"{phase.share:.0%}"
+    gap = "the difference" if run.scaling_efficiency is None else "the difference from perfect scaling"
+    return f" Time spent {PHASES[phase.name]} {change}, which explains {part} of {gap}."
 
 
 def _energy(run: ComparedRun, baseline: ComparedRun) -> str:
     if not (run.joules_per_sample and baseline.joules_per_sample):
         return ""
     change = run.joules_per_sample / baseline.joules_per_sample - 1
-    amount = "about as much" if abs(change) < NOISE else f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
-    return f" A sample takes {amount} energy."
+    amount = "about the same" if abs(change) < NOISE else f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
+    return f" It uses {amount} energy per sample."
 
 
 def _without_steps(runs: list[ComparedRun]) -> Iterator[str]:
     if not runs[0].step_seconds:
-        yield f"The baseline, {runs[0].label}, has no timed step, so there is no speed-up. Name another run first."
+        yield f"The baseline, {runs[0].label}, has no timed steps, so speeds cannot be compared. Put another run first."
     if untimed := [run.label for run in runs[1:] if not run.step_seconds]:
-        yield f"No step was timed in {units.listed(untimed)}."
+        yield f"No steps were timed in {units.listed(untimed)}."
 
 
 def _caveats(runs: list[ComparedRun]) -> Iterator[str]:
     groups = {
-        "Too few steps to judge the speed by: {}.": [run for run in runs if run.too_short and run.step_seconds],
+        "Too few steps to judge the speed of {}.": [run for run in runs if run.too_short and run.step_seconds],
+        "Some step phases were not measured, so not fully checked: {}.": [run for run in runs if run.unmeasured_phases],
         "Still running, so the figures will change: {}.": [run for run in runs if run.state == "running"],
-        "Compared by the step, which is fair only if a step is the same work, since samples are unknown: {}.": [
+        "Compared per step because batch sizes are unknown, which is fair only if they are equal: {}.": [
             run for run in runs[1:] if run.basis == "step"
         ],
     }

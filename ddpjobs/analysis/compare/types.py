@@ -1,4 +1,4 @@
-"""What `compare` returns. `--json` prints these, so their fields are public."""
+"""The types that `compare` returns. `--json` prints them, so their field names are public."""
 
 from typing import Literal
 
@@ -14,12 +14,12 @@ Basis = Literal["sample", "step"]
 PHASES = {
     "data": "waiting for batches",
     "compute": "computing",
-    "network": "the network",
+    "network": "in communication between ranks",
     "wait": "waiting for other ranks",
     "eval": "evaluating",
-    "checkpoint": "saving",
-    "copies": "samples that another rank has too",
-    "other": "what is outside the measured phases",
+    "checkpoint": "saving checkpoints",
+    "copies": "on duplicated samples",
+    "other": "outside the model, optimizer and DataLoader",
 }
 
 
@@ -29,7 +29,7 @@ class Phase(Struct, frozen=True, kw_only=True):
     name: str
     baseline_seconds: float
     seconds: float
-    """For each sample, or step, and summed over the ranks. Perfect scaling would leave it as it was."""
+    """Per sample or per step, summed over the ranks. Perfect scaling would leave it unchanged."""
     share: float
     """Of the whole difference. Above 1 if other phases went the other way."""
 
@@ -42,13 +42,13 @@ class Slowdown(Struct, frozen=True, kw_only=True):
     factor: float
     """How many times as long a step takes, with the evaluations and saves between steps."""
     differs_in: list[str]
-    """The settings by which the work may not be the same, although a step has as many samples."""
+    """The settings that differ, and may change a step's work although it has as many samples."""
     causes: list[Finding]
     """The costliest first. Empty if the slow-down is unexplained."""
     notes: list[str]
-    """What else was seen, and proves no cause."""
+    """Other observations, which prove no cause."""
     not_checked: dict[str, str]
-    """For each cause that the runs' data cannot decide, why."""
+    """The reason, for each cause that could not be checked."""
 
 
 class ComparedRun(Struct, frozen=True, kw_only=True):
@@ -73,14 +73,15 @@ class ComparedRun(Struct, frozen=True, kw_only=True):
     """What `speedup` and `phase` count: samples, or steps if either run's samples are unknown."""
     speedup: float | None
     scaling_efficiency: float | None
-    """The speed-up over the ratio of the ranks. None if they are as many, or if samples are unknown."""
+    """The speed-up over the ratio of the ranks. None for equal ranks, or if samples are unknown."""
     phase: Phase | None
-    """None too if there is no difference to speak of."""
+    """None if the speeds are about equal, or a run's phases were not measured."""
     reason: str = ""
     grid: dict[str, str] = {}
     """Its point of a sweep's grid."""
     metrics: dict[str, float] = {}
     """The final value of each."""
+    unmeasured_phases: list[str] = []
     slowdown: Slowdown | None = None
     """None if it is no slower than the baseline, or does other work."""
 

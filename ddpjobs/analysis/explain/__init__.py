@@ -1,1 +1,1 @@
-"""`ddpjobs explain`: collects the findings of a run, and prints them."""
+"""`ddpjobs explain`: collects a run's findings and puts them into words."""

@@ -1,4 +1,4 @@
-"""Explains a run: its accounts, its findings and a what-if."""
+"""Builds a run's Explanation: where the time and energy went, the findings, and a what-if."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,8 +6,8 @@ from ddpjobs.analysis.explain import notes
 from ddpjobs.analysis.findings import find_causes
 from ddpjobs.analysis.model.energy import energy_account
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.steady_steps import MIN_STEPS, SteadySteps
-from ddpjobs.analysis.model.time_breakdown import time_breakdown
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS
+from ddpjobs.analysis.model.time_breakdown import step_breakdown, time_breakdown
 from ddpjobs.analysis.model.types import Explanation, NotCheckable, WhatIf
 from ddpjobs.analysis.what_if.parse import as_typed, parse_changes
 from ddpjobs.analysis.what_if.simulate import predict
@@ -26,8 +26,8 @@ def explain_run(run: RunData, what_if: Mapping[str, object] | Iterable[str] | st
     samples = int(dense["samples"].sum(where=dense["samples"] > 0)) if steps and steps.mean_samples else None
     energy = energy_account(run, samples)
     findings, not_checked = find_causes(run)
-    concerns = list(notes.concerns(run, accounts, findings))
-    is_judged = bool(steps and steps.has_phases and steps.count >= MIN_STEPS)
+    concerns = [*notes.large_losses(run, accounts, findings), *notes.missing_measurements(run)]
+    too_short = not steps or steps.count < MIN_STEPS
     return Explanation(
         name=results.name,
         state=str(results.state),
@@ -36,12 +36,14 @@ def explain_run(run: RunData, what_if: Mapping[str, object] | Iterable[str] | st
         nodes=len(run.hosts) or None,
         attempts=len(run.attempts),
         steps=len(dense["step"]),
+        steady_steps=steps.count if steps else 0,
         samples=samples,
         wall_seconds=accounts.wall_seconds,
         step_seconds=steps.mean if steps else None,
         samples_per_second=steps.mean_samples / steps.mean if steps and steps.mean_samples else None,
-        step_time=_step_time(steps) if steps and steps.has_phases else None,
-        between_steps=steps.between if steps else None,
+        step_time=step_breakdown(run),
+        unmeasured_phases=steps.unmeasured if steps else [],
+        between_steps=run.between_steps if steps else None,
         time=accounts.mean,
         time_by_rank=accounts.by_rank,
         recorded_ranks=run.rank_numbers(list(range(len(accounts.by_rank)))),
@@ -49,8 +51,8 @@ def explain_run(run: RunData, what_if: Mapping[str, object] | Iterable[str] | st
         transports=run.transports,
         findings=findings,
         not_checked=not_checked,
-        too_short=not steps or steps.count < MIN_STEPS,
-        healthy=is_judged and not (results.state.died or findings or concerns),
+        too_short=too_short,
+        healthy=not (too_short or results.state.died or findings or concerns),
         notes=[*concerns, *notes.remarks(run, findings, energy)],
         what_if=prediction,
     )
@@ -61,9 +63,4 @@ def _what_if(run: RunData, typed: dict[str, str]) -> WhatIf | None:
         return predict(run, parse_changes(typed), typed) if typed else None
     except NotCheckable as why:
         asked = " ".join(f"{key}={value}" for key, value in typed.items())
-        raise UsageError(f"this run cannot tell what {asked} would do: {why}.") from None
-
-
-def _step_time(steps: SteadySteps) -> dict[str, float]:
-    parts = {name: float(getattr(steps, name).mean()) for name in ("data", "compute", "network", "wait", "other")}
-    return {name: seconds * steps.mean / sum(parts.values()) for name, seconds in parts.items()}
+        raise UsageError(f"cannot predict {asked} from this run: {why}.") from None

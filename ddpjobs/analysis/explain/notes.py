@@ -1,114 +1,134 @@
-"""What belongs to a verdict beside its findings: large losses that no cause accounts for, and remarks."""
+"""The notes of an explanation: large losses that no finding covers, missing measurements, and remarks."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from ddpjobs.analysis.findings.host_sync import are_many, syncs_a_step
 from ddpjobs.analysis.findings.slow_input import note_on_loading
 from ddpjobs.analysis.model.energy import gpu_meters
-from ddpjobs.analysis.model.run_data import RunData, SampledLine
-from ddpjobs.analysis.model.steady_steps import MIN_STEPS, OWN_PHASES, SteadySteps
+from ddpjobs.analysis.model.host_syncs import host_syncs
+from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS, OWN_PHASES, PHASE_WORDS, SteadySteps, why_unmeasured
 from ddpjobs.analysis.model.thresholds import MIN_SECONDS
 from ddpjobs.analysis.model.time_breakdown import TimeBreakdown
 from ddpjobs.analysis.model.types import EnergyAccount, Finding
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
-LARGE_SHARE, NOTABLE_SHARE = 0.3, 0.1
+LARGE_SHARE = 0.3
+NOTABLE_SHARE = 0.1
 LARGE_SECONDS = 1.0
 LONG_START_SECONDS = 60.0
 STALL = 10
-"""A step that takes so many usual ones."""
+"""A step that takes this many typical steps is a stall."""
 
-_ACCOUNTED_FOR = {
-    "network": {"slow-network", "cpu-oversubscribed"},
-    "wait": {"straggler", "uneven-data", "slow-checkpoint", "slow-input", "cpu-oversubscribed", "gpu-throttled"},
-}
+_EXPLAIN_NETWORK = {"slow-network", "cpu-oversubscribed"}
+_EXPLAIN_WAIT = {"straggler", "uneven-data", "slow-checkpoint", "slow-input", "cpu-oversubscribed", "gpu-throttled"}
+_SETUP_WORDS = "number of ranks", "number of nodes", "num_workers", "gradient accumulation", "DDP comm hook"
+"""For the fields of AttemptSetup."""
 
 
-def concerns(run: RunData, accounts: TimeBreakdown, findings: list[Finding]) -> Iterator[str]:
+def large_losses(run: RunData, accounts: TimeBreakdown, findings: list[Finding]) -> Iterator[str]:
+    """A run with any of these is not healthy."""
     time, wall, steps = accounts.mean, accounts.wall_seconds, run.steady
     if time.startup > max(LARGE_SHARE * wall, LONG_START_SECONDS):
-        line = run.busiest_line(list(range(run.ranks)), role="rank", phase="startup")
-        yield f"Starting and ending take {units.share(time.startup / wall)} of the run{_at(line)}."
+        yield f"Start-up and exit took {units.share(time.startup / wall)} of the run.{_slowest_line(run, 'startup')}"
     if time.redone > NOTABLE_SHARE * wall:
         yield (
-            f"{units.seconds(time.redone)} of work was lost and done again. With Job, a shorter --checkpoint-every"
-            " loses less when an attempt is killed."
+            f"{units.seconds(time.redone)} of training was repeated after restarts. To lose less, save more often"
+            " (--checkpoint-every, in a script that uses Job)."
         )
-    if not steps or run.is_too_short or not steps.has_phases:
+    if not steps or run.is_too_short or steps.unmeasured:
         return
     large = max(LARGE_SHARE * (wall - time.startup), LARGE_SECONDS)
     causes, stall = {finding.cause for finding in findings}, _stall(run, steps, large)
+    network, wait = time.network or 0.0, time.wait or 0.0
     if stall and not causes & {"slow-checkpoint", "straggler", "slow-input"}:
         yield stall
     if time.eval > large:
-        yield f"Evaluating takes {units.share(time.eval / wall)} of the run. Do it more rarely, or on fewer samples."
+        yield f"Evaluation took {units.share(time.eval / wall)} of the run. Evaluate less often, or on fewer samples."
     if time.other > large and not stall and "straggler" not in causes:
-        line = run.busiest_line(list(range(steps.ranks)), role="rank", phase="other")
-        where = "outside the model, the optimizer and any DataLoader"
-        yield f"{units.share(time.other / wall)} of the run is {where}{_at(line)}."
+        share = units.share(time.other / wall)
+        yield f"{share} of the run was spent {PHASE_WORDS['other']}.{_slowest_line(run, 'other')}"
     is_slow = steps.ranks > 1 and steps.network.mean() > max(MIN_SECONDS, LARGE_SHARE * steps.mean)
-    if is_slow and time.network > large and not (stall or causes & _ACCOUNTED_FOR["network"]):
+    if is_slow and network > large and not (stall or causes & _EXPLAIN_NETWORK):
         yield (
-            f"Exchanges take {units.share(time.network / wall)} of the run, which the gradients' size does not"
-            " explain. Look for the script's own collectives."
+            f"Communication between ranks took {units.share(network / wall)} of the run, but no slow link was found."
+            " Check whether the script calls collectives of its own, such as all_reduce."
         )
-    if time.wait > large and not (stall or causes & _ACCOUNTED_FOR["wait"]):
-        yield f"The ranks wait for each other in {units.share(time.wait / wall)} of the run, but not as a habit."
+    if wait > large and not (stall or causes & _EXPLAIN_WAIT):
+        yield f"Ranks spent {units.share(wait / wall)} of the run waiting for each other, but no straggler was found."
 
 
-def _at(line: SampledLine | None) -> str:
-    return f". It was seen at {line}" if line else ""
+def _slowest_line(run: RunData, phase: str) -> str:
+    line = run.busiest_line(list(range(run.ranks)), role="rank", phase=phase)
+    return f" The slowest line is {line}." if line else ""
 
 
 def _stall(run: RunData, steps: SteadySteps, large: float) -> str | None:
-    """The longest step, which may be one of the warm-up."""
+    """Describes the longest step if it is a stall. It may be a warm-up step."""
     dense = run.dense
     periods = np.nan_to_num(steps.all_periods) * steps.in_judged_attempts
-    place = int(periods.argmax())
-    if periods[place] < max(large, STALL * np.median(steps.period)):
+    index = int(periods.argmax())
+    if periods[index] < max(large, STALL * np.median(steps.period)):
         return None
-    is_warm_up = not any(start <= dense["start"][0, place] <= end for start, end in steps.windows.values())
-    if is_warm_up and periods[place] < LONG_START_SECONDS:
+    is_warm_up = not any(start <= dense["start"][0, index] <= end for start, end in steps.windows.values())
+    if is_warm_up and periods[index] < LONG_START_SECONDS:
         return None
-    seconds = np.array([dense[phase][: steps.ranks, place] for phase in OWN_PHASES])
+    seconds = np.array([dense[phase][: steps.ranks, index] for phase in OWN_PHASES])
     phase, rank = np.unravel_index(seconds.argmax(), seconds.shape)
-    text = f"Step {dense['step'][place]} alone took {units.seconds(periods[place])}"
-    if seconds.max() < periods[place] / 2:
-        return f"{text}, in waiting."
-    return f"{text}, which {units.ranks(run.rank_numbers([int(rank)]))} spent in the phase {OWN_PHASES[phase]!r}."
+    text = f"Step {dense['step'][index]} stalled for {units.seconds(periods[index])}."
+    if seconds.max() >= periods[index] / 2:
+        text += f" Rank {run.rank_numbers([int(rank)])[0]} spent most of that time {PHASE_WORDS[OWN_PHASES[phase]]}."
+    elif dense["sync"][: steps.ranks, index].min() >= periods[index] / 2:
+        text += " Most of that time was spent in communication between ranks."
+    return text
+
+
+def missing_measurements(run: RunData) -> Iterator[str]:
+    """A run with any of these is not called healthy."""
+    if run.steady and run.steady.unmeasured:
+        yield f'{units.sentence(why_unmeasured(run.steady.unmeasured))}, so that time counts as "other".'
+    yield from map(units.sentence, run.features_off)
 
 
 def remarks(run: RunData, findings: list[Finding], energy: EnergyAccount | None) -> Iterator[str]:
     if steps := run.steady:
         if findings and steps.count < MIN_STEPS:
-            yield f"With {counted(steps.count, 'step')} after warm-up, it is too short to tell a habit from chance."
-        if not steps.has_phases:
-            yield "Watching was off, so the steps have no phases, and their time counts as other."
-        if steps.run_count < 0.9 * len(steps.in_judged_attempts):
-            judged = units.listed(map(str, steps.windows))
-            yield f"The attempts differ in ranks, nodes or settings. The step and the findings are of attempt {judged}."
+            yield f"With only {counted(steps.count, 'step')} to judge by, findings about speed may be noise."
+        yield from _steps_left_out(run, steps)
     if run.traced:
-        yield f"Only {units.ranks(run.traced)} had a trace, so the network's time may hide waits for others."
+        yield f"Only {units.ranks(run.traced)} had a trace, so the network time may include waiting for other ranks."
     if not any("span" in finding.figures for finding in findings) and (loading := note_on_loading(run)):
         yield loading
     gpus = energy.by_gpu.values() if energy else ()
     if any((gpu.estimated_waiting_joules or 0) > NOTABLE_SHARE * gpu.joules for gpu in gpus):
-        yield (
-            "A waiting GPU still draws power: it keeps its clocks up and its memory alive. Under NCCL it even waits by"
-            " spinning in a kernel, and shows 100% utilization while it does no work."
-        )
+        yield "A waiting GPU still draws power. Under NCCL it waits by spinning, and so even shows 100% utilization."
     if run.is_imported:
         yield from _on_imports(run)
 
 
+def _steps_left_out(run: RunData, steps: SteadySteps) -> Iterator[str]:
+    judged = steps.in_judged_attempts
+    if (incomplete := int(judged.sum()) - steps.count_with_warm_up) > NOTABLE_SHARE * len(judged):
+        yield f"The step time and findings leave out {counted(incomplete, 'step')} that not every rank recorded."
+    if np.count_nonzero(~judged) > NOTABLE_SHARE * len(judged):
+        others = np.unique(run.dense["attempt"][~judged]).tolist()
+        differing = dict.fromkeys(
+            words
+            for attempt in others
+            for words, ours, theirs in zip(_SETUP_WORDS, run.setup_of(run.attempt), run.setup_of(attempt), strict=True)
+            if ours != theirs and None not in (ours, theirs)
+        )
+        reason = f"had a different {units.listed(differing)}" if differing else "recorded too little to compare"
+        which = f"{'attempt' if len(others) == 1 else 'attempts'} {units.listed(map(str, others))}"
+        yield f"The step time and findings leave out {which}, which {reason}."
+
+
 def _on_imports(run: RunData) -> Iterator[str]:
-    most = max((sum(lines.values()) for lines in syncs_a_step(run).values()), default=0)
-    if most and not are_many(most, run):
-        where = "a step" if run.steady else "in the trace"
-        yield f"The host syncs with the GPU {units.figure(most)} times {where}, which is too few to matter."
-    metered = max((meter.seconds for meter in run.once(gpu_meters)), default=0)
-    if run.steady and metered > (1 + NOTABLE_SHARE) * run.steady.total:
-        yield f"The energy is that of all {units.seconds(metered)} that nvidia-smi logged, not of these steps alone."
+    worst = max(host_syncs(run).values(), key=lambda syncs: syncs.total, default=None)
+    if worst and worst.total and not worst.are_many(run):
+        yield f"{worst.describe(run)} That is too rare to matter."
+    logged = max((meter.seconds for meter in run.once(gpu_meters)), default=0)
+    if run.steady and logged > (1 + NOTABLE_SHARE) * run.steady.total:
+        yield f"The energy covers all {units.seconds(logged)} of the nvidia-smi log, not only the traced steps."

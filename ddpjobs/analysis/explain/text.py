@@ -1,26 +1,27 @@
-"""An explanation in words, on one screen."""
+"""Puts an Explanation into words that fit on one screen."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
 
-from ddpjobs.analysis.model.steady_steps import MIN_STEPS
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS, why_unmeasured
 from ddpjobs.analysis.model.types import EnergyAccount, Explanation, Finding, WhatIf
 from ddpjobs.config.states import State
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
-IN_FULL, WITH_FIX = 2, 4
-"""Further findings lose their evidence, and then their fix. `--json` and the report have all."""
+MAX_WITH_EVIDENCE = 2
+MAX_WITH_FIX = 4
+"""Later findings are shown without evidence, and then without a fix. `--json` and the report have everything."""
 MAX_REASONS = 3
 MIN_SHARE = 0.005
 
 TIME_NAMES = {"startup": "start-up and exit", "wait": "waiting for other ranks", "data": "waiting for data"}
 _DEATHS: dict[str, str] = {
-    State.FAILED: "The run failed before its end.",
-    State.TIMEOUT: "The run was ended at its time limit, unfinished.",
+    State.FAILED: "The run failed.",
+    State.TIMEOUT: "The run hit its time limit before it finished.",
 }
 
 
@@ -32,20 +33,23 @@ class Paragraph(NamedTuple):
 def headline(explanation: Explanation) -> str:
     if death := _DEATHS.get(explanation.state):
         found = explanation.findings
-        return f"{death} Its steps show {title(found[0], explanation)}." if found else death
+        return f"{death} First finding: {title(found[0], explanation)}." if found else death
     if explanation.findings:
         return f"{title(explanation.findings[0], explanation)}."
     if not explanation.steps:
-        return "No step is on record, so it is too short to judge."
+        return "No steps were recorded, so the run's speed cannot be judged."
     if explanation.too_short:
-        return f"Too short to judge: it has {counted(explanation.steps, 'step')}, and needs {MIN_STEPS} after warm-up."
-    if explanation.step_time is None:
-        return "Nothing was found, but most causes cannot be seen without watching."
+        return (
+            f"Too short to judge: the run has {counted(explanation.steady_steps, 'usable step')} and needs {MIN_STEPS}."
+            f" It took {counted(explanation.steps, 'step')}, but warm-up and incomplete steps do not count."
+        )
+    if explanation.unmeasured_phases:
+        return "No problem was found, but the steps were not fully measured, so one may have been missed."
     if not explanation.healthy:
-        return "None of the known causes was found, but time is lost."
+        return "No known cause was found, but the run cannot be called healthy: see the note."
     if explanation.state == State.UNKNOWN:
-        return "Its steps are healthy. The files do not say how the run ended."
-    return "Healthy: no cause that was checked costs enough to act on."
+        return "The steps are healthy. The imported files do not show how the run ended."
+    return "Healthy: the checks found nothing worth fixing."
 
 
 def title(finding: Finding, explanation: Explanation) -> str:
@@ -59,34 +63,43 @@ def title(finding: Finding, explanation: Explanation) -> str:
 
 
 def short(explanation: Explanation) -> list[Paragraph]:
-    """For the end of a run."""
+    """The verdict and the first fix or note, for the end of a run."""
     more = [_fix(finding) for finding in explanation.findings] + [Paragraph("Note", n) for n in explanation.notes]
-    return [Paragraph("Verdict", headline(explanation)), *more[: not explanation.healthy]]
+    return [Paragraph("Verdict", headline(explanation)), *([] if explanation.healthy else more[:1])]
 
 
 def paragraphs(explanation: Explanation) -> list[Paragraph]:
-    """An empty one stands for a blank line."""
-    blocks = [list(_accounts(explanation))]
-    in_full = IN_FULL - bool(explanation.what_if)
-    for place, finding in enumerate(explanation.findings):
-        blocks += [[]] * (place <= in_full)
-        blocks[-1].append(Paragraph(f"{place + 1}.", title(finding, explanation)))
-        blocks[-1] += [Paragraph("", finding.evidence)] * (place < in_full) + [_fix(finding)] * (place < WITH_FIX)
+    """An empty paragraph stands for a blank line."""
+    blocks = [list(_summary(explanation))]
+    with_evidence = MAX_WITH_EVIDENCE - 1 if explanation.what_if else MAX_WITH_EVIDENCE
+    for index, finding in enumerate(explanation.findings):
+        if index <= with_evidence:
+            blocks.append([])
+        blocks[-1].append(Paragraph(f"{index + 1}.", title(finding, explanation)))
+        if index < with_evidence:
+            blocks[-1].append(Paragraph("", finding.evidence))
+        if index < MAX_WITH_FIX:
+            blocks[-1].append(_fix(finding))
     if not explanation.findings or explanation.state in _DEATHS:
         blocks.append([Paragraph("Verdict", headline(explanation))])
     if explanation.what_if:
         blocks.append([Paragraph("What if", _what_if(explanation.what_if))])
-    blocks.append([Paragraph("Note", note) for note in explanation.notes] + _not_checked(explanation))
+    blocks.append([Paragraph("Note", note) for note in explanation.notes])
+    if explanation.not_checked:
+        unmeasured = why_unmeasured(explanation.unmeasured_phases)
+        reasons = group_by_reason(explanation.not_checked, limit=MAX_REASONS, keep=unmeasured)
+        blocks[-1].append(Paragraph("Not checked", reasons))
     return [paragraph for block in blocks if block for paragraph in (Paragraph("", ""), *block)][1:]
 
 
-def _accounts(explanation: Explanation) -> Iterator[Paragraph]:
-    e = explanation
-    facts = [counted(e.steps, "step")] * bool(e.steps) + [f"on {counted(e.ranks, 'rank')}"] * bool(e.steps and e.ranks)
-    facts += [f"over {e.nodes} nodes"] * ((e.nodes or 0) > 1) + [f"in {units.seconds(e.wall_seconds)}"] * (
-        e.wall_seconds > 0
-    )
-    facts += [f"and {e.attempts} attempts"] * (e.attempts > 1)
+def _summary(e: Explanation) -> Iterator[Paragraph]:
+    facts = [f"{counted(e.steps, 'step')} on {counted(e.ranks, 'rank')}"] if e.steps else []
+    if e.steps and (e.nodes or 0) > 1:
+        facts.append(f"across {e.nodes} nodes")
+    if e.wall_seconds:
+        facts.append(f"in {units.seconds(e.wall_seconds)}")
+    if e.attempts > 1:
+        facts.append(f"({e.attempts} attempts)")
     state = "imported" if e.state == State.UNKNOWN else f"{e.state} ({e.reason})" if e.reason else e.state
     yield Paragraph("Run", f"{e.name}: {', '.join(filter(None, [state, ' '.join(facts)]))}")
     if e.step_seconds:
@@ -101,11 +114,13 @@ def _accounts(explanation: Explanation) -> Iterator[Paragraph]:
         yield Paragraph("Network", units.listed(e.transports))
 
 
-def _shares(parts: dict[str, float], *, with_seconds: bool) -> str:
-    total = sum(parts.values())
+def _shares(parts: Mapping[str, float | None], *, with_seconds: bool) -> str:
+    measured = {name: seconds for name, seconds in parts.items() if seconds is not None}
+    names = TIME_NAMES if len(measured) == len(parts) else TIME_NAMES | {"other": "other or not measured"}
+    total = sum(measured.values())
     return ", ".join(
-        f"{TIME_NAMES.get(name, name)} {units.seconds(seconds) if with_seconds else units.share(seconds / total)}"
-        for name, seconds in sorted(parts.items(), key=lambda part: -part[1])
+        f"{names.get(name, name)} {units.seconds(seconds) if with_seconds else units.share(seconds / total)}"
+        for name, seconds in sorted(measured.items(), key=lambda part: -part[1])
         if seconds >= MIN_SHARE * total > 0
     )
 
@@ -113,7 +128,7 @@ def _shares(parts: dict[str, float], *, with_seconds: bool) -> str:
 def _energy(energy: EnergyAccount) -> str:
     text = f"{units.joules(energy.joules)} on {counted(len(energy.by_gpu), 'GPU')}"
     if energy.joules_per_sample:
-        text += f", {units.figure(energy.joules_per_sample)} J a sample"
+        text += f", {units.figure(energy.joules_per_sample)} J per sample"
     if waiting := energy.estimated_waiting_joules:
         text += f"; about {units.joules(waiting)} ({units.share(waiting / energy.joules)}) while waiting"
         most = max(energy.by_gpu.values(), key=lambda gpu: gpu.estimated_waiting_joules or 0)
@@ -123,21 +138,23 @@ def _energy(energy: EnergyAccount) -> str:
 
 
 def _fix(finding: Finding) -> Paragraph:
-    gain = f"({units.times(finding.predicted_speedup)} as fast) " if finding.predicted_speedup else ""
+    speedup = finding.predicted_speedup or 1
+    gain = f"({units.times(speedup)} as fast) " if speedup >= 1.005 else ""
     return Paragraph("Fix", gain + finding.fix)
 
 
 def _what_if(answer: WhatIf) -> str:
     asked = " ".join(f"{key}={value}" for key, value in answer.changes.items())
-    figures = f"{units.times(answer.speedup)} as fast ({units.times(answer.low)} to {units.times(answer.high)})"
-    return " ".join([f"{asked}: {figures}, with a step of {units.seconds(answer.step_seconds)}.", *answer.notes])
+    figures = f"{units.times(answer.speedup)} as fast (likely {units.times(answer.low)} to {units.times(answer.high)})"
+    return " ".join([f"{asked}: {figures}, at {units.seconds(answer.step_seconds)} per step.", *answer.notes])
 
 
-def _not_checked(explanation: Explanation) -> list[Paragraph]:
+def group_by_reason(not_checked: dict[str, str], *, limit: int | None = None, keep: str = "") -> str:
+    """`a, b (reason); c (reason)`. Beyond `limit` reasons, the rarest are left to --json, but never `keep`."""
     by_reason = defaultdict(list)
-    for cause, why in explanation.not_checked.items():
+    for cause, why in not_checked.items():
         by_reason[why].append(cause)
-    text = "; ".join(f"{', '.join(causes)} ({why})" for why, causes in by_reason.items())
-    if len(by_reason) > MAX_REASONS:
-        text = f"{', '.join(explanation.not_checked)}; --json says why"
-    return [Paragraph("Not checked", text)] if text else []
+    if limit and len(by_reason) > limit:
+        for why in sorted(by_reason, key=lambda why: (why != keep, -len(by_reason[why])))[limit - 1 :]:
+            by_reason["--json says why"] += by_reason.pop(why)
+    return "; ".join(f"{', '.join(causes)} ({why})" for why, causes in by_reason.items())

@@ -1,4 +1,17 @@
-"""The causes. Each is a function from a record to a finding or None, or raises Undecided."""
+"""The causes that `explain` checks, one module each.
+
+To add a finding:
+
+1. Write a module in this folder; slow_checkpoint.py is a short one to copy. Its check is a function
+   `(run: RunData) -> Finding | None`, with its thresholds as named constants above it. It returns None if the run does
+   not have the problem, and raises `NotCheckable("reason")` if the run did not record enough to tell. `run.steps` and
+   its phases, such as `run.steps["backward"]`, raise that by themselves. `run.latest("gpus")` gives any other table.
+2. Add the function to CAUSES below, under the name that its Finding has as `cause`.
+3. Test it in tests/analysis/test_findings.py, on a run made with tests/analysis/synthetic.py. No rank has to start.
+4. Add a row to the table of findings in docs/explain.md.
+
+The text output, `--json`, `compare` and the HTML report need no change.
+"""
 
 from collections.abc import Callable
 
@@ -32,23 +45,22 @@ CAUSES: dict[str, Callable[[RunData], Finding | None]] = {
     "gpu-throttled": gpu_throttled,
     "slow-checkpoint": slow_checkpoint,
 }
-EXPLAINED = 0.6
-"""A cause that loses this share of what a straggler does, on the same ranks, is why they straggle."""
 MIN_LOST_SECONDS = 0.2
-"""Of the whole run, for a cause that is known by its time alone."""
-
-_TIMED = "slow-network", "slow-input", "straggler", "slow-checkpoint"
-_SLOW_A_RANK = "cpu-oversubscribed", "host-sync", "shared-gpu", "gpu-throttled"
+"""Over the whole run, for the causes whose only evidence is timing."""
+_TIMING_ONLY = "slow-network", "slow-input", "straggler", "slow-checkpoint"
+MIN_EXPLAINED = 0.6
+"""A cause that slows one rank replaces `straggler` on that rank if it accounts for this share of the loss."""
+_SLOW_ONE_RANK = "cpu-oversubscribed", "host-sync", "shared-gpu", "gpu-throttled"
 
 
 def find_causes(run: RunData) -> tuple[list[Finding], dict[str, str]]:
-    """The findings, a ruined result first and then the costliest, and why the other causes could not be checked."""
+    """The findings, `non-finite` first and then the costliest, and the reason for each cause that was not checked."""
     found, not_checked = {}, {}
     for cause, check in CAUSES.items():
         try:
             if finding := check(run):
-                if cause in _TIMED and not run.is_imported and (finding.lost_seconds or 0) < MIN_LOST_SECONDS:
-                    raise NotCheckable("too short to tell so small a loss from chance")
+                if cause in _TIMING_ONLY and not run.is_imported and (finding.lost_seconds or 0) < MIN_LOST_SECONDS:
+                    raise NotCheckable("too short to tell such a small loss from noise")
                 found[cause] = replace(finding, ranks=run.rank_numbers(finding.ranks))
         except NotCheckable as why:
             not_checked[cause] = str(why)
@@ -58,12 +70,13 @@ def find_causes(run: RunData) -> tuple[list[Finding], dict[str, str]]:
 
 
 def _symptoms(found: dict[str, Finding]) -> list[str]:
-    """Findings that follow from another, and would send the user after the wrong thing."""
+    """The findings that only follow from another finding, and would send the user after the wrong fix."""
     symptoms = []
     if late := found.get("straggler"):
-        causes = [found[name] for name in _SLOW_A_RANK if name in found and set(found[name].ranks) & set(late.ranks)]
+        causes = [found[name] for name in _SLOW_ONE_RANK if name in found and set(found[name].ranks) & set(late.ranks)]
+        is_explained = any((cause.lost_seconds or 0) >= MIN_EXPLAINED * (late.lost_seconds or 0) for cause in causes)
         waits_for_data = late.figures.get("in_turns") and late.figures["phase"] == "data" and "slow-input" in found
-        if waits_for_data or any((cause.lost_seconds or 0) >= EXPLAINED * (late.lost_seconds or 0) for cause in causes):
+        if is_explained or waits_for_data:
             symptoms.append("straggler")
     # gloo's threads need cores too.
     if "cpu-oversubscribed" in found and (link := found.get("slow-network")) and not link.figures["borne_out"]:

@@ -1,62 +1,60 @@
-"""cpu-oversubscribed: more busy threads than cores."""
+"""cpu-oversubscribed: more busy threads than CPU cores."""
 
 import math
 
 import numpy as np
 
-from ddpjobs.analysis.model.cpu_usage import cores_of_rank, usage
+from ddpjobs.analysis.model import processes
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.types import Finding, NotCheckable
-from ddpjobs.util import units
+from ddpjobs.util.text import counted
 
 MIN_QUEUED = 0.25
-"""The share of the time for which a rank is ready, and has no core."""
-GREEDY = 1.4
-"""A rank with so many busy threads for each of its cores is a culprit."""
+"""The share of the time in which a rank is runnable but has no core."""
+MAX_THREADS_PER_CORE = 1.4
+"""A rank with this many busy threads per core is to blame. If no rank has, other processes are."""
+MIN_CHILD_CORES = 0.2
+"""A rank's child processes are mentioned if they want this many cores."""
 
 
 def cpu_oversubscribed(run: RunData) -> Finding | None:
-    steps = run.steps
-    used = {rank: own for rank, own in usage(run).items() if math.isfinite(own.queued) and rank < steps.ranks}
-    if not used:
-        raise NotCheckable(
-            "the processes are not on record"
-            if not len(run.latest("processes"))
-            else "the processes were not sampled twice during the steps; try --sample-every 200ms"
-        )
-    if not (starved := [rank for rank, own in used.items() if own.queued >= MIN_QUEUED]):
+    steps, sampled = run.steps, run.once(processes.cpu_usage)
+    if not (usage := {rank: own for rank, own in sampled.items() if math.isfinite(own.queued)}):
+        raise NotCheckable(processes.NO_CORE_WAITS) if sampled else processes.too_few_samples(run)
+    if not (starved := [rank for rank, own in usage.items() if own.queued >= MIN_QUEUED]):
         return None
-    worst = max(starved, key=lambda rank: used[rank].queued)
-    near = [rank for ranks in run.hosts.values() if set(ranks) & set(starved) for rank in ranks if rank in used]
-    threads = {rank: int(run.usual("threads", rank) or run.per_rank("threads")[rank]) for rank in near}
-    helpers = {rank: used[rank].children + used[rank].children_queued for rank in near}
-    cores = {rank: cores_of_rank(run, rank) or 1.0 for rank in near}
-    greedy = [rank for rank in near if threads[rank] + helpers[rank] >= GREEDY * cores[rank]]
+    worst = max(starved, key=lambda rank: usage[rank].queued)
+    near = [rank for ranks in run.hosts.values() if set(ranks) & set(starved) for rank in ranks if rank in usage]
+    threads = {rank: processes.threads_of_rank(run, rank) for rank in near or starved}
+    children = {rank: usage[rank].children + usage[rank].children_queued for rank in threads}
+    cores = {rank: processes.cores_of_rank(run, rank) or 1.0 for rank in threads}
+    load = {rank: (threads[rank] + children[rank]) / cores[rank] for rank in threads}
+    overloaded = [rank for rank in load if load[rank] >= MAX_THREADS_PER_CORE]
 
-    queued = min(used[worst].queued, 0.95)
-    evidence = f"Rank {worst} is ready to run and has no core for {units.share(queued)} of the time."
-    rank = max(greedy or [worst], key=lambda rank: (threads[rank] + helpers[rank]) / cores[rank])
-    has = f"{cores[rank]:.3g} core{'s' * (cores[rank] != 1)}"
-    evidence += f" Rank {rank} computes with {threads[rank]} thread{'s' * (threads[rank] > 1)}"
-    evidence += f", and its child processes want {helpers[rank]:.1f} cores more" * (helpers[rank] >= 0.2)
-    evidence += f"; its share of {run.per_rank('host')[rank]} is {has}."
-    needed = math.ceil(threads[rank] + helpers[rank] - 0.1)
-    if not greedy:
-        evidence += " That should do, so other processes take the rest."
-        fix = "ask for cores of its own with --cpus-per-task, or for the whole node: exclusive = true under [sbatch]"
+    rank, queued = max(overloaded or [worst], key=load.__getitem__), min(usage[worst].queued, 0.95)
+    evidence = f"{processes.describe_core_wait(f'rank {worst}', queued)}. Rank {rank} has {cores[rank]:.3g}"
+    evidence += f" {'core' if cores[rank] == 1 else 'cores'} for {counted(threads[rank], 'thread')}"
+    has_children = children[rank] >= MIN_CHILD_CORES
+    evidence += f" and for child processes that need {children[rank]:.1f} cores." if has_children else "."
+    more_cores = f"--cpus-per-task {math.ceil(threads[rank] + children[rank] - 0.1)}"
+    if not overloaded:
+        evidence += " That does not explain the wait, so other processes or a CPU quota take the cores."
+        fix = (
+            "Reserve cores with --cpus-per-task, or the whole node with exclusive = true under [sbatch] in the template"
+        )
     elif threads[rank] > max(cores[rank], 1):
-        fits = max(1, int(cores[rank] - helpers[rank]))
-        fix = f"torch.set_num_threads({fits}), and no larger OMP_NUM_THREADS; or --cpus-per-task {needed}"
+        fitting = max(1, int(cores[rank] - children[rank]))
+        fix = f"Call torch.set_num_threads({fitting}) and set OMP_NUM_THREADS no higher, or ask for {more_cores}"
     else:
-        fix = f"--cpus-per-task {needed}, or fewer {'workers' if helpers[rank] >= 0.2 else 'ranks on a node'}"
-    # Part of a rank's time in the queue is time in which it would have waited for another anyway.
-    lost = float(np.mean([used[rank].queued for rank in starved]).clip(0, 0.95)) * steps.mean
+        fix = f"Ask for {more_cores}, or use fewer {'DataLoader workers' if has_children else 'ranks per node'}"
+    # The mean, not the maximum: for part of its wait for a core, a rank would have waited for another rank anyway.
+    lost = float(np.mean([usage[rank].queued for rank in starved]).clip(0, 0.95)) * steps.mean
     return Finding(
         cause="cpu-oversubscribed",
-        ranks=sorted(greedy or starved),
+        ranks=sorted(overloaded or starved),
         lost_seconds=steps.run_total(lost),
         evidence=evidence,
         fix=fix,
-        figures={"queued_share": queued, "threads": threads[rank], "child_cores": helpers[rank], "cores": cores[rank]},
-        predicted_speedup=steps.speedup(lost),
+        figures={"queued_share": queued, "threads": threads[rank], "child_cores": children[rank], "cores": cores[rank]},
+        predicted_speedup=run.speedup(lost),
     )

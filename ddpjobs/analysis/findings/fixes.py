@@ -1,57 +1,68 @@
-"""The line or the flag to paste: for a shipped job its own flag, else what fits a script with `Job` or without."""
+"""Fixes that depend on the script: its own flag if it has one, else the code for a script with or without `Job`."""
 
 import re
 
 from ddpjobs.analysis.model.run_data import RunData
 
-_FOR_JOB = {
-    "compress": 'model = job.ddp(model, compress="fp16")',
-    "accumulate": "job.steps(loader, accumulate={0}) with job.backward(loss), the optimizer's step and zero_grad under"
-    " if job.sync_gradients, and a global_batch_size of {0} times the samples of one pass",
-    "evaluate": "for batch in job.evaluate(loader)",
-    "workers": "num_workers={0}, persistent_workers=True in the DataLoader or job.loader",
-    "even": "shard = job.rebalance(shard), then job.loader(shard, global_batch_size=..., sharded=True)",
-    "split": "job.loader(dataset, global_batch_size=...), without sharded=True",
+_GOALS = {
+    "compress": "Send the gradients in fp16",
+    "accumulate": "Accumulate gradients over {0} batches",
+    "evaluate": "Split the evaluation across all ranks",
+    "workers": "Load batches in {0} parallel processes",
+    "servers": "Use {0} servers per rank",
+    "even": "Give every rank an equal shard",
+    "split": "Give each rank its own shard",
 }
 _FOR_PLAIN_DDP = {
     "compress": "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook;"
     " model.register_comm_hook(None, fp16_compress_hook)",
-    "evaluate": "a DistributedSampler for the held-out data, and an all_reduce of the sums",
-    "accumulate": "step once in {0} backward passes, and run the others under model.no_sync()",
+    "accumulate": "run all but the last under model.no_sync(), then step",
+    "evaluate": "use a DistributedSampler for the validation data, and all_reduce the sums",
     "workers": "DataLoader(..., num_workers={0}, persistent_workers=True)",
-    "even": "DataLoader(all_data, sampler=DistributedSampler(all_data)); or with ddpjobs.init(),"
+    "servers": "start more of the processes that serve the DataLoader workers",
+    "even": "DataLoader(all_data, sampler=DistributedSampler(all_data)), or job = ddpjobs.init() and"
     " shard = job.rebalance(shard)",
-    "split": "DataLoader(dataset, sampler=DistributedSampler(dataset)), and sampler.set_epoch(epoch) in each epoch",
+    "split": "DataLoader(dataset, sampler=DistributedSampler(dataset)), and call sampler.set_epoch(epoch) every epoch",
 }
-_FOR_SHIPPED = {
+_FOR_JOB = _FOR_PLAIN_DDP | {
+    "compress": 'model = job.ddp(model, compress="fp16")',
+    "accumulate": "use job.steps(loader, accumulate={0}) and job.backward(loss), step and zero the optimizer only if"
+    " job.sync_gradients, and set global_batch_size to {0} times the samples of one batch on all ranks",
+    "evaluate": "for batch in job.evaluate(loader)",
+    "workers": "pass num_workers={0}, persistent_workers=True to the DataLoader or job.loader",
+    "even": "shard = job.rebalance(shard), then job.loader(shard, global_batch_size=..., sharded=True)",
+    "split": "job.loader(dataset, global_batch_size=...), without sharded=True",
+}
+_EXAMPLE_JOB_FLAGS = {
     "uneven-mnist": {"even": "--strategy rebalance"},
     "lm-finetune": {"compress": "--compress fp16", "accumulate": "--accumulate {0}"},
     "graphsage": {"workers": "--samplers {0}", "servers": "--servers {0}"},
 }
-_OWN_FLAGS = {
+_SCRIPT_FLAGS = {
     "workers": re.compile(r"--(?:[\w-]*[-_])?(?:workers|samplers)(?==|$)"),
     "servers": re.compile(r"--(?:num[-_])?servers(?==|$)"),
 }
 
 
 def fix_for(run: RunData, kind: str, value: object = "") -> str:
-    line = _line(run, kind, value)
+    """`Goal: how`, with no full stop, so that the end can be pasted."""
+    if flag := _script_flag(run, kind):
+        how = f"run the script with {flag}"
+    else:
+        how = (_FOR_JOB if run.usual("job") else _FOR_PLAIN_DDP)[kind]
     if kind == "workers" and run.usual("stream") and not run.usual("workers"):
-        return f"{line}; the stream must split itself by get_worker_info(), or each worker yields all of it"
-    return line
+        how += ". The IterableDataset must split itself with get_worker_info(), or every worker yields all samples"
+    return f"{_GOALS[kind]}: {how}".format(value)
 
 
-def _line(run: RunData, kind: str, value: object) -> str:
+def _script_flag(run: RunData, kind: str) -> str | None:
     attrs = run.results.attrs
-    if shipped := _FOR_SHIPPED.get(attrs.get("script", ""), {}).get(kind):
-        return shipped.format(value)
-    for argument in attrs.get("arguments", []) if kind in _OWN_FLAGS else ():
-        if flag := _OWN_FLAGS[kind].match(argument):
-            return f"{flag[0]} {value}"
-    lines = {"servers": "start {0} server processes for each rank"} | _FOR_PLAIN_DDP
-    return (lines | _FOR_JOB if run.usual("job") else lines)[kind].format(value)
+    for argument in attrs.get("arguments", []) if kind in _SCRIPT_FLAGS else ():
+        if flag := _SCRIPT_FLAGS[kind].match(argument):
+            return flag[0] + " {0}"
+    return _EXAMPLE_JOB_FLAGS.get(attrs.get("script", ""), {}).get(kind)
 
 
-def loaders(run: RunData) -> str:
-    """What the user calls them."""
-    return "sampler" if fix_for(run, "workers").startswith("--samplers") else "worker"
+def worker_noun(run: RunData) -> str:
+    """What the script calls the processes that load its batches."""
+    return "sampler" if (_script_flag(run, "workers") or "").startswith("--samplers") else "worker"

@@ -1,7 +1,7 @@
-"""slow-network: the exchange of gradients is bound by the link."""
+"""slow-network: the link between the ranks limits the all-reduce of the gradients."""
 
 from ddpjobs.analysis.findings.fixes import fix_for
-from ddpjobs.analysis.model.allreduce import AllReduceModel, fit_allreduce
+from ddpjobs.analysis.model.allreduce import fit_allreduce
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.stragglers import has_uneven_shards
 from ddpjobs.analysis.model.thresholds import recurs
@@ -12,10 +12,13 @@ from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log
 
 MIN_SHARE = 0.2
+"""Of a step."""
 MIN_DOUBTFUL_SHARE = 0.35
-"""On one node, or where the probe promised a much shorter exchange: the least `sync` may be a wait for a core."""
-BORNE_OUT = 0.5
-WORTH_IT = 1.05
+"""On one node, or if the probe does not confirm a slow link, where the smallest `sync` may be a wait for a core."""
+MIN_CONFIRMED = 0.5
+"""The probe confirms a slow link if it accounts for this share of the all-reduce's time."""
+MIN_SPEEDUP = 1.05
+"""For a fix to be suggested."""
 ACCUMULATE = 4
 
 
@@ -25,18 +28,23 @@ def slow_network(run: RunData) -> Finding | None:
     with suppress_and_log(NotCheckable):
         link = run.once(fit_allreduce)
     exchange, nodes = float(steps.network.mean()), len(run.hosts)
-    is_borne_out = not link or link.expected_seconds >= BORNE_OUT * exchange
-    if nodes == 1 and link and link.wire_bytes / link.probed < BORNE_OUT * exchange:
+    is_confirmed = not link or link.expected_seconds >= MIN_CONFIRMED * exchange
+    if nodes == 1 and link and link.wire_bytes / link.probed < MIN_CONFIRMED * exchange:
         return None
-    if not recurs(steps.network, steps, MIN_SHARE if is_borne_out and nodes != 1 else MIN_DOUBTFUL_SHARE):
+    if not recurs(steps.network, steps, MIN_SHARE if is_confirmed and nodes != 1 else MIN_DOUBTFUL_SHARE):
         return None
 
-    transport = units.listed(run.transports) or "a transport that is not on record"
-    evidence = (
-        f"Exchanging gradients takes {units.seconds(exchange)} of each {units.seconds(steps.mean)} step"
-        f" ({units.share(exchange / steps.mean)}), beyond what the backward pass hides."
-        f" {_traffic(link, transport, is_borne_out)}"
-    )
+    evidence = f"Averaging gradients takes {units.part_of_step(exchange, steps.mean)}."
+    if link:
+        evidence += (
+            f" Each step sends {units.size(link.gradient_bytes)} over {units.listed(run.transports) or 'a link'}"
+        )
+        evidence += f" measured at {units.bit_rate(link.probed)}, with {units.seconds(link.latency)} latency."
+        if not is_confirmed:
+            evidence += f" That explains only {units.seconds(link.expected_seconds)}, so the link is shared or has"
+            evidence += " slowed down, or the script runs other collectives."
+    elif run.transports:
+        evidence += f" The transport is {units.listed(run.transports)}."
     passes = int(run.usual("passes") or 1)
     accumulate = passes if (run.usual("exchanges") or 1) >= passes > 1 else ACCUMULATE * passes
     gains = {
@@ -45,23 +53,25 @@ def slow_network(run: RunData) -> Finding | None:
         "accumulate": speedup_if(run, Changes(accumulate=accumulate)),
     }
     figures: Figures = {"network_seconds": exchange, "transport": ", ".join(run.transports) or None}
-    figures["borne_out"] = is_borne_out and nodes != 1
+    figures["borne_out"] = is_confirmed and nodes != 1
     if link:
         figures |= {"gradient_bytes": int(link.gradient_bytes), "bandwidth": link.probed, "latency": link.latency}
-    if alone := gains["one_node"]:
-        evidence += f" One node would be {'faster' if alone > 1 else 'slower'}: {units.times(alone)} the speed."
-        figures |= {"one_node_is_faster": alone > 1}
+    if one_node := gains["one_node"]:
+        evidence += f" One node would train {units.times(one_node)} as fast."
+        figures |= {"one_node_is_faster": one_node > 1}
     fixes = {
         "compress": fix_for(run, "compress"),
-        "one_node": "-N 1",
+        "one_node": "Run on one node: -N 1",
         "accumulate": fix_for(run, "accumulate", accumulate),
     }
-    # `accumulate` gains most as a rule, but it changes the batch, so it comes last.
-    helpful = {name: gain for name, gain in gains.items() if gain and gain >= WORTH_IT}
+    # `accumulate` usually gains most, but it changes the batch size, so it comes last.
+    helpful = {name: gain for name, gain in gains.items() if gain and gain >= MIN_SPEEDUP}
     first, *others = sorted(helpful, key=lambda name: (name == "accumulate", -helpful[name])) or ["accumulate"]
-    fix = fixes[first] + "".join(f". Or {fixes[name]} ({units.times(helpful[name])})" for name in others)
+    fix = fixes[first] + "".join(f". Or ({units.times(helpful[name])}) {units.clause(fixes[name])}" for name in others)
     if any("Socket" in name for name in run.transports):
-        fix += ". If the nodes have InfiniBand or EFA, NCCL has not found it: check NCCL_IB_HCA and the site's plugin"
+        fix += (
+            ". If the nodes have InfiniBand or EFA, NCCL is not using it: check NCCL_IB_HCA and NCCL's network plugin"
+        )
     return Finding(
         cause="slow-network",
         ranks=list(range(steps.ranks)),
@@ -70,17 +80,4 @@ def slow_network(run: RunData) -> Finding | None:
         fix=fix,
         figures=figures | {f"speedup_{name}": gain for name, gain in gains.items() if gain},
         predicted_speedup=gains[first],
-    )
-
-
-def _traffic(link: AllReduceModel | None, transport: str, is_borne_out: bool) -> str:
-    if not link:
-        return f"They travel over {transport}."
-    text = f"{units.size(link.gradient_bytes)} travel over {transport}, which the probe measured at"
-    text += f" {units.bit_rate(link.probed)} and {units.seconds(link.latency)} a message."
-    if is_borne_out:
-        return text
-    return (
-        f"{text} That accounts for only {units.seconds(link.expected_seconds)}: the link has become slower or is shared,"
-        " or the script has collectives of its own."
     )

@@ -1,4 +1,4 @@
-"""uneven-data: some ranks have more samples than others, which idle meanwhile."""
+"""uneven-data: some ranks have more samples than the others, which idle in the meantime."""
 
 import numpy as np
 
@@ -12,20 +12,18 @@ from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
 from ddpjobs.util import units
 
 MIN_SHARE = 0.08
-"""Of the steps' time. The samples are counted, so chance plays no part."""
+"""Of the steps' time. Lower than for other causes, because sample counts have no noise."""
 
 
 def uneven_data(run: RunData) -> Finding | None:
     run.require_multiple_ranks()
     steps = run.steps
     if steps.mean_samples is None:
-        raise NotCheckable("the steps' samples are not on record")
+        raise NotCheckable("batch sizes were not recorded")
     if not has_uneven_shards(run) or (gain := _gain(steps)) < MIN_SHARE * steps.mean:
         return None
 
-    dense = run.dense
-    own = steps.in_judged_attempts
-    totals = dense["samples"][: steps.ranks].clip(0).sum(axis=1, where=own)
+    totals = run.dense["samples"][: steps.ranks].clip(0).sum(axis=1, where=steps.in_judged_attempts)
     most, least = int(totals.argmax()), int(totals.argmin())
     idle = {rank: _idling(run, rank) for rank in np.flatnonzero(totals < totals.mean()).tolist()}
     figures: Figures = {"samples": totals.tolist(), "idle_rank": least, "idle_seconds": float(idle[least].sum())}
@@ -34,14 +32,15 @@ def uneven_data(run: RunData) -> Finding | None:
         for rank in idle
         if (own_meters := [meter for meter in run.once(gpu_meters) if meter.ranks == [rank] and meter.waiting])
     }
-    how = "has run out and shadows the others' steps" if (steps.samples[least] == 0).any() else "has smaller batches"
+    how = "runs out of batches early" if (steps.samples[least] == 0).any() else "has smaller batches"
     evidence = (
-        f"Rank {most} trained on {totals[most]:,} samples and rank {least} on {totals[least]:,}"
-        f" ({units.share(totals[most] / totals.sum())} and {units.share(totals[least] / totals.sum())})."
-        f" Rank {least} {how}, so it idles for {units.seconds(figures['idle_seconds'])}"
+        f"Rank {run.rank_numbers([most])[0]} trained on {totals[most]:,} samples"
+        f" ({units.share(totals[most] / totals.sum())}), but rank {(fewest := run.rank_numbers([least])[0])} on only"
+        f" {totals[least]:,} ({units.share(totals[least] / totals.sum())}). Rank {fewest} {how}, so it waited"
+        f" {units.seconds(figures['idle_seconds'])} in total"
     )
     if least in joules:
-        evidence += f", in which its GPU uses about {units.joules(joules[least])}"
+        evidence += f", during which its GPU drew about {units.joules(joules[least])}"
         figures["idle_joules"] = joules[least]
     return Finding(
         cause="uneven-data",
@@ -51,17 +50,17 @@ def uneven_data(run: RunData) -> Finding | None:
         evidence=f"{evidence}.",
         fix=fix_for(run, "even"),
         figures=figures,
-        predicted_speedup=steps.speedup(gain),
+        predicted_speedup=run.speedup(gain),
     )
 
 
 def _gain(steps: SteadySteps) -> float:
-    """For a mean step. Under `Join`, even shares mean fewer steps; otherwise, shorter ones."""
-    samples, work = steps.samples.clip(0), steps.seconds - steps.sync
+    """What equal shards would save per step. Under `Join` they mean fewer steps, and otherwise shorter steps."""
+    samples, work = steps.samples.clip(0), steps.seconds - steps["sync"]
     full = samples.min(axis=0) >= (1 - UNEVEN_SHARE) * samples.max(axis=0)
     if (samples == 0).any(axis=0).mean() > UNEVEN_SHARE / 2:
         usual = samples.max(axis=0) * steps.ranks
-        # Ranks that all work wait a little for each other. Too few such steps cannot tell how much.
+        # Ranks that all have batches wait a little for each other. It takes enough such steps to tell how much.
         pace = steps.period[full].sum() / usual[full].sum() if full.sum() >= 20 else 0.0
         pace = np.clip(pace, (alone := steps.period.sum() / usual.sum()), 1.15 * alone)
         return float(steps.period.mean() - pace * samples.sum(axis=0).mean())

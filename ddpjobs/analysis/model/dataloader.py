@@ -1,12 +1,12 @@
-"""A DataLoader's pipeline, as the run shows it, and the same steps replayed with other workers."""
+"""A model of a DataLoader, fitted to a run, that predicts the step time with another number of workers."""
 
 from collections import deque
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ddpjobs.analysis.model.cpu_usage import cores_of_rank, usage
 from ddpjobs.analysis.model.dataloader_workers import WorkerUsage, worker_usage
+from ddpjobs.analysis.model.processes import cores_of_rank, cpu_usage
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.stragglers import worker_busy_share
 from ddpjobs.analysis.model.table import Floats, Mask
@@ -15,27 +15,28 @@ from ddpjobs.analysis.model.types import NotCheckable
 PREFETCH = 2
 """Batches that each worker loads ahead, by torch's default."""
 HANDOVER_SECONDS = 0.0016
-"""What it costs the rank to take a batch from a worker."""
+"""The rank's cost of receiving a batch from a worker."""
 START_SECONDS = 0.02
-"""What it costs to start and end a worker, in each epoch."""
+"""The cost of starting and stopping a worker, in each epoch."""
 CONTENTION = 0.15
-"""Of loading that keeps a core busy, what the rank still pays once workers do it: they share its memory and caches."""
+"""The share of CPU-bound loading that still slows the rank once workers do it, as they share memory and caches."""
 STARVED = 0.1
-"""A rank that waits for this share of its steps has workers that never rest, unless they were seen to."""
+"""If a rank waits for this share of a step, its workers are taken to be always busy, unless spans show otherwise."""
 PLATEAU = 0.07
-"""More workers have stopped helping where all further ones gain less."""
-MAX_WORKERS, MAX_STEPS = 64, 1000
+"""More workers stop helping once all further ones together gain less than this."""
+MAX_WORKERS = 64
+MAX_STEPS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderModel:
     workers: int
     load: Floats
-    """For each step, what one worker takes to load it, on the rank that waits most."""
+    """For each step, the seconds that one worker needs to load it, on the rank that waits most."""
     opens_epoch: Mask
     handover: float
     start: float
-    """Of each epoch: for the run's workers, or if it had none, for each."""
+    """Seconds at the start of each epoch: for all of the run's workers, or per worker if it had none."""
     persist: bool
     busy: float
     """The CPU seconds of a step's loading."""
@@ -54,7 +55,7 @@ class LoaderModel:
             overhead = overhead * 2**-optimism + self.busy * CONTENTION * (
                 1 - optimism if optimism > 0 else 1 - 2.4 * optimism
             )
-        # Of what an epoch's start takes, the run cannot tell how much is each worker's own.
+        # The run does not show how much of an epoch's start-up cost grows with the number of workers.
         more = (workers / self.workers) ** ((1 - optimism) / 2) if self.workers else workers * 2.5**-optimism
         start = self.start * (1 if self.persist else more)
         steps = np.s_[-MAX_STEPS:]
@@ -65,22 +66,20 @@ class LoaderModel:
 
     @property
     def serving(self) -> float:
-        """The step at which the servers never rest."""
+        """The step time at which the servers are always busy."""
         return self.supply.serving / self.servers if self.supply and self.servers else 0.0
 
     @property
     def min_step(self) -> float:
-        """At which the rank's cores are full."""
+        """The step time at which the rank's cores are always busy."""
         return (self.busy + self.own_work) / self.cores if self.cores and self.own_work is not None else 0.0
 
     def plateau(self, rest: Floats) -> tuple[int, str]:
-        """The workers past which more gain nothing, and what then sets the pace: compute, servers or cores.
-
-        It assumes good luck, so as not to name too few.
-        """
+        """The number of workers beyond which more do not help, and the limit there: compute, servers or cores."""
         useful = min(MAX_WORKERS, int(2 * self.load.mean() / max(rest.mean(), 1e-9)) + 2)
+        # Optimistic, so as not to recommend too few.
         steps = [self.replay(rest, workers, optimism=1) for workers in range(1, max(useful, self.workers) + 1)]
-        enough = 1 + next(place for place, step in enumerate(steps) if step <= min(steps) * (1 + PLATEAU))
+        enough = 1 + next(index for index, step in enumerate(steps) if step <= min(steps) * (1 + PLATEAU))
         limits = {
             "compute": float(rest.mean()) + self.handover,
             "servers": self.serving,
@@ -90,14 +89,13 @@ class LoaderModel:
 
 
 def _simulate(rest: Floats, load: Floats, opens_epoch: Mask, workers: int, start: float, serving: float) -> float:
-    """Workers take batches in turn, and the rank takes them in order. A lead-in brings the pipeline to its pace."""
+    """Workers load batches round-robin, and the rank takes them in order. A lead-in first fills the queue."""
     lead_in = [(float(rest.mean()), float(load.mean()), False)] * (4 * workers)
     now = began = served = 0.0
     free, asked = deque([now] * workers), deque([now] * (PREFETCH * workers))
-    for place, (work, seconds, opens) in enumerate(
-        [*lead_in, *zip(rest.tolist(), load.tolist(), opens_epoch, strict=True)]
-    ):
-        began = now if place == len(lead_in) else began
+    steps = [*lead_in, *zip(rest.tolist(), load.tolist(), opens_epoch, strict=True)]
+    for index, (work, seconds, opens) in enumerate(steps):
+        began = now if index == len(lead_in) else began
         if opens:
             now += start
             free, asked = deque([now] * workers), deque([now] * (PREFETCH * workers))
@@ -111,21 +109,19 @@ def _simulate(rest: Floats, load: Floats, opens_epoch: Mask, workers: int, start
 
 
 def steps_without_data_wait(run: RunData) -> Floats:
-    """Each step without its wait for data."""
     steps = run.steps
-    rest: Floats = (steps.seconds - steps.sync - steps.data).max(axis=0) + steps.network
-    return rest
+    return np.asarray((steps.seconds - steps["sync"] - steps["data"]).max(axis=0) + steps.network)
 
 
 def fit_loader(run: RunData, rank: int | None = None) -> LoaderModel:
     steps = run.steps
-    rank = int(steps.data.sum(axis=1).argmax()) if rank is None else rank
+    rank = int(steps["data"].sum(axis=1).argmax()) if rank is None else rank
     if (workers := _workers(run, rank)) is None:
-        raise NotCheckable("the number of a DataLoader's workers is not on record")
-    data, supply, used = steps.data[rank], run.once(worker_usage, workers), usage(run).get(rank)
-    own_work = float(steps.compute[rank].mean() + steps.other[rank].mean()) * (run.usual("threads", rank) or 1)
+        raise NotCheckable("the DataLoader's num_workers was not recorded")
+    data, supply, used = steps["data"][rank], run.once(worker_usage, workers), run.once(cpu_usage).get(rank)
+    own_work = float(steps.compute[rank].mean() + steps["other"][rank].mean()) * (run.usual("threads", rank) or 1)
     if used is None:
-        busy = float(data.mean()) * (not workers)
+        busy = 0.0 if workers else float(data.mean())
     elif workers:
         busy, own_work = used.children * steps.mean, min(own_work, used.own * steps.mean)
     else:
@@ -158,10 +154,10 @@ def _workers(run: RunData, rank: int) -> int | None:
 
 
 def _fitted(run: RunData, rank: int, loading: LoaderModel) -> LoaderModel:
-    """Workers load out of the rank's sight. Where it waits for them, their pace follows from its own."""
+    """Workers are not timed directly. If the rank waits for them, their load time is fitted to its step time."""
     steps, supply, workers = run.steps, loading.supply, loading.workers
-    data, rest, opens = steps.data[rank], steps_without_data_wait(run), steps.opens_epoch
-    recorded = float((steps.seconds - steps.sync).max(axis=0).mean() + steps.network.mean())
+    data, rest, opens = steps["data"][rank], steps_without_data_wait(run), steps.opens_epoch
+    recorded = float((steps.seconds - steps["sync"]).max(axis=0).mean() + steps.network.mean())
     at_work = float(run.once(worker_busy_share)[rank])
     inside = data[~opens] if not opens.all() else data
     is_starved = inside.mean() - loading.handover > STARVED * steps.mean

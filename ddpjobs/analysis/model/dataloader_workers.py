@@ -1,4 +1,4 @@
-"""What the processes that load batches spend their time on, by their spans, and who serves them."""
+"""How the processes that load batches spend their time, from their spans, and which processes serve them."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Floats, Integers, Mask, Rows
 
 MAX_SPANS = 100_000
-"""Of more, the latest are read."""
+"""Only the latest spans are read."""
 MIN_SERVED_SHARE = 0.85
-"""Another process serves the loaders, if so many of its spans lie inside one kind of theirs."""
+"""A process is a server if this share of its spans lie inside worker spans of one name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,17 +20,17 @@ class WorkerUsage:
     """Seconds for one step of one rank."""
 
     parts: dict[str, float]
-    """By span, the largest first. A span leaves out those inside it, and the time for which a server held it up."""
+    """By span, the largest first. A span's time excludes nested spans, and waiting for a server."""
     serving: float = 0.0
     """The servers' own work."""
     queueing: float = 0.0
-    """The wait for a server that was busy with another request. It is in the part of the servers' span."""
+    """The wait for a server that was busy with another request. `parts` counts it under the server's span."""
     servers: int = 0
     server_span: str = ""
 
     @property
     def alone(self) -> float:
-        """What the loading takes where no other loader is in its way."""
+        """The loading time without queueing behind other workers."""
         return sum(self.parts.values()) - self.queueing
 
 
@@ -50,7 +50,7 @@ def worker_usage(run: RunData, workers: int | None) -> WorkerUsage | None:
         loading, others = spans.take(~is_rank & ~is_child), spans.take(~is_rank & is_child)
     else:
         loading, others = _in_data_phase(run, spans.take(is_rank)), spans.take(~is_rank)
-    if not len(loading):  # A pool of the script's own may do the loading.
+    if not len(loading):  # The script may load in its own process pool.
         loading, others = others, others.take(np.s_[:0])
     if not len(loading):
         return None
@@ -59,7 +59,7 @@ def worker_usage(run: RunData, workers: int | None) -> WorkerUsage | None:
         if asking := _asking_span(loading, served := others.where(name=name)):
             serving, servers = total / rank_steps, _most_at_once(served)
             held = _held_up(loading.where(name=asking), served) / rank_steps
-            # A server that never rests is also busy while a request travels. The quickest one met no queue.
+            # A saturated server is also busy while a request is in transit. The fastest request met no queue.
             everyone = run.latest("spans").where(name=asking)
             unqueued = float(everyone["seconds"].min()) * len(loading.where(name=asking)) / rank_steps
             held = min(held, parts[asking] - unqueued + serving, serving * (workers or 1) / servers)
@@ -90,7 +90,7 @@ def _in_data_phase(run: RunData, spans: Rows) -> Rows:
     """A step begins with the wait for its first batch."""
     steps, inside = run.steps, np.zeros(len(spans), bool)
     for rank, mine, middles in spans.middles_by_rank():
-        waits = Intervals.union(steps.start[rank], steps.start[rank] + steps.data[rank])
+        waits = Intervals.union(steps.start[rank], steps.start[rank] + steps["data"][rank])
         inside[mine] = waits.holds(middles)
     return spans.take(inside)
 
@@ -98,19 +98,19 @@ def _in_data_phase(run: RunData, spans: Rows) -> Rows:
 def _own_seconds(spans: Rows) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     for _, own in spans.groups("rank", "pid"):
-        around: list[tuple[str, float]] = []
+        enclosing: list[tuple[str, float]] = []
         for name, start, end in zip(own["name"], own["start"].tolist(), own.ends.tolist(), strict=True):
-            while around and around[-1][1] <= (start + end) / 2:
-                around.pop()
+            while enclosing and enclosing[-1][1] <= (start + end) / 2:
+                enclosing.pop()
             totals[name] += end - start
-            if around:
-                totals[around[-1][0]] -= min(end, around[-1][1]) - start
-            around.append((name, end))
+            if enclosing:
+                totals[enclosing[-1][0]] -= min(end, enclosing[-1][1]) - start
+            enclosing.append((name, end))
     return {name: max(0.0, seconds) for name, seconds in totals.items()}
 
 
 def _asking_span(loading: Rows, served: Rows) -> str | None:
-    """Of the loaders' spans that hold nearly all of the served ones, that which holds little else."""
+    """The name of the shortest worker span that contains nearly all of the server's spans."""
     middles: Floats = (served["start"] + served.ends) / 2
     covers = {name: loading.where(name=name).cover for name in list(loading.sums("seconds", "name"))[:8]}
     fits = {name: cover.holds(middles).mean() for name, cover in covers.items()}
@@ -119,7 +119,7 @@ def _asking_span(loading: Rows, served: Rows) -> str | None:
 
 
 def _held_up(asking: Rows, served: Rows) -> float:
-    """The time in which loaders asked while a server was busy: that of another rank, if there is one."""
+    """How long workers' requests overlapped a busy server: another rank's server, if there is one."""
     total = 0.0
     for (rank,), own in asking.groups("rank"):
         others = served.take(served["rank"] != rank)
@@ -128,7 +128,7 @@ def _held_up(asking: Rows, served: Rows) -> float:
 
 
 def _most_at_once(served: Rows) -> int:
-    """A rank's servers: its processes that serve, or their threads if these overlap."""
+    """The number of servers per rank: its serving processes, or their threads if spans overlap."""
     own = served.where(rank=served["rank"][0])
     middles = np.sort((own["start"] + own.ends) / 2)
     at_once = np.searchsorted(np.sort(own["start"]), middles, "right") - np.searchsorted(np.sort(own.ends), middles)

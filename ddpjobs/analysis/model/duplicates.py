@@ -10,7 +10,7 @@ from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util.log import suppress_and_log
 
 WHOLE_DATASET = 0.75
-"""A rank that draws this share of a data set reads all but a dropped batch. A sampler leaves it half at most."""
+"""A rank that draws this share of a dataset reads all of it but a dropped batch. A shard is at most half."""
 
 
 class _Checksum(NamedTuple):
@@ -24,7 +24,7 @@ _Epoch = dict[str, _Checksum]
 
 class Duplication(NamedTuple):
     samples: int | None
-    """What each rank draws in a pass, and below of how many. None for a stream."""
+    """How many of the `total` samples each rank draws in an epoch. None for an IterableDataset."""
     total: int | None
     same_order: bool
 
@@ -40,51 +40,49 @@ def find_duplication(run: RunData) -> Duplication | None:
     rows, by_rank = run.latest("checksums"), defaultdict[int, dict[int, _Epoch]](dict)
     rows = rows.take(rows["name"] != "weights")
     columns = (rows[name].tolist() for name in ("rank", "source", "name", "value", "count", "total"))
-    for rank, source, name, *figures in zip(*columns, strict=True):
-        by_rank[rank].setdefault(source, {})[name] = _Checksum(*figures)
+    for rank, source, name, *fields in zip(*columns, strict=True):
+        by_rank[rank].setdefault(source, {})[name] = _Checksum(*fields)
     if len(by_rank) < run.ranks:
-        raise NotCheckable("no DataLoader was seen on every rank")
-    # A rank that alone evaluates numbers its passes otherwise, so they are matched by their order.
-    passes = list(zip(*([own[source] for source in sorted(own)] for own in by_rank.values()), strict=False))
-    verdicts = [verdict for each in passes if (verdict := _is_duplicated(each)) is not None]
-    if not verdicts or (not any(verdicts) and _has_random_contents(passes)):
-        raise NotCheckable(
-            "each rank draws all its indices, and their contents change from pass to pass"
-            if verdicts
-            else "no pass over the data can be compared"
-        )
+        raise NotCheckable("not every rank used a DataLoader")
+    # A rank that evaluates alone numbers its epochs differently, so they are matched by order.
+    epochs = list(zip(*([own[source] for source in sorted(own)] for own in by_rank.values()), strict=False))
+    verdicts = [verdict for each in epochs if (verdict := _is_duplicated(each)) is not None]
+    if not verdicts:
+        raise NotCheckable("no epoch has checksums from every rank")
+    if not any(verdicts) and _has_random_contents(epochs):
+        raise NotCheckable("the samples change every epoch, as with random augmentation")
     if np.mean(verdicts) < 0.5:
         return None
 
-    first = next(each for each in passes if _is_duplicated(each))
+    first = next(each for each in epochs if _is_duplicated(each))
     drawn = first[0].get("indices")
     return Duplication(drawn.items if drawn else None, drawn.total if drawn else None, _agree(first, "first batch"))
 
 
-def _agree(passes: tuple[_Epoch, ...], name: str) -> bool:
-    return all(name in each for each in passes) and len({each[name] for each in passes}) == 1
+def _agree(epochs: tuple[_Epoch, ...], name: str) -> bool:
+    return all(name in each for each in epochs) and len({each[name] for each in epochs}) == 1
 
 
-def _reads_all(passes: tuple[_Epoch, ...]) -> bool:
-    drawn = [each.get("indices") for each in passes]
+def _reads_all(epochs: tuple[_Epoch, ...]) -> bool:
+    drawn = [each.get("indices") for each in epochs]
     return (
         all(one and one.items >= WHOLE_DATASET * one.total > 0 for one in drawn)
         and len({d and d.total for d in drawn}) == 1
     )
 
 
-def _is_duplicated(passes: tuple[_Epoch, ...]) -> bool | None:
-    """One pass on every rank. None if it cannot tell."""
-    has_indices = all("indices" in each for each in passes)
-    if _agree(passes, "first batch") and (not has_indices or _agree(passes, "indices")):
+def _is_duplicated(epochs: tuple[_Epoch, ...]) -> bool | None:
+    """Judges one epoch, given for every rank. None if the checksums cannot tell."""
+    has_indices = all("indices" in each for each in epochs)
+    if _agree(epochs, "first batch") and (not has_indices or _agree(epochs, "indices")):
         return True
-    if has_indices and _reads_all(passes):
-        counts = {each["first samples"].items if "first samples" in each else 0 for each in passes}
-        return _agree(passes, "first samples") if len(counts) == 1 and counts != {0} else None
-    return False if has_indices or all("first batch" in each for each in passes) else None
+    if has_indices and _reads_all(epochs):
+        counts = {each["first samples"].items if "first samples" in each else 0 for each in epochs}
+        return _agree(epochs, "first samples") if len(counts) == 1 and counts != {0} else None
+    return False if has_indices or all("first batch" in each for each in epochs) else None
 
 
-def _has_random_contents(passes: list[tuple[_Epoch, ...]]) -> bool:
-    """As with augmentation. Equal parts of a rank's own then look no different from one data set."""
-    firsts = [each[0]["first samples"] for each in passes if _reads_all(each) and "first samples" in each[0]]
+def _has_random_contents(epochs: list[tuple[_Epoch, ...]]) -> bool:
+    """With random augmentation, equal-sized shards cannot be told from copies of one dataset."""
+    firsts = [each[0]["first samples"] for each in epochs if _reads_all(each) and "first samples" in each[0]]
     return len({first.value for first in firsts}) > len({first.items for first in firsts})

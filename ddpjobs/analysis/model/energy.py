@@ -1,7 +1,7 @@
-"""What each GPU used, and how much of it while its ranks waited.
+"""The energy that each GPU used, and how much of it while its ranks waited.
 
-A GPU's energy is read about once a second, which cannot resolve a phase. So each interval's joules are split by the
-time spent waiting in it. Where the intervals show that waiting and working draw different power, that is allowed for.
+Energy is read about once a second, too rarely to resolve a phase. So each interval's joules are split by the time
+spent waiting in it, weighted by power where a fit shows that waiting and working draw different power.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from ddpjobs.analysis.model.table import Floats, Rows
 from ddpjobs.analysis.model.types import EnergyAccount, GpuEnergy
 
 MIN_STANDARD_ERRORS = 4.0
-"""By so many standard errors the two powers must differ."""
+"""How far the fitted powers of waiting and working must differ to be used."""
 MIN_SPARE_INTERVALS = 2
 
 
@@ -32,9 +32,12 @@ class GpuMeter:
 
     @cached_property
     def waiting(self) -> tuple[float, float] | None:
-        """The seconds and the joules. A GPU waits only while all its ranks do."""
-        dense = self._run.dense
-        if not self.ranks or np.isnan(dense["sync"][self.ranks[0], dense["attempt"] == self.attempt]).all():
+        """Seconds and joules. A GPU waits only while all its ranks do. None if a step's waits were not measured."""
+        if not self.ranks:
+            return None
+        dense, rank = self._run.dense, self.ranks[0]
+        recorded = (dense["attempt"] == self.attempt) & np.isfinite(dense["seconds"][rank])
+        if not recorded.any() or np.isnan(dense["sync"][rank] + dense["data"][rank])[recorded].any():
             return None
         seconds = np.min([self._waits_of(rank) for rank in self.ranks], axis=0)
         return float(seconds.sum()), self.joules_in(seconds)
@@ -47,11 +50,11 @@ class GpuMeter:
         return waits + barriers.cover.within(self._from.clip(*self._training), self._trained)
 
     def idle_joules(self, rank: int, waits: Floats) -> float:
-        """`waits` has a figure for each step of the file."""
+        """`waits` has a value for each step of the file."""
         return self.joules_in(self._in_steps(rank, waits))
 
     def joules_in(self, waited: Floats) -> float:
-        """`waited` has a figure for each interval."""
+        """`waited` has a value for each interval."""
         lengths = self._to - self._from
         training = self._trained - np.clip(self._from, *self._training)
         waited = np.clip(waited, 0, training)
@@ -89,25 +92,24 @@ def _amount_between(starts: Floats, ends: Floats, amounts: Floats, lows: Floats,
     sums = np.cumsum(amounts)
     moments = np.maximum.accumulate(np.column_stack([starts, ends]).ravel())
     so_far = np.column_stack([sums - amounts, sums]).ravel()
-    amount: Floats = np.interp(highs, moments, so_far) - np.interp(lows, moments, so_far)
-    return amount
+    return np.asarray(np.interp(highs, moments, so_far) - np.interp(lows, moments, so_far))
 
 
 def _powers(seconds: Floats, joules: Floats) -> Floats:
-    """Of waiting, of working, and of the time around the training. All are alike unless the fit is sure."""
-    alike = np.ones(3)
+    """The relative power of waiting, working, and the time outside training. Equal unless the fit is significant."""
+    equal = np.ones(3)
     seconds = seconds if seconds[:, 2].any() else seconds[:, :2]
     if (spare := len(joules) - seconds.shape[1]) < MIN_SPARE_INTERVALS:
-        return alike
+        return equal
     powers, _, rank, _ = np.linalg.lstsq(seconds, joules, rcond=1e-6)
     if rank < seconds.shape[1] or powers[:2].min() <= 0:
-        return alike
+        return equal
     covariance = np.linalg.inv(seconds.T @ seconds) * np.square(joules - seconds @ powers).sum() / spare
     error = np.sqrt(max(covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1], 0))
     return (
         np.maximum(np.r_[powers, powers[1]][:3], 0)
         if abs(powers[0] - powers[1]) > MIN_STANDARD_ERRORS * error
-        else alike
+        else equal
     )
 
 

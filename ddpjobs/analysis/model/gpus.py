@@ -1,37 +1,148 @@
-"""What the findings about GPUs have in common."""
+"""Evidence from the GPU samples, for both `explain` and `compare`: utilization, throttling and sharing."""
+
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.steady_steps import SteadySteps
-from ddpjobs.analysis.model.table import Floats, Rows
-from ddpjobs.analysis.model.types import NotCheckable
+from ddpjobs.analysis.model.table import Rows
+from ddpjobs.analysis.model.types import Figures, NotCheckable
+from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log
 
+POWER_CAP = 0x4
+REASONS = {POWER_CAP: "its power limit", 0x8: "a hardware slowdown", 0x60: "heat", 0x80: "the power brake"}
+"""By the bits of NVML's clock throttle reasons."""
+MIN_PRESENCE = 0.5
+"""A process uses a GPU if it is on that GPU in this share of the samples."""
+NO_CLOCKS = "GPU clocks were not recorded"
+NO_PROCESSES = "GPU processes were not recorded"
 
-def samples_of(run: RunData, table: str = "gpus") -> Rows:
-    """Those of the training, if it has any."""
+
+def gpu_samples(run: RunData, table: str = "gpus") -> Rows:
+    """The samples during the steady steps, or all samples if the GPUs were not sampled then."""
     rows = run.latest(table)
-    during = run.in_training(rows, "time")
-    return during if len(run.in_training(run.latest("gpus"), "time")) else rows
+    return run.in_training(rows, "time") if len(run.in_training(run.latest("gpus"), "time")) else rows
 
 
-def no_gpu(run: RunData, otherwise: str) -> NotCheckable:
-    has_gpus = run.is_on_gpus or len(run.latest("gpus")) or any(run.per_rank("gpu"))
-    return NotCheckable(otherwise if has_gpus else "no GPU is on record" if run.is_imported else "no GPU")
+def gpu_of_rank(run: RunData, rank: int) -> Rows:
+    """The samples of the rank's GPU."""
+    samples, uuid = run.once(gpu_samples), run.per_rank("gpu_uuid")[rank]
+    return samples.where(uuid=uuid) if uuid else samples.where(rank=rank)
 
 
-def price(run: RunData, shares: dict[int, float]) -> tuple[float | None, float | None]:
-    """The lost seconds and the speed-up, if these ranks lose these shares of their time for computing."""
+def utilization(run: RunData, rank: int) -> float:
+    """Of the rank's GPU, from 0 to 1. NaN if it was not measured."""
+    samples = gpu_of_rank(run, rank).measured("utilization")
+    return float(samples["utilization"].mean()) / 100 if len(samples) else math.nan
+
+
+def no_gpu_data(run: RunData, reason: str) -> NotCheckable:
+    """`reason` is given only if the run has a GPU."""
+    if run.is_on_gpus or len(run.latest("gpus")) or any(run.per_rank("gpu")):
+        return NotCheckable(reason)
+    return NotCheckable("the files show no GPU" if run.is_imported else "no GPU")
+
+
+def cost_of_lost_compute(run: RunData, shares: dict[int, float]) -> tuple[float | None, float | None]:
+    """The lost seconds and the speed-up from a fix, if each of these ranks loses this share of its compute time."""
     with suppress_and_log(NotCheckable):
-        steps: SteadySteps = run.steps
-        saved: Floats = np.zeros_like(steps.compute)
+        steps = run.steps
+        saved = np.zeros_like(steps.compute)
         for rank, share in shares.items():
             saved[rank] = steps.compute[rank] * share
         if shares:
-            return steps.run_total(gain := float(steps.gain(saved).mean())), steps.speedup(gain)
+            return steps.run_total(gain := float(steps.gain(saved).mean())), run.speedup(gain)
     return None, None
 
 
 def short_name(gpu: str) -> str:
     return gpu[:12] if gpu.startswith("GPU-") else gpu
+
+
+def with_clocks(samples: Rows) -> Rows:
+    return samples.measured("throttle").measured("sm_clock")
+
+
+class Throttling:
+    """How far throttling held one GPU's clock below `full_clock`, in MHz. The samples come from `with_clocks`."""
+
+    def __init__(self, samples: Rows, full_clock: float) -> None:
+        self._samples = samples
+        self._is_throttled = samples["throttle"] & sum(REASONS) > 0
+        self.full_clock = full_clock
+        self.cut = float(((1 - samples["sm_clock"] / max(full_clock, 1)).clip(0) * self._is_throttled).mean())
+        """The mean share of the clock that was lost."""
+        self.reasons = [reason for bits, reason in REASONS.items() if (samples["throttle"] & bits).any()]
+        self.is_power_limit = self.reasons == [REASONS[POWER_CAP]]
+        self.host = str(samples.first("host"))
+
+    @property
+    def figures(self) -> Figures:
+        """`sm_clock` is the mean clock while throttled."""
+        clock = float(self._samples["sm_clock"][self._is_throttled].mean())
+        return {"sm_clock": clock, "cut": self.cut, "reasons": self.reasons}
+
+    @property
+    def request(self) -> str:
+        what = "raise the GPU's power limit" if self.is_power_limit else "check the GPU's cooling and power supply"
+        return f"ask the cluster's administrators to {what}"
+
+    def describe(self, baseline: Rows | None = None) -> str:
+        name = short_name(self._samples.first("uuid")) + (f" on {self.host}" if self.host else "")
+        text = (
+            f"{name} was throttled by {units.listed(self.reasons)} {units.share(self._is_throttled.mean())} of the"
+            f" time, to {self.figures['sm_clock']:,.0f} MHz from {self.full_clock:,.0f} MHz."
+        )
+        for column, label, unit in (("power_limit", "Power limit", "W"), ("temperature", "Peak temperature", "C")):
+            if np.isfinite(now := np.fmax.reduce(self._samples[column])):
+                before = np.fmax.reduce(baseline[column]) if baseline else np.nan
+                change = f" ({before:.0f} in the faster run)" if abs(now - before) > 0 else ""
+                text += f" {label}: {now:.0f} {unit}{change}."
+        return text
+
+
+class GpuUsers(NamedTuple):
+    gpu: str
+    ranks: list[int]
+    other_processes: int
+    """The number of processes from outside the run."""
+
+    @property
+    def total(self) -> int:
+        return len(self.ranks) + self.other_processes
+
+    def __str__(self) -> str:
+        text = f"{units.ranks(self.ranks)} shared {short_name(self.gpu)}"
+        if self.other_processes:
+            noun = "process" if self.other_processes == 1 else "processes"
+            text += f" with {self.other_processes} {noun} from outside the run"
+        return text
+
+
+def gpu_users(run: RunData) -> list[GpuUsers]:
+    """For each GPU that has a rank. A rank is on the GPU where NVML saw it, or else on the one it was pinned to."""
+    gpus, processes = run.once(gpu_samples), gpu_samples(run, "gpu_processes")
+    sample_counts = Counter(gpus["uuid"].tolist())
+    with_mig = set(gpus.where(mig=1)["uuid"].tolist())
+    seen_on, foreign = defaultdict(list), Counter[str]()
+    for (uuid, rank, _), own in processes.groups("uuid", "rank", "pid"):
+        if len(own) >= MIN_PRESENCE * sample_counts[uuid]:
+            seen_on[rank].append(uuid)
+            foreign[uuid] += rank < 0
+    ranks_on = defaultdict(list)
+    devices = run.per_rank("gpu")
+    for rank, (uuid, host) in enumerate(zip(run.per_rank("gpu_uuid"), run.per_rank("host"), strict=True)):
+        if uuid in with_mig:
+            has_own_slice = uuid not in ranks_on and devices.count(devices[rank]) == 1
+            ranks_on[uuid if has_own_slice else devices[rank]].append(rank)
+        elif seen_on[rank] and uuid not in seen_on[rank]:
+            ranks_on[seen_on[rank][0]].append(rank)
+        elif uuid or devices[rank]:
+            ranks_on[uuid or f"GPU {devices[rank]} of {host}"].append(rank)
+    if run.is_on_gpus and not (processes["rank"] >= 0).any():
+        # In a container NVML reports the host's process ids, so the run's own processes look foreign.
+        foreign.subtract({gpu: len(ranks) for gpu, ranks in ranks_on.items()})
+    return [GpuUsers(gpu, ranks, 0 if gpu in with_mig else max(0, foreign[gpu])) for gpu, ranks in ranks_on.items()]

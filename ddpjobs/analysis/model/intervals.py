@@ -1,4 +1,4 @@
-"""Sets of time, made of many intervals."""
+"""Sets of time intervals, with union, difference and overlap."""
 
 from dataclasses import dataclass
 
@@ -11,14 +11,14 @@ Mask = npt.NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Intervals:
-    """In order, and apart from each other. Each holds its start and not its end."""
+    """Sorted and disjoint. Each interval includes its start and excludes its end."""
 
     starts: Times
     ends: Times
 
     @classmethod
     def union(cls, starts: Times, ends: Times) -> "Intervals":
-        """Those that were not measured are left out."""
+        """Intervals with NaN bounds are left out."""
         order = np.argsort(starts, kind="stable")
         order = order[np.isfinite(starts + ends)[order]]
         starts, ends = starts[order], np.maximum.accumulate(ends[order])
@@ -43,7 +43,7 @@ class Intervals:
         return np.searchsorted(self.starts, times, "right") > np.searchsorted(self.ends, times, "right")
 
     def bridged(self, *barriers: Times) -> "Intervals":
-        """With each gap closed in which none of the barriers lies."""
+        """Closes every gap that contains none of the barrier times."""
         times = np.sort(np.concatenate(barriers))
         return self._joined(np.searchsorted(times, self.ends[:-1]) == np.searchsorted(times, self.starts[1:], "right"))
 

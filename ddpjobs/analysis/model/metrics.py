@@ -1,4 +1,4 @@
-"""What the script logged, as means over the ranks."""
+"""The metrics that the script logged, as means over the ranks."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Series(NamedTuple):
 
 
 def means_over_ranks(logged: ColumnsView) -> list[Series]:
-    """Weighted by `count`, and in the order of first logging. A value from between steps has none, and weighs 1."""
+    """Weighted by `count`, and in the order of first logging. A value logged between steps has weight 1."""
     name, names = pd.factorize(logged["name"])
     if not len(names):
         return []

@@ -1,12 +1,17 @@
-"""The samples of some processes: how fast their counters grew, and where in the kernel they were seen to wait."""
+"""Evidence from the process samples: CPU use, waits for a core, and where in the kernel a process waits."""
 
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Mask, Rows
+from ddpjobs.analysis.model.types import NotCheckable
+from ddpjobs.util import units
 
 LOCAL_STORAGE = re.compile(
     r"_*(folio_(wait|lock)|wait_on_(page|buffer)|lock_(page|buffer)|(bit_wait_)?io(_schedule|$)|submit_bio|bio_await"
@@ -24,20 +29,23 @@ NO_STORAGE = re.compile(
     r"_*(kernel_clone|do_fork|wait_for_vfork|(call_)?rwsem_|mutex_|down($|_)|(vm_)?mmap_|lock_mm|synchronize_|refrigerator)"
 )
 """Starting a process, locks, and a frozen job."""
+NO_CORE_WAITS = "this kernel does not report waits for a CPU core"
 
 
 class Processes:
+    """The samples of a group of processes, such as one rank's DataLoader workers."""
+
     def __init__(self, rows: Rows) -> None:
         self.rows = rows = rows.take(np.argsort(rows["pid"], kind="stable"))
         self._follows: Mask = np.diff(rows["pid"]) == 0
         self.seconds = float(np.diff(rows["time"])[self._follows].sum())
-        """Between the samples, summed over the processes."""
+        """The time between samples, summed over the processes."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def rate(self, counter: str) -> float:
-        """What it gains in a second, in the mean process. NaN if it was not measured."""
+        """The counter's growth per second, in the mean process. NaN if it was not measured."""
         values = self.rows[counter]
         known = self._follows & (values[1:] >= 0) & (values[:-1] >= 0)
         seconds = float(np.diff(self.rows["time"])[known].sum())
@@ -45,7 +53,7 @@ class Processes:
 
     @property
     def at_once(self) -> float:
-        """How many there were."""
+        """The mean number of processes."""
         return self.seconds / float(np.ptp(self.rows["time"]))
 
     @property
@@ -65,10 +73,8 @@ class Processes:
         return missed if missed > 3 * math.sqrt(0.25 / len(self)) else 0.0
 
     @property
-    def held(self) -> Mask:
-        """The samples in state D."""
-        held: Mask = self.rows["state"] == "D"
-        return held
+    def in_state_d(self) -> Mask:
+        return np.asarray(self.rows["state"] == "D")
 
     def seen_in(self, *functions: re.Pattern[str]) -> Mask:
         names = self.rows["waits_in"].tolist()
@@ -76,6 +82,65 @@ class Processes:
         return np.array([name in fitting for name in names], bool)
 
     def commonest(self, samples: Mask) -> str:
-        """The function in which most of these waited. Empty if the kernel did not tell."""
+        """The kernel function that most of these samples waited in. Empty if the kernel did not report any."""
         names = Counter(filter(None, self.rows["waits_in"][samples].tolist()))
         return names.most_common(1)[0][0] if names else ""
+
+
+class CpuUsage(NamedTuple):
+    """In cores: seconds of CPU time, or of waiting for a core, per second."""
+
+    own: float
+    queued: float
+    children: float
+    children_queued: float
+
+
+def samples_by_rank(run: RunData, *, widen: bool = False) -> Iterator[tuple[int, Rows]]:
+    """Each rank's process samples in the steady steps. If there are under two, `widen` adds those around them."""
+    start, end = run.steps.windows[run.attempt]
+    for (rank,), rows in run.latest("processes").groups("rank"):
+        first, last = start, end
+        if widen:
+            times = rows["time"][rows["role"] == "rank"]
+            if np.count_nonzero((times >= start) & (times <= end)) < 2:
+                first, last = times[times < start].max(initial=-np.inf), times[times > end].min(initial=np.inf)
+        yield rank, rows.take((rows["time"] >= first) & (rows["time"] <= last))
+
+
+def too_few_samples(run: RunData) -> NotCheckable:
+    if not len(run.latest("processes")):
+        return NotCheckable("processes were not sampled")
+    return NotCheckable("too few process samples; rerun with --sample-every 200ms")
+
+
+def cpu_usage(run: RunData) -> dict[int, CpuUsage]:
+    """For each rank that was sampled at least twice during the steady steps."""
+    found = {}
+    for rank, rows in samples_by_rank(run):
+        is_main = rows["role"] == "rank"
+        main, children = Processes(rows.take(is_main)), Processes(rows.take(~is_main))
+        if main.seconds and 0 <= rank < run.ranks:
+            count = children.seconds / main.seconds
+            cpu, queued = (children.rate(name) * count if count else 0.0 for name in ("cpu_seconds", "queued_seconds"))
+            found[rank] = CpuUsage(main.rate("cpu_seconds"), main.rate("queued_seconds"), cpu, queued)
+    return found
+
+
+def describe_core_wait(subject: str, share: float) -> str:
+    return f"{units.sentence(subject)} waited for a free CPU core {units.share(share)} of the time"
+
+
+def threads_of_rank(run: RunData, rank: int) -> int:
+    return int(run.usual("threads", rank) or run.per_rank("threads")[rank])
+
+
+def cores_of_rank(run: RunData, rank: int) -> float | None:
+    """The rank's share of its node's cores. Several ranks may have the same affinity mask."""
+    cores, threads = run.per_rank("cores")[rank], run.per_rank("threads")[rank]
+    if cores < 1:
+        return None
+    if granted := run.settings.get("cpus_per_task"):
+        return float(min(granted, cores))
+    ranks_on_node = next((len(ranks) for ranks in run.hosts.values() if rank in ranks), 1)
+    return float(max(cores / ranks_on_node, threads if threads == cores > 1 else 0))

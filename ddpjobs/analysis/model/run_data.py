@@ -1,4 +1,4 @@
-"""A run's results, in the shapes that accounts, findings and replays ask for."""
+"""`RunData`: one run's results, with the queries that findings, what-ifs and reports share."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from ddpjobs.analysis.model.intervals import Intervals
-from ddpjobs.analysis.model.steady_steps import MIN_STEPS, SteadySteps, choose_steps
+from ddpjobs.analysis.model.steady_steps import MIN_STEPS, SteadySteps, choose_steps, why_unmeasured
 from ddpjobs.analysis.model.table import Floats, Mask, Rows
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.store.results import Results
@@ -23,37 +23,49 @@ class SampledLine(NamedTuple):
     samples: int
 
     def __str__(self) -> str:
-        return f"{self.name}, in {self.seen:,} of {counted(self.samples, 'stack sample')}"
+        return f"{self.name} ({self.seen:,} of {counted(self.samples, 'stack sample')})"
+
+
+class AttemptSetup(NamedTuple):
+    """What a user may change when resuming, and what changes the step time. None where it was not recorded."""
+
+    ranks: int
+    nodes: int | None
+    workers: int | None
+    passes: int | None
+    comm_hook: str | None
 
 
 class RunData:
     def __init__(self, results: Results) -> None:
         self.results = results
-        self._done: dict[object, object] = {}
+        self._cache: dict[object, object] = {}
         self.is_imported = "imported_from" in results.attrs
         self.settings: dict[str, Any] = results.attrs.get("settings", {})
-        self.dense, self.rank_table = results.dense_steps, results.arrays("ranks")
+        self.dense = results.dense_steps
+        self.rank_table = results.arrays("ranks")
         self.attempts = Rows(results.arrays("attempts"))
         self.traced: list[int] | None = None
-        """Where traces of only some ranks were imported, their numbers. Here they are then counted from 0."""
+        """If only some ranks' traces were imported, their real numbers. Arrays here index those ranks from 0."""
         traced = np.flatnonzero(np.isfinite(self.dense["seconds"]).any(axis=1)).tolist() if self.is_imported else []
         if 0 < len(traced) < len(self.dense["rank"]):
             self._keep_only(traced)
-        self.steady = choose_steps(self.dense, self._kind_of, is_warm=self.is_imported)
+        self.steady = choose_steps(self.dense, self.setup_of, skip_warm_up=not self.is_imported)
         self.is_too_short = not self.steady or (self.steady.count < MIN_STEPS and not self.is_imported)
         self.attempt = max(self.steady.windows) if self.steady else len(self.attempts) - 1
-        """The one whose places and habits stand for the run."""
+        """The attempt that `latest`, `per_rank` and `usual` describe."""
         self.ranks = max(0, int(self.attempts["world_size"][self.attempt])) if len(self.attempts) else 0
-        if steps := self.steady:
-            for name, rows in (("eval", self.evaluations), ("checkpoint", self.saves)):
-                steps.between[name] = float(self.by_rank(self.in_training(rows, "start")).mean()) / steps.count
 
-    def _kind_of(self, attempt: int) -> Hashable:
-        """A user may resume with other nodes, workers, passes or compression."""
+    def setup_of(self, attempt: int) -> AttemptSetup:
         rows = self.rows("training").where(attempt=attempt, rank=0)
-        firsts = [rows.where(name=name) for name in ("workers", "passes", "hook")]
-        nodes = len(set(self.rank_table["host"][attempt].tolist()) - {""})
-        return nodes, *((first["value"][0], first["detail"][0]) if len(first) else None for first in firsts)
+        workers, passes, hook = (rows.where(name=name) for name in ("workers", "passes", "hook"))
+        return AttemptSetup(
+            ranks=int(self.attempts["world_size"][attempt]),
+            nodes=len(set(self.rank_table["host"][attempt].tolist()) - {""}) or None,
+            workers=workers["value"][0] if len(workers) else None,
+            passes=passes["value"][0] if len(passes) else None,
+            comm_hook=hook["detail"][0] if len(hook) else "" if len(rows) else None,
+        )
 
     def _keep_only(self, ranks: list[int]) -> None:
         self.traced = ranks
@@ -63,47 +75,61 @@ class RunData:
         self.attempts = Rows({**self.results.arrays("attempts"), "world_size": np.array([len(ranks)])})
 
     def rank_numbers(self, ranks: list[int]) -> list[int]:
-        """As the user knows them."""
+        """The real numbers of these ranks, for showing to the user."""
         return [self.traced[rank] for rank in ranks] if self.traced else ranks
 
     @property
     def steps(self) -> SteadySteps:
-        """For what needs their phases."""
+        """The steady steps. Raises NotCheckable unless the run was watched and has enough of them."""
         if not self.steady:
-            raise NotCheckable("no step is on record")
+            raise NotCheckable("no complete steps were recorded")
         if self.is_too_short:
-            raise NotCheckable(f"too short to judge: {counted(self.steady.count, 'step')} after warm-up")
-        if not self.steady.has_phases:
-            raise NotCheckable("watching was off")
+            raise NotCheckable(f"too short: {counted(self.steady.count, 'step')} after warm-up")
+        if not self.steady.is_watched:
+            raise NotCheckable(why_unmeasured(self.steady.unmeasured))
         return self.steady
 
-    def once(self, work: Callable[..., _T], *args: Hashable) -> _T:
-        """For what several findings need."""
-        if (key := (work, *args)) not in self._done:
-            self._done[key] = work(self, *args)
-        return cast(_T, self._done[key])
+    @cached_property
+    def between_steps(self) -> dict[str, float]:
+        """The seconds per step that the mean rank spends on evaluations and on saves."""
+        return {
+            "eval": float(self.per_step(self.evaluations).mean()),
+            "checkpoint": float(self.per_step(self.saves).mean()),
+        }
+
+    @property
+    def cycle_seconds(self) -> float:
+        """The mean steady step, with its share of evaluations and saves."""
+        return self.steady.mean + sum(self.between_steps.values()) if self.steady else 0.0
+
+    def speedup(self, gain_per_step: float) -> float:
+        return float(self.cycle_seconds / max(self.cycle_seconds - gain_per_step, self.cycle_seconds / 100))
+
+    def once(self, function: Callable[..., _T], *args: Hashable) -> _T:
+        """`function(self, *args)`, cached for this run."""
+        if (key := (function, *args)) not in self._cache:
+            self._cache[key] = function(self, *args)
+        return cast(_T, self._cache[key])
 
     def require_multiple_ranks(self) -> None:
+        if self.ranks == 1 and not self.is_imported:
+            raise NotCheckable("only one rank")
         if self.ranks < 2:
-            raise NotCheckable(
-                "one rank" if self.ranks and not self.is_imported else "fewer than two ranks' steps are on record"
-            )
+            raise NotCheckable("fewer than two ranks were recorded")
 
     def rows(self, table: str) -> Rows:
         columns = self.results.arrays(table)
         if self.traced:
             ranks = columns["rank"]
-            columns = {
-                **columns,
-                "rank": np.where(np.isin(ranks, self.traced), np.searchsorted(self.traced, ranks), -1),
-            }
+            indices = np.where(np.isin(ranks, self.traced), np.searchsorted(self.traced, ranks), -1)
+            columns = {**columns, "rank": indices}
         return Rows(columns)
 
     def latest(self, table: str) -> Rows:
         return self.rows(table).where(attempt=self.attempt)
 
     def in_training(self, rows: Rows, time: str) -> Rows:
-        """Those between the first and the last of the judged steps of an attempt."""
+        """The rows whose `time` column lies between an attempt's first and last steady step."""
         inside: Mask = np.zeros(len(rows), bool)
         for attempt, (start, end) in self.steady.windows.items() if self.steady else ():
             inside |= (rows["attempt"] == attempt) & (rows[time] >= start) & (rows[time] <= end)
@@ -116,7 +142,7 @@ class RunData:
 
     @cached_property
     def hosts(self) -> dict[str, list[int]]:
-        """The ranks of each. Empty if they are not known."""
+        """The ranks on each host. Empty if the hosts were not recorded."""
         hosts: dict[str, list[int]] = {}
         for rank, host in enumerate(self.per_rank("host")):
             hosts.setdefault(host, []).append(rank)
@@ -126,12 +152,17 @@ class RunData:
     def is_on_gpus(self) -> bool:
         return any(device.startswith("cuda") for device in self.per_rank("device"))
 
+    @property
+    def features_off(self) -> list[str]:
+        """Why parts of the measurement were turned off, as the ranks reported it."""
+        return list(dict.fromkeys(self.latest("events").where(name="feature_off")["detail"].tolist()))
+
     @cached_property
     def transports(self) -> list[str]:
         return list(dict.fromkeys(self.latest("network").where(name="transport")["detail"].tolist()))
 
     def usual(self, name: str, rank: int | None = None, table: str = "training") -> float | None:
-        """The value that held for the most steps, on that rank or on the first that has any."""
+        """The value, such as of "workers", that held for the most steps: on `rank`, or the first rank with one."""
         rows = self.latest(table).where(name=name).measured("value")
         if not len(rows := rows.where(rank=rows["rank"].min(initial=self.ranks) if rank is None else rank)):
             return None
@@ -152,7 +183,7 @@ class RunData:
 
     @cached_property
     def barriers(self) -> Rows:
-        """Those between steps. One inside a step is part of its `sync`."""
+        """The barriers between steps. A barrier inside a step is part of that step's `sync`."""
         spans, dense = self.rows("spans").where(barrier=1), self.dense
         between = np.zeros(len(spans), bool)
         evaluating = {rank: own.cover for (rank,), own in self.evaluations.groups("rank")}
@@ -163,13 +194,17 @@ class RunData:
         return spans.take(between)
 
     def by_rank(self, rows: Rows, ranks: int | None = None) -> Floats:
-        """Their seconds."""
+        """The total seconds of these rows on each rank."""
         ranks = self.ranks if ranks is None else ranks
         rows = rows.measured("rank")
         return np.bincount(rows["rank"], np.nan_to_num(rows["seconds"]), ranks)[:ranks].astype(np.float64)
 
+    def per_step(self, rows: Rows) -> Floats:
+        """For each rank, the seconds per steady step that these spans or events took."""
+        return self.by_rank(self.in_training(rows, "start")) / (self.steady.count if self.steady else 1)
+
     def busiest_line(self, ranks: list[int], **where: str) -> SampledLine | None:
-        """Where the stack sampler saw these ranks' processes most."""
+        """The source line at which the stack sampler saw these ranks' processes most often."""
         lines = self.latest("lines").where(**where)
         lines = lines.take(~(lines["start"] > self.steady.windows[self.attempt][1])) if self.steady else lines
         lines = lines.take(np.isin(lines["rank"], ranks) & (lines["name"] != "(idle)"))

@@ -1,4 +1,4 @@
-"""The steps by which a run is judged: after warm-up, whole on every rank, and of attempts that trained alike."""
+"""The steps that a run is judged by: after warm-up, recorded on every rank, and from attempts with equal settings."""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -6,55 +6,75 @@ from functools import cached_property
 import numpy as np
 
 from ddpjobs.analysis.model.table import Floats, Integers, Mask
+from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.store.journal import ColumnsView
+from ddpjobs.util import units
 
-OWN_PHASES = "data", "forward", "backward", "optimizer", "other"
-"""All but `sync`."""
+PHASES = "data", "forward", "backward", "sync", "optimizer", "other"
+OWN_PHASES = tuple(phase for phase in PHASES if phase != "sync")
+"""The phases in which a rank does not wait for other ranks."""
+PHASE_WORDS = {
+    "data": "waiting for batches",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer",
+    "other": "outside the model, optimizer and DataLoader",
+    "eval": "evaluating",
+    "between steps": "between steps",
+}
+"""Each completes the sentence: Rank 3 spends 2 s ..."""
 MIN_STEPS = 5
 WARM_UP_STEPS = 3
-"""Of each attempt: DDP rebuilds its buckets, and caches fill. Slow steps that follow, as of a compiler, count too."""
-MAX_CELLS, BLOCKS = 1_000_000, 20
-"""A run with more ranks x steps is judged by so many stretches, from its start to its end."""
+"""Per attempt: DDP rebuilds its buckets, and caches fill. Slow steps that follow, as under torch.compile, count too."""
+MAX_CELLS = 1_000_000
+BLOCKS = 20
+"""A run with more than MAX_CELLS ranks x steps is sampled in this many evenly spaced blocks of steps."""
 
 
 class SteadySteps:
-    """Arrays are rank x step, or by step, in seconds."""
+    """Times are in seconds. Arrays are rank x step, or have one value per step.
 
-    def __init__(self, dense: ColumnsView, places: Integers) -> None:
-        """`places` are those of the steps in `dense`."""
-        self.ranks = ranks = int(dense["world_size"][places[0]])
+    `steps["backward"]` is the time in a phase. Reading a phase that was not measured raises NotCheckable, and so does
+    everything derived from that phase, so no NaN reaches a finding.
+    """
+
+    def __init__(self, dense: ColumnsView, indices: Integers) -> None:
+        """`indices` selects the steps in `dense`."""
+        self.ranks = ranks = int(dense["world_size"][indices[0]])
         self.all_periods: Floats = dense["seconds"][:ranks].mean(axis=0)
-        periods = self.all_periods
-        self.count, self.mean = len(places), float(periods[places].mean())
-        self.in_judged_attempts: Mask = np.isin(dense["attempt"], dense["attempt"][places])
-        """For each step of the file."""
-        self.run_count = int((self.in_judged_attempts & np.isfinite(periods)).sum())
-        """With the warm-up."""
-        self.between = {"eval": 0.0, "checkpoint": 0.0}
-        """What a rank spends on these between the steps, for each step. Their record's reader fills it in."""
-        self.starts: Floats = dense["start"][0, places]
+        """The duration of every step in the file. NaN if a rank did not record the step."""
+        self.count = len(indices)
+        self.mean = float(self.all_periods[indices].mean())
+        self.in_judged_attempts: Mask = np.isin(dense["attempt"], dense["attempt"][indices])
+        """For every step in the file."""
+        self.count_with_warm_up = int((self.in_judged_attempts & np.isfinite(self.all_periods)).sum())
+        self.starts: Floats = dense["start"][0, indices]
         self.windows: dict[int, tuple[float, float]] = {}
-        """For each attempt, from the first of these steps to the end of the last."""
-        for attempt in np.unique(dense["attempt"][places]).tolist():
-            first, last = places[dense["attempt"][places] == attempt][[0, -1]]
+        """For each attempt, the start of its first steady step and the end of its last."""
+        for attempt in np.unique(dense["attempt"][indices]).tolist():
+            first, last = indices[dense["attempt"][indices] == attempt][[0, -1]]
             ends = dense["start"][:ranks, last] + dense["seconds"][:ranks, last]
             self.windows[attempt] = float(dense["start"][:ranks, first].min()), float(ends.max())
-        counted = dense["samples"][:ranks].min(axis=0)[places] >= 0
-        samples = dense["samples"][:ranks].sum(axis=0)[places]
+        counted = dense["samples"][:ranks].min(axis=0)[indices] >= 0
+        samples = dense["samples"][:ranks].sum(axis=0)[indices]
         self.mean_samples = float(samples[counted].mean()) if counted.mean() > 0.9 else None
-        """Of a step, over all ranks."""
+        """Per step, summed over the ranks."""
 
-        kept = _thinned(places, MAX_CELLS // ranks)
-        self.number: Integers = dense["step"][kept]
+        kept = _subsample(indices, MAX_CELLS // ranks)
         self.attempt: Integers = dense["attempt"][kept]
         self.opens_epoch: Mask = np.r_[False, np.diff(dense["epoch"]) != 0][kept]
         self.samples: Integers = dense["samples"][:ranks, kept]
-        self.period: Floats = periods[kept]
-        self.start, self.seconds, self.data, self.forward, self.backward, self.sync, self.optimizer, self.other = (
-            np.asarray(dense[name][:ranks, kept], np.float64)
-            for name in ("start", "seconds", "data", "forward", "backward", "sync", "optimizer", "other")
-        )
-        self.has_phases = bool(np.isfinite(self.sync).all() and np.isfinite(self.data).all())
+        self.period: Floats = self.all_periods[kept]
+        self.start = np.asarray(dense["start"][:ranks, kept], np.float64)
+        self.seconds = np.asarray(dense["seconds"][:ranks, kept], np.float64)
+        self._phases = {name: np.asarray(dense[name][:ranks, kept], np.float64) for name in PHASES}
+        self.unmeasured = [name for name in PHASES if not np.isfinite(self._phases[name]).all()]
+        self.is_watched = len(self.unmeasured) < len(PHASES)
+
+    def __getitem__(self, phase: str) -> Floats:
+        if phase in self.unmeasured:
+            raise NotCheckable(why_unmeasured(self.unmeasured))
+        return self._phases[phase]
 
     @property
     def total(self) -> float:
@@ -62,62 +82,63 @@ class SteadySteps:
 
     @cached_property
     def compute(self) -> Floats:
-        return self.forward + self.backward + self.optimizer
+        return self["forward"] + self["backward"] + self["optimizer"]
 
     @cached_property
     def network(self) -> Floats:
-        """The rank that comes last waits for no other, so the least `sync` is the exchange itself."""
-        least: Floats = self.sync.min(axis=0)
-        return least
+        """The last rank to arrive waits for no other, so the smallest `sync` is the all-reduce itself."""
+        return np.asarray(self["sync"].min(axis=0))
 
     @cached_property
     def wait(self) -> Floats:
-        return self.sync - self.network
+        return self["sync"] - self.network
 
     def gain(self, saved: Floats) -> Floats:
-        """What each step would gain if each rank saved so much of its own work: the ranks still wait for the last."""
-        gain: Floats = (self.wait + saved).min(axis=0)
-        return gain
+        """How much shorter each step gets if each rank saves this much work. The ranks still wait for the slowest."""
+        return np.asarray((self.wait + saved).min(axis=0))
 
     def run_total(self, seconds_per_step: float) -> float:
-        return float(seconds_per_step * self.run_count)
+        return float(seconds_per_step * self.count_with_warm_up)
 
-    def speedup(self, gain_per_step: float) -> float:
-        whole = self.mean + sum(self.between.values())
-        return float(whole / max(whole - gain_per_step, whole / 100))
+
+def why_unmeasured(phases: list[str]) -> str:
+    if len(phases) == len(PHASES):
+        return "step phases were not measured, as with --no-watch"
+    phases = [phase for phase in phases if phase != "other"] or phases  # `other` is NaN whenever another phase is.
+    return f"the {units.listed(phases)} {'phase was' if len(phases) == 1 else 'phases were'} not measured"
 
 
 def deviation(seconds: Floats) -> float:
-    """The standard deviation of a rank's steps by chance, whatever their drift and stalls. One step has none."""
-    # The median size of the difference of two normal draws is 0.954 deviations.
+    """The standard deviation of a rank's step times, ignoring drift and stalls. 0 for a single step."""
+    # The median absolute difference of two normal draws is 0.954 standard deviations.
     return float(np.median(np.abs(np.diff(seconds, axis=1)))) / 0.954 if seconds.shape[1] > 1 else 0.0
 
 
-def choose_steps(dense: ColumnsView, kind_of: Callable[[int], Hashable], *, is_warm: bool) -> SteadySteps | None:
-    """They are of the latest kind of attempt that took enough steps. A profiler's steps are warm."""
-    by_kind: dict[Hashable, Integers] = {}
+def choose_steps(dense: ColumnsView, setup_of: Callable[[int], Hashable], *, skip_warm_up: bool) -> SteadySteps | None:
+    """Groups the attempts by `setup_of`, and takes the latest group that has enough steps."""
+    by_setup: dict[Hashable, Integers] = {}
     for attempt in np.unique(dense["attempt"]).tolist():
         first, last = np.flatnonzero(dense["attempt"] == attempt)[[0, -1]]
         ranks = int(dense["world_size"][first])
         periods = dense["seconds"][:ranks, first : last + 1].mean(axis=0)
-        if len(whole := np.flatnonzero(periods > 0)):
-            steady = first + whole[0 if is_warm else _warm_up(periods[whole]) :]
-            kind = ranks, kind_of(attempt)
-            by_kind[kind] = np.r_[by_kind.pop(kind, steady[:0]), steady]
-    choices = [places for places in by_kind.values() if len(places) >= MIN_STEPS] or list(by_kind.values())
+        if len(complete := np.flatnonzero(periods > 0)):
+            steady = first + complete[_warm_up_steps(periods[complete]) if skip_warm_up else 0 :]
+            setup = ranks, setup_of(attempt)
+            by_setup[setup] = np.r_[by_setup.pop(setup, steady[:0]), steady]
+    choices = [indices for indices in by_setup.values() if len(indices) >= MIN_STEPS] or list(by_setup.values())
     return SteadySteps(dense, choices[-1]) if choices else None
 
 
-def _warm_up(periods: Floats) -> int:
+def _warm_up_steps(periods: Floats) -> int:
     count = min(WARM_UP_STEPS, max(1, len(periods) // 4), len(periods) - 1)
-    usual = 3 * periods[count:].mean()
-    while count < len(periods) // 10 and periods[count] > usual:
+    slow = 3 * periods[count:].mean()
+    while count < len(periods) // 10 and periods[count] > slow:
         count += 1
     return count
 
 
-def _thinned(places: Integers, most: int) -> Integers:
-    if len(places) <= (most := max(most, 10 * BLOCKS)):
-        return places
-    firsts = np.linspace(0, len(places) - most // BLOCKS, BLOCKS).astype(int)
-    return np.concatenate([places[first : first + most // BLOCKS] for first in firsts])
+def _subsample(indices: Integers, limit: int) -> Integers:
+    if len(indices) <= (limit := max(limit, 10 * BLOCKS)):
+        return indices
+    firsts = np.linspace(0, len(indices) - limit // BLOCKS, BLOCKS).astype(int)
+    return np.concatenate([indices[first : first + limit // BLOCKS] for first in firsts])

@@ -1,17 +1,19 @@
-"""When a loss is worth a finding. A cause's further thresholds stand beside it."""
+"""How large a loss must be to become a finding. Thresholds that only one cause uses are in that cause's module."""
 
 import numpy as np
 
 from ddpjobs.analysis.model.steady_steps import MIN_STEPS, SteadySteps
 from ddpjobs.analysis.model.table import Floats
 
-MIN_SHARE, MIN_SHARE_OF_A_SHORT_RUN = 0.10, 0.15
-"""Of a step. Over a few seconds, two equal CPUs can differ by more than the first."""
+MIN_SHARE = 0.10
+"""Of a step."""
+MIN_SHARE_OF_A_SHORT_RUN = 0.15
+"""Over a few seconds, two identical CPUs can differ by more than MIN_SHARE."""
 SHORT_RUN_SECONDS = 30.0
 MIN_SHARE_OF_A_FEW_STEPS = 0.2
-"""As in a trace of one step, where nothing averages out."""
+"""For a trace of one or two steps, where noise does not average out."""
 MIN_SECONDS = 0.002
-"""Of a step. Below it lies what any loader or exchange costs."""
+"""Per step. Any DataLoader or all-reduce costs up to this much."""
 
 
 def min_share(steps: SteadySteps) -> float:
@@ -21,7 +23,7 @@ def min_share(steps: SteadySteps) -> float:
 
 
 def recurs(losses: Floats, steps: SteadySteps, share: float) -> bool:
-    """Whether the steps lose that share of their time, and not just by one stall."""
-    least = max(share * steps.mean, MIN_SECONDS)
+    """Whether the steps lose `share` of their time, and not only because of one stall."""
+    limit = max(share * steps.mean, MIN_SECONDS)
     others = np.sort(losses)[:-1] if len(losses) > 2 else losses
-    return bool(losses.mean() >= least and others.mean() >= least / 2)
+    return bool(losses.mean() >= limit and others.mean() >= limit / 2)

@@ -1,4 +1,4 @@
-"""What `explain` returns. `--json` prints these, so their fields are public."""
+"""The types that `explain` returns. `--json` prints them, so their field names are public."""
 
 from typing import Any
 
@@ -12,35 +12,35 @@ class NotCheckable(Exception):
 
 
 class TimeAccount(Struct, frozen=True, kw_only=True):
-    """Seconds. They add up to the run's `wall_seconds`."""
+    """Seconds, which add up to `wall_seconds`. A part is None if a phase it needs is missing; `other` has its time."""
 
     startup: float
     """From the start of each attempt to its first step, and from the script's end to the attempt's."""
-    data: float
+    data: float | None
     """Waiting for batches."""
-    compute: float
+    compute: float | None
     """Forward, backward and the optimizer."""
-    network: float
-    """In each step, the least `sync` of any rank."""
-    wait: float
+    network: float | None
+    """In each step, the smallest `sync` of any rank. 0 for a run on one rank."""
+    wait: float | None
     """The rest of `sync`, and barriers between steps."""
     eval: float
     checkpoint: float
     redone: float
-    """What an attempt did after the point from which the next went on."""
+    """An attempt's work after the checkpoint that the next attempt resumed from."""
     other: float
 
 
 class GpuEnergy(Struct, frozen=True, kw_only=True):
     rank: int | None
-    """The lowest rank that was pinned to it."""
+    """The lowest rank pinned to this GPU."""
     host: str
     name: str
     joules: float
     watts: float
     """The mean."""
     waiting_seconds: float | None
-    """How long its ranks waited for others, for the network or for batches. None without the steps' phases."""
+    """How long its ranks waited for other ranks, the network or batches. None if that was not measured."""
     estimated_waiting_joules: float | None
 
 
@@ -50,7 +50,7 @@ class EnergyAccount(Struct, frozen=True, kw_only=True):
     estimated_waiting_joules: float | None
     joules_per_sample: float | None
     cpu_joules: float | None
-    """Of the nodes' CPUs, with other jobs' share."""
+    """Of the nodes' CPUs, including what other jobs used."""
     by_gpu: dict[str, GpuEnergy]
     """By UUID."""
 
@@ -58,9 +58,9 @@ class EnergyAccount(Struct, frozen=True, kw_only=True):
 class Finding(Struct, frozen=True, kw_only=True):
     cause: str
     ranks: list[int]
-    """The culprits, and not those that waited for them."""
+    """The ranks that cause the problem, not the ranks that wait for them."""
     lost_seconds: float | None
-    """Of `wall_seconds`. None where the run's data cannot price it."""
+    """Part of `wall_seconds`. None if the cost cannot be estimated."""
     lost_joules: float | None = None
     evidence: str
     fix: str
@@ -71,13 +71,13 @@ class Finding(Struct, frozen=True, kw_only=True):
 class WhatIf(Struct, frozen=True, kw_only=True):
     changes: dict[str, str]
     speedup: float
-    """How many times as fast the same epochs would train, start-up aside."""
+    """How many times as fast the same epochs would train, not counting start-up."""
     low: float
     high: float
-    """A rerun should fall between the two, 8 times in 10 at least."""
+    """At least 8 reruns in 10 should fall between `low` and `high`."""
     step_seconds: float
     extrapolates: bool
-    """Whether it goes beyond what has been checked against reruns. `notes` then says how."""
+    """Whether the prediction is outside the range that was validated against reruns. `notes` says how."""
     notes: list[str]
 
 
@@ -91,31 +91,35 @@ class Explanation(Struct, frozen=True, kw_only=True):
     nodes: int | None
     attempts: int
     steps: int
+    steady_steps: int
+    """The steps that were judged: after warm-up, and recorded on every rank."""
     samples: int | None
     wall_seconds: float
-    """Of all attempts, without the queue."""
+    """Of all attempts, without the time in the queue."""
     step_seconds: float | None
     """The mean step after warm-up."""
     samples_per_second: float | None
-    step_time: dict[str, float] | None
+    step_time: dict[str, float | None] | None
     """That step's `data`, `compute`, `network`, `wait` and `other`, as means over the ranks."""
+    unmeasured_phases: list[str]
+    """The phases, such as `backward`, that were not measured in those steps."""
     between_steps: dict[str, float] | None
     """What `eval` and `checkpoint` add to each step. A speed-up counts them."""
     time: TimeAccount
     """The mean over the ranks."""
     time_by_rank: list[TimeAccount]
     recorded_ranks: list[int]
-    """Those of `time_by_rank`: all, unless the traces of only some were imported."""
+    """The ranks in `time_by_rank`: all, unless only some ranks' traces were imported."""
     energy: EnergyAccount | None
     transports: list[str]
     findings: list[Finding]
     """`non-finite` first, and then the costliest."""
     not_checked: dict[str, str]
-    """For each cause that the run's data cannot decide, why."""
+    """The reason, for each cause that could not be checked."""
     too_short: bool
-    """Whether it has too few steps for its speed to be judged."""
+    """Whether the run has too few steps to judge its speed."""
     healthy: bool
-    """It did not fail or time out, could be judged, and has no finding and no other large loss."""
+    """The run did not fail or time out, has every phase measured, and has no finding or other large loss."""
     notes: list[str]
-    """Sentences that belong to the verdict. Large losses come first."""
+    """Further remarks. Large losses come first."""
     what_if: WhatIf | None = None

@@ -1,1 +1,1 @@
-"""`--what-if`: predicts the speed of a run with one setting changed."""
+"""`--what-if`: predicts the speed of a run with some settings changed."""

@@ -1,4 +1,4 @@
-"""What `--what-if` may change, and how it is written."""
+"""Parses the KEY=VALUE arguments of `--what-if`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +14,7 @@ _MAX_COUNT = 65_536
 @dataclass(frozen=True, kw_only=True)
 class Changes:
     bandwidth: float | None = None
-    """The link's rate, in bytes a second."""
+    """The link's rate, in bytes per second."""
     compress: str | None = None
     accumulate: int | None = None
     workers: int | None = None
@@ -25,15 +25,15 @@ class Changes:
 
 def _rate(text: str) -> float:
     if not (match := _RATE.fullmatch(text)) or not float(match[1]):
-        raise ValueError("a rate with its unit, such as 400Mbit, 100Gbit or 50MB/s")
+        raise ValueError("a rate with a unit (such as 400Mbit, 100Gbit or 50MB/s)")
     in_bytes = match[3] in ("B", "B/s") or match[3].lower() == "byte/s"
     return float(float(match[1]) * 1000 ** " kmgt".index(match[2].lower() or " ") / (1 if in_bytes else 8))
 
 
-def _count(least: int, most: int = _MAX_COUNT) -> Callable[[str], int]:
+def _count(low: int, high: int = _MAX_COUNT) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not (re.fullmatch("[0-9]{1,9}", text) and least <= int(text) <= most):
-            raise ValueError(f"a whole number from {least} to {most:,}")
+        if not (re.fullmatch("[0-9]{1,9}", text) and low <= int(text) <= high):
+            raise ValueError(f"a whole number from {low} to {high:,}")
         return int(text)
 
     return parse
@@ -62,7 +62,7 @@ _EXAMPLES = "bandwidth=400Mbit, compress=fp16, accumulate=4, workers=4, straggle
 
 
 def as_typed(what_if: Mapping[str, object] | Iterable[str] | str) -> dict[str, str]:
-    """From `KEY=VALUE` words, each of which may hold several with commas or spaces between."""
+    """Each key with its value as text. One string may hold several `KEY=VALUE`, separated by commas or spaces."""
     if isinstance(what_if, Mapping):
         words = [f"{key}={value}" for key, value in what_if.items()]
     else:
@@ -73,9 +73,9 @@ def as_typed(what_if: Mapping[str, object] | Iterable[str] | str) -> dict[str, s
         key, _, value = (part.strip() for part in word.partition("="))
         key = _ALIASES.get(key := key.lower().replace("-", "_"), key)
         if key not in _PARSERS:
-            raise UsageError(f"there is no what-if {key!r}.{did_you_mean(key, _PARSERS)} Write {_EXAMPLES}.")
+            raise UsageError(f"unknown what-if key {key!r}.{did_you_mean(key, _PARSERS)} Examples: {_EXAMPLES}.")
         if typed.setdefault(key, value) != value:
-            raise UsageError(f"the what-if {key} is given twice. Ask for {typed[key]} and {value} one at a time.")
+            raise UsageError(f"what-if {key} was given twice. Predict {typed[key]} and {value} one at a time.")
     return typed
 
 
@@ -85,5 +85,5 @@ def parse_changes(typed: Mapping[str, str]) -> Changes:
         try:
             values[key] = _PARSERS[key](text)
         except ValueError as error:
-            raise UsageError(f"the what-if {key} cannot be {text!r}. Give it {error}.") from None
+            raise UsageError(f"what-if {key} must be {error}, not {text!r}.") from None
     return Changes(**values)

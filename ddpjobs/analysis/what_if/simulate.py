@@ -1,7 +1,7 @@
-"""What if: the recorded steps again, with something changed.
+"""Predicts a what-if by replaying the recorded steps with the change applied.
 
-Each replay runs three times: with the likeliest values for what the run cannot tell, with bad luck, and with good.
-The interval joins their spread with the drift of a machine's pace from one run to the next.
+Each replay runs three times, with pessimistic, likely and optimistic values for what the run does not show. The
+interval combines that spread with the drift in a machine's speed from one run to the next.
 """
 
 import math
@@ -22,41 +22,49 @@ from ddpjobs.analysis.model.types import NotCheckable, WhatIf
 from ddpjobs.analysis.what_if.parse import Changes
 from ddpjobs.util import units
 
-MIN_DRIFT, MAX_DRIFT = 0.16, 0.25
-"""Of the time for computing, between two runs. Within these bounds, the run's own wandering decides."""
+MIN_DRIFT = 0.16
+MAX_DRIFT = 0.25
+"""Of the compute time, between two runs. Within these bounds, the drift within the recorded run is used."""
 MODEL_ERROR = 0.07
 RATE_ERROR = 0.06
 GLOO_BYTES_PER_SECOND = 6e8
-"""What gloo moves where no link holds it back."""
+"""gloo's throughput when the link is not the limit."""
 NVLINK_BYTES_PER_SECOND = 3e10
 USUAL_LINK_BYTES_PER_SECOND = 3e9
-"""Between nodes, where the run had one node and so cannot tell. It may be ten times as fast or as slow."""
+"""Assumed between nodes if the run had one node. The real link may be ten times faster or slower."""
 CAST_SECONDS_PER_BYTE = {"cpu": 3.5e-10, "gpu": 1e-11}
-"""To 16 bits and back. It varies threefold either way."""
-QUICK_STEPS, MAX_DISTURBED = 0.1, 0.15
+"""Casting gradients to 16 bits and back. It varies threefold either way."""
+QUICK_QUANTILE = 0.1
+MAX_DISTURBED = 0.15
 MAX_GROUPS = 4
-CHECKED_RANKS, CHECKED_WORKERS, CHECKED_PASSES, CHECKED_RATES = 2, 6, 8, (280e6 / 8, 700e6 / 8)
+TESTED_RANKS = 2
+TESTED_WORKERS = 6
+TESTED_PASSES = 8
+TESTED_RATES = 280e6 / 8, 700e6 / 8
 
 
 def predict(run: RunData, changes: Changes, typed: dict[str, str] | None = None) -> WhatIf:
-    """Raises Undecided where the run's data cannot answer."""
+    """Raises NotCheckable if the run did not record what the prediction needs."""
     replay = _Replay(run, changes)
     before = _Replay(run, Changes(), like=replay).step(0).seconds
     (worst, _), (likely, _), (best, own_work) = (replay.step(optimism) for optimism in (-1, 0, 1))
     # The new run's time for the samples of a recorded step. Evaluations and saves stay as they are.
-    between, scale = sum(run.steps.between.values()), run.steps.mean / before / replay.step_ratio
+    between, scale = sum(run.between_steps.values()), run.steps.mean / before / replay.step_ratio
     bad, usual, good = (step * scale + between for step in (max(worst, best), likely, min(worst, best)))
     error = math.hypot(_drift(run) * min(1, (own_work * scale + between) / usual), MODEL_ERROR)
     longer, shorter = (math.hypot(math.log(seconds / usual), error) for seconds in (bad, good))
     speedup = (run.steps.mean + between) / usual
+    notes = replay.caveats()
+    if untested := replay.extrapolations():
+        notes.append(f"This prediction is an extrapolation: what-ifs were not validated {', or '.join(untested)}.")
     return WhatIf(
         changes=typed or {},
         speedup=speedup,
         low=speedup * math.exp(-longer),
         high=speedup * math.exp(shorter),
         step_seconds=run.steps.mean * likely / before * replay.merged,
-        extrapolates=bool(beyond := replay.extrapolations()),
-        notes=[*replay.caveats(), *[f"It extrapolates: {'; '.join(beyond)}."] * bool(beyond)],
+        extrapolates=bool(untested),
+        notes=notes,
     )
 
 
@@ -78,11 +86,11 @@ def _drift(run: RunData) -> float:
 class _Step(NamedTuple):
     seconds: float
     own_work: float
-    """The part that depends on the machine's pace."""
+    """The part that depends on the machine's speed."""
 
 
 class _Replay:
-    """Its steps keep the recorded ones' samples for each rank. `merged` of them make one of the new run."""
+    """A replayed step has the recorded step's samples per rank. `merged` of them make one step of the new run."""
 
     def __init__(self, run: RunData, changes: Changes, like: "_Replay | None" = None) -> None:
         self._run, self._steps, self._changes, self._like = run, run.steps, changes, like
@@ -90,11 +98,11 @@ class _Replay:
         self.ranks = self._steps.ranks
         if changes.nodes:
             if not self._nodes:
-                raise NotCheckable("the ranks' nodes are not on record")
+                raise NotCheckable("the ranks' nodes were not recorded")
             self.ranks = max(1, round(self._steps.ranks / self._nodes * changes.nodes))
         self.rank_ratio = self.ranks / self._steps.ranks
         self.step_ratio = 1.0 if changes.nodes and is_duplicated(run) else self.rank_ratio
-        """By so much an epoch has fewer steps."""
+        """An epoch has this many times fewer steps."""
         self._passes = run.usual("passes") or 1
         self.merged = (changes.accumulate or self._passes) / self._passes
 
@@ -102,10 +110,10 @@ class _Replay:
         """The mean. `luck` is from -1 to 1."""
         steps, changes = self._steps, self._changes
         has_fewer = (self._like or self).ranks < steps.ranks
-        work = steps.seconds - steps.sync if has_fewer else steps.period - steps.network - steps.wait
+        work = steps.seconds - steps["sync"] if has_fewer else steps.period - steps.network - steps.wait
         if changes.stragglers and steps.ranks > 1:
-            work = work - stragglers(self._run).saved
-        data = np.minimum(steps.data, np.maximum(work - steps.compute, 0)) if changes.stragglers else steps.data
+            work = work - self._run.once(stragglers).saved
+        data = np.minimum(steps["data"], np.maximum(work - steps.compute, 0)) if changes.stragglers else steps["data"]
         rest = self._accumulated(work - data - self._undisturbed(), optimism) + self._cast_seconds(optimism)
         network = self._network(optimism)
         own_work = float(rest.mean())
@@ -126,21 +134,21 @@ class _Replay:
         if changes.workers is not None or changes.servers:
             loading = fit_loader(self._run)
             if changes.servers and not loading.servers:
-                raise NotCheckable("no process was seen to serve the loaders; mark its work with ddpjobs.span")
+                raise NotCheckable("no server process was seen. Mark the servers' work with ddpjobs.span")
             return replace(loading, servers=self._changes.servers or loading.servers)
         if changes.stragglers or self._run.is_imported or not self._run.usual("workers"):
             return None
         return fit_loader(self._run)
 
     def _undisturbed(self) -> Floats | float:
-        """On CPUs, an exchange also slows the computing: it takes the cores, and leaves the caches cold.
+        """The compute time that one CPU rank would save without all-reduces, which use its cores and caches.
 
-        A rank that is left alone is taken to compute as it did in its quickest steps.
+        The rank is assumed to compute as fast as in its quickest recorded steps.
         """
         steps = self._steps
         if self.ranks > 1 or steps.ranks == 1 or self._run.is_on_gpus or not steps.compute.any():
             return 0.0
-        share = 1 - float(np.quantile(steps.compute, QUICK_STEPS)) / float(steps.compute.mean())
+        share = 1 - float(np.quantile(steps.compute, QUICK_QUANTILE)) / float(steps.compute.mean())
         return steps.compute * float(np.clip(share, 0, MAX_DISTURBED))
 
     def _further_waiting(self, optimism: float) -> float:
@@ -151,18 +159,18 @@ class _Replay:
         return by_chance * 2**-optimism * (math.sqrt(2 * math.log(self.ranks)) - math.sqrt(2 * math.log(steps.ranks)))
 
     def _groups(self) -> list[slice]:
-        """With fewer ranks, those that stay could be any of the recorded ones."""
+        """With fewer ranks, the remaining ranks could be any of the recorded ones."""
         size = min(self.ranks, self._steps.ranks)
         return [np.s_[first : first + size] for first in range(0, self._steps.ranks - size + 1, size)][:MAX_GROUPS]
 
     def _accumulated(self, rest: Floats, optimism: float) -> Floats:
-        """The optimizer steps more rarely. Of `other`, the run cannot tell what belongs to it, such as clipping."""
+        """The optimizer steps less often. An unknown part of `other`, such as clipping, goes with it."""
         steps = self._steps
-        once = steps.optimizer + np.minimum(steps.other, np.median(steps.other) * 2) * (1 + optimism) / 2
+        once = steps["optimizer"] + np.minimum(steps["other"], np.median(steps["other"]) * 2) * (1 + optimism) / 2
         return self._smoothed(np.maximum(rest - once * (1 - 1 / self.merged), 0))
 
     def _smoothed(self, work: Floats) -> Floats:
-        """Ranks wait for each other only at an exchange, so their chance delays in between even out."""
+        """Ranks wait for each other only at an exchange, so random delays in between average out."""
         if (size := round(self.merged)) < 2:
             return work
         firsts = np.arange(0, work.shape[1], size)
@@ -185,7 +193,7 @@ class _Replay:
         if self.ranks == 1:
             return np.zeros_like(steps.network)
         if steps.ranks == 1:
-            raise NotCheckable("one rank tells nothing of the link between nodes; run a few steps on two nodes")
+            raise NotCheckable("one rank cannot measure the link between nodes. Run a few steps on two nodes")
         if not (changes.bandwidth or changes.compress or self.ranks != steps.ranks):
             return steps.network * self._exchange_ratio
         link = run.once(fit_allreduce)
@@ -206,41 +214,40 @@ class _Replay:
     def caveats(self) -> list[str]:
         changes, notes = self._changes, []
         if (batch := self.merged * self.rank_ratio) != 1:
-            notes.append(f"A step would have {units.figure(batch)} times the samples: mind the learning rate.")
+            notes.append(f"The global batch size would be {units.figure(batch)}x, so check the learning rate.")
         if (
             changes.compress
             and self._steps.ranks > 1
             and self.ranks > 1
             and self._run.once(fit_allreduce).is_compressed
         ):
-            notes.append("The gradients travel in 16 bits already.")
+            notes.append("The gradients are already sent in 16 bits.")
         if (changes.nodes or 0) > 1 == self._nodes and not changes.bandwidth:
-            notes.append("The link between nodes is a guess; give yours as bandwidth=100Gbit.")
+            notes.append("The link speed between nodes is a guess. Add yours, for example bandwidth=100Gbit.")
         if (changes.compress or changes.bandwidth) and self.ranks == 1:
-            notes.append("One rank exchanges nothing.")
+            notes.append("A single rank sends no gradients, so bandwidth and compression have no effect.")
         return notes
 
     def extrapolations(self) -> list[str]:
-        """What docs/benchmarks.md has not compared with reruns."""
+        """The ways in which this question goes beyond the reruns in docs/benchmarks.md."""
         run, changes, loading = self._run, self._changes, self._loading
         asked = [value for value in vars(changes).values() if value is not None]
         is_busy = bool(loading and changes.workers and loading.busy > loading.load.mean() / 2)
+        workers = loading.workers if loading else 0
         reasons = {
-            "no run on GPUs was checked": run.is_on_gpus,
-            "a trace does not tell how much loading the GPU's work hid": run.is_imported,
-            f"no run of more than {CHECKED_RANKS} ranks was checked": max(self.ranks, run.ranks) > CHECKED_RANKS,
-            "the changes were checked only one at a time": len(asked) > 1,
-            "only links from 280 to 700 Mbit/s were checked": bool(changes.bandwidth)
-            and not CHECKED_RATES[0] <= (changes.bandwidth or 0) <= CHECKED_RATES[1],
-            "the run had no link between nodes": bool(changes.bandwidth or (changes.nodes or 0) > 1)
-            and self._nodes < 2,
-            f"no more than {CHECKED_PASSES} passes a step were checked": (changes.accumulate or 0) > CHECKED_PASSES,
-            "fewer passes a step were not checked": self.merged < 1,
-            f"no more than {CHECKED_WORKERS} workers were checked": (changes.workers or 0) > CHECKED_WORKERS,
-            "this loading keeps cores busy, and only loading that waits was checked": is_busy,
-            "fewer workers than the run had were not checked": changes.workers is not None
-            and changes.workers < (loading.workers if loading else 0),
-            "other numbers of servers were not checked": bool(changes.servers),
-            "the ranks' shares are uneven": self.ranks != run.ranks and has_uneven_shards(run),
+            "on GPUs": run.is_on_gpus,
+            "on imported traces": run.is_imported,
+            f"with more than {TESTED_RANKS} ranks": max(self.ranks, run.ranks) > TESTED_RANKS,
+            "with several changes at once": len(asked) > 1,
+            "outside 280 to 700 Mbit/s": changes.bandwidth
+            and not TESTED_RATES[0] <= changes.bandwidth <= TESTED_RATES[1],
+            "from a run on one node": (changes.bandwidth or (changes.nodes or 0) > 1) and self._nodes < 2,
+            f"with accumulate above {TESTED_PASSES}": (changes.accumulate or 0) > TESTED_PASSES,
+            "with less accumulation than the run had": self.merged < 1,
+            f"with more than {TESTED_WORKERS} workers": (changes.workers or 0) > TESTED_WORKERS,
+            "with CPU-bound loading": is_busy,
+            "with fewer workers than the run had": changes.workers is not None and changes.workers < workers,
+            "with a changed number of servers": changes.servers,
+            "with uneven shards": self.ranks != run.ranks and has_uneven_shards(run),
         }
         return [reason for reason, holds in reasons.items() if holds]

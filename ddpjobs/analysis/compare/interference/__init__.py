@@ -1,7 +1,12 @@
-"""Why the same work takes longer in company than alone: cores, disk waits, throttling, a shared GPU or host syncs."""
+"""Why the same work takes longer in one run than in another, as when it shares a node with other jobs.
+
+The evidence comes from model/processes.py, model/gpus.py and model/host_syncs.py, as it does for the findings of
+`explain`. The modules here only compare that evidence between two runs.
+"""
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from ddpjobs.analysis.compare.interference.cores import cores
 from ddpjobs.analysis.compare.interference.disk import disk_wait
@@ -14,30 +19,31 @@ from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.thresholds import min_share
 from ddpjobs.analysis.model.types import Finding, NotCheckable
 
-MEASURED: dict[str, Callable[[RunPair], StepCost | None]] = {
+MEASURED: dict[str, Callable[[RunPair, int], StepCost | None]] = {
     "cores": cores,
     "disk-wait": disk_wait,
     "gpu-throttled": gpu_throttled,
 }
-"""Their sensors give their cost."""
+"""Causes whose cost is measured, on each rank."""
 INFERRED: dict[str, Callable[[RunPair, float], StepCost | None]] = {"shared-gpu": shared_gpu, "host-sync": host_sync}
-"""Nothing measures their cost. Each is offered what those before it have left, so the more direct is first."""
+"""Causes whose cost is not measured. Each gets the slow-down that earlier causes leave, so the more direct is first."""
 SAME_SAMPLES = 0.02
-"""The mean samples of a step differ a little with where an epoch's short batch falls."""
+"""The mean samples per step vary a little with where an epoch's short last batch falls."""
 
 
 def find_slowdown(baseline: RunData, slower: RunData, against: str) -> Slowdown | None:
-    """None unless the two did the same work, and `company` took clearly longer. `against` is the label of `alone`."""
+    """None unless the runs did the same work and `slower` took clearly longer. `against` is the baseline's label."""
     if not (pair := _pair(baseline, slower)):
         return None
     costs: dict[str, StepCost] = {}
     not_checked = {}
     for cause in (*MEASURED, *INFERRED):
         try:
-            if not (baseline.steady and baseline.steady.has_phases and slower.steady and slower.steady.has_phases):
-                raise NotCheckable("watching was off")
-            left = pair.lost_on_gpu - sum(cost.on_gpu for cost in costs.values())
-            if cost := MEASURED[cause](pair) if cause in MEASURED else INFERRED[cause](pair, left):
+            if cause in MEASURED:
+                cost = pair.costliest(partial(MEASURED[cause], pair, rank) for rank in range(slower.ranks))
+            else:
+                cost = INFERRED[cause](pair, pair.lost_on_gpu - sum(cost.on_gpu for cost in costs.values()))
+            if cost:
                 costs[cause] = cost
         except NotCheckable as why:
             not_checked[cause] = str(why)
@@ -58,13 +64,15 @@ def _pair(baseline: RunData, slower: RunData) -> RunPair | None:
         return None
     if baseline.is_imported or slower.is_imported or len(baseline.hosts) != len(slower.hosts):
         return None
-    before, after = PairedRun(baseline, old, is_baseline=True), PairedRun(slower, new, is_baseline=False)
+    before, after = PairedRun(baseline, is_baseline=True), PairedRun(slower, is_baseline=False)
     if after.period < before.period * (1 + max(min_share(old), min_share(new))):
         return None
     differing = differences_in_work(baseline.results, slower.results)
     grids = baseline.results.grid, slower.results.grid
-    is_placed = all(grids) and grids[0] != grids[1] and any(re.search("^-|=$|^arguments$", key) for key in differing)
-    if is_placed or any(f"--{name}" in differing for name in grids[0] | grids[1]):
+    are_grid_points = (
+        all(grids) and grids[0] != grids[1] and any(re.search("^-|=$|^arguments$", key) for key in differing)
+    )
+    if are_grid_points or any(f"--{name}" in differing for name in grids[0] | grids[1]):
         return None
     if old.mean_samples and new.mean_samples:
         is_same_work = abs(new.mean_samples / old.mean_samples - 1) <= SAME_SAMPLES
@@ -74,13 +82,13 @@ def _pair(baseline: RunData, slower: RunData) -> RunPair | None:
 
 
 def _finding(pair: RunPair, cause: str, cost: StepCost) -> Finding:
-    steps, seconds = pair.slower.steps, min(cost.seconds, pair.lost)
+    seconds = min(cost.seconds, pair.lost)
     return Finding(
         cause=cause,
         ranks=cost.ranks,
-        lost_seconds=steps.run_total(seconds),
+        lost_seconds=pair.slower.run.steps.run_total(seconds),
         evidence=cost.evidence,
         fix=cost.fix,
         figures={"share": seconds / pair.lost} | cost.figures,
-        predicted_speedup=steps.speedup(seconds),
+        predicted_speedup=pair.slower.run.speedup(seconds),
     )

@@ -1,77 +1,61 @@
-"""cores: the run or its loaders wait longer for a core, or it was given fewer."""
+"""cores: the slower run or its DataLoader workers wait longer for a CPU core, or it was given fewer cores."""
 
 import math
 
-from ddpjobs.analysis.compare.interference.pair import PACK, PairedRun, RunPair, StepCost
+from ddpjobs.analysis.compare.interference.pair import PACK, RunPair, StepCost
+from ddpjobs.analysis.model.processes import NO_CORE_WAITS, describe_core_wait, threads_of_rank
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
 
-def cores(pair: RunPair) -> StepCost | None:
-    return pair.worst(_on_rank)
-
-
-def _on_rank(pair: RunPair, rank: int) -> StepCost | None:
-    costs = (cost(pair, rank) for cost in (_queueing, _queueing_of_loaders, _fewer))
-    return max(filter(None, costs), key=lambda cost: cost.seconds, default=None)
-
-
-def _threads(side: PairedRun, rank: int) -> int:
-    return int(side.run.usual("threads", rank) or side.run.per_rank("threads")[rank])
-
-
-def _wanted(side: PairedRun, rank: int) -> int:
-    return _threads(side, rank) + int(side.run.usual("workers", rank) or 0)
-
-
-def _queueing(pair: RunPair, rank: int) -> StepCost:
+def cores(pair: RunPair, rank: int) -> StepCost | None:
     old, new = (side.main(rank).rate("queued_seconds") for side in (pair.baseline, pair.slower))
     if math.isnan(old + new):
-        raise NotCheckable("the kernel does not tell how long a process waits for a core")
-    return _queue_cost(pair, rank, f"{pair.who(rank)} is ready to compute and has", old, new, is_in_loading=False)
-
-
-def _queueing_of_loaders(pair: RunPair, rank: int) -> StepCost | None:
+        raise NotCheckable(NO_CORE_WAITS)
+    costs = [_core_wait(pair, rank, old, new, in_workers=False), _fewer_cores(pair, rank)]
     before, after = pair.baseline.loaders(rank), pair.slower.loaders(rank)
-    if not after or math.isnan(new := after.rate("queued_seconds")):
-        return None
-    old = before.rate("queued_seconds") if before else 0.0
-    return _queue_cost(pair, rank, f"the loaders of {pair.who(rank)} are ready and have", old, new, is_in_loading=True)
+    if after and math.isfinite(new := after.rate("queued_seconds")):
+        costs.append(_core_wait(pair, rank, before.rate("queued_seconds") if before else 0.0, new, in_workers=True))
+    return max(filter(None, costs), key=lambda cost: cost.seconds)
 
 
-def _queue_cost(pair: RunPair, rank: int, subject: str, old: float, new: float, *, is_in_loading: bool) -> StepCost:
+def _core_wait(pair: RunPair, rank: int, old: float, new: float, *, in_workers: bool) -> StepCost:
     seconds = pair.added(old, new)
-    evidence = f"{units.sentence(subject)} no core for {units.share(new)} of the time, against {units.share(old)}."
-    had, wants = _wanted(pair.baseline, rank), _wanted(pair.slower, rank)
-    if wants > had:
-        evidence += f" It has {wants} threads and workers of its own, against {had}."
-        fix = f"--cpus-per-task {wants}, or fewer threads and workers"
+    evidence = f"{describe_core_wait(pair.who(rank, in_workers), new)} ({units.share(old)} in the faster run)."
+    had, has = (
+        threads_of_rank(side.run, rank) + int(side.run.usual("workers", rank) or 0)
+        for side in (pair.baseline, pair.slower)
+    )
+    if has > had:
+        evidence += f" The slower run has {has} threads and DataLoader workers per rank, instead of {had}."
+        fix = f"Ask for --cpus-per-task {has}, or use fewer threads and workers"
     else:
-        evidence += " Its own threads and workers are no more, so other processes or a quota take its cores."
-        fix = f"{PACK} gives each run cores of its own, and threads to match"
+        evidence += " The slower run has no more threads, so another process or a CPU quota is using its cores."
+        fix = f"Give each run its own cores and a matching thread count: {PACK}"
     return StepCost(
-        # Loaders cost only what the rank waits for them.
-        seconds=min(seconds, pair.growth("data", rank=rank)) if is_in_loading else seconds,
+        # Slow workers cost only as much as the rank waits for them.
+        seconds=min(seconds, pair.growth("data", rank=rank)) if in_workers else seconds,
         ranks=[rank],
         evidence=evidence,
         fix=fix,
-        figures={"queued_share": new, "baseline_queued_share": old, "in_loaders": is_in_loading},
-        is_in_loading=is_in_loading,
+        figures={"queued_share": new, "baseline_queued_share": old, "in_loaders": in_workers},
+        is_in_loading=in_workers,
     )
 
 
-def _fewer(pair: RunPair, rank: int) -> StepCost | None:
-    """On fewer cores, the CPU time that a step took before needs longer, although nothing queues."""
-    had, has = (min(_threads(side, rank), side.run.per_rank("cores")[rank]) for side in (pair.baseline, pair.slower))
+def _fewer_cores(pair: RunPair, rank: int) -> StepCost | None:
+    """On fewer cores, the same CPU time takes longer although no thread waits for a core."""
+    runs = pair.baseline.run, pair.slower.run
+    had, has = (min(threads_of_rank(run, rank), run.per_rank("cores")[rank]) for run in runs)
     used = min(pair.baseline.main(rank).rate("cpu_seconds"), had)
     if not 0 < has < used:
         return None
     return StepCost(
         seconds=pair.baseline.period * (used / has - 1),
         ranks=[rank],
-        evidence=f"{units.sentence(pair.who(rank))} computes on {counted(has, 'core')}, against {had}, of which it"
-        f" kept {used:.1f} busy.",
-        fix=f"--cpus-per-task {had}, with fewer runs on the node",
+        evidence=f"{units.sentence(pair.who(rank))} computed on {counted(has, 'core')}. The faster run had {had}, and"
+        f" kept {used:.1f} of them busy.",
+        fix=f"Ask for --cpus-per-task {had}, and put fewer runs on the node",
         figures={"cores": has, "baseline_cores": had, "baseline_busy_cores": used},
     )

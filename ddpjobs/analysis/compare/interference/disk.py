@@ -1,21 +1,23 @@
-"""disk-wait: the run or its loaders wait longer for storage.
+"""disk-wait: the slower run or its DataLoader workers wait longer for storage.
 
-State D is any wait in the kernel that a signal does not end, as for the GPU driver's locks. So it counts only where the
-kernel names a function of storage, or names none that is known while the process really moves bytes.
+State D is any uninterruptible wait in the kernel, including for the GPU driver's locks. So it counts only if the kernel
+names a storage function, or names no known function while the process is really reading or writing.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ddpjobs.analysis.compare.interference.pair import TOO_FEW_SAMPLES, PairedRun, RunPair, StepCost
+from ddpjobs.analysis.compare.interference.pair import PairedRun, RunPair, StepCost
 from ddpjobs.analysis.model.processes import (
     GPU_DRIVER,
     LOCAL_STORAGE,
     NO_STORAGE,
     REMOTE_STORAGE,
     Processes,
+    too_few_samples,
 )
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util import units
@@ -23,51 +25,36 @@ from ddpjobs.util import units
 MIN_BYTES_PER_SECOND = 5e5
 """Logs and ddpjobs's own journal stay below it."""
 MAX_CHANCE = 0.15
-"""That samples would show so much waiting if it had not grown."""
+"""The probability that the samples would show this much waiting if the wait had not grown."""
 DEVIATIONS = 2.0
-"""Samples are few. Where they come within so many standard errors of the counters' bound, that is the cost."""
+"""If the samples' estimate is within this many standard errors of the counters' upper bound, the bound is used."""
 
-_COPY = """copy the data to the node first, as with --setup 'cp -r DATA "$TMPDIR"', and write there too"""
-_SPARE = "read the data from memory, as after --setup 'cp -r DATA /dev/shm'; write less often; or run fewer at a time"
+_USE_LOCAL_DISK = """Read and write on the node's own disk. To copy the data there: --setup 'cp -r DATA "$TMPDIR"'"""
+_USE_MEMORY = "Read the data from memory (--setup 'cp -r DATA /dev/shm'), write less often, or run fewer jobs at once"
 
 
 class StorageWait(NamedTuple):
-    """Of some processes, for storage."""
-
     share: float = 0.0
-    """Of their time."""
+    """Of the processes' time."""
     error: float = 0.0
-    """The standard error of that share. The kernel's own count has none."""
+    """The standard error of that share. 0 if the kernel counted the wait itself."""
     bytes_per_second: float = 0.0
     function: str = ""
     is_named: bool = True
-    """Whether the kernel says that it is storage, by its count or by most of the functions."""
+    """Whether the kernel confirms that the wait is for storage, by its counter or by the function names."""
 
 
-def disk_wait(pair: RunPair) -> StepCost | None:
-    return pair.worst(_on_rank)
-
-
-def _on_rank(pair: RunPair, rank: int) -> StepCost | None:
-    main, loaders = pair.slower.main(rank), pair.slower.loaders(rank)
-    groups: list[tuple[Processes | None, Processes, bool]] = [(pair.baseline.main(rank), main, False)]
-    groups += [(pair.baseline.loaders(rank), loaders, True)] if loaders else []
-    costs, error = [], None
-    for before, after, are_loaders in groups:
-        try:
-            costs.append(_cost(pair, rank, before, after, are_loaders=are_loaders))
-        except NotCheckable as why:
-            error = why
-    worst = max(filter(None, costs), key=lambda cost: cost.seconds, default=None)
-    if error and not (worst and pair.matters(worst.seconds)):
-        raise error
-    return worst
+def disk_wait(pair: RunPair, rank: int) -> StepCost | None:
+    groups: list[tuple[Processes | None, Processes, bool]] = [(pair.baseline.main(rank), pair.slower.main(rank), False)]
+    if workers := pair.slower.loaders(rank):
+        groups.append((pair.baseline.loaders(rank), workers, True))
+    return pair.costliest(partial(_cost, pair, rank, old, new, in_workers=flag) for old, new, flag in groups)
 
 
 def _wait(processes: Processes) -> StorageWait:
     moved = processes.rate("read_bytes") + processes.rate("written_bytes")
     named = processes.seen_in(LOCAL_STORAGE, REMOTE_STORAGE)
-    seen = named | (processes.held & ~processes.seen_in(GPU_DRIVER, NO_STORAGE) & (moved >= MIN_BYTES_PER_SECOND))
+    seen = named | (processes.in_state_d & ~processes.seen_in(GPU_DRIVER, NO_STORAGE) & (moved >= MIN_BYTES_PER_SECOND))
     moved, function, count = moved * processes.at_once, processes.commonest(seen), len(processes)
     counted = processes.rate("disk_seconds")
     if counted <= 1 and counted >= named.mean() / 2:  # It leaves out most waits for a network file system.
@@ -79,14 +66,12 @@ def _wait(processes: Processes) -> StorageWait:
     return StorageWait(float(seen.mean()), error, moved, function, is_named=bool(3 * named.sum() >= seen.sum()))
 
 
-def _cost(
-    pair: RunPair, rank: int, before: Processes | None, after: Processes, *, are_loaders: bool
-) -> StepCost | None:
+def _cost(pair: RunPair, rank: int, before: Processes | None, after: Processes, *, in_workers: bool) -> StepCost | None:
     old, new = _wait(before) if before else StorageWait(), _wait(after)
     # The counters bound what the samples estimate: a wait is time asleep, and loaders cost only what the rank waits.
-    most = pair.growth("data", rank=rank) if are_loaders else pair.added(before.asleep if before else 0, after.asleep)
+    most = pair.growth("data", rank=rank) if in_workers else pair.added(before.asleep if before else 0, after.asleep)
     outside_passes = pair.lost - pair.growth("compute", "sync", rank=rank)
-    if not new.is_named and not are_loaders:
+    if not new.is_named and not in_workers:
         most = min(most, outside_passes)
     if not pair.matters(most := pair.lost if math.isnan(most) else most):
         return None
@@ -94,30 +79,30 @@ def _cost(
         _raise_if_inconclusive(pair, rank, after, new)
         return None
     usual = old.share + old.error
-    if not are_loaders and outside_passes >= pair.lost / 2:  # Then it cannot have waited longer than it spent there.
+    if not in_workers and outside_passes >= pair.lost / 2:  # Then it cannot have waited longer than it spent there.
         usual = min(usual, 1 - pair.baseline.phase("compute", "sync", rank=rank) / pair.baseline.period)
     if new.error and _chance(new.share, len(after), -pair.added(usual, 0) / pair.slower.period) > MAX_CHANCE:
-        raise NotCheckable(TOO_FEW_SAMPLES)
+        raise too_few_samples(pair.slower.run)
     if seconds + DEVIATIONS * new.error * pair.slower.period >= most:
         seconds = most
     return StepCost(
         seconds=seconds,
         ranks=[rank],
-        evidence=_evidence(pair, rank, old, new, are_loaders=are_loaders),
-        fix=_COPY if REMOTE_STORAGE.match(new.function) else _SPARE,
+        evidence=_evidence(pair, rank, old, new, in_workers=in_workers),
+        fix=_USE_LOCAL_DISK if REMOTE_STORAGE.match(new.function) else _USE_MEMORY,
         figures={
             "waiting_share": new.share,
             "baseline_waiting_share": old.share,
             "bytes_per_second": None if math.isnan(new.bytes_per_second) else new.bytes_per_second,
             "waits_in": new.function or None,
-            "in_loaders": are_loaders,
+            "in_loaders": in_workers,
         },
-        is_in_loading=are_loaders or pair.growth("data", rank=rank) >= seconds / 2,
+        is_in_loading=in_workers or pair.growth("data", rank=rank) >= seconds / 2,
     )
 
 
 def _chance(share: float, samples: int, true_share: float) -> float:
-    """That at least this share of the samples falls into a wait. It is the tail of the binomial distribution."""
+    """The binomial probability that at least `share` of the samples fall in a wait."""
     p = float(np.clip(true_share, 1e-9, 1 - 1e-9))
     seen = np.arange(samples + 1)
     ways = np.r_[0, np.log((samples - seen[:-1]) / seen[1:]).cumsum()]
@@ -125,36 +110,32 @@ def _chance(share: float, samples: int, true_share: float) -> float:
 
 
 def _raise_if_inconclusive(pair: RunPair, rank: int, processes: Processes, wait: StorageWait) -> None:
-    """It sleeps longer, and was not seen to wait for storage. That need not mean that it does not."""
-    unnamed = processes.held & (processes.rows["waits_in"] == "")
+    """The processes sleep longer but were not seen waiting for storage, which does not always rule it out."""
+    unnamed = processes.in_state_d & (processes.rows["waits_in"] == "")
     if pair.matters(float(unnamed.mean()) * pair.slower.period) and not wait.share:
-        raise NotCheckable(
-            "the kernel did not tell where it waits in state D, and a network file system need show no bytes"
-        )
-    is_elsewhere = np.any(processes.held & processes.seen_in(GPU_DRIVER, NO_STORAGE))
+        raise NotCheckable("the kernel did not report what the process was blocked on; it may be a network file system")
+    is_elsewhere = np.any(processes.in_state_d & processes.seen_in(GPU_DRIVER, NO_STORAGE))
     if (
         wait.bytes_per_second >= MIN_BYTES_PER_SECOND
         and pair.matters(pair.growth("data", rank=rank))
         and not is_elsewhere
     ):
         raise NotCheckable(
-            f"it moves {units.size(wait.bytes_per_second)} a second, but its main threads were not seen to wait"
-            " longer for that, and other threads are not sampled"
+            f"the run reads and writes {units.size(wait.bytes_per_second)}/s, but only its main threads are sampled,"
+            " and they were not seen waiting for storage"
         )
 
 
-def _evidence(pair: RunPair, rank: int, old: StorageWait, new: StorageWait, *, are_loaders: bool) -> str:
-    subject = f"the loaders of {pair.who(rank)} wait" if are_loaders else f"{pair.who(rank)} waits"
+def _evidence(pair: RunPair, rank: int, old: StorageWait, new: StorageWait, *, in_workers: bool) -> str:
     where = "a network file system" if REMOTE_STORAGE.match(new.function) else "the disk"
-    text = f"{units.sentence(subject)} for {where} in {units.share(new.share)} of"
-    text += f" {'the samples' if new.error else 'the time'}, against {units.share(old.share)}"
-    text += f", most often in the kernel's {new.function}." if new.function else "."
+    text = f"{units.sentence(pair.who(rank, in_workers))} waited for {where} {units.share(new.share)} of the time"
+    text += f" ({units.share(old.share)} in the faster run)"
+    text += f", mostly in the kernel function {new.function}." if new.function else "."
     if new.bytes_per_second >= MIN_BYTES_PER_SECOND and old.bytes_per_second >= 0:
-        text += f" A step reads and writes {_a_step(pair.slower, new)} at {units.size(new.bytes_per_second)} a second,"
-        text += f" against {_a_step(pair.baseline, old)} at {units.size(old.bytes_per_second)} a second."
-    line = pair.slower.run.busiest_line([rank], role="worker" if are_loaders else "rank")
-    return f"{text} The busiest line is {line}." if line else text
+        text += f" Reads and writes: {_traffic(pair.slower, new)}; in the faster run, {_traffic(pair.baseline, old)}."
+    line = pair.slower.run.busiest_line([rank], role="worker" if in_workers else "rank")
+    return f"{text} The slowest line is {line}." if line else text
 
 
-def _a_step(side: PairedRun, wait: StorageWait) -> str:
-    return units.size(wait.bytes_per_second * side.period)
+def _traffic(side: PairedRun, wait: StorageWait) -> str:
+    return f"{units.size(wait.bytes_per_second * side.period)} per step at {units.size(wait.bytes_per_second)}/s"

@@ -1,21 +1,17 @@
-"""Two runs of the same work, of which the second is slower."""
+"""`RunPair`: a baseline run, and a slower run of the same work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
-from ddpjobs.analysis.model.processes import Processes
+from ddpjobs.analysis.model.processes import Processes, samples_by_rank, too_few_samples
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.steady_steps import SteadySteps
 from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.types import Figures, NotCheckable
 
 MIN_PART = 0.2
 """Of the slow-down, for a cause to be named."""
 PACK = "ddpjobs sweep SCRIPT --grid NAME=A,B --pack"
-TOO_FEW_SAMPLES = "the processes were sampled too rarely during the steps; try --sample-every 200ms"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,38 +32,33 @@ class StepCost:
 
 
 class PairedRun:
-    def __init__(self, run: RunData, steps: SteadySteps, *, is_baseline: bool) -> None:
-        self.run, self.steps, self._is_baseline = run, steps, is_baseline
-        self.period = steps.mean + sum(steps.between.values())
-        """A step, with the evaluations and saves between steps."""
+    def __init__(self, run: RunData, *, is_baseline: bool) -> None:
+        self.run = run
+        self.period = run.cycle_seconds
+        self._is_baseline = is_baseline
 
     def phase(self, *names: str, rank: int | None = None) -> float:
-        """The seconds of a step: on that rank, or as the mean over the ranks."""
-        return sum(float(getattr(self.steps, name)[slice(None) if rank is None else rank].mean()) for name in names)
+        """The seconds per step in these phases: on `rank`, or as the mean over the ranks."""
+        steps = self.run.steps
+        phases = (steps.compute if name == "compute" else steps[name] for name in names)
+        return sum(float((seconds if rank is None else seconds[rank]).mean()) for seconds in phases)
 
     def main(self, rank: int) -> Processes:
-        rows = self._families.get(rank)
+        rows = self._samples.get(rank)
         if not (rows and (main := Processes(rows.where(role="rank"))).seconds):
-            raise NotCheckable(TOO_FEW_SAMPLES if len(self.run.latest("processes")) else "no process is on record")
+            raise too_few_samples(self.run)
         return main
 
     def loaders(self, rank: int) -> Processes | None:
         """A DataLoader's workers, or else the rank's other children."""
-        rows = self._families.get(rank)
+        rows = self._samples.get(rank)
         groups = (Processes(rows.where(role=role)) for role in ("worker", "child")) if rows else ()
         return next((group for group in groups if group.seconds), None)
 
     @cached_property
-    def _families(self) -> dict[int, Rows]:
-        """Where the faster run's steps were too brief to be sampled twice, the samples around them stand in."""
-        rows, (start, end) = self.run.latest("processes"), self.steps.windows[self.run.attempt]
-        families = {}
-        for (rank,), family in rows.groups("rank"):
-            times, first, last = family["time"][family["role"] == "rank"], start, end
-            if self._is_baseline and np.count_nonzero((times >= start) & (times <= end)) < 2:
-                first, last = times[times < start].max(initial=-np.inf), times[times > end].min(initial=np.inf)
-            families[rank] = family.take((family["time"] >= first) & (family["time"] <= last))
-        return families
+    def _samples(self) -> dict[int, Rows]:
+        """The baseline's steps may be too brief to be sampled twice."""
+        return dict(samples_by_rank(self.run, widen=self._is_baseline))
 
 
 @dataclass(frozen=True)
@@ -83,15 +74,15 @@ class RunPair:
 
     @property
     def lost_on_gpu(self) -> float:
-        """The part of that which is neither loading nor saving."""
-        saving = self.slower.steps.between["checkpoint"] - self.baseline.steps.between["checkpoint"]
+        """The part of the slow-down that is neither loading nor saving."""
+        saving = self.slower.run.between_steps["checkpoint"] - self.baseline.run.between_steps["checkpoint"]
         return self.lost - max(self.growth("data"), 0) - max(saving, 0)
 
     def growth(self, *phases: str, rank: int | None = None) -> float:
         return self.slower.phase(*phases, rank=rank) - self.baseline.phase(*phases, rank=rank)
 
     def added(self, baseline: float, slower: float) -> float:
-        """What a wait adds to a step, from its shares of the time.
+        """The seconds that a wait adds to a step, given its share of the time in each run.
 
         Where the work may differ, a longer step may wait longer by itself, so only a larger share counts.
         """
@@ -100,19 +91,20 @@ class RunPair:
     def matters(self, seconds: float) -> bool:
         return seconds >= MIN_PART * self.lost
 
-    def who(self, rank: int) -> str:
-        return f"rank {rank}" if self.slower.steps.ranks > 1 else "the run"
+    def who(self, rank: int, workers: bool = False) -> str:
+        subject = f"rank {rank}" if self.slower.run.ranks > 1 else "the slower run"
+        return f"the DataLoader workers of {subject}" if workers else subject
 
-    def worst(self, cost_on: Callable[["RunPair", int], StepCost | None]) -> StepCost | None:
-        """The ranks wait for the last, so the costliest stands for all. It is undecided if any is and none matters."""
+    def costliest(self, checks: Iterable[Callable[[], StepCost | None]]) -> StepCost | None:
+        """The largest cost, as a step waits for its slowest part. If none matters, a failed check raises."""
         costs: list[StepCost] = []
         error = None
-        for rank in range(self.slower.steps.ranks):
+        for check in checks:
             try:
-                costs += filter(None, [cost_on(self, rank)])
+                costs += filter(None, [check()])
             except NotCheckable as why:
                 error = why
-        ranks = [rank for cost in costs if self.matters(cost.seconds) for rank in cost.ranks]
+        ranks = sorted({rank for cost in costs if self.matters(cost.seconds) for rank in cost.ranks})
         if error and not ranks:
             raise error
         return replace(max(costs, key=lambda cost: cost.seconds), ranks=ranks) if costs else None

@@ -31,7 +31,7 @@ def test_a_missing_phase_is_never_zero_and_never_healthy(phase):
     assert (explanation.energy.estimated_waiting_joules is None) == (phase in ("data", "sync"))
     assert msgspec.json.decode(msgspec.json.encode(explanation)) == msgspec.to_builtins(explanation)
     text = dict(paragraphs(explanation))
-    assert ("nan" in str(text), phase in text["Note"], phase in text["Not checked"]) == (False, True, True)
+    assert ("nan" in str(text), phase in explanation.notes[0], phase in text["Not checked"]) == (False, True, True)
 
     with pytest.raises(ddpjobs.UsageError, match=phase):
         ddpjobs.explain(run, "compress=fp16")

@@ -261,7 +261,7 @@ class SnapshotView:
             shutil.copy2(pair.original, temporary)
 
     def _is_special_config(self, path: str) -> bool:
-        """Whether it may be a config file from outside the tree, or one that was not copied because it holds secrets."""
+        """Whether it may be a config file from outside the tree, or one left uncopied because it holds secrets."""
         return bool(self._special_names) and (os.path.basename(path) in self._special_names or os.path.islink(path))
 
     def _special_config_copy(self, original: str) -> str | None:

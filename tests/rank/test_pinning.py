@@ -3,17 +3,13 @@
 import pytest
 
 import ddpjobs
-from tests.scripts import LIGHT_SCRIPT, TORCHRUN_SCRIPT
+from tests.scripts import LIGHT_SCRIPT
 
 
-@pytest.mark.parametrize(
-    ("pin", "script", "visible"),
-    [("node", TORCHRUN_SCRIPT, ["0,1"] * 4), ("rank", LIGHT_SCRIPT, ["0", "1"] * 2)],
-    ids=["node", "rank"],
-)
-def test_four_ranks_on_two_nodes_each_get_another_granted_gpu(login, pin, script, visible):
+@pytest.mark.parametrize(("pin", "visible"), [("node", ["0,1"] * 4), ("rank", ["0", "1"] * 2)], ids=["node", "rank"])
+def test_four_ranks_on_two_nodes_each_get_another_granted_gpu(login, pin, visible):
     options = "--template", "gpu-nodes", "--pin", pin, "--device", "cpu", "--dir", "run", "--wait"
-    login.ddpjobs("submit", login.script(script), *options)
+    login.ddpjobs("submit", login.script(LIGHT_SCRIPT), *options)
     reports = login.reports(4)
     assert [rank["gpus"] for rank in reports] == visible
     assert [(rank["env"]["GROUP_RANK"], rank["env"]["LOCAL_RANK"]) for rank in reports] == [
@@ -27,11 +23,11 @@ def test_four_ranks_on_two_nodes_each_get_another_granted_gpu(login, pin, script
     assert pins == [["node1", "0"], ["node1", "1"], ["node2", "0"], ["node2", "1"]]
 
 
-def test_granted_gpus_that_torch_cannot_use_fail_the_job(login):
-    done = login.ddpjobs("submit", login.script("report()"), "--template", "gpu-nodes", "--wait", code=1)
+def test_granted_gpus_that_torch_cannot_use_fail_the_job(here):
+    done = here.ddpjobs("run", here.script("report()"), env={"CUDA_VISIBLE_DEVICES": "62,63"}, code=1)
     assert (done.stdout + done.stderr).count(", but torch") == 1
     assert "--device cpu" in done.stderr
-    assert not list(login.folder.glob("report-*"))
+    assert not list(here.folder.glob("report-*"))
 
 
 def test_gpus_are_chosen_from_the_inherited_list(here):

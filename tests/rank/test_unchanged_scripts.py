@@ -3,17 +3,15 @@
 import socket
 import sys
 
-import pytest
-
 import ddpjobs
 from ddpjobs.rank.runtime.mpi import TIMEOUT_SECONDS
-from tests.scripts import TORCHRUN_SCRIPT
+from tests.scripts import LIGHT_SCRIPT
 from tests.support import write
 
 
 def test_a_torchrun_script_ends_on_the_weights_that_torchrun_gives(here):
-    script = here.script(TORCHRUN_SCRIPT)
-    here.run("torchrun", "--standalone", "--nproc-per-node", 2, script)
+    script = here.script(LIGHT_SCRIPT)
+    here.run("torchrun", "--standalone", "--nproc-per-node", 2, "--start-method", "fork", "--run-path", script)
     theirs = here.reports(2)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         inherited = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1]), "RANK": "9"}
@@ -57,30 +55,27 @@ def test_a_script_sees_what_plain_python_would_show_it(here):
     assert ddpjobs.load(run).attrs["arguments"] == args
 
 
-def test_a_module_and_an_editable_package_come_from_the_snapshot(here):
+def test_a_module_and_an_editable_package_come_from_the_snapshot_and_shadow_nothing_of_the_launcher(here):
+    write("psutil.py", "raise SystemExit('the wrong psutil')")
     write("pyproject.toml")
     write("src/library/__init__.py")
     write("app/__init__.py")
     here.script("import library; report(files=[__file__, library.__file__], package=__package__)", name="app/train.py")
-    here.ddpjobs("run", "-m", "app.train", "--dir", "run", env={"PYTHONPATH": str(here.folder / "src")})
+    here.ddpjobs("run", "-m", "app.train", "-n", 1, "--dir", "run", env={"PYTHONPATH": str(here.folder / "src")})
     files = [str(here.folder / "run/code" / name) for name in ("app/train.py", "src/library/__init__.py")]
     assert here.reports(1) == [{"files": files, "package": "app"}]
 
 
-def test_a_users_file_named_like_a_library_does_not_break_the_launcher(here):
-    write("psutil.py", "raise SystemExit('the wrong psutil')")
-    assert ddpjobs.run(here.script(""), ranks=1).state == "completed"
-
-
-@pytest.mark.parametrize("ending", ["sys.exit(0)", "os._exit(0)"])
-def test_a_rank_that_ends_early_does_not_cost_another_its_last_work(here, ending):
+def test_ranks_that_end_early_do_not_cost_another_its_last_work(here):
     script = here.script(
         f"""
         import time, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         if dist.get_rank() == 1:
-            {ending}
+            sys.exit(0)
+        if dist.get_rank() == 2:
+            os._exit(0)
         time.sleep({TIMEOUT_SECONDS + 1})
         class Slow:
             def __del__(self, sleep=time.sleep, file=open("last", "w", buffering=1)):
@@ -89,7 +84,7 @@ def test_a_rank_that_ends_early_does_not_cost_another_its_last_work(here, ending
         slow = Slow()
         """
     )
-    assert ddpjobs.run(script, ranks=2).state == "completed"
+    assert ddpjobs.run(script, ranks=3).state == "completed"
     assert (here.folder / "last").read_text() == "while Python shuts down\n"
 
 

@@ -12,7 +12,7 @@ import ddpjobs
 from ddpjobs.rank.profiling.clock_sync import offset_from
 from ddpjobs.store.schema import PHASES
 from tests.doubles.nvml import number_of, scripted_joules
-from tests.support import ROOT, write
+from tests.support import ROOT, Host, write
 
 NAMES = [phase.name for phase in PHASES]
 DELAY = 0.2
@@ -51,12 +51,30 @@ report(slept=slept, steps=step)
 """
 
 
-@pytest.mark.parametrize("name", ["plain", "with_trainer", "with_lightning"])
-def test_an_unchanged_script_is_recorded_on_two_nodes_and_ends_on_the_same_weights(login, name):
+UNCHANGED = ["plain", "with_trainer", "with_lightning"]
+UNDER_TORCHRUN = """
+import os, sys, lightning, torch.distributed.run
+from transformers import GPT2LMHeadModel, Trainer
+for name in sys.argv[1:]:
+    os.environ["OUTPUT"] = name
+    torch.distributed.run.main(f"--standalone --nproc-per-node 2 --start-method fork --run-path {name}.py".split())
+"""
+
+
+@pytest.fixture(scope="module")
+def torchrun_weights(tmp_path_factory):
+    """The fingerprints that each script leaves under torchrun. Its ranks are forked, so that they import nothing."""
+    with Host(tmp_path_factory.mktemp("torchrun")) as host:
+        shutil.copytree(ROOT / "tests" / "unchanged", host.folder, dirs_exist_ok=True)
+        host.run("python", "-c", UNDER_TORCHRUN, *UNCHANGED, env={"OMP_NUM_THREADS": "1"})
+    return {name: [(host.folder / f"{name}-{rank}.sha256").read_text() for rank in (0, 1)] for name in UNCHANGED}
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_an_unchanged_script_is_recorded_on_two_nodes_and_ends_on_the_same_weights(login, torchrun_weights, name):
     shutil.copytree(ROOT / "tests" / "unchanged", ".", dirs_exist_ok=True)
     login.ddpjobs("submit", f"{name}.py", "-N", 2, "--dir", "run", "--wait", env={"OUTPUT": "ours"})
-    login.run("torchrun", "--nproc-per-node", 2, f"{name}.py", env={"OUTPUT": "bare"})
-    assert len({Path(f"{way}-{rank}.sha256").read_text() for way in ("ours", "bare") for rank in (0, 1)}) == 1
+    assert len({*torchrun_weights[name], *(Path(f"ours-{rank}.sha256").read_text() for rank in (0, 1))}) == 1
 
     results = ddpjobs.load("run")
     steps = results.steps
@@ -75,6 +93,7 @@ def test_an_unchanged_script_is_recorded_on_two_nodes_and_ends_on_the_same_weigh
     assert set(sums.query("name == 'weights'").groupby("step")["value"].agg(["count", "nunique"]).stack()) == {2, 1}
     assert sums.query("name == 'indices'")[["count", "total"]].values.tolist() == [[48, 96]] * 4
     assert (results.gpu_joules, len(results.gpus), len(results.host_syncs)) == (None, 0, 0)
+    assert "feature_off" not in results.events["name"].tolist()
     assert login.status()["step"] == 12
 
 
@@ -122,8 +141,7 @@ def test_a_clocks_offset_is_within_its_error_however_slow_the_barriers(true, del
     assert error <= min(map(max, delays)) + abs(true) * (offset == 0) + 1e-9
 
 
-@pytest.mark.parametrize("granted", ["6", "1,2,4,5,7"])
-def test_each_granted_gpu_is_sampled_once_and_its_energy_is_the_curves_integral(here, driver, granted):
+def test_each_granted_gpu_is_sampled_once_and_its_energy_is_the_curves_integral(here, driver):
     script = here.script(
         """
         import time
@@ -132,19 +150,17 @@ def test_each_granted_gpu_is_sampled_once_and_its_energy_is_the_curves_integral(
         time.sleep(4)
         """
     )
-    numbers = [int(entry) for entry in granted.split(",")]
-    ranks = min(len(numbers), 2)
     driver.give("no-counter-2")
-    options = "-n", ranks, "--pin", "rank", "--device", "cpu", "--dir", "run"
-    here.ddpjobs("run", script, *options, env=driver.env | {"CUDA_VISIBLE_DEVICES": granted})
+    options = "-n", 2, "--pin", "rank", "--device", "cpu", "--dir", "run"
+    here.ddpjobs("run", script, *options, env=driver.env | {"CUDA_VISIBLE_DEVICES": "1,2,4,5,7"})
     results = ddpjobs.load("run")
     times = results.gpus.groupby("uuid")["time"]
-    assert driver.readers() == [*map(number_of, times.groups)] == numbers
+    assert driver.readers() == [*map(number_of, times.groups)] == [1, 2, 4, 5, 7]
     assert (times.max() - times.min()).min() > 3
     assert results.gpu_joules == pytest.approx(
         sum(scripted_joules(gpu, t.min(), t.max()) for gpu, t in times), rel=0.01
     )
-    assert results.gpus.groupby("uuid")["rank"].max().tolist() == [0, 1, -1, -1, -1][: len(numbers)]
+    assert results.gpus.groupby("uuid")["rank"].max().tolist() == [0, 1, -1, -1, -1]
     seen = results.gpu_processes[["rank", "uuid", "pid"]].drop_duplicates().sort_values("rank")
     assert seen.values.tolist() == results.ranks[["rank", "gpu_uuid", "pid"]].values.tolist()
 

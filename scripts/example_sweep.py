@@ -31,7 +31,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, values in GRID.items():
         parser.add_argument(f"--{name}", dest=name, nargs="+", default=values, help=f"default: {' '.join(values)}")
-    parser.add_argument("--template", help="your site's, with its partition, account, GPUs and time")
+    parser.add_argument("--template", help="a job template with your partition, account, GPUs and time limit")
     parser.add_argument("--dir", help="the sweep's folder (default: a new one under ./runs)")
     parser.add_argument("--pack", action="store_true", help="share one allocation")
     parser.add_argument("--local", action="store_true", help="share this machine")
@@ -44,7 +44,10 @@ def main() -> int:
         sweep = ddpjobs.sweep(SCRIPT, grid, options.args, options.template, wait=False, **where)
     except ddpjobs.UsageError as error:
         parser.exit(2, f"{error}\n")
-    print(f"Started {len(sweep.runs)} runs. They go on if you leave: ddpjobs status {sweep.dir}", flush=True)
+    print(
+        f"Started {len(sweep.runs)} runs. They keep running if you log out. See: ddpjobs status {sweep.dir}",
+        flush=True,
+    )
     sweep.wait()
 
     done = [run for run in sweep.runs if run.state in ("completed", "stopped")]

@@ -97,7 +97,7 @@ def nccl(bench: Bench) -> Iterator[Finding]:
     steps = results.steps.query("step > 2").assign(late=lambda steps: steps["step"] % 2 == 1)
     medians = steps.groupby(["rank", "late"])[["forward", "sync"]].median().to_numpy() * 1000
     yield near("a delay in rank 1's forward pass", medians[3, 0] - medians[2, 0], told[0]["delay"], 0.1, "ms")
-    yield near("the same, as rank 0's sync", medians[1, 1] - medians[0, 1], told[0]["delay"], 0.1, "ms")
+    yield near("the same delay, in rank 0's sync phase", medians[1, 1] - medians[0, 1], told[0]["delay"], 0.1, "ms")
     sums = results.checksums.query("name == 'weights'").groupby("step")["value"]
     yield len(sums) > 0 and bool((sums.nunique() == 1).all()), f"the ranks' weights agree at {len(sums)} steps"
 
@@ -158,7 +158,7 @@ def resume(bench: Bench) -> Iterator[Finding]:
     broken, told_again = bench.run("resumed", "crash", checkpoint_every="10steps")
     yield told == told_again and len(broken.attempts) == 2, "a killed job with dropout ends on the same weights"
     losses = whole.metrics["value"].tolist()
-    yield losses == broken.metrics["value"].tolist() != [], f"and has logged the same {len(losses)} tensors"
+    yield losses == broken.metrics["value"].tolist() != [], f"the resumed job logged the same {len(losses)} tensors"
 
 
 class Stay(NamedTuple):
@@ -206,14 +206,17 @@ def judge_placement(stays: Sequence[Stay], gpus: int, cores: int) -> Iterator[Fi
             f"{stay.name} was given {stay.given}. CUDA ran {by_cuda} ({stay.visible} visible), NVML saw it {by_nvml}",
         )
     if unseen := sum(stay.ok is None for stay in stays):
-        yield None, f"NVML cannot tell where {unseen} of {len(stays)} runs were, so there is only CUDA's word. {UNSEEN}"
+        yield (
+            None,
+            f"NVML cannot tell where {unseen} of {len(stays)} runs were, so only CUDA's answer is checked. {UNSEEN}",
+        )
     used, together = len({stay.uuid for stay in stays}), overlaps(stays)
     yield used == gpus, f"GPUs in use: {used} of {gpus}"
     yield none_of([(a, b) for a, b in together if a.uuid == b.uuid], "no two runs held a GPU at once")
     if gpus > 1:
         yield bool(together), f"pairs of runs side by side: {len(together)}"
     if cores >= gpus > 1:
-        yield none_of([(a, b) for a, b in together if set(a.cores) & set(b.cores)], "no two had a core at once")
+        yield none_of([(a, b) for a, b in together if set(a.cores) & set(b.cores)], "no two runs held a core at once")
 
 
 def judge_sharing(stays: Sequence[Stay]) -> Iterator[Finding]:

@@ -62,8 +62,8 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="the PNG file")
     parser.add_argument("--until", metavar="SECTION", help="the title of the last section to show (default: all)")
     parser.add_argument("--dark", action="store_true")
-    parser.add_argument("--width", type=int, default=1080, help="of the window, in CSS pixels (default: 1080)")
-    parser.add_argument("--scale", type=float, default=1.5, help="pixels for each of those (default: 1.5)")
+    parser.add_argument("--width", type=int, default=1080, help="width of the window, in CSS pixels (default: 1080)")
+    parser.add_argument("--scale", type=float, default=1.5, help="image pixels for each CSS pixel (default: 1.5)")
     args = parser.parse_args()
     if not args.page.is_file():
         parser.error(f"{args.page} is not a file. Make it with: ddpjobs report RUN -o {args.page}")

@@ -1,4 +1,4 @@
-"""Kills the processes of real runs at random moments, and fills their disk. It exits with 1 if a run suffers by it.
+"""Kills the processes of real runs at random moments, and fills their disk. It exits with 1 if a run loses work.
 
 .venv/bin/python scripts/soak.py [--kills 100] [--fills 10] [--seed N] [VICTIM@MOMENT...]
 """
@@ -70,9 +70,11 @@ class Soak:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("faults", nargs="*", metavar="VICTIM@MOMENT", help="these faults, in place of random ones")
+    parser.add_argument(
+        "faults", nargs="*", metavar="VICTIM@MOMENT", help="the faults to inject (default: random ones)"
+    )
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--fills", type=int, default=10, help="how often to fill the disk")
+    parser.add_argument("--fills", type=int, default=10, help="how many times to fill the disk")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -18,9 +18,11 @@ Plan = Mapping[tuple[object, ...], tuple[list[object], dict[str, Any]]]
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--template", help="your site's, with its partition, account, GPUs and time")
+    parser.add_argument("--template", help="a job template with your partition, account, GPUs and time limit")
     parser.add_argument("--dir", type=Path, help="the folder for the runs (default: a new one under ./runs)")
-    parser.add_argument("--at-once", action="store_true", help="let the runs overlap; their times may then suffer")
+    parser.add_argument(
+        "--at-once", action="store_true", help="submit all runs at once, which may disturb their timings"
+    )
     parser.add_argument("args", nargs="*", metavar="-- ARGS", help="more arguments for each job")
     return parser
 
@@ -42,7 +44,10 @@ def run_study(
             run.cancel(now=True)
         print(error, file=sys.stderr)
         sys.exit(2)
-    print(f"Submitted {len(runs)} runs. They go on if you leave: ddpjobs status {folder}/*", flush=True)
+    print(
+        f"Submitted {len(runs)} runs. They keep running if you log out. See: ddpjobs status {folder}/*",
+        flush=True,
+    )
     for run in runs.values():
         print(f"{run.dir.name}: {run.wait()} {run.reason}".rstrip(), flush=True)
     rows = {labels: figures(run.results()) for labels, run in runs.items() if run.state == "completed"}

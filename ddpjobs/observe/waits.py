@@ -12,7 +12,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 _WAITING_FILE = re.compile(
-    r"/torch/(distributed/|nn/parallel/|cuda/|accelerator/)|/rank/runtime/(mpi|vote_channel|byte_stream)\.py$"
+    r"/torch/(distributed/|nn/parallel/|cuda/|accelerator/)"
+    r"|/rank/runtime/(mpi|control_plane|vote_channel|byte_stream)\.py$"
 )
 _COLLECTIVES_WRAPPER = "Timers._wrap_collectives."
 _WAITING_CALL = re.compile(r"(\b(MPI|comm)\.[\w.]+|\bsynchronize|\.Wait\w*|\.is_completed|\.Test\w*)$")

@@ -22,10 +22,11 @@ import ddpjobs
 from ddpjobs import UsageError
 from ddpjobs.observe.steps import checksums
 from ddpjobs.observe.steps.timeline import Timeline
-from ddpjobs.observe.torch import features
+from ddpjobs.observe.torch import features, host_syncs, workers
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
 from ddpjobs.observe.torch.ddp_info import DdpInfo
-from ddpjobs.store.schema import PHASES, STEPS
+from ddpjobs.store.schema import HOST_SYNCS, PHASES, STEPS
+from tests.doubles.cuda import Cuda, OnGpu
 from tests.support import write
 
 TRUE_SECONDS = {"data": 1, "forward": 10, "backward": 100, "sync": 0, "optimizer": 1000, "other": 10_000}
@@ -240,6 +241,28 @@ def test_a_fault_in_a_ranks_callback_never_reaches_the_script(hook, failing, exp
     assert "planted" in warning
     with pytest.raises(UsageError, match="planted"):
         features.turned_off()[0].require()
+
+
+def test_a_fault_in_shielding_workers_or_in_seeding_them_still_gives_the_batches(patches, monkeypatch):
+    monkeypatch.setattr(workers.multiprocessing, "get_start_method", fail)
+    monkeypatch.setattr(torch, "get_rng_state", fail)
+    patches.steady_persistent_loaders()
+    patcher = workers.shield_workers()
+    try:
+        assert list(DataLoader([7], None, num_workers=1, persistent_workers=True)) == [7]
+    finally:
+        patcher.undo()
+    assert features.turned_off() == [features.WORKER_SIGNALS, features.EXACT_RESUME]
+
+
+def test_a_fault_in_counting_host_syncs_records_no_count(watched, clock, monkeypatch):
+    cuda, model = Cuda(clock, monkeypatch), nn.Linear(1, 1)
+    monkeypatch.setattr(host_syncs, "place_of", fail)
+    for _ in range(12):
+        model(torch.ones(1)).sum().as_subclass(OnGpu).backward()
+        torch.cuda.synchronize()
+    assert (cuda.waits, cuda.mode, features.turned_off()) == (12, 0, [features.HOST_SYNC_COUNTS])
+    assert watched.at_the_end(HOST_SYNCS).empty
 
 
 def test_a_replacement_that_fails_late_does_not_repeat_torchs_call(patches, capsys):

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from ddpjobs.observe.torch.workers import shield_workers
 from ddpjobs.observe.waits import is_waiting
+from ddpjobs.rank.runtime.errors import user_traceback
 from tests.support import write
 
 
@@ -25,10 +27,17 @@ def test_each_kind_of_progress_sets_the_heartbeat_until_the_patches_are_undone(w
     assert beats() == [False] * 3
 
 
-def test_a_wait_in_a_collective_is_known_by_its_wrapper(watch, monkeypatch):
+def test_a_wait_in_a_collective_is_known_by_its_wrapper(monkeypatch, watch):
     monkeypatch.setattr(dist, "_broadcast_coalesced", lambda: sys._getframe(1))
     watch()
     assert is_waiting(dist._broadcast_coalesced())
+
+
+def test_the_scripts_traceback_shows_no_wrapper(watched):
+    with pytest.raises(ZeroDivisionError) as raised:
+        list(DataLoader([1], collate_fn=lambda _: 1 / 0))
+    assert "/ddpjobs/observe/" in "".join(traceback.format_tb(raised.tb))
+    assert "/ddpjobs/observe/" not in "".join(traceback.format_tb(user_traceback(raised.value)))
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ class Feature:
     """What `StepRows` must treat as unknown without the feature. That includes each phase in which the untimed work
     may run: Lightning, for one, runs forward and backward inside the optimizer's step."""
     kind: Literal["watches", "protects", "required"] = "watches"
-    """`watch = false` does without the first kind. The last kind gives no warning: its users call `require`."""
+    """`watch = false` needs none of the first kind. The last has no start-up warning: its users call `require`."""
     is_lazy: bool = False
     """Its modules are optional or slow to import, so each is checked only once the script has imported it."""
 
@@ -100,7 +100,7 @@ _reporters: list[Callable[[Feature], None]] = []
 def describe(features: list[Feature]) -> str:
     """One line for the user about features that are off: why, what is lost, and the fix."""
     reasons = dict.fromkeys(feature.reason for feature in features)
-    return f"{'; '.join(reasons)}, so {'; '.join(feature.loss for feature in features)}. {_FIX}"
+    return f"{'; '.join(reasons)}, so {'. Also, '.join(feature.loss for feature in features)}. {_FIX}"
 
 
 def turned_off() -> list[Feature]:
@@ -117,7 +117,8 @@ def start_reporting(event: Callable[[str, int, str], None], log_dir: Path, *, ra
                 (log_dir / f"feature-{feature.name}.off").touch(exist_ok=False)
             except FileExistsError:
                 return
-        log.warning(f"{describe([feature])} The job continues.")
+        until = " until it needs this feature again" if feature.kind == "required" else ""
+        log.warning(f"{describe([feature])} The job continues{until}.")
 
     _reporters[:] = [report]
     off = [feature for feature in turned_off() if feature.kind == "protects" or (watch and feature.kind == "watches")]
@@ -161,6 +162,7 @@ _JOIN = "torch.distributed.algorithms.join:Join"
 _LOADER = "torch.utils.data:DataLoader"
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _WORKERS_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+_BUFFER_SYNC = _of(_DDP, "will_sync_module_buffers", "_assign_modules_buffers", "_default_broadcast_coalesced")
 _RUN_BACKWARD = "torch.autograd:_engine_run_backward"
 _AFTER_STEP = "torch.optim.optimizer:register_optimizer_step_post_hook"
 
@@ -299,10 +301,16 @@ WORKER_SIGNALS = Feature(
     ),
     kind="protects",
 )
-FILE_TRACKING = Feature(
-    "file-tracking",
-    "ddpjobs does not see which files torch.save and torch.load use, and cannot check the script's own checkpoints",
-    ("torch.serialization:save", "torch.serialization:_open_file_like", _RUN_BACKWARD),
+SAVE_PATHS = Feature(
+    "save-paths",
+    "a torch.save beside the script may overwrite a file that other runs share",
+    ("torch.serialization:save",),
+    kind="protects",
+)
+CHECKPOINT_OWNERS = Feature(
+    "checkpoint-owners",
+    "the runs of a sweep may use each other's checkpoints unnoticed",
+    ("torch.serialization:_open_file_like", _RUN_BACKWARD),
     kind="protects",
 )
 RENDEZVOUS = Feature(
@@ -364,12 +372,7 @@ ZERO_RESUME = Feature(
 JOB_STEPS = Feature(
     "job-steps",
     "job.steps and job.backward cannot be used",
-    (f"{_DDP}.__init__", f"{_DDP}()._static_graph_delay_allreduce_enqueued", "torch:Tensor._version"),
+    (f"{_DDP}.__init__", f"{_DDP}()._static_graph_delay_allreduce_enqueued", "torch:Tensor._version", *_BUFFER_SYNC),
     kind="required",
 )
-JOB_EVALUATE = Feature(
-    "job-evaluate",
-    "job.evaluate cannot be used",
-    _of(_DDP, "_assign_modules_buffers", "_default_broadcast_coalesced"),
-    kind="required",
-)
+JOB_EVALUATE = Feature("job-evaluate", "job.evaluate cannot be used", _BUFFER_SYNC, kind="required")

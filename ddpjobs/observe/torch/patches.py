@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ddpjobs.observe.dynamo import never_traced, skip_frame
 from ddpjobs.observe.torch import features, workers
-from ddpjobs.observe.torch.features import EXACT_RESUME, FILE_TRACKING, JOIN_STEPS, Feature
+from ddpjobs.observe.torch.features import EXACT_RESUME, JOIN_STEPS, Feature
 from ddpjobs.observe.torch.timers import Timers
 from ddpjobs.observe.torch.wrapping import Function, Patcher
 
@@ -76,8 +76,8 @@ class Patches(Patcher):
             if "r" in mode:
                 loading(name_or_buffer)
 
-        self.before(FILE_TRACKING, "save", before_save)
-        self.before(FILE_TRACKING, "_open_file_like", before_open)
+        self.before(features.SAVE_PATHS, "save", before_save)
+        self.before(features.CHECKPOINT_OWNERS, "_open_file_like", before_open)
 
     def before_backward(self, work: Callable[[], None], feature: Feature = EXACT_RESUME) -> None:
         self.before(feature, "_engine_run_backward", work, with_arguments=False)

@@ -85,10 +85,6 @@ def _poll_for_waits(heartbeat: Heartbeat) -> None:
 
 
 def _beat_at_progress(heartbeat: Heartbeat) -> None:
-    from ddpjobs.observe.steps.step_rows import StepRows
-    from ddpjobs.observe.steps.timeline import Timeline
-    from ddpjobs.observe.torch.callbacks import TorchCallbacks
-    from ddpjobs.observe.torch.patches import Patches
+    from ddpjobs.observe.torch.timers import watch_heartbeat_only
 
-    unwatched = Timeline(StepRows(lambda *_: None, 0, has_phases=False), watching=False)
-    Patches().watch_progress(heartbeat, TorchCallbacks(unwatched, lambda _: None, lambda *_: None))
+    watch_heartbeat_only(heartbeat)

@@ -143,6 +143,7 @@ class FileCalls:
         SourceFileLoader.__init__ = init  # type: ignore[method-assign, assignment]
 
     def _wrap_torch(self, _torch: ModuleType) -> None:
+        from ddpjobs.observe.torch.features import CHECKPOINT_OWNERS
         from ddpjobs.observe.torch.patches import Patches
 
         patches, owners = Patches(), self._owners
@@ -154,7 +155,7 @@ class FileCalls:
 
         patches.before_files_are_used(self._saving, loading)
         if owners:
-            patches.before_backward(lambda: setattr(owners, "has_trained", True))
+            patches.before_backward(lambda: setattr(owners, "has_trained", True), CHECKPOINT_OWNERS)
 
     def _wrap_safetensors(self, module: ModuleType) -> None:
         def save(original: _Function, tensors: object, filename: object, *args: Any, **kwargs: Any) -> Any:

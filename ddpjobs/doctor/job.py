@@ -16,12 +16,12 @@ from ddpjobs.cluster.env import state_folder, without_rank
 from ddpjobs.doctor.checks.job_exit import NEVER_STARTS, judge_end, judge_refusal
 from ddpjobs.doctor.checks.result import Check, CheckStatus
 from ddpjobs.doctor.plan import JobSpec, SharedFolder
-from ddpjobs.doctor.probe_process import listen_to, module
-from ddpjobs.doctor.records import Done, Records
+from ddpjobs.doctor.run_probe import listen_to, module
 from ddpjobs.doctor.scratch import Scratch
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.sbatch import Batch, sbatch_options
 from ddpjobs.launch.status import ASK_SLURM_SECONDS
+from ddpjobs.store.doctor_records import Done, Records
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
@@ -107,7 +107,7 @@ class CheckingJob:
                 f'for log in {logs}; do [ -w "$log" ] && exec >>"$log" 2>&1 && break; done',
                 'echo "ddpjobs: the job begins on $HOSTNAME" >>"$log" || exit 1',
                 *shell.preamble(self._manifest.settings, "."),
-                f"exec {shlex.join(module('launch.doctor.conductor', orders))}",
+                f"exec {shlex.join(module('doctor.job_main', orders))}",
             ]
         )
 

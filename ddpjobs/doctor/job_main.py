@@ -14,11 +14,12 @@ import msgspec
 
 from ddpjobs.doctor.checks.interfaces import VARIABLES, misnamed
 from ddpjobs.doctor.plan import JobSpec
-from ddpjobs.doctor.probe_process import ProbeOutput, listen_to, module
-from ddpjobs.doctor.records import Done, Lost, Mpi, Node, Records, Surveyed, Trial, as_line
-from ddpjobs.launch.commands.launcher import launcher_prefix
+from ddpjobs.doctor.run_probe import ProbeOutput, listen_to, module
+from ddpjobs.launch.commands.mpiexec import launch_command
 from ddpjobs.launch.commands.shell import BASH
 from ddpjobs.launch.commands.srun import nodes_step
+from ddpjobs.launch.supervisor.worker_group import say
+from ddpjobs.store.doctor_records import Done, Lost, Mpi, Node, Records, Surveyed, Trial, as_line
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.errors import UsageError
 

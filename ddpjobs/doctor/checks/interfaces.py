@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Mapping
 
 from ddpjobs.doctor.checks.result import ASK, Check, CheckStatus, named, rate, toml
-from ddpjobs.doctor.records import Interface, Node, Records
+from ddpjobs.store.doctor_records import Interface, Node, Records
 
 GLOO, NCCL, NO_IB = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE"
 VARIABLES = GLOO, NCCL, NO_IB

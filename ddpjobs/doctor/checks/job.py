@@ -6,7 +6,7 @@ from ddpjobs.doctor.checks import network, nodes
 from ddpjobs.doctor.checks.interfaces import judge_interfaces
 from ddpjobs.doctor.checks.result import Check, CheckStatus
 from ddpjobs.doctor.plan import SharedFolder
-from ddpjobs.doctor.records import Clock, Link, Node, Records, Refusal, Seat, Surveyed, Transport, Trial
+from ddpjobs.store.doctor_records import Clock, Link, Node, Records, Refusal, Seat, Surveyed, Transport, Trial
 from ddpjobs.store.manifest import Manifest
 
 NAMES = "python", "folders", "interfaces", "mpi", "clocks", "placement", "pinning", "transport", "bandwidth"

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from ddpjobs.doctor.checks.result import ASK, Check, CheckStatus, named, toml
-from ddpjobs.doctor.records import Done, Records
 from ddpjobs.launch.commands import shell
+from ddpjobs.store.doctor_records import Done, Records
 
 NEVER_STARTS = re.compile(r"Partition(Node|Time)Limit|PartitionConfig|BadConstraints|Invalid|(QOS|Assoc)Max\w+PerJob")
 """Slurm's reasons for a wait that no other job's end will cure."""

@@ -17,10 +17,10 @@ from ddpjobs.cluster.env import without_rank
 from ddpjobs.config.settings import Settings
 from ddpjobs.doctor.checks.result import Check, CheckStatus, toml
 from ddpjobs.doctor.plan import manifest_for
-from ddpjobs.doctor.probe_process import listen_to, module
-from ddpjobs.doctor.records import Gpus, Mpi, Torch
+from ddpjobs.doctor.run_probe import listen_to, module
 from ddpjobs.doctor.scratch import Scratch
-from ddpjobs.launch.commands.launcher import launcher_prefix
+from ddpjobs.launch.commands.mpiexec import launch_command
+from ddpjobs.store.doctor_records import Gpus, Mpi, Torch
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import locked, replacing
 from ddpjobs.util.text import counted

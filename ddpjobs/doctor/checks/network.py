@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ddpjobs.doctor.checks.interfaces import GLOO, NCCL, NO_IB, common, in_use
 from ddpjobs.doctor.checks.result import ASK, Check, CheckStatus, named, rate, toml
-from ddpjobs.doctor.records import Link, Node, RdmaPort, Records, Seat, Transport
+from ddpjobs.store.doctor_records import Link, Node, RdmaPort, Records, Seat, Transport
 
 FLOOR = 5e8
 """Bits a second between nodes: half of gigabit Ethernet, the slowest that clusters are built with."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from ddpjobs.config.settings import Settings
 from ddpjobs.doctor.checks.result import ASK, Check, CheckStatus, named, toml
 from ddpjobs.doctor.plan import SharedFolder
-from ddpjobs.doctor.records import Clock, Folder, Lost, Mpi, Node, Records, Refusal, Seat, Trial
+from ddpjobs.store.doctor_records import Clock, Folder, Lost, Mpi, Node, Records, Refusal, Seat, Trial
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.text import counted
 

@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.config.settings import Settings
-from ddpjobs.doctor import records as r
 from ddpjobs.doctor.checks import local as local
 from ddpjobs.doctor.checks.interfaces import GLOO, NCCL, NO_IB, selected
 from ddpjobs.doctor.checks.job import judge_job
@@ -22,7 +21,8 @@ from ddpjobs.doctor.checks.nodes import judge_placement
 from ddpjobs.doctor.job import LOG_TAIL_BYTES, CheckingJob
 from ddpjobs.doctor.job_main import alternatives, offered_plugins
 from ddpjobs.doctor.plan import SharedFolder, make_plan, manifest_for
-from ddpjobs.doctor.probe_process import listen_to
+from ddpjobs.doctor.run_probe import listen_to
+from ddpjobs.store import doctor_records as r
 from tests.support import CLUSTER, NO_SLURM, is_gone, wait_until, write
 
 NODES = "a", "b"

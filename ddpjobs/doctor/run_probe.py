@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ddpjobs.doctor.records import MARK, Records
+from ddpjobs.store.doctor_records import MARK, Records
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.process import describe_exit, die_with_parent, is_readable
 

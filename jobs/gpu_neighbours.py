@@ -1,13 +1,15 @@
-"""A small recurrent model of text, written with and without a wait for the GPU after each operation.
+"""A small recurrent language model that shows what host syncs cost, and how runs share a GPU.
 
     ddpjobs run gpu-neighbours -n 1 -- --sync every-op    # then: ddpjobs explain RUN
     ddpjobs sweep gpu-neighbours --local --grid sync=every-op,none --grid seed=0,1
 
-Both versions end on the same weights. The default text is Python's language reference, which comes with Python.
+With --sync every-op, the host waits for the GPU 97 times per step: 32 times each in .cpu(), .item() and
+`if ends.any()`, and once in .to(device). With --sync none, the host never waits. Both end with the same weights.
+
+The job logs loss, accuracy, state_norm and held_out_loss.
 """
 
 import argparse
-import codecs
 import math
 import unicodedata
 from pathlib import Path
@@ -19,14 +21,17 @@ from torch.utils.data import TensorDataset
 
 import ddpjobs
 
-BYTE_VALUES, NEWLINE = 256, ord("\n")
-LENGTH, BATCH, EMBEDDING = 32, 32, 32
+BYTE_VALUES = 256
+NEWLINE = ord("\n")
+LENGTH = 32
+BATCH = 32
+EMBEDDING = 32
 MAX_HELD_OUT = 512
-MAX_TEXT_BYTES = 2**26
+MAX_CHARACTERS = 2**26
 
 
 class NextByte(nn.Module):
-    """A GRU that reads one byte at a time, and forgets all at the end of a line. Its kernels are many and tiny."""
+    """A GRU that reads one byte at a time, and resets its state at each newline. It launches many tiny kernels."""
 
     def __init__(self, hidden: int, syncs: bool) -> None:
         super().__init__()
@@ -36,25 +41,27 @@ class NextByte(nn.Module):
         self.syncs = syncs
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor | float, Tensor]:
-        """The mean loss, the share of right guesses, and the state's mean norm."""
+        """Returns the mean loss, the accuracy, and the mean norm of the state."""
         state = torch.zeros(len(windows), self.cell.hidden_size, device=windows.device)
         losses, norms = [], []
-        right: Tensor | float = 0
+        correct: Tensor | float = 0
         for byte, following in zip(windows.T[:-1], windows.T[1:], strict=True):
             state = self.cell(self.embedding(byte), state)
             scores = self.head(state)
             losses.append(F.cross_entropy(scores, following))
-            norm, hits, ends = state.detach().norm(dim=1).mean(), scores.argmax(1) == following, following == NEWLINE
-            if self.syncs:  # Three waits for each byte. After each, the GPU has nothing to do.
+            norm = state.detach().norm(dim=1).mean()
+            hits = scores.argmax(1) == following
+            ends = following == NEWLINE
+            if self.syncs:  # Three host syncs per byte. The GPU is idle after each.
                 norms.append(norm.cpu())
-                right += hits.sum().item()
+                correct += hits.sum().item()
                 if ends.any():
                     state = state.masked_fill(ends[:, None], 0)
-            else:  # The same figures stay on the GPU, and the mask does the deciding.
+            else:  # The same values stay on the GPU, and the mask replaces the `if`.
                 norms.append(norm)
-                right += hits.sum()
+                correct += hits.sum()
                 state = state.masked_fill(ends[:, None], 0)
-        return torch.stack(losses).mean(), right / (len(windows) * len(losses)), torch.stack(norms).mean()
+        return torch.stack(losses).mean(), correct / (len(windows) * len(losses)), torch.stack(norms).mean()
 
 
 def main() -> None:
@@ -62,7 +69,8 @@ def main() -> None:
     job = ddpjobs.init()
     windows = cut_into_windows(read_text(args.text))
     count = min(MAX_HELD_OUT, math.ceil(len(windows) / 10))
-    batch, pin = BATCH * job.world_size, job.device.type == "cuda"
+    batch = BATCH * job.world_size
+    pin = job.device.type == "cuda"
     train = job.loader(TensorDataset(windows[:-count]), global_batch_size=batch, seed=args.seed, pin_memory=pin)
     held_out = job.loader(TensorDataset(windows[-count:]), global_batch_size=batch, shuffle=False, pin_memory=pin)
 
@@ -74,12 +82,12 @@ def main() -> None:
 
     for epoch in job.epochs(args.epochs):
         for (batch,) in job.steps(train, max_steps=args.max_steps):
-            loss, accuracy, norm = model(batch.to(job.device, non_blocking=not syncs).long())  # A plain copy waits too.
+            loss, accuracy, norm = model(batch.to(job.device, non_blocking=not syncs).long())  # A blocking copy syncs.
             job.backward(loss)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            job.log(loss=loss, accuracy=accuracy, state_norm=norm)  # This never waits.
+            job.log(loss=loss, accuracy=accuracy, state_norm=norm)  # Logging a tensor does not sync.
 
         total, seen = torch.zeros((), device=job.device), 0
         for (batch,) in job.evaluate(held_out):
@@ -92,14 +100,16 @@ def main() -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="gpu-neighbours", description=__doc__.partition("\n")[0])
-    parser.add_argument("--sync", choices=["every-op", "none"], default="none", help="when the host waits for the GPU")
-    parser.add_argument("--text", type=Path, help="a text file (default: Python's language reference)")
-    parser.add_argument("--hidden", type=int, default=128, help="the size of the state")
-    parser.add_argument("--lr", type=float, default=0.003)
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--max-steps", type=int)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = argparse.ArgumentParser(
+        "gpu-neighbours", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--sync", choices=["every-op", "none"], default="none", help="host syncs (default: none)")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file of up to 64 MB (default: Python's language reference)")
+    parser.add_argument("--hidden", type=int, default=128, help="size of the GRU's state (default: 128)")
+    parser.add_argument("--lr", type=float, default=0.003, help="learning rate (default: 0.003)")
+    parser.add_argument("--epochs", type=int, default=3, help="default: 3")
+    parser.add_argument("--max-steps", type=int, help="stop after this many steps (default: no limit)")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
     args = parser.parse_args()
     for name in ("hidden", "lr", "epochs", "max_steps"):
         if (value := getattr(args, name)) is not None and not 0 < value < math.inf:
@@ -113,22 +123,24 @@ def read_text(path: Path | None) -> str:
     if path is None:
         from pydoc_data.topics import topics
 
-        # The topics repeat one another, which would put lines of the training into the held-out text.
+        # The topics repeat one another, which would leak training lines into the held-out text.
         return "\n".join(dict.fromkeys(line.strip() for topic in topics.values() for line in topic.splitlines()))
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        if "\0" in text:
+            raise UnicodeError
     except OSError as error:
-        raise ddpjobs.UsageError(f"cannot read {path}: {error.strerror}. Give --text a text file.") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise ddpjobs.UsageError(f"{path} is over 64 MB, far more than this model can learn. Give a part of it.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        if "\0" not in (text := data.decode("utf-16" if is_wide else "utf-8-sig")):
-            return text
+        raise ddpjobs.UsageError(f"cannot read {path}: {error.strerror}. Set --text to a text file.") from None
     except UnicodeError:
-        pass
-    raise ddpjobs.UsageError(f"{path} is not plain text in UTF-8. Unpack it, or convert it with iconv.")
+        raise ddpjobs.UsageError(
+            f"{path} is not UTF-8 text. Decompress it, or if it is UTF-16 or Latin-1, convert it with iconv."
+        ) from None
+    if len(text) > MAX_CHARACTERS:
+        raise ddpjobs.UsageError(
+            f"{path} is larger than 64 MB, far more than this model can learn. Use a part of the file."
+        )
+    return text
 
 
 def cut_into_windows(text: str) -> Tensor:
@@ -137,7 +149,7 @@ def cut_into_windows(text: str) -> Tensor:
     data = bytearray("\n".join(filter(None, lines)).encode())
     if len(data) <= 2 * LENGTH:
         raise ddpjobs.UsageError(
-            f"the text has {len(data)} bytes, too few to train on some and test on others. Give --text a longer one."
+            f"the text has {len(data)} bytes, too few for a training and a held-out set. Set --text to a longer file."
         )
     return torch.frombuffer(data, dtype=torch.uint8).unfold(0, LENGTH + 1, LENGTH)
 

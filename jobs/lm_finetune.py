@@ -1,14 +1,15 @@
-"""Fine-tunes a masked language model on a text file. Its gradients are large, so the network sets the pace.
+"""Fine-tunes a masked language model on a text file. The gradients are large, so the network is the bottleneck.
 
     ddpjobs run lm-finetune -n 2 -- --small
     ddpjobs submit lm-finetune -N 2 --wait -- --text corpus.txt --compress fp16 --accumulate 4
 
-The default text is the English of Python's language reference, which comes with Python. The model comes from the
-Hugging Face hub, or from a folder. Where the nodes reach no hub, first run: hf download FacebookAI/roberta-base
+The model comes from the Hugging Face Hub, or from a directory. If your nodes have no internet access, first run this
+on the login node: hf download FacebookAI/roberta-base
+
+The last tenth of the text, up to 64 sequences, is held out. The job logs loss and held_out_loss.
 """
 
 import argparse
-import codecs
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,19 +21,21 @@ import ddpjobs
 
 MASKED_SHARE = 0.15
 IGNORED = -100
-"""The label of a token that is not to be predicted."""
+"""The label of a token that the loss ignores."""
 MAX_HELD_OUT = 64
-MAX_TEXT_BYTES = 2**28
+MAX_CHARACTERS = 2**28
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 
 Sample = tuple[torch.Tensor, torch.Tensor]
 
 
 class Masked(Dataset[Sample]):
-    """Hides some tokens of each sequence, as BERT's authors did. `job.loader` seeds the draws."""
+    """Masks tokens of each sequence, as in BERT. `job.loader` seeds the random numbers."""
 
     def __init__(self, sequences: torch.Tensor, tokenizer: Any) -> None:
-        self.sequences, self.mask, self.words = sequences, tokenizer.mask_token_id, len(tokenizer)
+        self.sequences = sequences
+        self.mask = tokenizer.mask_token_id
+        self.vocab_size = len(tokenizer)
         self.special = torch.tensor(tokenizer.all_special_ids)
 
     def __len__(self) -> int:
@@ -41,9 +44,9 @@ class Masked(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         tokens = self.sequences[index]
         chosen = (torch.rand(tokens.shape) < MASKED_SHARE) & ~torch.isin(tokens, self.special)
-        fate = torch.rand(tokens.shape)
-        hidden = torch.where(fate < 0.8, self.mask, torch.randint(self.words, tokens.shape))
-        return torch.where(chosen & (fate < 0.9), hidden, tokens), torch.where(chosen, tokens, IGNORED)
+        draw = torch.rand(tokens.shape)
+        hidden = torch.where(draw < 0.8, self.mask, torch.randint(self.vocab_size, tokens.shape))
+        return torch.where(chosen & (draw < 0.9), hidden, tokens), torch.where(chosen, tokens, IGNORED)
 
 
 def main() -> None:
@@ -53,7 +56,7 @@ def main() -> None:
         if args.out:
             args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ddpjobs.UsageError(f"cannot make the folder {args.out}: {error.strerror}. Give another --out.") from None
+        raise ddpjobs.UsageError(f"cannot create {args.out}: {error.strerror}. Choose another --out.") from None
     torch.manual_seed(args.seed)
     with job.span("load"):
         text = read_text(args.text)
@@ -61,7 +64,8 @@ def main() -> None:
         sequences = cut_into_sequences(text, tokenizer, args.length)
     count = min(MAX_HELD_OUT, max(1, len(sequences) // 10))
     masked = Masked(sequences[-count:], tokenizer)
-    train, held_out = Masked(sequences[:-count], tokenizer), [masked[index] for index in range(count)]
+    held_out = [masked[index] for index in range(count)]
+    train = Masked(sequences[:-count], tokenizer)
 
     torch.manual_seed(args.seed + 1 + job.rank)  # Dropout differs by rank.
     model = job.ddp(network.train(), compress=args.compress)
@@ -72,7 +76,7 @@ def main() -> None:
     job.track(model=model, optimizer=optimizer)
 
     def loss_of(tokens: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, int]:
-        """The mean over the hidden tokens, and their number. It is counted on the host, so as not to wait for a GPU."""
+        """The mean loss over the masked tokens, and their number, which is counted on the host to avoid a sync."""
         tokens = tokens.to(job.device)
         attended = tokens != tokenizer.pad_token_id
         loss = model(input_ids=tokens, attention_mask=attended, labels=labels.to(job.device)).loss
@@ -106,22 +110,22 @@ def main() -> None:
 def parse_arguments() -> argparse.Namespace:
     def positive(text: str) -> int:
         if not text.isdecimal() or not int(text):
-            raise argparse.ArgumentTypeError(f"give a whole number from 1 up, not {text!r}")
+            raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
         return int(text)
 
-    parser = argparse.ArgumentParser(prog="lm-finetune", description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default="FacebookAI/roberta-base", help="a name on the hub, or a folder")
-    parser.add_argument("--small", action="store_true", help="its architecture with two narrow layers, untrained")
-    parser.add_argument("--text", type=Path, help="a text file (default: Python's language reference)")
-    parser.add_argument("--length", type=positive, default=128, help="the tokens of a sequence")
-    parser.add_argument("--batch", type=positive, default=8, help="the sequences of one rank's forward pass")
-    parser.add_argument("--accumulate", type=positive, default=1, help="forward passes a step; the batch grows by it")
-    parser.add_argument("--compress", choices=["fp16", "bf16"])
-    parser.add_argument("--epochs", type=positive, default=1)
-    parser.add_argument("--max-steps", type=positive)
-    parser.add_argument("--lr", type=float, help="default: 5e-5, or 1e-3 with --small")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, help="a folder for the trained model, as transformers loads it")
+    parser = argparse.ArgumentParser("lm-finetune", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="FacebookAI/roberta-base", help="Hub name or path (default: %(default)s)")
+    parser.add_argument("--small", action="store_true", help="train a tiny two-layer version of the model from scratch")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file of up to 256 MB (default: Python's language reference)")
+    parser.add_argument("--length", type=positive, default=128, help="tokens per sequence (default: 128)")
+    parser.add_argument("--batch", type=positive, default=8, help="sequences per rank and forward pass (default: 8)")
+    parser.add_argument("--accumulate", type=positive, default=1, help="batches per optimizer step (default: 1)")
+    parser.add_argument("--compress", choices=["fp16", "bf16"], help="send gradients in 16 bits (default: 32 bits)")
+    parser.add_argument("--epochs", type=positive, default=1, help="default: 1")
+    parser.add_argument("--max-steps", type=positive, help="stop after this many steps (default: no limit)")
+    parser.add_argument("--lr", type=float, help="learning rate (default: 5e-5, or 1e-3 with --small)")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument("--out", type=Path, help="directory for save_pretrained (default: the model is not exported)")
     return parser.parse_args()
 
 
@@ -131,17 +135,20 @@ def read_text(path: Path | None) -> str:
 
         return "\n".join(topics.values())
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise ddpjobs.UsageError(f"{path} is over 256 MB, and each rank would hold it all. Give a part of it.")
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        if "\0" in text:
+            raise UnicodeError
     except OSError as error:
-        raise ddpjobs.UsageError(f"cannot read {path}: {error.strerror}. Give --text a text file.") from None
+        raise ddpjobs.UsageError(f"cannot read {path}: {error.strerror}. Set --text to a text file.") from None
     except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ddpjobs.UsageError(f"{path} is not plain text in UTF-8. Unpack it, or convert it with iconv.")
+        raise ddpjobs.UsageError(
+            f"{path} is not UTF-8 text. Decompress it, or if it is UTF-16 or Latin-1, convert it with iconv."
+        ) from None
+    if len(text) > MAX_CHARACTERS:
+        raise ddpjobs.UsageError(
+            f"{path} is larger than 256 MB, and every rank would load all of it. Use a part of the file."
+        )
     return text
 
 
@@ -149,42 +156,44 @@ def load_model(name: str, small: bool) -> tuple[Any, Any]:
     try:
         import transformers
     except ImportError:
-        raise ddpjobs.UsageError("lm-finetune needs transformers. Install the extra ddpjobs[jobs].") from None
+        raise ddpjobs.UsageError("lm-finetune needs transformers. Install the `jobs` extra: ddpjobs[jobs].") from None
     transformers.logging.disable_progress_bar()
 
-    def load(**where: Any) -> tuple[Any, Any]:
-        config, models = transformers.AutoConfig.from_pretrained(name, **where), transformers.AutoModelForMaskedLM
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
+    def load(**options: Any) -> tuple[Any, Any]:
+        models = transformers.AutoModelForMaskedLM
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         if tokenizer.mask_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it has no tokenizer with words and a mask token")
+            raise ValueError("its tokenizer has no vocabulary or no mask token")
         if small:
             config.update(SMALL)
-        return tokenizer, (models.from_config(config) if small else models.from_pretrained(name, **where)).float()
+        return tokenizer, (models.from_config(config) if small else models.from_pretrained(name, **options)).float()
 
-    with suppress(OSError, ValueError):  # A node that reaches no hub would spend minutes on asking it for news.
+    with suppress(OSError, ValueError):  # Try the cache first: an offline node would spend minutes on retries.
         return load(local_files_only=True)
     try:
         return load()
     except (OSError, ValueError) as error:
         raise ddpjobs.UsageError(
-            f"cannot load {name} as a masked language model: {str(error).splitlines()[0].rstrip('.')}. Give --model a"
-            " folder, or a name on the hub. Where the nodes reach no hub, run `hf download NAME` on the login node."
+            f"cannot load {name} as a masked language model: {str(error).splitlines()[0].rstrip('.')}. Set --model to"
+            " a directory or a Hub name. If the nodes are offline, first run `hf download NAME` on the login node."
         ) from None
 
 
 def cut_into_sequences(text: str, tokenizer: Any, length: int) -> torch.Tensor:
-    """Each is framed by the model's own marks. The last is padded."""
-    marks = [[] if mark is None else [mark] for mark in (tokenizer.cls_token_id, tokenizer.sep_token_id)]
+    """Each sequence starts and ends with the model's special tokens. The last one is padded."""
+    special = [[] if mark is None else [mark] for mark in (tokenizer.cls_token_id, tokenizer.sep_token_id)]
     if not 2 < length <= tokenizer.model_max_length:
         raise ddpjobs.UsageError(f"--length must be from 3 to {tokenizer.model_max_length} for this model.")
     lines = [" " + " ".join(words) for line in text.splitlines() if (words := line.split())]
     encoded = tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"] if lines else []
-    tokens, room = [token for line in encoded for token in line], length - sum(map(len, marks))
-    rows = [marks[0] + tokens[first : first + room] + marks[1] for first in range(0, len(tokens), room)]
+    tokens = [token for line in encoded for token in line]
+    room = length - sum(map(len, special))
+    rows = [special[0] + tokens[first : first + room] + special[1] for first in range(0, len(tokens), room)]
     if len(rows) < 2:
         raise ddpjobs.UsageError(
-            f"the text has {len(tokens)} tokens, too few to train on some and test on others."
-            " Give a longer one, or a shorter --length."
+            f"the text has {len(tokens)} tokens, too few for a training and a held-out set."
+            " Use a longer --text, or a shorter --length."
         )
     rows[-1] += [tokenizer.pad_token_id] * (length - len(rows[-1]))
     return torch.tensor(rows)

@@ -88,10 +88,10 @@ TEXT = "Un café, s'il vous plaît.\n" * 5
     "data",
     [
         codecs.BOM_UTF8 + TEXT.replace("\n", " \r\n\r\n").encode(),
-        TEXT.replace("\n", "\r").encode("utf-16"),
+        TEXT.replace("\n", "\r").encode(),
         unicodedata.normalize("NFD", TEXT).replace(" ", "\t").encode(),
     ],
-    ids=["notepad", "utf-16", "decomposed"],
+    ids=["notepad", "old-mac", "decomposed"],
 )
 def test_a_text_gives_the_same_windows_however_it_was_saved(tmp_path, data):
     (path := tmp_path / "text").write_bytes(data)
@@ -100,8 +100,15 @@ def test_a_text_gives_the_same_windows_however_it_was_saved(tmp_path, data):
 
 @pytest.mark.parametrize(
     ("data", "remedy"),
-    [(None, "No such file"), (b"\x1f\x8b\x08\0", "Unpack it"), (TEXT.encode("cp1252"), "iconv"), (b"\n", "0 bytes")],
-    ids=["absent", "packed", "cp1252", "empty"],
+    [
+        (None, "No such file"),
+        (b"\x1f\x8b\x08\0", "Decompress"),
+        (TEXT.encode("cp1252"), "iconv"),
+        (TEXT.encode("utf-16"), "iconv"),
+        ("plain".encode("utf-16-le"), "iconv"),
+        (b"\n", "0 bytes"),
+    ],
+    ids=["absent", "packed", "cp1252", "utf-16", "utf-16-without-bom", "empty"],
 )
 def test_a_bad_text_is_refused_with_its_remedy(tmp_path, data, remedy):
     if data:

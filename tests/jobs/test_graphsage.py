@@ -193,18 +193,18 @@ def test_a_bad_file_is_refused_with_its_remedy(graph, tmp_path, monkeypatch):
     with zipfile.ZipFile(other := io.BytesIO(), "w") as archive:
         archive.writestr("notes.txt", "no arrays")
     wide = as_csr("attr", sparse.csr_array((SIZE, 2**30))) | {"attr_matrix": None}
-    with pytest.raises(ddpjobs.UsageError, match=r"No such file.*Give --graph"):
+    with pytest.raises(ddpjobs.UsageError, match=r"No such file.*--graph"):
         read_graph(path)
     for data, message in [
-        (b"", "cut short or is not a graph"),
-        (good[:-100], "Fetch it again"),
-        (good[:100] + bytes(100) + good[200:], "Fetch it again"),
-        (b"source,target\n0,1\n", "give --graph an .npz file"),
+        (b"", "truncated"),
+        (good[:-100], "Download it again"),
+        (good[:100] + bytes(100) + good[200:], "Download it again"),
+        (b"source,target\n0,1\n", ".npz file"),
         (other.getvalue(), "adj_data is not"),
         (saved(graph, labels=graph.labels.astype(object)), "Object arrays cannot be loaded"),
-        (saved(graph, labels=graph.labels[1:]), "do not fit"),
-        (saved(graph, labels=graph.labels - 1), "whole number from 0 up"),
-        (saved(graph, adj_indices=graph.links.indices + SIZE), "is not a graph"),
+        (saved(graph, labels=graph.labels[1:]), "shape mismatch"),
+        (saved(graph, labels=graph.labels - 1), "non-negative"),
+        (saved(graph, adj_indices=graph.links.indices + SIZE), "not a graph"),
         (saved(graph, attr_matrix=graph.features * np.nan), "finite features"),
         (saved(graph, **wide), "the limit is 1 GB"),
     ]:

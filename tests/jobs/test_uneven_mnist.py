@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ddpjobs
-from jobs.uneven_mnist import idx_folder, own_part, shares
+from jobs.uneven_mnist import own_shard, read_idx_directory, shares
 from tests.support import ROOT, write
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -56,7 +56,7 @@ def test_it_moves_its_data_across_two_nodes_under_open_mpi_too(login, open_mpi):
     [("10/90", 2, [10, 90]), ("20%:80%", 4, [10, 10, 40, 40]), ("0.1,0.2,0", 3, [33, 67, 0])],
 )
 def test_a_split_gives_each_image_to_one_rank(split, ranks, sizes):
-    parts = [list(own_part(range(100), shares(split), rank, ranks)) for rank in range(ranks)]
+    parts = [list(own_shard(range(100), shares(split), rank, ranks)) for rank in range(ranks)]
     assert list(map(len, parts)) == sizes
     assert sorted(image for part in parts for image in part) == list(range(100))
 
@@ -64,7 +64,7 @@ def test_a_split_gives_each_image_to_one_rank(split, ranks, sizes):
 @pytest.mark.parametrize("split", ["", "a/b", "0/0", "-1/2", "nan/1", "1/2/3"])
 def test_a_split_that_cannot_work_is_refused(split):
     with pytest.raises(ddpjobs.UsageError, match="--split"):
-        own_part(range(100), shares(split), 0, 2)
+        own_shard(range(100), shares(split), 0, 2)
 
 
 def write_idx(path, array):
@@ -72,25 +72,26 @@ def write_idx(path, array):
     path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
 
 
-def test_it_learns_from_a_folder_of_idx_files(here):
+def test_it_learns_from_a_directory_of_idx_files_and_saves_without_a_split(here):
     if not FASHION.is_dir():
         pytest.skip("Fashion-MNIST is missing. Run: apt-get install dataset-fashion-mnist")
-    train, held_out, classes = idx_folder(FASHION)
+    train, held_out, classes = read_idx_directory(FASHION)
     assert (len(train), len(held_out), classes) == (60_000, 10_000, 10)
     images, labels = train[:4000]
     write_idx(here.folder / "train-images-idx3-ubyte", images[:, 0].numpy())
     write_idx(here.folder / "train-labels-idx1-ubyte.gz", labels.numpy())
-    run = ddpjobs.run("uneven-mnist", ["--data", here.folder, "--epochs", 3, "--split", 1], ranks=1, cpus_per_task=1)
+    run = ddpjobs.run("uneven-mnist", ["--data", here.folder, "--epochs", 3], ranks=1, cpus_per_task=1)
+    assert list((run.dir / "checkpoints").glob("resume-*"))
     assert last_accuracy(run.dir / "results.h5") > 0.7
 
 
 def test_a_folder_without_whole_idx_files_is_refused(tmp_path):
-    with pytest.raises(ddpjobs.UsageError, match="holds no train-images"):
-        idx_folder(tmp_path)
+    with pytest.raises(ddpjobs.UsageError, match="no train-images"):
+        read_idx_directory(tmp_path)
     write_idx(images := tmp_path / "train-images.gz", np.zeros((3, 28, 28)))
     write_idx(tmp_path / "train-labels", np.zeros(2))
-    with pytest.raises(ddpjobs.UsageError, match="3 images for 2 labels"):
-        idx_folder(tmp_path)
+    with pytest.raises(ddpjobs.UsageError, match=r"3 images.* 2 labels"):
+        read_idx_directory(tmp_path)
     images.write_bytes(images.read_bytes()[:-12])
-    with pytest.raises(ddpjobs.UsageError, match="cut short"):
-        idx_folder(tmp_path)
+    with pytest.raises(ddpjobs.UsageError, match="truncated"):
+        read_idx_directory(tmp_path)

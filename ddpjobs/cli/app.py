@@ -1,15 +1,19 @@
-"""The `ddpjobs` command."""
+"""The entry point of the `ddpjobs` command, and the list of its subcommands."""
 
+import functools
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
 
-from ddpjobs.cli import doctor, explain, run, status, sweep
-from ddpjobs.cli.output import note
+from ddpjobs.cli import doctor, explain, new, run, status, sweep
 from ddpjobs.config.states import WRONG_REQUEST
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import log, set_verbose
+from ddpjobs.util.text import printable
 from ddpjobs.util.version import __version__
 
 app = typer.Typer(
@@ -20,21 +24,41 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
+_Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Print debug messages, such as why a sensor or a feature is missing.")
+]
+
 
 class _Command(TyperCommand):
-    """A command whose usage line is written out, since typer's own cannot show what follows `--`."""
+    """A command with a hand-written usage line, because typer's own cannot show what follows `--`."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [self.options_metavar or ""]
 
 
-# These refuse unknown flags themselves, with advice.
-_STARTS_A_SCRIPT = {"ignore_unknown_options": True, "token_normalize_func": lambda flag: flag.replace("_", "-")}
+def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds `--verbose` to the parameters that typer sees."""
+
+    @functools.wraps(command)
+    def wrapper(verbose: bool, **arguments: Any) -> None:
+        if verbose:
+            set_verbose()
+        command(**arguments)
+
+    flag = inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Verbose)
+    parameters = [*inspect.signature(command).parameters.values(), flag]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+# Commands that take template keys refuse unknown flags themselves, with advice.
+_TAKES_KEYS = {"ignore_unknown_options": True, "token_normalize_func": lambda flag: flag.replace("_", "-")}
 for _function, _usage, _settings in (
-    (run.run, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
-    (run.submit, "SCRIPT [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
-    (sweep.sweep, "SCRIPT --grid NAME=A,B ... [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
-    (run.resume, "RUN [OPTIONS] [-- ARGS...]", _STARTS_A_SCRIPT),
+    (run.run, "SCRIPT [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
+    (run.submit, "SCRIPT [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
+    (sweep.sweep, "SCRIPT --grid NAME=A,B ... [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
+    (run.resume, "RUN [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
     (status.status, "[RUN...] [OPTIONS]", None),
     (status.logs, "RUN [OPTIONS]", None),
     (status.cancel, "RUN... [OPTIONS]", None),
@@ -42,10 +66,10 @@ for _function, _usage, _settings in (
     (explain.compare, "RUN RUN... [OPTIONS]", None),
     (explain.report, "RUN... [OPTIONS]", None),
     (explain.import_logs, "FILE... -o FILE.h5", None),
-    (doctor.doctor, "[OPTIONS]", _STARTS_A_SCRIPT),
-    (run.new, "[DIR]", None),
+    (doctor.doctor, "[OPTIONS]", _TAKES_KEYS),
+    (new.new, "[DIR]", None),
 ):
-    app.command(cls=_Command, options_metavar=_usage, context_settings=_settings)(_function)
+    app.command(cls=_Command, options_metavar=_usage, context_settings=_settings)(_with_verbose(_function))
 
 
 def _print_version(wanted: bool) -> None:
@@ -57,13 +81,18 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _common(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    verbose: _Verbose = False,
 ) -> None:
-    """Launch PyTorch DDP jobs on Slurm, record each run in one HDF5 file, and say what to change."""
+    """Launch PyTorch DDP jobs on Slurm, record each run in one HDF5 file, and find out what to change."""
+    if verbose:
+        set_verbose()
 
 
 def main() -> NoReturn:
-    words, script_args = sys.argv[1:], None
-    if words[:1] in (["run"], ["submit"], ["sweep"], ["resume"]) and "--" in words:
+    words = sys.argv[1:]
+    script_args = None
+    command = next((word for word in words if not word.startswith("-")), None)
+    if command in ("run", "submit", "sweep", "resume") and "--" in words:
         words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
@@ -71,6 +100,6 @@ def main() -> NoReturn:
     try:
         app(words, prog_name="ddpjobs", obj=script_args)
     except UsageError as error:
-        note(f"ddpjobs: {error}")
+        log.error(printable(str(error)))
         sys.exit(WRONG_REQUEST)
     sys.exit(0)

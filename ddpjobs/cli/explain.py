@@ -1,14 +1,14 @@
-"""The commands that judge runs: explain, compare, report and import-logs. Their slow imports wait till needed."""
+"""The commands that analyze runs: explain, compare, report and import-logs. They import the slow analysis late."""
 
 from typing import Annotated
 
 import typer
 
-from ddpjobs.cli.output import as_json, hanging, pasteable, say, short_path, table
+from ddpjobs.cli.options import Json
+from ddpjobs.cli.output import as_json, echo, format_paragraphs, format_table, quoted_path, short_path
 from ddpjobs.util.errors import UsageError
 
 _Runs = Annotated[list[str], typer.Argument(metavar="RUN", hidden=True)]
-_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def explain(
@@ -18,31 +18,33 @@ def explain(
         typer.Option(
             "--what-if",
             metavar="KEY=VALUE",
-            help="Predict a change: bandwidth=400Mbit, compress=fp16, accumulate=4, workers=4, stragglers=none,"
-            " nodes=1. Several apply together.",
+            help="Predict the effect of a change, such as bandwidth=400Mbit, compress=fp16, accumulate=4, workers=4,"
+            " stragglers=none or nodes=1. Repeat the option to combine changes.",
         ),
     ] = None,
-    json: _Json = False,
+    json: Json = False,
 ) -> None:
-    """Say where a run's time and energy went, and what to change.
+    """Show where a run's time and energy went, and what to change.
 
-    RUN is a run's folder, its job id or a results file.
+    RUN is a run directory, a job id or a results file.
     """
     from ddpjobs import api
     from ddpjobs.analysis.explain.text import paragraphs
 
     run, *more = words
     if more and not (what_if and all("=" in word for word in more)):
-        raise UsageError("name one run. For several, there is ddpjobs compare.")
+        raise UsageError("explain takes one run. To compare several runs, use ddpjobs compare.")
     explanation = api.explain(run, [*(what_if or ()), *more])
-    print(as_json(explanation) if json else hanging(paragraphs(explanation)))
+    print(as_json(explanation) if json else format_paragraphs(paragraphs(explanation)))
 
 
-def compare(runs: _Runs, json: _Json = False) -> None:
-    """Lay runs side by side, and say why their speeds differ.
+def compare(runs: _Runs, json: Json = False) -> None:
+    """Compare runs side by side, and show why their speeds differ.
 
-    The first is the baseline. Name a run alone and then the same run in company, and it says what slows it down.
-    RUN is a run's folder, its job id, a results file, or a folder of runs such as a sweep's.
+    The first run is the baseline. To find out how other jobs slow a script down, pass a run that had the machine to
+    itself, then a run of the same script that shared the machine.
+
+    RUN is a run directory, a job id, a results file, or a directory of runs such as a sweep.
     """
     from ddpjobs import api
     from ddpjobs.analysis.compare.interference_text import paragraphs, slowdowns
@@ -53,11 +55,11 @@ def compare(runs: _Runs, json: _Json = False) -> None:
         print(as_json(comparison))
         return
     cells, sentences = rows(comparison)
-    print(table(cells))
+    print(format_table(cells))
     if sentences:
-        print("\n" + hanging([("", sentence) for sentence in sentences]))
-    for told in slowdowns(comparison):
-        print("\n" + hanging(paragraphs(told)))
+        print("\n" + format_paragraphs([("", sentence) for sentence in sentences]))
+    for slowdown in slowdowns(comparison):
+        print("\n" + format_paragraphs(paragraphs(slowdown)))
 
 
 def report(
@@ -65,29 +67,29 @@ def report(
     output: Annotated[
         str | None,
         typer.Option(
-            "--output", "-o", metavar="FILE.html", help="Default: report.html, in a run's or a sweep's folder."
+            "--output", "-o", metavar="FILE.html", help="The file to write. Default: report.html in the run or sweep."
         ),
     ] = None,
 ) -> None:
-    """Write one HTML page about runs, which works offline.
+    """Write a report on one or more runs, as a single offline HTML page.
 
-    RUN is a run's folder, its job id, a results file, or a folder of runs such as a sweep's.
+    RUN is a run directory, a job id, a results file, or a directory of runs such as a sweep.
     """
     from ddpjobs import api
 
-    say(f"Report: {short_path(api.report(*runs, output=output))}")
+    echo(f"Report: {short_path(api.report(*runs, output=output))}")
 
 
 def import_logs(
     files: Annotated[list[str], typer.Argument(metavar="FILE", hidden=True)],
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE.h5", help="The results file to write.")],
 ) -> None:
-    """Make a results file from the logs of a job that ran without ddpjobs.
+    """Create a results file from the logs of a job that ran without ddpjobs.
 
-    FILE is a trace of PyTorch's profiler, a CSV of nvidia-smi, an NCCL log, or a folder of them.
+    FILE is a PyTorch profiler trace, a CSV from nvidia-smi, an NCCL log, or a directory of such files.
     """
     from ddpjobs.analysis import importers
 
     for line in importers.import_logs(files, output):
-        say(line)
-    say(f"Next: ddpjobs explain {pasteable(output)}")
+        echo(line)
+    echo(f"Next: ddpjobs explain {quoted_path(output)}")

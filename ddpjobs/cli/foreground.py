@@ -1,4 +1,4 @@
-"""How a command attends a run that ends with it: whatever becomes of its terminal, the run gets to save."""
+"""Signal handling for runs that end with the command, so that they can save whatever happens to the terminal."""
 
 import io
 import queue
@@ -6,14 +6,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TextIO
 
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 
 
-class _Output(io.FileIO):
-    """Ctrl-C also ends the `tee` behind a pipe, and a terminal may be closed. The run's logs have it all."""
+class _UnfailingFile(io.FileIO):
+    """Ctrl-C also ends the `tee` behind a pipe, and a terminal may be closed. The output is still in the run's logs."""
 
     def write(self, data: Any) -> int:
         try:
@@ -22,38 +22,34 @@ class _Output(io.FileIO):
             return len(data)
 
 
-class Attendance:
-    """From its making on, neither a signal nor a failed write ends the command."""
+def _unfailing(stream: TextIO) -> TextIO:
+    file = io.BufferedWriter(_UnfailingFile(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(file, stream.encoding, stream.errors, line_buffering=True)
+
+
+class SignalGuard:
+    """Once this object exists, neither a signal nor a failed write ends the command."""
 
     def __init__(self) -> None:
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
                 signal.signal(number, lambda number, _: self._signals.put(number))
-        sys.stdout, sys.stderr = (
-            io.TextIOWrapper(
-                io.BufferedWriter(_Output(old.fileno(), "w", closefd=False)),
-                old.encoding,
-                old.errors,
-                line_buffering=True,
-            )
-            if old
-            else old
-            for old in (sys.stdout, sys.stderr)
-        )
+        sys.stdout = sys.stdout and _unfailing(sys.stdout)
+        sys.stderr = sys.stderr and _unfailing(sys.stderr)
         self.interrupts = 0
-        """How often Ctrl-C has been obeyed."""
+        """How many times Ctrl-C has been handled."""
 
-    def obey(self, *, pause: Callable[[], bool], cancel: Callable[[bool], None]) -> None:
-        """In a thread, since a pipe that no one reads may hold up the main one.
+    def forward(self, *, pause: Callable[[], bool], cancel: Callable[[bool], None]) -> None:
+        """Turns Ctrl-C into `cancel(kill_at_once)`, and other signals into `pause()`, which returns whether it could.
 
-        `pause` returns whether it could. `cancel` is told whether to kill at once.
+        This happens in a thread, because the main thread may be blocked on a pipe that no one reads.
         """
 
         def serve() -> None:
             while True:
                 is_interrupt = self._signals.get() == signal.SIGINT
-                with suppress_and_log(OSError, UsageError):  # The run's folder is gone, which the main thread will say.
+                with suppress_and_log(OSError, UsageError):  # The main thread reports a deleted run directory.
                     if is_interrupt or not pause():
                         cancel(self.interrupts + is_interrupt > 1)
                 self.interrupts += is_interrupt

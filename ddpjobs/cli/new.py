@@ -1,29 +1,28 @@
-"""`ddpjobs new`: a user's own copies of the templates and the example jobs."""
+"""The command `new`, which gives a user their own copies of the templates and the example jobs."""
 
 import shutil
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated
 
+import typer
+
+from ddpjobs.cli.output import echo
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.resources import shipped
 
 
-class Copies(NamedTuple):
-    made: list[Path]
-    kept: list[Path]
-    """Files that were there already, and were left as they are."""
+def new(dir: Annotated[Path, typer.Argument(hidden=True)] = Path()) -> None:
+    """Copy the templates and the example jobs, so that you can edit them.
 
-
-def copy_starter(target: Path) -> Copies:
-    copies = Copies([], [])
+    The copies go in DIR/templates and DIR/jobs. DIR defaults to the current directory. Existing files are never
+    overwritten.
+    """
     for source in sorted([*shipped("templates").glob("*.toml"), *shipped("jobs").glob("*.py")]):
-        copy = target / source.parent.name / source.name
+        copy = dir / source.parent.name / source.name
         try:
             copy.parent.mkdir(parents=True, exist_ok=True)
-            if copy.exists() or copy.is_symlink():
-                copies.kept.append(copy)
-            else:
-                copies.made.append(Path(shutil.copyfile(source, copy)))
+            if not (exists := copy.exists() or copy.is_symlink()):
+                shutil.copyfile(source, copy)
         except OSError as error:
-            raise UsageError(f"cannot make {copy}: {error.strerror}. Name a folder that you can write in.") from None
-    return copies
+            raise UsageError(f"cannot create {copy}: {error.strerror}. Choose a writable directory.") from None
+        echo(f"kept {copy}, which already exists" if exists else f"created {copy}")

@@ -1,4 +1,4 @@
-"""What a command that starts a script takes: the script, a few options, and a flag for each template key."""
+"""The options that several commands share, including one flag for each template key."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -12,37 +12,45 @@ from ddpjobs.util.errors import UsageError, did_you_mean
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 INTERRUPTED = 130
-Wait = Annotated[bool, typer.Option("--wait", help="Show what was queued until it is over, and exit with its code.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the job ends, and exit with its code.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 _REPEATABLE = ("setup", "env", "sbatch")
 _OTHER_SPELLINGS = {"name": ["--job-name"]}
-_TORCHRUNS = {"--nproc-per-node": "--ntasks-per-node", "--nnodes": "--nodes"}
+_TORCHRUN_FLAGS = {"--nproc-per-node": "--ntasks-per-node", "--nnodes": "--nodes"}
 _REQUEST = {
     "words": Annotated[list[str] | None, typer.Argument(hidden=True)],
     "module": Annotated[
-        str | None, typer.Option("--module", "-m", metavar="MODULE", help="Run a module, as python -m does.")
+        str | None, typer.Option("--module", "-m", metavar="MODULE", help="Run a module, like python -m.")
     ],
     "ranks": Annotated[
-        str | None, typer.Option("--ranks", "--ntasks", "-n", metavar="N", help="Ranks over all nodes.")
+        str | None,
+        typer.Option("--ranks", "--ntasks", "-n", metavar="N", help="Total number of ranks, over all nodes."),
     ],
     "template": Annotated[
-        str | None, typer.Option("--template", "--extends", metavar="FILE|NAME", help="Settings, which flags beat.")
+        str | None,
+        typer.Option(
+            "--template",
+            "--extends",
+            metavar="FILE|NAME",
+            help="Read settings from a TOML file or a named template. Flags override them.",
+        ),
     ],
     "dir": Annotated[
-        str | None, typer.Option("--dir", metavar="RUN", help="The run's folder. Default: new, under ./runs.")
+        str | None,
+        typer.Option("--dir", metavar="DIR", help="Directory for the results. Default: a new one under ./runs."),
     ],
 }
 
 
 def with_request_flags(*, without: Collection[str] = ()) -> Callable[[_Command], _Command]:
-    """Shows typer those parameters, around the command's own, in place of its `**flags`."""
+    """Replaces a command's `**flags` by the shared options, in the signature that typer sees."""
 
     def decorate(command: _Command) -> _Command:
         context, *own, _flags = inspect.signature(command).parameters.values()
         request = _parameters({name: hint for name, hint in _REQUEST.items() if name not in without})
         parameters = [context, *request, *own, *_parameters({name: _option(name) for name in KEYS})]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
     return decorate
@@ -54,7 +62,8 @@ def _parameters(annotations: Mapping[str, Any]) -> list[inspect.Parameter]:
 
 
 def _option(name: str) -> Any:
-    key, flag = KEYS[name], _flag(name)
+    key = KEYS[name]
+    flag = "--" + name.replace("_", "-")
     if not key.metavar:
         return Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=key.help, show_default=False)]
     spellings = [flag, *_OTHER_SPELLINGS.get(name, []), *filter(None, [key.short_flag])]
@@ -65,30 +74,28 @@ def _option(name: str) -> Any:
     return Annotated[str | None, typer.Option(*spellings, help=key.help, metavar=key.metavar)]
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def keys_from(flags: Mapping[str, Any]) -> dict[str, object]:
-    keys = {name: flags[name] for name in KEYS if flags[name] not in (None, [], ())}
+def keys_from(context: typer.Context) -> dict[str, object]:
+    """The template keys that were given as flags."""
+    keys = {name: context.params[name] for name in KEYS if context.params[name] not in (None, [], ())}
     for name in keys.keys() & {"env", "sbatch"}:
         entries = [entry.partition("=") for entry in keys[name]]
         if name == "env" and (bare := [variable for variable, equals, _ in entries if not equals]):
-            raise UsageError(f"--env takes NAME=VALUE, and {bare[0]!r} has no value. Add one.")
+            raise UsageError(f"--env {bare[0]!r} has no value. Write it as --env NAME=VALUE.")
         keys[name] = {entry: value if equals else True for entry, equals, value in entries}
     return keys
 
 
-def plain_words(context: typer.Context, *, has_script: bool = True) -> list[str]:
-    """The words that were no known flag. One that looks like a flag is a mistake."""
+def positional_words(context: typer.Context, *, has_script: bool = True) -> list[str]:
+    """The words that the parser did not take as options. One that starts with a dash is refused."""
     words = list(context.params["words"] or [])
     known = [flag for parameter in context.command.params for flag in parameter.opts if flag.startswith("--")]
     for word in (word for word in words if word.startswith("-")):
         flag = word.partition("=")[0].replace("_", "-")
-        hint = did_you_mean(_TORCHRUNS.get(flag, flag), known, cutoff=0.75)
-        others = "The script's own arguments go after --, and any" if has_script else "Any"
+        hint = did_you_mean(_TORCHRUN_FLAGS.get(flag, flag), known, cutoff=0.75)
+        if has_script:
+            hint += " Put your script's arguments after --."
         raise UsageError(
-            f"unknown option {word.partition('=')[0]}.{hint} {others} other sbatch option is --sbatch NAME=VALUE."
+            f"unknown option {word.partition('=')[0]}.{hint} Pass other sbatch options as --sbatch NAME=VALUE."
         )
     return words
 
@@ -96,9 +103,9 @@ def plain_words(context: typer.Context, *, has_script: bool = True) -> list[str]
 def script_from(words: list[str], module: str | None) -> str:
     scripts = [f"-m {module}", *words] if module is not None else words
     if not scripts:
-        raise UsageError("no script was named. Give a Python file, -m MODULE, or a shipped job such as uneven-mnist.")
+        raise UsageError("no script was given. Pass a Python file, -m MODULE, or an example job such as uneven-mnist.")
     if len(scripts) > 1:
         if scripts[0] in ("python", "python3", "torchrun"):
-            raise UsageError(f"leave out {scripts[0]}: ddpjobs starts Python itself. Name the script alone.")
-        raise UsageError(f"{scripts[1]!r} follows the script. The script's own arguments go after --.")
+            raise UsageError(f"remove {scripts[0]} from the command, and pass only the script. ddpjobs starts Python.")
+        raise UsageError(f"unexpected argument {scripts[1]!r}. Put your script's arguments after --.")
     return scripts[0]

@@ -1,46 +1,44 @@
-"""The commands that start or make something: run, submit, resume and new."""
+"""The commands that start a run: run, submit and resume."""
 
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from ddpjobs.cli.foreground import Attendance
-from ddpjobs.cli.new import copy_starter
-from ddpjobs.cli.options import INTERRUPTED, Wait, keys_from, plain_words, script_from, with_request_flags
-from ddpjobs.cli.output import note, pasteable, say, short_path
-from ddpjobs.cli.sweep import start as start_sweep
-from ddpjobs.launch import local
+from ddpjobs.cli.foreground import SignalGuard
+from ddpjobs.cli.options import Wait, keys_from, positional_words, script_from, with_request_flags
+from ddpjobs.cli.output import echo, short_path
+from ddpjobs.cli.run_view import RunView
+from ddpjobs.cli.sweep_view import SweepView
 from ddpjobs.launch.locate import find_run, find_runs, sweep_named
 from ddpjobs.launch.request import Request, make_request
-from ddpjobs.launch.resume import Changes, Resumption, make_resumption
-from ddpjobs.launch.run import Run
-from ddpjobs.launch.start import start
-from ddpjobs.launch.sweeps.resume import resume_together, resume_unfinished
+from ddpjobs.launch.resume import make_resumption
+from ddpjobs.launch.start import AnyRequest, is_queued, start
+from ddpjobs.launch.sweeps.resume import Plan, resume_together, resume_unfinished
+from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.text import counted
+from ddpjobs.util.log import log
 
 
 @with_request_flags()
 def run(context: typer.Context, **flags: Any) -> None:
-    """Run a script here and now.
+    """Run a script on this machine, or in the current Slurm allocation.
 
-    It runs under mpiexec, or under srun inside an allocation. SCRIPT is a Python file, -m MODULE, or a shipped job
-    such as uneven-mnist. It gets the ARGS.
+    SCRIPT is a Python file, -m MODULE, or an example job such as uneven-mnist. The ARGS after -- go to the script.
+    The ranks start under mpiexec, or under srun inside an allocation. Ctrl-C lets the script save, and cancels the run.
     """
-    _run_here(_request(context, queue=False))
+    start_and_show(_request(context, queue=False), wait=True)
 
 
 @with_request_flags()
 def submit(
     context: typer.Context,
     wait: Wait = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and write nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script without submitting it.")] = False,
     **flags: Any,
 ) -> None:
-    """Put a script in Slurm's queue.
+    """Submit a script to Slurm.
 
-    SCRIPT is a Python file, -m MODULE, or a shipped job such as uneven-mnist. It gets the ARGS.
+    SCRIPT is a Python file, -m MODULE, or an example job such as uneven-mnist. The ARGS after -- go to the script.
     """
     from ddpjobs.launch import sbatch  # submitit is slow to import.
 
@@ -48,107 +46,60 @@ def submit(
     if dry_run:
         print(sbatch.batch_script(request), end="")
     else:
-        _queue(request, wait)
+        start_and_show(request, wait)
 
 
 @with_request_flags(without=("module", "dir"))
 def resume(
     context: typer.Context,
     wait: Wait = False,
-    refresh_code: Annotated[bool, typer.Option("--refresh-code", help="Run the code as it is now.")] = False,
+    refresh_code: Annotated[
+        bool, typer.Option("--refresh-code", help="Use your current code instead of the run's snapshot of it.")
+    ] = False,
     **flags: Any,
 ) -> None:
-    """Go on with a run, from its last checkpoint.
+    """Resume a run from its last checkpoint.
 
-    It is queued if it was submitted, and otherwise runs here. RUN is its folder or its job id. What is not given
-    stays as it was; ARGS replace the script's arguments. Of a sweep, it reruns what did not finish.
+    RUN is the directory or the job id of a run or a sweep. For a sweep, all unfinished runs are resumed. A run that was
+    submitted goes back to Slurm; any other runs on this machine. Options that you leave out keep their earlier values,
+    not the defaults below. The ARGS after -- replace the script's earlier arguments.
     """
-    words, given = plain_words(context), context.params
+    words = positional_words(context)
     if len(words) != 1:
-        raise UsageError("name one run, by its folder or its job id. The script's own arguments go after --.")
-    changes = Changes(context.obj, given["ranks"], given["template"], refresh_code, keys_from(given))
+        raise UsageError("resume takes one run, as a directory or a job id. Put the script's arguments after --.")
+    changes = {"ranks": flags["ranks"], "template": flags["template"], "refresh_code": refresh_code}
     if sweep := sweep_named(words[0], folders := find_runs(words[0])):
-        if plan := resume_unfinished(folders, changes):
-            start_sweep(plan, wait)
-        else:
-            say(f"{short_path(sweep.path)}: nothing to resume, since each run has finished or is still under way.")
+        if plan := resume_unfinished(folders, context.obj, keys=keys_from(context), **changes):
+            start_and_show(plan, wait)
+        echo(f"{short_path(sweep.path)}: nothing to resume. Every run is finished, running or queued.")
         return
     folder = find_run(words[0])
-    request = make_resumption(folder, changes)
+    request = make_resumption(folder, context.obj, keys=keys_from(context), **changes)
     if request is None:
-        say(f"{short_path(folder.path)}: already completed. To train further, give new arguments or --refresh-code.")
+        advice = "To train further, pass new script arguments after --, or use --refresh-code."
+        echo(f"{short_path(folder.path)}: already completed. {advice}")
         return
-    if request.before.attempts and not folder.list_checkpoints():
-        note("It has no checkpoint of ddpjobs, so the script starts from its beginning.")
-    if request.before.pack:
-        start_sweep(resume_together([request]), wait)
-    elif request.manifest.launcher == "sbatch":
-        _queue(request, wait)
-    else:
-        _run_here(request)
+    if request.before.attempts and not latest_checkpoint(folder):
+        log.warning("this run has no ddpjobs checkpoint, so the script starts from the beginning.")
+    start_and_show(resume_together([request]) if request.before.pack else request, wait)
 
 
-def _run_here(request: Request | Resumption) -> None:
-    attendance = Attendance()
-    started = Run(start(request, attached=True))
-    say(f"Running {request.manifest.name} on {_size(request)}, in {short_path(started.dir)}")
-
-    from ddpjobs.cli.live_view import Viewer
-
-    attendance.obey(pause=lambda: local.interrupt(started.folder), cancel=lambda now: started.cancel(now, wait=False))
-    with Viewer(started, interrupts=lambda: attendance.interrupts) as viewer:
-        for manifest in started.watch():
-            viewer.update(manifest)
-    raise typer.Exit(viewer.conclude())
-
-
-def _queue(request: Request | Resumption, wait: bool) -> None:
-    submitted = Run(start(request, attached=False))
-    where = pasteable(submitted.dir)
-    say(
-        f"Submitted job {submitted.job_id}: {request.manifest.name} on {_size(request)}, in {short_path(submitted.dir)}"
-    )
-    if not wait:
-        say(f"Follow it with: ddpjobs logs {where} --follow")
-        return
-
-    from ddpjobs.cli.live_view import Viewer
-
-    try:
-        with Viewer(submitted) as viewer:
-            for manifest in submitted.watch():
-                viewer.update(manifest)
-    except KeyboardInterrupt:
-        note(f"The job goes on. To end it: ddpjobs cancel {where}")
-        raise typer.Exit(INTERRUPTED) from None
-    raise typer.Exit(viewer.conclude())
-
-
-def new(dir: Annotated[Path, typer.Argument(hidden=True)] = Path()) -> None:
-    """Copy the templates and the example jobs, to edit.
-
-    They go to templates/ and jobs/ under DIR, which is the working directory by default. It overwrites nothing.
-    """
-    copies = copy_starter(dir)
-    for path in copies.made:
-        say(f"made {path}")
-    for path in copies.kept:
-        say(f"kept {path}, which was there")
+def start_and_show(plan: AnyRequest, wait: bool) -> NoReturn:
+    """Queues or starts a run or a sweep, shows its live view, and exits with its exit code."""
+    guard = None if is_queued(plan) else SignalGuard()
+    path = start(plan, attached=guard is not None)
+    view = SweepView(path, plan, guard) if isinstance(plan, Plan) else RunView(path, plan.manifest, guard)
+    raise typer.Exit(view.show(wait))
 
 
 def _request(context: typer.Context, *, queue: bool) -> Request:
-    given = context.params
+    flags = context.params
     return make_request(
-        script_from(plain_words(context), given["module"]),
+        script_from(positional_words(context), flags["module"]),
         context.obj or [],
         queue=queue,
-        ranks=given["ranks"],
-        template=given["template"],
-        dir=given["dir"],
-        keys=keys_from(given),
+        ranks=flags["ranks"],
+        template=flags["template"],
+        dir=flags["dir"],
+        keys=keys_from(context),
     )
-
-
-def _size(request: Request | Resumption) -> str:
-    ranks, nodes = request.manifest.ranks, request.manifest.nodes
-    return counted(ranks, "rank") + (f" over {nodes} nodes" if nodes > 1 else "")

@@ -1,4 +1,4 @@
-"""The commands for runs that exist: status, logs and cancel."""
+"""The commands that inspect or end existing runs: status, logs and cancel."""
 
 import math
 import os
@@ -8,17 +8,18 @@ from typing import Annotated
 
 import typer
 
-from ddpjobs.cli.output import as_json, note, say, short_path
+from ddpjobs.cli.output import as_json, echo, short_path
 from ddpjobs.cli.status_table import status_table
 from ddpjobs.config.states import WRONG_REQUEST
 from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.locate import find_run, find_runs, runs_in, sweep_named
 from ddpjobs.launch.logs import LogReader, PackLogs, labelled
-from ddpjobs.launch.run import Run
 from ddpjobs.launch.status import Watcher, describe, describe_file, refresh, watch_all
+from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import DEFAULT_PARENT, RunFolder
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import log
 from ddpjobs.util.text import printable
 
 _HINT_SECONDS = 10.0
@@ -28,29 +29,32 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 def status(
     runs: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until all are over.")] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print a JSON list; with --watch, the last.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep updating until all the runs have ended.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON. With --watch, only at the end.")] = False,
 ) -> None:
-    """Tell the state of runs.
+    """Show the state of runs.
 
-    RUN is a run's folder, its job id, a results file, a sweep or a folder of runs. Default: all under ./runs.
+    RUN is a run directory, a job id, a results file, or a directory of runs such as a sweep. The default is all runs
+    under ./runs.
     """
     files = [run for run in runs or () if os.path.isfile(run) and not RunFolder.at(os.path.dirname(run)).holds_run()]
-    copies = [describe_file(file) for file in files]
+    of_files = [describe_file(file) for file in files]
     named = [folder for run in runs or () if run not in files for folder in find_runs(run)]
     folders = list(dict.fromkeys(named if runs else runs_in(DEFAULT_PARENT)))
     readable = [folder for folder in folders if _is_readable(folder)]
 
-    watcher, start, shown = Watcher(), time.monotonic(), None
+    watcher = Watcher()
+    start = time.monotonic()
+    shown = None
     while True:
-        statuses = [*map(describe, readable, watcher.refresh(readable)), *copies]
-        going_on = watch and any(entry.state.active for entry in statuses[: len(readable)])
-        if not json and (news := [(entry.state, entry.reason, entry.step) for entry in statuses]) != shown:
+        statuses = [*map(describe, readable, watcher.refresh(readable)), *of_files]
+        keep_watching = watch and any(entry.state.active for entry in statuses[: len(readable)])
+        if not json and (current := [(entry.state, entry.reason, entry.step) for entry in statuses]) != shown:
             if watch and sys.stdout.isatty():
                 print(_CLEAR_SCREEN, end="")
             print(status_table(statuses) if statuses else f"There are no runs under ./{DEFAULT_PARENT}.", flush=True)
-            shown = None if sys.stdout.isatty() else news
-        if not going_on:
+            shown = None if sys.stdout.isatty() else current
+        if not keep_watching:
             break
         time.sleep(min(max(1.0, (time.monotonic() - start) / 30), _SLOWEST_REDRAW_SECONDS))
     if json:
@@ -64,28 +68,30 @@ def _is_readable(folder: RunFolder) -> bool:
     try:
         read_manifest(folder)
     except UsageError as error:
-        note(f"ddpjobs: {error}")
+        log.error(printable(str(error)))
         return False
     return True
 
 
 def logs(
     run: Annotated[str, typer.Argument(metavar="RUN", hidden=True)],
-    rank: Annotated[int | None, typer.Option("--rank", "-r", metavar="R", help="That rank's output alone.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run is over.")] = False,
+    rank: Annotated[
+        int | None, typer.Option("--rank", "-r", metavar="R", help="Print only this rank's output.")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
 ) -> None:
-    """Print what a run's launcher and ranks printed.
+    """Print the output of a run's ranks and launcher.
 
-    RUN is the folder or the job id of a run or a sweep.
+    RUN is the directory or the job id of a run or a sweep.
     """
     sweep = sweep_named(run, folders := find_runs(run))
     folders = folders if sweep else [find_run(run)]
     manifests = [read_manifest(folder) for folder in folders]
     if manifests[0].launcher == "none":
-        raise UsageError(f"{run} was not started by ddpjobs, so its output went to its own terminal or Slurm log.")
+        raise UsageError(f"{run} has no logs, because ddpjobs did not launch it. See its terminal or Slurm log.")
     ranks = max(size for one in manifests for size in (one.ranks, *(attempt.world_size for attempt in one.attempts)))
     if rank is not None and not 0 <= rank < ranks:
-        raise UsageError(f"{run} has no rank {rank}. Give a rank from 0 to {ranks - 1}.")
+        raise UsageError(f"{run} has no rank {rank}. Choose a rank from 0 to {ranks - 1}.")
     readers = {folder: LogReader(folder, None if rank is None else [rank], launcher=rank is None) for folder in folders}
     packs = PackLogs(sweep, manifests[0].secrets) if sweep and rank is None else None
 
@@ -93,43 +99,41 @@ def logs(
         for text in packs.read() if packs else ():
             print(f"[pack] {text}")
         for folder, reader in readers.items():
+            prefix = f"[{printable(folder.path.name)}] " if sweep else ""
             for line in reader.read(to_the_end=to_the_end):
-                print(
-                    f"[{printable(folder.path.name)}] " * bool(sweep) + (labelled(line) if rank is None else line.text)
-                )
+                print(prefix + (labelled(line) if rank is None else line.text))
         sys.stdout.flush()
 
-    for _ in (watch_all(folders) if sweep else Run(run).watch()) if follow else ():
+    for _ in watch_all(folders) if follow else ():
         show(to_the_end=False)
         time.sleep(0.2)
     show(to_the_end=True)
     if not (any(folder.launcher_log.exists() for folder in folders) or (sweep and sweep.pack_logs())):
         current = refresh(folders[:1])[0]
-        note(f"It has printed nothing, and is {current.state}" + (f": {current.reason}" if current.reason else "."))
+        reason = f" ({current.reason})" if current.reason else ""
+        log.info(printable(f"{run} has no output. Its state is {current.state}{reason}."))
 
 
 def cancel(
     runs: Annotated[list[str], typer.Argument(metavar="RUN", hidden=True)],
-    now: Annotated[bool, typer.Option("--now", help="Do not wait for the script to save.")] = False,
+    now: Annotated[bool, typer.Option("--now", help="Kill the ranks at once, without saving.")] = False,
 ) -> None:
-    """End runs.
+    """Cancel queued or running runs.
 
-    Each first saves, unless --now. RUN is a run's folder, its job id, a sweep or a folder of runs.
+    A running script gets time to save a checkpoint first, unless you pass --now. RUN is a run directory, a job id, or a
+    directory of runs such as a sweep.
     """
     folders = list(dict.fromkeys(folder for run in runs for folder in find_runs(run)))
     active = cancel_runs(folders, now=now)
     for folder in (folder for folder in folders if folder not in active):
-        say(f"{short_path(folder.path)}: already {read_manifest(folder).state}")
+        echo(f"{short_path(folder.path)}: already {read_manifest(folder).state}")
     hint_at = time.monotonic() + _HINT_SECONDS
     for manifests in watch_all(active):
         saving = [folder for folder, manifest in zip(active, manifests, strict=True) if manifest.state.active]
-        if saving and time.monotonic() > hint_at:
+        if saving and not now and time.monotonic() > hint_at:
             hint_at = math.inf
             for folder in saving:
-                note(f"{short_path(folder.path)}: waiting for it to save. To end it without that, add --now.")
+                log.info(printable(f"waiting for {short_path(folder.path)} to save. To skip the save, use --now."))
     for folder, manifest in zip(active, manifests, strict=True):
-        checkpoints = folder.list_checkpoints()
-        say(
-            f"{short_path(folder.path)}: {manifest.state}"
-            + (f"; it can be resumed from step {checkpoints[-1][1]}" if checkpoints else "")
-        )
+        resumable = f"; it can be resumed from step {saved.step}" if (saved := latest_checkpoint(folder)) else ""
+        echo(f"{short_path(folder.path)}: {manifest.state}{resumable}")

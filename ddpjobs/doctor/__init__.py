@@ -1,1 +1,1 @@
-"""`ddpjobs doctor`: checks this machine, and then a cluster by a short job. `examination.py` leads."""
+"""`ddpjobs doctor`: checks this machine, and then the cluster with a short job. Start reading at `main.py`."""

@@ -1,11 +1,11 @@
-"""The checking job as the login node sees it: its script, its log, and the wait for its end."""
+"""The login node's side of the doctor's job: submits the job, waits for it, and reads its log."""
 
 import dataclasses
 import os
 import shlex
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,50 +13,51 @@ import msgspec
 
 from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import state_folder, without_rank
-from ddpjobs.doctor.checks.job_exit import NEVER_STARTS, judge_end, judge_refusal
-from ddpjobs.doctor.checks.result import Check, CheckStatus
-from ddpjobs.doctor.plan import JobSpec, SharedFolder
-from ddpjobs.doctor.run_probe import listen_to, module
-from ddpjobs.doctor.scratch import Scratch
+from ddpjobs.doctor.checks.job_exit import NEVER_STARTS, check_job_end, check_rejected_job
+from ddpjobs.doctor.checks.result import Check, not_checked
+from ddpjobs.doctor.plan import JobSpec, SharedDir
+from ddpjobs.doctor.run_probe import run_probe
+from ddpjobs.doctor.scratch import ScratchDir
 from ddpjobs.launch.commands import shell
-from ddpjobs.launch.sbatch import Batch, sbatch_options
+from ddpjobs.launch.commands.python import python_module
+from ddpjobs.launch.sbatch import Batch, SbatchRefused, sbatch_options
 from ddpjobs.launch.status import ASK_SLURM_SECONDS
-from ddpjobs.store.doctor_records import Done, Records
+from ddpjobs.store.doctor_records import JobDone, ProbeLog
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import OWNER_ALONE
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.text import counted
 
 OVERTIME_SECONDS = 120.0
-"""Slurm ends a job at its limit. This is for a job that it has suspended or cannot end, or when it does not answer."""
+"""How long to wait past the time limit, in case Slurm has suspended the job, cannot end it, or does not respond."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-RUN_FOLDER, WORKING_FOLDER = "run folder", "working directory"
 LOG_TAIL_BYTES = 16_000_000
 _LOG = "job.log"
 
 
-class CheckingJob:
-    def __init__(self, manifest: Manifest, folder: Path, progress: Callable[[str], None]) -> None:
-        self._manifest, self._folder, self._progress = manifest, folder, progress
-        # It stays where Slurm starts it: the survey tells which nodes lack the working directory.
+class DoctorJob:
+    def __init__(self, manifest: Manifest, run_dir: Path) -> None:
+        self._manifest = manifest
+        self._run_dir = run_dir
+        # The job stays in the directory where Slurm starts it, so that it also runs on nodes that lack ours.
         settings = dataclasses.replace(manifest.settings, env={}, setup=())  # Others can read a process's arguments.
         self._bare = msgspec.structs.replace(manifest, settings=settings, cwd=".", mode=OWNER_ALONE)
-        self._scratches: list[Scratch] = []
+        self._scratches: list[ScratchDir] = []
         self._in_queue = False
         self.id: str | None = None
-        self.places: dict[str, SharedFolder] = {}
+        self.shared_dirs: dict[str, SharedDir] = {}
 
     def run(self) -> Check:
-        """Sees the job through, and tells how it went. However this ends, the job does not outlive it."""
+        """Runs the job and returns the check `job`. The job is cancelled if this method ends first."""
         self._make_logs()
         if not self._scratches:
-            return Check("job", CheckStatus.NOT_CHECKED, "there is no folder for its log")
+            return not_checked("job", f"the job cannot write a log in {self._run_dir} or in {state_folder()}")
         limit = self._manifest.settings.limit_seconds
         if self._manifest.launcher != "sbatch":
-            ended = listen_to(*shell.bash_command(self._script(), without_rank(os.environ)), limit).trouble
-            return self._judge("the ranks on this machine", ended)
+            error = run_probe(*shell.bash_command(self._script(), without_rank(os.environ)), limit).error
+            return self._check_end("the local job", error)
         try:
             return self._submit() or self._wait(limit)
         finally:
@@ -64,106 +65,113 @@ class CheckingJob:
                 self._cancel(self.id)
 
     @property
-    def log(self) -> Path | None:
-        """The one that the job has written in."""
+    def log_file(self) -> Path | None:
+        """The log that the job has written to, if any."""
         for path in (scratch.path / _LOG for scratch in self._scratches):
-            with suppress_and_log(OSError), path.open("rb") as file:  # NFS tells the truth about a file that is opened.
+            with suppress_and_log(OSError), path.open("rb") as file:  # On NFS, stat may be stale; open is not.
                 if file.read(1):
                     return path
         return None
 
-    def records(self) -> Records:
-        """They come last, after whatever the set-up lines have printed."""
-        if not (log := self.log):
-            return Records([])
-        with log.open("rb") as file:
+    def records(self) -> ProbeLog:
+        """Reads the end of the log. The records follow whatever the setup lines printed."""
+        if not (path := self.log_file):
+            return ProbeLog([])
+        with path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - LOG_TAIL_BYTES))
-            return Records(file.read(LOG_TAIL_BYTES).decode(errors="replace").split("\n"))
+            return ProbeLog(file.read(LOG_TAIL_BYTES).decode(errors="replace").split("\n"))
 
-    def clear_up(self, *, keep_log: bool) -> None:
-        kept = self.log if keep_log else None
+    def clean_up(self, *, keep_log: bool) -> None:
+        kept = self.log_file if keep_log else None
         for scratch in reversed(self._scratches):
             if not kept or kept.parent != scratch.path:
-                scratch.remove()
+                scratch.close()
 
     def _make_logs(self) -> None:
-        """The job writes in the first that its first node sees, so it is heard even if that lacks the run folder."""
-        home = state_folder()
-        self.places[WORKING_FOLDER] = SharedFolder(os.getcwd(), _any_entry(), False)
-        for parent in (home, self._folder):
+        """The job uses the first log that its first node can write, so it has one even without the run directory."""
+        self.shared_dirs["working directory"] = SharedDir(os.getcwd(), _oldest_entry(), False)
+        for parent in (state_folder(), self._run_dir):
             with suppress_and_log(OSError):
-                self._scratches.append(scratch := Scratch(parent))
+                self._scratches.append(scratch := ScratchDir(parent))
                 (scratch.path / _LOG).touch()
-                if parent is self._folder:
-                    self.places[RUN_FOLDER] = SharedFolder(str(scratch.path), _LOG, True)
+                if parent is self._run_dir:
+                    self.shared_dirs["run directory"] = SharedDir(str(scratch.path), _LOG, True)
 
     def _script(self) -> str:
-        """The set-up lines are part of it, so that they write in the log."""
+        """The script includes the setup lines, so that their output goes to the log."""
         shown = dataclasses.replace(self._bare.settings, sbatch=self._bare.secrets.in_table(self._bare.settings.sbatch))
-        orders = msgspec.json.encode(JobSpec(msgspec.structs.replace(self._bare, settings=shown), self.places)).decode()
+        spec = JobSpec(msgspec.structs.replace(self._bare, settings=shown), self.shared_dirs)
         logs = shlex.join(str(scratch.path / _LOG) for scratch in self._scratches)
         return "\n".join(
             [
                 f'for log in {logs}; do [ -w "$log" ] && exec >>"$log" 2>&1 && break; done',
-                'echo "ddpjobs: the job begins on $HOSTNAME" >>"$log" || exit 1',
+                'echo "ddpjobs: the job started on $HOSTNAME" >>"$log" || exit 1',
                 *shell.preamble(self._manifest.settings, "."),
-                f"exec {shlex.join(module('doctor.job_main', orders))}",
+                shell.exec_line(python_module("doctor.job_main", msgspec.json.encode(spec).decode())),
             ]
         )
 
     def _submit(self) -> Check | None:
-        options, script_file = sbatch_options(self._bare, None), self._scratches[0].path / "job.sbatch"
+        options = sbatch_options(self._bare, None)
+        script_file = self._scratches[0].path / "job.sbatch"
         batch = Batch(manifest=self._bare, options=options, command=self._script(), script_file=script_file)
         try:
-            with _uninterrupted():  # Or there might be a job whose id no one knows.
-                self.id, self._in_queue = batch.queue(), True
+            with _uninterrupted():  # Otherwise Ctrl-C could leave a job whose id we never learned.
+                self.id = batch.queue()
+                self._in_queue = True
         except UsageError as error:
-            return judge_refusal(str(error).partition(". Change ")[0], slurm.partitions())
+            return check_rejected_job(
+                error.problem if isinstance(error, SbatchRefused) else str(error), slurm.partitions()
+            )
         size = f"{counted(self._manifest.ranks, 'rank')} on {counted(self._manifest.nodes, 'node')}"
         limit = format_duration(self._manifest.settings.limit_seconds).removesuffix("00s")
-        self._progress(f"Submitted job {self.id}: {size}, for at most {limit}. Ctrl-C cancels it.")
+        log.info(f"submitted job {self.id}: {size}, with a time limit of {limit}. Ctrl-C cancels the job.")
         return None
 
     def _wait(self, limit: float) -> Check:
         assert self.id
-        name, start, told = f"job {self.id}", time.monotonic(), "None"
-        next_look, last_waiting = start + 1, start
-        while not self.records().first(Done):
-            if (now := time.monotonic()) > last_waiting + limit + OVERTIME_SECONDS:
-                return self._judge(name, "it outlasted its time limit, or Slurm no longer answers")
-            if now < next_look:
+        name = f"job {self.id}"
+        start = last_pending = time.monotonic()
+        next_poll = start + 1
+        last_reason = "None"
+        while not self.records().first(JobDone):
+            if (now := time.monotonic()) > last_pending + limit + OVERTIME_SECONDS:
+                return self._check_end(name, "the time limit passed, or Slurm stopped responding")
+            if now < next_poll:
                 time.sleep(0.1 if now - start < 60 else 1)
                 continue
-            next_look = now + min(max(1.0, (now - start) / 2), ASK_SLURM_SECONDS[1])
+            next_poll = now + min(max(1.0, (now - start) / 2), ASK_SLURM_SECONDS[1])
             try:
                 job = slurm.jobs([self.id]).get(self.id)
-            except slurm.SlurmError:
+            except slurm.SlurmError as error:
+                log.debug(f"could not ask Slurm about job {self.id}: {error}")
                 continue
             if job is None or job.is_over:
                 self._in_queue = False
-                return self._judge(name, f"Slurm says {job.state}" if job else "it left the queue")
+                return self._check_end(name, f"Slurm reports {job.state}" if job else "Slurm no longer lists the job")
             if job.is_waiting:
-                if job.reason == told and NEVER_STARTS.match(job.reason):
-                    return judge_refusal(f"Slurm would keep it waiting for ever, for {job.reason}", slurm.partitions())
-                if job.reason != told:
-                    self._progress(f"Job {self.id} waits in the queue: {job.reason}")
-                last_waiting, told = now, job.reason
+                if job.reason == last_reason and NEVER_STARTS.match(job.reason):
+                    return check_rejected_job(f"Slurm will never start the job: {job.reason}", slurm.partitions())
+                if job.reason != last_reason:
+                    log.info(f"job {self.id} is waiting in the queue: {job.reason}")
+                last_pending = now
+                last_reason = job.reason
         self._in_queue = False
-        return self._judge(name, "")
+        return self._check_end(name, "")
 
-    def _judge(self, name: str, ended: str) -> Check:
-        return judge_end(name, self.records(), ended, self._folder)
+    def _check_end(self, name: str, how_it_ended: str) -> Check:
+        return check_job_end(name, self.records(), how_it_ended, self._run_dir)
 
     def _cancel(self, job_id: str) -> None:
         try:
             slurm.cancel_job(job_id)
-            self._progress(f"Cancelled job {job_id}.")
+            log.info(f"cancelled job {job_id}.")
         except slurm.SlurmError as error:
-            self._progress(f"Job {job_id} stays in the queue, since {error}. End it with: scancel {job_id}")
+            log.warning(f"could not cancel job {job_id} ({error}). Cancel it with: scancel {job_id}")
 
 
-def _any_entry() -> str:
-    """The oldest in the working directory, which is the least likely to go while the job waits."""
+def _oldest_entry() -> str:
+    """An old entry of the working directory, which is unlikely to be deleted while the job is pending."""
     ages = {}
     with suppress_and_log(OSError), os.scandir() as entries:
         for _, entry in zip(range(100), entries, strict=False):

@@ -1,6 +1,6 @@
-"""The job's own process, on its first node. It surveys the nodes, and then starts ranks on them.
+"""The main process of the doctor's job, on the job's first node. It probes the nodes, then starts probe ranks.
 
-It steps round each fault that it can, so that one does not hide the next.
+It works around each problem where possible, so that one problem does not hide the next.
 """
 
 import dataclasses
@@ -12,104 +12,99 @@ from collections.abc import Mapping
 
 import msgspec
 
-from ddpjobs.doctor.checks.interfaces import VARIABLES, misnamed
+from ddpjobs.doctor.checks.interfaces import GLOO, NCCL, NO_IB, invalid_variables
 from ddpjobs.doctor.plan import JobSpec
-from ddpjobs.doctor.run_probe import ProbeOutput, listen_to, module
-from ddpjobs.launch.commands.mpiexec import launch_command
+from ddpjobs.doctor.run_probe import ProbeOutput, run_probe
+from ddpjobs.launch.commands.launcher import Command, nodes_command, ranks_command
+from ddpjobs.launch.commands.python import python_module
 from ddpjobs.launch.commands.shell import BASH
-from ddpjobs.launch.commands.srun import nodes_step
-from ddpjobs.launch.supervisor.worker_group import say
-from ddpjobs.store.doctor_records import Done, Lost, Mpi, Node, Records, Surveyed, Trial, as_line
+from ddpjobs.launch.commands.srun import LIST_MPI_PLUGINS
+from ddpjobs.store import doctor_records as kinds
+from ddpjobs.store.doctor_records import ProbeLog, emit, write_line
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.errors import UsageError
 
-SILENT_SHARE = 0.2
-"""A stage that tells nothing for this share of the time limit hangs."""
-_LOST = "ddpjobs: no survey of "
-# A node that cannot start Python must still give its name.
-_OR_SAY_WHY = (
-    f'said=$("$@" 2>&1) && echo "$said" || echo "{_LOST}${{SLURMD_NODENAME:-$HOSTNAME}}: ${{said##*$\'\\n\'}}"'
+HANG_SHARE = 0.2
+"""A probe that prints no record for this share of the time limit counts as hung."""
+_NODE_FAILED = "ddpjobs: the probe failed on "
+# A node that cannot start Python must still report its name, and the last line of the error.
+_REPORT_FAILURE = (
+    f'out=$("$@" 2>&1) && echo "$out" || echo "{_NODE_FAILED}${{SLURMD_NODENAME:-$HOSTNAME}}: ${{out##*$\'\\n\'}}"'
 )
+_PLUGIN_NAME = re.compile(r"(?m)(?:^(?:srun:)?\s*|available: |,)(none|pmi2|pmix\w*|cray_\w+)\b(?=,|\s*$)")
 
 
-def say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
-def conduct(orders: JobSpec) -> None:
-    manifest, env = orders.manifest, dict(os.environ)
-    survey = _survey(orders)
-    offered = _ask(["srun", "--mpi=list"], manifest)
-    plugins = offered_plugins("\n".join(offered))
-    variables = {name: env[name] for name in VARIABLES if env.get(name)}
-    say(as_line(Surveyed(variables, plugins)))
-    if len(survey.all(Node)) == manifest.nodes:
-        for name in misnamed(variables, survey):
+def job_main(spec: JobSpec) -> None:
+    manifest = spec.manifest
+    env = dict(os.environ)
+    nodes = _probe_nodes(spec)
+    plugins = offered_plugins("\n".join(_ask_slurm(LIST_MPI_PLUGINS, manifest)))
+    variables = {name: env[name] for name in (GLOO, NCCL, NO_IB) if env.get(name)}
+    emit(kinds.JobEnvironment(variables, plugins))
+    if len(nodes.all(kinds.NodeInfo)) == manifest.nodes:
+        for name in invalid_variables(variables, nodes):
             del env[name]
-        tried: list[list[str]] = []
+        tried: list[object] = []
         for mpi in (manifest.settings.mpi, *alternatives(plugins)):
-            if _try(mpi, manifest, env, tried):
+            if _probe_ranks(mpi, manifest, env, tried):
                 break
-    say(as_line(Done()))
+    emit(kinds.JobDone())
 
 
 def offered_plugins(listing: str) -> list[str]:
-    """From `srun --mpi=list`. Before Slurm 22.05, each of its lines begins with `srun:`."""
-    return list(
-        dict.fromkeys(
-            re.findall(r"(?m)(?:^(?:srun:)?\s*|available: |,)(none|pmi2|pmix\w*|cray_\w+)\b(?=,|\s*$)", listing)
-        )
-    )
+    """Parses the output of `srun --mpi=list`. Before Slurm 22.05, each line begins with `srun:`."""
+    return list(dict.fromkeys(_PLUGIN_NAME.findall(listing)))
 
 
 def alternatives(plugins: list[str]) -> list[str]:
-    """Values of the key `mpi` that this srun could serve, the likeliest first."""
+    """The values of the key `mpi` that these plugins support, the likeliest to work first."""
     needs = {"pmi2": "pmi2", "openmpi": "pmix", "pmix": "pmix", "cray_shasta": "cray_shasta"}
     return [value for value, plugin in needs.items() if plugin in plugins]
 
 
-def _survey(orders: JobSpec) -> Records:
-    manifest, env = orders.manifest, dict(os.environ)
-    launcher, env = nodes_step(manifest.nodes, manifest.id, env) if manifest.launcher == "sbatch" else ([], env)
-    peers = _ask(["scontrol", "show", "hostnames"], manifest)[:2]
-    survey = module("rank.probes.node", msgspec.json.encode(orders.places).decode(), *peers)
-    records, trouble = _run([*launcher, BASH, "-c", _OR_SAY_WHY, "survey", *survey], env, manifest)
-    lost = [line.removeprefix(_LOST).partition(":") for line in records.other_lines if line.startswith(_LOST)]
-    for node, _, text in lost:
-        say(as_line(Lost(text.strip()[:300], node=node)))
-    if trouble and not lost:
-        say(as_line(Lost(trouble)))
+def _probe_nodes(spec: JobSpec) -> ProbeLog:
+    manifest = spec.manifest
+    peers = _ask_slurm(["scontrol", "show", "hostnames"], manifest)[:2]
+    probe = python_module("rank.probes.node", msgspec.json.encode(spec.shared_dirs).decode(), *peers)
+    command = Command([BASH, "-c", _REPORT_FAILURE, "probe", *probe], dict(os.environ))
+    if manifest.launcher == "sbatch":
+        command = nodes_command(manifest.nodes, manifest.id, command.env, command.argv)
+    records, error = _run(*command, manifest)
+    failures = [line.removeprefix(_NODE_FAILED) for line in records.other_lines if line.startswith(_NODE_FAILED)]
+    for failure in failures:
+        node, _, text = failure.partition(":")
+        emit(kinds.NodeFailure(text.strip()[: kinds.MAX_ERROR_LENGTH], node=node))
+    if error and not failures:
+        emit(kinds.NodeFailure(error, node=""))
     return records
 
 
-def _try(mpi: str, manifest: Manifest, env: Mapping[str, str], tried: list[list[str]]) -> bool:
-    """Whether MPI started with that value of the key."""
+def _probe_ranks(mpi: str, manifest: Manifest, env: Mapping[str, str], tried: list[object]) -> bool:
+    """Returns whether MPI started with that value of the key `mpi`. A launch that is in `tried` is not repeated."""
     settings = dataclasses.replace(manifest.settings, mpi=mpi)
+    manifest = msgspec.structs.replace(manifest, settings=settings)
     try:
-        launcher, env = launcher_prefix(msgspec.structs.replace(manifest, settings=settings), env)
-    except UsageError as error:
-        say(as_line(Trial(mpi, None, False, str(error))))
+        command = ranks_command(manifest, env, "rank.probes.ranks", msgspec.json.encode(settings).decode())
+    except UsageError as refusal:
+        emit(kinds.LaunchAttempt(mpi, None, False, kinds.short_error(refusal)))
         return False
-    if (way := [*launcher, env.get("MPI4PY_LIBMPI", "")]) in tried:
+    if (launch := (command.mpi_plugin, command.env.get("MPI4PY_LIBMPI"))) in tried:
         return False
-    tried.append(way)
-    records, trouble = _run(
-        [*launcher, *module("rank.probes.ranks", msgspec.json.encode(settings).decode())], env, manifest
-    )
-    plugin = next((word.removeprefix("--mpi=") for word in launcher if word.startswith("--mpi=")), None)
-    started = records.first(Mpi) is not None
-    say(as_line(Trial(mpi, plugin, started, trouble)))
+    tried.append(launch)
+    records, error = _run(*command, manifest)
+    started = records.first(kinds.MpiInfo) is not None
+    emit(kinds.LaunchAttempt(mpi, command.mpi_plugin, started, error))
     return started
 
 
 def _run(command: list[str], env: Mapping[str, str], manifest: Manifest) -> ProbeOutput:
-    say(f"+ {shlex.join(command)}")
-    return listen_to(command, env, SILENT_SHARE * manifest.settings.limit_seconds, say)
+    write_line(f"+ {shlex.join(command)}")
+    return run_probe(command, env, HANG_SHARE * manifest.settings.limit_seconds, write_line)
 
 
-def _ask(question: list[str], manifest: Manifest) -> list[str]:
-    return _run(question, os.environ, manifest).records.other_lines if manifest.launcher == "sbatch" else []
+def _ask_slurm(command: list[str], manifest: Manifest) -> list[str]:
+    return _run(command, os.environ, manifest).records.other_lines if manifest.launcher == "sbatch" else []
 
 
 if __name__ == "__main__":
-    conduct(msgspec.json.decode(sys.argv[1], type=JobSpec))
+    job_main(msgspec.json.decode(sys.argv[1], type=JobSpec))

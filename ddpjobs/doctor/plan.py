@@ -1,4 +1,4 @@
-"""What the doctor was asked to check. A wrong request is refused here, before anything is written."""
+"""Turns the doctor's options into a plan. Invalid options are refused here, before anything is written."""
 
 import dataclasses
 import math
@@ -19,51 +19,50 @@ from ddpjobs.util.errors import UsageError
 
 TIME_LIMIT = "10m"
 """Short enough to be backfilled, and long enough to import torch from a cold file server."""
-_KEYS_FOR_HERE = {"mpi", "env", "device"}
+_LOCAL_KEYS = {"mpi", "env", "device"}
+"""The keys that apply to the checks of this machine. Any other key adds the job."""
 
 
-class SharedFolder(NamedTuple):
-    """A folder that every node must see."""
+class SharedDir(NamedTuple):
+    """A directory that every node must see."""
 
     path: str
     marker: str
-    """An entry of it, which a node's own folder of that name would lack."""
+    """An entry that a node-local directory of the same name would lack."""
     must_write: bool
 
 
 class JobSpec(msgspec.Struct, frozen=True):
-    """All that the job knows, since it may not see any folder of ours."""
+    """Everything that the job needs. It travels as an argument, because the nodes may share no directory with us."""
 
     manifest: Manifest
-    places: dict[str, SharedFolder]
+    shared_dirs: dict[str, SharedDir]
 
 
-class Plan(NamedTuple):
-    folder: Path
-    here: Settings
+class DoctorPlan(NamedTuple):
+    run_dir: Path
+    local_settings: Settings
     job: Manifest | None
 
 
 def make_plan(
     *, ranks: int | str | None, template: PathLike | None, dir: PathLike | None, keys: Mapping[str, object]
-) -> Plan:
+) -> DoctorPlan:
     checked_arguments([os.getcwd(), os.fspath(dir or "")])
     settings, template, _ = settings_from(template, keys, Settings())
-    folder = RunFolder.at(dir or DEFAULT_PARENT).path
-    if os.path.exists(folder) and not os.path.isdir(folder):
-        raise UsageError(
-            f"{dir or DEFAULT_PARENT} is not a folder. Name the one that your runs will go in, with --dir."
-        )
-    if template is None and ranks is None and keys.keys() <= _KEYS_FOR_HERE:
-        return Plan(folder, settings, None)
+    run_dir = RunFolder.at(dir or DEFAULT_PARENT).path
+    if os.path.exists(run_dir) and not os.path.isdir(run_dir):
+        raise UsageError(f"{dir or DEFAULT_PARENT} is not a directory. Set --dir to the directory for your runs.")
+    if template is None and ranks is None and keys.keys() <= _LOCAL_KEYS:
+        return DoctorPlan(run_dir, settings, None)
 
-    shell.preamble(settings, os.getcwd())
+    shell.preamble(settings, os.getcwd())  # Refuses setup lines that bash cannot parse.
     limit = Settings(time=TIME_LIMIT).limit_seconds
-    keeps_its_time = settings.limit_seconds < (math.inf if "time" in keys else limit)
+    keep_time = settings.limit_seconds < (math.inf if "time" in keys else limit)
     job = manifest_for(
         dataclasses.replace(
             settings,
-            time=settings.time if keeps_its_time else TIME_LIMIT,
+            time=settings.time if keep_time else TIME_LIMIT,
             dependency=None,
             sbatch=settings.sbatch | {"requeue": False, "no-requeue": True, "signal": False},
         )
@@ -71,14 +70,14 @@ def make_plan(
     place_run(job, ranks, queue=True)
     if not shutil.which("sbatch"):
         if job.nodes > 1:
-            raise UsageError(f"there is no sbatch here to check {job.nodes} nodes. Use a Slurm login node, or -N 1.")
+            raise UsageError(f"cannot check {job.nodes} nodes: sbatch was not found. Use a Slurm login node, or -N 1.")
         job.launcher = "mpiexec"
-    # The template is for the nodes: its set-up lines may copy data, or load what a login node lacks.
-    return Plan(folder, Settings(device="cpu" if settings.device == "cpu" else "auto"), job)
+    # The template is for the nodes: its setup lines may copy data, or load what a login node lacks.
+    return DoctorPlan(run_dir, Settings(device="cpu" if settings.device == "cpu" else "auto"), job)
 
 
 def manifest_for(settings: Settings) -> Manifest:
-    """Two ranks on this machine, until it is placed."""
+    """The manifest of a job with two ranks on this machine."""
     return Manifest(
         name=settings.name or "ddpjobs-doctor",
         launcher="mpiexec",

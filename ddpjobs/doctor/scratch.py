@@ -1,4 +1,4 @@
-"""Folders that the doctor makes for a moment."""
+"""Temporary directories that leave nothing behind, not even the parent directories made for them."""
 
 import os
 import shutil
@@ -8,8 +8,8 @@ from pathlib import Path
 from ddpjobs.util.log import suppress_and_log
 
 
-class Scratch:
-    """A new folder inside `parent`, which is made too if need be. It raises OSError, and then leaves nothing."""
+class ScratchDir:
+    """A new directory inside `parent`, which is created if necessary. Raises OSError."""
 
     def __init__(self, parent: Path) -> None:
         self._made = [path for path in (parent, *parent.parents) if not os.path.exists(path)]
@@ -20,7 +20,7 @@ class Scratch:
             self._remove_parents()
             raise
 
-    def remove(self) -> None:
+    def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         self._remove_parents()
 

@@ -1,6 +1,12 @@
-"""What the checking processes found. They print it a line at a time, since a node may not see any folder of ours."""
+"""The records in which the probes of `ddpjobs doctor` report what they measured.
 
+A probe prints each record as one line of JSON, because its node may share no directory with the login node.
+"""
+
+import os
 import re
+import socket
+import sys
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -8,157 +14,189 @@ import msgspec
 
 from ddpjobs.util.log import suppress_and_log
 
+RECORD_PREFIX = "ddpjobs-doctor "
+DEBUG_PREFIX = "ddpjobs: debug: "
+MAX_ERROR_LENGTH = 400
+"""srun may split a line of over 1,024 bytes, and put another task's output between the parts."""
 # slurmstepd's lines begin with its name, perhaps with its node's, and in later releases with the time alone.
 _FROM_SLURM = re.compile(r"srun:|slurmstepd[\w.-]*:|\[\d{4}-\S+\] error:")
-MARK = "ddpjobs-doctor "
 
 
-class Record(msgspec.Struct, tag=True, kw_only=True):
-    node: str = ""
+def _node_name() -> str:
+    """Slurm's name for this node, which options such as --exclude take. The hostname may differ."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-class Torch(Record):
+class ProbeRecord(msgspec.Struct, tag=True, kw_only=True):
+    node: str = msgspec.field(default_factory=_node_name)
+
+
+class TorchInfo(ProbeRecord):
     version: str
     cuda: str | None
     backends: list[str]
 
 
-class Gpus(Record):
+class DisabledFeature(ProbeRecord):
+    """A feature of ddpjobs that is off, because the installed torch lacks names that the feature needs."""
+
+    feature: str
+    reason: str
+    """Names what is missing."""
+    loss: str
+
+
+class GpuInventory(ProbeRecord):
     names: list[str]
-    """By the driver."""
+    """As the driver reports them."""
     driver: str | None
     hidden: bool
-    """Whether CUDA_VISIBLE_DEVICES names none."""
+    """Whether the environment hides all GPUs."""
     usable: int
-    """By torch."""
-    nvml_fault: str
-    cuda_fault: str
+    """How many GPUs torch sees."""
+    driver_error: str
+    cuda_error: str
 
 
-class Node(Record):
-    """The last record of a node's survey."""
+class NodeInfo(ProbeRecord):
+    """The last record that the node probe prints."""
 
     host: str
     address: str | None
-    """What the host's name resolves to there."""
+    """What the hostname resolves to on that node."""
     interface: str | None
-    """The one that a job takes, unless a variable names another."""
+    """The interface that a job uses, unless an environment variable names another."""
     locked_bytes: int | None
     """The limit on locked memory, if there is one."""
 
 
-class Lost(Record):
-    """A node on which the survey could not run."""
+class NodeFailure(ProbeRecord):
+    """The node probe could not run. `node` is empty if the node is unknown."""
 
-    text: str
+    error: str
 
 
-class Folder(Record):
+class DirectoryAccess(ProbeRecord):
     role: str
-    fault: str
-    """Words to stand between the node and the folder, as `cannot see`. Empty if all is well."""
+    problem: str
+    """A verb phrase for the node, such as `cannot see`. Empty if the node can use the directory."""
+    error: str = ""
 
 
-class Interface(Record):
-    """One that is up, and that other nodes may reach."""
+class NetworkInterface(ProbeRecord):
+    """An interface that is up, and that other nodes may reach."""
 
     name: str
     address: str
     bits_per_second: float | None
 
 
-class RdmaPort(Record):
+class RdmaPort(ProbeRecord):
     name: str
     bits_per_second: float
 
 
-class Surveyed(Record):
+class JobEnvironment(ProbeRecord):
     variables: dict[str, str]
-    """Those that choose the network, as they stood after the set-up lines."""
+    """The variables that choose the network, after the setup lines have run."""
     plugins: list[str]
     """What `srun --mpi=list` offers."""
 
 
-class Mpi(Record):
+class MpiInfo(ProbeRecord):
     library: str
     ranks: int
 
 
-class Clock(Record):
+class ClockOffset(ProbeRecord):
     offset: float
     error: float
 
 
-class Refusal(Record):
-    """The ranks could not take their GPUs as asked."""
+class GpuBindingFailure(ProbeRecord):
+    """The ranks could not be bound to GPUs as requested."""
 
-    text: str
-    way_out: dict[str, str | bool]
+    error: str
+    workaround: dict[str, str | bool]
+    """The template keys with which binding succeeded."""
 
 
-class Seat(Record):
+class RankBinding(ProbeRecord):
     rank: int
     cores: str
-    """A mask, in hexadecimal."""
+    """An affinity mask, in hexadecimal."""
     threads: int
     gpu: str | None
     uuid: str | None
     device: str
-    fault: str
+    cuda_error: str
 
 
-class Transport(Record):
+class TransportInfo(ProbeRecord):
     backend: str
     names: list[str]
 
 
-class Link(Record):
+class AllReduceSpeed(ProbeRecord):
     bits_per_second: float
     latency: float
     starved_share: float
-    """The time that the ranks' threads waited for cores, all added up, as a share of the time measured."""
+    """The total time that the ranks' threads waited for a core, as a share of the time measured."""
 
 
-class Fault(Record):
-    """The exception that ended a rank."""
-
-    text: str
+class RankException(ProbeRecord):
+    error: str
 
 
-class Trial(Record):
-    """One start of the ranks."""
+class LaunchAttempt(ProbeRecord):
+    """One attempt to start the ranks, with one value of the template key `mpi`."""
 
     mpi: str
-    """The value of the template's key."""
     plugin: str | None
-    started: bool
-    """Whether MPI did."""
-    trouble: str
+    mpi_started: bool
+    error: str
 
 
-class Done(Record):
+class JobDone(ProbeRecord):
     pass
 
 
-_Kind = TypeVar("_Kind", bound=Record)
-_DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(
-    Torch | Gpus | Node | Lost | Folder | Interface | RdmaPort | Surveyed
-    | Mpi | Clock | Refusal | Seat | Transport | Link | Fault | Trial | Done
+_Kind = TypeVar("_Kind", bound=ProbeRecord)
+_DECODER: msgspec.json.Decoder[ProbeRecord] = msgspec.json.Decoder(
+    TorchInfo | DisabledFeature | GpuInventory | NodeInfo | NodeFailure | DirectoryAccess | NetworkInterface | RdmaPort
+    | JobEnvironment | MpiInfo | ClockOffset | GpuBindingFailure | RankBinding | TransportInfo | AllReduceSpeed
+    | RankException | LaunchAttempt | JobDone
 )  # fmt: skip
 
 
-def as_line(record: Record) -> str:
-    return MARK + msgspec.json.encode(record).decode()
+def as_line(record: ProbeRecord) -> str:
+    return RECORD_PREFIX + msgspec.json.encode(record).decode()
 
 
-class Records:
+def write_line(line: str) -> None:
+    """A single unbuffered write, so that the lines of several processes do not mix."""
+    os.write(sys.stdout.fileno(), f"{line}\n".encode(errors="replace"))
+
+
+def emit(record: ProbeRecord) -> None:
+    write_line("\n" + as_line(record))
+
+
+def short_error(error: BaseException) -> str:
+    text = str(error).encode(errors="replace").decode() or type(error).__name__
+    return " ".join(text.split())[:MAX_ERROR_LENGTH]
+
+
+class ProbeLog:
+    """The output of probes, split into records and other lines."""
+
     def __init__(self, lines: Iterable[str]) -> None:
-        self._records: list[Record] = []
+        self._records: list[ProbeRecord] = []
         self.other_lines: list[str] = []
         for line in lines:
-            if MARK in line:
-                with suppress_and_log(msgspec.DecodeError):  # It is still being written, or its writer was killed.
-                    self._records.append(_DECODER.decode(line.partition(MARK)[2]))
+            if RECORD_PREFIX in line:
+                with suppress_and_log(msgspec.DecodeError):  # The line is unfinished, or its writer was killed.
+                    self._records.append(_DECODER.decode(line.partition(RECORD_PREFIX)[2]))
             elif line.strip("=- \t"):
                 self.other_lines.append(line.strip())
 
@@ -169,9 +207,10 @@ class Records:
     def first(self, kind: type[_Kind]) -> _Kind | None:
         return next((record for record in self._records if isinstance(record, kind)), None)
 
-    def last_words(self) -> str:
-        """The likeliest cause of a bad end. srun's own last lines only say that tasks have ended."""
-        if fault := self.first(Fault):
-            return fault.text
-        telling = [line for line in self.other_lines if not _FROM_SLURM.match(line)]
-        return (telling or self.other_lines or [""])[-1][:300]
+    def likely_error(self) -> str:
+        """The likeliest cause of a failure. srun's own last lines only say that tasks have ended."""
+        if exception := self.first(RankException):
+            return exception.error
+        lines = [line for line in self.other_lines if not line.startswith(DEBUG_PREFIX)]
+        own_lines = [line for line in lines if not _FROM_SLURM.match(line)]
+        return (own_lines or lines or [""])[-1][:MAX_ERROR_LENGTH]

@@ -1,20 +1,21 @@
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from ddpjobs.config.settings import KEYS
-from tests.support import NO_SLURM, contents, made_run, write
+from tests.support import contents, made_run, write
 
 
 @pytest.mark.parametrize(
-    ("command", "parts"),
+    ("typed", "parts"),
     [
         ("run trian.py", ["'trian.py'", "Did you mean train.py?"]),
         ("submit uneven-mnst", ["Did you mean uneven-mnist?"]),
-        ("run -m no.such", ["module 'no.such'"]),
-        ("run", ["no script was named"]),
-        ("run python train.py", ["leave out python"]),
+        ("run -m no.such", ["no module 'no.such'"]),
+        ("run", ["-m MODULE"]),
+        ("run python train.py", ["remove python"]),
         ("run train.py --epochs 3", ["unknown option --epochs", "after --"]),
         ("submit train.py --partiton gpu", ["Did you mean --partition?"]),
         ("run train.py --nproc_per_node=2", ["Did you mean --ntasks-per-node?"]),
@@ -30,37 +31,45 @@ from tests.support import NO_SLURM, contents, made_run, write
         ("submit train.py --dir taken --dry-run", ["holds another run"]),
         ("run train.py --dir .", ["not an empty folder"]),
         ("run train.py --dir train.py/run", ["cannot make", "--dir"]),
+        ("run train.py 3", ["'3'", "after --"]),
+        ("resume taken taken", ["one run"]),
+        ("explain taken taken", ["ddpjobs compare"]),
+        ("new train.py", ["train.py/"]),
         ("status nowhere", ["does not exist", "ddpjobs status"]),
         ("cancel 424242", ["job id 424242"]),
         ("logs taken --rank 2", ["no rank 2", "0 to 1"]),
     ],
 )
-def test_a_wrong_request_gets_one_message_and_changes_nothing(here, command, parts):
+def test_a_wrong_request_gets_one_message_and_changes_nothing(refusal, typed, parts):
     write("train.py")
     write("typo.toml", "gpu_per_node = 2")
     made_run("taken")
-    message = here.refusal(*command.split(), env=NO_SLURM)
+    message = refusal(*typed.split())
     assert [part for part in parts if part not in message] == [], message
 
 
-def dry_run(here, *words):
+def test_a_refusal_stays_one_line_whatever_the_user_typed(refusal):
+    assert r"one\ntwo" in refusal("status", "one\ntwo")
+
+
+def dry_run(command, *words):
     """The script's sbatch options."""
     write("train.py")
     before = contents(".")
-    script = here.ddpjobs("submit", "train.py", "--dry-run", *words, env=NO_SLURM).stdout
+    script = command("submit", "train.py", "--dry-run", *words).stdout
     assert contents(".") == before
-    here.run("bash", "-n", write("job.sh", script))
+    subprocess.run(["/bin/bash", "-n", write("job.sh", script)], check=True)
     lines = [shlex.split(line.removeprefix("#SBATCH")) for line in script.splitlines() if line.startswith("#SBATCH")]
     options = {name: value for (word,) in lines for name, _, value in [word.partition("=")]}
     assert len(options) == len(lines)
     return options
 
 
-def test_a_dry_run_prints_what_the_template_and_the_flags_ask_for_and_no_more(here):
+def test_a_dry_run_prints_what_the_template_and_the_flags_ask_for_and_no_more(command):
     write("site.toml", 'extends = "gpu-nodes"\naccount = "old"\n[sbatch]\nexclusive = true\nrequeue = true')
     flags = "--template site.toml -N 3 -t 90s -A lab --gpus-per-node a100:4 --sbatch mail-type=END --dir run"
-    log = str(here.folder / "run/logs/launcher.log")
-    assert dry_run(here, *flags.split(), "--sbatch", "requeue=false", "-J", "my 'job' $(x)") == {
+    log = str(Path.cwd() / "run/logs/launcher.log")
+    assert dry_run(command, *flags.split(), "--sbatch", "requeue=false", "-J", "my 'job' $(x)") == {
         "--job-name": "my 'job' $(x)",
         "--nodes": "3",
         "--ntasks-per-node": "4",
@@ -76,18 +85,18 @@ def test_a_dry_run_prints_what_the_template_and_the_flags_ask_for_and_no_more(he
     }
 
 
-def test_with_no_time_the_partition_decides(here):
-    assert "--time" not in dry_run(here)
+def test_with_no_time_the_partition_decides(command):
+    assert "--time" not in dry_run(command)
 
 
-def test_every_key_has_a_flag(here):
-    words = here.ddpjobs("submit", "--help").stdout.replace(",", " ").split()
+def test_every_key_has_a_flag(command):
+    words = command("submit", "--help").stdout.replace(",", " ").split()
     assert {"--" + key.replace("_", "-") for key in KEYS} <= set(words)
 
 
-def test_new_copies_the_templates_and_jobs_and_overwrites_nothing(here):
+def test_new_copies_the_templates_and_jobs_and_overwrites_nothing(command):
     mine = write("start/templates/laptop.toml", "# mine")
-    assert "kept start/templates/laptop.toml" in here.ddpjobs("new", "start").stdout
+    assert "kept start/templates/laptop.toml" in command("new", "start").stdout
     assert mine.read_text() == "# mine"
     assert len(list(Path("start/templates").glob("*.toml"))) == 5
-    here.ddpjobs("submit", "start/jobs/uneven_mnist.py", "--template", "start/templates/gpu-nodes.toml", "--dry-run")
+    command("submit", "start/jobs/uneven_mnist.py", "--template", "start/templates/gpu-nodes.toml", "--dry-run")

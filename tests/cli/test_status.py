@@ -5,7 +5,7 @@ import shutil
 from ddpjobs import State
 from ddpjobs.store.manifest import editing_manifest
 from ddpjobs.store.owner import Owner
-from tests.support import NO_SLURM, made_run, record_attempt
+from tests.support import made_run, record_attempt
 
 
 def test_status_lists_the_runs_here_without_torch_pandas_or_mpi(here):
@@ -22,28 +22,33 @@ def test_status_lists_the_runs_here_without_torch_pandas_or_mpi(here):
     assert not imported & {"torch", "pandas", "numpy", "mpi4py", "h5py", "submitit"}
 
 
-def test_with_no_runs_the_list_is_empty(here):
-    assert json.loads(here.ddpjobs("status", "--json").stdout) == []
-    assert "no runs" in here.ddpjobs("status").stdout
+def status_of(command, run="run"):
+    (status,) = json.loads(command("status", run, "--json").stdout)
+    return status
 
 
-def test_a_copied_results_file_tells_its_own_status(here):
+def test_with_no_runs_the_list_is_empty(command):
+    assert json.loads(command("status", "--json").stdout) == []
+    assert "no runs" in command("status").stdout
+
+
+def test_a_copied_results_file_tells_its_own_status(command):
     record_attempt(folder := made_run("run"), range(3))
-    status = here.status(shutil.copy(folder.results, "copy.h5"))
-    assert status | {"dir": ""} == here.status() | {"dir": ""}
+    status = status_of(command, shutil.copy(folder.results, "copy.h5"))
+    assert status | {"dir": ""} == status_of(command) | {"dir": ""}
 
 
-def test_a_damaged_run_does_not_hide_the_others(here):
+def test_a_damaged_run_does_not_hide_the_others(command):
     record_attempt(made_run("runs/good"), range(3))
     made_run("runs/bad").manifest.write_text("{")
-    done = here.ddpjobs("status", code=2)
+    done = command("status", code=2)
     assert "runs/good" in done.stdout
     assert "runs/bad/run.json is damaged" in done.stderr
 
 
-def test_users_text_stays_text_in_the_table(here):
+def test_users_text_stays_text_in_the_table(command):
     made_run("runs/[bold]a", state=State.FAILED, reason="one\ntwo \x1b[2J")
-    _, row = here.ddpjobs("status").stdout.splitlines()
+    _, row = command("status").stdout.splitlines()
     assert row.startswith("runs/[bold]a")
     assert row.endswith(r"one\ntwo \x1b[2J")
 
@@ -55,16 +60,17 @@ def test_watching_in_a_terminal_ends_when_the_runs_have(here):
     assert "completed" in drawn
 
 
-def test_where_slurm_cannot_be_asked_a_queued_run_is_not_called_dead(here):
+def test_where_slurm_cannot_be_asked_a_queued_run_is_not_called_dead(command):
     made_run("run", launcher="sbatch", job_id="7")
-    (status,) = json.loads(here.ddpjobs("status", "run", "--json", env=NO_SLURM).stdout)
-    assert (status["state"], "squeue" in status["reason"]) == ("pending", True)
+    status = status_of(command)
+    assert status["state"] == "pending"
+    assert "squeue" in status["reason"]
 
 
-def test_a_run_on_another_host_lives_as_long_as_its_heartbeat(here):
+def test_a_run_on_another_host_lives_as_long_as_its_heartbeat(command):
     record_attempt(folder := made_run("run"), range(3), state=State.RUNNING)
     with editing_manifest(folder) as manifest:
         manifest.holder = Owner("another-host", 1, 0.0)
-    assert here.status()["state"] == "running"
+    assert status_of(command)["state"] == "running"
     os.utime(folder.manifest, (0, 0))
-    assert [here.status()[key] for key in ("state", "step", "seconds")] == ["failed", 3, None]
+    assert [status_of(command)[key] for key in ("state", "step", "seconds")] == ["failed", 3, None]

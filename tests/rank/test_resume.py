@@ -53,7 +53,7 @@ PAUSE_AT_FIRST = {"EACH_STEP": "job.step or signal.raise_signal(signal.SIGTERM)"
 def test_a_paused_run_goes_on_with_other_ranks_and_new_code_and_misses_no_sample(here):
     script = here.script(COUNTER)
     paused = here.ddpjobs("run", script, "-n", 2, "--dir", "run", "--env", "DDP=1", env=PAUSE_AT_FIRST, code=75)
-    assert "Go on from step 1: ddpjobs resume run" in paused.stdout
+    assert "from step 1: ddpjobs resume run" in paused.stdout
     assert [here.status()[key] for key in ("state", "step")] == ["paused", 1]
     assert "unknown option" in here.refusal("resume", "run", "--tim", "1h")
     assert "not a duration" in here.refusal("resume", "run", "--checkpoint-every", "10")

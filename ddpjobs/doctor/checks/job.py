@@ -1,58 +1,61 @@
-"""Every check of the job, from its records. A check that an earlier fault kept from running says which."""
+"""Runs every check of the doctor's job on the job's records, in order. Add a new check of the nodes here."""
 
 from collections.abc import Iterator, Mapping
 
 from ddpjobs.doctor.checks import network, nodes
-from ddpjobs.doctor.checks.interfaces import judge_interfaces
-from ddpjobs.doctor.checks.result import Check, CheckStatus
-from ddpjobs.doctor.plan import SharedFolder
-from ddpjobs.store.doctor_records import Clock, Link, Node, Records, Refusal, Seat, Surveyed, Transport, Trial
+from ddpjobs.doctor.checks.features import check_features
+from ddpjobs.doctor.checks.interfaces import check_interfaces
+from ddpjobs.doctor.checks.result import Check, CheckStatus, failed, not_checked
+from ddpjobs.doctor.plan import SharedDir
+from ddpjobs.store import doctor_records as kinds
+from ddpjobs.store.doctor_records import ProbeLog
 from ddpjobs.store.manifest import Manifest
 
-NAMES = "python", "folders", "interfaces", "mpi", "clocks", "placement", "pinning", "transport", "bandwidth"
+NAMES = "python", "folders", "interfaces", "mpi", "clocks", "features", "placement", "pinning", "transport", "bandwidth"
 
 
-def judge_job(records: Records, manifest: Manifest, places: Mapping[str, SharedFolder]) -> list[Check]:
-    found = {check.name: check for check in _reached(records, manifest, places)}
+def check_job(records: ProbeLog, manifest: Manifest, shared_dirs: Mapping[str, SharedDir]) -> list[Check]:
+    """One result for each of NAMES. A check that could not run names the failure that prevented it."""
+    found = {check.name: check for check in _possible_checks(records, manifest, shared_dirs)}
     blocker = next((name for name in reversed(found) if found[name].status is CheckStatus.FAILED), None)
-    why = f"that needs {blocker} to work" if blocker else "the job did not get so far"
-    return [found.get(name) or Check(name, CheckStatus.NOT_CHECKED, why) for name in NAMES]
+    why = f"skipped because the {blocker} check failed" if blocker else "skipped because the job did not get this far"
+    return [found.get(name) or not_checked(name, why) for name in NAMES]
 
 
-def _reached(records: Records, manifest: Manifest, places: Mapping[str, SharedFolder]) -> Iterator[Check]:
-    if not (surveyed := records.first(Surveyed)):
+def _possible_checks(records: ProbeLog, manifest: Manifest, shared_dirs: Mapping[str, SharedDir]) -> Iterator[Check]:
+    if not (env := records.first(kinds.JobEnvironment)):
         return
-    if records.first(Node):
-        yield nodes.judge_folders(records, places, manifest)
-        yield judge_interfaces(records, surveyed.variables)
-    yield nodes.judge_python(records, manifest)
-    if not (trials := records.all(Trial)):
+    if records.first(kinds.NodeInfo):
+        yield nodes.check_shared_dirs(records, shared_dirs, manifest)
+        yield check_interfaces(records, env.variables)
+    yield nodes.check_python(records, manifest)
+    if not (attempts := records.all(kinds.LaunchAttempt)):
         return
-    yield nodes.judge_plugin(records, surveyed.plugins, manifest)
-    if not trials[-1].started:
+    yield nodes.check_mpi(records, env.plugins, manifest)
+    if not attempts[-1].mpi_started:
         return
-    if len(clocks := records.all(Clock)) >= manifest.ranks:
-        yield _needs_two("clocks", "nodes") if manifest.nodes == 1 else nodes.judge_clocks(clocks, manifest)
-    seats, trouble = sorted(records.all(Seat), key=lambda seat: seat.rank), trials[-1].trouble
-    if len(seats) < manifest.ranks:
-        fix = "torch must import on the nodes: load what it needs in setup. If they were only slow, raise -t."
-        yield Check(
-            "placement", CheckStatus.FAILED, f"{len(seats)} of {manifest.ranks} ranks got ready: {trouble}", fix
+    if len(clocks := records.all(kinds.ClockOffset)) >= manifest.ranks:
+        yield nodes.check_clocks(clocks, manifest)
+    if records.first(kinds.TorchInfo):
+        yield check_features(records, name_nodes=True)
+    bindings = sorted(records.all(kinds.RankBinding), key=lambda binding: binding.rank)
+    error = attempts[-1].error
+    if len(bindings) < manifest.ranks:
+        fix = (
+            "Make sure that torch can be imported on the nodes, and load any modules that it needs in `setup`."
+            " If the nodes were only slow, raise the time limit with -t."
         )
+        yield failed("placement", f"only {len(bindings)} of {manifest.ranks} ranks finished starting: {error}", fix)
         return
-    yield nodes.judge_placement(seats, manifest)
-    yield nodes.judge_pinning(seats, records.first(Refusal), manifest)
+    yield nodes.check_placement(bindings, manifest)
+    yield nodes.check_pinning(bindings, records.first(kinds.GpuBindingFailure), manifest)
     if manifest.ranks == 1:
-        yield from (_needs_two(name, "ranks") for name in ("transport", "bandwidth"))
-    elif len(records.all(Transport)) < manifest.ranks:
-        yield network.judge_broken_exchange(records, surveyed.variables, trouble, "transport")
+        yield from (not_checked(name, "the job has only one rank") for name in ("transport", "bandwidth"))
+    elif len(records.all(kinds.TransportInfo)) < manifest.ranks:
+        yield network.failed_all_reduce("transport", records, env.variables, error)
     else:
-        yield network.judge_transport(records, surveyed.variables)
-        if link := records.first(Link):
-            yield network.judge_bandwidth(link, records, surveyed.variables)
+        yield network.check_transport(records, env.variables)
+        if speed := records.first(kinds.AllReduceSpeed):
+            yield network.check_bandwidth(speed, records, env.variables)
         else:
-            yield network.judge_broken_exchange(records, surveyed.variables, trouble, "bandwidth")
-
-
-def _needs_two(name: str, things: str) -> Check:
-    return Check(name, CheckStatus.NOT_CHECKED, f"that needs two {things}")
+            yield network.failed_all_reduce("bandwidth", records, env.variables, error)

@@ -1,4 +1,4 @@
-"""The checks of this machine."""
+"""Checks the machine on which `ddpjobs doctor` runs."""
 
 import os
 import platform
@@ -8,19 +8,23 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 
 from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import without_rank
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.settings import Settings
-from ddpjobs.doctor.checks.result import Check, CheckStatus, toml
+from ddpjobs.doctor.checks.features import check_features
+from ddpjobs.doctor.checks.result import ADMINS, Check, failed, not_checked, ok, toml, warning
 from ddpjobs.doctor.plan import manifest_for
-from ddpjobs.doctor.run_probe import listen_to, module
-from ddpjobs.doctor.scratch import Scratch
-from ddpjobs.launch.commands.mpiexec import launch_command
-from ddpjobs.store.doctor_records import Gpus, Mpi, Torch
+from ddpjobs.doctor.run_probe import run_probe
+from ddpjobs.doctor.scratch import ScratchDir
+from ddpjobs.launch.commands.launcher import ranks_command
+from ddpjobs.launch.commands.python import python_module
+from ddpjobs.store.doctor_records import GpuInventory, MpiInfo, TorchInfo
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import locked, replacing
 from ddpjobs.util.text import counted
@@ -30,102 +34,100 @@ TIMEOUT_SECONDS = 120.0
 OLDEST_TORCH = (2, 4)
 MIN_FREE_BYTES = 1e9
 WRITTEN_BYTES = 1 << 23
-_ON_THE_CPU = toml({"device": "cpu"})
 
 
 def check_software(settings: Settings) -> Iterator[Check]:
-    yield Check(
-        "python", CheckStatus.OK, f"{platform.python_version()} with ddpjobs {__version__}, at {sys.executable}"
-    )
+    yield ok("python", f"Python {platform.python_version()} with ddpjobs {__version__}, at {sys.executable}")
     env = without_rank(os.environ) | settings.env
-    records, trouble = listen_to(module("rank.probes.local"), env, TIMEOUT_SECONDS)
-    torch = records.first(Torch)
-    yield judge_torch(torch, trouble)
-    yield judge_gpus(records.first(Gpus), torch, settings.device, trouble)
+    records, error = run_probe(python_module("rank.probes.local"), env, TIMEOUT_SECONDS)
+    torch = records.first(TorchInfo)
+    yield check_torch(torch, error)
+    yield check_features(records, name_nodes=False)
+    yield _check_gpus(records.first(GpuInventory), torch, settings.device, error)
     yield _check_mpi(settings, env)
 
 
-def judge_torch(torch: Torch | None, trouble: str) -> Check:
-    install = "Install torch 2.4 or later in this environment: pip install --upgrade torch"
+def check_torch(torch: TorchInfo | None, error: str) -> Check:
+    fix = "Install torch 2.4 or later in this environment: pip install --upgrade torch"
     if not torch:
-        return Check("torch", CheckStatus.FAILED, f"it cannot be imported: {trouble}", install)
-    built = f"{torch.version}, " + (f"built for CUDA {torch.cuda}" if torch.cuda else "built without CUDA")
+        return failed("torch", f"torch cannot be imported: {error}", fix)
     if tuple(map(int, re.findall(r"\d+", torch.version)[:2])) < OLDEST_TORCH:
-        return Check("torch", CheckStatus.FAILED, f"{built}, is too old", install)
+        return failed("torch", f"torch {torch.version} is too old", fix)
     if "gloo" not in torch.backends:
-        return Check("torch", CheckStatus.FAILED, f"{built}, lacks torch.distributed's gloo", install)
-    return Check("torch", CheckStatus.OK, f"{built}, with {' and '.join(torch.backends)}")
+        fix = "Install a build of torch with distributed support: pip install --force-reinstall torch"
+        return failed("torch", f"torch {torch.version} was built without torch.distributed's gloo backend", fix)
+    build = f"built for CUDA {torch.cuda}" if torch.cuda else "built without CUDA"
+    return ok("torch", f"torch {torch.version}, {build}, with {' and '.join(torch.backends)}")
 
 
-def judge_gpus(gpus: Gpus | None, torch: Torch | None, device: str, trouble: str) -> Check:
-    repair = "See what nvidia-smi says, and show it to the machine's administrators."
+def _check_gpus(gpus: GpuInventory | None, torch: TorchInfo | None, device: str, error: str) -> Check:
+    driver_fix = "Run nvidia-smi, and send its output to this machine's administrators."
+    on_cpu = toml({"device": "cpu"})
     if not torch:
-        return Check("gpus", CheckStatus.NOT_CHECKED, "that needs torch")
+        return not_checked("gpus", "skipped because torch cannot be imported")
     if not gpus:
-        return Check("gpus", CheckStatus.FAILED, f"asking for them failed: {trouble}", repair)
-    if gpus.hidden or not (gpus.names or gpus.usable or gpus.nvml_fault):
-        absent = "CUDA_VISIBLE_DEVICES names none" if gpus.hidden else "this machine has none"
+        return failed("gpus", f"querying the GPUs failed: {error}", driver_fix)
+    if gpus.hidden or not (gpus.names or gpus.usable or gpus.driver_error):
+        absent = f"{gpu_vendor().variables[0]} hides all GPUs" if gpus.hidden else "no GPU was found on this machine"
         if device == "cuda":
-            return Check("gpus", CheckStatus.FAILED, f"device is cuda, and {absent}", "Train on the CPU:", _ON_THE_CPU)
-        return Check("gpus", CheckStatus.NOT_CHECKED, absent)
-    found = ", ".join(f"{count} x {name}" for name, count in Counter(gpus.names).items()) or "the driver shows none"
-    found += f", driver {gpus.driver}" * bool(gpus.driver)
-    if (gpus.cuda_fault or (gpus.names and not gpus.usable)) and device != "cpu":
-        why = gpus.cuda_fault or ("CUDA does not start" if torch.cuda else "it is built without CUDA")
-        fix = "Install a torch that fits the driver and the GPUs, or train on the CPU:"
-        return Check("gpus", CheckStatus.FAILED, f"{found}; torch cannot use them: {why}", fix, _ON_THE_CPU)
-    if gpus.nvml_fault:
-        return Check("gpus", CheckStatus.WARNING, f"{found}; NVML reports: {gpus.nvml_fault}", repair)
-    return Check("gpus", CheckStatus.OK, f"{found}; torch sees {gpus.usable}", figures={"gpus": gpus.usable})
+            return failed("gpus", f'device is "cuda", but {absent}', "Train on the CPU:", on_cpu)
+        return not_checked("gpus", absent)
+    found = ", ".join(f"{count} x {name}" for name, count in Counter(gpus.names).items()) or "the driver lists no GPU"
+    if gpus.driver:
+        found += f", driver {gpus.driver}"
+    if (gpus.cuda_error or (gpus.names and not gpus.usable)) and device != "cpu":
+        why = gpus.cuda_error or ("CUDA does not initialize" if torch.cuda else "this torch was built without CUDA")
+        fix = "Install a build of torch that matches the driver and the GPUs, or train on the CPU:"
+        return failed("gpus", f"{found}; torch cannot use the GPUs: {why}", fix, on_cpu)
+    if gpus.driver_error:
+        return warning("gpus", f"{found}; {gpu_vendor().library_name} reports: {gpus.driver_error}", driver_fix)
+    return ok("gpus", f"{found}; torch sees {counted(gpus.usable, 'GPU')}", gpus=gpus.usable)
 
 
 def _check_mpi(settings: Settings, env: dict[str, str]) -> Check:
     try:
-        launcher, env = launcher_prefix(manifest_for(settings), env)
-        records, trouble = listen_to([*launcher, *module("rank.probes.ranks")], env, TIMEOUT_SECONDS)
-    except UsageError as error:
-        trouble = str(error)
+        records, error = run_probe(*ranks_command(manifest_for(settings), env, "rank.probes.ranks"), TIMEOUT_SECONDS)
+    except UsageError as refusal:
+        error = str(refusal)
     else:
-        if (mpi := records.first(Mpi)) and not trouble:
-            return Check("mpi", CheckStatus.OK, f"{mpi.library} starts {counted(mpi.ranks, 'rank')} under mpiexec")
+        if (mpi := records.first(MpiInfo)) and not error:
+            return ok("mpi", f"{mpi.library} started {counted(mpi.ranks, 'rank')} under mpiexec")
+    detail = f"MPI did not start: {error}"
     if settings.mpi == "openmpi":
-        return Check("mpi", CheckStatus.FAILED, trouble, "Use the library of the mpich wheel:", toml({"mpi": "auto"}))
+        return failed("mpi", detail, "Use the MPICH that is installed with ddpjobs:", toml({"mpi": "auto"}))
     if "MPI4PY_LIBMPI" in env:
-        return Check("mpi", CheckStatus.FAILED, trouble, "Unset MPI4PY_LIBMPI, to use the library of the mpich wheel.")
-    return Check("mpi", CheckStatus.FAILED, trouble, "Install it again: pip install --force-reinstall mpich mpi4py")
+        return failed("mpi", detail, "Unset MPI4PY_LIBMPI, to use the MPICH that is installed with ddpjobs.")
+    return failed("mpi", detail, "Reinstall MPI: pip install --force-reinstall mpich mpi4py")
 
 
 def check_slurm() -> Check:
     if not shutil.which("sbatch"):
-        return Check("slurm", CheckStatus.NOT_CHECKED, "there is no sbatch here, so `run` works and `submit` does not")
+        return not_checked("slurm", "sbatch is not on the PATH, so `ddpjobs submit` will not work; `ddpjobs run` will")
     if name := slurm.cluster_name():
-        return Check("slurm", CheckStatus.OK, f"the cluster {name} answers")
-    fix = "If `scontrol ping` fails too, ask the cluster's administrators."
-    return Check("slurm", CheckStatus.WARNING, "sbatch is here, and scontrol does not answer", fix)
+        return ok("slurm", f"Slurm responds, and the cluster's name is {name}")
+    fix = f"Run `scontrol ping`. If that fails too, tell {ADMINS}."
+    return warning("slurm", "sbatch is installed, but scontrol does not respond", fix)
 
 
-def check_folder(folder: Path) -> Check:
-    """Does what a run does there: it locks, writes, syncs and renames."""
-    another = "Keep your runs in another folder, with --dir."
+def check_run_dir(path: Path) -> Check:
+    """Locks, writes, syncs and renames a file, as a run does."""
+    fix = "Choose another directory for your runs with --dir."
+    data = os.urandom(WRITTEN_BYTES)
     try:
-        scratch = Scratch(folder)
-        try:
-            free, data, start = shutil.disk_usage(scratch.path).free, os.urandom(WRITTEN_BYTES), time.monotonic()
+        with closing(ScratchDir(path)) as scratch:
+            free = shutil.disk_usage(scratch.path).free
+            start = time.monotonic()
             with locked(scratch.path / "lock"), replacing(scratch.path / "file") as temporary:
                 temporary.write_bytes(data)
             speed = WRITTEN_BYTES / (time.monotonic() - start)
-        finally:
-            scratch.remove()
     except OSError as error:
-        return Check("folder", CheckStatus.FAILED, f"cannot write in {folder}: {error.strerror}", another)
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "a file system"
-    detail = f"{folder} is on {kind}, has {free / 1e9:,.1f} GB free, and wrote {speed / 1e6:,.0f} MB/s"
+        return failed("folder", f"cannot write in {path}: {error.strerror}", fix)
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "an unknown file system"
+    detail = f"{path} is on {kind}, with {free / 1e9:,.1f} GB free and a write speed of {speed / 1e6:,.0f} MB/s"
     figures = {"free_bytes": free, "written_bytes_per_second": speed}
     if kind in ("tmpfs", "ramfs"):
-        return Check(
-            "folder", CheckStatus.WARNING, f"{detail}. That is this machine's memory", another, figures=figures
-        )
+        return warning("folder", f"{detail}. Files on {kind} use RAM and are lost at a reboot", fix, None, **figures)
     if free < MIN_FREE_BYTES:
-        return Check("folder", CheckStatus.WARNING, f"{detail}. Checkpoints may not fit", another, figures=figures)
-    return Check("folder", CheckStatus.OK, detail, figures=figures)
+        return warning("folder", f"{detail}. Checkpoints may not fit", fix, None, **figures)
+    return ok("folder", detail, **figures)

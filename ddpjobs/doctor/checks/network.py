@@ -1,64 +1,69 @@
-"""Judges the transport and the bandwidth of an all-reduce."""
+"""Checks the transport and the bandwidth of an all-reduce."""
 
 from collections.abc import Mapping
 
-from ddpjobs.doctor.checks.interfaces import GLOO, NCCL, NO_IB, common, in_use
-from ddpjobs.doctor.checks.result import ASK, Check, CheckStatus, named, rate, toml
-from ddpjobs.store.doctor_records import Link, Node, RdmaPort, Records, Seat, Transport
+from ddpjobs.doctor.checks.interfaces import GLOO, NCCL, NO_IB, in_use, on_all_nodes
+from ddpjobs.doctor.checks.result import ADMINS, Check, failed, not_checked, ok, rate, short_list, toml, warning
+from ddpjobs.store.doctor_records import AllReduceSpeed, NodeInfo, ProbeLog, RankBinding, RdmaPort, TransportInfo
 
-FLOOR = 5e8
-"""Bits a second between nodes: half of gigabit Ethernet, the slowest that clusters are built with."""
-MIN_SHARE = 0.2
-"""Of the rated speed."""
-FASTEST_TCP = 1e10
-"""Beyond this, a core and not the link bounds a TCP stream, so no more is expected of a faster one."""
+MIN_BITS_PER_SECOND = 5e8
+"""Between nodes: half of gigabit Ethernet, the slowest network that clusters are built with."""
+MIN_SHARE_OF_RATING = 0.2
+MAX_TCP_BITS_PER_SECOND = 1e10
+"""Above this speed a TCP stream is CPU-bound, so no more is expected of a faster link."""
 MIN_LOCKED_BYTES = 1 << 30
 
 
-def judge_transport(records: Records, variables: Mapping[str, str]) -> Check:
-    transports, ports = records.all(Transport), records.all(RdmaPort)
+def check_transport(records: ProbeLog, variables: Mapping[str, str]) -> Check:
+    transports = records.all(TransportInfo)
     names = [name for transport in transports for name in transport.names]
     if transports[0].backend == "gloo":
-        return Check("transport", CheckStatus.OK, "gloo over TCP sums correctly")
+        return ok("transport", "all-reduce works with gloo over TCP")
     if not names:
-        return Check("transport", CheckStatus.NOT_CHECKED, "NCCL sums correctly, and its log names no transport")
-    detail = f"NCCL over {named(names)} sums correctly"
-    if "NET/Socket" not in names or not ports or len(records.all(Node)) == 1:
-        return Check("transport", CheckStatus.OK, detail)
-    detail += f", but leaves the RDMA ports unused: {named(port.name for port in ports)}"
+        return not_checked("transport", "all-reduce works with NCCL, but NCCL's log names no transport")
+    detail = f"all-reduce works with NCCL over {short_list(names)}"
+    ports = records.all(RdmaPort)
+    if "NET/Socket" not in names or not ports or len(records.all(NodeInfo)) == 1:
+        return ok("transport", detail)
+    detail += f", but NCCL does not use the RDMA ports ({short_list(port.name for port in ports)})"
     if variables.get(NO_IB, "0") != "0":
-        return Check("transport", CheckStatus.WARNING, detail, "Let NCCL use them:", toml({NO_IB: "0"}, "env"))
-    fix = f"NCCL needs libibverbs or the site's plugin. For the module to load in setup, {ASK}."
-    return Check("transport", CheckStatus.WARNING, detail, fix)
+        return warning("transport", detail, "Allow NCCL to use RDMA:", toml({NO_IB: "0"}, "env"))
+    fix = f"NCCL needs libibverbs or your site's network plugin. Ask {ADMINS} which module to load in `setup`."
+    return warning("transport", detail, fix)
 
 
-def judge_broken_exchange(records: Records, variables: Mapping[str, str], trouble: str, name: str) -> Check:
-    """The ranks had their places, and an all-reduce failed or hung."""
-    detail, nodes = f"an all-reduce did not finish: {trouble}", records.all(Node)
-    on_gpus = all(seat.device != "cpu" and not seat.fault for seat in records.all(Seat))
+def failed_all_reduce(name: str, records: ProbeLog, variables: Mapping[str, str], error: str) -> Check:
+    """The result of the check `name` when all ranks started, and then an all-reduce failed or hung."""
+    detail = f"an all-reduce failed: {error}"
+    nodes = records.all(NodeInfo)
+    on_gpus = all(binding.device != "cpu" and not binding.cuda_error for binding in records.all(RankBinding))
     limited = [node.node for node in nodes if node.locked_bytes is not None and node.locked_bytes < MIN_LOCKED_BYTES]
     if on_gpus and limited and records.all(RdmaPort):
-        fix = f"RDMA needs locked memory, which is limited on {named(limited)}. Keep the login node's limit from them:"
-        return Check(name, CheckStatus.FAILED, detail, fix, toml({"propagate": "NONE"}, "sbatch"))
+        fix = (
+            f"RDMA needs locked memory, but `ulimit -l` is low on {short_list(limited)}."
+            " Stop Slurm from copying the login node's limits to the job:"
+        )
+        return failed(name, detail, fix, toml({"propagate": "NONE"}, "sbatch"))
     variable = NCCL if on_gpus else GLOO
     used = {interface.name for interface in in_use(variable, variables, records)}
-    # Left to itself, NCCL may have taken any.
-    untried = [name for name in common(records) if name not in used or (on_gpus and NCCL not in variables)]
+    # Without NCCL_SOCKET_IFNAME, NCCL may have used any interface.
+    untried = [other for other in on_all_nodes(records) if other not in used or (on_gpus and NCCL not in variables)]
     if untried and len(nodes) > 1:
-        fix = f"A firewall may be in the way: {ASK}. Or try this interface:"
-        return Check(name, CheckStatus.FAILED, detail, fix, toml({variable: untried[0]}, "env"))
-    return Check(name, CheckStatus.FAILED, detail, f"Ranks must reach each other on any TCP port. With the log, {ASK}.")
+        fix = f"A firewall may block the traffic. Ask {ADMINS}, or try another interface:"
+        return failed(name, detail, fix, toml({variable: untried[0]}, "env"))
+    return failed(name, detail, f"Ranks must be able to reach each other on any TCP port. Send the log to {ADMINS}.")
 
 
-def judge_bandwidth(link: Link, records: Records, variables: Mapping[str, str]) -> Check:
-    speed, nodes = link.bits_per_second, records.all(Node)
-    figures = {"bits_per_second": speed, "latency_seconds": link.latency}
-    where = "between nodes" if len(nodes) > 1 else "inside the node"
-    detail = f"an all-reduce carries {rate(speed)} {where}, with a latency of {link.latency * 1000:.2g} ms"
+def check_bandwidth(measured: AllReduceSpeed, records: ProbeLog, variables: Mapping[str, str]) -> Check:
+    speed = measured.bits_per_second
+    nodes = records.all(NodeInfo)
+    figures = {"bits_per_second": speed, "latency_seconds": measured.latency}
+    where = "between nodes" if len(nodes) > 1 else "within the node"
+    detail = f"all-reduce reaches {rate(speed)} {where}, with a latency of {measured.latency * 1000:.2g} ms"
     if len(nodes) == 1:
-        return Check("bandwidth", CheckStatus.OK, detail, figures=figures)
+        return ok("bandwidth", detail, **figures)
 
-    transports = records.all(Transport)
+    transports = records.all(TransportInfo)
     variable = NCCL if transports[0].backend == "nccl" else GLOO
     names = [name for transport in transports for name in transport.names]
     over_tcp = variable == GLOO or "NET/Socket" in names
@@ -71,23 +76,26 @@ def judge_bandwidth(link: Link, records: Records, variables: Mapping[str, str]) 
     if rated:
         detail += f"; {name} is rated {rate(rated)}"
         figures["nominal_bits_per_second"] = rated
-    expected = MIN_SHARE * (min(rated, FASTEST_TCP) if over_tcp else rated)
+    expected = MIN_SHARE_OF_RATING * (min(rated, MAX_TCP_BITS_PER_SECOND) if over_tcp else rated)
+    good_enough = max(MIN_BITS_PER_SECOND, expected)
 
-    faster = next((other for other, its in common(records).items() if over_tcp and 0 < rated <= its / 2), None)
-    if speed >= max(FLOOR, expected) and not faster:
-        return Check("bandwidth", CheckStatus.OK, detail, figures=figures)
-    status = CheckStatus.WARNING
-    if speed < FLOOR * (1 - link.starved_share):  # Even if every wait for a core had held it up.
-        status = CheckStatus.FAILED
-        detail += f". The link is throttled, faulty or congested: any cluster should pass {rate(FLOOR)}"
-    elif not faster and speed >= max(FLOOR, expected) * (1 - link.starved_share):
-        detail += ". That is slow, but the ranks were waiting for cores"
-        fix = "Check again on nodes that no other job uses:"
-        return Check("bandwidth", status, detail, fix, toml({"exclusive": True}, "sbatch"), figures)
+    ratings = on_all_nodes(records)
+    faster = next((other for other in ratings if over_tcp and 0 < rated <= ratings[other] / 2), None)
+    if speed >= good_enough and not faster:
+        return ok("bandwidth", detail, **figures)
+    result = warning
+    if speed < MIN_BITS_PER_SECOND * (1 - measured.starved_share):  # Waiting for cores cannot explain this speed.
+        result = failed
+        detail += f". Any cluster should reach {rate(MIN_BITS_PER_SECOND)}, so the link is throttled, faulty or busy"
+    elif not faster and speed >= good_enough * (1 - measured.starved_share):
+        detail += ". That is slow, but the cause may be that the ranks were waiting for cores"
+        fix = "Repeat the check on nodes that no other job uses:"
+        return warning("bandwidth", detail, fix, toml({"exclusive": True}, "sbatch"), **figures)
     elif speed < expected:
-        detail += f". The link may be throttled or congested: it should pass {rate(expected)}"
+        detail += f". This link should reach {rate(expected)}, so it may be throttled or busy"
     if faster:
-        fix = f"Use {faster}, which is rated {rate(common(records)[faster])}:"
-        return Check("bandwidth", status, detail, fix, toml({variable: faster}, "env"), figures)
-    fix = f"About the link between {named(node.node for node in nodes)}, {ASK}. Until then, keep off it:"
-    return Check("bandwidth", status, detail, fix, toml({"nodes": 1}), figures)
+        fix = f"Use {faster}, which is rated {rate(ratings[faster])}:"
+        return result("bandwidth", detail, fix, toml({variable: faster}, "env"), **figures)
+    hosts = short_list(node.node for node in nodes)
+    fix = f"Report the slow link ({hosts}) to {ADMINS}. Until the link is fixed, train on one node:"
+    return result("bandwidth", detail, fix, toml({"nodes": 1}), **figures)

@@ -1,4 +1,4 @@
-"""The outcome of one check, and the words that several checks share."""
+"""The result of one check, and helpers for its text."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,9 @@ from enum import StrEnum
 
 import msgspec
 
-ASK = "ask the cluster's administrators"
+from ddpjobs.util.units import bit_rate
+
+ADMINS = "your cluster's administrators"
 _MAX_NAMED = 4
 
 
@@ -23,8 +25,24 @@ class Check(msgspec.Struct, frozen=True, omit_defaults=True):
     detail: str
     fix: str | None = None
     template: str | None = None
-    """The TOML that `fix` speaks of."""
+    """The lines of TOML that apply the fix."""
     figures: dict[str, float] = {}
+
+
+def ok(name: str, detail: str, **figures: float) -> Check:
+    return Check(name, CheckStatus.OK, detail, figures=figures)
+
+
+def warning(name: str, detail: str, fix: str, template: str | None = None, **figures: float) -> Check:
+    return Check(name, CheckStatus.WARNING, detail, fix, template, figures)
+
+
+def failed(name: str, detail: str, fix: str, template: str | None = None, **figures: float) -> Check:
+    return Check(name, CheckStatus.FAILED, detail, fix, template, figures)
+
+
+def not_checked(name: str, why: str) -> Check:
+    return Check(name, CheckStatus.NOT_CHECKED, why)
 
 
 def toml(keys: Mapping[str, object], table: str | None = None) -> str:
@@ -32,14 +50,12 @@ def toml(keys: Mapping[str, object], table: str | None = None) -> str:
     return "\n".join([f"[{table}]", *lines] if table else lines)
 
 
-def named(words: Iterable[str]) -> str:
-    """Each once, and no more than fit on a line."""
+def short_list(words: Iterable[str]) -> str:
+    """The distinct words, cut off to fit on a line."""
     names = list(dict.fromkeys(words))
     rest = len(names) - _MAX_NAMED
     return ", ".join(names[:_MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def rate(bits_per_second: float) -> str:
-    return (
-        f"{bits_per_second / 1e9:.3g} Gbit/s" if bits_per_second >= 9.995e8 else f"{bits_per_second / 1e6:.3g} Mbit/s"
-    )
+    return bit_rate(bits_per_second / 8)

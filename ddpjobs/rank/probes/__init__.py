@@ -1,1 +1,1 @@
-"""The processes of `ddpjobs doctor`. They measure and print; `launch/doctor` reads the lines and judges."""
+"""The probes of `ddpjobs doctor`: processes that measure and print records, which `ddpjobs.doctor` evaluates."""

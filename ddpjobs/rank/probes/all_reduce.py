@@ -1,4 +1,4 @@
-"""Starts torch.distributed as a job does, and measures an all-reduce over it."""
+"""Starts torch.distributed as a job does, and checks and times an all-reduce."""
 
 import os
 import socket
@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from ddpjobs.observe.nccl_transport import NcclTransports
-from ddpjobs.rank.probes.records import tell
 from ddpjobs.rank.profiling.network_probe import (
     LATENCY_ROUNDS,
     MAX_BYTES,
@@ -21,24 +20,27 @@ from ddpjobs.rank.profiling.network_probe import (
 from ddpjobs.rank.runtime.binding import Placement
 from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.rendezvous import meet
+from ddpjobs.store.doctor_records import AllReduceSpeed, TransportInfo, emit
 from ddpjobs.util.log import suppress_and_log
 
 MIN_BYTES = 1 << 22
 """Far more than the burst that a traffic shaper lets through at full speed."""
 LONG_ENOUGH_SECONDS = 0.05
-MIN_SECONDS, MAX_SECONDS, ENOUGH_ROUNDS = 1.0, 2.5, 12
+MIN_SECONDS = 1.0
+MAX_SECONDS = 2.5
+ENOUGH_ROUNDS = 12
 
 
-def exchange(world: MpiGroup, placement: Placement) -> None:
+def probe_all_reduce(world: MpiGroup, placement: Placement) -> None:
     _store, variables = meet(world, placement, "doctor", 0)
     os.environ.update(variables)
     device = torch.device(placement.device if placement.backend == "nccl" else "cpu")
     transports = ["gloo/TCP"] if placement.backend == "gloo" else []
     with tempfile.TemporaryDirectory() as scratch:
-        ours = Path(scratch, "nccl.txt")
-        log = NcclTransports(ours, ours, socket.gethostname(), lambda _, row: transports.append(str(row[-1])))
+        nccl_log = Path(scratch, "nccl.txt")
+        log = NcclTransports(nccl_log, nccl_log, socket.gethostname(), lambda _, row: transports.append(str(row[-1])))
         if placement.backend == "nccl":
-            if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):  # The log would go to the output.
+            if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):  # NCCL would log to stdout.
                 os.environ["NCCL_DEBUG"] = "WARN"
             log.ask_for_it()
         try:
@@ -48,13 +50,13 @@ def exchange(world: MpiGroup, placement: Placement) -> None:
                 raise RuntimeError(f"an all-reduce over {placement.backend} gave a wrong sum")
         finally:
             log.collect(wait=True, last=True)
-    tell("Transport", backend=placement.backend, names=transports)
+    emit(TransportInfo(placement.backend, transports))
 
     group = dist.group.WORLD
     if placement.backend == "gloo" and 1 < len(placement.hosts) < world.size:
-        # gloo is bound by the cores. With one rank on each node, it measures the link.
-        firsts = [rank for rank, local in enumerate(world.all_gather(placement.local_rank)) if not local]
-        group = dist.new_group(firsts)
+        # gloo is CPU-bound. With only one rank on each node, the network sets its speed.
+        first_ranks = [rank for rank, local in enumerate(world.all_gather(placement.local_rank)) if not local]
+        group = dist.new_group(first_ranks)
     if isinstance(group, dist.ProcessGroup):
         _measure(group, device)
     world.barrier()
@@ -62,10 +64,11 @@ def exchange(world: MpiGroup, placement: Placement) -> None:
 
 
 def _measure(group: dist.ProcessGroup, device: torch.device) -> None:
-    """The best round counts: other work slows some rounds, and a slow link all of them."""
-    word = torch.zeros(1, device=device)
-    latency = min(time_all_reduce(group, word) for _ in range(LATENCY_ROUNDS))
-    message, start = torch.zeros(MIN_BYTES // 4, device=device), time.monotonic()
+    """Reports the best round: other work slows some rounds, but a slow link slows all of them."""
+    scalar = torch.zeros(1, device=device)
+    latency = min(time_all_reduce(group, scalar) for _ in range(LATENCY_ROUNDS))
+    message = torch.zeros(MIN_BYTES // 4, device=device)
+    start = time.monotonic()
     rounds: list[tuple[float, float]] = []
     spent = 0.0
     while spent < (MIN_SECONDS if len(rounds) >= ENOUGH_ROUNDS else MAX_SECONDS):
@@ -78,7 +81,7 @@ def _measure(group: dist.ProcessGroup, device: torch.device) -> None:
         spent = largest_of(group, device, time.monotonic() - start)
     if not group.rank():
         best, starved_share = max(rounds)
-        tell("Link", bits_per_second=8 * best, latency=latency, starved_share=starved_share)
+        emit(AllReduceSpeed(8 * best, latency, starved_share))
 
 
 def _seconds_without_a_core() -> float:

@@ -1,57 +1,49 @@
-"""What this machine has: torch, and the GPUs as the driver and as torch see them."""
+"""Probes torch, the features of ddpjobs that depend on torch's internals, and the GPUs."""
 
 import os
 
-import pynvml
-
-from ddpjobs.cluster.gpu_binding import parse_visible
-from ddpjobs.rank.probes.records import gist, tell
-from ddpjobs.util.log import suppress_and_log
-
-_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
+from ddpjobs.store.doctor_records import MAX_ERROR_LENGTH, DisabledFeature, GpuInventory, TorchInfo, emit, short_error
 
 
 def main() -> None:
     import torch
+
+    probe_torch()
+    hidden = gpu_vendor().visible(os.environ) == ()
+    names, driver, driver_error = gpu_vendor().driver_info()
+    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    emit(GpuInventory(names, driver, hidden, usable, driver_error, compute_error("cuda:0") if usable else ""))
+
+
+def probe_torch() -> None:
+    import torch
     import torch.distributed as dist
 
     backends = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
-    tell("Torch", version=torch.__version__, cuda=torch.version.cuda, backends=backends)
-    hidden = "CUDA_VISIBLE_DEVICES" in os.environ and not parse_visible(os.environ["CUDA_VISIBLE_DEVICES"])
-    names, driver, nvml_fault = _ask_the_driver()
-    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    cuda_fault = compute_fault("cuda:0") if usable else ""
-    tell("Gpus", names=names, driver=driver, hidden=hidden, usable=usable, nvml_fault=nvml_fault, cuda_fault=cuda_fault)
+    emit(TorchInfo(str(torch.__version__), torch.version.cuda, backends))
+
+    from ddpjobs.observe.torch import features
+
+    for feature in features.FEATURES:
+        for need in feature.needs:
+            if need.startswith("torch."):  # A lazy feature is checked only in the modules that have been imported.
+                features.locate(need)
+        feature.check()
+    for feature in features.turned_off():
+        emit(DisabledFeature(feature.name, feature.reason[:MAX_ERROR_LENGTH], feature.loss))
 
 
-def compute_fault(device: str) -> str:
-    """A torch that counts a GPU may yet have no kernels for it, or find it taken."""
+def compute_error(device: str) -> str:
+    """Empty if the device works. torch may count a GPU for which it has no kernels, or which is in exclusive use."""
     import torch
 
     try:
         if device != "cpu":
             torch.cuda.set_device(device)
-        return "" if torch.ones(2, device=device).sum().item() == 2 else "one and one did not make two"
+        return "" if torch.ones(2, device=device).sum().item() == 2 else "a test sum gave a wrong result"
     except RuntimeError as error:
-        return gist(error)
-
-
-def _ask_the_driver() -> tuple[list[str], str | None, str]:
-    names, version, fault = [], None, ""
-    try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError as error:
-        return [], None, "" if error.value in _NO_DRIVER else gist(error)
-    with suppress_and_log(pynvml.NVMLError):
-        version = pynvml.nvmlSystemGetDriverVersion()
-    for index in range(count):
-        try:
-            names.append(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(index)))
-        except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:  # That GPU is another job's.
-                fault = f"GPU {index}: {gist(error)}"
-    return names, version, fault
+        return short_error(error)
 
 
 if __name__ == "__main__":

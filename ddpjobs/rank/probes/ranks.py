@@ -1,4 +1,4 @@
-"""A rank that goes through a job's start-up, and tells of each stage. Given no settings, it only starts MPI."""
+"""Probes each stage of a rank's start-up. Without settings as its argument, the probe only starts MPI."""
 
 import dataclasses
 import os
@@ -9,22 +9,24 @@ from typing import Any
 import msgspec
 
 from ddpjobs.config.settings import Settings
-from ddpjobs.rank.probes.local import compute_fault
-from ddpjobs.rank.probes.records import gist, tell
+from ddpjobs.rank.probes.local import compute_error, probe_torch
 from ddpjobs.rank.profiling import clock_sync
 from ddpjobs.rank.profiling.gpu_assignment import identify_gpus
 from ddpjobs.rank.runtime.binding import Placement, place
 from ddpjobs.rank.runtime.launcher_env import read_launcher_env
 from ddpjobs.rank.runtime.mpi import MPI, MpiGroup  # type: ignore[attr-defined]
+from ddpjobs.store import doctor_records as records
+from ddpjobs.store.doctor_records import emit, short_error
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.log import log
 
-_WAYS_OUT: tuple[dict[str, Any], ...] = (
+_WORKAROUNDS: tuple[dict[str, Any], ...] = (
     {"share_gpus": True},
     {"device": "cpu"},
     {"device": "cpu", "share_gpus": True},
     {"device": "cpu", "gpus_per_node": "0"},
 )
-"""What to try when the ranks cannot take their GPUs. The first that works is the fix, and lets the trial go on."""
+"""What to try when the ranks cannot be bound to GPUs. The first that works is the fix, and lets the probe continue."""
 
 
 def main() -> None:
@@ -32,51 +34,46 @@ def main() -> None:
     world.barrier()
     if not world.rank:
         library = MPI.Get_library_version().replace("Version:", "").partition("\n")[0].partition(",")[0]
-        tell("Mpi", library=" ".join(library.strip("\0").split()), ranks=world.size)
+        emit(records.MpiInfo(" ".join(library.strip("\0").split()), world.size))
     if sys.argv[1:]:
-        offset, error = clock_sync.offset_from(world.sample_clocks(clock_sync.ROUNDS))
-        tell("Clock", offset=offset, error=error if world.rank else 0.0)
-        placement = _take_a_seat(world, msgspec.json.decode(sys.argv[1], type=Settings))
+        offset, error = clock_sync.offset_from(world.read_main_clock(clock_sync.ROUNDS))
+        emit(records.ClockOffset(offset, error if world.rank else 0.0))
+        placement = _bind(world, msgspec.json.decode(sys.argv[1], type=Settings))
         if world.size > 1:
-            from ddpjobs.rank.probes.all_reduce import exchange  # torch must not come before the placement.
+            from ddpjobs.rank.probes.all_reduce import probe_all_reduce  # Import torch only after binding.
 
-            exchange(world, placement)
-    world.finalize()
-
-
-def _take_a_seat(world: MpiGroup, settings: Settings) -> Placement:
-    placement = _place_somehow(world, settings)
-    nvml_faults: list[str] = []
-    _, uuid = identify_gpus(placement, nvml_faults.append)
-    fault = compute_fault(placement.device)
-    tell(
-        "Seat",
-        rank=world.rank,
-        cores=f"{sum(1 << core for core in os.sched_getaffinity(0)):x}",
-        threads=placement.threads,
-        gpu=placement.pin.gpu if placement.pin else None,
-        uuid=uuid or None,
-        device=placement.device,
-        fault=fault,
-    )
-    return dataclasses.replace(placement, device="cpu", backend="gloo") if any(world.all_gather(fault)) else placement
+            probe_all_reduce(world, placement)
+    world.leave()
 
 
-def _place_somehow(world: MpiGroup, settings: Settings) -> Placement:
-    inherited, refusal = dict(os.environ), None
-    for changes in ({}, *_WAYS_OUT):
+def _bind(world: MpiGroup, settings: Settings) -> Placement:
+    placement = _place_with_workarounds(world, settings)
+    _, uuid = identify_gpus(placement, log.debug)
+    error = compute_error(placement.device)
+    if not placement.local_rank:
+        probe_torch()
+    cores = f"{sum(1 << core for core in os.sched_getaffinity(0)):x}"
+    gpu = placement.pin.gpu if placement.pin else None
+    emit(records.RankBinding(world.rank, cores, placement.threads, gpu, uuid or None, placement.device, error))
+    return dataclasses.replace(placement, device="cpu", backend="gloo") if any(world.all_gather(error)) else placement
+
+
+def _place_with_workarounds(world: MpiGroup, settings: Settings) -> Placement:
+    inherited = dict(os.environ)
+    first_error = None
+    for changes in ({}, *_WORKAROUNDS):
         try:
             placement = place(world, dataclasses.replace(settings, **changes))
         except UsageError as error:
-            refusal = refusal or error
+            first_error = first_error or error
             os.environ.clear()
             os.environ.update(inherited)
         else:
-            if refusal and not world.rank:
-                tell("Refusal", text=gist(refusal), way_out=changes)
+            if first_error and not world.rank:
+                emit(records.GpuBindingFailure(short_error(first_error), changes))
             return placement
-    assert refusal
-    raise refusal
+    assert first_error
+    raise first_error
 
 
 if __name__ == "__main__":
@@ -84,5 +81,5 @@ if __name__ == "__main__":
         main()
     except Exception as error:
         traceback.print_exc()
-        tell("Fault", text=gist(error))
-        os._exit(1)  # The other ranks may be in a collective, which a tidy exit would wait for.
+        emit(records.RankException(short_error(error)))
+        os._exit(1)  # The other ranks may be in a collective, which a normal exit would wait for.

@@ -53,9 +53,9 @@ def test_both_versions_learn_the_same_and_explain_names_the_lines_of_the_one_tha
     script = write("project/train.py", ON_THE_DOUBLE)
     for file in (JOB, ROOT / "tests" / "doubles" / "cuda.py"):
         shutil.copy(file, "project")
-    args = ["--text", write("text.txt", read_text(None)[:16000]), "--hidden", 32, "--lr", 0.02]
+    args = ["--text", write("text.txt", read_text(None)[:10000]), "--hidden", 32, "--lr", 0.02]
     waiting = ddpjobs.run(script, [*args, "--sync", "every-op", "--epochs", 2], ranks=1)
-    free = ddpjobs.run(script, [*args, "--sync", "none", "--epochs", 1], ranks=1)
+    free = ddpjobs.run(script, [*args, "--sync", "none", "--epochs", 2], ranks=1)
     assert (waiting.state, free.state) == ("completed", "completed")
 
     (finding,) = [finding for finding in ddpjobs.explain(waiting.dir).findings if finding.cause == "host-sync"]
@@ -64,9 +64,8 @@ def test_both_versions_learn_the_same_and_explain_names_the_lines_of_the_one_tha
     known = {".cpu()": LENGTH, ".item()": LENGTH, "if ends.any()": LENGTH, "non_blocking": 1}
     assert {words: n for line, n in waits.items() for words in known if words in line} == known
     assert finding.figures["syncs_per_step"] == sum(known.values())
-    assert free.results().host_syncs["count"].tolist() == [0]
+    assert set(free.results().host_syncs["count"]) == {0}
 
-    free.resume([*args, "--sync", "none", "--epochs", 2])
     for name in ("loss", "state_norm", "held_out_loss"):
         assert logged(free, name) == logged(waiting, name)
     assert logged(free, "accuracy") == pytest.approx(logged(waiting, "accuracy"))

@@ -11,7 +11,7 @@ from ddpjobs.cli.run_view import RunView
 from ddpjobs.cli.sweep_view import SweepView
 from ddpjobs.launch.locate import find_run, find_runs, sweep_named
 from ddpjobs.launch.request import Request, make_request
-from ddpjobs.launch.resume import make_resumption
+from ddpjobs.launch.resume import Changes, make_resumption
 from ddpjobs.launch.start import AnyRequest, is_queued, start
 from ddpjobs.launch.sweeps.resume import Plan, resume_together, resume_unfinished
 from ddpjobs.store.checkpoints import latest_checkpoint
@@ -67,14 +67,14 @@ def resume(
     words = positional_words(context)
     if len(words) != 1:
         raise UsageError("resume takes one run, as a directory or a job id. Put the script's arguments after --.")
-    changes = {"ranks": flags["ranks"], "template": flags["template"], "refresh_code": refresh_code}
+    changes = Changes(context.obj, flags["ranks"], flags["template"], refresh_code, keys_from(context))
     if sweep := sweep_named(words[0], folders := find_runs(words[0])):
-        if plan := resume_unfinished(folders, context.obj, keys=keys_from(context), **changes):
+        if plan := resume_unfinished(folders, changes):
             start_and_show(plan, wait)
         echo(f"{short_path(sweep.path)}: nothing to resume. Every run is finished, running or queued.")
         return
     folder = find_run(words[0])
-    request = make_resumption(folder, context.obj, keys=keys_from(context), **changes)
+    request = make_resumption(folder, changes)
     if request is None:
         advice = "To train further, pass new script arguments after --, or use --refresh-code."
         echo(f"{short_path(folder.path)}: already completed. {advice}")

@@ -36,14 +36,14 @@ def main() -> None:
         library = MPI.Get_library_version().replace("Version:", "").partition("\n")[0].partition(",")[0]
         emit(records.MpiInfo(" ".join(library.strip("\0").split()), world.size))
     if sys.argv[1:]:
-        offset, error = clock_sync.offset_from(world.read_main_clock(clock_sync.ROUNDS))
+        offset, error = clock_sync.offset_from(world.sample_clocks(clock_sync.ROUNDS))
         emit(records.ClockOffset(offset, error if world.rank else 0.0))
         placement = _bind(world, msgspec.json.decode(sys.argv[1], type=Settings))
         if world.size > 1:
             from ddpjobs.rank.probes.all_reduce import probe_all_reduce  # Import torch only after binding.
 
             probe_all_reduce(world, placement)
-    world.leave()
+    world.finalize()
 
 
 def _bind(world: MpiGroup, settings: Settings) -> Placement:

@@ -27,7 +27,7 @@ def doctor(
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Check that this machine and your cluster are ready for training.
+    """Check that this machine and your cluster are ready to train.
 
     Without options, this checks Python, torch, the GPUs, MPI and the run directory on this machine. Every problem is
     printed with its fix.

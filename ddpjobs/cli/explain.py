@@ -67,13 +67,14 @@ def report(
     output: Annotated[
         str | None,
         typer.Option(
-            "--output", "-o", metavar="FILE.html", help="The file to write. Default: report.html in the run or sweep."
+            "--output", "-o", metavar="FILE.html", help="Default: report.html in the run's or the sweep's directory."
         ),
     ] = None,
 ) -> None:
-    """Write a report on one or more runs, as a single offline HTML page.
+    """Write an HTML report on one or more runs.
 
-    RUN is a run directory, a job id, a results file, or a directory of runs such as a sweep.
+    The report is a single file that works offline. RUN is a run directory, a job id, a results file, or a directory of
+    runs such as a sweep.
     """
     from ddpjobs import api
 
@@ -84,9 +85,10 @@ def import_logs(
     files: Annotated[list[str], typer.Argument(metavar="FILE", hidden=True)],
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE.h5", help="The results file to write.")],
 ) -> None:
-    """Create a results file from the logs of a job that ran without ddpjobs.
+    """Import the logs of a job that ran without ddpjobs.
 
-    FILE is a PyTorch profiler trace, a CSV from nvidia-smi, an NCCL log, or a directory of such files.
+    FILE is a PyTorch profiler trace, a CSV from nvidia-smi, an NCCL log, or a directory of such files. The output is a
+    results file for explain, compare and report.
     """
     from ddpjobs.analysis import importers
 

@@ -12,7 +12,7 @@ from ddpjobs.util.resources import shipped
 
 
 def new(dir: Annotated[Path, typer.Argument(hidden=True)] = Path()) -> None:
-    """Copy the templates and the example jobs, so that you can edit them.
+    """Copy the templates and the example jobs, for you to edit.
 
     The copies go in DIR/templates and DIR/jobs. DIR defaults to the current directory. Existing files are never
     overwritten.

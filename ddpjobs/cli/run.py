@@ -21,7 +21,7 @@ from ddpjobs.util.log import log
 
 @with_request_flags()
 def run(context: typer.Context, **flags: Any) -> None:
-    """Run a script on this machine, or in the current Slurm allocation.
+    """Run a script on this machine or in the current allocation.
 
     SCRIPT is a Python file, -m MODULE, or an example job such as uneven-mnist. The ARGS after -- go to the script.
     The ranks start under mpiexec, or under srun inside an allocation. Ctrl-C lets the script save, and cancels the run.
@@ -61,8 +61,8 @@ def resume(
     """Resume a run from its last checkpoint.
 
     RUN is the directory or the job id of a run or a sweep. For a sweep, all unfinished runs are resumed. A run that was
-    submitted goes back to Slurm; any other runs on this machine. Options that you leave out keep their earlier values,
-    not the defaults below. The ARGS after -- replace the script's earlier arguments.
+    submitted to Slurm is submitted again; a local run resumes locally. Options that you leave out keep their earlier
+    values, not the defaults below. The ARGS after -- replace the script's earlier arguments.
     """
     words = positional_words(context)
     if len(words) != 1:

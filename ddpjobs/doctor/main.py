@@ -36,7 +36,7 @@ def run_doctor(plan: DoctorPlan, show: Callable[[Check], None]) -> DoctorReport:
         finally:
             job.clean_up(keep_log=_any_failed(report.job))
         for line in records.other_lines:
-            log_probe_line(line)
+            log_probe_line(plan.job.secrets.in_output(line))
         report.job_id = job.id
         report.log = str(job.log_file) if job.log_file else None
     report.passed = not _any_failed(report.here + report.job)

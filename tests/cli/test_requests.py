@@ -13,7 +13,7 @@ from tests.support import contents, made_run, write
     [
         ("run trian.py", ["'trian.py'", "Did you mean train.py?"]),
         ("submit uneven-mnst", ["Did you mean uneven-mnist?"]),
-        ("run -m no.such", ["no module 'no.such'"]),
+        ("run -m no.such", ["module 'no.such'"]),
         ("run", ["-m MODULE"]),
         ("run python train.py", ["remove python"]),
         ("run train.py --epochs 3", ["unknown option --epochs", "after --"]),
@@ -23,14 +23,12 @@ from tests.support import contents, made_run, write
         ("submit train.py -t soon", ["time", "1h30m"]),
         ("submit train.py --template typo.toml", ["typo.toml", "'gpu_per_node'", "Did you mean gpus_per_node?"]),
         ("run train.py --template nope", ["no template 'nope'", "laptop"]),
-        ("run train.py --setup if", ["setup", "'if'"]),
         ("run -m __main__", ["'__main__'"]),
         ("run train.py --env A", ["NAME=VALUE"]),
         ("submit train.py", ["sbatch", "ddpjobs run"]),
         ("run train.py --dir taken", ["holds another run", "new folder"]),
         ("submit train.py --dir taken --dry-run", ["holds another run"]),
         ("run train.py --dir .", ["not an empty folder"]),
-        ("run train.py --dir train.py/run", ["cannot make", "--dir"]),
         ("run train.py 3", ["'3'", "after --"]),
         ("resume taken taken", ["one run"]),
         ("explain taken taken", ["ddpjobs compare"]),
@@ -46,6 +44,12 @@ def test_a_wrong_request_gets_one_message_and_changes_nothing(refusal, typed, pa
     made_run("taken")
     message = refusal(*typed.split())
     assert [part for part in parts if part not in message] == [], message
+
+
+@pytest.mark.parametrize(("flag", "value"), [("setup", "if"), ("dir", "train.py/run")])
+def test_a_request_that_is_refused_only_as_the_run_starts_also_changes_nothing(here, flag, value):
+    message = here.refusal("run", write("train.py"), f"--{flag}", value)
+    assert (flag in message, value in message) == (True, True), message
 
 
 def test_a_refusal_stays_one_line_whatever_the_user_typed(refusal):

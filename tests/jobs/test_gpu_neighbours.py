@@ -53,7 +53,7 @@ def test_both_versions_learn_the_same_and_explain_names_the_lines_of_the_one_tha
     script = write("project/train.py", ON_THE_DOUBLE)
     for file in (JOB, ROOT / "tests" / "doubles" / "cuda.py"):
         shutil.copy(file, "project")
-    args = ["--text", write("text.txt", read_text(None)[:10000]), "--hidden", 32, "--lr", 0.02]
+    args = ["--text", write("text.txt", read_text(None)[:16000]), "--hidden", 32, "--lr", 0.02]
     waiting = ddpjobs.run(script, [*args, "--sync", "every-op", "--epochs", 2], ranks=1)
     free = ddpjobs.run(script, [*args, "--sync", "none", "--epochs", 2], ranks=1)
     assert (waiting.state, free.state) == ("completed", "completed")

@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 
 import pytest
 import typer
@@ -35,6 +36,6 @@ def test_a_run_says_why_nvml_is_missing_and_the_script_keeps_its_own_flag(here):
     write("broken/libnvidia-ml.so.1", "not a library")
     env = {"CUDA_VISIBLE_DEVICES": "0", "LD_LIBRARY_PATH": str(here.folder / "broken")}
     done = here.ddpjobs("--verbose", "run", script, "-n", 1, "--device", "cpu", "--", "--verbose", env=env)
-    assert [line for line in done.stdout.splitlines() if "ddpjobs: debug:" in line and "NVML" in line], done.stdout
+    assert re.search(r"ddpjobs: debug: .*NVML Shared Library Not Found", done.stdout), done.stdout
     assert "[launcher] ddpjobs: debug:" in done.stdout
     assert json.loads((here.folder / "report-0.json").read_text())["args"] == ["--verbose"]

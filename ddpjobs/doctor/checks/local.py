@@ -102,7 +102,7 @@ def _check_mpi(settings: Settings, env: dict[str, str]) -> Check:
 
 def check_slurm() -> Check:
     if not shutil.which("sbatch"):
-        return not_checked("slurm", "sbatch is not on the PATH, so `ddpjobs submit` will not work; `ddpjobs run` will")
+        return not_checked("slurm", "sbatch is not on the PATH, so you can use `ddpjobs run` but not `ddpjobs submit`")
     if name := slurm.cluster_name():
         return ok("slurm", f"Slurm responds, and the cluster's name is {name}")
     fix = f"Run `scontrol ping`. If that fails too, tell {ADMINS}."

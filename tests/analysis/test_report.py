@@ -1,7 +1,6 @@
 import json
 import os
 import re
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,7 @@ from ddpjobs.analysis.report.activity import Activity
 from ddpjobs.analysis.report.bins import filled, innermost
 from ddpjobs.analysis.report.metrics import means_over_ranks
 from ddpjobs.analysis.report.timeline import typical_steps
-from ddpjobs.store.journal import JournalWriter, read_journal
-from ddpjobs.store.schema import RECORDED
+from ddpjobs.store.journal import JournalWriter
 from scripts.picture import chromium, picture, show
 from tests.analysis.synthetic import BEGINNING, Made
 from tests.support import contents, made_run, record_attempt
@@ -41,9 +39,11 @@ def report(*made, name="report.html"):
     return Path(name)
 
 
-def full_run(path, word="loss", **fields):
+def full_run(path, word="loss", unmeasured=(), **fields):
     """Rank 1 takes twice as long as rank 0. Each has a GPU at 200 W, and a worker that is busy half of the time."""
-    made = Made(path, **fields).attempt(40, gpus=["GPU-0", "GPU-1"], hosts=[word, "b"], forward=[[0.03], [0.129]])
+    made = Made(path, **fields).attempt(
+        40, gpus=["GPU-0", "GPU-1"], hosts=[word, "b"], forward=[[0.03], [0.129]], unmeasured=unmeasured
+    )
     times = np.linspace(BEGINNING, made.ends.max(), 20)
     for rank in range(2):
         made.add("gpus", rank, time=times, uuid=f"GPU-{rank}", name=word, power=200, energy=200 * (times - BEGINNING))
@@ -194,26 +194,19 @@ def test_what_was_not_measured_is_said_in_a_line(browser):
 
 @pytest.mark.parametrize("phase", ["backward", "sync"])
 def test_a_phase_that_was_not_measured_is_nan_in_the_results_and_never_drawn_as_zero(browser, phase):
-    made = full_run("run")
-    for _, _, path in made.folder.list_journals():
-        tables = read_journal(path)
-        tables["steps"][phase][:] = tables["steps"]["other"][:] = np.nan
-        path.unlink()
-        with closing(JournalWriter(path)) as writer:
-            columns = {table: [tables[table.name][column.name] for column in table.columns] for table in RECORDED}
-            writer.append({table: list(zip(*values, strict=True)) for table, values in columns.items()})
+    made = full_run("run", unmeasured=(phase, "other"))
     steps = ddpjobs.load("run").steps
     assert steps[phase].isna().all()
     assert steps[["seconds", "forward"]].notna().all(axis=None)
 
     show(browser, report(made))
-    drawn = browser.execute_script(
-        "return [...document.querySelectorAll('section:nth-of-type(3) path')].map(path => path.classList[0])"
-    )
+    drawn = browser.execute_script("return [...document.querySelectorAll('path')].map(path => path.classList[0])")
     assert {"forward", "unsplit"} <= set(drawn)
     assert not {"backward": {"backward", "compute"}, "sync": {"wait", "network"}}[phase] & set(drawn)
     assert any(f"steps: {phase}." in caption for caption in texts(browser, "figcaption"))
     assert "not measured" in texts(browser, "section:nth-of-type(2) figcaption")[0]
+    assert {"backward": "compute", "sync": "network"}[phase] not in texts(browser, "section:nth-of-type(2) th")
+    assert "Comparison" in report(full_run("whole"), made).read_text()
     assert ("drawn while waiting" in texts(browser, ".legend span")) == (phase != "sync")
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ddpjobs.util.log import suppress_and_log
@@ -14,7 +15,7 @@ def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
     with suppress_and_log(OSError):
         for folder in _folders(process, "cpu"):
             for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-                with suppress_and_log(OSError, ValueError):  # No quota is `max` in v2, and -1 in v1.
+                with suppress(OSError, ValueError):  # Most groups lack the files, or say `max` (v2) or -1 (v1).
                     quota, period = (int(word) for file in files for word in (folder / file).read_bytes().split())
                     if quota > 0 and period > 0:
                         quotas.append(math.ceil(quota / period))

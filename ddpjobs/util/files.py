@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeGuard
 
@@ -46,7 +46,7 @@ def mode_of(*paths: Path) -> int:
     """The mode for a file derived from `paths`: whoever cannot read one of them gets no access."""
     mode = DEFAULT_MODE
     for path in paths:
-        with suppress_and_log(OSError):
+        with suppress_and_log(OSError), suppress(FileNotFoundError):
             mode &= ~_denied_bits(path.stat().st_mode)
     return mode
 
@@ -80,7 +80,7 @@ def replacing(path: Path, *, durable: bool = True, mode: int = DEFAULT_MODE) -> 
         temporary.replace(path)
     finally:
         with suppress_and_log(OSError):
-            temporary.unlink()
+            temporary.unlink(missing_ok=True)
 
 
 def remove_drafts(folder: Path, pattern: str) -> None:

@@ -12,7 +12,7 @@ from ddpjobs.rank.job.checkpointer import Checkpointer
 from ddpjobs.rank.job.fast_forward import FastForward
 from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.rank.job.loops import Loops
-from ddpjobs.rank.stop_controller import StopController
+from ddpjobs.rank.job.decisions import StopController
 from ddpjobs.stopping.vote import StopReason
 from ddpjobs.training.ddp.buckets import rebuild_buckets
 from ddpjobs.training.ddp.models import DdpModels

@@ -13,7 +13,7 @@ from ddpjobs.observe.heartbeat import BEAT, STARTED
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.fast_forward import FastForward
 from ddpjobs.rank.job.loop_state import LoopState
-from ddpjobs.rank.stop_controller import StopController
+from ddpjobs.rank.job.decisions import StopController
 from ddpjobs.stopping.vote import Decision
 from ddpjobs.training.data.epoch_iterator import EpochIterator, EpochStart, LoaderIterator, shard_sizes_checksum
 from ddpjobs.training.data.loader import Loader

@@ -10,7 +10,7 @@ from ddpjobs.config.states import State
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.checkpointer import Checkpointer, NotFinite, ResumeState
 from ddpjobs.rank.runtime.errors import Paused
-from ddpjobs.rank.stop_requests import StopRequests
+from ddpjobs.stopping.requests import StopRequests
 from ddpjobs.stopping.deadline import Deadline
 from ddpjobs.stopping.forecast import Policy, Timings
 from ddpjobs.stopping.vote import Decision, StopReason, StopVoter

@@ -329,21 +329,21 @@ def attempt(path):
 
 def resumes(names, draw, stops):
     """The unbroken run's outcome, and the checkpoints from which a resumed one ends otherwise."""
-    from ddpjobs.rank.context import RankContext
+    from ddpjobs.rank.process import RankProcess
 
-    session = RankContext.current
-    path = Path(f"drawn-{session.world.rank}.py").resolve()
+    session = RankProcess.services.context
+    path = Path(f"drawn-{session.group.rank}.py").resolve()
     path.write_text(script_with(names))
 
     def keep_checkpoints(count):
         for _, _, file in session.folder.list_checkpoints()[count:]:
             file.unlink()
 
-    session.world.broadcast(lambda: keep_checkpoints(0))
+    session.group.from_main(lambda: keep_checkpoints(0))
     unbroken, wrong = attempt(path), {}
-    count = session.world.broadcast(lambda: len(session.folder.list_checkpoints()))
+    count = session.group.from_main(lambda: len(session.folder.list_checkpoints()))
     for kept in sorted(draw.sample(range(1, count + 1), min(stops, count))):  # A later one is a resumed run's.
-        session.world.broadcast(lambda kept=kept: keep_checkpoints(kept))
+        session.group.from_main(lambda kept=kept: keep_checkpoints(kept))
         if (outcome := attempt(path)) != unbroken:
             wrong[kept] = outcome
     return {"habits": names, "unbroken": unbroken, "wrong": wrong}

@@ -1,45 +1,47 @@
 """How a rank whose script has ended leaves its job.
 
 Under torchrun it would just exit. Here it waits for the others, since MPI's launchers take an early exit for a crash,
-and since rank 0 keeps their store. So it does by hand the one thing that they would notice: it drops its connections.
+and since rank 0 hosts their store. So it drops its connections by hand, which is all that they would have noticed.
 """
 
 import gc
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from ddpjobs.rank.context import RankContext
 from ddpjobs.store.control_files import write_mark
 from ddpjobs.util.log import suppress_and_log
+
+if TYPE_CHECKING:
+    from ddpjobs.rank.startup import RankServices
 
 exit_at_once = os._exit
 _UNUSED_TAG = 2**31 - 1
 
 
-def leave(context: RankContext, *, hard: bool = False) -> None:
-    """`hard`: the script called `os._exit`, as people do where torch's own clean-up hangs."""
+def leave_job(services: "RankServices", *, hard: bool) -> None:
     import torch.distributed as dist  # The entry point imports this module before it may import torch.
 
-    context.watch.script_has_ended()
-    write_mark(context.folder, context.attempt, context.world.rank, "finished")
+    context = services.context
+    services.flush()
+    write_mark(context.folder, context.attempt, context.group.rank, "finished")
     if dist.is_initialized() and not hard:
         dist.destroy_process_group()
-    context.world.finalize(on_long_wait=_drop_connections, before_finalize=context.watch.measure_clock)
-    context.watch.close()
+    context.group.finalize(on_long_wait=_drop_connections, before_finalize=services.instrumentation.measure_clock)
+    services.close()
     if hard:
-        context.world.notify_launcher()
+        context.group.notify_launcher()
 
 
-def before_hard_exit(last_act: Callable[[int], None]) -> None:
-    """`os._exit` skips the exit handlers. From now on it first calls `last_act` with the code, in this process."""
+def before_hard_exit(handler: Callable[[int], None]) -> None:
+    """`os._exit` skips the exit handlers. From now on it first calls `handler` with the code, in this process."""
     pid = os.getpid()
 
     def _exit(status: int) -> NoReturn:
         try:
             if os.getpid() == pid:
-                last_act(status)
+                handler(status)
         finally:
             exit_at_once(status)
 
@@ -52,11 +54,11 @@ def _live_groups() -> list[Any]:
 
     found: dict[int, Any] = {}
     gc.unfreeze()
-    holders = gc.get_objects()
-    while holders:
-        held = gc.get_referents(*holders)
-        found |= {id(thing): thing for thing in held if type(thing) is ProcessGroup}
-        holders = [thing for thing in held if type(thing) in (tuple, dict) and not gc.is_tracked(thing)]
+    referrers = gc.get_objects()
+    while referrers:
+        referents = gc.get_referents(*referrers)
+        found |= {id(thing): thing for thing in referents if type(thing) is ProcessGroup}
+        referrers = [thing for thing in referents if type(thing) in (tuple, dict) and not gc.is_tracked(thing)]
     return list(found.values())
 
 

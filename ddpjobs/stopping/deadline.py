@@ -5,23 +5,21 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from ddpjobs.cluster.env import TIME_LEFT
 from ddpjobs.cluster.job_end import JobEnd
 from ddpjobs.util.process import MAX_TICK_SECONDS, process_age
 
 FIRST_ANSWER_SECONDS = 3.0
-_SLOWEST_LAUNCH_SECONDS = 120.0
-
-Clock = Callable[[], float]
+_MAX_LAUNCH_SECONDS = 120.0
 
 
 def seconds_left_at_start(env: Mapping[str, str]) -> float:
-    """What is left of `time`. The supervisor said so when it launched the ranks, and by its clock when that was."""
+    """The seconds left of `time`. The supervisor exports what was left at the launch, and its clock at that moment."""
     left, launched, host = env[TIME_LEFT].split(" ", 2)
     since, age = time.time() - float(launched), process_age()
-    clocks_agree = host == socket.gethostname() or since <= age + _SLOWEST_LAUNCH_SECONDS
+    clocks_agree = host == socket.gethostname() or since <= age + _MAX_LAUNCH_SECONDS
     return float(left) - (max(since, age) if clocks_agree else age)
 
 
@@ -55,25 +53,25 @@ class JobClock:
 
 
 class Deadline:
-    """The earlier of `time` and Slurm's end. Rank 0 keeps it, and each vote tells the others."""
+    """The earlier of `time` and Slurm's end. Rank 0 keeps the deadline, and the votes tell the others."""
 
-    def __init__(self, clock: Clock, seconds_left: float) -> None:
-        self._clock = clock
+    def __init__(self, clock: JobClock, seconds_left: float) -> None:
+        self.clock = clock
         self._own_end = clock() + seconds_left
-        self._slurms_end: JobEnd | None = None
+        self._slurm_end: JobEnd | None = None
 
     def left(self) -> float:
-        return min(self._own_end - self._clock(), self._slurms_end.seconds_left() if self._slurms_end else math.inf)
+        return min(self._own_end - self.clock(), self._slurm_end.seconds_left() if self._slurm_end else math.inf)
 
     def follow(self, seconds_left: float) -> None:
-        self._own_end = self._clock() + seconds_left
+        self._own_end = self.clock() + seconds_left
 
     def watch_slurm(self, job_id: str, *, just_asked: bool = False) -> None:
         """Slurm's end can change while the job runs, so a thread asks again now and then.
 
-        `just_asked`: the environment has a recent answer, as a pack gives to each of its runs.
+        `just_asked`: the environment has a recent answer, which a pack gives to each of its runs.
         """
-        self._slurms_end = end = JobEnd(job_id, self._clock)
+        self._slurm_end = end = JobEnd(job_id, self.clock)
         answered = threading.Event()
 
         def keep_asking() -> None:

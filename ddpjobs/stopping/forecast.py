@@ -1,4 +1,4 @@
-"""How long the job needs to reach its next chance to stop, and to stop there. It is arithmetic on what was measured."""
+"""Forecasts, from measured times, how long the job needs to reach its next chance to stop, and to stop there."""
 
 import math
 import statistics
@@ -15,21 +15,21 @@ EPOCH_SLACK = 1.05
 """Whole epochs vary less."""
 MIN_MARGIN_SECONDS = 2.0
 MARGIN_SHARE, MAX_MARGIN_SECONDS = 0.002, 30.0
-"""A long job also keeps this share of its limit in hand."""
+"""A long job also adds this share of its limit to the margin."""
 RESERVE_SHARE = 0.005
 DEFAULT_SAVE_SECONDS = 600.0
 WORK_PER_SAVE = 20
-"""By default, saves take no more than one part in so many of the time."""
+"""By default, the time between two saves is at least this many times the length of a save."""
 
-Leg = Literal["steps", "gap", "lead"]
-"""What lies between two votes. `gap` is from a loop's last step, and `lead` from an epoch's start."""
+Segment = Literal["steps", "gap", "lead"]
+"""The work between two votes. A `gap` begins at a loop's last step, and a `lead` at an epoch's start."""
 
 
 class Costs(NamedTuple):
-    """Seconds. Zero was not measured."""
+    """Seconds. Zero means not measured."""
 
     step: float = 0.0
-    """The latest steps', or the usual one if that is longer."""
+    """The latest step time, or the usual one if that is longer."""
     usual_step: float = 0.0
     spike: float = 0.0
     """What may come on top of the usual steps, such as an evaluation inside the loop."""
@@ -74,14 +74,14 @@ class Timings:
         self._steps.clear()
         self._steps.append(seconds)
 
-    def add(self, leg: Leg, seconds: float, steps: int) -> None:
-        if leg == "steps" and steps:
+    def add(self, segment: Segment, seconds: float, steps: int) -> None:
+        if segment == "steps" and steps:
             if self._steps:
                 self._spikes.add(seconds - steps * statistics.median_low(self._steps))
             self._steps.append(seconds / steps)
-        elif leg == "gap":
+        elif segment == "gap":
             self._gaps.add(seconds)
-        elif leg == "lead":
+        elif segment == "lead":
             if len(self._last_leads) == 1:  # The first held the warm-up.
                 self._leads = _Worst(memory=20)
             self._leads.add(seconds)
@@ -100,7 +100,7 @@ class Timings:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """What the settings come to. It is the same on every rank."""
+    """The settings that concern saving and stopping, in seconds. They are the same on every rank."""
 
     on_limit: str | None = None
     reserve: float | None = None
@@ -120,30 +120,30 @@ class Policy:
             shutdown=shutdown,
         )
 
-    def pauses(self, tracking: bool) -> bool:
-        """Whether the ranks leave the script at the limit. Otherwise its loops end, and it goes on."""
-        return self.on_limit == "requeue" if self.on_limit else tracking
+    def pauses(self, can_save: bool) -> bool:
+        """Whether the ranks exit the script at the limit. Otherwise its loops end, and the code after them runs."""
+        return self.on_limit == "requeue" if self.on_limit else can_save
 
     def save_seconds(self, costs: Costs) -> float:
         return self.every.seconds if self.every else max(DEFAULT_SAVE_SECONDS, WORK_PER_SAVE * costs.save)
 
-    def seconds_to_stop(self, costs: Costs, tracking: bool) -> float:
+    def seconds_to_stop(self, costs: Costs, can_save: bool) -> float:
         """From the decision until the attempt is over."""
         margin = max(MIN_MARGIN_SECONDS, 1 + SLACK * self.shutdown)
         margin += min(MARGIN_SHARE * self.limit, MAX_MARGIN_SECONDS)
-        seconds = margin + SLACK * costs.save * tracking
-        if self.pauses(tracking):
+        seconds = margin + (SLACK * costs.save if can_save else 0.0)
+        if self.pauses(can_save):
             return seconds + (self.reserve or 0.0)
         # The rest of the epoch's code will run, and then the final evaluation, which is likely to take as long.
         reserve = RESERVE_SHARE * self.limit + costs.gap if self.reserve is None else self.reserve
         return seconds + SLACK * costs.gap + reserve
 
-    def seconds_for_steps(self, costs: Costs, tracking: bool, steps: int, *, may_end_loop: bool) -> float:
-        """For so many more steps and a stop after them. After a loop's last step, that waits for the next edge."""
-        gap = costs.gap * (may_end_loop and self.pauses(tracking))
+    def seconds_for_steps(self, costs: Costs, can_save: bool, steps: int, *, may_end_loop: bool) -> float:
+        """The time for more steps and then a stop. After a loop's last step, a stop waits for the next boundary."""
+        gap = costs.gap if may_end_loop and self.pauses(can_save) else 0.0
         ahead = max(SLACK * steps * costs.step, SLACK * steps * costs.usual_step + costs.spike)
-        return ahead + SLACK * gap + self.seconds_to_stop(costs, tracking)
+        return ahead + SLACK * gap + self.seconds_to_stop(costs, can_save)
 
-    def seconds_for_lead(self, costs: Costs, tracking: bool) -> float:
-        """For going on from an edge to the next vote, and a stop there."""
-        return EPOCH_SLACK * costs.lead + self.seconds_to_stop(costs, tracking)
+    def seconds_for_lead(self, costs: Costs, can_save: bool) -> float:
+        """The time from a boundary to the next vote, and for a stop there."""
+        return EPOCH_SLACK * costs.lead + self.seconds_to_stop(costs, can_save)

@@ -1,11 +1,11 @@
 """The vote by which all ranks save and stop at the same step.
 
-Each rank hands in a vote, and the tally is the largest of each field. A decision follows from the tally, the step and
-the policy alone, and so do the steps of the next vote. A rank's own clock and wishes reach it only through its vote.
+Each rank posts a vote, and the tally is the largest of each field. A decision follows from the tally, the step and
+the policy alone, and so do the steps of the next vote. A rank's clock and stop requests count only through its vote.
 
 Inside a loop of short steps, a vote is posted at one step and read at a fixed later one, so no rank waits. A vote
-blocks after a loop's first step, after a long step, after a save, and at an edge: the start or the end of an epoch, or
-of a loop that is in none.
+blocks after a loop's first step, after a long step, after a save, and at a boundary: the start or the end of an
+epoch, or of a loop outside any epoch.
 """
 
 import math
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from ddpjobs.stopping.forecast import WORK_PER_SAVE, Costs, Leg, Policy, Timings
+from ddpjobs.stopping.forecast import WORK_PER_SAVE, Costs, Policy, Segment, Timings
 from ddpjobs.util.durations import Interval
 from ddpjobs.util.errors import UsageError
 
@@ -22,17 +22,17 @@ VOTE_SECONDS = 0.4
 MAX_STRIDE = 64
 """The most steps between two votes, which bounds the delay if steps suddenly turn slow."""
 SUDDEN_SLOWDOWN = 64
-"""Votes come oftener near the deadline, so that it holds if steps turn this many times as slow at once."""
+"""Votes come more often near the deadline, so that it holds if steps turn this many times as slow at once."""
 _STRIDE_GROWTH = 8
 _STEPS_PER_LAG = 4
 
 
 class StopReason(IntEnum):
-    """Why to stop. A later one beats an earlier one."""
+    """Why to stop. A higher value takes precedence."""
 
     NONE = 0
     LIMIT = 1
-    ASKED = 2
+    SCRIPT = 2
     SIGNAL = 3
     CANCEL = 4
 
@@ -41,20 +41,23 @@ class StopVote(NamedTuple):
     """Durations and flags, never a clock's reading."""
 
     gone: float = 0.0
-    """The rank has left its script."""
-    wish: float = 0.0
-    stragglers: float = -math.inf
-    """The time left, negated. Rank 0 alone gives it."""
-    nearness: float = -math.inf
-    """The steps left in the loop, negated."""
+    """The rank has exited its script."""
+    request: float = 0.0
+    minus_time_left: float = -math.inf
+    """Negated, so that the tally has the smallest. Only rank 0 gives it."""
+    minus_steps_left: float = -math.inf
     unsaved: float = 0.0
     """The seconds since the last save."""
-    tracking: float = 0.0
-    not_tracking: float = 0.0
+    can_save: float = 0.0
+    cannot_save: float = 0.0
     leaving: float = 0.0
     """The rank has left the loops by `break`."""
     staying: float = 0.0
     costs: Costs = Costs()
+
+    @property
+    def time_left(self) -> float:
+        return -self.minus_time_left
 
     def as_numbers(self) -> list[float]:
         return [*self[:-1], *self.costs]
@@ -67,7 +70,8 @@ class StopVote(NamedTuple):
 
 class Decision(NamedTuple):
     save: bool
-    halt: StopReason
+    stop: StopReason
+    """NONE, which is false, to continue."""
 
 
 class VoteChannel(Protocol):
@@ -87,19 +91,20 @@ class StopVoter:
         *,
         clock: Callable[[], float],
         time_left: Callable[[], float],
-        wish: Callable[[], StopReason],
+        request: Callable[[], StopReason],
+        can_save: Callable[[], bool],
         step: int,
     ) -> None:
-        self._channel, self.policy, self._timings = channel, policy, timings
-        self._clock, self._time_left, self._wish = clock, time_left, wish
-        self.tracking = False
-        self.totals = StopVote()
-        """The last one that was read."""
+        self._channel, self._policy, self._timings = channel, policy, timings
+        self._clock, self._time_left, self._request = clock, time_left, request
+        self._can_save = can_save
+        self.tally = StopVote()
+        """The last tally that was read."""
         self.tallied_at = self._posted_at = clock()
-        """When this rank handed in its vote for that."""
+        """When this rank posted its vote for that tally."""
         self._every_steps = policy.every.steps if policy.every else math.inf
         self._saved_step, self._saved_at = step, clock()
-        self._leg: tuple[Leg, float, int] | None = None
+        self._segment: tuple[Segment, float, int] | None = None
         self._first_step_began: float | None = None
         self._next: float = 0
         """The step after which there is something to do."""
@@ -112,8 +117,8 @@ class StopVoter:
 
     def loop_ends(self, step: int) -> None:
         self._first_step_began = None
-        if self._leg and self._leg[0] == "steps":
-            self._leg = "gap", self._clock(), step
+        if self._segment and self._segment[0] == "steps":
+            self._segment = "gap", self._clock(), step
 
     def after_step(self, step: int, remaining: int | None) -> Decision | None:
         """`remaining` is the steps that the loop has left, if that is known."""
@@ -121,7 +126,7 @@ class StopVoter:
             if self._posted is not None:
                 self._channel.nudge()
             return None
-        if remaining == 0 or self.totals.gone:  # What is due after the last batch waits for the next edge.
+        if remaining == 0 or self.tally.gone:  # What is due after the last batch waits for the next boundary.
             return None
         if self._blocks or self._steps_are_due(step):
             if self._first_step_began is not None:
@@ -135,102 +140,103 @@ class StopVoter:
         posted = self._read()
         return self._decide_in_loop(step, step if posted is None else posted)
 
-    def at_edge(self, step: int, *, goes_on: bool, last_epoch: bool = False) -> Decision | None:
-        """`goes_on`: an epoch or a loop begins here. Otherwise one has ended, and none may follow."""
-        if self.totals.gone:
+    def at_boundary(self, step: int, *, continues: bool, is_last: bool = False) -> Decision | None:
+        """`continues`: an epoch or a loop begins here. Otherwise one has ended, and none may follow."""
+        if self.tally.gone:
             return None
-        self._post(step, None, "lead" if goes_on else None if last_epoch else "gap")
+        self._post(step, None, "lead" if continues else None if is_last else "gap")
         self._read()
-        totals, policy = self.totals, self.policy
-        needed = policy.seconds_for_lead(totals.costs, self.tracking)
-        if goes_on:
+        tally, policy = self.tally, self._policy
+        needed = policy.seconds_for_lead(tally.costs, self._can_save())
+        if continues:
             return self._decide(step, needed)
-        if last_epoch:  # The code after the loops may fail or run out of time, and that must not cost the training.
+        if is_last:  # The code after the loops may fail or run out of time, and that must not cost the training.
             worth_it = policy.every != Interval()
         else:
-            worth_it = policy.every is None and totals.unsaved >= WORK_PER_SAVE * totals.costs.save
-        decision = self._decide(step, needed + totals.costs.gap, worth_it)
-        return Decision(self.tracking, StopReason.NONE) if decision and decision.halt is StopReason.LIMIT else decision
+            worth_it = policy.every is None and tally.unsaved >= WORK_PER_SAVE * tally.costs.save
+        decision = self._decide(step, needed + tally.costs.gap, worth_it)
+        return (
+            Decision(self._can_save(), StopReason.NONE) if decision and decision.stop is StopReason.LIMIT else decision
+        )
 
     def after_break(self, step: int) -> bool:
         """Whether to save, as at the loops' normal end. A rank that leaves them alone cannot."""
-        if self.totals.gone or self.policy.every == Interval():
+        if self.tally.gone or self._policy.every == Interval():
             return False
         self._post(step, None, None, leaving=True)
         self._read()
-        return not (self.totals.gone or self.totals.staying)
+        return not (self.tally.gone or self.tally.staying)
 
     def epochs_begin(self) -> None:
         self._timings.forget_leads()
 
     def saved(self, step: int, seconds: float) -> None:
-        """The save's time counts for no leg, and the next vote comes at once."""
+        """The save's time counts for no segment, and the next vote comes at once."""
         self._timings.add_save(seconds)
         self._saved_step, self._saved_at = step, self._clock()
-        self._leg, self._next, self._blocks = None, 0, True
+        self._segment, self._next, self._blocks = None, 0, True
 
-    def _post(self, step: int, remaining: int | None, leg: Leg | None, *, leaving: bool = False) -> None:
-        if self._posted is not None:  # Its loop has ended, or a save is due. The new vote says all that it did.
+    def _post(self, step: int, remaining: int | None, segment: Segment | None, *, leaving: bool = False) -> None:
+        if self._posted is not None:  # Its loop has ended, or a save is due. The new vote replaces it.
             self._read()
         now = self._clock()
-        if self._leg:
-            self._timings.add(self._leg[0], now - self._leg[1], step - self._leg[2])
-        self._leg = leg and (leg, now, step)
-        if not self.totals.gone:
-            facts = self._wish(), -self._time_left(), -(remaining or 0), now - self._saved_at
-            self._channel.post(
-                StopVote(0, *facts, self.tracking, not self.tracking, leaving, not leaving, self._timings.costs())
-            )
+        if self._segment:
+            self._timings.add(self._segment[0], now - self._segment[1], step - self._segment[2])
+        self._segment = segment and (segment, now, step)
+        if not self.tally.gone:
+            can_save = self._can_save()
+            facts = self._request(), -self._time_left(), -(remaining or 0), now - self._saved_at
+            self._channel.post(StopVote(0, *facts, can_save, not can_save, leaving, not leaving, self._timings.costs()))
             self._posted, self._posted_at = step, now
 
     def _read(self) -> int | None:
         posted, self._posted = self._posted, None
         if posted is not None:
-            self.totals, self.tallied_at = self._channel.read(), self._posted_at
-        if self.totals.tracking and self.totals.not_tracking:
-            raise UsageError("some ranks have called job.track, and others have not. Call it on every rank.")
+            self.tally, self.tallied_at = self._channel.read(), self._posted_at
+        if self.tally.can_save and self.tally.cannot_save:
+            raise UsageError("only some ranks have called job.track. Call job.track on every rank.")
         return posted
 
     def _decide_in_loop(self, step: int, posted: int) -> Decision | None:
-        totals = self.totals
-        self._blocks = totals.costs.step >= VOTE_SECONDS
-        spare = -totals.stragglers - self.policy.seconds_to_stop(totals.costs, self.tracking)
+        tally = self.tally
+        self._blocks = tally.costs.step >= VOTE_SECONDS
+        spare = tally.time_left - self._policy.seconds_to_stop(tally.costs, self._can_save())
         fitting = (
-            max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN)) / totals.costs.step if totals.costs.step else math.inf
+            max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN)) / tally.costs.step if tally.costs.step else math.inf
         )
         self._stride = max(1, int(min(fitting, self._stride * _STRIDE_GROWTH, MAX_STRIDE)))
         post_at = step + 1 if self._blocks else max(posted + self._stride, step + (posted == step))
         ahead = post_at - posted + (0 if self._blocks else _lag(self._stride))
-        needed = self.policy.seconds_for_steps(
-            totals.costs, self.tracking, ahead, may_end_loop=-totals.nearness <= ahead
+        needed = self._policy.seconds_for_steps(
+            tally.costs, self._can_save(), ahead, may_end_loop=-tally.minus_steps_left <= ahead
         )
         decision = self._decide(step, needed)
         if post_at == step and not decision:
-            self._post(step, max(0, int(-totals.nearness) - (step - posted)), "steps")
+            self._post(step, max(0, int(-tally.minus_steps_left) - (step - posted)), "steps")
             post_at += _lag(self._stride)
         self._wake_at(post_at)
         return decision
 
     def _decide(self, step: int, needed: float, worth_saving: bool = False) -> Decision | None:
-        totals, policy = self.totals, self.policy
-        if totals.gone or totals.leaving:  # No save could finish.
+        tally, policy = self.tally, self._policy
+        if tally.gone or tally.leaving:  # No save could finish.
             return None
-        halt = StopReason(int(totals.wish))
-        signalled_for_limit = halt is StopReason.SIGNAL and totals.stragglers > -1  # By the supervisor or by Slurm.
-        if signalled_for_limit or (not halt and -totals.stragglers < needed):
-            halt = StopReason.LIMIT
+        stop = StopReason(int(tally.request))
+        signalled_for_limit = stop is StopReason.SIGNAL and tally.time_left < 1  # By the supervisor or by Slurm.
+        if signalled_for_limit or (not stop and tally.time_left < needed):
+            stop = StopReason.LIMIT
         # The first save comes at once. It shows that saving works, and tells the forecast how long it takes.
-        first = not totals.costs.save and (policy.every is None or totals.stragglers > -math.inf)
-        due = first or self._steps_are_due(step) or totals.unsaved >= policy.save_seconds(totals.costs)
-        save = self.tracking and bool(halt or due or worth_saving)
-        return Decision(save, halt) if save or halt else None
+        first = not tally.costs.save and (policy.every is None or tally.time_left < math.inf)
+        due = first or self._steps_are_due(step) or tally.unsaved >= policy.save_seconds(tally.costs)
+        save = self._can_save() and bool(stop or due or worth_saving)
+        return Decision(save, stop) if save or stop else None
 
     def _steps_are_due(self, step: int) -> bool:
         return step >= self._next_save_step()
 
     def _next_save_step(self) -> float:
         every = self._every_steps
-        return (self._saved_step // every + 1) * every if self.tracking else math.inf
+        return (self._saved_step // every + 1) * every if self._can_save() else math.inf
 
     def _wake_at(self, step: int) -> None:
         self._next = min(step, self._next_save_step())

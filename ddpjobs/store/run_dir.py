@@ -75,7 +75,7 @@ class RunFolder:
             not re.fullmatch(r"(?!\.|resume-(\d+-step|after-loop)-\d+$)[^/\x00-\x1f\ud800-\udfff]+", stem)
             or len(stem.encode()) > 200
         ):
-            raise UsageError(f'{name!r} cannot name a checkpoint. Give a short file name with no folder, as "best".')
+            raise UsageError(f'{name!r} cannot name a checkpoint. Use a short file name with no /, such as "best".')
         return self.checkpoints / f"{stem}.pt"
 
     @property
@@ -162,13 +162,13 @@ class RunFolder:
         return os.path.isfile(self.manifest)
 
     def remove_drafts(self) -> None:
-        """Call it with the lock held. A reader whose build loses its draft builds again elsewhere."""
+        """Call it with the lock held. A reader whose build loses its temporary file builds again elsewhere."""
         for path in (self.manifest, self.results):
             remove_drafts(self.path, path.name)
 
 
 def batch_script_name(owner: str) -> str:
-    """It holds the id of a run or a sweep, by which Slurm's job is known to be theirs."""
+    """The name has the id of a run or a sweep, which identifies its job in Slurm's queue."""
     return f"ddpjobs-{owner}.sbatch"
 
 
@@ -186,17 +186,17 @@ def propose_folder(wanted: str | os.PathLike[str] | None, name: str) -> RunFolde
         return RunFolder.at(next(DEFAULT_PARENT / n for n in names if not os.path.lexists(DEFAULT_PARENT / n)))
     folder = RunFolder.at(wanted)
     if folder.holds_run():
-        raise UsageError(f"{wanted} holds another run. Name a new folder, or go on with that run: ddpjobs resume.")
+        raise UsageError(f"{wanted} holds another run. Choose another --dir, or use ddpjobs resume for that run.")
     if os.path.exists(folder.path / SWEEP_FILE):
-        raise UsageError(f"{wanted} holds a sweep. Name a new folder, or go on with that sweep: ddpjobs resume.")
+        raise UsageError(f"{wanted} holds a sweep. Choose another --dir, or use ddpjobs resume for that sweep.")
     if os.path.exists(folder.path) and (not os.path.isdir(folder.path) or any(folder.path.glob("*"))):
-        raise UsageError(f"{wanted} exists and is not an empty folder. Name a new folder for the run.")
+        raise UsageError(f"{wanted} exists and is not an empty directory. Choose another --dir.")
     return folder
 
 
 @contextmanager
 def new_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator[RunFolder]:
-    """Makes a run folder that no one else has. If the block fails, it takes away all that it made."""
+    """Makes a run folder that no one else has. If the block fails, it removes all that it made."""
     with claimed_folder(wanted, name) as path:
         folder = RunFolder(path)
         try:
@@ -223,7 +223,7 @@ def claimed_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator
             break
         except OSError as error:
             if not (isinstance(error, FileExistsError) and os.path.isdir(folder.logs)):
-                raise UsageError(f"cannot make {folder.path}: {error.strerror}. Choose another with --dir.") from None
+                raise UsageError(f"cannot create {folder.path}: {error.strerror}. Choose another --dir.") from None
     try:
         yield folder.path
     except BaseException:

@@ -73,7 +73,7 @@ def test_fewer_or_more_tasks_than_ranks_are_refused_with_both_numbers(login, tas
     write("site/srun", f'#!/bin/bash\nexec {shutil.which("srun")} "${{@/%=2/={tasks}}}"').chmod(0o755)
     options = "-n", 2, "--setup", "PATH=$PWD/site:$PATH"
     done = login.run("salloc", "-N", 1, "-n", 3, "ddpjobs", "run", login.script("report()"), *options, code=1)
-    assert f"2 ranks were asked for, but srun started {tasks} task" in done.stderr
+    assert f"2 ranks, but srun started {tasks} task" in done.stderr
     assert not list(login.folder.glob("report-*"))
 
 

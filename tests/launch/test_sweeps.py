@@ -135,7 +135,7 @@ def test_a_pack_pauses_at_its_limit_and_when_preempted_and_goes_on_by_itself(log
     assert states_of_attempts() == [["paused", "paused", "completed"]] * 2 + [["completed"]]
     assert ddpjobs.load("sweep/0-mishaps=wait+limit").attempts["reason"].tolist()[:2] == [
         "Slurm preempted the job",
-        "it reached its time limit",
+        "the job reached its time limit",
     ]
 
 

@@ -50,7 +50,7 @@ def test_the_first_script_of_the_manual_resumes_exactly_with_three_changed_lines
     checkpoints = ddpjobs.Run("run").folder.list_checkpoints()
     last = checkpoints[-1][1]
     assert (len(changes), len(last_words(whole)), last < 600) == (3, 2, True)
-    assert whole.stdout.count("found and saved without a name: model, ema, optimizer, scheduler, scaler") == 1
+    assert whole.stdout.count("will save: model, ema, optimizer, scheduler, scaler") == 1
     for _, step, path in checkpoints:  # What stays was saved with some patience gone, and a gradient half summed.
         if step > last - 20 or step % 2 == 0:
             path.unlink()
@@ -122,7 +122,7 @@ def test_a_function_of_an_earlier_step_fails_the_resume_only_when_it_is_called(h
     each_step = f"print(job.step, end='', file=open('last-step', 'w'), flush=True); {PAUSE}"
     run = ddpjobs.run(here.script(script), ["0.01"], env={"EACH_STEP": each_step}).resume()
     assert (run.state, "job.ignore('twice')" in run.reason) == ("failed", True)
-    assert "going on from step 1" in here.ddpjobs("logs", run.dir).stdout
+    assert "resuming from step 1" in here.ddpjobs("logs", run.dir).stdout
     assert Path("last-step").read_text() == "4"
 
 
@@ -145,7 +145,8 @@ def test_weights_that_are_not_finite_push_out_no_checkpoint(here, then, state):
     run = ddpjobs.run(here.script(TRAINER), ["0.01"], checkpoint_every="1step", env={"EACH_STEP": spoil})
     assert (run.state, [step for _, step, _ in run.folder.list_checkpoints()]) == (state, [1, 2])
     said = subprocess.run(["ddpjobs", "logs", run.dir], capture_output=True, text=True).stdout + run.reason
-    assert "model.bias is not finite, so no checkpoint is written. A resume goes on from step 2" in said
+    assert "model.bias has NaN" in said
+    assert "from step 2" in said
 
 
 def test_a_break_saves_so_that_a_failure_after_it_costs_no_training(here):

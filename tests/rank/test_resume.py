@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ddpjobs
+from ddpjobs.store.checkpoints import list_checkpoints
 from tests.support import outcome, write
 
 STATE_AFTER = {"sigterm": "paused", "warning": "paused", "sigkill": "failed", "torn": "failed"}
@@ -29,7 +30,8 @@ def test_an_interrupted_job_ends_with_identical_weights_and_records(here, unbrok
     assert (run.state, run.status().attempts) == ("completed", len(mishaps) + 1)
     assert outcome("run") == unbroken(ranks)
     assert len(run.results().events.query("name == 'resume' and rank == 0")) == len(mishaps)
-    assert len(run.folder.list_checkpoints()) == 2 == len(list(run.folder.checkpoints.iterdir())) - 1
+    assert len(list_checkpoints(run.folder)) == 2
+    assert len(list(run.folder.checkpoints.iterdir())) == 5  # With their records, and final.pt.
 
 
 COUNTER = """
@@ -76,15 +78,12 @@ def test_a_torn_or_unfitting_checkpoint_gets_a_clear_message_and_the_good_one_st
     script = here.script(COUNTER)
     each_step = {"EACH_STEP": "assert job.step < 5"}
     run = ddpjobs.run(script, dir="run", checkpoint_every="2steps", env=each_step)
-    (_, _, older), (_, _, newest) = run.folder.list_checkpoints()
+    older, newest = (checkpoint.path for checkpoint in list_checkpoints(run.folder))
     newest.write_bytes(newest.read_bytes()[:-100])
     good = older.read_bytes()
 
     done = here.ddpjobs("resume", "run", "--env", "WIDTH=2", code=1)
-    assert (
-        f"{newest.name} is damaged (it is cut short or overwritten), so the run goes on from {older.name}"
-        in done.stdout
-    )
+    assert f"{newest.name} is damaged (truncated or overwritten). Using {older.name}" in done.stdout
     assert "does not fit model" in run.reason
     assert "size mismatch" in run.reason
     assert "Traceback" not in done.stdout
@@ -109,7 +108,7 @@ def test_a_full_disk_gets_a_clear_message_and_keeps_the_last_checkpoint(here):
     (status,) = json.loads(Path("full.json").read_text())
     assert status["state"] == "failed"
     assert "No space left on device. The last checkpoint, resume-000002-step-4.pt, is intact" in status["reason"]
-    assert "going on from step 4" in done.stdout
+    assert "resuming from step 4" in done.stdout
     assert here.reports(2)[0]["step"] == 12
 
 
@@ -132,7 +131,7 @@ def test_plain_python_pauses_and_goes_on_in_its_folder_and_so_does_resume(here):
 PHASES = """
     import random, signal, torch, ddpjobs
     from torch.utils.data import DataLoader
-    from ddpjobs.rank.job import job as front
+    from ddpjobs.rank.process import RankProcess
 
     class Sum:
         def __init__(self): self.total = torch.zeros(())
@@ -172,18 +171,18 @@ PHASES = """
         warm = torch.load(job.dir / "checkpoints/warm.pt")["own"]["total"].item()
         return trace, own.total.item(), warm, job.step
 
-    context, outcomes = front.RankContext.current, []
+    context, outcomes = RankProcess.services.context, []
     ddpjobs.init()
     for stop_at in [None, *range(21)]:  # Each new Job stands for a new process.
-        if context.world.rank == 0:
-            for _, _, path in context.folder.list_checkpoints():
+        if context.group.rank == 0:
+            for path in context.folder.checkpoints.glob("resume-*-step-*.pt"):
                 path.unlink()
         try:
-            outcomes.append(train(front.Job(context.info, context), stop_at))
+            outcomes.append(train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), stop_at))
         except AssertionError:
             torch.rand(3)
-            outcomes.append(train(front.Job(context.info, context), None))
-        context.world.barrier()
+            outcomes.append(train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), None))
+        context.group.barrier()
     report(outcomes=outcomes)
 """
 

@@ -3,6 +3,7 @@
 import signal
 
 import ddpjobs
+from ddpjobs.store.checkpoints import latest_checkpoint
 from tests.support import wait_until
 
 HEAD = """
@@ -41,7 +42,7 @@ def test_one_rank_asks_and_all_stop_at_the_same_step_and_carry_on(here):
     done = here.ddpjobs("run", script, "-n", 3, "--dir", "run")
     first, *others = here.reports(3)
     assert others == [first, first]
-    assert 20 < first.pop("step") == here.status()["step"] == ddpjobs.Run("run").folder.list_checkpoints()[-1][1] < 120
+    assert 20 < first.pop("step") == here.status()["step"] == latest_checkpoint(ddpjobs.Run("run").folder).step < 120
     assert first == {"epoch": 0, "reason": "the loss is <flat>", "later": [], "left": "inf"}
     assert [here.status()[key] for key in ("state", "reason")] == ["stopped", "the loss is <flat>"]
     assert "stopped after" in done.stdout
@@ -65,7 +66,7 @@ def test_whole_epochs_of_uneven_length_on_skewed_clocks_stop_together_before_the
     )
     run = ddpjobs.run(script, ranks=2, time="10m", reserve="9m35s")
     first, second = here.reports(2)
-    assert (run.state, run.reason) == ("stopped", "it reached its time limit")
+    assert (run.state, run.reason) == ("stopped", "the job reached its time limit")
     assert 0 < first["epoch"] == second["epoch"] == len(first["lefts"]) < 50
     assert all(575 < left < 600 for left in first["lefts"] + second["lefts"])
 

@@ -302,7 +302,7 @@ RESUMED = """
     import torch, ddpjobs
     from torch import nn
     from torch.utils.data import DataLoader
-    from ddpjobs.rank.job import job as front
+    from ddpjobs.rank.process import RankProcess
 
     class Augmented:
         def __init__(self, rows): self.rows = rows
@@ -347,21 +347,21 @@ RESUMED = """
         return [p.tolist() for p in model.parameters()], job.state, job.step
 
     def forget():
-        context.world.barrier()
-        for _, _, path in context.folder.list_checkpoints() if context.world.rank == 0 else []:
+        context.group.barrier()
+        for _, _, path in context.folder.list_checkpoints() if context.group.rank == 0 else []:
             path.unlink()
 
-    context, outcomes = front.RankContext.current, []
+    context, outcomes = RankProcess.services.context, []
     ddpjobs.init()
     for stop_at in [None, *range(1, 12)]:  # Each new Job stands for a new process.
         forget()
         try:
-            outcomes.append(train(front.Job(context.info, context), stop_at))
+            outcomes.append(train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), stop_at))
         except AssertionError:
-            outcomes.append(train(front.Job(context.info, context), None))
+            outcomes.append(train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), None))
 
     def count_to(max_steps):
-        job = front.Job(context.info, context)
+        job = ddpjobs.Job(context.info, RankProcess.services.start_engine())
         job.track(stateful=Stateful([]))
         job.state.setdefault("seen", []).extend(job.steps(iter(range(9)), 2, max_steps))
         return job.state["seen"]
@@ -370,7 +370,7 @@ RESUMED = """
     report(outcomes=outcomes, extended=[count_to(max_steps) for max_steps in (1, 1, 3)])
 
     forget()
-    train(front.Job(context.info, context), 1)
+    train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), 1)
 """
 
 
@@ -382,7 +382,7 @@ def test_all_of_it_resumes_exactly_from_every_step_and_a_sharded_pass_only_on_it
         assert [step for step, outcome in enumerate(resumed, 1) if outcome != unbroken] == []
         assert rank["extended"] == [[0, 1], [0, 1], list(range(6))]
     assert "may repeat or miss" not in done.stdout
-    assert "which only the same 3 ranks can finish" in ddpjobs.resume("run", ranks=1).reason
+    assert "must resume on 3 ranks" in ddpjobs.resume("run", ranks=1).reason
 
 
 def test_rebalance_refuses_samples_that_change_between_reads(here):

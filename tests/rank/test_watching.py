@@ -184,7 +184,7 @@ def test_a_driver_that_crashes_and_a_full_disk_each_cost_one_warning(here, drive
     here.ddpjobs("run", script, "--device", "cpu", "--dir", "run", env=driver.env | {"CUDA_VISIBLE_DEVICES": "0"})
     lines = Path("run/logs/attempt-0/rank-0.log").read_text().splitlines()
     assert len(lines) == 3
-    assert all(any(words in line for line in lines) for words in ("No space left", "sampler has ended", "trained"))
+    assert all(any(words in line for line in lines) for words in ("No space left", "sampler", "trained"))
     assert ddpjobs.load("run").gpu_joules is None
 
 

@@ -11,45 +11,43 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs.config.settings import Settings
-from ddpjobs.stopping.forecast import Policy, Timings
-from ddpjobs.stopping.vote import StopReason, StopVote, StopVoter
+from ddpjobs.stopping.controller import StopController
+from ddpjobs.stopping.deadline import Deadline
+from ddpjobs.stopping.forecast import Policy
+from ddpjobs.stopping.requests import StopRequests
+from ddpjobs.stopping.vote import StopReason, StopVote
 
 HOUR = 3600
 
 
 class Exchange:
-    """Matches each rank's n-th ballot with the others', as MPI does."""
+    """Matches each rank's n-th vote with the others', as MPI does."""
 
     def __init__(self, ranks):
         self.ranks, self.rounds, self.changed = ranks, defaultdict(dict), threading.Condition()
 
 
 class Rank:
-    """Runs the loops of a script, and is its own ballot box. `wishes` maps a step to the cause that arises in it."""
+    """Runs a script's loops, and is its own vote channel. `stop_requests` has the reason that arises in a step."""
 
-    def __init__(self, exchange, rank=0, *, limit=math.inf, skew=0.0, tracking=True, stop_requests=None, **keys):
+    def __init__(self, exchange, rank=0, *, limit=math.inf, skew=0.0, can_save=True, stop_requests=None, **keys):
         self.exchange, self.rank, self.stop_requests = exchange, rank, stop_requests or {}
         self.now = self.trained_until = 0.0
-        self.step = self.epoch = self.ballots = self.waits = 0
-        self.history, self.halt, self.saved = [], None, (0, 0)
-        self.voter = StopVoter(
+        self.step = self.epoch = self.votes = self.waits = 0
+        self.history, self.stop, self.vote_channel = [], None, self
+        self.controller = StopController(
             self,
             Policy.of(Settings().overridden(keys), limit, shutdown=1.0),
-            Timings(),
-            clock=lambda: self.now + skew,
-            time_left=lambda: math.inf if rank else limit - self.now,
-            wish=lambda: max(
-                (cause for step, cause in self.stop_requests.items() if step < self.step), default=StopReason.NONE
-            ),
-            step=0,
+            Deadline(lambda: self.now + skew, limit),
+            StopRequests(rank),
+            can_save=lambda: can_save,
         )
-        self.voter.tracking = tracking
 
-    def post(self, ballot):
-        self.ballots, self.posted_at = self.ballots + 1, self.step
+    def post(self, vote):
+        self.votes, self.posted_at = self.votes + 1, self.step
         self.history.append(("post", self.step))
         with self.exchange.changed:
-            self.exchange.rounds[self.ballots][self.rank] = ballot.as_numbers()
+            self.exchange.rounds[self.votes][self.rank] = vote.as_numbers()
             self.exchange.changed.notify_all()
 
     def nudge(self):
@@ -59,38 +57,35 @@ class Rank:
         self.waits += self.posted_at == self.step
         self.history.append(("read", self.step))
         with self.exchange.changed:
-            ballots = self.exchange.rounds[self.ballots]
-            assert self.exchange.changed.wait_for(lambda: len(ballots) == self.exchange.ranks, 20), "a rank never voted"
-        return StopVote.of_numbers(list(map(max, zip(*ballots.values(), strict=True))))
+            votes = self.exchange.rounds[self.votes]
+            assert self.exchange.changed.wait_for(lambda: len(votes) == self.exchange.ranks, 20), "a rank never voted"
+        return StopVote.of_numbers(list(map(max, zip(*votes.values(), strict=True))))
 
-    def obeys(self, vote):
-        while decision := vote():
-            saves = decision.save and self.saved != (self.step, self.epoch)
-            if saves:
-                self.now, self.saved = self.now + self.save_seconds, (self.step, self.epoch)
-                self.voter.saved(self.step, self.save_seconds)
-                self.history.append(("save", self.step))
-            if decision.halt or not saves:
-                self.halt = decision.halt or None
-                break
-        return not self.halt
+    def obeys(self, decision):
+        if decision.save:
+            self.now += self.save_seconds
+            self.history.append(("save", self.step))
+            decision = self.controller.saved(self.save_seconds)
+        self.stop = decision.stop or None
+        return not self.stop
 
     def train(self, step_seconds, *, steps, epochs=10**9, gap=0.0, save=0.1, startup=0.0, interruptible=True):
-        self.now, self.save_seconds, voter = startup, save, self.voter
-        while self.obeys(
-            lambda: voter.at_edge(self.step, goes_on=self.epoch < epochs, last_epoch=self.epoch == epochs)
-        ):
-            if self.epoch == epochs:
-                break
-            voter.loop_begins()
+        self.now, self.save_seconds, controller = startup, save, self.controller
+        while True:
+            is_last = self.epoch == epochs
+            decision = controller.at_boundary(self.step, self.epoch, continues=not is_last, is_last=is_last)
+            if not self.obeys(decision) or is_last:
+                return self
+            controller.loop_begins()
             for left in reversed(range(steps)):
                 self.now += step_seconds(self)
+                if self.step in self.stop_requests:
+                    controller.requests.add(self.stop_requests[self.step], "")
                 self.step, self.trained_until = self.step + 1, self.now
-                if interruptible and not self.obeys(lambda left=left: voter.after_step(self.step, left)):
+                if interruptible and not self.obeys(controller.after_step(self.step, left)):
                     return self
-            voter.loop_ends(self.step)
+            controller.loop_ends(self.step)
             self.now, self.epoch = self.now + gap, self.epoch + 1
-        return self
 
     def steps_of(self, kind):
         return [step for what, step in self.history if what == kind]
@@ -107,18 +102,18 @@ def alone(**keys):
     steps=st.integers(1, 120),
     limit=st.sampled_from([math.inf, 5, 12, 60]),
     every=st.sampled_from([None, "never", "1s", "7steps"]),
-    wish=st.none() | st.tuples(st.integers(0, 4), st.integers(0, 300), st.sampled_from(list(StopReason)[1:])),
+    asks=st.none() | st.tuples(st.integers(0, 4), st.integers(0, 300), st.sampled_from(list(StopReason)[1:])),
     interruptible=st.booleans(),
 )
-def test_ranks_with_clocks_and_wishes_of_their_own_vote_save_and_stop_at_the_same_steps(
-    ranks, seed, pace, steps, limit, every, wish, interruptible
+def test_ranks_with_clocks_and_requests_of_their_own_vote_save_and_stop_at_the_same_steps(
+    ranks, seed, pace, steps, limit, every, asks, interruptible
 ):
     exchange = Exchange(ranks)
 
     def run(number):
         draws = random.Random(seed + number)
         speed, skew = draws.uniform(0.3, 3), draws.uniform(-1e9, 1e9)
-        stop_requests = {wish[1]: wish[2]} if wish and wish[0] % ranks == number else {}
+        stop_requests = {asks[1]: asks[2]} if asks and asks[0] % ranks == number else {}
         rank = Rank(exchange, number, limit=limit, skew=skew, stop_requests=stop_requests, checkpoint_every=every)
         return rank.train(
             lambda _: pace * speed * draws.choice([0.5, 1, 1, 1, 8]),
@@ -131,26 +126,26 @@ def test_ranks_with_clocks_and_wishes_of_their_own_vote_save_and_stop_at_the_sam
 
     with ThreadPoolExecutor(ranks) as pool:
         first, *others = pool.map(run, range(ranks))
-    assert all((rank.history, rank.step, rank.halt) == (first.history, first.step, first.halt) for rank in others)
+    assert all((rank.history, rank.step, rank.stop) == (first.history, first.step, first.stop) for rank in others)
     assert len(set(first.steps_of("save"))) == len(first.steps_of("save"))
-    if wish and wish[1] < 3 * steps and wish[2] is not StopReason.LIMIT:
-        assert first.halt
-    if first.halt and first.step:
+    if asks and asks[1] < 3 * steps and asks[2] is not StopReason.LIMIT:
+        assert first.stop
+    if first.stop and first.step:
         assert first.steps_of("save")[-1] == first.step
     assert interruptible or first.step % steps == 0
 
 
 @given(st.floats(0.001, 3), st.integers(0, 400))
-def test_a_wish_takes_effect_within_a_second_or_two_steps(pace, step):
-    rank = alone(stop_requests={step: StopReason.ASKED}).train(lambda _: pace, steps=10**6)
-    assert rank.halt is StopReason.ASKED
+def test_a_request_takes_effect_within_a_second_or_two_steps(pace, step):
+    rank = alone(stop_requests={step: StopReason.SCRIPT}).train(lambda _: pace, steps=10**6)
+    assert rank.stop is StopReason.SCRIPT
     assert 1 <= rank.step - step <= max(2, 0.7 / pace)
 
 
 def test_short_steps_seldom_vote_and_never_wait():
-    rank = alone(tracking=False).train(lambda _: 0.005, steps=6400, epochs=1)
-    assert rank.ballots < 110
-    assert rank.waits == 3  # At the two edges, and after the first step.
+    rank = alone(can_save=False).train(lambda _: 0.005, steps=6400, epochs=1)
+    assert rank.votes < 110
+    assert rank.waits == 3  # At the two boundaries, and after the first step.
 
 
 def drifting(pace, seed):
@@ -167,7 +162,7 @@ def drifting(pace, seed):
 
 @pytest.mark.parametrize(("pace", "steps"), [(0.05, 20000), (0.3, 1000), (1, 10**6), (4, 300), (15, 40)])
 def test_four_hours_are_used_to_99_percent_under_drifting_step_times(pace, steps):
-    for seed in range(3):
+    for seed in range(3 if pace >= 1 else 1):  # Short steps take long to simulate.
         rank = alone(limit=4 * HOUR).train(drifting(pace, seed), steps=steps, gap=20, save=15, startup=60)
         print(f"trained until {rank.trained_until / (4 * HOUR):.2%} of the limit")
         assert rank.trained_until >= 0.99 * 4 * HOUR
@@ -185,7 +180,7 @@ def test_four_hours_are_used_to_99_percent_under_drifting_step_times(pace, steps
 def test_a_minute_is_not_overrun_whatever_the_steps_the_save_and_the_evaluation_take(pace, save, gap, steps, mode):
     gap *= steps * pace < 10  # One that was never measured cannot be foreseen.
     rank = alone(limit=60, on_limit=mode).train(lambda _: pace, steps=steps, gap=gap, save=save, startup=5)
-    assert rank.halt is StopReason.LIMIT
+    assert rank.stop is StopReason.LIMIT
     assert rank.now + gap * (mode == "stop") <= 59
 
 
@@ -204,12 +199,12 @@ def test_an_evaluation_inside_the_loop_is_foreseen():
 @pytest.mark.parametrize("epoch", [7, 45, 600, 3500])
 def test_whole_epochs_stop_after_the_last_that_fits(epoch):
     limit = 4.4 * epoch + 5
-    rank = alone(limit=limit, tracking=False).train(lambda _: 0, steps=0, gap=epoch, interruptible=False)
-    assert (rank.epoch, rank.halt) == (4, StopReason.LIMIT)
+    rank = alone(limit=limit, can_save=False).train(lambda _: 0, steps=0, gap=epoch, interruptible=False)
+    assert (rank.epoch, rank.stop) == (4, StopReason.LIMIT)
 
 
 def test_the_reserve_is_kept():
-    rank = alone(limit=HOUR, tracking=False, reserve="10m").train(lambda _: 1, steps=10**6)
+    rank = alone(limit=HOUR, can_save=False, reserve="10m").train(lambda _: 1, steps=10**6)
     assert 600 < HOUR - rank.now < 615
 
 

@@ -1,7 +1,9 @@
 import errno
 import io
 import itertools
+import json
 import re
+import shutil
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
@@ -15,25 +17,111 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ddpjobs import UsageError
+from ddpjobs.store.checkpoints import Checkpoint, commit, latest_checkpoint, list_checkpoints
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.training.checkpoint.rank_states import pack
 from ddpjobs.training.checkpoint.registry import Saved, StateRegistry
-from ddpjobs.training.checkpoint.single_file import newest_whole, next_checkpoint, read_checkpoint, write_checkpoint
+from ddpjobs.training.checkpoint.single_file import SingleFileBackend, read_checkpoint
 from ddpjobs.training.checkpoint.state_dict import check_loadable, from_bytes, load_state, state_of, to_bytes
 
 CPU = torch.device("cpu")
 
 
-def save(folder, step):
-    path = next_checkpoint(folder, step)
-    write_checkpoint(folder, path, {"weights": torch.arange(300.0) + step, "ddpjobs": {"format": 1}})
-    return path
+class OneRank:
+    broadcast = agree = staticmethod(lambda work: work())
+
+
+def backend(folder):
+    return SingleFileBackend(folder, OneRank())
+
+
+def save(folder, step, keep=9):
+    checkpoint = backend(folder).save(step, lambda: {"weights": torch.arange(300.0) + step, "ddpjobs": {"format": 1}})
+    backend(folder).prune(keep)
+    return checkpoint.path
+
+
+def steps(folder):
+    return [checkpoint.step for checkpoint in list_checkpoints(folder)]
+
+
+def names(folder):
+    return sorted(path.name for path in folder.checkpoints.iterdir())
+
+
+def test_each_checkpoint_has_a_record_and_one_from_before_records_is_resumed_and_pruned():
+    folder = RunFolder.at("run")
+    folder.path.mkdir()
+    old = save(folder, 5)
+    old.with_suffix(".json").unlink()
+    assert backend(folder).latest() == latest_checkpoint(folder) == Checkpoint(1, 5, old)
+    new = save(folder, 6, keep=1)
+    assert names(folder) == ["resume-000002-step-6.json", "resume-000002-step-6.pt"]
+    record = json.loads(new.with_suffix(".json").read_text())
+    assert (record["step"], record["path"], record["backend"]) == (6, new.name, "single-file")
+    moved = RunFolder.at(folder.path.rename("moved"))
+    assert latest_checkpoint(moved).path == moved.checkpoints / new.name
+
+
+def test_files_that_a_user_deletes_copies_or_renames_count_as_they_are():
+    folder = RunFolder.at(".")
+    first, second, third = (save(folder, step) for step in (10, 20, 30))
+    third.unlink()
+    assert steps(folder) == [10, 20]
+    for suffix in (".pt", ".json"):
+        shutil.copy(first.with_suffix(suffix), folder.checkpoint(7, 10).with_suffix(suffix))
+    assert backend(folder).latest() == Checkpoint(7, 10, folder.checkpoint(7, 10))
+    second.with_suffix(".json").write_text("{")
+    assert steps(folder) == [10, 20, 10]
+    for path in folder.checkpoints.glob("*.pt"):
+        path.unlink()
+    assert backend(folder).latest() is None
+    save(folder, 1)
+    assert names(folder) == ["resume-000001-step-1.json", "resume-000001-step-1.pt"]
+
+
+@pytest.mark.parametrize("writes", range(9))
+def test_a_kill_between_any_two_writes_loses_nothing(monkeypatch, writes):
+    folder, calls = RunFolder.at("."), itertools.count()
+    save(folder, 1)
+
+    def until_the_kill(change):
+        def call(*args, **kwargs):
+            if next(calls) >= writes:
+                raise KeyboardInterrupt
+            return change(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        for name in ("touch", "replace", "unlink"):
+            patch.setattr(Path, name, until_the_kill(getattr(Path, name)))
+        save(folder, 2, keep=1)
+        assert writes == next(calls)  # The last case is the save that is not killed.
+    latest = backend(folder).latest()
+    assert latest.step == (2 if writes >= 2 else 1)
+    assert backend(folder).load(latest.path)["weights"][0] == latest.step
+    newest = save(folder, 3, keep=1)
+    assert names(folder) == [newest.with_suffix(".json").name, newest.name]
+
+
+def test_another_back_ends_checkpoint_counts_once_it_is_committed_and_is_left_alone():
+    folder = RunFolder.at(".")
+    save(folder, 1)
+    (shards := folder.checkpoints / "shards").mkdir()
+    assert steps(folder) == [1]
+    commit(folder, sharded := Checkpoint(2, 8, shards, "sharded"))
+    assert latest_checkpoint(folder) == sharded
+    with pytest.raises(UsageError, match="'sharded'"):
+        backend(folder).latest()
+    save(folder, 9, keep=1)
+    assert steps(folder) == [8, 9]
 
 
 @given(st.floats(0, 1, exclude_max=True), st.sampled_from(["cut", "flip", "zeros"]))
 def test_a_damaged_checkpoint_is_never_trusted(place, damage):
     with tempfile.TemporaryDirectory() as scratch:
-        folder, warnings = RunFolder.at(scratch), []
+        folder = RunFolder.at(scratch)
         older, newer = save(folder, 1), save(folder, 2)
         data = bytearray(newer.read_bytes())
         at = int(place * len(data))
@@ -41,8 +129,8 @@ def test_a_damaged_checkpoint_is_never_trusted(place, damage):
             damage
         ]
         newer.write_bytes(data)
-        chosen = newest_whole(folder, warnings.append)
-        assert len(warnings) == (chosen == older)  # A flip in the padding harms nothing.
+        chosen = backend(folder).latest().path
+        assert Path(f"{newer}.damaged").exists() == (chosen == older)  # A flip in the padding harms nothing.
         assert torch.equal(read_checkpoint(chosen)["weights"], torch.arange(300.0) + 1 + (chosen == newer))
 
 
@@ -59,17 +147,17 @@ def test_one_failed_read_sets_no_checkpoint_aside(monkeypatch, failing_read):
 
     monkeypatch.setattr(Path, "open", lambda path, mode: Flaky(path))
     with suppress(UsageError):
-        assert newest_whole(folder, pytest.fail) == newest
+        assert backend(folder).latest().path == newest
     monkeypatch.undo()
-    assert folder.list_checkpoints()[-1][2] == newest
+    assert latest_checkpoint(folder).path == newest
 
 
 def test_with_no_whole_checkpoint_the_run_does_not_start_again_in_silence():
     folder = RunFolder.at(".")
-    assert newest_whole(folder, print) is None
+    assert backend(folder).latest() is None
     (only := save(folder, 1)).write_bytes(b"")
-    with pytest.raises(UsageError, match="no whole one before it"):
-        newest_whole(folder, print)
+    with pytest.raises(UsageError, match="no intact older one"):
+        backend(folder).latest()
     assert only.exists()
 
 
@@ -115,34 +203,34 @@ def test_what_could_not_be_read_back_is_named_by_its_key(value, place):
 
 
 def resuming(**things):
-    tracked = StateRegistry(CPU)
+    registry = StateRegistry(CPU)
     named = {name: pack(state_of(thing)) for name, thing in things.items()}
-    tracked.resume_from(Saved(Path("x.pt"), named, {}, pack({}), {}, None))
-    return tracked
+    registry.resume_from(Saved(Path("x.pt"), named, {}, pack({}), {}, None))
+    return registry
 
 
 def test_another_kind_of_optimizer_and_a_forgotten_object_are_refused():
     model = nn.Linear(1, 1)
-    tracked = resuming(model=model, optimizer=torch.optim.SGD(model.parameters()))
+    registry = resuming(model=model, optimizer=torch.optim.SGD(model.parameters()))
     with pytest.raises(UsageError, match=r"does not fit optimizer: .* no betas"):
-        tracked.add({"optimizer": torch.optim.Adam(model.parameters())}, 0)
-    tracked = resuming(model=model)
-    assert tracked.add({"net": model}, 0) == ["net"]
-    with pytest.raises(UsageError, match="holds model, which the script has not given"):
-        tracked.check_all_claimed()
-    with pytest.raises(UsageError, match="best is a float"):
-        tracked.add({"best": 1.0}, 0)
+        registry.add({"optimizer": torch.optim.Adam(model.parameters())}, 0)
+    registry = resuming(model=model)
+    assert registry.add({"net": model}, 0) == ["net"]
+    with pytest.raises(UsageError, match=r"has model, .* passes"):
+        registry.check_all_claimed()
+    with pytest.raises(UsageError, match="best: its type, float"):
+        registry.add({"best": 1.0}, 0)
 
 
 def test_a_change_before_the_loops_stays_and_one_on_the_way_to_the_position_is_undone():
     model = nn.Linear(1, 1)
     optimizer, weight = torch.optim.SGD(model.parameters(), lr=1), model.weight.item()
-    tracked = resuming(model=nn.Linear(1, 1), optimizer=optimizer)
-    tracked.add({"model": model, "optimizer": optimizer}, 0)
+    registry = resuming(model=nn.Linear(1, 1), optimizer=optimizer)
+    registry.add({"model": model, "optimizer": optimizer}, 0)
     restored, optimizer.param_groups[0]["lr"] = model.weight.item(), 0.5
-    tracked.begin(0)
-    optimizer.param_groups[0]["lr"], tracked.state["new"] = 0.25, 1
+    registry.begin(0)
+    optimizer.param_groups[0]["lr"], registry.state["new"] = 0.25, 1
     model.weight.data.zero_()
-    tracked.arrive()
-    assert (optimizer.param_groups[0]["lr"], model.weight.item(), tracked.state) == (0.5, restored, {})
+    registry.finish_restoring()
+    assert (optimizer.param_groups[0]["lr"], model.weight.item(), registry.state) == (0.5, restored, {})
     assert restored != weight

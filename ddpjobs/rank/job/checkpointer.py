@@ -1,7 +1,10 @@
-"""Saving and restoring, which all ranks do together. Rank 0 writes the one file."""
+"""Saves and restores a `Job`'s state, on all ranks together. A `CheckpointBackend` does the writing and reading."""
 
 import re
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,13 +12,15 @@ import msgspec
 import torch
 
 from ddpjobs.config.states import State
+from ddpjobs.observe.recorder import Recorder
 from ddpjobs.rank.context import RankContext
+from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.store.manifest import read_manifest
-from ddpjobs.training.checkpoint import single_file
+from ddpjobs.training.checkpoint.backend import CheckpointBackend
 from ddpjobs.training.checkpoint.digests import digest, is_finite, memory_of
 from ddpjobs.training.checkpoint.rank_states import Copies, Digests, Part, completed, differences, pack
 from ddpjobs.training.checkpoint.registry import Captured, Saved, StateRegistry
-from ddpjobs.training.checkpoint.single_file import OWN_KEY
+from ddpjobs.training.checkpoint.single_file import FORMAT, OWN_KEY, link_checkpoint, read_checkpoint, write_checkpoint
 from ddpjobs.training.checkpoint.state_dict import from_bytes, tensors_in, to_bytes
 from ddpjobs.training.position import Position
 from ddpjobs.training.rng import RandomState
@@ -23,159 +28,165 @@ from ddpjobs.training.state.variables import Entries
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.text import counted
 
-_FOUND, _GLANCE, _START_UP = "found ", "glance ", "start-up "
-"""What stands before the names of a checkpoint's parts that the script has not named."""
+# In a checkpoint, the names of the parts that the script has not named begin with these.
+_FOUND = "found "
+_STATE_COPY = "glance "
+_START_UP = "start-up "
 _MAX_LISTED = 12
 
 
 class ResumeState(NamedTuple):
-    """What one rank needs to go on, beside its tracked state."""
+    """What one rank needs to resume, beside its tracked state."""
 
     position: Position
     random: RandomState | None
     """None for a rank that the saved run did not have."""
-    trail: dict[str, RandomState]
-    glances: dict[str, dict[str, Any]]
-    """What the script saw at the places of that trail."""
-    asked: str | None = None
-    """The reason, if the script had called `job.stop`."""
-    on_other_ranks: int | None = None
-    """The number of ranks that saved it, if that is not the present one."""
+    rng_history: dict[str, RandomState]
+    state_copies: dict[str, dict[str, Any]]
+    """What the script saw at each point of `rng_history`."""
+    stop_message: str | None = None
+    """Set if the script had called `job.stop`."""
+    world_size_changed: bool = False
 
 
-class NotFinite(UsageError):
+class NonFiniteWeights(UsageError):
     pass
 
 
 class Checkpointer:
-    def __init__(self, context: RankContext) -> None:
-        self._context, self._world = context, context.world
-        request = digest([context.request, context.world.size])
-        self.tracked = StateRegistry(torch.device(context.info.device), context.world.rank, request, context.say)
+    def __init__(
+        self,
+        context: RankContext,
+        backend: CheckpointBackend,
+        recorder: Recorder,
+        pause_steps: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._context, self._group = context, context.group
+        self._backend, self._recorder, self._pause_steps = backend, recorder, pause_steps
+        device, request = torch.device(context.info.device), digest([context.request, context.group.size])
+        self.registry = StateRegistry(device, context.group.rank, request, context.log_on_main)
         self._has_listed = False
-        self._last: tuple[Position, Path] | None = None
+        self._latest: tuple[Position, Path] | None = None
 
     def restore(self) -> ResumeState | None:
-        """Finds the checkpoint to go on from. Each tracked object gets its state when the script hands it in."""
-        context, world = self._context, self._world
+        """Loads the run's latest checkpoint, if any. Each object gets its state when the script tracks it."""
+        context, group = self._context, self._group
         with context.heartbeat.saving():
-            path = world.broadcast(lambda: single_file.newest_whole(context.folder, context.say))
-            if path is None:
+            if not (checkpoint := self._backend.latest()):
                 return None
-            contents = world.agree(lambda: single_file.read_checkpoint(path))
+            path = checkpoint.path
+            contents = self._backend.load(path)
             own = contents[OWN_KEY]
             if own["format"] == 1:
-                world.broadcast(lambda: _refuse_nan(path, contents))
+                group.broadcast(lambda: _refuse_nan(path, contents))
         position, ranks = msgspec.convert(own["position"], Position), own["ranks"]
-        same_ranks = len(ranks) == world.size
-        mine = ranks[world.rank if same_ranks else 0]
-        if same_ranks and "position" in mine:  # The ranks' iterables may differ in length.
-            position = msgspec.convert(mine["position"], Position)
-        if position.parts is not None and not same_ranks:
-            raise UsageError(
-                f"the checkpoint was saved at {position}, inside a pass over a sharded job.loader, which only the same"
-                f" {counted(len(ranks), 'rank')} can finish. Resume on those. A job that is to change its ranks needs"
-                " job.epochs(n, interruptible=False)."
-            )
-        if own.get("own_weights") and not same_ranks:
-            raise UsageError(
-                f"the checkpoint was saved on {counted(len(ranks), 'rank')}, and {own['own_weights']} is not the same"
-                " on all of them. Resume on as many, since no other number could be given those weights."
-            )
-        saved, glances = self._own_share(path, contents)
-        self.tracked.resume_from(saved)
-        self._last = position, path
-        context.recorder.event("resume", position.step, path.name)
-        others = "" if same_ranks else f" It was saved on {len(ranks)}, and every rank gets rank 0's job.state."
-        context.say(f"going on from {position}, on {counted(world.size, 'rank')}.{others}")
-        randoms = ranks[world.rank] if world.rank < len(ranks) else {"random": None, "trail": {}}
-        # A stop stands until the run has ended by it. Whoever resumes it after that wants it to go on.
-        since = world.broadcast(lambda: read_manifest(context.folder).attempts[own["attempt"] :])
-        stands = all(attempt.state is not State.STOPPED for attempt in since)
-        asked = next(filter(None, (rank["asked"] for rank in ranks)), None) if stands else None
-        if any(attempt.state is State.COMPLETED for attempt in since):  # So it is with the end by max_steps or break.
+        world_size_changed = len(ranks) != group.size
+        if world_size_changed:
+            _check_world_size_may_change(position, own)
+        elif "position" in ranks[group.rank]:  # The ranks' iterables may differ in length.
+            position = msgspec.convert(ranks[group.rank]["position"], Position)
+        saved, state_copies = self._own_share(path, contents)
+        self.registry.resume_from(saved)
+        self._latest = position, path
+        self._recorder.event("resume", position.step, path.name)
+        message = f"resuming from {position}, on {counted(group.size, 'rank')}."
+        if world_size_changed:
+            message += f" The checkpoint is from {counted(len(ranks), 'rank')}, so every rank gets rank 0's job.state."
+        context.log_on_main(message)
+
+        # `job.stop` holds until an attempt has ended by it. Whoever resumes the run after that wants more training.
+        attempts = group.broadcast(lambda: read_manifest(context.folder).attempts[own["attempt"] :])
+        endings = {attempt.state for attempt in attempts}
+        stop = None if State.STOPPED in endings else next(filter(None, (rank["asked"] for rank in ranks)), None)
+        if State.COMPLETED in endings:  # The same goes for an end by max_steps or break.
             epoch = None if position.epoch is None else position.epoch + position.by_break
             position = msgspec.structs.replace(position, is_end=False, by_break=False, epoch=epoch)
-        return ResumeState(
-            position, randoms["random"], randoms["trail"], glances, asked, None if same_ranks else len(ranks)
-        )
+        mine = ranks[group.rank] if group.rank < len(ranks) else {"random": None, "trail": {}}
+        return ResumeState(position, mine["random"], mine["trail"], state_copies, stop, world_size_changed)
 
     def _own_share(self, path: Path, contents: dict[str, Any]) -> tuple[Saved, dict[str, dict[str, Any]]]:
-        own, rank = contents.pop(OWN_KEY), self._world.rank
-        same_ranks = len(own["ranks"]) == self._world.size
+        """This rank's part of a checkpoint, and its `ResumeState.state_copies`."""
+        own, rank = contents.pop(OWN_KEY), self._group.rank
+        same_ranks = len(own["ranks"]) == self._group.size
         mine = own["ranks"][rank if same_ranks else 0]
-        mains = {name: {"value": contents[name], "on_gpu": on_gpu} for name, on_gpu in own["on_gpu"].items()}
-        mains |= own.get("unnamed", {})
-        parts = {name: part for name, part in mains.items() if name not in mine.get("lacks", ())}
-        parts |= {name: completed(part, mains.get(name)) for name, part in mine["differing"].items()}
-        found, glances = (
+        of_main = {name: {"value": contents[name], "on_gpu": on_gpu} for name, on_gpu in own["on_gpu"].items()}
+        of_main |= own.get("unnamed", {})
+        parts = {name: part for name, part in of_main.items() if name not in mine.get("lacks", ())}
+        parts |= {name: completed(part, of_main.get(name)) for name, part in mine["differing"].items()}
+        found, copies = (
             {name.removeprefix(prefix): parts.pop(name)["value"] for name in list(parts) if name.startswith(prefix)}
-            for prefix in (_FOUND, _GLANCE)
+            for prefix in (_FOUND, _STATE_COPY)
         )
-        if not same_ranks:  # Each rank draws its own numbers, and the data are shared out anew.
-            found = _for_other_ranks(found, rank)
-            glances = {name: one | {"found": _for_other_ranks(one["found"], rank)} for name, one in glances.items()}
+        if not same_ranks:
+            found = _for_other_world_size(found, rank)
+            copies = {name: one | {"found": _for_other_world_size(one["found"], rank)} for name, one in copies.items()}
         start_up = parts.pop(_START_UP, {}).get("value")
-        return Saved(path, parts, own["since"], mine["state"], found, start_up), glances
+        return Saved(path, parts, own["since"], mine["state"], found, start_up), copies
 
-    def read_after(self, loop: int) -> Saved:
+    def load_loop_end(self, loop: int) -> Saved:
         path = self._context.folder.checkpoint_after(loop)
         if not path.exists():
             raise UsageError(
-                f"{path} is gone, and the code after the script's loop needs it. Restore it from a backup."
+                f"{path} is missing, and the code between the script's loops needs it. Restore it from a backup."
             )
         with self._context.heartbeat.saving():
-            return self._own_share(path, single_file.read_checkpoint(path))[0]
+            return self._own_share(path, read_checkpoint(path))[0]
 
-    def keep_after(self, loop: int, resume_state: ResumeState, *, was_read: bool) -> bool:
-        """For the start of the next outermost loop. Returns whether a checkpoint now holds the end of this one."""
-        target, world = self._context.folder.checkpoint_after(loop), self._world
-        position, last = self._last or (Position(outer=-1), target)
-        is_at_its_end = (position.outer, position.step) == (loop, resume_state.position.step)
-        if not any(world.all_gather(was_read)):
+    def keep_loop_end(self, loop: int, resume_state: ResumeState, *, weights_were_read: bool) -> bool:
+        """Saves the end of an outermost loop, if the code after it read the weights. Returns whether it did."""
+        if not any(self._group.all_gather(weights_were_read)):
             return False
-        if not (is_at_its_end and world.broadcast(lambda: single_file.link_checkpoint(last, target))):
+        target = self._context.folder.checkpoint_after(loop)
+        position, latest = self._latest or (Position(outer=-1), target)
+        is_at_loop_end = (position.outer, position.step) == (loop, resume_state.position.step)
+        if not (is_at_loop_end and self._group.broadcast(lambda: link_checkpoint(latest, target))):
             self.save(resume_state, target)
         return True
 
     def check(self, source: object = None) -> None:
         """Refuses now what a save would refuse later."""
-        self._world.before_save()
+        self._group.before_save()
         with self._context.heartbeat.saving():
-            self._list(self._world.agree(lambda: self.tracked.capture(source)))
+            self._log_found(self._group.agree(lambda: self.registry.capture(source)))
 
     def save(
         self, resume_state: ResumeState, path: Path | None = None, captured: Captured | UsageError | None = None
     ) -> float:
-        """Returns the seconds that it took. Without a `path`, it is a checkpoint for the run to go on from."""
-        context, world = self._context, self._world
-        world.before_save()  # Waiting for a rank that hangs must not count as saving.
-        with context.heartbeat.saving(), context.watch.timeline.paused():
+        """Writes a checkpoint to resume from, or else one file at `path`. Returns the seconds that it took."""
+        context, group, position = self._context, self._group, resume_state.position
+        group.before_save()  # Waiting for a rank that hangs must not count as saving.
+        with context.heartbeat.saving(), self._pause_steps():
             start = time.perf_counter()
-            taken = world.agree(lambda: _unless_refused(captured or self.tracked.capture()))
-            self._list(taken)
+            taken = group.agree(lambda: _raise_if_error(captured or self.registry.capture()))
+            self._log_found(taken)
             states = taken.named | {_FOUND + key: entry for key, entry in taken.found.items()}
-            states |= {_GLANCE + name: glance for name, glance in resume_state.glances.items() if not path}
-            states[_START_UP] = self.tracked.start_up.record
-            digests = Digests(states if world.size > 1 else {})
-            mains = world.broadcast(lambda: digests)
-            differing = differences(states, digests, mains) if world.rank else {}
-            own_weights = self._check_weights(taken, states, differing, resume_state.position, must_be_finite=not path)
+            if not path:
+                states |= {_STATE_COPY + name: copy for name, copy in resume_state.state_copies.items()}
+            states[_START_UP] = self.registry.start_up.record
+            digests = Digests(states if group.size > 1 else {})
+            of_main = group.broadcast(lambda: digests)
+            differing = differences(states, digests, of_main) if group.rank else {}
+            own_weights = self._check_weights(taken, states, differing, position, must_be_finite=not path)
             mine = {
-                "state": pack(self.tracked.state),
+                "state": pack(self.registry.state),
                 "differing": differing,
-                "lacks": [name for name in mains.frames if name not in states],
-                "position": msgspec.to_builtins(resume_state.position),
+                "lacks": [name for name in of_main.structures if name not in states],
+                "position": msgspec.to_builtins(position),
                 "random": resume_state.random,
-                "trail": resume_state.trail,
-                "asked": resume_state.asked,
+                "trail": resume_state.rng_history,
+                "asked": resume_state.stop_message,
             }
-            context.recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
-            ranks = world.gather(to_bytes(mine))
-            written = world.broadcast(lambda: self._write(path, states, resume_state.position, ranks, own_weights))
+            self._recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
+            contents = partial(self._contents, path, states, position, group.gather(to_bytes(mine)), own_weights)
+            if path:
+                group.broadcast(lambda: write_checkpoint(context.folder, path, contents()))
+                written = path
+            else:
+                written = self._backend.save(position.step, contents).path
+                self._backend.prune(context.settings.keep_checkpoints)
+                self._latest = position, written
         seconds = time.perf_counter() - start
-        self._last = self._last if path else (resume_state.position, written)
-        context.recorder.event("save", resume_state.position.step, written.name, seconds)
+        self._recorder.event("save", position.step, written.name, seconds)
         return seconds
 
     def _check_weights(
@@ -186,8 +197,8 @@ class Checkpointer:
         position: Position,
         must_be_finite: bool,
     ) -> str | None:
-        """Returns the name of a weight that is not the same on all ranks. They share the look at the others."""
-        world = self._world
+        """Returns the name of a weight that differs between ranks, if any. The ranks share the check for NaN."""
+        group = self._group
         unshared = {
             memory_of(tensor)
             for name, part in differing.items()
@@ -195,72 +206,81 @@ class Checkpointer:
             if number not in part["same"]
         }
         own = [name for name, weight in taken.weights.items() if memory_of(weight) in unshared]
-        answers = world.all_gather(own)
+        answers = group.all_gather(own)
         # By size, or one rank would get all the matrices and the other their biases.
         by_size = sorted(taken.weights.items(), key=lambda pair: -pair[1].numel())
-        mine = by_size if any(answers) else by_size[world.rank :: world.size]
+        mine = by_size if any(answers) else by_size[group.rank :: group.size]
         bad = next((name for name, weight in mine if must_be_finite and not is_finite(weight)), None)
-        for name in filter(None, world.all_gather(bad)):
-            kept = self._context.folder.list_checkpoints()
-            back = f" A resume goes on from step {kept[-1][1]}." if kept else ""
-            raise NotFinite(
-                f"at step {position.step}, {_spelled(name)} is not finite, so no checkpoint is written.{back}"
+        for name in filter(None, group.all_gather(bad)):
+            latest = latest_checkpoint(self._context.folder)
+            fallback = f" The last good checkpoint is from step {latest.step}." if latest else ""
+            raise NonFiniteWeights(
+                f"no checkpoint was saved at step {position.step}, because {_display_name(name)} has NaN or infinite"
+                f" values.{fallback}"
             )
-        return next((_spelled(names[0]) for names in answers if names), None)
+        return next((_display_name(names[0]) for names in answers if names), None)
 
-    def _list(self, captured: Captured) -> None:
+    def _log_found(self, captured: Captured) -> None:
         if not self._has_listed:
             self._has_listed = True
-            if names := self.tracked.found.names_for_log(captured.found):
-                more = f" and {len(names) - _MAX_LISTED} more" * (len(names) > _MAX_LISTED)
-                self._context.say(f"found and saved without a name: {', '.join(names[:_MAX_LISTED])}{more}.")
+            if names := self.registry.found.names_for_log(captured.found):
+                more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+                self._context.log_on_main(f"job.track found and will save: {', '.join(names[:_MAX_LISTED])}{more}.")
 
-    def _write(
-        self,
-        named: Path | None,
-        states: dict[str, Any],
-        position: Position,
-        ranks: list[bytes],
-        own_weights: str | None,
-    ) -> Path:
-        folder, copies = self._context.folder, Copies()
+    def _contents(
+        self, path: Path | None, states: dict[str, Any], position: Position, ranks: list[bytes], own_weights: str | None
+    ) -> dict[str, Any]:
+        copies = Copies()
         parts = {name: pack(state, copies) for name, state in states.items()}
-        tops = {name: parts.pop(name) for name in self.tracked.things}
+        top_level = {name: parts.pop(name) for name in self.registry.named}
         own = {
-            "format": single_file.FORMAT,
+            "format": FORMAT,
             "attempt": self._context.attempt,
             "position": msgspec.to_builtins(position),
-            "since": self.tracked.since,
-            "on_gpu": {name: part["on_gpu"] for name, part in tops.items()},
+            "since": self.registry.since,
+            "on_gpu": {name: part["on_gpu"] for name, part in top_level.items()},
             "unnamed": parts,
             "own_weights": own_weights,
             "ranks": list(map(from_bytes, ranks)),
         }
-        if named and named != folder.checkpoint_after(position.outer):
-            tops = {name: pack(state, copies) for name, state in self.tracked.found.full_state_dicts().items()} | tops
-        path = named or single_file.next_checkpoint(folder, position.step)
-        single_file.write_checkpoint(folder, path, {name: p["value"] for name, p in tops.items()} | {OWN_KEY: own})
-        single_file.prune(folder, self._context.settings.keep_checkpoints)
-        return path
+        if path and path != self._context.folder.checkpoint_after(position.outer):  # It is for `job.save`.
+            found = {name: pack(state, copies) for name, state in self.registry.found.full_state_dicts().items()}
+            top_level = found | top_level
+        return {name: part["value"] for name, part in top_level.items()} | {OWN_KEY: own}
 
 
-def _unless_refused(captured: Captured | UsageError) -> Captured:
+def _raise_if_error(captured: Captured | UsageError) -> Captured:
     if isinstance(captured, UsageError):
         raise captured
     return captured
 
 
-def _spelled(weight: str) -> str:
+def _display_name(weight: str) -> str:
     return re.sub(r"^job\.track\((.*?)\)", r"\1", weight).replace("/", ".")
 
 
-def _for_other_ranks(entries: Entries, rank: int) -> Entries:
-    left_out = ("iterator", "passes", *["generator"] * bool(rank))
+def _check_world_size_may_change(position: Position, own: dict[str, Any]) -> None:
+    ranks = counted(len(own["ranks"]), "rank")
+    if position.parts is not None:
+        raise UsageError(
+            f"the checkpoint was saved at {position}, partway through a sharded job.loader, so the run must resume"
+            f" on {ranks} as before. To be able to change the number of ranks, use job.epochs(n, interruptible=False)."
+        )
+    if own.get("own_weights"):
+        raise UsageError(
+            f"{own['own_weights']} differs between the ranks in the checkpoint, so the run must resume on {ranks}"
+            " as before."
+        )
+
+
+def _for_other_world_size(entries: Entries, rank: int) -> Entries:
+    """The data is divided anew, and every rank but 0 draws random numbers of its own."""
+    left_out = ("iterator", "passes", "generator") if rank else ("iterator", "passes")
     return {key: entry for key, entry in entries.items() if entry["kind"] not in left_out}
 
 
 def _refuse_nan(path: Path, contents: dict[str, Any]) -> None:
-    """0.1.0 saved whatever the weights were."""
+    """Format 1 was written without a check of the weights."""
     for name in contents.keys() - {OWN_KEY}:
         if any(tensor.is_floating_point() and tensor.isnan().any() for tensor in tensors_in(contents[name])):
-            raise UsageError(f"the checkpoint {path} has NaN in {name}. Move it away to go on from the one before it.")
+            raise UsageError(f"the checkpoint {path} has NaN in {name}. Move it away to use the previous checkpoint.")

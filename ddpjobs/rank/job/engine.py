@@ -1,109 +1,138 @@
-"""Wires together what takes a `Job` through its attempts: the saver, the way back to a checkpoint, and the vote."""
+"""Builds and connects the parts behind `Job`: the checkpointer, the fast-forward, the stop controller and the loops."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpjobs.observe.metrics import Metrics
+from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.torch.patches import Patches
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.checkpointer import Checkpointer
+from ddpjobs.rank.job.decisions import DecisionHandler
 from ddpjobs.rank.job.fast_forward import FastForward
 from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.rank.job.loops import Loops
-from ddpjobs.rank.job.decisions import StopController
+from ddpjobs.rank.profiling.setup import Instrumentation
+from ddpjobs.rank.stop_setup import make_stop_controller
 from ddpjobs.stopping.vote import StopReason
+from ddpjobs.store.control_files import Progress
+from ddpjobs.training.checkpoint.single_file import SingleFileBackend
 from ddpjobs.training.ddp.buckets import rebuild_buckets
 from ddpjobs.training.ddp.models import DdpModels
 from ddpjobs.util.errors import UsageError
 
 
 class Engine:
-    def __init__(self, context: RankContext) -> None:
-        self.context, self.checkpointer = context, Checkpointer(context)
-        resume_state = self.checkpointer.restore()
-        self.place = LoopState(resume_state.position if resume_state else None)
-        self.replay = FastForward(
-            resume_state, self.checkpointer, torch.device(context.info.device), context.say, context.heartbeat.reads
-        )
-        self.stop_controller = StopController(context, self.checkpointer, lambda: self.place.step)
+    def __init__(self, context: RankContext, recorder: Recorder, instrumentation: Instrumentation) -> None:
+        self.context, self.recorder, self.instrumentation = context, recorder, instrumentation
+        self.metrics = Metrics(recorder)
         self.models = DdpModels()
-        """Those that the script wraps by itself too."""
-        self.loops = Loops(context, self.place, self.stop_controller, self.replay, self.models, self._before_loops)
-        self.patches = patches = Patches()
-        patches.after_ddp_is_made(self.models.add)
-        if context.settings.watch:
-            patches.around_join(self._infer_steps, self._count_inferred_steps)
-        if resume_state and resume_state.asked:
-            self.stop_controller.stop_requests.add(StopReason.ASKED, resume_state.asked)
-        context.at_the_end = self._end
+        """Every DDP model, also those that the script wraps by itself."""
+        self._timeline = instrumentation.timeline
+        self._is_tracking = False
 
-    @property
-    def will_save(self) -> bool:
-        return self.stop_controller.voter.tracking and self.loops.are_open
+        backend = SingleFileBackend(context.folder, context.group)
+        self._checkpointer = Checkpointer(context, backend, recorder, self._timeline.paused)
+        self.registry = self._checkpointer.registry
+        resume_state = self._checkpointer.restore()
+        self.loop_state = LoopState(resume_state.position if resume_state else None)
+        self.fast_forward = FastForward(context, self._checkpointer, resume_state)
+        self.stop_controller = make_stop_controller(
+            context, recorder, lambda: self.loop_state.step, lambda: self._is_tracking
+        )
+        if resume_state and resume_state.stop_message:
+            self.stop_controller.requests.add(StopReason.SCRIPT, resume_state.stop_message)
+        self.loops = Loops(
+            context,
+            recorder,
+            self._timeline,
+            self.loop_state,
+            self.stop_controller,
+            DecisionHandler(context, recorder, self.stop_controller, self._checkpointer),
+            self.fast_forward,
+            self.models,
+            self._before_loops,
+        )
+        self.patches = Patches()
+        self.patches.after_ddp_is_made(self.models.add)
+        if context.settings.watch:
+            self.patches.around_join(self._infer_steps, self._count_inferred_steps)
 
     def track(self, things: Mapping[str, Any]) -> None:
-        tracked = self.checkpointer.tracked
         with self.context.heartbeat.saving():
-            lacking = tracked.add(things, self.place.outer)
-        for name in lacking:
-            self.context.say(f"the checkpoint holds no {name}, which so starts afresh.")
-        if not self.stop_controller.voter.tracking:
-            gradients, reads = tracked.found.gradients, self.context.heartbeat.reads
+            missing = self.registry.add(things, self.loop_state.outer)
+        for name in missing:
+            self.context.log_on_main(f"{name!r} is not in the checkpoint, so it keeps its initial state.")
+        if not self._is_tracking:
+            self._is_tracking = True
+            found, reads = self.registry.found, self.context.heartbeat.reads
             self.patches.steady_persistent_loaders()
-            self.patches.open_passes(tracked.found.dataloaders.make_iterator)
+            self.patches.open_passes(found.dataloaders.make_iterator)
             self.patches.before_backward(self._note_backward)
-            self.patches.around_updates(gradients.note_step, gradients.note_zero_grad)
+            self.patches.around_updates(found.gradients.note_step, found.gradients.note_zero_grad)
             self.patches.when_weights_are_read(lambda: reads.__setitem__(0, True))
-        self.stop_controller.voter.tracking = True
         for thing in things.values():
             modules = thing.modules() if isinstance(thing, torch.nn.Module) else ()
-            self._settle(module for module in modules if isinstance(module, DistributedDataParallel))
-
-    def _note_backward(self) -> None:
-        self.checkpointer.tracked.found.gradients.note_backward()
-        if self.place.current:
-            self.place.current.worked = True
-
-    def _before_loops(self, outer: int) -> None:
-        self._settle(model for model in self.models.live() if model.process_group.size() == self.context.world.size)
-        with self.context.heartbeat.saving():
-            self.checkpointer.tracked.begin(outer)
-
-    def _settle(self, models: Iterable[DistributedDataParallel]) -> None:
-        if not all(list(map(rebuild_buckets, models))) and not self.context.world.rank:
-            self.context.recorder.warn_once(
-                "buckets",
-                "with these options, such as static_graph, DDP sums its first steps in another order."
-                " A resumed run will differ from an unbroken one in the last bits.",
-            )
+            self._fix_bucket_order(module for module in modules if isinstance(module, DistributedDataParallel))
 
     def save(self, name: str) -> None:
         path = self.context.folder.named_checkpoint(name)
-        if not self.stop_controller.voter.tracking:
-            raise UsageError("job.save writes what is tracked, and nothing is. First call job.track().")
-        if not self.replay.under_way:  # Otherwise it would overwrite an earlier attempt's with later weights.
-            self.checkpointer.save(self.replay.resume_state(self.place.position()), path)
+        if not self._is_tracking:
+            raise UsageError("job.save has nothing to save. Call job.track() first.")
+        if not self.fast_forward.is_active:  # Otherwise it would overwrite an earlier attempt's with later weights.
+            self._checkpointer.save(self.fast_forward.resume_state(self.loop_state.position()), path)
 
-    def stop(self, reason: str) -> None:
-        if not self.replay.under_way:
-            self.stop_controller.stop_requests.add(StopReason.ASKED, reason)
+    def stop(self, message: str) -> None:
+        if not self.fast_forward.is_active:
+            self.stop_controller.requests.add(StopReason.SCRIPT, message)
+
+    def progress(self) -> Progress:
+        return Progress(
+            attempt=self.context.attempt,
+            step=self.loop_state.step,
+            total_steps=self.loop_state.expected_steps,
+            epoch=self.loop_state.open_epoch(),
+            metrics={name: v if math.isfinite(v) else None for name, v in self.metrics.latest.copy().items()},
+            will_save=self._is_tracking and self.loops.are_open,
+        )
+
+    def script_returned(self) -> bool:
+        outlived_signals = self.stop_controller.requests.ignore_signals()
+        if self.fast_forward.is_active and not self.stop_controller.stopped:
+            raise self.fast_forward.loop_not_reached()
+        return outlived_signals
+
+    def _note_backward(self) -> None:
+        self.registry.found.gradients.note_backward()
+        if self.loop_state.current:
+            self.loop_state.current.worked = True
+
+    def _before_loops(self, outer: int) -> None:
+        size = self.context.group.size
+        self._fix_bucket_order(model for model in self.models.live() if model.process_group.size() == size)
+        with self.context.heartbeat.saving():
+            self.registry.begin(outer)
+
+    def _fix_bucket_order(self, models: Iterable[DistributedDataParallel]) -> None:
+        if not all(list(map(rebuild_buckets, models))) and self.context.group.rank == 0:
+            self.recorder.warn_once(
+                "buckets",
+                "with options such as static_graph, DDP sums gradients in another order in its first steps."
+                " A resumed run's weights may differ from an uninterrupted run's in the last bits.",
+            )
 
     def _infer_steps(self) -> None:
-        """`job.steps` needs every rank in every step, so a script that keeps `Join` loops without it."""
-        if not (self.place.current or self.replay.target):
-            self.context.watch.timeline.note("infer", self.place.step, self.place.open_epoch())
+        """`job.steps` needs every rank in every step, so a script that uses `Join` loops without it."""
+        if not (self.loop_state.current or self.fast_forward.target):
+            self._timeline.note("infer", self.loop_state.step, self.loop_state.open_epoch())
 
     def _count_inferred_steps(self) -> None:
-        if not (self.place.current or self.replay.target):
-            timeline = self.context.watch.timeline
-            timeline.note("stop_inferring")
-            self.context.recorder.catch_up()
-            self.place.step = max(self.place.step, *self.context.world.all_gather(timeline.steps.next_step))
-
-    def _end(self) -> bool:
-        signals_were_flags = self.stop_controller.stop_requests.ignore_signals()
-        if self.replay.under_way and not self.stop_controller.halt:
-            raise self.replay.lost()
-        return signals_were_flags
+        if not (self.loop_state.current or self.fast_forward.target):
+            self._timeline.note("stop_inferring")
+            self.recorder.catch_up()
+            steps = self.context.group.all_gather(self._timeline.steps.next_step)
+            self.loop_state.step = max(self.loop_state.step, *steps)

@@ -18,14 +18,14 @@ if TYPE_CHECKING:  # A rank's child process imports this too, and must not load 
 
 
 class Evaluations:
-    def __init__(self, place: LoopState, pause_steps: Callable[[], AbstractContextManager[None]]) -> None:
-        self._place, self._pause_steps = place, pause_steps
+    def __init__(self, loop_state: LoopState, pause_steps: Callable[[], AbstractContextManager[None]]) -> None:
+        self._loop_state, self._pause_steps = loop_state, pause_steps
         self._made: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._open = 0
         self._modes = ExitStack()
 
-    def over(self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "MpiGroup") -> Iterator[Any]:
-        self._made.add(loop := self._loop(batches, models, world))
+    def over(self, batches: Iterable[Any], models: list[DistributedDataParallel], group: "MpiGroup") -> Iterator[Any]:
+        self._made.add(loop := self._loop(batches, models, group))
         return loop
 
     def close_abandoned(self) -> None:
@@ -35,24 +35,24 @@ class Evaluations:
                 loop.close()
 
     def _loop(
-        self, batches: Iterable[Any], models: list[DistributedDataParallel], world: "MpiGroup"
+        self, batches: Iterable[Any], models: list[DistributedDataParallel], group: "MpiGroup"
     ) -> Generator[Any, None, None]:
-        together, means = isinstance(batches, Loader), world.means_taken
+        together, means = isinstance(batches, Loader), group.means_taken
         if not self._open:
             if together:
                 broadcast_buffers(models)
-            self._modes.enter_context(Span("evaluate", self._place.step))
+            self._modes.enter_context(Span("evaluate", self._loop_state.step))
             self._modes.enter_context(self._pause_steps())
-            self._modes.enter_context(self._place.between_steps())
+            self._modes.enter_context(self._loop_state.between_steps())
             self._modes.enter_context(evaluating(models))
         self._open += 1
         try:
             yield from batches.without_filler() if isinstance(batches, Loader) else batches
-            if together or world.means_taken > means:
-                world.join()
+            if together or group.means_taken > means:
+                group.join()
         except GeneratorExit:  # `break`, or an exception in the loop's body, which must not wait for the others.
-            if together or world.means_taken > means:
-                world.join_in_background()
+            if together or group.means_taken > means:
+                group.join_in_background()
             raise
         finally:
             self._open -= 1

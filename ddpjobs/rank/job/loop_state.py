@@ -9,7 +9,7 @@ from ddpjobs.training.position import Position
 
 
 class LoopState:
-    """Where the script is. Unlike its loops, it exists in a rank's child processes too."""
+    """Unlike `Loops`, this exists in a rank's child processes too."""
 
     def __init__(self, start: Position | None) -> None:
         self.step = start.step if start else 0
@@ -22,13 +22,13 @@ class LoopState:
         """The `job.steps` that have begun in this epoch."""
         self.current: MicroBatch | None = None
         self.expected_steps: int | None = None
-        """The step at which training will end, if the loops go on as they are."""
+        """The step at which training will end, if the loops continue as they are."""
 
     def open_epoch(self) -> int | None:
         return None if self.epochs is None else self.epoch
 
     def as_numbers(self) -> tuple[int, int, int]:
-        """For a loader to shuffle by."""
+        """The numbers by which a `job.loader` seeds its shuffle."""
         if self.epochs is None:
             return 0, 0, max(0, self.outer - 1)
         return self.epoch + 1, max(0, self.loops - 1), self.outer - 1

@@ -28,14 +28,14 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 
 
 def digest(state: Any) -> str:
-    """Of a state whose other leaves print as what they are."""
+    """The digest of a state. Its leaves must be tensors, or have a repr that shows their whole value."""
     return xxhash.xxh3_128_hexdigest(ascii(map_tensors(state, tensor_digest)).encode())
 
 
 def fingerprint(values: torch.Tensor | np.ndarray[Any, Any]) -> str:
-    """Tells a change within this process, without reading all of a frozen model or of a data set.
+    """Detects a change within this process, without reading all of a frozen model or a dataset.
 
-    torch counts the changes of a tensor, but for those through `.data`. So some of its values are read too.
+    torch counts a tensor's changes, except those made through `.data`. So some of its values are read too.
     """
     if isinstance(values, np.ndarray):
         sample = values if values.nbytes <= 64 * WHOLE_BYTES else values.flat[:: values.size // _SAMPLED_VALUES | 1]
@@ -49,9 +49,11 @@ def sampled_digest(values: torch.Tensor) -> str:
     if type(values) is not torch.Tensor or values.layout is not torch.strided or values.is_nested:
         return ""
     if values.nbytes > WHOLE_BYTES:
-        places = torch.arange(0, values.numel(), values.numel() // _SAMPLED_VALUES | 1, device=values.device)
+        indices = torch.arange(0, values.numel(), values.numel() // _SAMPLED_VALUES | 1, device=values.device)
         values = (
-            values.reshape(-1)[places] if values.is_contiguous() else values[torch.unravel_index(places, values.shape)]
+            values.reshape(-1)[indices]
+            if values.is_contiguous()
+            else values[torch.unravel_index(indices, values.shape)]
         )
     return tensor_digest(values)
 
@@ -68,6 +70,6 @@ def memory_of(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """The sum is quick. It may also overflow by itself."""
+    """The sum is a quick first test, but it can overflow although all values are finite."""
     tensor = tensor.detach()
     return bool(tensor.is_meta or tensor.sum().isfinite() or tensor.isfinite().all())

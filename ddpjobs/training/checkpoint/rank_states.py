@@ -1,4 +1,4 @@
-"""States as a checkpoint holds them: on the CPU, and for each rank only what is not as on rank 0."""
+"""States as a checkpoint holds them: on the CPU, and for each rank only what differs from rank 0's."""
 
 from collections.abc import Container, Mapping
 from itertools import count
@@ -33,13 +33,13 @@ def pack(value: Any, copies: Copies | None = None) -> Part:
 
 
 def unpack(part: Part, device: torch.device) -> Any:
-    """Its tensors are copies, since the file that they are mapped from will be deleted."""
+    """Copies the tensors, since the file that they are mapped from will be deleted."""
     on_gpu, numbers = set(part["on_gpu"]), count()
     return map_tensors(part["value"], lambda tensor: tensor.to(device if next(numbers) in on_gpu else "cpu", copy=True))
 
 
 class Digests:
-    """Of some states: one of each tensor, and one of all that is around them."""
+    """For each state, a digest of each tensor in it, and one of everything else in it."""
 
     def __init__(self, states: Mapping[str, Any]) -> None:
         known: dict[tuple[object, ...], str] = {}
@@ -48,15 +48,15 @@ class Digests:
             return known.get(key := memory_of(tensor)) or known.setdefault(key, tensor_digest(tensor))
 
         self.tensors = {name: [of(tensor) for tensor in tensors_in(state)] for name, state in states.items()}
-        self.frames = {name: digest(map_tensors(state, lambda _: None)) for name, state in states.items()}
+        self.structures = {name: digest(map_tensors(state, lambda _: None)) for name, state in states.items()}
 
 
-def differences(states: Mapping[str, Any], own: Digests, mains: Digests) -> dict[str, Part]:
+def differences(states: Mapping[str, Any], own: Digests, of_main: Digests) -> dict[str, Part]:
     found = {}
     for name, state in states.items():
-        if (own.frames[name], own.tensors[name]) != (mains.frames.get(name), mains.tensors.get(name)):
-            places = {mark: number for number, mark in enumerate(mains.tensors.get(name, ()))}
-            same = {number: places[mark] for number, mark in enumerate(own.tensors[name]) if mark in places}
+        if (own.structures[name], own.tensors[name]) != (of_main.structures.get(name), of_main.tensors.get(name)):
+            numbers = {mark: number for number, mark in enumerate(of_main.tensors.get(name, ()))}
+            same = {number: numbers[mark] for number, mark in enumerate(own.tensors[name]) if mark in numbers}
             found[name] = pack(_without(state, same)) | {"same": same}
     return found
 
@@ -66,11 +66,11 @@ def _without(state: Any, left_out: Container[int]) -> Any:
     return map_tensors(state, lambda one: torch.empty(0, device=one.device) if next(numbers) in left_out else one)
 
 
-def completed(part: Part, mains: Part | None) -> Part:
+def completed(part: Part, of_main: Part | None) -> Part:
     """A rank's part with the tensors that it shares with rank 0's."""
-    if not (same := part.get("same")) or mains is None:
+    if not (same := part.get("same")) or of_main is None:
         return part
-    tensors, numbers = tensors_in(mains["value"]), count()
+    tensors, numbers = tensors_in(of_main["value"]), count()
     return part | {
         "value": map_tensors(part["value"], lambda own: tensors[same[n]] if (n := next(numbers)) in same else own)
     }

@@ -1,4 +1,4 @@
-"""What a script tracks by name, its `job.state`, and all that is found: their way into a checkpoint and back."""
+"""Captures and restores a script's state: the objects named in `job.track`, `job.state`, and all that is found."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -23,7 +23,7 @@ from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 
 STATE = "job.state"
-_LIGHT_PARTS = 2000
+_MAX_SMALL_PARTS = 2000
 
 
 class Saved(NamedTuple):
@@ -38,27 +38,27 @@ class Saved(NamedTuple):
 
 
 class Captured(NamedTuple):
-    """The same, as it is now. Its tensors are not copies."""
+    """One rank's present state. Its tensors are not copies."""
 
     named: dict[str, Any]
     found: Entries
     weights: dict[str, torch.Tensor]
-    """Those that are trained, and must be finite."""
+    """The trained weights, which must be finite."""
 
 
 class StateRegistry:
     def __init__(
-        self, device: torch.device, rank: int = 0, request: str = "", say: Callable[[str], None] = lambda _: None
+        self, device: torch.device, rank: int = 0, request: str = "", warn: Callable[[str], None] = lambda _: None
     ) -> None:
-        self._device, self._request, self._say = device, request, say
-        self.things: dict[str, Any] = {}
+        self._device, self._request, self._warn = device, request, warn
+        self.named: dict[str, Any] = {}
         self.since: dict[str, int] = {}
         """For each name, the outermost loops that had begun when it was tracked."""
         self.state: dict[Any, Any] = {}
-        self.found = ScriptState(rank, self.things, self.state)
+        self.found = ScriptState(rank, self.named, self.state)
         self._restorer = Restorer(self.found, device)
-        self.start_up = StartupChanges(None, request, say)
-        self.overridden: set[str] = set()
+        self.start_up = StartupChanges(None, request, warn)
+        self._overridden: set[str] = set()
         """The variables that keep their new first values."""
         self._saved: Saved | None = None
         self._derived: DerivedValues | None = None
@@ -68,38 +68,36 @@ class StateRegistry:
 
     def resume_from(self, saved: Saved) -> None:
         self._saved, self._unclaimed = saved, dict.fromkeys(saved.named, saved.path)
-        self.start_up = StartupChanges(saved.start_up, self._request, self._say)
+        self.start_up = StartupChanges(saved.start_up, self._request, self._warn)
         self.start_up.record_created(STATE, self.state, {}, saved.state["value"], 0)
         self.state.update(unpack(saved.state, self._device))
         self.start_up.record_restored(STATE, self.state)
 
     def add(self, things: Mapping[str, Any], outer: int) -> list[str]:
-        """Restores them and what is found, if the run is being resumed. Returns the names that its checkpoint lacks."""
+        """Tracks the objects, and restores them in a resumed run. Returns the names that the checkpoint lacks."""
         for name, thing in things.items():
             if name == OWN_KEY:
-                raise UsageError(f"job.track keeps the name {OWN_KEY} for itself. Choose another.")
+                raise UsageError(f"the name {OWN_KEY!r} is reserved in job.track. Choose another name.")
             if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
                 raise UsageError(
-                    f"job.track needs state_dict and load_state_dict, and {name} is a {type(thing).__name__}, which"
-                    " lacks them. Leave it out: what the loops change is saved without a name."
+                    f"job.track cannot take {name}: its type, {type(thing).__name__}, lacks state_dict or"
+                    " load_state_dict. Remove it from the call; variables that training changes are saved anyway."
                 )
-        self.things |= things
+        self.named |= things
         self.since |= dict.fromkeys(things, outer)
         new = self._see_all(outer)
         if not outer and any(isinstance(thing, torch.nn.Module) for thing in things.values()):
             self._derived = self._derived or DerivedValues(self.found.search(in_modules=False))
         if (saved := self._saved) is None:
             return []
-        # The earlier ones too: making a scheduler has set its optimizer's rate back to the first.
-        for name in [
-            name
-            for name in self.things
-            if name in things or (not outer and isinstance(self.things[name], torch.optim.Optimizer))
-        ]:
-            is_later = saved.since.get(name, outer) > outer or _has_grown(saved, name)
+        for name, thing in self.named.items():
+            # Earlier optimizers are loaded again, since creating a scheduler resets their learning rate.
+            if name not in things and (outer or not isinstance(thing, torch.optim.Optimizer)):
+                continue
+            is_later = saved.since.get(name, outer) > outer or _has_added_groups(saved, name)
             if name in saved.named and not is_later:
                 self._load_named(saved, name)
-                self.start_up.record_restored(name, state_of(self.things[name]))
+                self.start_up.record_restored(name, state_of(thing))
         # An unnamed module waits for the loops, so that the code before them sees the weights that it saw at first.
         for key, thing in new.items() if not outer else ():
             entry = saved.found.get(key)
@@ -107,32 +105,32 @@ class StateRegistry:
                 with suppress_and_log(*LOAD_ERRORS):  # The script may not be done with making it.
                     self._restorer.load(key, thing, entry)
                     self.start_up.record_restored(key, state_of(thing))
-        return [name for name in things if name not in saved.named and not self._was_found(name)]
+        return [name for name in things if name not in saved.named and not self._load_from_variable(name)]
 
-    def _was_found(self, name: str) -> bool:
-        """For a thing that has got a name since the checkpoint. Its variable is most likely called the same."""
+    def _load_from_variable(self, name: str) -> bool:
+        """Restores an object that had no name in the checkpoint, from the variable that is called the same."""
         assert self._saved
         for key, entry in self._saved.found.items():
             if "state" in entry and entry.get("name") == name and entry["kind"] != "generator":
                 with suppress_and_log(*LOAD_ERRORS):
-                    self._restorer.load(key, self.things[name], entry)
-                    self._saved.named[name] = pack(map_tensors(state_of(self.things[name]), torch.clone))
+                    self._restorer.load(key, self.named[name], entry)
+                    self._saved.named[name] = pack(map_tensors(state_of(self.named[name]), torch.clone))
                     return True
         return False
 
     def _saved_state(self, key: str) -> Any:
         if self._saved is None:
             return None
-        if key in self.things:
+        if key in self.named:
             return self._saved.named.get(key, {}).get("value")
         entry = self._saved.found.get(key, {"kind": "module", "state": {}})  # A frozen module has no entry.
         return entry["state"] if entry["kind"] in ("module", "stateful") else None
 
     def _all(self) -> dict[str, Any]:
-        return stateful_in(self.found.search(in_modules=False)) | self.things
+        return stateful_in(self.found.search(in_modules=False)) | self.named
 
     def _see_all(self, outer: int) -> dict[str, Any]:
-        """Shows the start-up the things that it has not seen, and returns them."""
+        """Shows `start_up` the objects that it has not seen yet, and returns them."""
         new = {
             key: thing for key, thing in self._all().items() if key not in self._seen or self._seen[key]() is not thing
         }
@@ -143,7 +141,7 @@ class StateRegistry:
         return new
 
     def begin(self, outer: int) -> None:
-        """For the start of an outermost loop, and so the end of a start-up."""
+        """Call it at the start of each outermost loop, where the script's setup code ends."""
         self._see_all(outer)
         for key, thing in self._all().items():
             if self.start_up.is_pending(key):
@@ -158,17 +156,17 @@ class StateRegistry:
                     self.found.baseline.restored |= self._derived.weight_copies(self.found.search(in_modules=False))
             for key, value in self.start_up.changed_variables(starts, found).items():
                 found[key] = found[key] | {"kind": "value", "value": value}
-                self.overridden.add(key)
+                self._overridden.add(key)
 
     def restore_stateful(self) -> None:
-        """For the code at the top of the epoch in which the run was saved."""
+        """Restores modules and optimizers for the code at the top of the epoch in which the run was saved."""
         if saved := self._saved:
             entries = {
                 key: entry
                 for key, entry in saved.found.items()
                 if (entry["kind"] in ("module", "stateful") and not entry["is_new"]) or entry.get("is_kept")
             }
-            named = {name: part for name, part in saved.named.items() if not _has_grown(saved, name)}
+            named = {name: part for name, part in saved.named.items() if not _has_added_groups(saved, name)}
             self.restore(saved._replace(named=named, found=entries), is_final=False)
 
     def repeating_passes(self) -> AbstractContextManager[None]:
@@ -176,53 +174,51 @@ class StateRegistry:
         keys = {id(thing): key for key, thing in self.found.search().objects.items()}
         return self.found.dataloaders.replaying(entry.get("open", []), keys)
 
-    def arrive(self) -> None:
-        """Puts all as it was saved, whatever has happened on the way there, and lets go of the checkpoint."""
+    def finish_restoring(self) -> None:
+        """Restores everything, undoing what the script did during the fast-forward, and releases the checkpoint."""
         saved, self._saved = self._saved, None
         if saved:
             self.restore(saved, is_final=True)
 
     def restore(self, saved: Saved, *, is_final: bool) -> None:
         self._restorer.add_param_groups(saved.found)
-        for name in saved.named.keys() & self.things.keys():
+        for name in saved.named.keys() & self.named.keys():
             self._load_named(saved, name)
         restore_in_place(self.state, unpack(saved.state, self._device), lambda _: True)
         self._restorer.restore(saved.found, is_final=is_final)
 
-    def glance(self, *, with_weights: bool = False) -> dict[str, Any]:
-        """Copies of the small things, or else of the modules, for the code between two loops to see again."""
-        if with_weights:
-            named = {name: state_of(thing) for name, thing in self.things.items() if isinstance(thing, torch.nn.Module)}
-            found = {
-                key: entry
-                for key, entry in self.found.capture().items()
-                if entry["kind"] == "module" and not entry["is_new"]
-            }
-            return map_tensors({"named": named, "modules": found}, lambda tensor: tensor.detach().to("cpu", copy=True))  # type: ignore[no-any-return]
-        size = plain_size(self.state, _LIGHT_PARTS)
+    def copy_small_state(self) -> dict[str, Any]:
+        """Copies the small variables, so that code between two loops can see the same values after a resume."""
+        size = plain_size(self.state, _MAX_SMALL_PARTS)
         state = {"state": pack(map_tensors(self.state, torch.clone))} if size and size.bytes < 1 << 16 else {}
         return {"found": self.found.capture_small(), **state}
 
-    def look_back(self, glance: Mapping[str, Any]) -> None:
-        for name in glance.get("named", {}).keys() & self.things.keys():
+    def copy_weights(self) -> dict[str, Any]:
+        """The same for the modules."""
+        named = {name: state_of(thing) for name, thing in self.named.items() if isinstance(thing, torch.nn.Module)}
+        found = {key: one for key, one in self.found.capture().items() if one["kind"] == "module" and not one["is_new"]}
+        return dict(map_tensors({"named": named, "modules": found}, lambda one: one.detach().to("cpu", copy=True)))
+
+    def restore_copy(self, copy: Mapping[str, Any]) -> None:
+        for name in copy.get("named", {}).keys() & self.named.keys():
             with suppress_and_log(*LOAD_ERRORS):
-                load_state(self.things[name], glance["named"][name])
-        if "state" in glance:
-            restore_in_place(self.state, unpack(glance["state"], self._device), lambda _: True)
-        entries = {key: entry for key, entry in glance.get("found", {}).items() if key not in self.overridden}
-        self._restorer.restore(entries | glance.get("modules", {}), is_final=False)
+                load_state(self.named[name], copy["named"][name])
+        if "state" in copy:
+            restore_in_place(self.state, unpack(copy["state"], self._device), lambda _: True)
+        entries = {key: entry for key, entry in copy.get("found", {}).items() if key not in self._overridden}
+        self._restorer.restore(entries | copy.get("modules", {}), is_final=False)
 
     def check_all_claimed(self) -> None:
-        if unclaimed := sorted(self._unclaimed.keys() - self.things.keys()):
+        if unclaimed := sorted(self._unclaimed.keys() - self.named.keys()):
             raise UsageError(
-                f"the checkpoint {self._unclaimed[unclaimed[0]]} holds {' and '.join(unclaimed)}, which the script has"
-                " not given to job.track. Track it under that name, or start a new run."
+                f"the checkpoint {self._unclaimed[unclaimed[0]]} has {' and '.join(unclaimed)}, which the script no"
+                " longer passes to job.track. Use the same names in job.track as before, or start a new run."
             )
 
     def capture(self, source: object = None) -> Captured:
-        """It refuses what could not be read back. `source` is what the open `job.steps` reads."""
+        """Refuses values that could not be loaded again. `source` is what the open `job.steps` reads."""
         self.check_all_claimed()
-        named = {name: state_of(thing) for name, thing in self.things.items()}
+        named = {name: state_of(thing) for name, thing in self.named.items()}
         for name, state in named.items():
             check_loadable(state, f"{name}.state_dict()")
         check_loadable(self.state, STATE)
@@ -240,13 +236,13 @@ class StateRegistry:
         return Captured(named, found, dict(trained.values()))
 
     def _load_named(self, saved: Saved, name: str) -> None:
-        thing, part = self.things[name], saved.named[name]
+        thing, part = self.named[name], saved.named[name]
         try:
             load_state(thing, part["value"] if isinstance(thing, torch.nn.Module) else unpack(part, self._device))
         except LOAD_ERRORS as error:
             raise state_mismatch_error(name, error, saved.path) from None
 
 
-def _has_grown(saved: Saved, name: str) -> bool:
-    """Whether it is an optimizer whose state fits only once it has the groups that the loops gave it."""
+def _has_added_groups(saved: Saved, name: str) -> bool:
+    """Whether this is an optimizer whose state fits only once it has the parameter groups that the loops added."""
     return param_groups_key(f"job.track({name})") in saved.found

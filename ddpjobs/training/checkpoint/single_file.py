@@ -1,4 +1,4 @@
-"""Checkpoint files: written whole or not at all, and checked before they are trusted."""
+"""The checkpoint back end in which rank 0 writes one file. It is written atomically, and verified before a resume."""
 
 import errno
 import os
@@ -7,45 +7,108 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 import torch
 
+from ddpjobs.store import checkpoints
+from ddpjobs.store.checkpoints import Checkpoint
 from ddpjobs.store.manifest import check_format
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import remove_drafts, replacing
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.files import is_disk_full, remove_drafts, replacing
+from ddpjobs.util.log import log, suppress_and_log
 
 OWN_KEY = "ddpjobs"
-"""A checkpoint is a dict of each tracked object's state by its name, and of all the rest under this key."""
+"""A checkpoint is a dict with each tracked object's state under its name, and all the rest under this key."""
 FORMAT = 2
-"""That of checkpoints. Format 1 holds only what was named."""
+"""The version of a checkpoint's contents. Format 1 holds only the objects that were given names."""
 
-_FOLDER_FLAG = 0x10
+_DIRECTORY_FLAG = 0x10
+_T = TypeVar("_T")
+
+
+class _FileGroup(Protocol):
+    def broadcast(self, work: Callable[[], _T]) -> _T: ...
+    def agree(self, work: Callable[[], _T]) -> _T: ...
+
+
+class SingleFileBackend:
+    """A `CheckpointBackend`."""
+
+    def __init__(self, folder: RunFolder, group: _FileGroup) -> None:
+        self._folder, self._group = folder, group
+
+    def save(self, step: int, contents: Callable[[], Mapping[str, Any]]) -> Checkpoint:
+        return self._group.broadcast(lambda: self._save(step, contents()))
+
+    def latest(self) -> Checkpoint | None:
+        return self._group.broadcast(self._latest)
+
+    def load(self, path: Path) -> dict[str, Any]:
+        return self._group.agree(lambda: read_checkpoint(path))
+
+    def prune(self, keep: int) -> None:
+        self._group.broadcast(lambda: self._prune(keep))
+
+    def _save(self, step: int, contents: Mapping[str, Any]) -> Checkpoint:
+        number = checkpoints.next_number(self._folder)
+        checkpoint = Checkpoint(number, step, self._folder.checkpoint(number, step))
+        write_checkpoint(self._folder, checkpoint.path, contents)
+        with suppress_and_log(OSError):  # The file counts without its record.
+            checkpoints.commit(self._folder, checkpoint)
+        return checkpoint
+
+    def _latest(self) -> Checkpoint | None:
+        """Also renames the newer checkpoints that are damaged, and deletes the temporary files that a kill left."""
+        for pattern in ("*.pt", "resume-*.json"):
+            remove_drafts(self._folder.checkpoints, pattern)
+        damaged: dict[Path, str] = {}
+        for checkpoint in reversed(checkpoints.list_checkpoints(self._folder)):
+            if checkpoint.backend != checkpoints.SINGLE_FILE:
+                raise UsageError(
+                    f"the checkpoint {checkpoint.path} was written by the back end {checkpoint.backend!r}, which this"
+                    " version of ddpjobs does not have. Upgrade ddpjobs."
+                )
+            if damage := _damage(checkpoint.path):
+                damaged[checkpoint.path] = damage
+                continue
+            for path, damage in damaged.items():
+                log.warning(f"the checkpoint {path.name} is damaged ({damage}). Using {checkpoint.path.name} instead.")
+                with suppress_and_log(OSError):
+                    path.rename(f"{path}.damaged")
+            return checkpoint
+        for path, damage in damaged.items():
+            raise UsageError(
+                f"the checkpoint {path} is damaged ({damage}), and the run has no intact older one."
+                " Restore it from a backup, or move the resume-*.pt files away to train from the start."
+            )
+        return None
+
+    def _prune(self, keep: int) -> None:
+        for checkpoint in checkpoints.list_checkpoints(self._folder)[:-keep]:
+            if checkpoint.backend == checkpoints.SINGLE_FILE:
+                with suppress_and_log(OSError):
+                    checkpoints.uncommit(self._folder, checkpoint)
+                    checkpoint.path.unlink()
 
 
 def write_checkpoint(folder: RunFolder, path: Path, contents: Mapping[str, Any]) -> None:
     try:
         folder.checkpoints.mkdir(exist_ok=True)
         with replacing(path) as temporary, temporary.open("wb") as file, _with_checksums():
-            _save(contents, file)
+            _torch_save(contents, file)
     except OSError as error:
-        kept = [path.name for _, _, path in folder.list_checkpoints()][-1:]
+        latest = checkpoints.latest_checkpoint(folder)
+        intact = f"The last checkpoint, {latest.path.name}, is intact. " if latest else ""
+        fix = "Free some space" if is_disk_full(error) else "Make sure that the directory can be written"
         raise UsageError(
-            f"cannot save {path}: {error.strerror or error}. "
-            + (f"The last checkpoint, {kept[0]}, is intact. " if kept else "")
-            + "Make room there, or mend what else keeps it from being written, and go on with ddpjobs resume."
+            f"cannot save {path}: {error.strerror or error}. {intact}{fix}, then run ddpjobs resume."
         ) from None
-    with suppress_and_log(OSError):  # The new name must be on the disk before an older checkpoint is deleted.
-        directory = os.open(folder.checkpoints, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+    checkpoints.sync_directory(folder.checkpoints)
 
 
-def _save(contents: Mapping[str, Any], file: BinaryIO) -> None:
+def _torch_save(contents: Mapping[str, Any], file: BinaryIO) -> None:
     try:
         torch.save(dict(contents), file)
     except RuntimeError as error:  # After a write has failed, torch complains of its position in the file.
@@ -57,7 +120,7 @@ def _save(contents: Mapping[str, Any], file: BinaryIO) -> None:
 
 @contextmanager
 def _with_checksums() -> Iterator[None]:
-    """From torch 2.6, a script can turn them off."""
+    """From torch 2.6, a script can turn off the checksums."""
     were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
     if were_off:
         torch.serialization.set_crc32_options(True)
@@ -69,7 +132,7 @@ def _with_checksums() -> Iterator[None]:
 
 
 def link_checkpoint(path: Path, link: Path) -> bool:
-    """Gives it a second name, which outlasts pruning. False if the file system cannot."""
+    """Makes a hard link, which outlasts pruning. Returns False if the file system has none."""
     try:
         link.unlink(missing_ok=True)
         os.link(path, link)
@@ -78,40 +141,9 @@ def link_checkpoint(path: Path, link: Path) -> bool:
     return True
 
 
-def next_checkpoint(folder: RunFolder, step: int) -> Path:
-    return folder.checkpoint(max((number for number, _, _ in folder.list_checkpoints()), default=0) + 1, step)
-
-
-def prune(folder: RunFolder, keep: int) -> None:
-    for _, _, path in folder.list_checkpoints()[:-keep]:
-        with suppress_and_log(OSError):
-            path.unlink()
-
-
-def newest_whole(folder: RunFolder, warn: Callable[[str], None]) -> Path | None:
-    """The checkpoint to go on from. Newer ones that are damaged are set aside, and drafts that a kill left deleted."""
-    remove_drafts(folder.checkpoints, "*.pt")
-    damaged: dict[Path, str] = {}
-    for _, _, path in reversed(folder.list_checkpoints()):
-        if damage := _damage(path):
-            damaged[path] = damage
-            continue
-        for torn, damage in damaged.items():
-            warn(f"the checkpoint {torn.name} is damaged ({damage}), so the run goes on from {path.name}.")
-            with suppress_and_log(OSError):
-                torn.rename(f"{torn}.damaged")
-        return path
-    for torn, damage in damaged.items():
-        raise UsageError(
-            f"the checkpoint {torn} is damaged ({damage}), and there is no whole one before it."
-            " Restore it from a backup, or move the resume-*.pt files away to train from the start."
-        )
-    return None
-
-
 def _damage(path: Path) -> str | None:
     """zipfile and torch report a failed read as a bad file. So damage counts if it stays after a read of all bytes."""
-    if not _flaw(path):
+    if not _verify(path):
         return None
     try:
         with path.open("rb") as file:
@@ -119,23 +151,23 @@ def _damage(path: Path) -> str | None:
                 pass
     except OSError as error:
         raise _unreadable(path, error) from None
-    return _flaw(path)
+    return _verify(path)
 
 
 def _unreadable(path: Path, error: OSError) -> UsageError:
     return UsageError(
-        f"cannot read the checkpoint {path}: {error.strerror}. It may well be intact. Resume once it can be read,"
-        " or move it away to use the one before it."
+        f"cannot read the checkpoint {path}: {error.strerror}. The file may be intact. Resume when it is readable"
+        " again, or move it away to use the previous checkpoint."
     )
 
 
-def _flaw(path: Path) -> str | None:
+def _verify(path: Path) -> str | None:
     """torch writes a CRC-32 of each record, and never reads it."""
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            # torch would read a record that is flagged as a folder without an error, and get rubbish.
-            if archive.testzip() or any(record.external_attr & _FOLDER_FLAG for record in archive.infolist()):
-                return "a checksum is wrong"
+            # torch would read a record that is flagged as a directory without an error, and get rubbish.
+            if archive.testzip() or any(record.external_attr & _DIRECTORY_FLAG for record in archive.infolist()):
+                return "wrong checksum"
         torch._C.PyTorchFileReader(str(path))  # torch reads some header fields that zipfile does not.
         return None
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
@@ -143,15 +175,15 @@ def _flaw(path: Path) -> str | None:
             # EINVAL is a seek to where a damaged header points.
             if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
                 raise _unreadable(path, cause) from None
-        return "it is cut short or overwritten"
+        return "truncated or overwritten"
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Its tensors are mapped from the file, so the ranks of a node share them, and what is unused is never read."""
+    """The tensors are memory-mapped, so the ranks of a node share them, and what is unused is never read."""
     try:
         try:
             contents: dict[str, Any] = torch.load(path, weights_only=True, map_location="cpu", mmap=True)
-        except RuntimeError:  # Some file systems map nothing.
+        except RuntimeError:  # Some file systems have no mmap.
             contents = torch.load(path, weights_only=True, map_location="cpu")
         found = contents[OWN_KEY]["format"]
     except OSError as error:
@@ -159,7 +191,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except Exception as error:
         detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
         raise UsageError(
-            f"{path} does not load as a checkpoint of ddpjobs ({detail}). Move it away to use the one before it."
+            f"cannot load {path} as a ddpjobs checkpoint ({detail}). Move it away to use the previous checkpoint."
         ) from None
     check_format(found, path, FORMAT)
     return contents

@@ -1,4 +1,4 @@
-"""The state of a tracked object: taking it, checking that it can be loaded, and putting it back."""
+"""The state of a tracked object: getting it, checking that it can be loaded, and loading it."""
 
 import io
 from collections import OrderedDict
@@ -20,24 +20,24 @@ def state_of(thing: Any) -> Any:
     """A module's keys carry no wrapper's prefix, so that the bare module loads them."""
     if isinstance(thing, nn.Module):
         return _renamed(thing.state_dict(), _prefixes(thing))
-    return _with_pythons_numbers(_own_shard(thing).state_dict())
+    return _with_python_numbers(_own_shard(thing).state_dict())
 
 
 def _own_shard(thing: Any) -> Any:
-    """A ZeroRedundancyOptimizer steps by an inner one, over this rank's share of the weights."""
+    """A ZeroRedundancyOptimizer delegates to an inner optimizer, over this rank's share of the weights."""
     if not (hasattr(thing, "consolidate_state_dict") and hasattr(thing, "optim")):
         return thing
     thing._sync_param_groups(thing.param_groups, thing.optim.param_groups)
     return thing.optim
 
 
-def _with_pythons_numbers(state: Any) -> Any:
-    """A schedule that is written with numpy gives its rates as numpy's numbers. These two compute as Python's do."""
+def _with_python_numbers(state: Any) -> Any:
+    """A schedule that uses numpy gives numpy learning rates. These two types compute exactly as float and int do."""
     if type(state) in (np.float64, np.int64):
         return state.item()
     if type(state) is dict:
-        return {key: _with_pythons_numbers(part) for key, part in state.items()}
-    return type(state)(map(_with_pythons_numbers, state)) if type(state) in (list, tuple) else state
+        return {key: _with_python_numbers(part) for key, part in state.items()}
+    return type(state)(map(_with_python_numbers, state)) if type(state) in (list, tuple) else state
 
 
 def load_state(thing: Any, state: Any) -> None:
@@ -80,10 +80,10 @@ def _renamed(state: Mapping[str, Any], prefixes: Mapping[str, str]) -> Mapping[s
 
 
 def _check_optimizer(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
-    """torch loads another optimizer's state without a word, and fails at the next step."""
+    """torch loads another optimizer's state without an error, and fails at the next step."""
     for group in state["param_groups"]:
-        if lacking := {"betas", "momentum", "alpha", "rho"} & optimizer.defaults.keys() - group.keys():
-            raise ValueError(f"it was saved by an optimizer with no {min(lacking)}, not by {type(optimizer).__name__}")
+        if missing := {"betas", "momentum", "alpha", "rho"} & optimizer.defaults.keys() - group.keys():
+            raise ValueError(f"the saved state has no {min(missing)}, so it is not from {type(optimizer).__name__}")
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
@@ -110,16 +110,16 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 def check_loadable(value: object, where: str, advice: str = "") -> None:
     """A value that `weights_only=True` cannot load would spoil a checkpoint, and no one would know until the resume."""
-    for place, leaf in _leaves(value, where):
+    for name, leaf in _leaves(value, where):
         if hasattr(leaf, "device_mesh"):
             raise UsageError(
-                f"{place} is sharded over ranks, which checkpoints do not support. Track whole tensors.{advice}"
+                f"{name} is sharded across ranks, which checkpoints do not support. Use unsharded tensors.{advice}"
             )
         if type(leaf) not in (*_PLAIN, torch.Tensor, nn.Parameter) and not _loads(leaf):
             kind = f"{type(leaf).__module__}.{type(leaf).__qualname__}".removeprefix("builtins.")
             raise UsageError(
-                f"{place} is a {kind}, which torch.load(weights_only=True) could not read back."
-                " Use plain numbers, text, tensors, lists and dicts: float(x) and x.tolist() convert numpy's values."
+                f"{name} is a {kind}, which torch.load(weights_only=True) cannot load."
+                " Use plain numbers, strings, tensors, lists and dicts. float(x) and x.tolist() convert numpy values."
                 + advice
             )
 

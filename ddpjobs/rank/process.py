@@ -1,0 +1,72 @@
+"""The one path by which a rank's process exits, whether ddpjobs launched it (main.py) or not (standalone.py)."""
+
+import atexit
+import os
+import threading
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, ClassVar
+
+from ddpjobs.rank.runtime.errors import exit_failure
+from ddpjobs.rank.shutdown import before_hard_exit, leave_job
+from ddpjobs.store.control_files import Failure, write_failure
+from ddpjobs.store.run_dir import RunFolder
+
+if TYPE_CHECKING:  # torch and MPI are loaded only after the fork and the binding.
+    from ddpjobs.rank.startup import RankServices
+
+
+class RankProcess(ABC):
+    services: ClassVar["RankServices | None"] = None
+    """Set once this process has become a rank."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank, self._pid = rank, os.getpid()
+        self._run_and_attempt: tuple[RunFolder, int] | None = None
+        self._failed = False
+        self._exiting = threading.Lock()
+
+    @staticmethod
+    def timed_wait() -> AbstractContextManager[None]:
+        """What `MpiGroup` puts around a wait for other ranks. The group exists before anything can time it."""
+        services = RankProcess.services
+        return services.instrumentation.timed_wait() if services else nullcontext()
+
+    def _handle_exits(self, folder: RunFolder, attempt: int) -> None:
+        self._run_and_attempt = folder, attempt
+        atexit.register(self._exit)
+        before_hard_exit(self._on_hard_exit)
+
+    def _fail(self, failure: Failure | None) -> bool:
+        """Returns whether it recorded a failure. That of a process which the script forked is not the rank's."""
+        if not (failure and self._run_and_attempt and os.getpid() == self._pid):
+            return False
+        self._failed = True
+        # A save that was refused after SIGTERM says more than the monitor's record of the signal.
+        write_failure(*self._run_and_attempt, failure, overrule=failure.kind == "refusal")
+        return True
+
+    def _on_hard_exit(self, code: int) -> None:
+        if not self._exiting.locked():
+            self._fail(exit_failure(self._rank, code))
+            self._exit(hard=True)
+
+    def _exit(self, *, hard: bool = False) -> None:
+        """`hard`: the script called `os._exit`, as people do where torch's own cleanup hangs."""
+        if os.getpid() != self._pid or not (services := self.services):
+            return
+        self._exiting.acquire()
+        self._before_exit(services)
+        if self._failed:
+            services.close()
+        else:
+            leave_job(services, hard=hard)
+        self._report_exit(services, hard=hard)
+
+    @abstractmethod
+    def _before_exit(self, services: "RankServices") -> None:
+        """The last chance to record a failure."""
+
+    @abstractmethod
+    def _report_exit(self, services: "RankServices", *, hard: bool) -> None:
+        """Makes the outcome known, after the rank's records are written."""

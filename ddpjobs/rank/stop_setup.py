@@ -1,0 +1,92 @@
+"""Connects a `StopController` to a rank: to Slurm's deadline, the journal and the run's control files."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Literal
+
+from ddpjobs.observe.recorder import Recorder
+from ddpjobs.rank.context import RankContext
+from ddpjobs.rank.runtime.errors import Paused
+from ddpjobs.stopping.controller import Stop, StopController
+from ddpjobs.stopping.forecast import Policy, Timings
+from ddpjobs.stopping.requests import StopRequests
+from ddpjobs.stopping.vote import StopReason
+from ddpjobs.store import control_files
+from ddpjobs.store.control_files import Measured, StopRecord
+from ddpjobs.store.manifest import read_manifest
+from ddpjobs.util.durations import format_duration
+from ddpjobs.util.files import cannot_write
+from ddpjobs.util.log import log
+
+_CAUSES: dict[StopReason, Literal["limit", "asked", "signal", "cancel"]] = {
+    StopReason.LIMIT: "limit",
+    StopReason.SCRIPT: "asked",
+    StopReason.SIGNAL: "signal",
+    StopReason.CANCEL: "cancel",
+}
+_MAX_SHUTDOWN_SECONDS = 120.0
+
+
+def make_stop_controller(
+    context: RankContext, recorder: Recorder, current_step: Callable[[], int], can_save: Callable[[], bool]
+) -> StopController:
+    """Every rank calls it."""
+    group, deadline = context.group, context.deadline
+
+    def on_save(save: float, gap: float) -> None:
+        if group.rank == 0:
+            control_files.write_measured(context.folder, Measured(save=save, gap=gap))
+
+    def on_stop(stop: Stop) -> None:
+        group.broadcast(lambda: _announce(context, stop))
+        recorder.event("halt", stop.step, stop.message)
+
+    deadline.clock.notice_suspensions()
+    limit, measured, shutdown = group.broadcast(lambda: _starting_figures(context))
+    if group.rank:
+        deadline.follow(limit)
+    return StopController(
+        group,
+        Policy.of(context.settings, limit, shutdown),
+        deadline,
+        StopRequests(group.rank, lambda name: recorder.event("signal", current_step(), name)),
+        step=current_step(),
+        timings=Timings(measured.save, measured.gap),
+        can_save=can_save,
+        on_save=on_save,
+        on_stop=on_stop,
+    )
+
+
+def exit_if_paused(stop: Stop, rank: int) -> None:
+    if stop.pause:
+        # Bare srun and mpiexec report one rank's code, and might kill rank 0 for another's before it has finalised.
+        raise Paused(0 if rank else _record_of(stop).verdict.state.exit_code)
+
+
+def _starting_figures(context: RankContext) -> tuple[float, Measured, float]:
+    """The seconds left, what earlier attempts measured, and the seconds that a shutdown takes."""
+    folder, previous = context.folder, context.attempt - 1
+    if job_id := os.environ.get("SLURM_JOB_ID"):
+        context.deadline.watch_slurm(job_id, just_asked=context.is_packed)
+    shutdown = context.startup_seconds  # A shutdown unloads the same libraries, on the same machine.
+    if previous >= 0 and (record := control_files.read_halt(folder, previous)) and record.paused:
+        end = read_manifest(folder).attempts[previous].end
+        if end and end - record.time < _MAX_SHUTDOWN_SECONDS:
+            shutdown = max(shutdown, end - record.time)
+    return context.deadline.left(), control_files.read_measured(folder), shutdown
+
+
+def _record_of(stop: Stop) -> StopRecord:
+    return StopRecord(cause=_CAUSES[stop.reason], reason=stop.message, paused=stop.pause, step=stop.step)
+
+
+def _announce(context: RankContext, stop: Stop) -> None:
+    try:
+        control_files.write_halt(context.folder, context.attempt, _record_of(stop))
+    except OSError as error:  # Without the record, the run would count as completed.
+        raise cannot_write(context.folder.logs, error) from None
+    seconds = max(0.0, context.deadline.left())
+    left = f", with {format_duration(seconds)} left" if seconds < math.inf else ""
+    log.info(f"{'paused' if stop.pause else 'training stopped'} at step {stop.step}{left}: {stop.message}")

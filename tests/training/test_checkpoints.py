@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ddpjobs import UsageError
+from ddpjobs.rank.job.registry import Saved, StateRegistry
 from ddpjobs.store.checkpoints import Checkpoint, commit, latest_checkpoint, list_checkpoints
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.training.checkpoint.rank_states import pack
-from ddpjobs.training.checkpoint.registry import Saved, StateRegistry
 from ddpjobs.training.checkpoint.single_file import SingleFileBackend, read_checkpoint
 from ddpjobs.training.checkpoint.state_dict import check_loadable, from_bytes, load_state, state_of, to_bytes
 

@@ -14,12 +14,12 @@ import torch
 from ddpjobs.config.states import State
 from ddpjobs.observe.recorder import Recorder
 from ddpjobs.rank.context import RankContext
+from ddpjobs.rank.job.registry import Captured, Saved, StateRegistry
 from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.training.checkpoint.backend import CheckpointBackend
 from ddpjobs.training.checkpoint.digests import digest, is_finite, memory_of
 from ddpjobs.training.checkpoint.rank_states import Copies, Digests, Part, completed, differences, pack
-from ddpjobs.training.checkpoint.registry import Captured, Saved, StateRegistry
 from ddpjobs.training.checkpoint.single_file import FORMAT, OWN_KEY, link_checkpoint, read_checkpoint, write_checkpoint
 from ddpjobs.training.checkpoint.state_dict import from_bytes, tensors_in, to_bytes
 from ddpjobs.training.position import Position

@@ -5,10 +5,10 @@ import time
 from ddpjobs.observe.recorder import Recorder
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.checkpointer import Checkpointer, NonFiniteWeights, ResumeState
+from ddpjobs.rank.job.registry import Captured
 from ddpjobs.rank.stop_setup import exit_if_paused
 from ddpjobs.stopping.controller import StopController
 from ddpjobs.stopping.vote import Decision, StopReason
-from ddpjobs.training.checkpoint.registry import Captured
 from ddpjobs.util.errors import UsageError
 
 _EMPTY_LOOPS_TO_WARN = 3

@@ -339,11 +339,11 @@ def resumes(names, draw, stops):
         for _, _, file in session.folder.list_checkpoints()[count:]:
             file.unlink()
 
-    session.group.from_main(lambda: keep_checkpoints(0))
+    session.group.broadcast(lambda: keep_checkpoints(0))
     unbroken, wrong = attempt(path), {}
-    count = session.group.from_main(lambda: len(session.folder.list_checkpoints()))
+    count = session.group.broadcast(lambda: len(session.folder.list_checkpoints()))
     for kept in sorted(draw.sample(range(1, count + 1), min(stops, count))):  # A later one is a resumed run's.
-        session.group.from_main(lambda kept=kept: keep_checkpoints(kept))
+        session.group.broadcast(lambda kept=kept: keep_checkpoints(kept))
         if (outcome := attempt(path)) != unbroken:
             wrong[kept] = outcome
     return {"habits": names, "unbroken": unbroken, "wrong": wrong}

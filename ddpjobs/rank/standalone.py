@@ -3,6 +3,7 @@
 import atexit
 import importlib
 import os
+import shlex
 import sys
 import time
 from pathlib import Path
@@ -167,7 +168,7 @@ def _open_run(
         if earlier.launcher != "none" or Path(earlier.script.given).name != script.name:
             raise UsageError(
                 f"{dir} holds another run, of {earlier.script.given}."
-                f" Give ddpjobs.init another directory, or resume that run with: ddpjobs resume {dir}"
+                f" Give ddpjobs.init another directory, or resume that run with: ddpjobs resume {shlex.quote(str(dir))}"
             )
         if not earlier.state.active:
             folder.cancel_request.unlink(missing_ok=True)

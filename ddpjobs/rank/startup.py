@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -22,6 +22,7 @@ from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.rendezvous import meet
 from ddpjobs.rank.runtime.tcp_store import JobStore
 from ddpjobs.rank.script.child_processes import share_with_children
+from ddpjobs.stopping.controller import StopController
 from ddpjobs.stopping.deadline import Deadline
 from ddpjobs.stopping.vote import StopReason
 from ddpjobs.store.control_files import Progress, cancel_requested
@@ -30,10 +31,19 @@ from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot, stamp_of
 from ddpjobs.util.process import process_age
 
-if TYPE_CHECKING:
-    from ddpjobs.rank.job.engine import Engine
-
 _MAX_STARTUP_SECONDS = 20.0
+
+
+class LoopDriver(Protocol):
+    """What counts a script's steps and stops it in time, as `Job`'s engine does."""
+
+    stop_controller: StopController
+
+    def progress(self) -> Progress: ...
+    def script_returned(self) -> bool: ...
+
+
+_Driver = TypeVar("_Driver", bound=LoopDriver)
 
 
 def start_rank(
@@ -74,11 +84,11 @@ def start_rank(
 
 
 class RankServices:
-    """What runs beside the script: the rendezvous, the recorder, the instrumentation, and `Job`'s engine if used."""
+    """What runs beside the script: the rendezvous, the recorder, the instrumentation, and a `LoopDriver` if any."""
 
     def __init__(self, context: RankContext, run_id: str, periodic: Sequence[Callable[[], None]]) -> None:
         self.context = context
-        self._engine: Engine | None = None
+        self._driver: LoopDriver | None = None
         self._store, variables = meet(context.group, context.placement, run_id, context.attempt)
         self._export(variables)
         self._default_group = DefaultGroup()
@@ -94,21 +104,19 @@ class RankServices:
             callbacks += [self._reporter.report, self._poll_cancel]
         self._recorder.start(self.instrumentation.sources, [*callbacks, *periodic])
 
-    def start_engine(self) -> "Engine":
-        """For `ddpjobs.init`: starts torch.distributed, and loads the run's checkpoint if it has one."""
-        from ddpjobs.rank.job.engine import Engine  # A script without `Job` need not wait for this import.
-
+    def start_driver(self, make: Callable[[RankContext, Recorder, Instrumentation], _Driver]) -> _Driver:
+        """Starts torch.distributed, and hands the counting of steps over to the driver that `make` builds."""
         self.instrumentation.timeline.steps.use_marked_steps()
         device = torch.device(self.context.info.device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self._default_group.start(self.context.placement.backend)
-        self._engine = Engine(self.context, self._recorder, self.instrumentation)
-        return self._engine
+        self._driver = driver = make(self.context, self._recorder, self.instrumentation)
+        return driver
 
     def script_returned(self) -> bool:
         """Raises if the script never reached its checkpoint. Returns True if SIGTERM cannot have been what ended it."""
-        return self._engine is not None and self._engine.script_returned()
+        return self._driver is not None and self._driver.script_returned()
 
     def flush(self) -> None:
         """Writes the script's last records. The rank may then wait long for the others, and be killed meanwhile."""
@@ -131,8 +139,8 @@ class RankServices:
         os.environ[EXPORTED] = ",".join([*variables, *context.placement.exported])
 
     def _progress(self) -> Progress | None:
-        return self._engine.progress() if self._engine else self.instrumentation.inferred_progress()
+        return self._driver.progress() if self._driver else self.instrumentation.inferred_progress()
 
     def _poll_cancel(self) -> None:
-        if self._engine and cancel_requested(self.context.folder):
-            self._engine.stop_controller.requests.add(StopReason.CANCEL, "the run was cancelled")
+        if self._driver and cancel_requested(self.context.folder):
+            self._driver.stop_controller.requests.add(StopReason.CANCEL, "the run was cancelled")

@@ -131,6 +131,7 @@ def test_plain_python_pauses_and_goes_on_in_its_folder_and_so_does_resume(here):
 PHASES = """
     import random, signal, torch, ddpjobs
     from torch.utils.data import DataLoader
+    from ddpjobs.rank.job.engine import Engine
     from ddpjobs.rank.process import RankProcess
 
     class Sum:
@@ -171,6 +172,9 @@ PHASES = """
         warm = torch.load(job.dir / "checkpoints/warm.pt")["own"]["total"].item()
         return trace, own.total.item(), warm, job.step
 
+    def new_job():
+        return ddpjobs.Job(context.info, RankProcess.services.start_driver(Engine))
+
     context, outcomes = RankProcess.services.context, []
     ddpjobs.init()
     for stop_at in [None, *range(21)]:  # Each new Job stands for a new process.
@@ -178,10 +182,10 @@ PHASES = """
             for path in context.folder.checkpoints.glob("resume-*-step-*.pt"):
                 path.unlink()
         try:
-            outcomes.append(train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), stop_at))
+            outcomes.append(train(new_job(), stop_at))
         except AssertionError:
             torch.rand(3)
-            outcomes.append(train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), None))
+            outcomes.append(train(new_job(), None))
         context.group.barrier()
     report(outcomes=outcomes)
 """

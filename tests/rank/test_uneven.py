@@ -302,6 +302,7 @@ RESUMED = """
     import torch, ddpjobs
     from torch import nn
     from torch.utils.data import DataLoader
+    from ddpjobs.rank.job.engine import Engine
     from ddpjobs.rank.process import RankProcess
 
     class Augmented:
@@ -351,17 +352,20 @@ RESUMED = """
         for _, _, path in context.folder.list_checkpoints() if context.group.rank == 0 else []:
             path.unlink()
 
+    def new_job():
+        return ddpjobs.Job(context.info, RankProcess.services.start_driver(Engine))
+
     context, outcomes = RankProcess.services.context, []
     ddpjobs.init()
     for stop_at in [None, *range(1, 12)]:  # Each new Job stands for a new process.
         forget()
         try:
-            outcomes.append(train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), stop_at))
+            outcomes.append(train(new_job(), stop_at))
         except AssertionError:
-            outcomes.append(train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), None))
+            outcomes.append(train(new_job(), None))
 
     def count_to(max_steps):
-        job = ddpjobs.Job(context.info, RankProcess.services.start_engine())
+        job = new_job()
         job.track(stateful=Stateful([]))
         job.state.setdefault("seen", []).extend(job.steps(iter(range(9)), 2, max_steps))
         return job.state["seen"]
@@ -370,7 +374,7 @@ RESUMED = """
     report(outcomes=outcomes, extended=[count_to(max_steps) for max_steps in (1, 1, 3)])
 
     forget()
-    train(ddpjobs.Job(context.info, RankProcess.services.start_engine()), 1)
+    train(new_job(), 1)
 """
 
 

@@ -13,6 +13,7 @@ import torch
 
 from ddpjobs.config.states import State
 from ddpjobs.observe.recorder import Recorder
+from ddpjobs.observe.torch import features
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.registry import Captured, Saved, StateRegistry
 from ddpjobs.store.checkpoints import latest_checkpoint
@@ -72,6 +73,8 @@ class Checkpointer:
         """Loads the run's latest checkpoint, if any. Each object gets its state when the script tracks it."""
         context, group = self._context, self._group
         with context.heartbeat.saving():
+            if not features.EXACT_RESUME.is_on and latest_checkpoint(context.folder):
+                features.EXACT_RESUME.require()
             if not (checkpoint := self._backend.latest()):
                 return None
             path = checkpoint.path
@@ -157,7 +160,7 @@ class Checkpointer:
         group.before_save()  # Waiting for a rank that hangs must not count as saving.
         with context.heartbeat.saving(), self._pause_steps():
             start = time.perf_counter()
-            taken = group.agree(lambda: _raise_if_error(captured or self.registry.capture()))
+            taken = group.agree(lambda: self._capture(captured))
             self._log_found(taken)
             states = taken.named | {_FOUND + key: entry for key, entry in taken.found.items()}
             if not path:
@@ -188,6 +191,12 @@ class Checkpointer:
         seconds = time.perf_counter() - start
         self._recorder.event("save", position.step, written.name, seconds)
         return seconds
+
+    def _capture(self, captured: Captured | UsageError | None) -> Captured:
+        features.EXACT_RESUME.require()  # A fault in one of its hooks can turn it off in mid-run.
+        if isinstance(captured, UsageError):
+            raise captured
+        return captured or self.registry.capture()
 
     def _check_weights(
         self,
@@ -247,12 +256,6 @@ class Checkpointer:
             found = {name: pack(state, copies) for name, state in self.registry.found.full_state_dicts().items()}
             top_level = found | top_level
         return {name: part["value"] for name, part in top_level.items()} | {OWN_KEY: own}
-
-
-def _raise_if_error(captured: Captured | UsageError) -> Captured:
-    if isinstance(captured, UsageError):
-        raise captured
-    return captured
 
 
 def _display_name(weight: str) -> str:

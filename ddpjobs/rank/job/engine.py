@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.observe.metrics import Metrics
 from ddpjobs.observe.recorder import Recorder
+from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.patches import Patches
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.checkpointer import Checkpointer
@@ -63,6 +64,8 @@ class Engine:
             self.patches.around_join(self._infer_steps, self._count_inferred_steps)
 
     def track(self, things: Mapping[str, Any]) -> None:
+        features.EXACT_RESUME.require()
+        features.ZERO_RESUME.require()
         with self.context.heartbeat.saving():
             missing = self.registry.add(things, self.loop_state.outer)
         for name in missing:

@@ -12,6 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.observe.spans import Span
+from ddpjobs.observe.torch import features
 from ddpjobs.rank.context import RankInfo
 from ddpjobs.rank.job.evaluate import Evaluations
 from ddpjobs.rank.job.loop_state import LoopState
@@ -48,7 +49,9 @@ def init(dir: str | os.PathLike[str] | None = None, **keys: object) -> "Job":
             _job = Job(info, None)
         else:
             services = RankProcess.services or StandaloneRank().start(dir, keys)
-            _job = Job(services.context.info, services.start_engine())
+            from ddpjobs.rank.job.engine import Engine  # It loads MPI.
+
+            _job = Job(services.context.info, services.start_driver(Engine))
     return _job
 
 
@@ -130,7 +133,8 @@ class Job:
         if wire and model.process_group.size() > 1:
             compress_gradients(model, wire)
             self._rank_engine.instrumentation.note_compression(model, wire)
-        rebuild_buckets(model)
+        if features.EXACT_RESUME.is_on:
+            rebuild_buckets(model)
         self._models.add(model)
         return model
 
@@ -150,7 +154,7 @@ class Job:
 
         Every rank passes the same dataset, and the global batches are the same on any number of ranks. With
         `sharded=True`, each rank passes its own shard, of any size, and contributes samples in proportion to that size.
-        `compare_samples=False` skips the check that the ranks' datasets hold the same samples. Other keywords go to
+        `compare_samples=False` skips the check that all ranks' datasets hold the same samples. Other keywords go to
         torch's DataLoader.
         """
         parts = None
@@ -216,6 +220,7 @@ class Job:
         Each step has `accumulate` micro-batches; a `loader` splits each global batch into that many. The loop ends when
         `step` reaches `max_steps` or every rank has run out of data. A rank that runs out early gets filler batches.
         """
+        features.JOB_STEPS.require()
         check_integer("job.steps's accumulate", accumulate, 1)
         check_integer("job.steps's max_steps", 0 if max_steps is None else max_steps, 0)
         self._evaluations.close_abandoned()
@@ -246,6 +251,7 @@ class Job:
 
         With a `loader`, every rank must run the loop. Each sample comes once, so some ranks may get fewer batches.
         """
+        features.JOB_EVALUATE.require()
         if isinstance(loader, Loader):
             loader.check_across_ranks(self._group)
         return self._evaluations.over(loader, self._models.live(), self._group)

@@ -19,6 +19,7 @@ from ddpjobs.observe.steps.events import OTHER, PHASE_NAMES
 from ddpjobs.observe.steps.step_rows import StepRows
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.system.sampler import Sampler, Task
+from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
 from ddpjobs.observe.torch.patches import Patches
 from ddpjobs.rank.context import RankContext
@@ -39,6 +40,8 @@ class Instrumentation:
     def __init__(self, context: RankContext, recorder: Recorder) -> None:
         self._context, self._recorder, self._is_on = context, recorder, context.settings.watch
         group = context.group
+        logs = context.folder.attempt_logs(context.attempt)
+        features.start_reporting(recorder.event, logs, rank=group.rank, watch=self._is_on)
         self._sampler: Sampler | None = None
         self._has_probed = False
         self._first_step = first_step = group.broadcast(lambda: steps_before(context.folder, context.attempt))

@@ -119,27 +119,31 @@ def test_a_value_that_could_not_be_loaded_is_refused_by_its_key_at_the_first_ste
     assert (run.state, run.status().step) == ("failed", 1)
 
 
-def test_plain_python_pauses_and_goes_on_in_its_folder_and_so_does_resume(here):
-    script, env = here.script(COUNTER), {"DIR": "run", "EACH_STEP": "signal.raise_signal(signal.SIGTERM)"}
-    for step in (1, 2):
-        here.run("python", script, env=env, code=75)
-        assert [here.status()[key] for key in ("state", "step")] == ["paused", step]
-    here.ddpjobs("resume", "run")
+def test_plain_python_resumes_in_its_directory_and_a_stop_holds_until_it_has_ended_an_attempt(here):
+    ask = "job.step or (job.stop('converged'), signal.raise_signal(signal.SIGTERM))"
+    for state, code in [("paused", 75), ("stopped", 0)]:
+        here.run("python", here.script(COUNTER), env={"DIR": "run", "EACH_STEP": ask}, code=code)
+        status = ddpjobs.Run("run").status()
+        assert (status.state, status.step) == (state, 1)
+    assert status.reason == "converged"
+    assert ddpjobs.resume("run").state == "completed"
     assert len(here.reports(1)[0]["state"]["seen"]) == 96
 
 
 PHASES = """
     import random, signal, torch, ddpjobs
+    from dataclasses import replace
     from torch.utils.data import DataLoader
     from ddpjobs.rank.job.engine import Engine
     from ddpjobs.rank.process import RankProcess
+    from ddpjobs.store.checkpoints import list_checkpoints
 
     class Sum:
         def __init__(self): self.total = torch.zeros(())
         def state_dict(self): return {"total": self.total}
         def load_state_dict(self, state): self.total = state["total"]
 
-    def train(job, stop_at):
+    def train(job):
         torch.manual_seed(job.rank), random.seed(job.rank)
         job.track(own=(own := Sum()))
         trace = job.state.setdefault("trace", [])
@@ -152,7 +156,6 @@ PHASES = """
                 own.total = own.total * 1.1 + torch.rand(())
                 trace.append([job.step, torch.as_tensor(item).tolist(), random.random()])
                 items.append(job.step)
-                assert job.step != stop_at
             trace.append(list(job.state["items"]))
 
         loader = job.loader(range(8), global_batch_size=4)
@@ -172,36 +175,29 @@ PHASES = """
         warm = torch.load(job.dir / "checkpoints/warm.pt")["own"]["total"].item()
         return trace, own.total.item(), warm, job.step
 
-    def new_job():
-        return ddpjobs.Job(context.info, RankProcess.services.start_driver(Engine))
-
-    context, outcomes = RankProcess.services.context, []
-    ddpjobs.init()
-    for stop_at in [None, *range(21)]:  # Each new Job stands for a new process.
-        if context.group.rank == 0:
-            for path in context.folder.checkpoints.glob("resume-*-step-*.pt"):
-                path.unlink()
-        try:
-            outcomes.append(train(new_job(), stop_at))
-        except AssertionError:
-            torch.rand(3)
-            outcomes.append(train(new_job(), None))
+    def attempt(every):  # Each new Job stands for a new process.
         context.group.barrier()
-    report(outcomes=outcomes)
+        changed = replace(context, settings=context.settings.overridden({"checkpoint_every": every}))
+        engine = RankProcess.services.start_driver(lambda _, *others: Engine(changed, *others))
+        job = ddpjobs.Job(context.info, engine)
+        first_step, outcome = job.step, train(job)
+        engine.patches.undo()
+        torch.rand(3)
+        return first_step, outcome
+
+    context, resumed = RankProcess.services.context, []
+    _, unbroken = attempt("1step")
+    for checkpoint in context.group.broadcast(lambda: list_checkpoints(context.folder))[::-1]:
+        resumed.append(attempt("never"))
+        context.group.broadcast(checkpoint.path.unlink)
+    report(unbroken=unbroken, resumed=resumed)
 """
 
 
 def test_a_script_of_many_loops_over_any_iterables_resumes_exactly_from_every_step(here):
-    here.ddpjobs("run", here.script(PHASES), "-n", 2, "--checkpoint-every", "1step")
+    here.ddpjobs("run", here.script(PHASES), "-n", 2, "--keep-checkpoints", 99)
     for rank in here.reports(2):
-        unbroken, *resumed = rank["outcomes"]
-        assert unbroken[-1] == 21
-        assert [step for step, outcome in enumerate(resumed) if outcome != unbroken] == []
-
-
-def test_a_stop_outlasts_an_interruption_and_only_a_resume_after_it_goes_on(here):
-    ask = "job.step or (job.stop('converged'), signal.raise_signal(signal.SIGTERM))"
-    run = ddpjobs.run(here.script(COUNTER), env={"EACH_STEP": ask})
-    seen = [(run.state, run.status().step), *((run.resume().state, run.status().step) for _ in range(2))]
-    assert seen == [("paused", 1), ("stopped", 1), ("completed", 24)]
-    assert run.results().attempts["reason"][1] == "converged"
+        assert rank["unbroken"][-1] == 21
+        # No save comes at the end of an epoch's first loop, or inside an epoch that is not interruptible.
+        assert {step for step, _ in rank["resumed"]} == {*range(1, 22)} - {10, 15, 18, 20}
+        assert [step for step, outcome in rank["resumed"] if outcome != rank["unbroken"]] == []

@@ -1,6 +1,8 @@
 """A `Job` script that ddpjobs did not launch."""
 
+import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +11,7 @@ from ddpjobs.config.settings import Settings
 from ddpjobs.launch.commands.mpiexec import launch_command
 from ddpjobs.store.manifest import read_manifest
 from tests.scripts import ENDLESS
-from tests.support import made_run
+from tests.support import Host, made_run
 
 SCRIPT = """
     import ddpjobs
@@ -20,55 +22,88 @@ SCRIPT = """
         exec(os.environ.get("LAST_ACT", ""))
     job.barrier()
 """
+FORK_EACH_CASE = """
+    import torch  # Once for all cases. Each child then runs the rest of this file as plain python would.
+    codes = {}
+    for name, env in json.loads(sys.argv[1]).items():
+        if not (child := os.fork()):
+            os.environ.update(env)
+            os.dup2(os.open(f"{name}.err", os.O_WRONLY | os.O_CREAT), 2)
+            break
+        codes[name] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    else:
+        print(json.dumps(codes))
+        sys.exit()
+"""
+SIGTERM_IN_A_LOOP = """
+import signal, time
+for step in job.steps(range(1000)):
+    signal.raise_signal(signal.SIGTERM) if step == 3 else time.sleep(0.01)
+"""
+CASES = {
+    "plain": {},
+    "hard-exit": {"DIR": "hard-exit", "LAST_ACT": "os._exit(0)"},
+    "hard-failure": {"DIR": "failing", "LAST_ACT": "os._exit(3)"},
+    "code": {"DIR": "failing", "LAST_ACT": "sys.exit(4)"},
+    "text": {"DIR": "failing", "LAST_ACT": "raise SystemExit('giving up')"},
+    "caught": {"DIR": "failing", "LAST_ACT": "try: sys.exit(3)\nexcept SystemExit as e: e.code"},
+    "sigterm": {"DIR": "sigterm", "LAST_ACT": SIGTERM_IN_A_LOOP},
+    "taken": {"DIR": "taken"},
+}
 
 
-@pytest.mark.parametrize("ending", ["", "os._exit(0)"])
-def test_plain_python_is_one_rank_with_a_run_of_its_own(here, ending):
-    done = here.run("python", here.script(SCRIPT), env={"LAST_ACT": ending})
-    (folder,) = (here.folder / "runs").iterdir()
-    assert str(folder) in done.stderr
-    results = ddpjobs.load(folder / "results.h5")
-    assert (results.state, results.metrics["value"].tolist()) == ("completed", [0, 1, 2])
+@pytest.fixture(scope="module")
+def plain_python(tmp_path_factory):
+    """The directory in which all `CASES` have run, and each case's exit code and stderr."""
+    with Host(folder := tmp_path_factory.mktemp("standalone")) as host:
+        before = made_run(folder / "taken").manifest.read_bytes()
+        done = host.run("python", host.script(FORK_EACH_CASE, SCRIPT), json.dumps(CASES))
+    errors = {name: (folder / f"{name}.err").read_text() for name in CASES}
+    return SimpleNamespace(folder=folder, codes=json.loads(done.stdout), errors=errors, taken_manifest=before)
 
 
-def test_a_folder_is_continued_and_each_ending_is_recorded(here):
+def test_plain_python_is_one_rank_with_a_run_of_its_own(plain_python):
+    (folder,) = (plain_python.folder / "runs").iterdir()
+    for case, run in [("plain", folder), ("hard-exit", plain_python.folder / "hard-exit")]:
+        assert str(run) in plain_python.errors[case]
+        results = ddpjobs.load(run / "results.h5")
+        assert (plain_python.codes[case], results.state) == (0, "completed")
+        assert results.metrics["value"].tolist() == [0, 1, 2]
+
+
+def test_a_script_that_exits_with_an_error_has_failed_unless_it_catches_that(plain_python):
+    assert [plain_python.codes[case] for case in ("hard-failure", "code", "text", "caught")] == [3, 4, 1, 0]
+    attempts = ddpjobs.load(plain_python.folder / "failing").attempts
+    assert attempts["state"].tolist() == ["failed"] * 3 + ["completed"]
+    assert [reason.partition("code ")[2] for reason in attempts["reason"][:3]] == ["3", "4", "1: giving up"]
+
+
+def test_sigterm_fails_a_script_that_tracks_nothing(plain_python):
+    assert (plain_python.codes["sigterm"], ddpjobs.Run(plain_python.folder / "sigterm").state) == (1, "failed")
+    assert "job.track" in plain_python.errors["sigterm"]
+
+
+def test_sigterm_fails_a_launched_script_that_tracks_nothing_too(here):
+    run = ddpjobs.run(here.script(SCRIPT), env={"LAST_ACT": SIGTERM_IN_A_LOOP})
+    assert run.state == "failed"
+    assert "job.track" in run.reason
+
+
+def test_another_runs_folder_is_refused(plain_python):
+    assert plain_python.codes["taken"] == 2
+    assert "holds another run" in plain_python.errors["taken"]
+    assert "Traceback" not in plain_python.errors["taken"]
+    assert (plain_python.folder / "taken/run.json").read_bytes() == plain_python.taken_manifest
+
+
+def test_under_bare_mpiexec_one_ranks_exception_ends_all_and_the_folder_is_continued(here):
     script = here.script(SCRIPT)
-    here.run("python", script, env={"DIR": "run", "LAST_ACT": "sys.exit(4)"}, code=4)
     here.run("mpiexec", "-n", 2, "python", script, env={"DIR": "run", "LAST_ACT": "1 / 0"}, code=1)
     here.run("mpiexec", "-n", 2, "python", script, env={"DIR": "run"})
     results = ddpjobs.load("run")
-    assert results.attempts[["world_size", "state"]].values.tolist() == [[1, "failed"], [2, "failed"], [2, "completed"]]
-    assert "exited with code 4" in results.attempts["reason"][0]
-    assert "ZeroDivisionError" in results.attempts["reason"][1]
+    assert results.attempts[["world_size", "state"]].values.tolist() == [[2, "failed"], [2, "completed"]]
+    assert "ZeroDivisionError" in results.attempts["reason"][0]
     assert len(results.steps) == 6
-
-
-def test_a_script_that_gives_up_has_failed_unless_it_catches_that(here):
-    script = here.script(SCRIPT)
-    here.run("python", script, env={"DIR": "run", "LAST_ACT": "raise SystemExit('giving up')"}, code=1)
-    here.run("python", script, env={"DIR": "run", "LAST_ACT": "try: sys.exit(3)\nexcept SystemExit as e: e.code"})
-    attempts = ddpjobs.load("run").attempts
-    assert attempts["state"].tolist() == ["failed", "completed"]
-    assert attempts["reason"][0].endswith("exited with code 1: giving up")
-
-
-@pytest.mark.parametrize("start", ["python", "ddpjobs run"])
-def test_sigterm_fails_a_script_that_tracks_nothing(here, start):
-    body = """
-        import signal, time, ddpjobs
-        for step in ddpjobs.init().steps(range(1000)):
-            signal.raise_signal(signal.SIGTERM) if step == 3 else time.sleep(0.01)
-    """
-    assert "Call job.track" in here.run(*start.split(), here.script(body), code=1).stderr
-    assert here.status("runs")["state"] == "failed"
-
-
-def test_another_runs_folder_is_refused(here):
-    before = made_run("run").manifest.read_bytes()
-    done = here.run("python", here.script(SCRIPT), env={"DIR": "run"}, code=2)
-    assert "holds another run" in done.stderr
-    assert "Traceback" not in done.stderr
-    assert (here.folder / "run/run.json").read_bytes() == before
 
 
 def test_under_torchrun_it_refuses_and_names_the_command(here):
@@ -81,10 +116,11 @@ def test_under_torchrun_it_refuses_and_names_the_command(here):
 def test_status_follows_it_to_its_end(here, ending, state):
     process = here.start("python", here.script(ENDLESS))
     here.reports(1)
-    assert here.status("runs")["state"] == "running"
-    here.ddpjobs("cancel", "runs") if ending == "cancel" else process.kill()
+    run = ddpjobs.Run(*(here.folder / "runs").iterdir())
+    assert run.state == "running"
+    run.cancel() if ending == "cancel" else process.kill()
     assert process.wait() != 0
-    assert here.status("runs")["state"] == state
+    assert run.state == state
 
 
 def test_bare_srun_works_across_nodes(login):

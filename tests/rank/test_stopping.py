@@ -25,7 +25,7 @@ ENDLESS = """
 """
 
 
-def test_one_rank_asks_and_all_stop_at_the_same_step_and_carry_on(here):
+def test_one_rank_asks_and_all_stop_at_the_same_step_and_later_loops_yield_nothing(here):
     script = here.script(
         HEAD,
         """
@@ -33,15 +33,23 @@ def test_one_rank_asks_and_all_stop_at_the_same_step_and_carry_on(here):
         for epoch in job.epochs(3):
             for _ in job.steps(range(500)):
                 work()
-                if job.rank == 2 and job.step == 20:
+                if job.rank == 1 and job.step == 20:
                     job.stop("the loss is <flat>")
         later = list(job.steps(range(3))) + list(job.epochs(3))
-        report(step=job.step, epoch=job.epoch, reason=job.stop_reason, later=later, left=str(job.time_left))
+        ddpjobs.rank.job.decisions._MAX_EMPTY_LOOPS = 100
+        try:
+            while job.step < 1000:  # A loop of the script's own, which would never end.
+                list(job.steps(range(3)))
+        except ddpjobs.UsageError as error:
+            facts = dict(step=job.step, epoch=job.epoch, reason=job.stop_reason, left=str(job.time_left))
+            report(**facts, later=later, refusal=str(error))
         """,
     )
-    done = here.ddpjobs("run", script, "-n", 3, "--dir", "run")
-    first, *others = here.reports(3)
-    assert others == [first, first]
+    done = here.ddpjobs("run", script, "-n", 2, "--dir", "run")
+    first, second = here.reports(2)
+    assert first == second
+    assert first.pop("refusal").endswith("if job.stop_reason: break")
+    assert done.stdout.count("if job.stop_reason: break") == 1
     assert 20 < first.pop("step") == here.status()["step"] == latest_checkpoint(ddpjobs.Run("run").folder).step < 120
     assert first == {"epoch": 0, "reason": "the loss is <flat>", "later": [], "left": "inf"}
     assert [here.status()[key] for key in ("state", "reason")] == ["stopped", "the loss is <flat>"]
@@ -57,6 +65,10 @@ def test_whole_epochs_of_uneven_length_on_skewed_clocks_stop_together_before_the
                 setattr(time, name, lambda real=getattr(time, name): real() + 1e6)
         import ddpjobs
         job = ddpjobs.init()
+        job.barrier()
+        if job.is_main:  # As if Slurm had moved the job's end to a few seconds before the stop.
+            context = job._engine.context
+            context.deadline.follow(300 + 1.25 * context.startup_seconds + 7)
         lefts = []
         for epoch in job.epochs(1000, interruptible=False):
             time.sleep(0.1 + 0.4 * job.rank)
@@ -64,11 +76,11 @@ def test_whole_epochs_of_uneven_length_on_skewed_clocks_stop_together_before_the
         report(epoch=job.epoch, reason=job.stop_reason, lefts=lefts)
         """
     )
-    run = ddpjobs.run(script, ranks=2, time="10m", reserve="9m35s")
+    run = ddpjobs.run(script, ranks=2, time="10m", reserve="5m")
     first, second = here.reports(2)
     assert (run.state, run.reason) == ("stopped", "the job reached its time limit")
     assert 0 < first["epoch"] == second["epoch"] == len(first["lefts"]) < 50
-    assert all(575 < left < 600 for left in first["lefts"] + second["lefts"])
+    assert all(300 < left < 340 for left in first["lefts"] + second["lefts"])
 
 
 def test_cancel_saves_first_and_the_script_goes_no_further(here):
@@ -81,7 +93,7 @@ def test_cancel_saves_first_and_the_script_goes_no_further(here):
     assert run.results().events.query("name == 'save'")["step"].tolist().count(step) == 2  # Once, on two ranks.
     assert not (here.folder / "after").exists()
 
-    command = here.start("ddpjobs", "resume", "run")
+    command = here.start("ddpjobs", "resume", "run", "-n", 1)
     wait_until(lambda: run.status().step > step + 5)
     command.send_signal(signal.SIGTERM)
     assert (command.wait(), run.state) == (75, "paused")
@@ -107,14 +119,3 @@ def test_a_rank_that_has_left_does_not_hold_up_the_others_votes(here):
     )
     assert ddpjobs.run(script, ranks=2).state == "completed"
     assert [rank["step"] for rank in here.reports(2)] == [200, 800]
-
-
-def test_a_loop_of_the_scripts_own_that_cannot_end_is_pointed_out(here):
-    body = """
-        job.track(model=model)
-        while job.step < 50:
-            for _ in job.steps(range(3)):
-                job.stop()
-    """
-    done = here.ddpjobs("run", here.script(WITHOUT_DDP, body), code=1)
-    assert "if job.stop_reason: break" in done.stderr

@@ -44,7 +44,7 @@ VOTING = """\
 import sys, time
 from array import array
 import torch, ddpjobs
-from ddpjobs.stopping.vote import Voter
+from ddpjobs.stopping.controller import StopController
 from mpi4py import MPI
 
 spent = [0.0]
@@ -55,7 +55,8 @@ def timed(vote):
         spent[0] += time.perf_counter() - start
         return decision
     return call
-Voter.after_step, Voter.at_edge = timed(Voter.after_step), timed(Voter.at_edge)
+StopController.after_step = timed(StopController.after_step)
+StopController.at_boundary = timed(StopController.at_boundary)
 
 job = ddpjobs.init()
 step_seconds, steps = float(sys.argv[1]), int(sys.argv[2])

@@ -8,7 +8,7 @@ import pytest
 
 import ddpjobs
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.commands.mpiexec import launch_command
+from ddpjobs.launch.commands.launcher import launcher_prefix
 from ddpjobs.store.manifest import read_manifest
 from tests.scripts import ENDLESS
 from tests.support import Host, made_run
@@ -137,7 +137,8 @@ def test_the_wrong_mpi_plugin_fails_before_any_write_and_names_the_right_one(log
 
 
 def test_the_mpiexec_of_another_mpi_fails_before_any_write_and_names_the_right_one(here, open_mpi):
-    mpiexec, _ = launch_command(read_manifest(made_run("other", ranks=1, settings=Settings(mpi="openmpi"))), os.environ)
+    manifest = read_manifest(made_run("other", ranks=1, settings=Settings(mpi="openmpi")))
+    mpiexec, _ = launcher_prefix(manifest, os.environ)
     done = here.run(*mpiexec, "python", here.script(SCRIPT), code=2)
     assert "MPICH's mpiexec" in done.stderr
     assert not (here.folder / "runs").exists()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ddpjobs.observe.heartbeat import BEAT, STARTED
 from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.steps.timeline import Timeline
-from ddpjobs.observe.torch.patches import STOP_SIGNALS, Patches
+from ddpjobs.observe.torch.workers import STOP_SIGNALS, shield_workers
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.decisions import DecisionHandler
 from ddpjobs.rank.job.fast_forward import FastForward
@@ -90,7 +90,7 @@ class Loops:
     def _as_outermost(self, loop: Iterator[Any], *, in_epochs: bool) -> Iterator[Any]:
         state, controller, fast_forward = self._state, self._controller, self._fast_forward
         if controller.requests.catch_signals(STOP_SIGNALS):
-            Patches().shield_workers()
+            shield_workers()
         if controller.can_save() and not (controller.stopped or controller.a_rank_has_exited):
             fast_forward.loop_begins(state.position())
             self._before_loops(state.outer)

@@ -22,6 +22,7 @@ from ddpjobs.observe.system.sampler import Sampler, Task
 from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
 from ddpjobs.observe.torch.patches import Patches
+from ddpjobs.observe.torch.timers import Timers
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.profiling import clock_sync
 from ddpjobs.rank.profiling.gpu_assignment import GpuAssignment, gpus_to_sample, identify_gpus
@@ -46,19 +47,19 @@ class Instrumentation:
         self._has_probed = False
         self._first_step = first_step = group.broadcast(lambda: steps_before(context.folder, context.attempt))
         self.timeline = Timeline(StepRows(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
-        self._callbacks = TorchCallbacks(self.timeline, count_samples, recorder.warn_once)
+        self._callbacks = TorchCallbacks(self.timeline, count_samples)
         self._lines, self._receiver = StackSampler(recorder.add, self._phase), RecordReceiver(self._deliver)
         os.environ[RECORD_PIPE] = self._receiver.address
         spans.record_here(recorder.add)
         self.sources: list[Source] = [self._receiver, self.timeline]
         """What the recorder must collect rows from."""
 
-        patches = Patches()
+        timers = Timers(self._callbacks)
         if self._is_on or (context.monitor_pid and context.settings.hang_seconds < math.inf):
-            patches.watch_progress(context.heartbeat, self._callbacks)
+            timers.watch_progress(context.heartbeat)
         self._record_placement(self._start_sampling() if self._is_on else "")
         if self._is_on:
-            self._watch_the_script(patches)
+            self._watch_the_script(timers)
             self.measure_clock()
 
     def note_compression(self, model: DistributedDataParallel, wire: torch.dtype) -> None:
@@ -84,11 +85,12 @@ class Instrumentation:
             self._callbacks.finish()
             self.timeline.thread = None
 
-    def _watch_the_script(self, patches: Patches) -> None:
+    def _watch_the_script(self, timers: Timers) -> None:
         context, recorder, group = self._context, self._recorder, self._context.group
-        patches.after_ddp_is_made(self._probe)
-        patches.watch_steps(self._callbacks)
-        patches.watch_saves(self._callbacks)
+        patches = Patches()
+        patches.after_ddp_is_made(self._probe, features.NETWORK_PROBE)
+        timers.watch_steps()
+        timers.watch_saves()
         follow_children()
         self.sources.append(self._lines)
         if context.placement.device != "cpu" and group.size > 1:
@@ -148,11 +150,8 @@ class Instrumentation:
         if self._has_probed or os.getpid() != context.pid or not (group and group.size() == context.group.size > 1):
             return
         self._has_probed = True
-        try:
-            for row in probe(group, torch.device(model.device)):
-                self._recorder.add(NETWORK, row)
-        except (RuntimeError, ValueError, AttributeError) as error:
-            self._recorder.warn_once("probe", f"cannot measure the network's speed ({error}). Training continues.")
+        for row in probe(group, torch.device(model.device)):
+            self._recorder.add(NETWORK, row)
 
     def inferred_progress(self) -> Progress | None:
         steps = self.timeline.steps

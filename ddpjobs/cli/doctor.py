@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ddpjobs.cli.options import INTERRUPTED, Json, keys_from, positional_words, with_request_flags
+from ddpjobs.cli.options import INTERRUPTED, Json, positional_words, request_options, with_request_flags
 from ddpjobs.cli.output import as_json, echo, format_paragraphs, quoted_path
 from ddpjobs.doctor.checks.result import Check, CheckStatus
 from ddpjobs.util.errors import UsageError
@@ -40,7 +40,7 @@ def doctor(
 
     if words := positional_words(context, has_script=False):
         raise UsageError(f"doctor takes no script, so remove {words[0]!r}. To check a template, use --template.")
-    plan = make_plan(ranks=flags["ranks"], template=flags["template"], dir=dir, keys=keys_from(context))
+    plan = make_plan(**request_options(context))
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
             signal.signal(number, signal.default_int_handler)

@@ -18,28 +18,18 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text."
 _REPEATABLE = ("setup", "env", "sbatch")
 _OTHER_SPELLINGS = {"name": ["--job-name"]}
 _TORCHRUN_FLAGS = {"--nproc-per-node": "--ntasks-per-node", "--nnodes": "--nodes"}
+
+
+def _text_option(*spellings: str, metavar: str, help: str) -> Any:
+    return Annotated[str | None, typer.Option(*spellings, metavar=metavar, help=help)]
+
+
 _REQUEST = {
     "words": Annotated[list[str] | None, typer.Argument(hidden=True)],
-    "module": Annotated[
-        str | None, typer.Option("--module", "-m", metavar="MODULE", help="Run a module, like python -m.")
-    ],
-    "ranks": Annotated[
-        str | None,
-        typer.Option("--ranks", "--ntasks", "-n", metavar="N", help="Total number of ranks, over all nodes."),
-    ],
-    "template": Annotated[
-        str | None,
-        typer.Option(
-            "--template",
-            "--extends",
-            metavar="FILE|NAME",
-            help="Read settings from a TOML file or a named template. Flags override them.",
-        ),
-    ],
-    "dir": Annotated[
-        str | None,
-        typer.Option("--dir", metavar="DIR", help="Directory for the results. Default: a new one under ./runs."),
-    ],
+    "module": _text_option("--module", "-m", metavar="MODULE", help="Run a module, like python -m."),
+    "ranks": _text_option("--ranks", "--ntasks", "-n", metavar="N", help="Total number of ranks, over all nodes."),
+    "template": _text_option("--template", "--extends", metavar="FILE|NAME", help="Template file. Flags override it."),
+    "dir": _text_option("--dir", metavar="DIR", help="Directory for the results. Default: a new one under ./runs."),
 }
 
 
@@ -71,18 +61,19 @@ def _option(name: str) -> Any:
         return Annotated[
             list[str] | None, typer.Option(*spellings, help=f"{key.help} Repeatable.", metavar=key.metavar)
         ]
-    return Annotated[str | None, typer.Option(*spellings, help=key.help, metavar=key.metavar)]
+    return _text_option(*spellings, metavar=key.metavar, help=key.help)
 
 
-def keys_from(context: typer.Context) -> dict[str, object]:
-    """The template keys that were given as flags."""
+def request_options(context: typer.Context) -> dict[str, Any]:
+    """The command's `ranks`, `template` and `dir`, and as `keys` the template keys that were given as flags."""
     keys = {name: context.params[name] for name in KEYS if context.params[name] not in (None, [], ())}
     for name in keys.keys() & {"env", "sbatch"}:
         entries = [entry.partition("=") for entry in keys[name]]
         if name == "env" and (bare := [variable for variable, equals, _ in entries if not equals]):
             raise UsageError(f"--env {bare[0]!r} has no value. Write it as --env NAME=VALUE.")
         keys[name] = {entry: value if equals else True for entry, equals, value in entries}
-    return keys
+    options = {name: value for name, value in context.params.items() if name in ("ranks", "template", "dir")}
+    return options | {"keys": keys}
 
 
 def positional_words(context: typer.Context, *, has_script: bool = True) -> list[str]:

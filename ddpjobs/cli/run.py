@@ -1,19 +1,16 @@
 """The commands that start a run: run, submit and resume."""
 
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
-from ddpjobs.cli.foreground import SignalGuard
-from ddpjobs.cli.options import Wait, keys_from, positional_words, script_from, with_request_flags
+from ddpjobs.cli.live_view import start_and_show
+from ddpjobs.cli.options import Wait, positional_words, request_options, script_from, with_request_flags
 from ddpjobs.cli.output import echo, short_path
-from ddpjobs.cli.run_view import RunView
-from ddpjobs.cli.sweep_view import SweepView
 from ddpjobs.launch.locate import find_run, find_runs, sweep_named
-from ddpjobs.launch.request import Request, make_request
+from ddpjobs.launch.request import make_request
 from ddpjobs.launch.resume import Changes, make_resumption
-from ddpjobs.launch.start import AnyRequest, is_queued, start
-from ddpjobs.launch.sweeps.resume import Plan, resume_together, resume_unfinished
+from ddpjobs.launch.sweeps.resume import resume_together, resume_unfinished
 from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log
@@ -26,7 +23,8 @@ def run(context: typer.Context, **flags: Any) -> None:
     SCRIPT is a Python file, -m MODULE, or an example job such as uneven-mnist. The ARGS after -- go to the script.
     The ranks start under mpiexec, or under srun inside an allocation. Ctrl-C lets the script save, and cancels the run.
     """
-    start_and_show(_request(context, queue=False), wait=True)
+    script = script_from(positional_words(context), flags["module"])
+    start_and_show(make_request(script, context.obj or [], queue=False, **request_options(context)), wait=True)
 
 
 @with_request_flags()
@@ -42,7 +40,8 @@ def submit(
     """
     from ddpjobs.launch import sbatch  # submitit is slow to import.
 
-    request = _request(context, queue=True)
+    script = script_from(positional_words(context), flags["module"])
+    request = make_request(script, context.obj or [], queue=True, **request_options(context))
     if dry_run:
         print(sbatch.batch_script(request), end="")
     else:
@@ -67,7 +66,7 @@ def resume(
     words = positional_words(context)
     if len(words) != 1:
         raise UsageError("resume takes one run, as a directory or a job id. Put the script's arguments after --.")
-    changes = Changes(context.obj, flags["ranks"], flags["template"], refresh_code, keys_from(context))
+    changes = Changes(context.obj, refresh_code=refresh_code, **request_options(context))
     if sweep := sweep_named(words[0], folders := find_runs(words[0])):
         if plan := resume_unfinished(folders, changes):
             start_and_show(plan, wait)
@@ -82,24 +81,3 @@ def resume(
     if request.before.attempts and not latest_checkpoint(folder):
         log.warning("this run has no ddpjobs checkpoint, so the script starts from the beginning.")
     start_and_show(resume_together([request]) if request.before.pack else request, wait)
-
-
-def start_and_show(plan: AnyRequest, wait: bool) -> NoReturn:
-    """Queues or starts a run or a sweep, shows its live view, and exits with its exit code."""
-    guard = None if is_queued(plan) else SignalGuard()
-    path = start(plan, attached=guard is not None)
-    view = SweepView(path, plan, guard) if isinstance(plan, Plan) else RunView(path, plan.manifest, guard)
-    raise typer.Exit(view.show(wait))
-
-
-def _request(context: typer.Context, *, queue: bool) -> Request:
-    flags = context.params
-    return make_request(
-        script_from(positional_words(context), flags["module"]),
-        context.obj or [],
-        queue=queue,
-        ranks=flags["ranks"],
-        template=flags["template"],
-        dir=flags["dir"],
-        keys=keys_from(context),
-    )

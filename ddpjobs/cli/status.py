@@ -75,9 +75,7 @@ def _is_readable(folder: RunFolder) -> bool:
 
 def logs(
     run: Annotated[str, typer.Argument(metavar="RUN", hidden=True)],
-    rank: Annotated[
-        int | None, typer.Option("--rank", "-r", metavar="R", help="Print only this rank's output.")
-    ] = None,
+    rank: Annotated[int | None, typer.Option("--rank", "-r", metavar="R", help="Show only this rank.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
 ) -> None:
     """Print the output of a run's ranks and launcher.

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ddpjobs.cli.options import Wait, keys_from, positional_words, script_from, with_request_flags
+from ddpjobs.cli.live_view import start_and_show
+from ddpjobs.cli.options import Wait, positional_words, request_options, script_from, with_request_flags
 from ddpjobs.cli.output import echo
-from ddpjobs.cli.run import start_and_show
 from ddpjobs.launch.grid import parse_axis
 from ddpjobs.launch.sweeps.request import make_sweep
 
@@ -38,17 +38,9 @@ def sweep(
     words = positional_words(context)
     after_script = words[1:] if flags["module"] is None else words
     more_axes = [word for word in after_script if grid and "=" in word]  # As in --grid a=1,2 b=3,4.
-    plan = make_sweep(
-        script_from([word for word in words if word not in more_axes], flags["module"]),
-        [parse_axis(text) for text in sorted((*(grid or ()), *more_axes), key=_position_in_argv)],
-        context.obj or [],
-        pack=pack,
-        local=local,
-        ranks=flags["ranks"],
-        template=flags["template"],
-        dir=flags["dir"],
-        keys=keys_from(context),
-    )
+    script = script_from([word for word in words if word not in more_axes], flags["module"])
+    axes = [parse_axis(text) for text in sorted((*(grid or ()), *more_axes), key=_position_in_argv)]
+    plan = make_sweep(script, axes, context.obj or [], pack=pack, local=local, **request_options(context))
     if not dry_run:
         start_and_show(plan, wait)
     elif local:

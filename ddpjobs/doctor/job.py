@@ -1,6 +1,7 @@
 """The login node's side of the doctor's job: submits the job, waits for it, and reads its log."""
 
 import dataclasses
+import itertools
 import os
 import shlex
 import signal
@@ -120,9 +121,8 @@ class DoctorJob:
                 self.id = batch.queue()
                 self._in_queue = True
         except UsageError as error:
-            return check_rejected_job(
-                error.problem if isinstance(error, SbatchRefused) else str(error), slurm.partitions()
-            )
+            problem = error.problem if isinstance(error, SbatchRefused) else str(error)
+            return check_rejected_job(problem, slurm.partitions())
         size = f"{counted(self._manifest.ranks, 'rank')} on {counted(self._manifest.nodes, 'node')}"
         limit = format_duration(self._manifest.settings.limit_seconds).removesuffix("00s")
         log.info(f"submitted job {self.id}: {size}, with a time limit of {limit}. Ctrl-C cancels the job.")
@@ -174,7 +174,7 @@ def _oldest_entry() -> str:
     """An old entry of the working directory, which is unlikely to be deleted while the job is pending."""
     ages = {}
     with suppress_and_log(OSError), os.scandir() as entries:
-        for _, entry in zip(range(100), entries, strict=False):
+        for entry in itertools.islice(entries, 100):
             if entry.name.isprintable():
                 ages[entry.name] = entry.stat(follow_symlinks=False).st_mtime
     return min(ages, key=ages.__getitem__, default="")

@@ -73,9 +73,9 @@ def _probe_nodes(spec: JobSpec) -> ProbeLog:
     failures = [line.removeprefix(_NODE_FAILED) for line in records.other_lines if line.startswith(_NODE_FAILED)]
     for failure in failures:
         node, _, text = failure.partition(":")
-        emit(kinds.NodeFailure(text.strip()[: kinds.MAX_ERROR_LENGTH], node=node))
+        emit(kinds.ProbeFailure(text.strip()[: kinds.MAX_ERROR_LENGTH], node=node))
     if error and not failures:
-        emit(kinds.NodeFailure(error, node=""))
+        emit(kinds.ProbeFailure(error, node=""))
     return records
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ddpjobs.store.doctor_records import DEBUG_PREFIX, RECORD_PREFIX, ProbeLog
 from ddpjobs.util.durations import format_duration
-from ddpjobs.util.log import log
+from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.process import describe_exit, die_with_parent, is_readable
 
 _GRACE_SECONDS = 10.0
@@ -73,8 +73,5 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     """srun and mpiexec answer SIGTERM by ending their tasks. A process inside a driver may outlast SIGKILL."""
     for send_signal in (process.terminate, process.kill):
         send_signal()
-        try:
+        with suppress_and_log(subprocess.TimeoutExpired):
             process.wait(_GRACE_SECONDS)
-            return
-        except subprocess.TimeoutExpired:
-            continue

@@ -70,8 +70,8 @@ class NodeInfo(ProbeRecord):
     """The limit on locked memory, if there is one."""
 
 
-class NodeFailure(ProbeRecord):
-    """The node probe could not run. `node` is empty if the node is unknown."""
+class ProbeFailure(ProbeRecord):
+    """A probe crashed or could not start. `node` is empty if the node is unknown."""
 
     error: str
 
@@ -144,10 +144,6 @@ class AllReduceSpeed(ProbeRecord):
     """The total time that the ranks' threads waited for a core, as a share of the time measured."""
 
 
-class RankException(ProbeRecord):
-    error: str
-
-
 class LaunchAttempt(ProbeRecord):
     """One attempt to start the ranks, with one value of the template key `mpi`."""
 
@@ -163,9 +159,9 @@ class JobDone(ProbeRecord):
 
 _Kind = TypeVar("_Kind", bound=ProbeRecord)
 _DECODER: msgspec.json.Decoder[ProbeRecord] = msgspec.json.Decoder(
-    TorchInfo | DisabledFeature | GpuInventory | NodeInfo | NodeFailure | DirectoryAccess | NetworkInterface | RdmaPort
+    TorchInfo | DisabledFeature | GpuInventory | NodeInfo | ProbeFailure | DirectoryAccess | NetworkInterface | RdmaPort
     | JobEnvironment | MpiInfo | ClockOffset | GpuBindingFailure | RankBinding | TransportInfo | AllReduceSpeed
-    | RankException | LaunchAttempt | JobDone
+    | LaunchAttempt | JobDone
 )  # fmt: skip
 
 
@@ -209,8 +205,8 @@ class ProbeLog:
 
     def likely_error(self) -> str:
         """The likeliest cause of a failure. srun's own last lines only say that tasks have ended."""
-        if exception := self.first(RankException):
-            return exception.error
+        if failure := self.first(ProbeFailure):
+            return failure.error
         lines = [line for line in self.other_lines if not line.startswith(DEBUG_PREFIX)]
         own_lines = [line for line in lines if not _FROM_SLURM.match(line)]
         return (own_lines or lines or [""])[-1][:MAX_ERROR_LENGTH]

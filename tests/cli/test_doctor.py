@@ -123,7 +123,7 @@ def test_six_faults_at_once_are_each_named_with_their_fix(login, plant, state, t
     assert checks["folders"]["detail"] == f"node2 cannot see the run directory {runs}"
     assert "node1 resolves to loopback" in checks["interfaces"]["detail"]
     assert checks["features"]["status"] == "warning"
-    assert all(word in checks["features"]["detail"] for word in ("ddp-buckets", LOST_NAME, "node1, node2"))
+    assert all(word in checks["features"]["detail"] for word in ("ddp-buckets", LOST_NAME, "node1 and node2"))
     assert "throttled" in checks["bandwidth"]["detail"]
     assert (Path(report["log"]).is_relative_to(state), os.listdir(runs)) == (True, [])
     assert "srun --mpi=pmix" in Path(report["log"]).read_text()

@@ -28,7 +28,7 @@ def check_python(records: ProbeLog, manifest: Manifest) -> Check:
     nodes = [node.node for node in records.all(kinds.NodeInfo)]
     if len(nodes) == manifest.nodes:
         return ok("python", f"Python starts on {short_list(nodes)}")
-    failures = records.all(kinds.NodeFailure)
+    failures = records.all(kinds.ProbeFailure)
     why = f": {failures[0].error}" if failures else ""
     if names := [failure.node for failure in failures if failure.node]:
         fix = f"Put the environment {sys.prefix} and its base Python on a file system that all nodes share"

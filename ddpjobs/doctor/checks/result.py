@@ -6,10 +6,9 @@ from enum import StrEnum
 
 import msgspec
 
-from ddpjobs.util.units import bit_rate
+from ddpjobs.util.units import bit_rate, listed
 
 ADMINS = "your cluster's administrators"
-_MAX_NAMED = 4
 
 
 class CheckStatus(StrEnum):
@@ -51,10 +50,7 @@ def toml(keys: Mapping[str, object], table: str | None = None) -> str:
 
 
 def short_list(words: Iterable[str]) -> str:
-    """The distinct words, cut off to fit on a line."""
-    names = list(dict.fromkeys(words))
-    rest = len(names) - _MAX_NAMED
-    return ", ".join(names[:_MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    return listed(dict.fromkeys(words), most=5)
 
 
 def rate(bits_per_second: float) -> str:

@@ -81,5 +81,5 @@ if __name__ == "__main__":
         main()
     except Exception as error:
         traceback.print_exc()
-        emit(records.RankException(short_error(error)))
+        emit(records.ProbeFailure(short_error(error)))
         os._exit(1)  # The other ranks may be in a collective, which a normal exit would wait for.

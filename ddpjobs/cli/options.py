@@ -28,7 +28,12 @@ _REQUEST = {
     "words": Annotated[list[str] | None, typer.Argument(hidden=True)],
     "module": _text_option("--module", "-m", metavar="MODULE", help="Run a module, like python -m."),
     "ranks": _text_option("--ranks", "--ntasks", "-n", metavar="N", help="Total number of ranks, over all nodes."),
-    "template": _text_option("--template", "--extends", metavar="FILE|NAME", help="Template file. Flags override it."),
+    "template": _text_option(
+        "--template",
+        "--extends",
+        metavar="FILE|NAME",
+        help="A TOML file or a template's name. Flags override its keys.",
+    ),
     "dir": _text_option("--dir", metavar="DIR", help="Directory for the results. Default: a new one under ./runs."),
 }
 

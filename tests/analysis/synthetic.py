@@ -1,8 +1,11 @@
 """Run folders with steps that a test dictates, so that the right answer is known and no rank need start."""
 
+import functools
+
 import msgspec
 import numpy as np
 
+import ddpjobs
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.states import State
 from ddpjobs.store.journal import JournalWriter, missing
@@ -74,6 +77,11 @@ class Made:
         assert not columns
         self._write(rank, {table: list(zip(*(value.tolist() for value in values), strict=True))})
         return self
+
+    @functools.cached_property
+    def results(self):
+        """Loaded once, so add all rows first."""
+        return ddpjobs.load(self.dir)
 
     def _write(self, rank, tables):
         kept = self._rows.setdefault((self.number, rank), [])

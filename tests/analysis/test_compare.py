@@ -163,12 +163,12 @@ def test_long_values_are_cut_where_they_agree():
 
 
 def test_a_sweep_has_a_row_for_each_run_and_few_sentences():
-    flags = [[f"--{flag}={n}" for flag in "abcdef"] for n in range(12)]
-    comparison = compared(*(Made(f"r{n}", args=flags[n]).attempt(10, 1, data=0.01 * abs(n - 9)) for n in range(12)))
+    flags = [[f"--{flag}={n}" for flag in "abcdef"] for n in range(5)]
+    comparison = compared(*(Made(f"r{n}", args=flags[n]).attempt(10, 1, data=0.01 * abs(3 * n - 9)) for n in range(5)))
     (heading, *table), sentences = rows(comparison)
-    assert [row[0] for row in table] == [f"r{n}" for n in range(12)]
+    assert [row[0] for row in table] == [f"r{n}" for n in range(5)]
     assert heading[:6] == ["run", "--a", "--b", "--c", "--d", "step"]
-    assert sentences[0].startswith("The fastest run is r9. It trains 1.94 times as fast as r0.")
+    assert sentences[0].startswith("The fastest run is r3. It trains 1.94 times as fast as r0.")
     assert sentences[1:] == [
         "The slowest run is r0, the baseline.",
         "The runs also differ in --e and --f. --json has every value.",

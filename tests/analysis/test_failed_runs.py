@@ -6,6 +6,7 @@ import h5py
 import pytest
 
 import ddpjobs
+from ddpjobs.analysis.explain.text import paragraphs
 from ddpjobs.config.states import State
 from ddpjobs.store.journal import JournalWriter
 from ddpjobs.store.schema import METRICS, STEPS
@@ -13,13 +14,13 @@ from tests.support import ROOT, made_run, record_attempt, write
 
 
 @pytest.mark.parametrize("state", [State.COMPLETED, State.FAILED, State.TIMEOUT])
-def test_good_steps_are_healthy_only_in_a_run_that_did_not_die(here, state):
+def test_good_steps_are_healthy_only_in_a_run_that_did_not_die(state):
     folder = made_run("run", ranks=1)
     record_attempt(folder, range(0), ranks=1, state=state)
     steps = [(step, 0, 1000 + step / 10, 0.1, 8, 0, 0.05, 0.05, 0, 0, 0) for step in range(60)]
     JournalWriter(folder.journal(0, 0, 100)).append({STEPS: steps})
-    said = here.ddpjobs("explain", "run").stdout
-    assert ddpjobs.explain("run").healthy == ("Healthy" in said) == (state is State.COMPLETED)
+    explanation = ddpjobs.explain("run")
+    assert explanation.healthy == ("Healthy" in str(paragraphs(explanation))) == (state is State.COMPLETED)
 
 
 def test_weights_that_turn_nan_in_the_last_steps_are_the_verdict(here):

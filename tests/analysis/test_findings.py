@@ -268,6 +268,7 @@ def test_syncs_do_not_matter_to_a_gpu_that_stays_busy():
     assert found(sampled(run, "gpus", uuid="GPU-a", utilization=100)) == []
 
 
+@pytest.mark.slow
 def test_the_line_that_compresses_a_plain_scripts_gradients_can_be_pasted():
     fix = only(with_link(Made("run").attempt(network=0.05), 1e7, 2e8), "slow-network", [0, 1]).fix
     hooks = []

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ddpjobs
+from ddpjobs.analysis.compare.compare import compare
 from ddpjobs.analysis.compare.interference_text import paragraphs, slowdowns
 from ddpjobs.analysis.compare.text import rows
 from tests.analysis.synthetic import Made
@@ -57,8 +58,18 @@ def on_gpu(name, phases=(), *, args=(), syncs=400, busy=60, clock=(0, 1410), pid
     return made.add("host_syncs", name="train.py:7", step=10, steps=8, count=8 * syncs)
 
 
+@pytest.fixture(scope="session")
+def cpu_baseline(tmp_path_factory):
+    return on_cpu(tmp_path_factory.mktemp("cpu") / "baseline")
+
+
+@pytest.fixture(scope="session")
+def gpu_baseline(tmp_path_factory):
+    return on_gpu(tmp_path_factory.mktemp("gpu") / "baseline")
+
+
 def slowdown(baseline, slower):
-    return ddpjobs.compare(baseline.dir, slower.dir).runs[1].slowdown
+    return compare({"baseline": baseline.results, "slower": slower.results}).runs[1].slowdown
 
 
 def causes(baseline, slower):
@@ -66,7 +77,7 @@ def causes(baseline, slower):
 
 
 def told(*made):
-    comparison = ddpjobs.compare(*(run.dir.name for run in made))
+    comparison = compare({run.dir.name: run.results for run in made})
     return "\n".join(f"{label}: {text}" for one in slowdowns(comparison) for label, text in paragraphs(one))
 
 
@@ -131,8 +142,8 @@ def test_the_syncs_that_the_baseline_had_too_cost_more_and_state_d_is_the_driver
     ],
     ids=str,
 )
-def test_a_more_direct_cause_is_not_mistaken_for_the_syncs(slower, expected):
-    assert causes(on_gpu("baseline"), on_gpu("slower", SLOW_PASSES, **slower)) == expected
+def test_a_more_direct_cause_is_not_mistaken_for_the_syncs(gpu_baseline, slower, expected):
+    assert causes(gpu_baseline, on_gpu("slower", SLOW_PASSES, **slower)) == expected
 
 
 @pytest.mark.parametrize("both", [{"pids": (100, 999)}, {"clock": (0x4, 900)}, {"queued": 0.01}], ids=str)
@@ -140,8 +151,8 @@ def test_what_the_baseline_had_too_is_no_cause(both):
     assert causes(on_gpu("baseline", syncs=1, **both), on_gpu("slower", SLOW_PASSES, syncs=1, **both)) == []
 
 
-def test_syncs_are_not_blamed_for_slower_loading():
-    assert causes(on_gpu("baseline"), on_gpu("slower", SLOW_DATA, busy=20)) == []
+def test_syncs_are_not_blamed_for_slower_loading(gpu_baseline):
+    assert causes(gpu_baseline, on_gpu("slower", SLOW_DATA, busy=20)) == []
 
 
 @pytest.mark.parametrize(
@@ -157,8 +168,8 @@ def test_syncs_are_not_blamed_for_slower_loading():
     ],
     ids=str,
 )
-def test_a_disk_wait_has_evidence_of_storage(slower, words):
-    (cause,) = slowdown(on_cpu("baseline"), on_cpu("slower", SLOW_DATA, **slower)).causes
+def test_a_disk_wait_has_evidence_of_storage(cpu_baseline, slower, words):
+    (cause,) = slowdown(cpu_baseline, on_cpu("slower", SLOW_DATA, **slower)).causes
     assert (cause.cause, words in cause.evidence) == ("disk-wait", True)
 
 
@@ -175,8 +186,8 @@ def test_a_disk_wait_has_evidence_of_storage(slower, words):
     ],
     ids=str,
 )
-def test_state_d_alone_never_blames_the_disk(phases, slower):
-    baseline, slower = on_cpu("baseline"), on_cpu("slower", phases, **slower)
+def test_state_d_alone_never_blames_the_disk(cpu_baseline, phases, slower):
+    baseline, slower = cpu_baseline, on_cpu("slower", phases, **slower)
     assert causes(baseline, slower) == []
     assert "unexplained" in told(baseline, slower)
 
@@ -201,8 +212,8 @@ def test_without_samples_nothing_is_blamed(watched, why):
     assert (found.causes, len(found.not_checked), why in found.not_checked["cores"]) == ([], 5, True)
 
 
-def test_equal_runs_and_runs_of_other_work_have_no_slow_down():
-    baseline, starved = on_gpu("baseline"), {"queued": 0.6, "pids": (100, 999)}
+def test_equal_runs_and_runs_of_other_work_have_no_slow_down(gpu_baseline):
+    baseline, starved = gpu_baseline, {"queued": 0.6, "pids": (100, 999)}
     assert slowdown(baseline, on_gpu("equal", {"forward": 0.035}, **starved)) is None
     assert slowdown(baseline, on_gpu("larger", SLOW_PASSES | {"samples": 96}, **starved)) is None
 

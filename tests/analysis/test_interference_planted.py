@@ -21,15 +21,19 @@ ADDED = 0.2
 @pytest.fixture(scope="module")
 def train(tmp_path_factory, nvml_library):
     """Each run syncs with the doubles' GPU, and has the same arguments."""
-    folder = tmp_path_factory.mktemp("company")
+    folder = tmp_path_factory.mktemp("interference")
     (code := folder / "code").mkdir()
     script = shutil.copy(ROOT / "benchmarks/planted_job.py", code)
 
-    def train(name, traits=(), **company):
+    def train(name, traits=(), **interference):
         driver = Driver(nvml_library, folder / f"{name}-driver")
         for trait, text in {"clock-0": "0 1410", **dict(traits)}.items():
             (driver.folder / trait).write_text(text)
-        env = {"CUDA_VISIBLE_DEVICES": "0", "DOUBLES": str(ROOT / "tests/doubles"), "INTERFERENCE": json.dumps(company)}
+        env = {
+            "CUDA_VISIBLE_DEVICES": "0",
+            "DOUBLES": str(ROOT / "tests/doubles"),
+            "INTERFERENCE": json.dumps(interference),
+        }
         keys = {"device": "cpu", "sample_every": "100ms", "env": env | driver.env}
         run = ddpjobs.run(script, [json.dumps(PLAN)], ranks=1, dir=folder / name, **keys)
         assert run.state == "completed", run.reason
@@ -39,37 +43,33 @@ def train(tmp_path_factory, nvml_library):
 
 
 @pytest.fixture(scope="module")
-def alone(train):
-    return train("alone")
+def baseline(train):
+    return train("baseline")
 
 
-def causes(alone, company):
-    return {cause.cause: cause for cause in ddpjobs.compare(alone, company).runs[1].slowdown.causes}
+def causes(baseline, slower):
+    return {cause.cause: cause for cause in ddpjobs.compare(baseline, slower).runs[1].slowdown.causes}
 
 
-def test_busy_processes_on_its_core(train, alone):
-    assert "cores" in causes(alone, train("cores", core=CORE, spinners=8, model="cnn"))
+def test_busy_processes_on_its_core(train, baseline):
+    assert "cores" in causes(baseline, train("cores", core=CORE, spinners=8, model="cnn"))
 
 
-def test_real_writes_to_the_disk(train, alone):
+def test_real_writes_to_the_disk(train, baseline):
     with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:  # /tmp may be in memory.
-        found = causes(alone, train("disk", file=file.name, written_bytes=32 << 20, writing=ADDED))
+        found = causes(baseline, train("disk", file=file.name, written_bytes=32 << 20, writing=ADDED))
     assert found["disk-wait"].figures["bytes_per_second"] > 0
 
 
-def test_a_stranger_on_its_gpu(train, alone):
-    found = causes(alone, train("stranger", {"pids-0": str(os.getpid())}, delay=ADDED))
+def test_another_process_and_heat_on_its_gpu(train, baseline):
+    found = causes(baseline, train("gpu", {"pids-0": str(os.getpid()), "clock-0": f"{0x20} 990"}, delay=ADDED))
     assert ("shared-gpu" in found, "host-sync" in found) == (True, False)
+    assert "heat" in found["gpu-throttled"].evidence
 
 
-def test_a_cut_clock(train, alone):
-    found = causes(alone, train("hot", {"clock-0": f"{0x20} 180"}, delay=ADDED))
-    assert ("heat" in found["gpu-throttled"].evidence, "host-sync" in found) == (True, False)
-
-
-def test_dearer_syncs_in_state_d_are_no_disk_wait(here, train, alone):
-    company = train("held", held=ADDED, sync_seconds=ADDED / 100)
-    assert "D" in company.results().processes.query("role == 'rank'")["state"].tolist()
-    printed = here.ddpjobs("compare", alone.dir, company.dir).stdout
-    assert ("host-sync" in causes(alone, company), "disk-wait" in causes(alone, company)) == (True, False)
-    assert f"at {Path(company.results().attrs['script']).name}:" in printed.partition("Slow-down")[2]
+def test_slower_syncs_in_state_d_are_no_disk_wait(here, train, baseline):
+    slower = train("held", held=ADDED, sync_seconds=ADDED / 100)
+    assert "D" in slower.results().processes.query("role == 'rank'")["state"].tolist()
+    printed = here.ddpjobs("compare", baseline.dir, slower.dir).stdout
+    assert ("host-sync" in causes(baseline, slower), "disk-wait" in causes(baseline, slower)) == (True, False)
+    assert f"at {Path(slower.results().attrs['script']).name}:" in printed.partition("Slow-down")[2]

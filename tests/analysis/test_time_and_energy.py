@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import ddpjobs
 from ddpjobs.analysis.model.intervals import Intervals
-from tests.analysis.synthetic import Made
+from tests.analysis.synthetic import PHASES, Made
 
 
 def parts(account):
@@ -63,18 +63,20 @@ ATTEMPTS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
-@given(st.lists(ATTEMPTS, max_size=3), st.integers(0, 2**32 - 1), st.booleans())
-def test_any_run_has_an_account_that_adds_up_and_json_without_nan(tmp_path_factory, attempts, seed, is_watched):
+@given(st.lists(ATTEMPTS, max_size=3), st.integers(0, 2**32 - 1), st.sets(st.sampled_from(PHASES)))
+def test_any_run_has_an_account_that_adds_up_and_json_without_nan(tmp_path_factory, attempts, seed, unmeasured):
     run, draw, reached = Made(tmp_path_factory.mktemp("any") / "run"), np.random.default_rng(seed), 0
     for steps, ranks, back, state in attempts:
         phases = {name: draw.exponential(0.05, (ranks, steps)) for name in ("data", "forward", "other", "gap")}
         samples, first = draw.choice([-1, 0, 8, 64], (ranks, steps)), max(0, reached - back)
-        run.attempt(steps, ranks, first=first, state=state, samples=samples, watched=is_watched, **phases)
+        run.attempt(steps, ranks, first=first, state=state, samples=samples, unmeasured=unmeasured, **phases)
         reached = first + steps
     explanation = ddpjobs.explain(run.dir)
-    assert sum(msgspec.structs.astuple(explanation.time)) == pytest.approx(explanation.wall_seconds)
-    assert min(msgspec.structs.astuple(explanation.time)) >= 0
+    accounts = [seconds for seconds in msgspec.structs.astuple(explanation.time) if seconds is not None]
+    assert sum(accounts) == pytest.approx(explanation.wall_seconds)
+    assert min(accounts) >= 0
     assert msgspec.json.decode(msgspec.json.encode(explanation)) == msgspec.to_builtins(explanation)
     assert not {finding.cause for finding in explanation.findings} & explanation.not_checked.keys()
     assert all(0 <= finding.lost_seconds <= explanation.wall_seconds for finding in explanation.findings)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjobs.analysis.what_if.parse import Changes, as_typed, parse_changes
+from ddpjobs.analysis.what_if.parse import WhatIfChanges, as_typed, parse_changes
 
 COUNTS = dict.fromkeys(("accumulate", "workers", "servers", "nodes"), st.integers(1, 1024))
 CHANGES = st.fixed_dictionaries({"compress": st.sampled_from(["fp16", "bf16"])}, optional=COUNTS)
@@ -16,7 +16,7 @@ def test_every_way_to_give_several_means_the_same(changes, between, equals, is_u
     words = [f"{key}{equals}{value}" for key, value in changes.items()]
     words = [word.upper() if is_upper else word for word in words]
     for given_as in (changes, words, between.join(words), words * 2):
-        assert parse_changes(as_typed(given_as)) == Changes(**changes)
+        assert parse_changes(as_typed(given_as)) == WhatIfChanges(**changes)
 
 
 @given(st.integers(1, 10**6), st.sampled_from(list(enumerate(["", "k", "M", "g", "T"]))), st.sampled_from(list(BITS)))

@@ -34,7 +34,7 @@ def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
     settings = sorted(comparison.settings.items(), key=lambda setting: setting[0] not in flags)
     shown = settings if side_by_side else settings[: max(MAX_SETTING_COLUMNS, len(flags))]
     if is_sweep(comparison):
-        labels, figures = _within_their_folder(runs), _sweep_columns(runs)
+        labels, figures = _short_labels(runs), _sweep_columns(runs)
         sentences = [*_sweep_summary(runs)]
     else:
         labels, figures = [run.label for run in runs], _cells(runs, _columns(runs, side_by_side))
@@ -55,9 +55,9 @@ def _cells(runs: list[ComparedRun], figures: Columns) -> list[list[str]]:
     return [[heading, *map(cell, runs)] for heading, cell in figures.items()]
 
 
-def _within_their_folder(runs: list[ComparedRun]) -> list[str]:
-    is_one_folder = len({os.path.dirname(run.label) for run in runs if run.grid}) == 1
-    return [os.path.basename(run.label) if is_one_folder and run.grid else run.label for run in runs]
+def _short_labels(runs: list[ComparedRun]) -> list[str]:
+    in_one_directory = len({os.path.dirname(run.label) for run in runs if run.grid}) == 1
+    return [os.path.basename(run.label) if in_one_directory and run.grid else run.label for run in runs]
 
 
 def _metric_names(runs: list[ComparedRun]) -> list[str]:

@@ -12,7 +12,7 @@ from ddpjobs.analysis.model.stragglers import stragglers, workers_equally_busy
 from ddpjobs.analysis.model.table import Floats
 from ddpjobs.analysis.model.thresholds import min_share, recurs
 from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
-from ddpjobs.analysis.what_if.parse import Changes
+from ddpjobs.analysis.what_if.parse import WhatIfChanges
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log
@@ -120,11 +120,11 @@ def advise_on_workers(run: RunData, rank: int) -> WorkerAdvice:
     evidence = f"The DataLoader has {counted(loader.workers, worker_noun(run))}. "
     if enough > loader.workers:
         evidence += f"Up to {enough} would help; at that point, {_describe_limit(loader, limit)}."
-        speedup = speedup_if(run, Changes(workers=enough))
+        speedup = speedup_if(run, WhatIfChanges(workers=enough))
         return WorkerAdvice(fix_for(run, "workers", enough), evidence, figures, speedup)
     evidence += f"More would not help, because {_describe_limit(loader, limit)}."
     if limit == "servers":
-        more = Changes(servers=2 * loader.servers, workers=max(loader.workers, 2 * enough))
+        more = WhatIfChanges(servers=2 * loader.servers, workers=max(loader.workers, 2 * enough))
         fix = f"{fix_for(run, 'servers', more.servers)}. {fix_for(run, 'workers', more.workers)}"
         return WorkerAdvice(fix, evidence, figures, speedup_if(run, more))
     if limit == "cores" and loader.cores:

@@ -6,7 +6,7 @@ from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.stragglers import has_uneven_shards
 from ddpjobs.analysis.model.thresholds import recurs
 from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
-from ddpjobs.analysis.what_if.parse import Changes
+from ddpjobs.analysis.what_if.parse import WhatIfChanges
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log
@@ -48,9 +48,9 @@ def slow_network(run: RunData) -> Finding | None:
     passes = int(run.usual("passes") or 1)
     accumulate = passes if (run.usual("exchanges") or 1) >= passes > 1 else ACCUMULATE * passes
     gains = {
-        "compress": None if link and link.is_compressed else speedup_if(run, Changes(compress="fp16")),
-        "one_node": speedup_if(run, Changes(nodes=1)) if nodes > 1 and not has_uneven_shards(run) else None,
-        "accumulate": speedup_if(run, Changes(accumulate=accumulate)),
+        "compress": None if link and link.is_compressed else speedup_if(run, WhatIfChanges(compress="fp16")),
+        "one_node": speedup_if(run, WhatIfChanges(nodes=1)) if nodes > 1 and not has_uneven_shards(run) else None,
+        "accumulate": speedup_if(run, WhatIfChanges(accumulate=accumulate)),
     }
     figures: Figures = {"network_seconds": exchange, "transport": ", ".join(run.transports) or None}
     figures["borne_out"] = is_confirmed and nodes != 1

@@ -9,7 +9,7 @@ from ddpjobs.analysis.model.steady_steps import MIN_STEPS, OWN_PHASES, PHASE_WOR
 from ddpjobs.analysis.model.stragglers import StragglerStats, stragglers
 from ddpjobs.analysis.model.thresholds import min_share, recurs
 from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
-from ddpjobs.analysis.what_if.parse import Changes
+from ddpjobs.analysis.what_if.parse import WhatIfChanges
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
 
@@ -121,5 +121,5 @@ def _varying_straggler(run: RunData, found: StragglerStats) -> Finding | None:
         f" Waiting for the slowest rank takes {units.part_of_step(wait.mean(), steps.mean)}.",
         fix=f"{fix_for(run, 'accumulate', passes)}. Or batch samples of similar size together on all ranks",
         figures={"phase": phase, "in_turns": True, "wait_seconds": float(wait.mean())},
-        predicted_speedup=speedup_if(run, Changes(accumulate=passes)),
+        predicted_speedup=speedup_if(run, WhatIfChanges(accumulate=passes)),
     )

@@ -15,7 +15,7 @@ MAX_UTILIZATION = 0.97
 """A GPU that is busier than this is not slowed by its syncs, unless they come close together."""
 
 
-class HostSyncs(NamedTuple):
+class SyncCounts(NamedTuple):
     """One rank's syncs per step."""
 
     by_line: dict[str, float]
@@ -46,9 +46,9 @@ class HostSyncs(NamedTuple):
         )
 
 
-def host_syncs(run: RunData) -> dict[int, HostSyncs]:
+def host_syncs(run: RunData) -> dict[int, SyncCounts]:
     """For each rank that counted its syncs."""
     rows = run.latest("host_syncs")
     columns = {name: rows[name] for name in ("rank", "attempt", "name")}
     rates = Rows(columns | {"rate": rows["count"] / rows["steps"].clip(1)})
-    return {rank: HostSyncs(own.sums("rate", "name")) for (rank,), own in rates.groups("rank")}
+    return {rank: SyncCounts(own.sums("rate", "name")) for (rank,), own in rates.groups("rank")}

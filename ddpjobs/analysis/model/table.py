@@ -1,8 +1,8 @@
 """`Rows`: a table of results.h5 as numpy columns, with filtering and grouping.
 
-This is not pandas, because a DataFrame loads every column and copies all of them on each filter. With DataFrames,
-`explain` measured 1.8 times the CPU time and 1.9 times the memory on 1,024 ranks x 2,500 steps, and importing pandas
-added 0.25 s to the 0.4 s that the verdict at the end of a small run takes.
+This is not pandas, because a DataFrame loads every column and copies them all on each filter. On 1,024 ranks x 10,000
+steps, `explain` with DataFrames took twice the CPU time, and 1.7 GB of memory instead of 0.7 GB. Importing pandas also
+added 0.25 s to the 0.4 s that the verdict takes at the end of a small run.
 """
 
 from collections import defaultdict

@@ -12,7 +12,7 @@ _MAX_COUNT = 65_536
 
 
 @dataclass(frozen=True, kw_only=True)
-class Changes:
+class WhatIfChanges:
     bandwidth: float | None = None
     """The link's rate, in bytes per second."""
     compress: str | None = None
@@ -79,11 +79,11 @@ def as_typed(what_if: Mapping[str, object] | Iterable[str] | str) -> dict[str, s
     return typed
 
 
-def parse_changes(typed: Mapping[str, str]) -> Changes:
+def parse_changes(typed: Mapping[str, str]) -> WhatIfChanges:
     values = {}
     for key, text in typed.items():
         try:
             values[key] = _PARSERS[key](text)
         except ValueError as error:
             raise UsageError(f"what-if {key} must be {error}, not {text!r}.") from None
-    return Changes(**values)
+    return WhatIfChanges(**values)

@@ -19,7 +19,7 @@ from ddpjobs.analysis.model.steady_steps import deviation
 from ddpjobs.analysis.model.stragglers import has_uneven_shards, stragglers
 from ddpjobs.analysis.model.table import Floats
 from ddpjobs.analysis.model.types import NotCheckable, WhatIf
-from ddpjobs.analysis.what_if.parse import Changes
+from ddpjobs.analysis.what_if.parse import WhatIfChanges
 from ddpjobs.util import units
 
 MIN_DRIFT = 0.16
@@ -43,10 +43,10 @@ TESTED_PASSES = 8
 TESTED_RATES = 280e6 / 8, 700e6 / 8
 
 
-def predict(run: RunData, changes: Changes, typed: dict[str, str] | None = None) -> WhatIf:
+def predict(run: RunData, changes: WhatIfChanges, typed: dict[str, str] | None = None) -> WhatIf:
     """Raises NotCheckable if the run did not record what the prediction needs."""
     replay = _Replay(run, changes)
-    before = _Replay(run, Changes(), like=replay).step(0).seconds
+    before = _Replay(run, WhatIfChanges(), like=replay).step(0).seconds
     (worst, _), (likely, _), (best, own_work) = (replay.step(optimism) for optimism in (-1, 0, 1))
     # The new run's time for the samples of a recorded step. Evaluations and saves stay as they are.
     between, scale = sum(run.between_steps.values()), run.steps.mean / before / replay.step_ratio
@@ -68,7 +68,7 @@ def predict(run: RunData, changes: Changes, typed: dict[str, str] | None = None)
     )
 
 
-def speedup_if(run: RunData, changes: Changes) -> float | None:
+def speedup_if(run: RunData, changes: WhatIfChanges) -> float | None:
     try:
         return predict(run, changes).speedup
     except NotCheckable:
@@ -92,7 +92,7 @@ class _Step(NamedTuple):
 class _Replay:
     """A replayed step has the recorded step's samples per rank. `merged` of them make one step of the new run."""
 
-    def __init__(self, run: RunData, changes: Changes, like: "_Replay | None" = None) -> None:
+    def __init__(self, run: RunData, changes: WhatIfChanges, like: "_Replay | None" = None) -> None:
         self._run, self._steps, self._changes, self._like = run, run.steps, changes, like
         self._nodes = len(run.hosts)
         self.ranks = self._steps.ranks

@@ -62,6 +62,12 @@ def test_gradients_that_could_not_be_seen_are_not_said_to_be_missing():
     assert (finding.cause, finding.lost_seconds, "no_sync" in finding.fix) == ("replicas-diverged", 0, False)
 
 
+def test_a_run_that_lost_every_phase_has_no_account_of_zero():
+    run = Made("run").attempt(watched=False).add("events", name="feature_off", step=-1, detail="No phases.")
+    time = ddpjobs.explain(run.dir).time
+    assert (time.data, time.compute, time.network, time.wait) == (None,) * 4
+
+
 def test_a_feature_that_was_turned_off_is_told_once_and_is_not_healthy():
     run = Made("run").attempt()
     for rank in range(2):

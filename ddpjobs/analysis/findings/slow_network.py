@@ -36,10 +36,9 @@ def slow_network(run: RunData) -> Finding | None:
 
     evidence = f"Averaging gradients takes {units.part_of_step(exchange, steps.mean)}."
     if link:
-        evidence += (
-            f" Each step sends {units.size(link.gradient_bytes)} over {units.listed(run.transports) or 'a link'}"
-        )
-        evidence += f" measured at {units.bit_rate(link.probed)}, with {units.seconds(link.latency)} latency."
+        evidence += f" The gradients are {units.size(link.gradient_bytes)} per step, and the link"
+        evidence += f" ({units.listed(run.transports)})" if run.transports else ""
+        evidence += f" was measured at {units.bit_rate(link.probed)}, with {units.seconds(link.latency)} latency."
         if not is_confirmed:
             evidence += f" That explains only {units.seconds(link.expected_seconds)}, so the link is shared or has"
             evidence += " slowed down, or the script runs other collectives."

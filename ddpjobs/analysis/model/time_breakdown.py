@@ -69,8 +69,9 @@ def step_breakdown(run: RunData) -> dict[str, float | None] | None:
 
 def _unmeasured_kinds(run: RunData) -> list[str]:
     """Empty under --no-watch, where whole steps count as `other` and every account is a number."""
-    unmeasured = set(run.steady.unmeasured) if run.steady and run.steady.is_watched else set()
-    return [kind for kind, phases in _PHASES_NEEDED.items() if phases & unmeasured]
+    if not (steps := run.steady) or not (steps.is_watched or run.features_off):
+        return []
+    return [kind for kind, phases in _PHASES_NEEDED.items() if phases.intersection(steps.unmeasured)]
 
 
 def _communicates(run: RunData, ranks: int) -> bool:
@@ -81,7 +82,8 @@ def _communicates(run: RunData, ranks: int) -> bool:
 def _named(seconds: Floats, missing: list[str]) -> TimeAccount:
     parts: dict[str, Any] = dict(zip(KINDS, seconds.tolist(), strict=True))
     parts["other"] += sum(parts[kind] for kind in missing)
-    return TimeAccount(**parts | dict.fromkeys(missing))
+    parts.update(dict.fromkeys(missing))
+    return TimeAccount(**parts)
 
 
 def _kept_steps(run: RunData, attempt: int) -> tuple[Integers, tuple[slice, slice]]:

@@ -5,13 +5,14 @@ import shutil
 import pytest
 
 import ddpjobs
-from tests.scripts import LIGHT_SCRIPT, SLEEPER
+from tests.scripts import SLEEPER
 from tests.support import write
 
 
-@pytest.mark.parametrize("ask", [["--ntasks-per-node=2"], ["--gres=gpu:2"]], ids=["tasks", "gpus"])
-def test_run_fills_the_nodes_of_salloc_evenly(login, ask):
-    login.run("salloc", "-N", 2, "-c", 2, *ask, "ddpjobs", "run", login.script(LIGHT_SCRIPT), "--device", "cpu")
+def test_run_fills_the_nodes_of_salloc_evenly(login):
+    """The tests of steps below take the ranks from the allocation's GPUs."""
+    script = login.script("report(host=os.uname().nodename)")
+    login.run("salloc", "-N", 2, "-c", 2, "--ntasks-per-node=2", "ddpjobs", "run", script, "--device", "cpu")
     assert [rank["host"] for rank in login.reports(4)] == ["node1", "node1", "node2", "node2"]
 
 
@@ -60,6 +61,7 @@ STEPS = """
     [
         ("--gpus=4 -c2", "0,1 0,1 0,1 0,1", "0,1", "0,1 0,1"),
         ("--gpus-per-task=1 --ntasks-per-node=2", "0,1 0,1 0,1 0,1", "0,1", "0,1 0,1"),
+        ("--gres=gpu:2 -c2", "0,1 0,1 0,1 0,1", "0,1", "0,1 0,1"),
         ("--gres=gpu --exclusive", "0 0", "0", "0 0"),
     ],
 )

@@ -28,7 +28,7 @@ NOTICE = "slurmstepd-node1: error: *** {} 7 ON node1 CANCELLED AT 2026-01-01T00:
         ("python: No such file or directory", False, "FAILED", "failed", "No such file"),
     ],
 )
-def test_a_run_that_gave_no_verdict_is_judged_by_what_it_left(log, started, slurm_state, state, reason):
-    verdict = judge_unseen(Evidence(log, False, None), started=started, slurm_state=slurm_state)
-    assert verdict.state == state
-    assert reason in verdict.reason
+def test_a_run_that_gave_no_outcome_is_judged_by_what_it_left(log, started, slurm_state, state, reason):
+    outcome = judge_unseen(Evidence(log, False, None), started=started, slurm_state=slurm_state)
+    assert outcome.state == state
+    assert reason in outcome.reason

@@ -29,22 +29,35 @@ UNCHANGED = """
 """
 
 
+WITHOUT_DDP = """
+    import time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    torch.nn.Linear(1, 1)(torch.ones(1)).sum().backward()
+"""
+"""DDP and the optimizers import torch._dynamo, which nearly doubles the start of a rank."""
+
+
 def line_of(text):
     return next(n for n, line in enumerate(Path("train.py").read_text().splitlines(), 1) if text in line)
 
 
 def test_a_rank_that_hangs_with_the_gil_held_is_named_with_its_line(here):
     body = """
+        from mpi4py import MPI
         step()
         while rank == 1:
             ctypes.PyDLL(None).sleep(600)
+        if rank == 2:
+            MPI.COMM_WORLD.Barrier()  # It spins, which is no work.
         step()
     """
     done = here.ddpjobs("run", here.script(UNCHANGED, body), "-n", 3, "--hang-timeout", "3s", "--dir", "a é", code=1)
     host, status = socket.gethostname(), here.status("a é")
     assert status["state"] == "failed"
     assert f"rank 1 on {host} hangs at train.py:{line_of('PyDLL')} (ctypes.PyDLL(None).sleep(600))" in status["reason"]
-    assert done.stdout.index(f"rank 1 on {host}:") < done.stdout.index(f"ranks 0, 2 on {host}, waiting")
+    assert done.stdout.index(f"rank 1 on {host}:") < done.stdout.index(f"rank 0 on {host}, waiting")
+    assert f"rank 2 on {host}, waiting" in done.stdout
     assert ddpjobs.load("a é").events["detail"].tolist() == [status["reason"]]
     all_gone(here.reports(3))
 
@@ -58,9 +71,9 @@ def test_a_hang_in_a_loaders_worker_on_another_node_shows_the_workers_line(login
                 time.sleep(600 * (rank == 1 and index == 2))
                 return index
         for _ in torch.utils.data.DataLoader(Data(), num_workers=1):
-            step()
+            dist.barrier()
     """
-    script = login.script(UNCHANGED, body)
+    script = login.script(WITHOUT_DDP, body)
     done = login.ddpjobs("submit", script, "-N", 2, "--hang-timeout", "3s", "--dir", "run", "--wait", code=1)
     assert f"rank 1 on node2 hangs at train.py:{line_of('for _ in torch')}" in login.status()["reason"]
     assert f'"train.py", line {line_of("600 *")}, in __getitem__' in done.stdout
@@ -81,39 +94,30 @@ def test_a_save_on_one_rank_alone_is_a_hang_and_no_long_save(here):
     assert "including job.save" in run.reason
 
 
-def test_a_slow_start_a_long_evaluation_a_long_save_and_bare_collectives_are_no_hang(here):
+def test_slow_phases_and_long_work_on_one_rank_are_no_hang_and_status_says_where_the_work_is(here):
+    """A slow start, Python code, a child process, one long C call, an evaluation, a save and bare collectives."""
     body = """
+        import subprocess
         class Slow:
             def __reduce__(self):
-                time.sleep(4)
+                time.sleep(3)
                 return int, ()
-        time.sleep(4)
-        step()
-        if rank == 0:
-            for_seconds(4, lambda: model.module(torch.ones(1)))
-            torch.save(Slow(), "slow.pt")
-        for_seconds(4, dist.barrier)
-    """
-    run = ddpjobs.run(here.script(UNCHANGED, body), ranks=2, hang_timeout="3s")
-    assert (run.state, run.reason) == ("completed", "")
-
-
-def test_long_work_on_one_rank_is_no_hang_and_status_says_where_it_is(here):
-    body = """
-        import hashlib, subprocess
         def until(name):
             return not os.path.exists(name)
+        time.sleep(3)
         step()
         if rank == 0:
             open("began", "w").close()
             while until("seen"):
                 sum(range(10**5))  # A long metric.
-            burn = "import time\\nend = time.time() + 5\\nwhile time.time() < end: pass"
+            burn = "import time\\nend = time.time() + 3\\nwhile time.time() < end: pass"
             subprocess.run([sys.executable, "-c", burn])
-            start = time.process_time()
+            start = time.time()
             sum(range(10**7))
-            sum(range(int(5 * 10**7 / (time.process_time() - start))))  # One call of 5 s that holds the GIL.
-        step()
+            sum(range(int(3.5 * 10**7 / (time.time() - start))))  # One call of 3.5 s that holds the GIL.
+            for_seconds(3, lambda: model.module(torch.ones(1)))
+            torch.save(Slow(), "slow.pt")
+        for_seconds(3, dist.barrier)
     """
     run = ddpjobs.run(here.script(UNCHANGED, body), ranks=2, hang_timeout="2s", wait=False)
     wait_until((here.folder / "began").exists)
@@ -125,16 +129,13 @@ def test_long_work_on_one_rank_is_no_hang_and_status_says_where_it_is(here):
     assert (run.wait(), run.reason) == ("completed", "")
 
 
-@pytest.mark.parametrize("wait", ["while not work.is_completed(): pass", "MPI.COMM_WORLD.Barrier()"])
-def test_a_rank_that_spins_while_it_waits_is_not_at_work(here, wait):
-    body = f"""
-        from mpi4py import MPI
-        step()
+def test_a_rank_that_spins_while_it_waits_is_not_at_work(here):
+    body = """
         time.sleep(600 * rank)
         work = dist.barrier(async_op=True)
-        {wait}
+        while not work.is_completed(): pass
     """
-    run = ddpjobs.run(here.script(UNCHANGED, body), ranks=2, hang_timeout="2s")
+    run = ddpjobs.run(here.script(WITHOUT_DDP, body), ranks=2, hang_timeout="2s")
     assert "no progress for 2s" in run.reason
 
 
@@ -162,7 +163,10 @@ def test_watching_adds_no_graph_to_a_compiled_model(here):
         print(graphs)
         """
     )
-    assert f"[rank 0] {here.run('python', script).stdout}" in here.ddpjobs("run", script).stdout
+    plain = here.start("python", script)
+    watched = ddpjobs.run(script).folder.rank_log(0, 0).read_text()
+    assert plain.communicate()[0] in watched
+    assert plain.returncode == 0
 
 
 def dump(*frames):

@@ -19,16 +19,16 @@ STUBBORN = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     child = subprocess.Popen(["sleep", "600"], start_new_session="apart" in sys.argv, close_fds=False)
     if fork := os.fork():
-        report(rank=os.getpid(), keeper=os.getppid(), child=child.pid, fork=fork)
+        report(rank=os.getpid(), monitor=os.getppid(), child=child.pid, fork=fork)
     time.sleep(600)
 """
 
 
-@pytest.mark.parametrize("victim", ["keeper", "proxy"])
+@pytest.mark.parametrize("victim", ["monitor", "proxy"])
 def test_a_run_is_not_over_before_the_orphans_of_a_killed_process_are(here, victim):
     run = ddpjobs.run(here.script(STUBBORN), ["apart"], hang_timeout="never", wait=False)
     (pids,) = here.reports(1)
-    kill(pids["keeper"] if victim == "keeper" else psutil.Process(pids["keeper"]).ppid())
+    kill(pids["monitor"] if victim == "monitor" else psutil.Process(pids["monitor"]).ppid())
     assert run.wait(timeout=120) == "failed"
     assert all(map(is_gone, pids.values()))
     assert "FAQ" not in run.reason
@@ -42,7 +42,7 @@ def test_a_rank_that_ignores_sigterm_does_not_outlive_its_supervisor(here):
     assert "killed before" in run.reason
 
 
-def test_a_server_from_the_set_up_lines_outlives_the_kill_of_another(here):
+def test_a_server_from_the_setup_lines_outlives_the_kill_of_another(here):
     setup = ["setsid sleep 600 & echo $! > server", "sleep 600 & echo $! > monitor", "sleep 600 & echo $! > spare"]
     run = ddpjobs.run(here.script(STUBBORN), setup=setup, wait=False)
     here.reports(1)
@@ -84,7 +84,7 @@ def test_what_a_killed_reader_of_a_finished_run_had_begun_is_deleted():
         ("ddpjobs: attempt 0 paused: by SI", "failed", "the job was killed before it could record how it ended"),
     ],
 )
-def test_a_verdict_that_did_not_reach_the_manifest_is_taken_from_the_log(line, state, reason):
+def test_an_outcome_that_did_not_reach_the_manifest_is_taken_from_the_log(line, state, reason):
     write(killed_run().launcher_log, f"ddpjobs: starting attempt 0: mpiexec\n{line}")
     results = ddpjobs.load("run")
     assert (results.state, results.reason) == (state, reason)

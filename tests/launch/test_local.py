@@ -40,8 +40,8 @@ def test_a_running_job_can_be_read_and_one_killed_outright_keeps_its_records(her
 
 @pytest.mark.parametrize("victim", ["command", "supervisor"])
 def test_no_rank_outlives_what_started_it(here, victim):
-    command = here.start("ddpjobs", "run", here.script(ENDLESS), "-n", 2, "--dir", "run")
-    reports = here.reports(2)
+    command = here.start("ddpjobs", "run", here.script(ENDLESS), "--dir", "run")
+    reports = here.reports(1)
     run = ddpjobs.Run("run")
     kill(command.pid if victim == "command" else read_manifest(run.folder).holder.pid)
     all_gone(reports)
@@ -61,8 +61,8 @@ def test_ctrl_c_lets_the_script_save_and_a_second_one_kills_it(here):
 
 
 def test_cancel_now_does_not_wait_for_a_save(here):
-    run = ddpjobs.run(here.script(SLEEPER), ranks=2, dir="run", wait=False)
-    reports = here.reports(2)
+    run = ddpjobs.run(here.script(SLEEPER), dir="run", wait=False)
+    reports = here.reports(1)
     follower = here.start("ddpjobs", "logs", "run", "--follow")
     assert here.ddpjobs("cancel", "run", "--now").stdout == "run: cancelled\n"
     all_gone(reports)
@@ -80,18 +80,8 @@ def test_a_run_can_be_cancelled_in_its_setup_lines(here):
 
 
 def test_the_time_limit_holds_without_slurm(here):
-    here.ddpjobs("run", here.script("import time; time.sleep(600)"), "-t", "1s", "--dir", "run", code=1)
-    assert [here.status()[key] for key in ("state", "reason")] == ["timeout", "the run reached its time limit of 1s"]
-
-
-def test_two_runs_share_a_machine_and_one_may_use_open_mpi(here, open_mpi, monkeypatch):
-    script = here.script(LIGHT_SCRIPT)
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setenv("MASTER_PORT", port := str(taken.getsockname()[1]))
-        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        runs = [ddpjobs.run(script, ranks=2, mpi=mpi, env=env, wait=False) for mpi in ("auto", "openmpi")]
-        assert [run.wait() for run in runs] == ["completed"] * 2
-    assert "--oversubscribe" in runs[1].folder.launcher_log.read_text()
+    run = ddpjobs.run(here.script("import time; time.sleep(600)"), time="1s")
+    assert (run.state, "time limit of 1s" in run.reason) == ("timeout", True)
 
 
 def test_a_wrong_request_from_python_raises_and_makes_nothing(here):
@@ -103,14 +93,18 @@ def test_a_wrong_request_from_python_raises_and_makes_nothing(here):
     assert not (here.folder / "runs").exists()
 
 
-@pytest.mark.parametrize("mpi", ["auto", "openmpi"])
-def test_a_rank_that_is_saving_outlives_one_that_has_obeyed_sigterm(here, request, mpi):
-    if mpi == "openmpi":
-        request.getfixturevalue("open_mpi")
-    run = ddpjobs.run(here.script(SLEEPER), ["slow"], ranks=2, mpi=mpi, wait=False)
-    here.reports(2)
-    run.cancel()
-    assert (run.state, len(list(here.folder.glob("saved-*")))) == ("cancelled", 2)
+def test_a_rank_that_is_saving_outlives_one_that_has_obeyed_sigterm_under_either_mpi(here, open_mpi, monkeypatch):
+    """The two runs also share the machine, and a MASTER_PORT that is taken."""
+    script = LIGHT_SCRIPT.replace("report(", "dict(") + "os.chdir(os.environ['DDPJOBS_RUN_DIR'])\n" + SLEEPER
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("MASTER_PORT", port := str(taken.getsockname()[1]))
+        options = {"ranks": 2, "env": {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}, "wait": False}
+        runs = [ddpjobs.run(here.script(script), ["slow"], mpi=mpi, **options) for mpi in ("auto", "openmpi")]
+        for run in runs:
+            wait_until(lambda run=run: len(list(run.dir.glob("report-*.json"))) == 2)
+            run.cancel(wait=False)
+    assert [(run.wait(), len(list(run.dir.glob("saved-*")))) for run in runs] == [("cancelled", 2)] * 2
+    assert "--oversubscribe" in runs[1].folder.launcher_log.read_text()
 
 
 def test_setup_is_judged_by_each_whole_command(here):

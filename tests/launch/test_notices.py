@@ -24,5 +24,5 @@ PLAIN = "", "DUE to SIGNAL Terminated ", "DUE to SIGNAL Killed ", "DUE TO TASK F
 )
 def test_a_notice_gives_its_cause_among_any_other_output(speaker, what, why, when, before, after):
     log = f"{before}{speaker} error: *** {what} ON gpu-a7 CANCELLED AT {when} {why}***\n{after}"
-    verdict = Evidence(log, False, None).from_outside()
-    assert (verdict and verdict.reason) == CAUSES.get(why, "by scancel" if "JOB" in what else None)
+    outcome = Evidence(log, False, None).from_outside()
+    assert (outcome and outcome.reason) == CAUSES.get(why, "by scancel" if "JOB" in what else None)

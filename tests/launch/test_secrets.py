@@ -7,8 +7,10 @@ import stat
 from pathlib import Path
 
 import h5py
+from typer.testing import CliRunner
 
 import ddpjobs
+from ddpjobs.cli.app import app
 from tests.support import made_run, record_attempt, write
 
 X = "s3cr3tVALUE"
@@ -33,10 +35,11 @@ def test_no_secret_is_shown_or_shared_and_a_resume_still_has_them(login):
     body = """
         got = [os.environ[name] for name in ("HF_TOKEN", "DATABASE", "WANDB_API_KEY")] + sys.argv[2:]
         report(got=got)
+        print('verbose:', os.environ.get('DDPJOBS_VERBOSE'))
         raise ValueError(got)
     """
     words = login.script(body), "--template", write("site.toml", TEMPLATE), "--dir", "runs/a"
-    submit = "sh", "-c", 'PATH=$PWD/site:$PATH ddpjobs submit "$@"', "-", *words
+    submit = "sh", "-c", 'PATH=$PWD/site:$PATH DDPJOBS_VERBOSE=1 ddpjobs submit "$@"', "-", *words
     shown = [login.run(*submit, flag, "--", "--hf-token", f"{X}4", code=None) for flag in ("--dry-run", "--wait")]
     Path("report-0.json").unlink()
     shown.append(login.ddpjobs("resume", "runs/a", "--wait", code=1))
@@ -44,9 +47,12 @@ def test_no_secret_is_shown_or_shared_and_a_resume_still_has_them(login):
 
     record_attempt(made_run("runs/b"), range(3))
     for command in ("status --json", "logs runs/a", "explain runs/a", "compare runs --json", "report runs/a"):
-        shown.append(login.ddpjobs(*command.split()))
+        shown.append(CliRunner().invoke(app, command, catch_exceptions=False))
+        assert shown[-1].exit_code == 0
+    assert " sbatch --job-name=" in shown[1].stderr
+    assert "verbose: 1" in shown[1].stdout
     assert "ValueError: ['(hidden)'" in shown[1].stderr
-    assert [done.args for done in shown if X in done.stdout + done.stderr] == []
+    assert [done for done in shown if X in done.stdout + done.stderr] == []
     shared = [*open_to_others("runs/a"), Path("sbatch-arguments")]
     assert {"results.h5", "report.html"} <= {path.name for path in shared}
     assert [path for path in shared if X.encode() in path.read_bytes()] == []

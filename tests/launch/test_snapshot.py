@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,7 @@ def test_a_job_reads_its_configuration_as_submitted_and_its_own_writes_as_writte
         write(project / name, "999")
     write(project / "conf/base.py", "LR = 999")
     (project / "gone.toml").unlink()
-    login.run("sleep", 1.1)  # A process knows its own start to a second.
+    time.sleep(1.1)  # A process knows its own start to a second.
     login.run("scontrol", "release", login.status()["job_id"])
     assert "config.yaml has changed since the run was submitted" in login.ddpjobs("logs", "run", "--follow").stdout
 
@@ -151,7 +152,7 @@ def test_no_edit_reaches_a_job_without_being_on_record(here):
     run = ddpjobs.run(script, ["--experiment", pinned[1]])
     for name in (*pinned, data):
         write(name, "999")
-    here.run("sleep", 1.1)
+    time.sleep(1.1)
     run.resume(["--experiment", pinned[1]])
     assert here.reports(1) == [{"read": ["0.1"] * 4 + ["999"]}]
     assert (run.dir / "logs/attempt-1/read" / data).read_text() == "999"

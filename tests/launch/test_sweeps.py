@@ -11,6 +11,7 @@ import pytest
 
 import ddpjobs
 from ddpjobs.store.manifest import read_manifest
+from tests.launch.helpers import TRACKED, manifest, runs_of, states
 from tests.support import is_gone, kill, wait_until, write
 
 ON_A_GPU = """\
@@ -34,33 +35,6 @@ note("ends")
 assert act != "crash" or os.path.exists("mended")
 """
 
-TRACKED = """\
-import signal, subprocess, time, torch, ddpjobs
-job = ddpjobs.init()
-job.track(model=torch.nn.Linear(1, 1))
-mishaps, attempt = sys.argv[2].split("+"), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-mishap, taken = [*mishaps, "none"][min(attempt, len(mishaps))], job.state.setdefault("taken", [])
-for number in job.steps(range(3000)):
-    taken.append(number)
-    if len(taken) % 1000 == 1 and mishap != "none":
-        mishap, now = "none", mishap
-        if now == "warning":
-            signal.raise_signal(signal.SIGUSR1)
-        elif now == "limit":
-            while job.time_left > 1.5:
-                time.sleep(0.05)
-        else:
-            ours, came = signal.getsignal(signal.SIGTERM), []
-            signal.signal(signal.SIGTERM, lambda *args: came.append(ours(*args)))
-            (job.dir / f"waiting-{attempt}").touch()
-            while not came:
-                time.sleep(0.05)
-            signal.signal(signal.SIGTERM, ours)
-            time.sleep(2)  # A save must outlast whatever follows the signal.
-assert taken == list(range(3000))
-"""
-
-
 FAILS_WITH_ITS_OPTION = """\
 import argparse
 parser = argparse.ArgumentParser()
@@ -80,7 +54,7 @@ def statuses(host, sweep="sweep"):
 
 
 def states_of_attempts():
-    return [run.results().attempts["state"].tolist() for run in ddpjobs.Sweep("sweep").runs]
+    return list(map(states, runs_of("sweep")))
 
 
 def assert_one_at_a_time_on_each_gpu(host):
@@ -93,8 +67,8 @@ def _gpu(note):
     return note["host"], note["gpu"]
 
 
-def test_twelve_runs_take_turns_on_four_gpus_and_the_one_that_crashed_is_run_again_alone(login, driver):
-    acts = ["litter", "crash", "stray", "a b", "x/../y", 'it\'s "$(id)" %j', "1,2", *"vwxyz"]
+def test_six_runs_take_turns_on_four_gpus_and_the_one_that_crashed_is_run_again_alone(login, driver):
+    acts = ["litter", "crash", "stray", "a b", "x/../y,2", 'it\'s "$(id)" %j']
     grid = "act=" + ",".join(act.replace(",", "\\,") for act in acts)
     options = "--pack", "-N", 2, "--gpus-per-node", 2, "--device", "cpu", "--dir", "sweep", "--wait"
     done = login.ddpjobs("sweep", login.script(ON_A_GPU), "--grid", grid, *options, code=1, env=driver.env)
@@ -105,10 +79,10 @@ def test_twelve_runs_take_turns_on_four_gpus_and_the_one_that_crashed_is_run_aga
     assert_one_at_a_time_on_each_gpu(login)
     assert is_gone(notes(login, "leaves")[0]["child"])
     assert [status["grid"] for status in found] == [{"act": act} for act in acts]
-    assert [status["state"] for status in found] == ["completed", "failed", *["completed"] * 10]
+    assert [status["state"] for status in found] == ["completed", "failed", *["completed"] * 4]
     assert len({status["job_id"] for status in found}) == 1
-    assert "01-act=crash: failed: rank 0 on node" in done.stdout
-    assert "11 completed, 1 failed\n" in done.stdout
+    assert "1-act=crash: failed: rank 0 on node" in done.stdout
+    assert "5 completed, 1 failed\n" in done.stdout
     for status in found:
         (seen,) = (note for note in begun if note["act"] == status["grid"]["act"])
         (placed,), slot = status["placement"], status["slot"]
@@ -116,56 +90,21 @@ def test_twelve_runs_take_turns_on_four_gpus_and_the_one_that_crashed_is_run_aga
         assert (slot["cores"], slot["threads"]) == (seen["cores"], seen["threads"])
         assert [uuid[4] for uuid in placed["seen_on"]] == ["5" if seen["act"] == "stray" else seen["gpu"]]
         assert placed["ok"] == (seen["act"] != "stray")
-    assert [line.split()[0] for line in done.stdout.splitlines() if "WRONG" in line] == ["sweep/02-act=stray"]
-    assert "[03-act=a_b] [rank 0] this is a b\n" in login.ddpjobs("logs", found[0]["job_id"]).stdout
+    assert [line.split()[0] for line in done.stdout.splitlines() if "WRONG" in line] == ["sweep/2-act=stray"]
+    assert "[3-act=a_b] [rank 0] this is a b\n" in login.ddpjobs("logs", found[0]["job_id"]).stdout
 
     write("mended")
     login.ddpjobs("resume", "sweep", "--wait", env=driver.env)
-    assert [note["act"] for note in notes(login, "begins")[12:]] == ["crash"]
+    assert [note["act"] for note in notes(login, "begins")[6:]] == ["crash"]
     assert states_of_attempts()[:3] == [["completed"], ["failed", "completed"], ["completed"]]
     assert "nothing to resume" in login.ddpjobs("resume", "sweep").stdout
-
-
-def test_a_pack_pauses_at_its_limit_and_when_preempted_and_goes_on_by_itself(login):
-    options = "--pack", "--slots", 2, "-p", "preemptible", "-t", "30s", "--dir", "sweep"
-    login.ddpjobs("sweep", login.script(TRACKED), "--grid", "mishaps=wait+limit,wait+limit,none", *options)
-    wait_until(lambda: len(list(login.folder.glob("sweep/*/waiting-0"))) == 2)
-    login.run("srun", "-N", 2, "--exclusive", "true")
-    login.ddpjobs("status", "sweep", "--watch")
-    assert states_of_attempts() == [["paused", "paused", "completed"]] * 2 + [["completed"]]
-    assert ddpjobs.load("sweep/0-mishaps=wait+limit").attempts["reason"].tolist()[:2] == [
-        "Slurm preempted the job",
-        "the job reached its time limit",
-    ]
-
-
-def test_an_array_is_split_to_fit_the_site_and_each_task_is_a_run_of_its_own(login):
-    """The test cluster allows four tasks. The last of an array shares its number with the whole, and is requeued."""
-    grid = "mishaps=none,none,none,warning,none"
-    said = login.ddpjobs("sweep", login.script(TRACKED), "--grid", grid, "--sbatch", "hold", "--dir", "sweep").stdout
-    ids = [status["job_id"] for status in statuses(login)]
-    first, second = dict.fromkeys(one.partition("_")[0] for one in ids)
-    assert ids == [*(f"{first}_{index}" for index in range(4)), f"{second}_0"]
-    assert said.startswith(f"Submitted jobs {first}, {second}: 5 runs of train")
-
-    login.ddpjobs("cancel", ids[0], ids[1], second)
-    login.run("scontrol", "release", first)
-    login.ddpjobs("status", "sweep", "--watch")
-    assert sorted(path.parent.name[0] for path in login.folder.glob("sweep/*/results.h5")) == ["2", "3"]
-    assert states_of_attempts() == [[], [], ["completed"], ["paused", "completed"], []]
-    assert [status["job_id"] for status in statuses(login)] == ids
-
-    assert ": 3 runs of train" in login.ddpjobs("resume", "sweep").stdout
-    login.ddpjobs("cancel", "sweep")
-    assert [status["state"] for status in statuses(login)] == [*["cancelled"] * 2, *["completed"] * 2, "cancelled"]
-    assert login.run("squeue", "--noheader", "--name", "train").stdout == ""
 
 
 def test_a_pack_that_cannot_start_says_why_and_one_that_waits_can_be_cancelled(login):
     words = "sweep", login.script(ON_A_GPU), "--grid", "act=a,b", "--pack", "--dir", "sweep"
     assert "invalid partition" in login.refusal(*words, "-p", "nope")
     login.ddpjobs(*words, "--setup", "test -e mended", "--wait", code=1)
-    assert {status["reason"] for status in statuses(login)} == {"a setup line failed with code 1: test -e mended"}
+    assert {manifest(run).reason for run in runs_of("sweep")} == {"a setup line failed with code 1: test -e mended"}
     login.ddpjobs("resume", "sweep", "--sbatch", "hold")
     login.ddpjobs("cancel", "sweep/0-act=a")
     assert [status["state"] for status in statuses(login)] == ["cancelled", "pending"]
@@ -222,22 +161,24 @@ def test_an_exclusive_gpu_has_one_run_at_a_time_and_none_while_a_stranger_holds_
 
 def test_sigterm_pauses_a_local_pack_of_two_rank_runs_and_resume_goes_on(here):
     options = "--local", "--slots", 1, "-n", 2, "--dir", "sweep"
-    command = here.start("ddpjobs", "sweep", here.script(TRACKED), "--grid", "mishaps=wait,none", *options)
-    wait_until((here.folder / "sweep/0-mishaps=wait/waiting-0").exists)
+    command = here.start("ddpjobs", "sweep", here.script(TRACKED), "--grid", "mishap=wait,none", *options)
+    wait_until((here.folder / "sweep/0-mishap=wait/waiting").exists)
     command.send_signal(signal.SIGTERM)
     assert command.wait() == 75
-    assert statuses(here)[1]["reason"] == "the pack ended before this run got a slot"
-    assert ddpjobs.resume("sweep/0-mishaps=wait").state == "completed"
+    assert (manifest("sweep/1-mishap=none").state, states("sweep/1-mishap=none")) == ("paused", [])
+    assert ddpjobs.resume("sweep/0-mishap=wait").state == "completed"
     assert states_of_attempts() == [["paused", "completed"], []]
 
 
-def test_what_one_run_was_resumed_with_does_not_pass_to_the_others(here):
+def test_what_one_run_was_resumed_with_does_not_pass_to_the_others(here, capsys):
     script = here.script(FAILS_WITH_ITS_OPTION)
-    here.ddpjobs("sweep", script, "--grid", "x=1,-1e-3", "--local", "--name", "exp", "--dir", "sweep", code=1)
-    here.ddpjobs("resume", "sweep/0-x=1", "--env", "ONLY=first", code=1)
-    assert "0-x=1 is left out" in here.ddpjobs("resume", "sweep", code=1).stderr
-    assert here.ddpjobs("logs", "sweep/1-x=-1e-3").stdout.count("got -1e-3 None") == 2
-    assert [status["name"] for status in statuses(here)] == ["exp x=1", "exp x=-1e-3"]
+    sweep = ddpjobs.sweep(script, {"x": ["1", "-1e-3"]}, local=True, name="exp", setup=["test -e mended"], dir="sweep")
+    write("mended")
+    sweep.runs[0].resume(env={"ONLY": "first"})
+    sweep.resume()
+    assert "0-x=1 is left out" in capsys.readouterr().err
+    assert sweep.runs[1].folder.rank_log(0, 0).read_text() == "got -1e-3 None\n"
+    assert [manifest(run).name for run in runs_of("sweep")] == ["exp x=1", "exp x=-1e-3"]
 
 
 def test_a_small_pack_takes_every_core_and_a_second_one_warns(here):

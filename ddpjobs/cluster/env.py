@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ddpjobs.cluster.gpu_vendors import GPU_VARIABLES
+
 RANK_MARK = "DDPJOBS_RANK"
 """Set by a rank to facts about itself, for its child processes."""
 RECORD_PIPE = "DDPJOBS_INBOX"
@@ -24,7 +26,7 @@ _TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|P
 # The exceptions say how to reach Slurm, and belong to no job.
 _SLURM_JOB = re.compile(r"SLURM_(?!CONF$|CONF_SERVER$|CLUSTERS$|JWT$|SACK_)|SLURMD_|SRUN_|SUBMITIT_")
 # With the last two, sbatch would take a failed job for a refused one, or start several jobs in one run's folder.
-_NOT_FOR_SBATCH = {"CUDA_VISIBLE_DEVICES", "SBATCH_WAIT", "SBATCH_ARRAY_INX"}
+_NOT_FOR_SBATCH = {*GPU_VARIABLES, "SBATCH_WAIT", "SBATCH_ARRAY_INX"}
 _OF_THE_WHOLE_JOB = re.compile(
     r"SLURM_(CLUSTER_NAME|RESTART_COUNT|TMPDIR|SUBMIT_\w+|ARRAY_\w+|JOB_(ID|NAME|USER|ACCOUNT|PARTITION|QOS|\w+_TIME))$"
 )
@@ -46,7 +48,7 @@ def state_folder() -> Path:
 
 def without_rank(env: Mapping[str, str]) -> dict[str, str]:
     """`env` without what makes a process a rank of some job."""
-    ours = {RANK_MARK, RECORD_PIPE, EXPORTED, *env.get(EXPORTED, "").split(",")} - {"CUDA_VISIBLE_DEVICES"}
+    ours = {RANK_MARK, RECORD_PIPE, EXPORTED, *env.get(EXPORTED, "").split(",")} - GPU_VARIABLES
     return {k: v for k, v in env.items() if not (k in ours or is_mpi_wiring(k) or _TORCHRUN.match(k))}
 
 

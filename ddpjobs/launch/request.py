@@ -1,7 +1,6 @@
 """A request to run a script. It is checked in full before anything is written, and then becomes a run folder."""
 
 import dataclasses
-import glob
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddpjobs.cluster import slurm
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config import validators
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.templates import read_template
@@ -128,7 +128,7 @@ def _place(settings: Settings, ranks: int | None, launcher: Launcher) -> resourc
         return resources.for_queue(settings, ranks)
     if launcher == "srun":
         return resources.for_allocation(settings, ranks, _allocation())
-    return resources.for_this_machine(settings, ranks, {**os.environ, **settings.env}, installed_gpus())
+    return resources.for_this_machine(settings, ranks, {**os.environ, **settings.env}, gpu_vendor().count_installed())
 
 
 def nodes_and_gpus(settings: Settings, launcher: Launcher) -> tuple[int, int]:
@@ -138,11 +138,7 @@ def nodes_and_gpus(settings: Settings, launcher: Launcher) -> tuple[int, int]:
     if launcher == "srun":
         held = resources.nodes_held(settings, env := _allocation())
         return settings.nodes or held, resources.gpus_of_allocation(settings, env)
-    return 1, resources.gpus_of_this_machine(settings, {**os.environ, **settings.env}, installed_gpus())
-
-
-def installed_gpus() -> int:
-    return len(glob.glob("/dev/nvidia[0-9]*"))
+    return 1, resources.gpus_of_this_machine(settings, {**os.environ, **settings.env}, gpu_vendor().count_installed())
 
 
 def _allocation() -> dict[str, str]:

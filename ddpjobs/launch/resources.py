@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ddpjobs.cluster.gpu_binding import check_enough_gpus, parse_visible
+from ddpjobs.cluster.gpu_binding import check_enough_gpus
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.gres import count_gpus
 from ddpjobs.config.settings import Settings
 from ddpjobs.util.errors import UsageError
@@ -36,8 +37,8 @@ def gpus_of_this_machine(settings: Settings, env: Mapping[str, str], installed_g
             f"{settings.nodes} nodes were requested, but outside a Slurm allocation there is only this machine."
             " Submit the job to Slurm instead, or use -N 1."
         )
-    if "CUDA_VISIBLE_DEVICES" in env:
-        gpus = len(parse_visible(env["CUDA_VISIBLE_DEVICES"]))
+    if (visible := gpu_vendor().visible(env)) is not None:
+        gpus = len(visible)
     else:
         gpus = 0 if settings.device == "cpu" and not settings.gpu_count else installed_gpus
     return _gpus_to_use(settings, gpus, "this machine shows")

@@ -161,6 +161,7 @@ class _Executor(SlurmExecutor):
         return self._make_submission_file_text(self._batch.command, "")
 
     def queue(self) -> str:
+        Command(self._sbatch_command(), dict(os.environ)).log(self._secrets)
         try:
             with redirect_stderr(io.StringIO()):  # submitit prints sbatch's message as well as raising it.
                 return self._submit_command(self._batch.command).job_id
@@ -184,6 +185,9 @@ class _Executor(SlurmExecutor):
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         with replacing(self._batch.script_file, durable=False, mode=self._batch.manifest.private_mode) as temporary:
             shutil.copyfile(submission_file_path, temporary)
+        return self._sbatch_command()
+
+    def _sbatch_command(self) -> list[str]:
         # Anyone can read sbatch's arguments, also in Slurm's accounts. So a secret is in the script alone.
         hidden = self._secrets.in_table(self._options)
         shown = {name: value for name, value in self._options.items() if value == hidden[name]}
@@ -191,6 +195,4 @@ class _Executor(SlurmExecutor):
         unset = [f"--unset={name}" for name in os.environ.keys() - without_job(os.environ).keys() | overriding]
         # SBATCH_* variables override a script's lines, and only the command line overrides them.
         flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in shown.items()]
-        argv = ["env", *unset, "sbatch", *flags, str(self._batch.script_file)]
-        Command(argv, dict(os.environ)).log(self._secrets)
-        return argv
+        return ["env", *unset, "sbatch", *flags, str(self._batch.script_file)]

@@ -154,7 +154,8 @@ class Watcher:
         """A running job's supervisor touches run.json. One such run speaks for the others of its pack."""
         alive = set()
         for folder, manifest in runs.items():
-            if manifest.state is State.RUNNING:
+            # After `cancel --now`, Slurm may kill the supervisor before it records the end.
+            if manifest.state is State.RUNNING and cancel_requested(folder) != "now":
                 touched = folder.manifest.stat().st_mtime
                 if self._touched.get(folder, (None,))[0] != touched:
                     self._touched[folder] = touched, now

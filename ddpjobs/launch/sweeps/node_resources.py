@@ -13,15 +13,15 @@ import msgspec
 
 from ddpjobs.cluster.env import state_folder
 from ddpjobs.cluster.gpu_binding import GpuFacts, granted_gpus
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.settings import Settings
 from ddpjobs.launch.commands.python import python_module
-from ddpjobs.launch.request import installed_gpus
 from ddpjobs.launch.sweeps.slots import NodeResources
 from ddpjobs.store.manifest import Slot
 from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import node_cpus
 
-NVML_TIMEOUT_SECONDS = 20
+QUERY_TIMEOUT_SECONDS = 20
 
 
 def find_node_resources(settings: Settings) -> NodeResources:
@@ -45,22 +45,19 @@ def lock_slots(slots: Sequence[Slot]) -> bool:
 
 
 def query_gpus(entries: Sequence[str]) -> list[GpuFacts]:
-    """NVML is asked in a process of its own, since a driver may hang or crash."""
+    """The vendor's library is asked in a separate process, since a driver may hang or crash."""
     known: list[GpuFacts] = []
     if entries:
         with suppress_and_log(OSError, subprocess.SubprocessError, msgspec.DecodeError):
             command = python_module("observe.gpu.query", *entries)
-            answer = subprocess.run(command, capture_output=True, timeout=NVML_TIMEOUT_SECONDS).stdout
+            answer = subprocess.run(command, stdout=subprocess.PIPE, timeout=QUERY_TIMEOUT_SECONDS).stdout
             known = msgspec.json.decode(answer, type=list[GpuFacts])
-    if os.path.exists(Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control")):
-        # The server of MPS is the one process of an exclusive GPU, and any number may work through it.
-        known = [gpu._replace(mode=0) if gpu.is_exclusive else gpu for gpu in known]
     return [next((gpu for gpu in known if gpu.entry == entry), GpuFacts(entry)) for entry in entries]
 
 
 def _installed_gpus() -> int:
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # So that a run's GPU 1 is NVML's GPU 1.
-    return installed_gpus()
+    os.environ.update(gpu_vendor().library_order() | os.environ)  # So that a run's GPU 1 is the library's GPU 1.
+    return gpu_vendor().count_installed()
 
 
 def _topology_order(core: int) -> tuple[int, int, int]:

@@ -12,6 +12,7 @@ import msgspec
 import psutil
 
 from ddpjobs.cluster.env import without_tasks
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.cluster.job_end import END_TIME, JobEnd
 from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands.python import SUPERVISOR, python_module
@@ -70,8 +71,9 @@ class NodeScheduler:
     def _plan(self, points: int) -> tuple[list[Slot], set[str]]:
         pack, settings = self._pack, self._pack.settings
         node = find_node_resources(settings)
+        variable = gpu_vendor().variables[0]
         if not node.gpus and (settings.gpu_count or settings.device == "cuda"):
-            raise UsageError(f"the sweep asks for GPUs, but {node.host} shows none. Check CUDA_VISIBLE_DEVICES.")
+            raise UsageError(f"the sweep asks for GPUs, but {node.host} shows none. Check {variable}.")
         wanted = pack.slots or count_slots(settings, pack.ranks, len(node.gpus))
         if node.gpus and wanted and not settings.share_gpus:
             usable = sum(not gpu.is_prohibited for gpu in node.gpus)
@@ -82,13 +84,13 @@ class NodeScheduler:
         if not slots:
             raise UsageError(
                 f"the compute mode of the GPUs on {node.host} does not allow a run of {counted(pack.ranks, 'rank')}."
-                " Check `nvidia-smi -q -d COMPUTE`, and ask for other GPUs or fewer ranks."
+                " Ask for other GPUs or fewer ranks."
             )
         log_marked(f"{PACK_NEWS} {node.host} has {counted(len(slots), 'slot')}")
         if len(slots) < min(pack.slots or 0, max_slots or math.inf):
             log_marked(
                 f"{PACK_WARNS}{node.host} has {counted(len(slots), 'slot')} instead of {pack.slots}, because too few"
-                " of its GPUs can be used or shared. Check `nvidia-smi -q -d COMPUTE`."
+                " of its GPUs can be used or shared. Check their compute mode."
             )
         if (ranks := len(slots) * pack.ranks) > node.cpus:
             log_marked(
@@ -98,7 +100,7 @@ class NodeScheduler:
         if "SLURM_JOB_ID" not in os.environ and not lock_slots(slots):
             log_marked(
                 f"{PACK_WARNS}another pack is using some of the same cores or GPUs on {node.host}, so both will be"
-                " slower. Give each its own with taskset and CUDA_VISIBLE_DEVICES."
+                f" slower. Give each its own with taskset and {variable}."
             )
         return slots, {gpu.entry for gpu in node.gpus if gpu.is_exclusive}
 
@@ -194,7 +196,7 @@ class NodeScheduler:
         log_marked(f"{PACK_NEWS} {run.path.name} starts on {slot}")
 
     def _environment(self, slot: Slot) -> dict[str, str]:
-        env = without_tasks(os.environ) | {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus), _MARK: self._mark(slot)}
+        env = without_tasks(os.environ) | gpu_vendor().show_only(slot.gpus) | {_MARK: self._mark(slot)}
         for name in set(_THREAD_COUNTS) - self._pack.settings.env.keys():  # A shell's own were meant for a whole node.
             if name in env or name == "OMP_NUM_THREADS":
                 env[name] = str(slot.threads)

@@ -169,7 +169,7 @@ class Checkpointer:
             digests = Digests(states if group.size > 1 else {})
             of_main = group.broadcast(lambda: digests)
             differing = differences(states, digests, of_main) if group.rank else {}
-            own_weights = self._check_weights(taken, states, differing, position, must_be_finite=not path)
+            own_weights = self._check_weights(taken, states, differing, position.step, must_be_finite=not path)
             mine = {
                 "state": pack(self.registry.state),
                 "differing": differing,
@@ -199,12 +199,7 @@ class Checkpointer:
         return captured or self.registry.capture()
 
     def _check_weights(
-        self,
-        taken: Captured,
-        states: dict[str, Any],
-        differing: dict[str, Part],
-        position: Position,
-        must_be_finite: bool,
+        self, taken: Captured, states: dict[str, Any], differing: dict[str, Part], step: int, must_be_finite: bool
     ) -> str | None:
         """Returns the name of a weight that differs between ranks, if any. The ranks share the check for NaN."""
         group = self._group
@@ -224,8 +219,8 @@ class Checkpointer:
             latest = latest_checkpoint(self._context.folder)
             fallback = f" The last good checkpoint is from step {latest.step}." if latest else ""
             raise NonFiniteWeights(
-                f"no checkpoint was saved at step {position.step}, because {_display_name(name)} has NaN or infinite"
-                f" values.{fallback}"
+                f"no checkpoint was saved at step {step}, because {_display_name(name)} has NaN or infinite values."
+                + fallback
             )
         return next((_display_name(names[0]) for names in answers if names), None)
 

@@ -1,45 +1,43 @@
-"""The evaluation loops of one rank. They may overlap, as under `zip`, and be left at any point."""
+"""The generators behind `job.evaluate`. They may overlap, as under `zip`, and be left at any point."""
 
 import inspect
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.observe.spans import Span
 from ddpjobs.rank.job.loop_state import LoopState
+from ddpjobs.rank.runtime.control_plane import ControlPlane
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.ddp.evaluation import broadcast_buffers, evaluating
-
-if TYPE_CHECKING:  # A rank's child process imports this too, and must not load MPI.
-    from ddpjobs.rank.runtime.mpi import MpiGroup
 
 
 class Evaluations:
     def __init__(self, loop_state: LoopState, pause_steps: Callable[[], AbstractContextManager[None]]) -> None:
         self._loop_state, self._pause_steps = loop_state, pause_steps
-        self._made: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._open = 0
         self._modes = ExitStack()
 
-    def over(self, batches: Iterable[Any], models: list[DistributedDataParallel], group: "MpiGroup") -> Iterator[Any]:
-        self._made.add(loop := self._loop(batches, models, group))
+    def over(self, batches: Iterable[Any], models: list[DistributedDataParallel], group: ControlPlane) -> Iterator[Any]:
+        self._loops.add(loop := self._loop(batches, models, group))
         return loop
 
     def close_abandoned(self) -> None:
         """A loop that was left by `break`, and that the script still holds, keeps gradients off."""
-        for loop in list(self._made):
+        for loop in list(self._loops):
             if inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED:
                 loop.close()
 
     def _loop(
-        self, batches: Iterable[Any], models: list[DistributedDataParallel], group: "MpiGroup"
+        self, batches: Iterable[Any], models: list[DistributedDataParallel], group: ControlPlane
     ) -> Generator[Any, None, None]:
-        together, means = isinstance(batches, Loader), group.means_taken
+        on_all_ranks, means = isinstance(batches, Loader), group.means_taken
         if not self._open:
-            if together:
+            if on_all_ranks:
                 broadcast_buffers(models)
             self._modes.enter_context(Span("evaluate", self._loop_state.step))
             self._modes.enter_context(self._pause_steps())
@@ -48,10 +46,10 @@ class Evaluations:
         self._open += 1
         try:
             yield from batches.without_filler() if isinstance(batches, Loader) else batches
-            if together or group.means_taken > means:
+            if on_all_ranks or group.means_taken > means:
                 group.join()
         except GeneratorExit:  # `break`, or an exception in the loop's body, which must not wait for the others.
-            if together or group.means_taken > means:
+            if on_all_ranks or group.means_taken > means:
                 group.join_in_background()
             raise
         finally:

@@ -124,12 +124,14 @@ class Loops:
         state, fast_forward = self._state, self._fast_forward
         self._controller.epochs_begin()
         state.epochs, self._interruptible = n, interruptible
+        first = (fast_forward.target and fast_forward.target.epoch) or 0
         is_end = bool(fast_forward.target and fast_forward.target.is_end)
         try:
             self._check_wrappers()
-            advance_enumerates((fast_forward.target and fast_forward.target.epoch) or 0)
-            for epoch in itertools.count((fast_forward.target and fast_forward.target.epoch) or 0):
-                state.epoch, state.loops, self._max_steps = epoch, 0, []
+            advance_enumerates(first)
+            for epoch in itertools.count(first):
+                state.epoch, state.loops = epoch, 0
+                self._max_steps = []
                 if fast_forward.target and (fast_forward.target.loop is None or epoch >= n):
                     fast_forward.finish()
                 if not fast_forward.target:
@@ -150,7 +152,8 @@ class Loops:
             state.epochs, self._interruptible = None, True
 
     def _steps(self, iterable: Iterable[Any], limits: Limits, loop: int) -> Iterator[Any]:
-        state, fast_forward, outermost = self._state, self._fast_forward, self._state.epochs is None
+        state, fast_forward = self._state, self._fast_forward
+        outermost = state.epochs is None
         if (target := fast_forward.target) and target.loop is None:  # It was saved after this loop's end.
             fast_forward.finish()
             return
@@ -190,7 +193,8 @@ class Loops:
     def _take_steps(self, items: EpochIterator, loop: int, key: int) -> Iterator[Any]:
         state, timeline, controller = self._state, self._timeline, self._controller
         heartbeat = self._context.heartbeat.bytes
-        epoch, first = -1 if state.epochs is None else state.epoch, True
+        epoch = -1 if state.epochs is None else state.epoch
+        first = True
         for batch, item in timeline.fetching(items):
             state.current, step, finished = item, item.step, False
             try:

@@ -36,13 +36,12 @@ def rebalance(shard: Any, context: RankContext) -> Any:
             size = move.samples.start
         elif group.rank == move.target:
             mover.receive(move)
-    if errors := [
-        (is_receiver, error) for is_receiver, error in group.all_gather((size == len(shard), mover.error)) if error
-    ]:
+    sent_nothing = size == len(shard)
+    if errors := [report for report in group.all_gather((sent_nothing, mover.error)) if report[1]]:
         raise UsageError(min(errors)[1])  # A sender's error comes first, since it cuts its stream short.
     if mover.received:
         return concat_blocks(shard, mover.received)
-    return shard if size == len(shard) else Subset(shard, range(size))
+    return shard if sent_nothing else Subset(shard, range(size))
 
 
 def _refuse_changing_samples(shard: Any) -> None:

@@ -13,11 +13,11 @@ from ddpjobs.store.schema import Row
 LATENCY_ROUNDS, BANDWIDTH_ROUNDS = 7, 3
 MIN_BYTES, MAX_BYTES = 1 << 18, 1 << 26
 LONG_ENOUGH_SECONDS = 0.01
-"""The message grows until an all-reduce takes so long. One that takes ten times that is not repeated."""
+"""The message grows until an all-reduce takes this long. An all-reduce of ten times that is not repeated."""
 
 
 def probe(group: dist.ProcessGroup, device: torch.device) -> Iterator[Row]:
-    """Rows of /network. Every rank of the group must come here, and each decision is taken from shared figures."""
+    """Rows of /network. Every rank of the group must call it. Each decision follows from figures that all share."""
     ranks, backend = group.size(), _backend(group, device)
     largest, timed = partial(largest_of, group, device), partial(time_all_reduce, group)
 
@@ -50,7 +50,7 @@ def largest_of(group: dist.ProcessGroup, device: torch.device, value: float) -> 
 
 
 def time_all_reduce(group: dist.ProcessGroup, message: torch.Tensor) -> float:
-    """The rank that came last has waited for no other."""
+    """The shortest time of any rank: the rank that came last has waited for no other."""
     start = time.perf_counter()
     dist.all_reduce(message, group=group)
     message[0].item()
@@ -63,6 +63,6 @@ def bus_bandwidth(size: int, seconds: float, ranks: int) -> float:
 
 
 def _backend(group: dist.ProcessGroup, device: torch.device) -> str:
-    """A group may have one for each kind of device, as in `cpu:gloo,cuda:nccl`."""
+    """A group may have a backend for each kind of device, as in `cpu:gloo,cuda:nccl`."""
     pairs = (pair.rpartition(":") for pair in dist.get_backend_config(group).split(","))
     return next((name for kind, _, name in pairs if kind in ("", device.type)), "")

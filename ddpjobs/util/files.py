@@ -1,6 +1,7 @@
 """File helpers: size-limited reads, atomic writes, permissions, and a lock that works without `flock`."""
 
 import errno
+import json
 import os
 import shutil
 import time
@@ -28,10 +29,11 @@ def read_bytes(path: Path, max_megabytes: int) -> bytes:
 
 
 def read_text(path: Path, max_megabytes: int = 1) -> str:
-    """Reads a UTF-8 file that a user may have edited. Drops a byte order mark, and turns CRLF and CR into LF."""
-    problem = "not UTF-8 text. If the file is UTF-16 or Latin-1, save it as UTF-8."
+    """Reads a UTF-8 or UTF-16 file that a user may have edited. Drops a byte order mark, and turns CRLF into LF."""
+    problem = "not UTF-8 text. If the file is Latin-1 or in another encoding, save it as UTF-8."
     try:
-        text = read_bytes(path, max_megabytes).decode("utf-8-sig")
+        data = read_bytes(path, max_megabytes)
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     except UnicodeDecodeError as error:

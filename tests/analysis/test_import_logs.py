@@ -64,7 +64,7 @@ def test_a_folder_of_logs_becomes_a_run_and_can_be_imported_again(berlin):
     import_logs(["job"], "job/all.h5")
     assert import_logs(["job", "job/a.txt"], "job/all.h5") == [
         "job/a.txt: nvidia-smi CSV with 8 samples of 2 GPUs; 1,983 J over 6.0 s",
-        "job/all.h5: skipped, because the file is binary or UTF-16, not UTF-8 text",
+        "job/all.h5: skipped, because the file is binary, not text",
         "job/b.txt: an NCCL log of 2 of 3 ranks; NET/Socket between nodes, P2P inside a node",
         "job/job.sh: skipped, because the file is not a PyTorch profiler trace, an nvidia-smi CSV or an NCCL log",
     ]
@@ -200,8 +200,7 @@ def refusal(files, output="out.h5"):
 
 BAD_INPUTS = {
     "is empty": b" \n",
-    "is binary": bytes(range(256)),
-    "UTF-16": CSV.encode("utf-16"),
+    "is binary": b"PK" + bytes(range(256)),
     "gzip file that is truncated": gzip.compress(CSV.encode())[:-20],
     "truncated or damaged trace": b'{"schemaVersion": 1, "traceEvents": [{"ph": "X"',
     "other text before its trace": b'// rank 0\n{"traceEvents": []}',

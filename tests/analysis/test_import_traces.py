@@ -250,7 +250,7 @@ ON_A_GPU = [
     st.booleans(),
     st.sampled_from([int, float, str]),
     st.sampled_from([str, str.upper, str.title]),
-    st.sampled_from(["utf-8", "utf-8-sig"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_a_trace_gives_the_same_however_it_was_saved(events, indent, sort_keys, number, spelled, encoding):
     events = [one | {"cat": spelled(one["cat"]), "ts": number(one["ts"]), "dur": number(one["dur"])} for one in events]

@@ -54,6 +54,9 @@ SAVED = {
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "cr": CLEAN.replace("\n", "\r").encode(),
     "mixed line ends": CLEAN.replace("\n", "\r\n", 4).encode(),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-16 without a bom": CLEAN.encode("utf-16-le"),
     "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "unquoted time": CLEAN.replace('"01:30:00"', "01:30:00").encode(),
     "other case and quoting": CLEAN.replace("nodes = 2", 'Nodes = "2"').replace("[env]", "[ENV]").encode(),
@@ -118,9 +121,9 @@ def test_a_mistake_is_named(text, message):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"nodes = 1\n# f\xfcr", "line 2: .*Latin-1"), *((CLEAN.encode(f"utf-16{end}"), "UTF-16") for end in ("", "-le"))],
+    [(b"nodes = 1\n# f\xfcr", "line 2: .*Latin-1"), (b"nodes = 1\n\0\0", "NUL bytes")],
 )
-def test_another_encoding_than_utf_8_is_named(data, message):
+def test_an_unknown_encoding_is_named(data, message):
     Path("t.toml").write_bytes(data)
     with pytest.raises(UsageError, match=message):
         load_template("t.toml")
@@ -156,7 +159,7 @@ TRICKY = st.lists(st.sampled_from(["a", "=b", "= 1.0", "\n", " ", '"', "'", "#",
 )
 
 
-@given(TRICKY, st.sampled_from(["utf-8", "utf-8-sig"]), st.sampled_from(["\n", "\r\n", "\r"]), st.data())
+@given(TRICKY, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n", "\r"]), st.data())
 def test_text_in_quotes_or_comments_is_never_taken_for_a_value(text, encoding, line_end, data):
     escaped = json.dumps(text)
     spellings = [escaped, '"""\n' + text.replace("\\", "\\\\").replace('"', '\\"') + '"""']

@@ -68,12 +68,10 @@ def test_a_damaged_note_never_raises(data):
         assert (control_files.Failures(folder, 0).blame() is None) == (control_files.read_failure(folder, 0, 0) is None)
 
 
-def test_a_run_json_that_was_saved_on_windows_reads_the_same_or_its_encoding_is_named():
-    Path("run.json").write_text(RUN_JSON.decode(), "utf-8-sig", newline="\r\n")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_run_json_that_was_saved_on_windows_reads_the_same(encoding):
+    Path("run.json").write_text(RUN_JSON.decode(), encoding, newline="\r\n")
     assert read_manifest(RunFolder(Path())) == msgspec.json.decode(RUN_JSON, type=Manifest)
-    Path("run.json").write_text(RUN_JSON.decode(), "utf-16")
-    with pytest.raises(UsageError, match=r"run\.json.*UTF-16"):
-        read_manifest(RunFolder(Path()))
 
 
 def test_a_run_json_that_is_huge_or_claims_a_billion_ranks_is_refused():

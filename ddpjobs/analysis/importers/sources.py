@@ -1,8 +1,8 @@
 """Reads an input within its size limit, gzipped or not, and tells a trace from text."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import re
 from pathlib import Path
@@ -62,18 +62,19 @@ def read_source(path: Path) -> bytes | bytearray | str:
 
 def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> bytes | bytearray | str:
     head = stream.read(_HEAD_BYTES)
-    text = head.decode("utf-8-sig", "replace")
+    encoding = json.detect_encoding(head)
+    text = head.decode(encoding, "replace")
     if not text.strip() and len(head) < _HEAD_BYTES:
         raise ForeignFileError(path, "is empty", "Check that the job wrote the file, and that the copy is complete.")
     if len(_CONTROLS.findall(text)) > len(text) / 50:
         raise ForeignFileError(
-            path, "is binary or UTF-16, not UTF-8 text", "Save the file as UTF-8. Extract any archive other than gzip."
+            path, "is binary, not text", "Extract any archive other than gzip, and save a spreadsheet as CSV."
         )
     is_trace = bool(_TRACE.match(text))
     data = _read_all(path, head, stream, file, is_trace)
     if is_trace:
-        return data[len(codecs.BOM_UTF8) :] if data.startswith(codecs.BOM_UTF8) else data
-    text = data.decode("utf-8-sig", "replace")  # One stray byte in a job's log must not refuse the whole log.
+        return data if encoding == "utf-8" else data.decode(encoding, "replace").encode()
+    text = data.decode(encoding, "replace")  # One stray byte in a job's log must not refuse the whole log.
     del data
     for odd, plain in _PLAIN.items():
         text = text.replace(odd, plain)

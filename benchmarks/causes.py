@@ -1,4 +1,10 @@
-"""Whether `explain` names a planted cause and its ranks, leaves healthy runs alone, and prices a waiting GPU."""
+"""Whether `explain` names a planted cause and its ranks, leaves healthy runs alone, and prices a waiting GPU.
+
+planted_job.py trains for about 100 steps of 25 to 40 ms, on one node or two. A fault adds a half, one or two healthy
+steps to each step; a pair of faults adds 2.5 and 1. The thresholds were set on other seeds and then frozen. The three
+GPU causes are planted through the doubles of NVML and torch.cuda. In waiting-joules, the double draws one power while
+rank 0 trains and another while it waits under Join.
+"""
 
 import os
 import random

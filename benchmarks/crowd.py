@@ -1,4 +1,8 @@
-"""32 real ranks on this machine: they start, vote, save and stop together, and go on from there."""
+"""32 real ranks on this machine: they start, vote, save and stop together, and go on from there.
+
+A Job trains one layer under DDP. SIGTERM to the last rank pauses it, and after a resume job.stop on that rank ends it.
+Under torchrun, a plain script takes one step of the same model.
+"""
 
 import subprocess
 import time

@@ -1,4 +1,11 @@
-"""Start-up beside torchrun, `status` beside a bare Python, and the records that SIGKILL costs."""
+"""Start-up beside torchrun, `status` beside a bare Python, and the records that SIGKILL costs.
+
+start-up: the script starts gloo, wraps one layer in DDP and passes a barrier. The two launchers alternate, after a
+round that warms the caches. ddpjobs's time includes the snapshot and results.h5.
+status: ten of the 100 runs are real, and the rest are copies of one.
+kill: every process of a two-rank job is killed at a seeded random moment. The figure is the time from the end of the
+last step that both ranks recorded until the kill.
+"""
 
 import json
 import random

@@ -1,4 +1,9 @@
-"""How much of a 60 s limit is used, beside the rule that people write by hand."""
+"""How much of a 60 s limit is used, beside the rule that people write by hand.
+
+Two ranks take steps of 10 to 500 ms, in epochs of 4 to 15 s, and save in 0 to 3 s. Steps and saves get their length
+from a sleep. Times count from the start of the command. About seven runs overlap, so starts and exits are slower and
+less even than on an idle machine.
+"""
 
 import random
 import statistics

@@ -1,4 +1,8 @@
-"""What a `Job` loop costs beside a hand-written one, where the data are even."""
+"""What a `Job` loop costs beside a hand-written one, where the data are even.
+
+job-loop: both loops train one model in one job, alternating every five steps. The hand-written loop has a DataLoader
+with a DistributedSampler. job-and-watching is measured as `overhead` is.
+"""
 
 import statistics
 from pathlib import Path

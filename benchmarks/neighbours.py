@@ -1,4 +1,8 @@
-"""Whether `compare` of a run alone and the same run on a shared node names what was planted, and nothing else."""
+"""Whether `compare` of a run alone and the same run on a shared node names what was planted, and nothing else.
+
+Each cause is planted three times, in runs of 100 steps. Real neighbours spin on the rank's core or write to its disk.
+The three GPU causes are planted through the doubles. State D without a disk wait is the wait of vfork.
+"""
 
 import os
 import random

@@ -1,4 +1,8 @@
-"""As many runs as cores: packed, and started by hand with `&`, beside one run alone."""
+"""As many runs as cores: packed, and started by hand with `&`, beside one run alone.
+
+Each run is gpu-neighbours on CPUs for about 4 s, and its speed is taken while all runs train. Ratios are taken within
+a round, whose order is random.
+"""
 
 import os
 import random

@@ -1,4 +1,8 @@
-"""How soon a job answers a crash or a wish to stop, and what the vote costs."""
+"""How soon a job answers a crash or a wish to stop, and what the vote costs.
+
+crash: from the fault in one of two ranks, each with a DataLoader worker, until the command has exited and its output is
+closed. stop: from job.stop or SIGTERM on one of two ranks until its loop has ended.
+"""
 
 import statistics
 import subprocess

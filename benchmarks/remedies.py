@@ -1,4 +1,9 @@
-"""What `rebalance`, `compress` and `accumulate` gain on two nodes."""
+"""What `rebalance`, `compress` and `accumulate` gain on two nodes.
+
+rebalance: uneven-mnist trains for five epochs, timed from before the samples are moved until the last step ends.
+slow-link: lm-finetune --small, with the link slowed until the gradient exchange takes 60% of a plain step. The first
+step is left out. Ratios are taken within a round, whose order is random.
+"""
 
 import random
 import statistics

@@ -45,7 +45,7 @@ def save(folder: Path, rounds: int) -> bool:
             subprocess.run([*prefixes[name], BIN / "ddpjobs", *words], cwd=work, check=True, capture_output=True)
             saves = ddpjobs.load(run).events.query("name == 'save' and rank == 0")
             seconds.setdefault(name, []).append(statistics.median(saves["seconds"]))
-            for path in (run / "checkpoints").iterdir():
+            for path in (run / "checkpoints").glob("*.pt"):
                 assert torch.load(path, mmap=True)["ddpjobs"]["format"] == (1 if name == "0.1.0" else 2)
                 path.unlink()
     for name, values in seconds.items():

@@ -1,4 +1,8 @@
-"""What a job of 1,024 ranks costs afterwards: building its results, explaining it, and its report."""
+"""What a job of 1,024 ranks costs afterwards: building its results, explaining it, and its report.
+
+Each figure is of a whole process, with Python's imports, and the memory is its peak. The journals come from
+many_ranks.py. One rank is late, and `explain` must name it. There are no DataLoader workers, which would add rows.
+"""
 
 import json
 import os

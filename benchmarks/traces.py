@@ -1,4 +1,10 @@
-"""Importing and explaining profiler traces, beside HolisticTraceAnalysis, and beside only parsing their JSON."""
+"""Importing and explaining profiler traces, beside HolisticTraceAnalysis, and beside only parsing their JSON.
+
+HolisticTraceAnalysis loads the traces with its defaults, and makes only its temporal breakdown. Each tool has a fresh
+process, in which one job goes untimed first. Ratios are taken within a round, whose order is random. The traces are the
+real ones in ../shared/data, less two without kernels. A checkout without them gets synthetic ones, which favour
+ddpjobs.
+"""
 
 import gzip
 import json

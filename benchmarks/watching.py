@@ -1,4 +1,9 @@
-"""What watching costs, beside bare torchrun, torch.profiler and CodeCarbon, and what it does to a rank's memory."""
+"""What watching costs, beside bare torchrun, torch.profiler and CodeCarbon, and what it does to a rank's memory.
+
+overhead: a DataLoader feeds a four-layer network under DDP, sized to 10 ms a step. The jobs alternate as interleaved.py
+describes, so each pays for its own threads and launcher. The interval is Student's, over launches. The profiler's start
+and export are not timed. empty-step is the same with one weight and one sample.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,10 @@
-"""Each what-if beside a real rerun with that change."""
+"""Each what-if beside a real rerun with that change.
+
+The runs have two ranks and planted_job.py's four models, with 2 to 6 MB of gradients on links of 280 to 700 Mbit/s,
+2 to 8 accumulated batches, and 2 to 6 workers. The predictions were tuned on other seeds. Two cores cannot show
+CPU-bound workers scaling, so `workers` and `samplers` use loading that waits. `nodes` is the least certain, because
+both nodes share one machine.
+"""
 
 import random
 import statistics

@@ -1,4 +1,19 @@
-"""Runs small jobs on real GPUs, and compares what ddpjobs recorded with what they are known to do."""
+"""Runs small jobs on real GPUs, and compares what ddpjobs recorded with what they are known to do.
+
+  pinning     the GPU that CUDA used, against the recorded one and the one on which NVML saw the process
+  nccl        a planted delay against the other rank's sync phase; the network probe; the transport
+  compress    16-bit gradients over NCCL, after rebalance and accumulate, against one process's
+  timing      the phases against kernels of known length, while the host runs ahead
+  energy      the recorded joules against the job's own power readings
+  host-syncs  the recorded lines and counts against the planted ones
+  unchanged   the weights with and without watching, under AMP, checkpointing and a CUDA graph
+  resume      a killed and resumed Job against an uninterrupted one
+  packing     each packed run's GPU against where CUDA ran and NVML saw it
+  neighbours  the host syncs of gpu-neighbours against known counts, and its speed alone and with neighbours
+
+A line that begins with `note` has no known answer, or says what this machine cannot show. No GPU setting is changed, so
+exclusive mode is checked only where it is set. Run this without MPS, which lets runs share an exclusive GPU.
+"""
 
 import argparse
 import itertools
@@ -286,7 +301,9 @@ def passes(name: str, bench: Bench) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="gpu-check", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("names", nargs="*", metavar="CHECK", help=", ".join(CHECKS))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="Keep the runs in this folder.")
     options, start = parser.parse_args(), time.monotonic()

@@ -1,6 +1,12 @@
 """Kills the processes of real runs at random moments, and fills their disk. It exits with 1 if a run loses work.
 
 .venv/bin/python scripts/soak.py [--kills 100] [--fills 10] [--seed N] [VICTIM@MOMENT...]
+
+After each attempt, results.h5 must open with plain h5py, `status` must show that the run is over, no process may be
+left, and ddpjobs must have printed no traceback. Each run must end on an undisturbed run's weights and losses.
+
+The seed fixes the faults and their order, but not the instruction at which each lands. The disk is a small tmpfs in the
+soak's own mount namespace, so `unshare -rm` must work. The soak does not use Slurm.
 """
 
 import argparse
@@ -69,7 +75,7 @@ class Soak:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "faults", nargs="*", metavar="VICTIM@MOMENT", help="the faults to inject (default: random ones)"
     )

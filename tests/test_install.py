@@ -58,12 +58,15 @@ def test_a_wheel_and_a_git_url_both_give_a_working_command(here):
         said = here.run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", what).stdout
         assert set(beside) <= set(re.findall(r"Requirement already satisfied: ([\w-]+)", said)), said
 
-    install(wheel, beside=["torch", "sympy", "networkx", "numpy", "pandas", "matplotlib", "fonttools"])
+    install(wheel, beside=["torch", "sympy", "networkx", "numpy", "pandas"])
     assert f"[rank 1] {venv}" in run(script, "--template", "laptop").stdout
     assert "ddpjobs[jobs]" in run("uneven-mnist", "-n", 2, code=2).stderr
 
     here.run(*pip, "uninstall", "--yes", "ddpjobs")
-    install(f"ddpjobs[jobs] @ git+file://localhost{source}", beside=["scipy", "scikit-learn", "transformers"])
+    install(
+        f"ddpjobs[jobs] @ git+file://localhost{source}",
+        beside=["scipy", "scikit-learn", "transformers", "matplotlib", "fonttools"],
+    )
     shutil.rmtree(source)
     assert "completed after 20 steps" in run("uneven-mnist", "-n", 2, "--", "--epochs", 1).stdout
     shutil.rmtree(venv)  # pytest keeps its last folders, and this one holds a torch.

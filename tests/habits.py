@@ -1,4 +1,7 @@
-"""Scripts for torchrun with ordinary habits, in which three lines are changed. As a script, it resumes many of them."""
+"""Generates training scripts from common patterns. Run as a script, it resumes each and compares the results.
+
+To test a new kind of state, add an entry to PATTERNS. Its keys are the placeholders in MAIN and SCRIPT.
+"""
 
 import json
 import os
@@ -57,7 +60,7 @@ OUTCOME.extend([net.state_dict(), seen, job.step])
 """
 DEFAULTS = {"epochs": "job.epochs(3)", "item": "x, y", "steps": "job.steps(loader)", "update": "update(loss)"}
 
-HABITS = {
+PATTERNS = {
     "scheduler": {
         "set_up": "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 20))",
         "step_end": "scheduler.step()",
@@ -160,8 +163,8 @@ HABITS = {
         "loader = DataLoader(data, 2, sampler=sampler, num_workers=1, persistent_workers=True)",
     },
     "stream": {
-        "definitions": "class Stream(IterableDataset):\n    def __init__(self): self.laps = 0\n"
-        "    def __iter__(self):\n        self.laps += 1; pool = list(range(self.laps, self.laps + 8))\n"
+        "definitions": "class Stream(IterableDataset):\n    def __init__(self): self.rounds = 0\n"
+        "    def __iter__(self):\n        self.rounds += 1; pool = list(range(self.rounds, self.rounds + 8))\n"
         "        while pool:\n            x = Noisy.x[pool.pop(torch.randint(len(pool), ()))]\n"
         "            yield x, x[:1]",
         "set_up": "loader = DataLoader(Stream(), 2)",
@@ -173,8 +176,8 @@ HABITS = {
         "loss = loss * more.sum().cos()",
     },
     "next of an endless generator": {
-        "definitions": "def endless(loader):\n    for lap in itertools.count():\n"
-        "        loader.sampler.set_epoch(lap)\n        yield from loader",
+        "definitions": "def endless(loader):\n    for number in itertools.count():\n"
+        "        loader.sampler.set_epoch(number)\n        yield from loader",
         "set_up": "forever = endless(DataLoader(Noisy(), 3, sampler=DistributedSampler(Noisy())))",
         "loss": "loss = loss * next(forever)[0].sum().cos()",
     },
@@ -185,8 +188,8 @@ HABITS = {
         "item": "x, y",
     },
     "a loader that shuffles anew in mid-loop": {
-        "definitions": "def laps(loader):\n    while True:\n        yield from loader",
-        "steps": "job.steps(itertools.islice(laps(DataLoader(Noisy(), len(Noisy()) // 2, shuffle=True)), 5))",
+        "definitions": "def rounds(loader):\n    while True:\n        yield from loader",
+        "steps": "job.steps(itertools.islice(rounds(DataLoader(Noisy(), len(Noisy()) // 2, shuffle=True)), 5))",
     },
     "two phases": {
         "phase_one": "for x, y in job.steps(loader):\n    update((model(x) - y).square().mean())\n"
@@ -279,11 +282,11 @@ REFUSED = {
 
 
 def script_with(names):
-    """Of two habits that need the same line, the later one has it."""
+    """If two patterns replace the same line, the later one wins."""
     parts = {}
-    for habit in ((HABITS | REFUSED)[name] for name in names):
-        habit = ({"item": DEFAULTS["item"]} if "steps" in habit else {}) | habit
-        for place, text in habit.items():
+    for pattern in ((PATTERNS | REFUSED)[name] for name in names):
+        pattern = ({"item": DEFAULTS["item"]} if "steps" in pattern else {}) | pattern
+        for place, text in pattern.items():
             parts[place] = text if place in DEFAULTS else f"{parts.get(place, '')}\n{text}".strip()
     main = MAIN
     for line in MAIN.splitlines():
@@ -297,14 +300,14 @@ def script_with(names):
     return SCRIPT.replace("{definitions}", parts.get("definitions", "")).replace("{main}", main)
 
 
-def drawn(seed, scripts):
-    """Lists of habits. Between them they have every one."""
-    draw, names = random.Random(seed), list(HABITS)
+def combine(seed, scripts):
+    """One list of patterns for each script. Only patterns that conflict over `steps` may be left out of all."""
+    draw, names = random.Random(seed), list(PATTERNS)
     draw.shuffle(names)
     lists = [{*names[start::scripts], *draw.sample(names, 2)} for start in range(scripts)]
-    lists = [[name for name in HABITS if name in chosen] for chosen in lists]
+    lists = [[name for name in PATTERNS if name in chosen] for chosen in lists]
     for chosen in lists:
-        for name in [name for name in chosen if "steps" in HABITS[name]][:-1]:
+        for name in [name for name in chosen if "steps" in PATTERNS[name]][:-1]:
             chosen.remove(name)
         if "ZeRO" in chosen:  # It must come before what holds the optimizer.
             chosen.insert(0, chosen.pop(chosen.index("ZeRO")))
@@ -319,7 +322,7 @@ def attempt(path):
 
     front._job, outcome = None, []
     try:
-        exec(compile(path.read_text(), path, "exec"), {"__name__": "drawn", "OUTCOME": outcome})
+        exec(compile(path.read_text(), path, "exec"), {"__name__": "generated", "OUTCOME": outcome})
     except ddpjobs.UsageError as error:
         return f"refused at step {front._job.step}: {error}"
     finally:
@@ -327,30 +330,31 @@ def attempt(path):
     return [digest(part) for part in outcome]
 
 
-def resumes(names, draw, stops):
-    """The unbroken run's outcome, and the checkpoints from which a resumed one ends otherwise."""
+def check_resumes(names, draw, stops):
+    """The uninterrupted run's result, and the checkpoints from which a resumed run ends differently."""
     from ddpjobs.rank.process import RankProcess
+    from ddpjobs.store.checkpoints import list_checkpoints
 
-    session = RankProcess.services.context
-    path = Path(f"drawn-{session.group.rank}.py").resolve()
+    context = RankProcess.services.context
+    path = Path(f"generated-{context.group.rank}.py").resolve()
     path.write_text(script_with(names))
 
     def keep_checkpoints(count):
-        for _, _, file in session.folder.list_checkpoints()[count:]:
-            file.unlink()
+        for checkpoint in list_checkpoints(context.folder)[count:]:
+            checkpoint.path.unlink()
 
-    session.group.broadcast(lambda: keep_checkpoints(0))
-    unbroken, wrong = attempt(path), {}
-    count = session.group.broadcast(lambda: len(session.folder.list_checkpoints()))
-    for kept in sorted(draw.sample(range(1, count + 1), min(stops, count))):  # A later one is a resumed run's.
-        session.group.broadcast(lambda kept=kept: keep_checkpoints(kept))
-        if (outcome := attempt(path)) != unbroken:
-            wrong[kept] = outcome
-    return {"habits": names, "unbroken": unbroken, "wrong": wrong}
+    context.group.broadcast(lambda: keep_checkpoints(0))
+    uninterrupted, mismatches = attempt(path), {}
+    count = context.group.broadcast(lambda: len(list_checkpoints(context.folder)))
+    for kept in sorted(draw.sample(range(1, count + 1), min(stops, count))):  # Later ones come from resumed runs.
+        context.group.broadcast(lambda kept=kept: keep_checkpoints(kept))
+        if (outcome := attempt(path)) != uninterrupted:
+            mismatches[kept] = outcome
+    return {"patterns": names, "uninterrupted": uninterrupted, "mismatches": mismatches}
 
 
 def main(lists, stops):
-    found = [resumes(names, random.Random(str(names)), int(stops)) for names in json.loads(lists)]
+    found = [check_resumes(names, random.Random(str(names)), int(stops)) for names in json.loads(lists)]
     Path(f"report-{os.environ['RANK']}.json").write_text(json.dumps(found))
 
 

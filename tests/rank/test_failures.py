@@ -1,6 +1,5 @@
 import os
 import socket
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,7 +36,6 @@ IN_DDP = """
     [
         ("1 / 0", "exited with code 1: ZeroDivisionError: division by zero"),
         ("sys.exit(3)", "exited with code 3"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed by SIGKILL (signal 9)"),
         ("ctypes.CDLL(None)._exit(0)", "End the script with sys.exit."),
         ("ctypes.string_at(0)", "was killed by SIGSEGV (signal 11)"),
     ],
@@ -48,8 +46,7 @@ def test_one_ranks_fault_ends_the_job_and_is_named(here, fault, reason):
     status = here.status()
     assert status["state"] == "failed"
     assert status["reason"].startswith("rank 1 on ")
-    # The kernel counts kills for memory by the node, and another test plants one.
-    assert status["reason"].partition(". Raise mem")[0].endswith(reason)
+    assert status["reason"].endswith(reason)
     assert status["reason"] in done.stderr
     assert ddpjobs.load("run").reason == status["reason"]
     assert all(is_gone(rank["pid"]) for rank in here.reports(2))
@@ -101,11 +98,10 @@ def test_a_module_above_the_snapshot_gets_a_hint(here, monkeypatch):
     [
         ("for x in job.evaluate(loader): assert job.is_main, 'boom'; dist.barrier()", "AssertionError: boom"),
         ("if job.is_main: job.mean(1.0)", "rank 1 had already left its script while rank 0"),
-        ("job.mean(1.0) if job.is_main else job.barrier()", "job.barrier or job.ddp; 1 rank in job.mean"),
     ],
-    ids=["an error in an evaluation", "a call on one rank", "different calls"],
+    ids=["an error in an evaluation", "a call on one rank"],
 )
-def test_ranks_that_fall_out_of_step_fail_and_do_not_hang(here, body, reason):
+def test_a_collective_that_one_rank_never_reaches_fails_and_does_not_hang(here, body, reason):
     head = "import ddpjobs, torch.distributed as dist; job = ddpjobs.init()\n"
     script = here.script(head, "loader = job.loader(range(8), global_batch_size=2)\n", body)
     run = ddpjobs.run(script, ranks=2)
@@ -141,13 +137,13 @@ def test_a_rank_that_is_killed_for_memory_is_named_as_such(here, small_memory):
 
 
 def test_another_jobs_lack_of_memory_is_not_given_as_the_reason(here, small_memory):
-    hog = [*small_memory[1], sys.executable, "-c", "b'x' * 2**32"]
-    script = here.script(f"import subprocess; raise ValueError(subprocess.run({hog!r}).returncode)")
+    hog = [*small_memory[1], "python", "-c", "b'x' * 2**32"]
+    script = here.script(f"import subprocess; subprocess.run({hog!r}, check=True)")
     here.run(*small_memory[0], "ddpjobs", "run", script, "--dir", "run", code=1)
-    assert here.status()["reason"].endswith("ValueError: -9")
+    assert here.status()["reason"].endswith("<Signals.SIGKILL: 9>.")
 
 
-def test_only_an_error_about_a_lost_process_is_put_down_to_memory(here, small_memory):
+def test_only_an_error_about_a_lost_process_is_blamed_on_memory(here, small_memory):
     hog = "import subprocess; subprocess.run([sys.executable, '-c', 'bytearray(b\"x\") * 2**32'], check={})\n"
     script = here.script("import sys\n", hog.format("sys.argv[1] == 'lost'"), "raise ValueError('a typo')")
     for case in "lost", "typo":
@@ -159,5 +155,5 @@ def test_only_an_error_about_a_lost_process_is_put_down_to_memory(here, small_me
 def test_a_dead_ranks_child_does_not_keep_the_job_alive(here):
     fault = "os.kill(os.getpid(), 9) if os.fork() else (report(pid=os.getpid()), time.sleep(600))"
     run = ddpjobs.run(here.script(IN_A_COLLECTIVE.format(fault)), ranks=2, hang_timeout="never")
-    assert "was killed by SIGKILL (signal 9)" in run.reason
+    assert run.reason.startswith(f"rank 1 on {socket.gethostname()} was killed by SIGKILL (signal 9)")
     all_gone(here.reports(2))

@@ -1,31 +1,64 @@
-"""Scripts that are drawn from ordinary habits, and stopped at any step, on real ranks."""
+"""Generated training scripts, resumed from random checkpoints on real ranks."""
 
 import json
 import shutil
 
 import pytest
 
-from tests import habits
+from tests import script_patterns
+from tests.support import Host
+
+SCRIPTS = {1: script_patterns.combine(1, 8), 2: script_patterns.combine(2, 3), 3: script_patterns.combine(3, 2)}
+"""By the number of ranks that run them."""
 
 
-def resumed(here, ranks, scripts, stops):
-    shutil.copy(habits.__file__, here.folder)
+def run_scripts(host, ranks, scripts):
+    """Each rank's result for each script."""
+    shutil.copy(script_patterns.__file__, host.folder)
     saves = "--checkpoint-every", "1step", "--keep-checkpoints", 999
-    here.ddpjobs("run", "habits.py", "-n", ranks, *saves, "--", json.dumps(scripts), stops)
-    return [script for rank in here.reports(ranks) for script in rank]
+    host.ddpjobs("run", "script_patterns.py", "-n", ranks, *saves, "--", json.dumps(scripts), 2)
+    return [result for rank in host.reports(ranks) for result in rank]
 
 
-@pytest.mark.parametrize(("ranks", "scripts", "stops"), [(1, 8, 3), (2, 5, 2), (3, 3, 2)])
-def test_a_script_with_any_habits_resumes_exactly(here, ranks, scripts, stops):
-    for script in resumed(here, ranks, habits.drawn(ranks, scripts), stops):
-        assert isinstance(script["unbroken"], list), script
-        assert script["wrong"] == {}, script["habits"]
+def assert_exact(results):
+    for result in results:
+        assert isinstance(result["uninterrupted"], list), result
+        assert result["mismatches"] == {}, result["patterns"]
 
 
-def test_a_habit_that_could_not_be_resumed_is_refused_by_the_first_step(here):
-    cycle, islice, hidden, by_next, *_ = resumed(here, 2, [[name] for name in habits.REFUSED], 0)
-    assert cycle["unbroken"].startswith("refused at step 1: the position of the iterator <drawn>.again")
-    assert "job.ignore('<drawn>.again')" in cycle["unbroken"]
-    assert islice["unbroken"].startswith("refused at step 0: islice()")
-    assert hidden["unbroken"].startswith("refused at step 1: cannot save the weights that an optimizer (SGD)")
-    assert by_next["unbroken"].startswith("refused at step 1: the position of the iterator <drawn>.ours")
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    with Host(tmp_path_factory.mktemp("patterns")) as host:
+        return run_scripts(host, 2, SCRIPTS[2] + [[name] for name in script_patterns.REFUSED])
+
+
+def test_the_scripts_use_every_pattern():
+    assert {name for scripts in SCRIPTS.values() for names in scripts for name in names} == set(
+        script_patterns.PATTERNS
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_scripts_resume_exactly(here, ranks):
+    assert_exact(run_scripts(here, ranks, SCRIPTS[ranks]))
+
+
+def test_scripts_resume_exactly_on_two_ranks(on_two_ranks):
+    assert_exact(result for result in on_two_ranks if result["patterns"] in SCRIPTS[2])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "step", "subject", "fix"),
+    [
+        ("cycle", 1, "<generated>.again", "job.ignore('<generated>.again')"),
+        ("islice around", 0, "islice()", "max_steps"),
+        ("hidden weights", 1, "SGD", "job.track(model=model, optimizer=optimizer)"),
+        ("job.loader by next", 1, "<generated>.ours", "job.steps(loader)"),
+    ],
+)
+def test_a_pattern_that_cannot_be_resumed_is_refused_by_the_first_step(on_two_ranks, pattern, step, subject, fix):
+    first, second = (result["uninterrupted"] for result in on_two_ranks if result["patterns"] == [pattern])
+    assert first == second
+    assert first.startswith(f"refused at step {step}:")
+    assert subject in first
+    assert fix in first

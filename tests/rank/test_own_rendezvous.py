@@ -42,25 +42,20 @@ SPAWNING = """
         open(f"saved-{rank}", "w").close()
 
     if __name__ == "__main__":
-        torch.nn.Linear(1, 1)(torch.ones(1))  # The start, which may take longer, is over.
+        torch.nn.Linear(1, 1)(torch.ones(1))  # Ends the start-up, which has a longer timeout.
+        report(pid=os.getpid(), port=int(os.environ["MASTER_PORT"]))
         mp.spawn(work, nprocs=2)
 """
 
 
-def test_the_processes_of_mp_spawn_meet_and_make_progress_and_get_to_save(here):
+def test_mp_spawn_connects_makes_progress_and_gets_to_save_while_the_jobs_store_stays_on_loopback(here):
     run = ddpjobs.run(here.script(SPAWNING), [free_port()], ranks=1, hang_timeout="2s", wait=False)
-    wait_until(lambda: (here.folder / "went-on").exists() or not run.state.active)
-    assert (run.state, run.reason) == ("running", "")
-    run.cancel()
-    assert len(list(here.folder.glob("saved-*"))) == 2
-
-
-def test_the_store_of_a_run_on_one_node_listens_on_loopback_alone(here):
-    body = "import time; report(pid=os.getpid(), port=int(os.environ['MASTER_PORT'])); time.sleep(600)"
-    run = ddpjobs.run(here.script(body), wait=False)
     try:
+        wait_until(lambda: (here.folder / "went-on").exists() or not run.state.active)
+        assert (run.state, run.reason) == ("running", "")
         (rank,) = here.reports(1)
         listening = [one.laddr for one in psutil.Process(rank["pid"]).net_connections() if one.status == "LISTEN"]
         assert [address.ip for address in listening if address.port == rank["port"]] == ["127.0.0.1"]
     finally:
-        run.cancel(now=True)
+        run.cancel()
+    assert len(list(here.folder.glob("saved-*"))) == 2

@@ -16,7 +16,7 @@ CASES = 15
 def found(tmp_path_factory):
     """What each rank of tests/uneven.py found, by the number of ranks."""
     found = {}
-    for ranks in (1, 3, 4):  # The corners below have two.
+    for ranks in (1, 3):  # The corner cases below have two.
         with Host(tmp_path_factory.mktemp("uneven")) as host:
             host.ddpjobs("run", shutil.copy(ROOT / "tests/uneven.py", host.folder), "-n", ranks, "--", CASES)
             found[ranks] = [json.loads((host.folder / f"found-{rank}.json").read_text()) for rank in range(ranks)]
@@ -25,7 +25,7 @@ def found(tmp_path_factory):
 
 def test_training_and_evaluation_match_one_process_on_the_same_global_batches(found):
     cases = [case for ranks in found.values() for rank in ranks for case in rank["cases"]]
-    assert len(cases) == CASES * (1 + 3 + 4)
+    assert len(cases) == CASES * (1 + 3)
     assert [case for case in cases if not (case["training"] < 1e-9 and case["evaluation"] < 1e-9)] == []
 
 
@@ -34,7 +34,7 @@ def test_each_sample_counts_once_and_each_step_has_one_exchange(found):
     assert [case for case in cases if not case["each_once"] or case["exchanges_per_step"] != 1] == []
 
 
-def test_the_cases_have_empty_parts_and_rebalance_evens_them(found):
+def test_the_cases_have_empty_shards_and_rebalance_evens_them(found):
     by_case = [cases for ranks in found.values() for cases in zip(*(rank["cases"] for rank in ranks), strict=True)]
     held = [(cases[0]["kind"], [case["held"] for case in cases]) for cases in by_case]
     assert {kind for kind, sizes in held if not all(sizes)} >= {"sharded", "stream", "dataloader"}
@@ -42,11 +42,10 @@ def test_the_cases_have_empty_parts_and_rebalance_evens_them(found):
 
 
 @pytest.mark.parametrize(("compress", "error"), [("fp16", 2e-3), ("bf16", 1e-2)])
-@pytest.mark.parametrize("ranks", [3, 4])
-def test_a_compressed_gradient_is_near_the_true_one_at_any_magnitude(found, ranks, compress, error):
-    first, *others = (rank["compress"][compress] for rank in found[ranks])
+def test_a_compressed_gradient_is_near_the_true_one_at_any_magnitude(found, compress, error):
+    first, *others = (rank["compress"][compress] for rank in found[3])
     assert all(repr(other) == repr(first) for other in others)
-    mean, largest = (ranks + 1) / 2, 3.4028234e38
+    mean, largest = 2, 3.4028234e38
     expected = {
         "ordinary": [0.31 * mean, -2.0, 0.0],
         "large": [1e6 * mean, -6e4],
@@ -182,7 +181,7 @@ CORNERS = """
     generator = torch.Generator().manual_seed(job.rank)
     for name, work in {
         "empty": lambda: loop_over([]),
-        "empty_parts": lambda: loop_over([], sharded=True),
+        "empty_shards": lambda: loop_over([], sharded=True),
         "empty_on_one": lambda: loop_over(range(job.rank)),
         "nothing_to_move": lambda: job.rebalance([]),
         "other_rows": lambda: loop_over(TensorDataset(torch.arange(8.0)[job.rank :: 2])),
@@ -198,7 +197,9 @@ CORNERS = """
         "no_accumulate": lambda: job.steps(range(4), 0),
         "unknown_compress": lambda: job.ddp(nn.Linear(1, 1), compress="int8"),
         "unpicklable": lambda: job.rebalance([0, 1, 2, threading.Lock()][: 4 * job.rank]),
-        "unlendable": lambda: list(job.steps([threading.Lock()] * job.rank)),
+        "unpicklable_filler": lambda: list(job.steps([threading.Lock()] * job.rank)),
+        "augmented": lambda: job.rebalance(Own(lambda: job.rank * torch.rand(3))),
+        "different_calls": lambda: job.mean(1.0) if job.is_main else job.barrier(),
     }.items():
         work.__name__ = name
         fact(work)
@@ -209,6 +210,12 @@ CORNERS = """
         sent = job.comm.bcast(part and zlib.crc32(part[1].numpy()), root=1)
         (sample,) = job.rebalance(part)
         return sample if job.rank else [len(sample) > 2**31, zlib.crc32(sample.numpy()) == sent]
+
+    @fact
+    def largest_compressed():
+        model = job.ddp(nn.Linear(1, 1, bias=False), compress="fp16")
+        model(torch.tensor([2.0**100 * (1 - 1e-9)])).backward()
+        return model.module.weight.grad.item()
 
     @fact
     def compressed_step():
@@ -262,9 +269,9 @@ def test_max_steps_counts_all_steps_fetches_no_further_and_ends_the_epochs(corne
     ("mistake", "message"),
     [
         ("empty", "empty dataset. Check"),
-        ("empty_parts", "empty dataset on every rank"),
+        ("empty_shards", "empty dataset on every rank"),
         ("empty_on_one", "empty dataset on 1 of 2 ranks"),
-        ("nothing_to_move", "empty data set on every rank"),
+        ("nothing_to_move", "empty dataset on every rank"),
         ("other_rows", "sample 0 is not the same on ranks 0 and 1"),
         ("other_samples", "sharded=True"),
         ("other_texts", "different datasets"),
@@ -272,7 +279,9 @@ def test_max_steps_counts_all_steps_fetches_no_further_and_ends_the_epochs(corne
         ("no_accumulate", "at least 1, not 0"),
         ("unknown_compress", "not 'int8'"),
         ("unpicklable", "could not read and pickle a sample on rank 1"),
-        ("unlendable", "cannot be pickled"),
+        ("unpicklable_filler", "cannot be pickled"),
+        ("augmented", "transform=augment"),
+        ("different_calls", "1 rank in job.mean"),
         ("one_model_twice", "Add the losses"),
     ],
 )
@@ -284,7 +293,7 @@ def test_a_mistake_gets_the_same_message_on_every_rank(corners, mistake, message
 @pytest.mark.parametrize(
     "case", ["other_last_bits", "own_augmentation", "own_flips", "local_files", "meant", "stateful"]
 )
-def test_the_same_data_set_is_not_taken_for_another(corners, case):
+def test_the_same_dataset_is_not_taken_for_another(corners, case):
     assert corners[0][case] == 2
 
 
@@ -292,18 +301,23 @@ def test_a_sample_of_over_2_gb_moves_whole(corners):
     assert (corners[0]["huge_sample"], corners[1]["huge_sample"]) == ([True, True], 0)
 
 
-def test_a_window_is_one_step_on_record_with_the_bytes_that_travelled(corners):
+def test_compression_does_not_overflow_when_the_ranks_are_a_power_of_two(corners):
+    assert corners[0]["largest_compressed"] == pytest.approx(2.0**100, rel=2e-3)
+
+
+def test_an_accumulated_step_is_recorded_once_with_the_bytes_that_travelled(corners):
     step, results = corners[0]["compressed_step"], corners[2]
     assert results.steps.query(f"step >= {step}")["samples"].tolist() == [5, 5]
     assert results.network.query(f"name == 'gradient_bytes' and step == {step}")["value"].tolist() == [200, 200]
 
 
 RESUMED = """
-    import torch, ddpjobs
+    import contextlib, torch, ddpjobs
     from torch import nn
     from torch.utils.data import DataLoader
     from ddpjobs.rank.job.engine import Engine
     from ddpjobs.rank.process import RankProcess
+    from ddpjobs.store.checkpoints import list_checkpoints
 
     class Augmented:
         def __init__(self, rows): self.rows = rows
@@ -349,20 +363,21 @@ RESUMED = """
 
     def forget():
         context.group.barrier()
-        for _, _, path in context.folder.list_checkpoints() if context.group.rank == 0 else []:
-            path.unlink()
+        for checkpoint in list_checkpoints(context.folder) if context.group.rank == 0 else []:
+            checkpoint.path.unlink()
 
     def new_job():
         return ddpjobs.Job(context.info, RankProcess.services.start_driver(Engine))
 
     context, outcomes = RankProcess.services.context, []
     ddpjobs.init()
-    for stop_at in [None, *range(1, 12)]:  # Each new Job stands for a new process.
+    for stops in [], range(1, 12), [2, 5, 8]:  # Each new Job stands for a new process.
         forget()
-        try:
-            outcomes.append(train(new_job(), stop_at))
-        except AssertionError:
-            outcomes.append(train(new_job(), None))
+        for stop_at in stops:
+            with contextlib.suppress(AssertionError):
+                train(new_job(), stop_at)
+                sys.exit(f"the run did not stop at step {stop_at}")
+        outcomes.append(train(new_job(), None))
 
     def count_to(max_steps):
         job = new_job()
@@ -378,23 +393,12 @@ RESUMED = """
 """
 
 
-def test_all_of_it_resumes_exactly_from_every_step_and_a_sharded_pass_only_on_its_ranks(here):
+def test_uneven_data_resumes_exactly_from_every_step_and_a_sharded_epoch_only_on_as_many_ranks(here):
     done = here.ddpjobs("run", here.script(RESUMED), "-n", 3, "--dir", "run", "--checkpoint-every", "1step", code=1)
     for rank in here.reports(3):
         unbroken, *resumed = rank["outcomes"]
         assert (unbroken[-1], len(unbroken[1]["ends"])) == (11, 2)
-        assert [step for step, outcome in enumerate(resumed, 1) if outcome != unbroken] == []
+        assert resumed == [unbroken] * 2
         assert rank["extended"] == [[0, 1], [0, 1], list(range(6))]
     assert "may repeat or miss" not in done.stdout
     assert "must resume on 3 ranks" in ddpjobs.resume("run", ranks=1).reason
-
-
-def test_rebalance_refuses_samples_that_change_between_reads(here):
-    script = """
-        import torch, ddpjobs
-        class Noisy(list):
-            def __getitem__(self, index): return torch.rand(1) if job.rank else torch.ones(1)
-        job = ddpjobs.init()
-        job.rebalance(Noisy(range(1 + 8 * job.rank)))
-    """
-    assert "job.rebalance(part, transform=augment)" in ddpjobs.run(here.script(script), ranks=2).reason

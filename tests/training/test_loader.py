@@ -19,9 +19,9 @@ def make_loader(dataset, rank=0, world_size=1, epoch=0, options=None, **keys):
 
 def global_batches(samples, ranks, offset=0, **keys):
     loaders = [make_loader(range(samples), rank, ranks, **keys) for rank in range(ranks)]
-    passes = [loader.iter_epoch(filler=True, offset=offset) for loader in loaders]
+    epochs = [loader.iter_epoch(filler=True, offset=offset) for loader in loaders]
     batches = []
-    for step in zip(*passes, strict=True):  # Every rank takes every step.
+    for step in zip(*epochs, strict=True):  # Every rank takes every step.
         assert sum(loss_weight(share.size, share.total, ranks) for _, share in step) == pytest.approx(ranks)
         assert max(share.size for _, share in step) - min(share.size for _, share in step) <= 1
         batches.append([sample for batch, share in step for sample in batch.tolist()[: share.size]])
@@ -46,7 +46,7 @@ def test_the_order_follows_the_seed_and_the_epoch():
 
 
 @given(st.integers(1, 30), st.integers(1, 8), st.integers(1, 8), st.integers(1, 4), st.data())
-def test_a_pass_goes_on_from_any_offset_with_any_batch_size_and_ranks(samples, batch, new_batch, ranks, data):
+def test_an_epoch_resumes_from_any_offset_with_any_batch_size_and_ranks(samples, batch, new_batch, ranks, data):
     whole = [sample for batch in global_batches(samples, 1, global_batch_size=batch) for sample in batch]
     offset = data.draw(st.integers(0, samples))
     rest = global_batches(samples, ranks, offset, global_batch_size=new_batch)
@@ -75,7 +75,7 @@ def test_a_samples_augmentation_follows_from_the_seed_the_epoch_and_its_index_al
     assert len({number for row in alone + noise(dataset, epoch=1) for number in row[1:]}) == 2 * 6 * 3
 
 
-def test_a_worker_init_fn_still_reaches_the_data_set():
+def test_a_worker_init_fn_still_reaches_the_dataset():
     class Lazy(Noisy):
         def __getitem__(self, index):
             return torch.tensor([self.opened])
@@ -88,8 +88,8 @@ def test_a_worker_init_fn_still_reaches_the_data_set():
 
 def test_a_plain_loop_gets_no_filler_and_leaves_the_scripts_random_state_alone():
     state = torch.get_rng_state()
-    shares = [[batch.tolist() for batch in make_loader(range(5), rank, 2, shuffle=False)] for rank in range(2)]
-    assert shares == [[[0, 1], [4]], [[2, 3]]]
+    slices = [[batch.tolist() for batch in make_loader(range(5), rank, 2, shuffle=False)] for rank in range(2)]
+    assert slices == [[[0, 1], [4]], [[2, 3]]]
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -113,7 +113,7 @@ def test_samples_are_counted_in_any_batch_that_holds_a_tensor():
     assert list(map(count_samples, batches)) == [3, 3, 3, None]
 
 
-def test_a_loader_that_the_script_goes_round_and_round_shuffles_anew():
+def test_a_loader_that_the_script_iterates_twice_shuffles_anew():
     loader = make_loader(range(20), global_batch_size=20)
     first, second = ([batch.tolist() for batch in loader] for _ in range(2))
     assert first != second

@@ -1,4 +1,4 @@
-"""How parts of any size are cut into batches, and evened out."""
+"""How shards of any size are cut into batches, and evened out."""
 
 import io
 import pickle
@@ -15,35 +15,35 @@ from ddpjobs.training.data.pickling import dump_filler, dump_portable
 from ddpjobs.training.data.rebalance_plan import concat_blocks, plan_moves, split_into_blocks
 from ddpjobs.training.data.sharding import BatchSlice, shard_slicer
 
-PARTS = st.lists(st.sampled_from([0, 1]) | st.integers(0, 60), min_size=1, max_size=9).filter(any)
+SHARD_SIZES = st.lists(st.sampled_from([0, 1]) | st.integers(0, 60), min_size=1, max_size=9).filter(any)
 
 
-@given(PARTS, st.integers(1, 30))
-def test_the_shares_fill_each_batch_in_proportion_and_use_up_each_part(parts, size):
-    total, sharers = sum(parts), [shard_slicer(parts, rank) for rank in range(len(parts))]
-    taken = [0] * len(parts)
+@given(SHARD_SIZES, st.integers(1, 30))
+def test_slices_fill_each_batch_in_proportion_and_use_up_each_shard(shard_sizes, size):
+    total, slicers = sum(shard_sizes), [shard_slicer(shard_sizes, rank) for rank in range(len(shard_sizes))]
+    taken = [0] * len(shard_sizes)
     for start in range(0, total, size):
         batch = BatchSlice(start, stop := min(start + size, total), stop - start)
-        shares = [share(batch) for share in sharers]
-        assert sum(share.size for share in shares) == batch.size
-        assert [share.start for share in shares] == taken
-        assert all(share.size >= 0 for share in shares)
-        taken = [share.stop for share in shares]
-        assert taken == pytest.approx([part * stop / total for part in parts], abs=2)
-    assert taken == parts
+        slices = [share(batch) for share in slicers]
+        assert sum(share.size for share in slices) == batch.size
+        assert [share.start for share in slices] == taken
+        assert all(share.size >= 0 for share in slices)
+        taken = [share.stop for share in slices]
+        assert taken == pytest.approx([part * stop / total for part in shard_sizes], abs=2)
+    assert taken == shard_sizes
 
 
 @given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 5))
-def test_equal_parts_give_equal_shares(ranks, each, batch):
+def test_equal_shards_give_equal_slices(ranks, each, batch):
     whole = BatchSlice(ranks * each * (batch - 1), ranks * each * batch, ranks * each)
     assert {shard_slicer([each * 5] * ranks, rank)(whole).size for rank in range(ranks)} == {each}
 
 
-@given(PARTS, st.data())
-def test_only_the_surplus_moves_and_as_little_as_possible_leaves_its_node(parts, data):
-    hosts = data.draw(st.lists(st.sampled_from("ab"), min_size=len(parts), max_size=len(parts)))
-    moves = plan_moves(parts, hosts)
-    held = [[(rank, index) for index in range(part)] for rank, part in enumerate(parts)]
+@given(SHARD_SIZES, st.data())
+def test_only_the_surplus_moves_and_as_little_as_possible_leaves_its_node(shard_sizes, data):
+    hosts = data.draw(st.lists(st.sampled_from("ab"), min_size=len(shard_sizes), max_size=len(shard_sizes)))
+    moves = plan_moves(shard_sizes, hosts)
+    held = [[(rank, index) for index in range(part)] for rank, part in enumerate(shard_sizes)]
     for source, target, samples in moves:
         assert samples.stop == len(held[source]) > samples.start
         held[target] += held[source][samples.start :]
@@ -51,7 +51,7 @@ def test_only_the_surplus_moves_and_as_little_as_possible_leaves_its_node(parts,
     sizes = list(map(len, held))
     assert max(sizes) - min(sizes) <= 1
     assert not {move.source for move in moves} & {move.target for move in moves}
-    surplus = sum(part - size for part, size, host in zip(parts, sizes, hosts, strict=True) if host == "a")
+    surplus = sum(part - size for part, size, host in zip(shard_sizes, sizes, hosts, strict=True) if host == "a")
     assert sum(len(move.samples) for move in moves if hosts[move.source] != hosts[move.target]) == abs(surplus)
 
 
@@ -85,7 +85,7 @@ def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypa
         (lambda x: (torch.rand(()), x, "text", None)[1:], False),
     ],
 )
-def test_a_data_set_whose_samples_change_between_reads_is_told_from_one_that_only_draws(augment, changes):
+def test_a_dataset_whose_samples_change_between_reads_is_told_from_one_that_only_draws(augment, changes):
     assert (
         rebalance_plan.find_changing_sample(rebalance_plan.TransformedDataset(ROWS + 1, augment)) is not None
     ) == changes

@@ -114,7 +114,7 @@ class LaunchedRank(RankProcess):
     def _wrap_file_calls(self) -> None:
         folder, manifest, attempt, rank = self._folder, self._manifest, self._attempt, self._rank
         record, since = read_snapshot(folder, manifest), float(os.environ.pop(BEGAN, 0))
-        view = SnapshotView(folder, manifest.script.source, record, attempt, since, speaks=rank == 0)
+        view = SnapshotView(folder, manifest.script.source, record, attempt, since, warns=rank == 0)
         calls = FileCalls(view, CheckpointOwners(folder, attempt, rank) if manifest.sweep else None)
         calls.wrap()
         in_spawned_children(calls.wrap)

@@ -19,7 +19,7 @@ from ddpjobs.rank.profiling.setup import Instrumentation
 from ddpjobs.rank.runtime.binding import Placement
 from ddpjobs.rank.runtime.default_group import DefaultGroup
 from ddpjobs.rank.runtime.mpi import MpiGroup
-from ddpjobs.rank.runtime.rendezvous import meet
+from ddpjobs.rank.runtime.rendezvous import set_up_rendezvous
 from ddpjobs.rank.runtime.tcp_store import JobStore
 from ddpjobs.rank.script.child_processes import share_with_children
 from ddpjobs.stopping.controller import StopController
@@ -89,7 +89,7 @@ class RankServices:
     def __init__(self, context: RankContext, run_id: str, periodic: Sequence[Callable[[], None]]) -> None:
         self.context = context
         self._driver: LoopDriver | None = None
-        self._store, variables = meet(context.group, context.placement, run_id, context.attempt)
+        self._store, variables = set_up_rendezvous(context.group, context.placement, run_id, context.attempt)
         self._export(variables)
         self._default_group = DefaultGroup()
         Patches().start_default_group(self._default_group.init_for_script)

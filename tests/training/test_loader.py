@@ -14,7 +14,9 @@ from ddpjobs.training.data.sharding import loss_weight
 
 def make_loader(dataset, rank=0, world_size=1, epoch=0, options=None, **keys):
     keys = {"global_batch_size": 4, "shuffle": True, "seed": 0, "drop_last": False} | keys
-    return Loader(dataset, rank=rank, world_size=world_size, place=lambda: (epoch,), options=options or {}, **keys)
+    return Loader(
+        dataset, rank=rank, world_size=world_size, loop_position=lambda: (epoch,), options=options or {}, **keys
+    )
 
 
 def global_batches(samples, ranks, offset=0, **keys):

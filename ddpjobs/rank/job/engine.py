@@ -112,7 +112,7 @@ class Engine:
     def _note_backward(self) -> None:
         self.registry.found.gradients.note_backward()
         if self.loop_state.current:
-            self.loop_state.current.worked = True
+            self.loop_state.current.was_used = True
 
     def _before_loops(self, outer: int) -> None:
         size = self.context.group.size

@@ -105,10 +105,10 @@ class FastForward:
         self.mark("loop")  # A DataLoader of the script's own draws its order from there.
         if has_own_state := self.is_tracked(iterable):
             self._registry.finish_restoring()
-        moved_on = shortened or has_own_state
-        ran_out = position.ran_out and moved_on and not resized
-        with nullcontext() if moved_on else self._registry.repeating_passes():
-            resumed = make_iterator(EpochStart(offset, moved_on, ran_out, position.length if shortened else None))
+        is_advanced = shortened or has_own_state
+        ran_out = position.ran_out and is_advanced and not resized
+        with nullcontext() if is_advanced else self._registry.repeating_passes():
+            resumed = make_iterator(EpochStart(offset, is_advanced, ran_out, position.length if shortened else None))
         advance_enumerates(
             position.offset if position.yielded is None and not isinstance(iterable, Loader) else position.yielded or 0
         )

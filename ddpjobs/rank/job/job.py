@@ -166,7 +166,7 @@ class Job:
             dataset,
             rank=self.rank,
             world_size=self.world_size,
-            place=self._loop_state.as_numbers,
+            loop_position=self._loop_state.as_numbers,
             global_batch_size=global_batch_size,
             shuffle=shuffle,
             seed=seed,
@@ -243,8 +243,8 @@ class Job:
             )
         engine, number = self._rank_engine, None if count is None else _number(count)
         weighted_backward(loss, number, scaler, item, engine.models, engine.context.group)
-        item.backwards += 1
-        item.worked = True
+        item.backward_calls += 1
+        item.was_used = True
 
     def evaluate(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Yields this rank's batches with gradients off and the models from `ddp` in eval mode. It counts no steps.
@@ -270,7 +270,7 @@ class Job:
         elif not item.is_filler:
             engine.metrics.log(metrics, self.step, item.samples)
         if item is not None:
-            item.worked = True
+            item.was_used = True
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Times a block: `with job.span("augment"):`."""

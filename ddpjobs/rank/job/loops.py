@@ -203,7 +203,7 @@ class Loops:
                 self._yielded += 1
                 yield batch
                 finished = True
-                if item.samples == 0 and not item.backwards:
+                if item.samples == 0 and not item.backward_calls:
                     self._warn_of_filler()
                 if step.buffers_from and item.is_last:
                     self._take_buffers_from(step.buffers_from)
@@ -211,7 +211,7 @@ class Loops:
                 if state.current is item:  # A loop that was left by `break` may be closed during a later one.
                     state.current = None
                     self._models.restore_sync()
-                if item.is_last and (finished or item.worked):  # A `break` may come before the work, or after it.
+                if item.is_last and (finished or item.was_used):  # A `break` may come before the work, or after it.
                     timeline.note("end", key, state.step, epoch, -1 if step.samples is None else step.samples)
                     state.step += 1
                     heartbeat[BEAT] = heartbeat[STARTED] = 1

@@ -19,7 +19,7 @@ from ddpjobs.rank.profiling.network_probe import (
 )
 from ddpjobs.rank.runtime.binding import Placement
 from ddpjobs.rank.runtime.mpi import MpiGroup
-from ddpjobs.rank.runtime.rendezvous import meet
+from ddpjobs.rank.runtime.rendezvous import set_up_rendezvous
 from ddpjobs.store.doctor_records import AllReduceSpeed, TransportInfo, emit
 from ddpjobs.util.log import suppress_and_log
 
@@ -32,7 +32,7 @@ ENOUGH_ROUNDS = 12
 
 
 def probe_all_reduce(world: MpiGroup, placement: Placement) -> None:
-    _store, variables = meet(world, placement, "doctor", 0)
+    _store, variables = set_up_rendezvous(world, placement, "doctor", 0)
     os.environ.update(variables)
     device = torch.device(placement.device if placement.backend == "nccl" else "cpu")
     transports = ["gloo/TCP"] if placement.backend == "gloo" else []

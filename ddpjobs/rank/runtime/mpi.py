@@ -61,8 +61,8 @@ class MpiGroup(ControlPlane):
         # With these variables set, libraries such as Accelerate would use MPI, and a child process would try to join.
         for name in [name for name in os.environ if is_mpi_wiring(name)]:
             del os.environ[name]
-        self.waiting = waiting
-        self.user_comm = _instrumented(MPI.COMM_WORLD, on_progress, lambda: self.waiting())
+        self._waiting = waiting
+        self.user_comm = _instrumented(MPI.COMM_WORLD, on_progress, waiting)
         self._comm = MPI.COMM_WORLD.Dup()
         self.vote_channel = MpiVoteChannel(MPI.COMM_WORLD.Dup(), self._wait)
         self._abandoned_buffers: list[object] = []
@@ -125,7 +125,7 @@ class MpiGroup(ControlPlane):
                 self.vote_channel.retire()  # The other ranks may be waiting for this rank's vote.
                 return request.Test()
 
-            with self.waiting():
+            with self._waiting():
                 if not _wait_until(is_done, TIMEOUT_SECONDS):
                     on_long_wait()
                     _wait_until(is_done)
@@ -154,7 +154,7 @@ class MpiGroup(ControlPlane):
             MPI.COMM_WORLD.Abort(1)
 
     def _wait(self, request: MPI.Request, timeout: float = math.inf) -> bool:
-        with self.waiting():
+        with self._waiting():
             return _wait_until(request.Test, timeout)
 
 

@@ -12,7 +12,9 @@ from ddpjobs.rank.runtime.mpi import MpiGroup
 from ddpjobs.rank.runtime.tcp_store import USE_AGENT_STORE
 
 
-def meet(group: MpiGroup, placement: Placement, run_id: str, attempt: int) -> tuple[TCPStore | None, dict[str, str]]:
+def set_up_rendezvous(
+    group: MpiGroup, placement: Placement, run_id: str, attempt: int
+) -> tuple[TCPStore | None, dict[str, str]]:
     """The store, which rank 0 must keep alive, and the variables. The OS chooses the port, so it is always free."""
     address, variables = group.agree(lambda: own_address(placement.host, placement.hosts))
     store = None

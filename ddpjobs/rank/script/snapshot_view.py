@@ -58,23 +58,23 @@ class ListingChanges(NamedTuple):
 
 class SnapshotView:
     def __init__(
-        self, folder: RunFolder, source: str | None, record: SnapshotRecord, attempt: int, since: float, *, speaks: bool
+        self, folder: RunFolder, source: str | None, record: SnapshotRecord, attempt: int, since: float, *, warns: bool
     ) -> None:
-        """Changes after the time `since` are the job's own. If it `speaks`, it warns of edits that the job ignores."""
+        """Changes after the time `since` are the job's own. If it `warns`, it warns of edits that the job ignores."""
         self._folder = folder
         self._source = source
         self._record = record
         self._attempt = attempt
         self._since = since
         self._code = str(folder.code)
-        self._warned = set[str]() if speaks else None
+        self._warned = set[str]() if warns else None
         self._special_names = {os.path.basename(path) for path in (*record.outside, *record.withheld)}
         self._process_start = time.time() - process_age()
         self._locate_cached = functools.lru_cache(4096)(self._locate)
 
     def __reduce__(self) -> tuple[object, ...]:
         arguments = self._folder, self._source, self._record, self._attempt, self._since
-        return functools.partial(SnapshotView, speaks=False), arguments
+        return functools.partial(SnapshotView, warns=False), arguments
 
     def to_read(self, path: str) -> str:
         if self._is_special_config(path) and (copy := self._special_config_copy(os.path.realpath(path))):

@@ -35,8 +35,8 @@ class MicroBatch:
     step: Step
     samples: int | None
     is_last: bool
-    backwards: int = 0
-    worked: bool = False
+    backward_calls: int = 0
+    was_used: bool = False
 
     @property
     def is_filler(self) -> bool:
@@ -45,7 +45,7 @@ class MicroBatch:
 
 class EpochStart(NamedTuple):
     offset: int = 0
-    moved_on: bool = False
+    is_advanced: bool = False
     """Whether the iterable itself starts at the offset."""
     ran_out: bool = False
     """Whether this rank's iterable has already ended."""

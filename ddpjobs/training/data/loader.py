@@ -57,7 +57,7 @@ class Loader:
         *,
         rank: int,
         world_size: int,
-        place: Callable[[], Sequence[int]],
+        loop_position: Callable[[], Sequence[int]],
         global_batch_size: int,
         shuffle: bool,
         seed: int,
@@ -66,7 +66,7 @@ class Loader:
         shard_sizes: Sequence[int] | None = None,
         compare_samples: bool = True,
     ) -> None:
-        """`place()` gives the script's position in its loops, as numbers that are the same in a resumed run.
+        """`loop_position()` says where the script is in its loops, in numbers that are the same in a resumed run.
 
         With `shard_sizes`, one for each rank, `dataset` is this rank's shard.
         """
@@ -77,7 +77,7 @@ class Loader:
         self.shard_sizes = shard_sizes
         self._rank = rank
         self._world_size = world_size
-        self._place = place
+        self._loop_position = loop_position
         self._shuffle = bool(shuffle)
         self._seed = int(seed)
         self._drop_last = bool(drop_last)
@@ -112,10 +112,10 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's batches, without filler, so ranks may get different numbers of batches."""
-        place = self._place()
-        repeat = self._repeats[1] if self._repeats[0] == place else 0
+        position = self._loop_position()
+        repeat = self._repeats[1] if self._repeats[0] == position else 0
         yield from self.without_filler(repeat)
-        self._repeats = place, repeat + self._shuffle
+        self._repeats = position, repeat + self._shuffle
 
     def without_filler(self, repeat: int = 0) -> Iterator[Any]:
         return (batch for batch, _ in self.iter_epoch(filler=False, repeat=repeat))
@@ -149,7 +149,7 @@ class Loader:
         slices = [own for own in slices if filler or own.size]
         if not len(self.dataset):
             return ((pickle.loads(self._fillers[size]), own) for own in slices)
-        entropy = [self._seed, *self._place()]
+        entropy = [self._seed, *self._loop_position()]
         if repeat:
             entropy.append(repeat)
         return zip(self._load(slices, entropy, size), slices, strict=True)

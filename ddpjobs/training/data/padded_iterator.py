@@ -44,7 +44,7 @@ class PaddedIterator(EpochIterator):
         # A tracked iterable could not give a resumed rank its last item again, so the filler would differ.
         self._keeps_a_spare = not (tracked or self._is_even)
         items = iter(() if self.ran_out else source)  # A stateful one that has ended would begin again.
-        last = deque(itertools.islice(items, 0 if start.moved_on else start.offset), maxlen=1)
+        last = deque(itertools.islice(items, 0 if start.is_advanced else start.offset), maxlen=1)
         self._spare = _SpareBatch(last[0]) if last and self._keeps_a_spare else None
         self._items = self._steps(items)
 

@@ -70,8 +70,8 @@ class _LossWeights:
 def _loss_weights_for(loss: torch.Tensor, item: MicroBatch, models: DdpModels) -> _LossWeights:
     """The nth `job.backward` of each micro-batch has weights of its own, as the two halves of a GAN need."""
     loss_weights: list[_LossWeights] = item.step.loss_weights
-    loss_weights += [_LossWeights() for _ in range(len(loss_weights), item.backwards + 1)]
-    own, leaves = loss_weights[item.backwards], _reachable_leaves(loss, models.live())
+    loss_weights += [_LossWeights() for _ in range(len(loss_weights), item.backward_calls + 1)]
+    own, leaves = loss_weights[item.backward_calls], _reachable_leaves(loss, models.live())
     if any(other is not own and not other.leaves.isdisjoint(leaves) for other in loss_weights):
         raise UsageError(
             "job.backward was called twice on one batch for the same model, so ddpjobs cannot weight the two losses"

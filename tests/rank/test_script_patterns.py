@@ -8,15 +8,15 @@ import pytest
 from tests import script_patterns
 from tests.support import Host
 
-SCRIPTS = {1: script_patterns.combine(1, 8), 2: script_patterns.combine(2, 3), 3: script_patterns.combine(3, 2)}
+SCRIPTS = {1: script_patterns.combine(1, 8), 2: script_patterns.combine(2, 3), 3: script_patterns.combine(3, 3)}
 """By the number of ranks that run them."""
 
 
-def run_scripts(host, ranks, scripts):
+def run_scripts(host, ranks, scripts, resumes=2):
     """Each rank's result for each script."""
     shutil.copy(script_patterns.__file__, host.folder)
     saves = "--checkpoint-every", "1step", "--keep-checkpoints", 999
-    host.ddpjobs("run", "script_patterns.py", "-n", ranks, *saves, "--", json.dumps(scripts), 2)
+    host.ddpjobs("run", "script_patterns.py", "-n", ranks, *saves, "--", json.dumps(scripts), resumes)
     return [result for rank in host.reports(ranks) for result in rank]
 
 
@@ -38,9 +38,9 @@ def test_the_scripts_use_every_pattern():
     )
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_scripts_resume_exactly(here, ranks):
-    assert_exact(run_scripts(here, ranks, SCRIPTS[ranks]))
+@pytest.mark.parametrize(("ranks", "resumes"), [(1, 2), (3, 1)])
+def test_scripts_resume_exactly(here, ranks, resumes):
+    assert_exact(run_scripts(here, ranks, SCRIPTS[ranks], resumes))
 
 
 def test_scripts_resume_exactly_on_two_ranks(on_two_ranks):

@@ -8,6 +8,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -99,7 +100,7 @@ class CheckpointOwners:
 
     def _owner(self, path: str) -> str | None:
         """The other run that has claimed this path, if any."""
-        with suppress_and_log(OSError):
+        with suppress_and_log(OSError), suppress(FileNotFoundError):
             if (name := os.readlink(self._claim_path(path))) != self._folder.path.name:
                 return name
         return None

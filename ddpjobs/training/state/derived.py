@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from ddpjobs.training.state import frames
 from ddpjobs.training.state.modules import is_named, modules_in
 from ddpjobs.training.state.search import StateSearch
 from ddpjobs.training.state.values import encode
-from ddpjobs.util.log import suppress_and_log
 
 
 class DerivedValues:
@@ -44,7 +44,7 @@ class DerivedValues:
         codes = [code for frame in frames.user_frames() for code in (frame.f_code, *frames.inner_codes(frame.f_code))]
         typed = self._numbers | {one for code in codes for one in code.co_consts if type(one) in (int, float)}
         for word in re.split(r"[\s=,]", " ".join(sys.argv)):
-            with suppress_and_log(ValueError):
+            with suppress(ValueError):  # Not logged: an argument may be a secret.
                 typed.add(float(word))
         return {key: value for key, value in starts.items() if type(value) not in (int, float) or value in typed}
 

@@ -21,7 +21,6 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.values import SCALARS, plain_size
-from ddpjobs.util.log import suppress_and_log
 
 Kind = Literal[
     "value", "long", "opaque", "module", "stateful", "generator", "iterator", "container", "object", "function", "alias"
@@ -96,7 +95,7 @@ def attributes(obj: object) -> dict[str, Any]:
     found = {} if own is obj else dict(own)
     kind: type = type(obj)
     for name, member in _members(kind).items():
-        with suppress_and_log(AttributeError):
+        with suppress(AttributeError):  # The slot is empty.
             found[name] = member.__get__(obj)
     return found
 

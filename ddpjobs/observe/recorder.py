@@ -48,27 +48,24 @@ class Source(Protocol):
 class Recorder:
     """Never raises into the job: a fault costs records, and one warning."""
 
-    def __init__(self, journal: Path | None) -> None:
-        """Without a journal it records nothing."""
-        self.after_flush: list[Callable[[], None]] = []
-        """Callbacks for the recorder's thread."""
-        self.sources: list[Source] = []
+    def __init__(self, journal: Path) -> None:
+        self._sources: Sequence[Source] = ()
+        self._after_flush: Sequence[Callable[[], None]] = ()
         self._rows: deque[tuple[Table, Row]] = deque(maxlen=MAX_WAITING)
         self._late: deque[tuple[Table, LateRow]] = deque()
         self._warned: set[str] = set()
         self._closing = False
         self._wake = threading.Event()
         self._waiting: deque[threading.Event] = deque()
-        self._writer = JournalWriter(journal) if journal else None
+        self._writer: JournalWriter | None = JournalWriter(journal)
         self._thread = threading.Thread(target=self._work, name="ddpjobs-recorder", daemon=True)
-        if journal:
-            self._thread.start()
-            os.register_at_fork(after_in_child=self._disable)  # A forked worker has no thread to drain its rows.
+        os.register_at_fork(after_in_child=self._disable)  # A forked worker has no thread to drain its rows.
 
-    def start(self, sources: Sequence[Source], after_flush: Sequence[Callable[[], None]]) -> None:
-        """The recorder's thread collects rows from `sources` before each write, and then calls `after_flush`."""
-        self.sources += sources
-        self.after_flush += after_flush
+    def start(self, sources: Sequence[Source] = (), after_flush: Sequence[Callable[[], None]] = ()) -> None:
+        """Starts the thread. It collects rows from `sources` before each write, and then calls `after_flush`."""
+        self._sources = sources
+        self._after_flush = after_flush
+        self._thread.start()
 
     def add(self, table: Table, row: Row) -> None:
         if self._writer:
@@ -89,7 +86,7 @@ class Recorder:
 
     def catch_up(self) -> None:
         """Returns when the rows so far are in the journal. Gives up on a disk that does not answer."""
-        if self._writer and not self._closing:
+        if self._thread.is_alive() and not self._closing:
             self._waiting.append(written := threading.Event())
             self._wake.set()
             written.wait(CLOSE_TIMEOUT_SECONDS)
@@ -98,7 +95,7 @@ class Recorder:
         """Writes what is left. Gives up on a disk or a GPU that does not answer."""
         self._closing = True
         self._wake.set()
-        if self._writer and threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(CLOSE_TIMEOUT_SECONDS)
 
     def _disable(self) -> None:
@@ -121,14 +118,14 @@ class Recorder:
             self._flush()
 
     def _collect(self, *, wait: bool, last: bool) -> None:
-        for source in self.sources:
+        for source in self._sources:
             try:
                 source.collect(wait=wait, last=last)
             except Exception as error:
                 self.warn_once("source", f"Some measurements could not be collected ({error!r}). The job continues.")
 
     def _flush(self) -> None:
-        for callback in (self._collect_late, self._write, *self.after_flush):
+        for callback in (self._collect_late, self._write, *self._after_flush):
             try:
                 callback()
             except Exception as error:

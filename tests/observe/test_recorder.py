@@ -29,7 +29,7 @@ def test_ranks_that_come_at_different_times_flush_together(now, later):
 
 def test_a_full_disk_costs_one_warning_and_never_the_job(capsys):
     recorder, flushes = Recorder(Path("/dev/full")), []
-    recorder.after_flush.append(lambda: flushes.append(recorder.add(METRICS, ("loss", 0, 1.0, 1))))
+    recorder.start(after_flush=[lambda: flushes.append(recorder.add(METRICS, ("loss", 0, 1.0, 1)))])
     wait_until(lambda: len(flushes) >= 2)
     recorder.close()
     (warning,) = capsys.readouterr().err.splitlines()
@@ -38,6 +38,7 @@ def test_a_full_disk_costs_one_warning_and_never_the_job(capsys):
 
 def test_any_one_number_is_logged_and_anything_else_costs_one_warning(capsys):
     recorder = Recorder(JOURNAL)
+    recorder.start()
     numbers = {"int": 1, "numpy": np.float32(2), "graph": torch.ones(1, requires_grad=True) * 3, "flag": True}
     metrics = Metrics(recorder)
     for step in range(2):
@@ -68,6 +69,7 @@ def test_a_value_on_a_gpu_is_read_only_once_it_has_arrived(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(record_event=lambda: event))
     recorder = Recorder(JOURNAL)
+    recorder.start()
     Metrics(recorder).log({"loss": torch.tensor(0.25).as_subclass(OnGpu)}, 0, 1)
     wait_until(lambda: asked)
     assert recorded() == {}

@@ -51,7 +51,7 @@ _MANUAL_UPDATE = 0
 
 
 class TorchCallbacks:
-    def __init__(self, timeline: Timeline, count_samples: Callable[[object], int | None], _: object = None) -> None:
+    def __init__(self, timeline: Timeline, count_samples: Callable[[object], int | None]) -> None:
         self.timeline = timeline
         self.is_fetching = False
         """A DataLoader inside a dataset is part of the outer DataLoader's work."""

@@ -8,28 +8,13 @@ import torch
 import torch.distributed as dist
 
 from ddpjobs.observe.dynamo import never_traced, skip_frame
-from ddpjobs.observe.torch import features, workers
+from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.features import EXACT_RESUME, JOIN_STEPS, Feature
-from ddpjobs.observe.torch.timers import Timers
 from ddpjobs.observe.torch.wrapping import Function, Patcher
-
-STOP_SIGNALS = workers.STOP_SIGNALS
 
 
 class Patches(Patcher):
     """A fault in a callback turns its feature off. A `UsageError` is a refusal, and does reach the script."""
-
-    def watch_progress(self, heartbeat: Any, callbacks: Any) -> None:
-        Timers(callbacks).watch_progress(heartbeat)
-
-    def watch_steps(self, callbacks: Any) -> None:
-        Timers(callbacks).watch_steps()
-
-    def watch_saves(self, callbacks: Any) -> None:
-        Timers(callbacks).watch_saves()
-
-    def shield_workers(self) -> None:
-        workers.shield_workers()
 
     def after_ddp_is_made(self, work: Callable[[Any], None], feature: Feature = features.JOB_STEPS) -> None:
         self.after(feature, "DistributedDataParallel.__init__", lambda _, model, *args: work(model))

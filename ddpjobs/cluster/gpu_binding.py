@@ -64,7 +64,7 @@ def granted_gpus(settings: Settings, env: Mapping[str, str], installed: Callable
     return tuple(map(str, range(installed())))[: settings.gpu_count]
 
 
-def whose_gpus(env: Mapping[str, str], local_rank: int, local_size: int) -> str:
+def grant_owner(env: Mapping[str, str], local_rank: int, local_size: int) -> str:
     """`Grant.on_the_node`. Under cgroups, SLURM_STEP_GPUS is renumbered too, so only the binding tells tasks apart."""
     binding = " ".join(env.get(name, "") for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"))
     is_bound = "SLURM_GPUS_PER_TASK" in env or re.search("per_task|single|closest|map_gpu|mask_gpu", binding)

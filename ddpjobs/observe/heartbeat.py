@@ -53,7 +53,7 @@ class Heartbeat:
         self.bytes[STARTED] = not ending
 
     def take_beat(self, rank: int) -> bool:
-        """For the monitor of that process. Clears what `look` saw, since the GIL may keep it from running again."""
+        """For the monitor of that process. Clears the last check's result, since the GIL may hold up the next."""
         if has_beat := bool(self.bytes[BEAT]):
             self.bytes[BEAT] = self.bytes[SCRIPTS_SAVE] = self.bytes[BUSY] = 0
             _SLOT.pack_into(self.bytes, _slot(rank), False, rank, 0.0)
@@ -71,7 +71,7 @@ class Heartbeat:
     def knows(self, pid: int) -> bool:
         return bool(_SLOT.unpack_from(self.bytes, _slot(pid))[1] == pid)
 
-    def last_sighting(self) -> tuple[float, str]:
+    def last_seen(self) -> tuple[float, str]:
         when, line = _LAST_SEEN.unpack_from(self.bytes, _LAST_SEEN_AT)
         return when, line.decode(errors="replace")
 
@@ -88,13 +88,13 @@ class Heartbeat:
             self.bytes[BEAT] |= self.bytes[STARTED]  # A restore is part of the start.
             self.bytes[OWN_SAVE] = 0
 
-    def look(self) -> None:
+    def check_main_thread(self) -> None:
         """Runs on another thread, and tells slow work from a hang by where the main thread is."""
         last, self._beats_taken = self._beats_taken, self.bytes[BEATS_TAKEN]
         if self.bytes[BEAT] or last != self._beats_taken or not (frame := main_frame()):
             self._places.clear()
             return
-        self.look_for_wait()
+        self.check_for_wait()
         _LAST_SEEN.pack_into(self.bytes, _LAST_SEEN_AT, time.monotonic(), os.fsencode(place_of(frame).line)[-254:])
         file = frame.f_code.co_filename
         self._places.append((file, 0 if file.endswith(_OWN_WAITS) else frame.f_lasti))
@@ -102,7 +102,7 @@ class Heartbeat:
         self.bytes[SCRIPTS_SAVE] = any(part in file for file in files for part in _SAVERS)
         self.bytes[BUSY] = sum(a != b for a, b in pairwise(self._places)) >= _BUSY_MOVES
 
-    def look_for_wait(self) -> None:
+    def check_for_wait(self) -> None:
         """Runs on another thread, in a rank or in a child process that has a process group."""
         slot, waits = _slot(os.getpid()), bool((frame := main_frame()) and is_waiting(frame))
         waited = time.monotonic() if waits else 0.0

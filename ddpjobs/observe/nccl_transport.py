@@ -24,7 +24,7 @@ class NcclTransports:
         self._read = 0
         self._known: set[str] = set()
 
-    def ask_for_it(self) -> None:
+    def enable_log(self) -> None:
         """Call it just before NCCL starts, so that the script's own settings are respected."""
         if self._path:
             return

@@ -99,7 +99,7 @@ class RankServices:
         self._reporter = ProgressReporter(context.folder, self._progress)
         callbacks = [context.deadline.clock.tick, self.instrumentation.check_sampler]
         if context.monitor_pid and context.settings.hang_seconds < math.inf:
-            callbacks.append(context.heartbeat.look)
+            callbacks.append(context.heartbeat.check_main_thread)
         if context.group.rank == 0:
             callbacks += [self._reporter.report, self._poll_cancel]
         self._recorder.start(self.instrumentation.sources, [*callbacks, *periodic])

@@ -224,7 +224,7 @@ HOOKS = {
     "before_backward": 1,
     "around_updates": 2,
     "when_weights_are_read": 1,
-    "open_passes": 1,
+    "replace_loader_iter": 1,
 }
 
 
@@ -246,7 +246,7 @@ def test_a_fault_in_a_ranks_callback_never_reaches_the_script(hook, failing, exp
 def test_a_fault_in_shielding_workers_or_in_seeding_them_still_gives_the_batches(patches, monkeypatch):
     monkeypatch.setattr(workers.multiprocessing, "get_start_method", fail)
     monkeypatch.setattr(torch, "get_rng_state", fail)
-    patches.steady_persistent_loaders()
+    patches.isolate_worker_seeds()
     patcher = workers.shield_workers()
     try:
         assert list(DataLoader([7], None, num_workers=1, persistent_workers=True)) == [7]
@@ -267,7 +267,7 @@ def test_a_fault_in_counting_host_syncs_records_no_count(watched, clock, monkeyp
 
 def test_a_replacement_that_fails_late_does_not_repeat_torchs_call(patches, capsys):
     opened = []
-    patches.open_passes(lambda loader, iterate: fail(opened.append(iterate(loader))))
+    patches.replace_loader_iter(lambda loader, iterate: fail(opened.append(iterate(loader))))
     assert iter(DataLoader([1])) is opened[0]
 
 
@@ -276,7 +276,7 @@ def test_refusals_and_torchs_own_errors_pass_through_a_callback(patches):
         raise UsageError("another run's checkpoint")
 
     patches.before_files_are_used(refuse, refuse)
-    patches.open_passes(lambda loader, iterate: next(iterate(loader)))
+    patches.replace_loader_iter(lambda loader, iterate: next(iterate(loader)))
     with pytest.raises(UsageError):
         torch.save({}, "other.pt")
     with pytest.raises(ZeroDivisionError):
@@ -310,15 +310,15 @@ def test_a_job_on_a_changed_torch_trains_warns_once_and_is_not_called_healthy(he
     write("changed/sitecustomize.py", RENAMES_BACKWARD)
     script = here.script(
         """
-        import ddpjobs, time, torch
-        torch.distributed.init_process_group("gloo")
+        import ddpjobs, torch
+        job = ddpjobs.init()
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for batch in torch.utils.data.DataLoader(torch.rand(40, 1)):
+        for batch in job.steps(torch.utils.data.DataLoader(torch.rand(40, 1))):
             model(batch).sum().backward()
             optimizer.step()
         try:
-            ddpjobs.init().track()
+            job.track()
         except ddpjobs.UsageError as error:
             report(refusal=str(error))
         """

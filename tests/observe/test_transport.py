@@ -48,7 +48,7 @@ def follow(ours="ours"):
     """The log, and the list that gets its transports."""
     found = []
     log = NcclTransports(Path(ours), Path("output"), "node1.site", lambda _, row: found.append(row[-1]))
-    log.ask_for_it()
+    log.enable_log()
     return log, found
 
 

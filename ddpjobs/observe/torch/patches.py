@@ -84,11 +84,11 @@ class Patches(Patcher):
         for name in ("_save_to_state_dict", "__deepcopy__", "__reduce_ex__"):
             self.before(EXACT_RESUME, name, work, with_arguments=False)
 
-    def open_passes(self, open_epoch: Function) -> None:
+    def replace_loader_iter(self, open_epoch: Function) -> None:
         """`open_epoch` replaces `iter(loader)`, and gets the loader and torch's own function."""
         self.instead(EXACT_RESUME, "__iter__", skip_frame(lambda iterate, loader: open_epoch(loader, iterate)))
 
-    def steady_persistent_loaders(self) -> None:
+    def isolate_worker_seeds(self) -> None:
         """A DataLoader with persistent workers takes their seed from the global generator, in its first epoch alone.
 
         A resumed process would do so in a later epoch, and all its random numbers would shift. So it gets a copy.

@@ -73,8 +73,8 @@ class Engine:
         if not self._is_tracking:
             self._is_tracking = True
             found, reads = self.registry.found, self.context.heartbeat.reads
-            self.patches.steady_persistent_loaders()
-            self.patches.open_passes(found.dataloaders.make_iterator)
+            self.patches.isolate_worker_seeds()
+            self.patches.replace_loader_iter(found.dataloaders.make_iterator)
             self.patches.before_backward(self._note_backward)
             self.patches.around_updates(found.gradients.note_step, found.gradients.note_zero_grad)
             self.patches.when_weights_are_read(lambda: reads.__setitem__(0, True))

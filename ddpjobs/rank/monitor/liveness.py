@@ -81,7 +81,7 @@ class Liveness:
 
     def _line(self) -> str:
         """The line that the rank is running. If a call holds the GIL, faulthandler is asked for it, once."""
-        when, line = self.heartbeat.last_sighting()
+        when, line = self.heartbeat.last_seen()
         if when > self._last_beat and self._last_check - when < STALE_SECONDS:
             return line
         if self._dumped[0] <= max(when, self._last_beat):

@@ -42,7 +42,7 @@ def probe_all_reduce(world: MpiGroup, placement: Placement) -> None:
         if placement.backend == "nccl":
             if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):  # NCCL would log to stdout.
                 os.environ["NCCL_DEBUG"] = "WARN"
-            log.ask_for_it()
+            log.enable_log()
         try:
             dist.init_process_group(placement.backend)
             dist.all_reduce(total := torch.ones(MIN_BYTES // 4, device=device))

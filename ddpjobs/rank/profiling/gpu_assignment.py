@@ -20,14 +20,14 @@ class GpuAssignment(NamedTuple):
     host: str
     pid: int
     monitor: int
-    boards: tuple[PhysicalGpu, ...]
+    gpus: tuple[PhysicalGpu, ...]
     """The job's GPUs that the rank can see."""
     own: str
     """The UUID of the GPU that the rank is pinned to."""
 
 
 def identify_gpus(placement: Placement, warn: Callable[[str], None]) -> tuple[tuple[PhysicalGpu, ...], str]:
-    """Returns `GpuAssignment.boards` and `GpuAssignment.own`. Gives up on a driver that does not answer."""
+    """Returns `GpuAssignment.gpus` and `GpuAssignment.own`. Gives up on a driver that does not answer."""
     if not (pin := placement.pin):
         log.debug(f"No GPU is sampled for local rank {placement.local_rank} on {placement.host}, which has none.")
         return (), ""
@@ -60,7 +60,7 @@ def gpus_to_sample(neighbours: Sequence[GpuAssignment], rank: int) -> list[tuple
     """
     samplers: dict[str, tuple[int, bool]] = {}
     for other in neighbours:
-        for uuid, is_mig in other.boards:
+        for uuid, is_mig in other.gpus:
             samplers.setdefault(uuid, (other.rank, is_mig))
     return [
         (uuid, is_mig, next((other.rank for other in neighbours if other.own == uuid), -1))

@@ -98,7 +98,7 @@ class Instrumentation:
             transports = NcclTransports(
                 folder.nccl_log(*where), folder.rank_log(*where), context.placement.host, recorder.add
             )
-            patches.before_a_group_is_made(transports.ask_for_it)
+            patches.before_a_group_is_made(transports.enable_log)
             self.sources.append(transports)
 
     def _start_sampling(self) -> str:
@@ -115,7 +115,7 @@ class Instrumentation:
             host=placement.host,
             ranks=[(other.rank, other.pid, other.monitor) for other in neighbours],
             gpus=gpus_to_sample(neighbours, rank),
-            granted=sorted({uuid for other in neighbours for uuid, _ in other.boards}),
+            granted=sorted({uuid for other in neighbours for uuid, _ in other.gpus}),
             whole_node=not placement.local_rank,
         )
         try:

@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ddpjobs.cluster.gpu_binding import Grant, Pin, choose_gpu, granted_gpus, whose_gpus
+from ddpjobs.cluster.gpu_binding import Grant, Pin, choose_gpu, grant_owner, granted_gpus
 from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.settings import Settings
 from ddpjobs.rank.runtime.mpi import MpiGroup
@@ -55,7 +55,7 @@ def place(world: MpiGroup, settings: Settings) -> Placement:
 
     were_named = gpu_vendor().visible(os.environ) is not None or bool(settings.gpu_count)
     entries = granted_gpus(settings, os.environ, _installed_gpus)
-    granted = world.all_gather(Grant(entries, whose_gpus(os.environ, local_rank, len(neighbours))))
+    granted = world.all_gather(Grant(entries, grant_owner(os.environ, local_rank, len(neighbours))))
     sees_all = settings.pin == "node" and len({granted[rank] for rank in neighbours}) == 1
     pin, device = world.agree(lambda: _take_gpu([granted[rank] for rank in neighbours], local_rank, settings))
     # NCCL refuses two ranks on one GPU.

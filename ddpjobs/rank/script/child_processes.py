@@ -67,7 +67,7 @@ def _patch_groups(heartbeat: Heartbeat | None, store: JobStore) -> None:
     def look_for_waits() -> None:
         if heartbeat and os.getpid() not in looking:
             looking.add(os.getpid())
-            heartbeat.look_for_wait()
+            heartbeat.check_for_wait()
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must not get any.
             with suppress_and_log(RuntimeError):
                 threading.Thread(target=_poll_for_waits, args=[heartbeat], name="ddpjobs-waits", daemon=True).start()
@@ -81,7 +81,7 @@ def _poll_for_waits(heartbeat: Heartbeat) -> None:
     while True:
         time.sleep(_POLL_SECONDS)
         with suppress_and_log(Exception):
-            heartbeat.look_for_wait()
+            heartbeat.check_for_wait()
 
 
 def _beat_at_progress(heartbeat: Heartbeat) -> None:

@@ -51,10 +51,6 @@ class GpuFacts(NamedTuple):
         return self.mode == 2
 
 
-def parse_visible(value: str) -> tuple[str, ...]:
-    return gpu_vendor().visible({gpu_vendor().variables[0]: value}) or ()
-
-
 def granted_gpus(settings: Settings, env: Mapping[str, str], installed: Callable[[], int]) -> tuple[str, ...]:
     """The entries that a job may use on this node. `installed` counts the node's, where no variable names any."""
     if (visible := gpu_vendor().visible(env)) is not None:

@@ -55,7 +55,7 @@ class Feature:
 
     def check(self) -> None:
         if names := self.missing():
-            self._turn_off(f"{', '.join(names)} not found (torch {torch.__version__})")
+            self._turn_off(f"Cannot find {', '.join(names)} (torch {torch.__version__})")
 
     def find(self, name: str) -> list[tuple[Any, str]]:
         """Locates the one need that ends in `name`. The list is empty if the feature is off."""

@@ -10,8 +10,10 @@ The job logs loss, accuracy, state_norm and held_out_loss.
 """
 
 import argparse
+import json
 import math
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -27,7 +29,7 @@ LENGTH = 32
 BATCH = 32
 EMBEDDING = 32
 MAX_HELD_OUT = 512
-MAX_CHARACTERS = 2**26
+MAX_TEXT_BYTES = 2**26
 
 
 class NextByte(nn.Module):
@@ -104,7 +106,7 @@ def parse_arguments() -> argparse.Namespace:
         "gpu-neighbours", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--sync", choices=["every-op", "none"], default="none", help="host syncs (default: none)")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file of up to 64 MB (default: Python's language reference)")
+    parser.add_argument("--text", type=Path, help="a text file of up to 64 MB (default: Python's language reference)")
     parser.add_argument("--hidden", type=int, default=128, help="size of the GRU's state (default: 128)")
     parser.add_argument("--lr", type=float, default=0.003, help="learning rate (default: 0.003)")
     parser.add_argument("--epochs", type=int, default=3, help="default: 3")
@@ -126,21 +128,18 @@ def read_text(path: Path | None) -> str:
         # The topics repeat one another, which would leak training lines into the held-out text.
         return "\n".join(dict.fromkeys(line.strip() for topic in topics.values() for line in topic.splitlines()))
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-        if "\0" in text:
-            raise UnicodeError
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise ddpjobs.UsageError(f"cannot read {path}: {error.strerror}. Set --text to a text file.") from None
-    except UnicodeError:
-        raise ddpjobs.UsageError(
-            f"{path} is not UTF-8 text. Decompress it, or if it is UTF-16 or Latin-1, convert it with iconv."
-        ) from None
-    if len(text) > MAX_CHARACTERS:
+    if len(data) > MAX_TEXT_BYTES:
         raise ddpjobs.UsageError(
             f"{path} is larger than 64 MB, far more than this model can learn. Use a part of the file."
         )
-    return text
+    with suppress(UnicodeError):
+        if "\0" not in (text := data.decode(json.detect_encoding(data))):
+            return text
+    raise ddpjobs.UsageError(f"{path} is not UTF-8 or UTF-16 text. Decompress it, or convert it with iconv.")
 
 
 def cut_into_windows(text: str) -> Tensor:

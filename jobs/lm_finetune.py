@@ -10,6 +10,7 @@ The last tenth of the text, up to 64 sequences, is held out. The job logs loss a
 """
 
 import argparse
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ MASKED_SHARE = 0.15
 IGNORED = -100
 """The label of a token that the loss ignores."""
 MAX_HELD_OUT = 64
-MAX_CHARACTERS = 2**28
+MAX_TEXT_BYTES = 2**28
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 
 Sample = tuple[torch.Tensor, torch.Tensor]
@@ -116,7 +117,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("lm-finetune", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="FacebookAI/roberta-base", help="Hub name or path (default: %(default)s)")
     parser.add_argument("--small", action="store_true", help="train a tiny two-layer version of the model from scratch")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file of up to 256 MB (default: Python's language reference)")
+    parser.add_argument("--text", type=Path, help="a text file of up to 256 MB (default: Python's language reference)")
     parser.add_argument("--length", type=positive, default=128, help="tokens per sequence (default: 128)")
     parser.add_argument("--batch", type=positive, default=8, help="sequences per rank and forward pass (default: 8)")
     parser.add_argument("--accumulate", type=positive, default=1, help="batches per optimizer step (default: 1)")
@@ -135,21 +136,18 @@ def read_text(path: Path | None) -> str:
 
         return "\n".join(topics.values())
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-        if "\0" in text:
-            raise UnicodeError
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise ddpjobs.UsageError(f"cannot read {path}: {error.strerror}. Set --text to a text file.") from None
-    except UnicodeError:
-        raise ddpjobs.UsageError(
-            f"{path} is not UTF-8 text. Decompress it, or if it is UTF-16 or Latin-1, convert it with iconv."
-        ) from None
-    if len(text) > MAX_CHARACTERS:
+    if len(data) > MAX_TEXT_BYTES:
         raise ddpjobs.UsageError(
             f"{path} is larger than 256 MB, and every rank would load all of it. Use a part of the file."
         )
-    return text
+    with suppress(UnicodeError):
+        if "\0" not in (text := data.decode(json.detect_encoding(data))):
+            return text
+    raise ddpjobs.UsageError(f"{path} is not UTF-8 or UTF-16 text. Decompress it, or convert it with iconv.")
 
 
 def load_model(name: str, small: bool) -> tuple[Any, Any]:

@@ -87,10 +87,10 @@ TEXT = "Un café, s'il vous plaît.\n" * 5
     "data",
     [
         codecs.BOM_UTF8 + TEXT.replace("\n", " \r\n\r\n").encode(),
-        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("\n", "\r").encode("utf-16"),
         unicodedata.normalize("NFD", TEXT).replace(" ", "\t").encode(),
     ],
-    ids=["notepad", "old-mac", "decomposed"],
+    ids=["notepad", "utf-16", "decomposed"],
 )
 def test_a_text_gives_the_same_windows_however_it_was_saved(tmp_path, data):
     (path := tmp_path / "text").write_bytes(data)
@@ -103,11 +103,10 @@ def test_a_text_gives_the_same_windows_however_it_was_saved(tmp_path, data):
         (None, "No such file"),
         (b"\x1f\x8b\x08\0", "Decompress"),
         (TEXT.encode("cp1252"), "iconv"),
-        (TEXT.encode("utf-16"), "iconv"),
-        ("plain".encode("utf-16-le"), "iconv"),
+        (b"text with a \0 byte", "iconv"),
         (b"\n", "0 bytes"),
     ],
-    ids=["absent", "packed", "cp1252", "utf-16", "utf-16-without-bom", "empty"],
+    ids=["absent", "packed", "cp1252", "binary", "empty"],
 )
 def test_a_bad_text_is_refused_with_its_remedy(tmp_path, data, remedy):
     if data:

@@ -47,7 +47,7 @@ def test_every_token_is_in_one_sequence_and_marks_are_never_hidden(tokenizer):
     assert (inputs[chosen] == tokenizer.mask_token_id).float().mean() == pytest.approx(0.8, abs=0.1)
 
 
-@pytest.mark.parametrize("data", [b"caf\xc3\xa9\r\n", codecs.BOM_UTF8 + b"caf\xc3\xa9"])
+@pytest.mark.parametrize("data", [b"caf\xc3\xa9\r\n", codecs.BOM_UTF8 + b"caf\xc3\xa9", "café".encode("utf-16")])
 def test_a_text_is_read_as_people_save_it(tmp_path, data):
     (path := tmp_path / "text").write_bytes(data)
     assert read_text(path).split() == ["café"]

@@ -8,11 +8,11 @@ from tests.support import wait_until
 
 
 def test_it_pauses_and_then_stops_in_time_for_its_final_evaluation(here):
-    """A signal stands in for the first time limit. The reserve leaves 20 seconds, and a slow machine cannot overrun."""
-    swaps = {"-n 1 -t 1m": "-n 1 -c 1 -t 10m", "--on-limit stop": "--on-limit stop --reserve 9m40s"}
+    """A signal stands in for the first time limit. The reserve leaves 15 seconds, and a slow machine cannot overrun."""
+    swaps = {"-n 1 -t 1m": "-n 1 -c 1 -t 10m", "--on-limit stop": "--on-limit stop --reserve 9m45s"}
     run, resume, submit = commands("docs/limits.md", swaps | {"-t 1m --wait": "-t 1m --dry-run"})
     assert "--requeue" in here.run(*submit.split()).stdout
-    process = here.start(*run.split())
+    process = here.start(*run.split(), "--whole-epochs")  # However late the resume starts, no epoch is left unfinished.
     wait_until(lambda: (progress := read_progress(RunFolder(here.folder / "run"), 0)) and progress.step > 20)
     process.send_signal(signal.SIGTERM)
     assert "held-out accuracy" not in process.communicate()[0]

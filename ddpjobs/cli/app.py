@@ -1,18 +1,16 @@
 """The entry point of the `ddpjobs` command, and the list of its subcommands."""
 
-import functools
-import inspect
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
 
 from ddpjobs.cli import doctor, explain, new, run, status, sweep
+from ddpjobs.cli.options import Verbose
 from ddpjobs.config.states import WRONG_REQUEST
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.log import log, set_verbose
+from ddpjobs.util.log import log
 from ddpjobs.util.text import printable
 from ddpjobs.util.version import __version__
 
@@ -24,32 +22,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-_Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", help="Print debug messages, such as why a sensor or a feature is missing.")
-]
-
 
 class _Command(TyperCommand):
     """A command with a hand-written usage line, because typer's own cannot show what follows `--`."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [self.options_metavar or ""]
-
-
-def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds `--verbose` to the parameters that typer sees."""
-
-    @functools.wraps(command)
-    def wrapper(verbose: bool, **arguments: Any) -> None:
-        if verbose:
-            set_verbose()
-        command(**arguments)
-
-    flag = inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Verbose)
-    parameters = [*inspect.signature(command).parameters.values(), flag]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
 
 
 # Commands that take template keys refuse unknown flags themselves, with advice.
@@ -69,7 +47,7 @@ for _function, _usage, _settings in (
     (doctor.doctor, "[OPTIONS]", _TAKES_KEYS),
     (new.new, "[DIR]", None),
 ):
-    app.command(cls=_Command, options_metavar=_usage, context_settings=_settings)(_with_verbose(_function))
+    app.command(cls=_Command, options_metavar=_usage, context_settings=_settings)(_function)
 
 
 def _print_version(wanted: bool) -> None:
@@ -81,11 +59,9 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _common(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-    verbose: _Verbose = False,
+    verbose: Verbose = False,
 ) -> None:
     """Launch PyTorch DDP jobs on Slurm, record each run in one HDF5 file, and find out what to change."""
-    if verbose:
-        set_verbose()
 
 
 def main() -> NoReturn:

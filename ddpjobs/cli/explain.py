@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ddpjobs.cli.options import Json
+from ddpjobs.cli.options import Json, Verbose
 from ddpjobs.cli.output import as_json, echo, format_paragraphs, format_table, quoted_path, short_path
 from ddpjobs.util.errors import UsageError
 
@@ -23,6 +23,7 @@ def explain(
         ),
     ] = None,
     json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Show where a run's time and energy went, and what to change.
 
@@ -38,7 +39,7 @@ def explain(
     print(as_json(explanation) if json else format_paragraphs(paragraphs(explanation)))
 
 
-def compare(runs: _Runs, json: Json = False) -> None:
+def compare(runs: _Runs, json: Json = False, verbose: Verbose = False) -> None:
     """Compare runs side by side, and show why their speeds differ.
 
     The first run is the baseline. To find out how other jobs slow a script down, pass a run that had the machine to
@@ -70,6 +71,7 @@ def report(
             "--output", "-o", metavar="FILE.html", help="Default: report.html in the run's or the sweep's directory."
         ),
     ] = None,
+    verbose: Verbose = False,
 ) -> None:
     """Write an HTML report on one or more runs.
 
@@ -84,6 +86,7 @@ def report(
 def import_logs(
     files: Annotated[list[str], typer.Argument(metavar="FILE", hidden=True)],
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE.h5", help="The results file to write.")],
+    verbose: Verbose = False,
 ) -> None:
     """Import the logs of a job that ran without ddpjobs.
 

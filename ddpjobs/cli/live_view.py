@@ -4,7 +4,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -46,7 +46,7 @@ def start_and_show(request: AnyRequest, wait: bool) -> NoReturn:
     guard = None if is_queued(request) else SignalGuard()
     path = start(request, attached=guard is not None)
     view = SweepView(path, request, guard) if isinstance(request, Plan) else RunView(path, request.manifest, guard)
-    raise typer.Exit(view.show(wait))
+    raise typer.Exit(code=view.show(wait))
 
 
 class LiveView(ABC):
@@ -64,7 +64,6 @@ class LiveView(ABC):
         self._is_cancelling = False
 
     def show(self, wait: bool) -> int:
-        """Returns the command's exit code."""
         if self._guard:
             self._guard.forward(pause=self._pause, cancel=lambda now: cancel_runs(self._runs, now=now))
             echo(f"Running {self._title}")
@@ -178,10 +177,9 @@ class RunView(LiveView):
         if not self._shows_all and (failure := control_files.Failures(folder, last).first) and failure.rank:
             for line in deque(LogReader(folder, [failure.rank], since=last).read(to_the_end=True), 40):
                 print(labelled(line))
-        with suppress_and_log(OSError):
-            if folder.hang_report(last).exists():
-                for text in folder.hang_report(last).read_text(errors="replace").splitlines():
-                    echo(text)
+        with suppress(OSError):  # Most runs have no hang report.
+            for text in folder.hang_report(last).read_text(errors="replace").splitlines():
+                echo(text)
         steps = f" after {counted(status.step, 'step')}" if status.step else ""
         took = f" in {format_duration(status.seconds)}" if status.seconds else ""
         attempts = f" over {status.attempts} attempts" if status.attempts > 1 else ""

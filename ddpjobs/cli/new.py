@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
+from ddpjobs.cli.options import Verbose
 from ddpjobs.cli.output import echo
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.resources import shipped
 
 
-def new(dir: Annotated[Path, typer.Argument(hidden=True)] = Path()) -> None:
+def new(dir: Annotated[Path, typer.Argument(hidden=True)] = Path(), verbose: Verbose = False) -> None:
     """Copy the templates and the example jobs, for you to edit.
 
     The copies go in DIR/templates and DIR/jobs. DIR defaults to the current directory. Existing files are never

@@ -8,12 +8,16 @@ import typer
 
 from ddpjobs.config.settings import KEYS
 from ddpjobs.util.errors import UsageError, did_you_mean
+from ddpjobs.util.log import set_verbose
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 INTERRUPTED = 130
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the job ends, and exit with its code.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+_VERBOSE_HELP = "Print debug messages, such as why a sensor or a feature is missing."
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", callback=lambda on: on and set_verbose(), help=_VERBOSE_HELP)]
+"""Every command takes it. The option's callback does the work, so commands ignore the value."""
 
 _REPEATABLE = ("setup", "env", "sbatch")
 _OTHER_SPELLINGS = {"name": ["--job-name"]}
@@ -35,6 +39,7 @@ _REQUEST = {
         help="A TOML file or a template's name. Flags override its keys.",
     ),
     "dir": _text_option("--dir", metavar="DIR", help="Directory for the results. Default: a new one under ./runs."),
+    "verbose": Verbose,
 }
 
 
@@ -46,6 +51,7 @@ def with_request_flags(*, without: Collection[str] = ()) -> Callable[[_Command],
         request = _parameters({name: hint for name, hint in _REQUEST.items() if name not in without})
         parameters = [context, *request, *own, *_parameters({name: _option(name) for name in KEYS})]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
     return decorate

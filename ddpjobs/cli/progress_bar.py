@@ -91,9 +91,6 @@ class PrintedBar:
             self._printed = self._latest
 
 
-ProgressBar = TerminalBar | PrintedBar
-
-
-def open_bar() -> ProgressBar:
+def open_bar() -> TerminalBar | PrintedBar:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     return TerminalBar(console) if console.is_interactive else PrintedBar()

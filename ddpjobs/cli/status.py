@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
+from ddpjobs.cli.options import Verbose
 from ddpjobs.cli.output import as_json, echo, short_path
 from ddpjobs.cli.status_table import status_table
 from ddpjobs.config.states import WRONG_REQUEST
 from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.locate import find_run, find_runs, runs_in, sweep_named
 from ddpjobs.launch.logs import LogReader, PackLogs, labelled
-from ddpjobs.launch.status import Watcher, describe, describe_file, refresh, watch_all
+from ddpjobs.launch.status import describe, describe_file, refresh, watch_all
 from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import DEFAULT_PARENT, RunFolder
@@ -31,6 +32,7 @@ def status(
     runs: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep updating until all the runs have ended.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print JSON. With --watch, only at the end.")] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Show the state of runs.
 
@@ -43,18 +45,16 @@ def status(
     folders = list(dict.fromkeys(named if runs else runs_in(DEFAULT_PARENT)))
     readable = [folder for folder in folders if _is_readable(folder)]
 
-    watcher = Watcher()
     start = time.monotonic()
     shown = None
-    while True:
-        statuses = [*map(describe, readable, watcher.refresh(readable)), *of_files]
-        keep_watching = watch and any(entry.state.active for entry in statuses[: len(readable)])
+    for manifests in watch_all(readable):
+        statuses = [*map(describe, readable, manifests), *of_files]
         if not json and (current := [(entry.state, entry.reason, entry.step) for entry in statuses]) != shown:
             if watch and sys.stdout.isatty():
                 print(_CLEAR_SCREEN, end="")
             print(status_table(statuses) if statuses else f"There are no runs under ./{DEFAULT_PARENT}.", flush=True)
             shown = None if sys.stdout.isatty() else current
-        if not keep_watching:
+        if not watch or not any(manifest.state.active for manifest in manifests):
             break
         time.sleep(min(max(1.0, (time.monotonic() - start) / 30), _SLOWEST_REDRAW_SECONDS))
     if json:
@@ -77,6 +77,7 @@ def logs(
     run: Annotated[str, typer.Argument(metavar="RUN", hidden=True)],
     rank: Annotated[int | None, typer.Option("--rank", "-r", metavar="R", help="Show only this rank.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Print the output of a run's ranks and launcher.
 
@@ -115,6 +116,7 @@ def logs(
 def cancel(
     runs: Annotated[list[str], typer.Argument(metavar="RUN", hidden=True)],
     now: Annotated[bool, typer.Option("--now", help="Kill the ranks at once, without saving.")] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Cancel queued or running runs.
 

@@ -6,8 +6,6 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -116,13 +114,15 @@ class DoctorJob:
         options = sbatch_options(self._bare, None)
         script_file = self._scratches[0].path / "job.sbatch"
         batch = Batch(manifest=self._bare, options=options, command=self._script(), script_file=script_file)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Ctrl-C must not leave a job with an unknown id.
         try:
-            with _uninterrupted():  # Otherwise Ctrl-C could leave a job whose id we never learned.
-                self.id = batch.queue()
-                self._in_queue = True
+            self.id = batch.queue()
+            self._in_queue = True
         except UsageError as error:
             problem = error.problem if isinstance(error, SbatchRefused) else str(error)
             return check_rejected_job(problem, slurm.partitions())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         size = f"{counted(self._manifest.ranks, 'rank')} on {counted(self._manifest.nodes, 'node')}"
         limit = format_duration(self._manifest.settings.limit_seconds).removesuffix("00s")
         log.info(f"submitted job {self.id}: {size}, with a time limit of {limit}. Ctrl-C cancels the job.")
@@ -178,12 +178,3 @@ def _oldest_entry() -> str:
             if entry.name.isprintable():
                 ages[entry.name] = entry.stat(follow_symlinks=False).st_mtime
     return min(ages, key=ages.__getitem__, default="")
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

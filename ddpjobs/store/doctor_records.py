@@ -8,6 +8,8 @@ import re
 import socket
 import sys
 from collections.abc import Iterable
+from functools import reduce
+from operator import or_
 from typing import TypeVar
 
 import msgspec
@@ -158,11 +160,7 @@ class JobDone(ProbeRecord):
 
 
 _Kind = TypeVar("_Kind", bound=ProbeRecord)
-_DECODER: msgspec.json.Decoder[ProbeRecord] = msgspec.json.Decoder(
-    TorchInfo | DisabledFeature | GpuInventory | NodeInfo | ProbeFailure | DirectoryAccess | NetworkInterface | RdmaPort
-    | JobEnvironment | MpiInfo | ClockOffset | GpuBindingFailure | RankBinding | TransportInfo | AllReduceSpeed
-    | LaunchAttempt | JobDone
-)  # fmt: skip
+_DECODER: msgspec.json.Decoder[ProbeRecord] = msgspec.json.Decoder(reduce(or_, ProbeRecord.__subclasses__()))
 
 
 def as_line(record: ProbeRecord) -> str:

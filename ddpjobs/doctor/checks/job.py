@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from ddpjobs.doctor.checks import network, nodes
-from ddpjobs.doctor.checks.features import check_features
 from ddpjobs.doctor.checks.interfaces import check_interfaces
+from ddpjobs.doctor.checks.local import check_features
 from ddpjobs.doctor.checks.result import Check, CheckStatus, failed, not_checked
 from ddpjobs.doctor.plan import SharedDir
 from ddpjobs.store import doctor_records as kinds

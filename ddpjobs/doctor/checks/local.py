@@ -17,14 +17,13 @@ from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import without_rank
 from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.settings import Settings
-from ddpjobs.doctor.checks.features import check_features
-from ddpjobs.doctor.checks.result import ADMINS, Check, failed, not_checked, ok, toml, warning
+from ddpjobs.doctor.checks.result import ADMINS, Check, failed, not_checked, ok, short_list, toml, warning
 from ddpjobs.doctor.plan import manifest_for
 from ddpjobs.doctor.run_probe import run_probe
 from ddpjobs.doctor.scratch import ScratchDir
 from ddpjobs.launch.commands.launcher import ranks_command
 from ddpjobs.launch.commands.python import python_module
-from ddpjobs.store.doctor_records import GpuInventory, MpiInfo, TorchInfo
+from ddpjobs.store.doctor_records import DisabledFeature, GpuInventory, MpiInfo, ProbeLog, TorchInfo
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import locked, replacing
 from ddpjobs.util.text import counted
@@ -58,6 +57,25 @@ def check_torch(torch: TorchInfo | None, error: str) -> Check:
         return failed("torch", f"torch {torch.version} was built without torch.distributed's gloo backend", fix)
     build = f"built for CUDA {torch.cuda}" if torch.cuda else "built without CUDA"
     return ok("torch", f"torch {torch.version}, {build}, with {' and '.join(torch.backends)}")
+
+
+def check_features(records: ProbeLog, *, name_nodes: bool) -> Check:
+    """Whether torch has every name that the features of ddpjobs need. The job runs this check too."""
+    versions = [torch.version for torch in records.all(TorchInfo)]
+    if not versions:
+        return not_checked("features", "skipped because torch cannot be imported")
+    disabled = records.all(DisabledFeature)
+    if not disabled:
+        return ok("features", f"torch {short_list(versions)} has everything that ddpjobs needs")
+    nodes_by_feature: dict[tuple[str, str, str], list[str]] = {}
+    for record in disabled:
+        nodes_by_feature.setdefault((record.feature, record.reason, record.loss), []).append(record.node)
+    sentences = []
+    for (feature, reason, loss), nodes in nodes_by_feature.items():
+        where = f" on {short_list(nodes)}" if name_nodes else ""
+        sentences.append(f"{feature} is off{where}: {reason}, so {loss}")
+    fix = "Upgrade ddpjobs, or install a release of torch that has the missing names."
+    return warning("features", ". ".join(sentences), fix)
 
 
 def _check_gpus(gpus: GpuInventory | None, torch: TorchInfo | None, device: str, error: str) -> Check:

@@ -38,12 +38,12 @@ def submit(
 
     SCRIPT is a Python file, -m MODULE, or an example job such as uneven-mnist. The ARGS after -- go to the script.
     """
-    from ddpjobs.launch import sbatch  # submitit is slow to import.
+    from ddpjobs.launch.submit import batch_script  # submitit is slow to import.
 
     script = script_from(positional_words(context), flags["module"])
     request = make_request(script, context.obj or [], queue=True, **request_options(context))
     if dry_run:
-        print(sbatch.batch_script(request), end="")
+        print(batch_script(request), end="")
     else:
         start_and_show(request, wait)
 

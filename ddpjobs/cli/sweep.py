@@ -47,7 +47,7 @@ def sweep(
         for name in plan.runs:
             echo(name)
     else:
-        from ddpjobs.launch.sweeps.submit import batch_script  # submitit is slow to import.
+        from ddpjobs.launch.submit import batch_script  # submitit is slow to import.
 
         print(batch_script(plan), end="")
 

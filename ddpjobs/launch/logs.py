@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,10 +29,32 @@ def labelled(line: LogLine) -> str:
     return f"[rank {line.rank}{f', attempt {line.attempt}' if line.attempt else ''}] {line.text}"
 
 
-@dataclass
-class _Position:
-    offset: int = 0
-    unfinished: bytes = b""
+class _Tail:
+    """Follows one file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self.unfinished = b""
+
+    def new_lines(self, *, to_the_end: bool = False) -> Iterator[str]:
+        try:
+            file = self._path.open("rb")
+        except OSError:
+            return
+        with file:
+            end = os.fstat(file.fileno()).st_size  # A rank may write faster than anyone reads.
+            file.seek(self._offset)
+            while self._offset < end and (chunk := file.read(MAX_LINE_BYTES)):
+                self._offset += len(chunk)
+                *lines, rest = (self.unfinished + chunk).split(b"\n")
+                self.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
+                if len(self.unfinished) > MAX_LINE_BYTES:
+                    lines, self.unfinished = [*lines, self.unfinished], b""
+                yield from map(_shown, lines)
+        if to_the_end and self.unfinished:
+            yield _shown(self.unfinished)
+            self.unfinished = b""
 
 
 class LogReader:
@@ -47,7 +69,7 @@ class LogReader:
         self._launcher = launcher
         self._since = since
         self._failed_first: dict[int, int] = {}
-        self._positions: dict[Path, _Position] = {}
+        self._tail = cache(_Tail)
         self._secrets = read_manifest(folder).secrets
 
     def read(self, *, to_the_end: bool = False) -> Iterator[LogLine]:
@@ -62,13 +84,12 @@ class LogReader:
         found.sort(key=lambda log: (log[0], log[1] != self._failed_first.get(log[0])))
         logs += [log for log in found if self._ranks is None or log[1] in self._ranks]
         for attempt, rank, path in logs:
-            for text in _new_lines(path, self._positions.setdefault(path, _Position()), to_the_end):
+            for text in self._tail(path).new_lines(to_the_end=to_the_end):
                 yield LogLine(attempt, rank, self._secrets.in_output(text))
 
     def unfinished(self, attempt: int, rank: int) -> str:
         """The line that a rank is still writing, such as its own progress bar."""
-        position = self._positions.get(self._folder.rank_log(attempt, rank), _Position())
-        return self._secrets.in_output(_shown(position.unfinished))
+        return self._secrets.in_output(_shown(self._tail(self._folder.rank_log(attempt, rank)).unfinished))
 
 
 class PackLogs:
@@ -77,32 +98,11 @@ class PackLogs:
     def __init__(self, sweep: SweepFolder, secrets: Secrets) -> None:
         self._sweep = sweep
         self._secrets = secrets
-        self._positions: dict[Path, _Position] = {}
+        self._tail = cache(_Tail)
 
     def read(self) -> Iterator[str]:
         for path in self._sweep.pack_logs():
-            lines = _new_lines(path, self._positions.setdefault(path, _Position()), to_the_end=False)
-            yield from map(self._secrets.in_output, lines)
-
-
-def _new_lines(path: Path, position: _Position, to_the_end: bool) -> Iterator[str]:
-    try:
-        file = path.open("rb")
-    except OSError:
-        return
-    with file:
-        end = os.fstat(file.fileno()).st_size  # A rank may write faster than anyone reads.
-        file.seek(position.offset)
-        while position.offset < end and (chunk := file.read(MAX_LINE_BYTES)):
-            position.offset += len(chunk)
-            *lines, rest = (position.unfinished + chunk).split(b"\n")
-            position.unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
-            if len(position.unfinished) > MAX_LINE_BYTES:
-                lines, position.unfinished = [*lines, position.unfinished], b""
-            yield from map(_shown, lines)
-    if to_the_end and position.unfinished:
-        yield _shown(position.unfinished)
-        position.unfinished = b""
+            yield from map(self._secrets.in_output, self._tail(path).new_lines())
 
 
 def _shown(line: bytes) -> str:

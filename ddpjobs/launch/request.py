@@ -115,7 +115,7 @@ def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packe
         raise UsageError(f"ranks (-n): {error}") from None
     # A container in a job has its variables, and no srun.
     manifest.launcher = "sbatch" if queue else "srun" if slurm.in_allocation() and shutil.which("srun") else "mpiexec"
-    shape = resources.Layout(1, count or 1) if packed else _place(manifest.settings, count, manifest.launcher)
+    shape = resources.Layout(1, count or 1) if packed else _layout(manifest.settings, count, manifest.launcher)
     manifest.nodes, manifest.ranks = shape
     if manifest.launcher == "srun":
         manifest.job_id, manifest.cluster = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_CLUSTER_NAME")
@@ -123,7 +123,7 @@ def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packe
             manifest.settings = _with_inherited_cpus(manifest.settings, shape)
 
 
-def _place(settings: Settings, ranks: int | None, launcher: Launcher) -> resources.Layout:
+def _layout(settings: Settings, ranks: int | None, launcher: Launcher) -> resources.Layout:
     if launcher == "sbatch":
         return resources.for_queue(settings, ranks)
     if launcher == "srun":

@@ -3,7 +3,7 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -14,7 +14,7 @@ from ddpjobs.launch.resume import Changes, make_resumption
 from ddpjobs.launch.start import AnyRequest, is_queued, start
 from ddpjobs.launch.status import Status, describe, overall, refresh, watch_all
 from ddpjobs.launch.sweeps.resume import Plan, resume_together
-from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import SweepFolder
 from ddpjobs.util.log import log
@@ -111,10 +111,6 @@ class Run(Handle):
 
     def status(self) -> Status:
         return describe(self.folder, refresh([self.folder])[0])
-
-    def watch(self) -> Iterator[Manifest]:
-        """Yields the manifest at least once a second, until the run has ended."""
-        return (manifest for (manifest,) in watch_all([self.folder]))
 
     def results(self, *, sparing: bool = False) -> "Results":
         """What the run has recorded so far, without waiting. `sparing` is as for `load`."""

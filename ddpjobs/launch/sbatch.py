@@ -12,15 +12,11 @@ from pathlib import Path
 from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import SlurmExecutor
 
-from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import without_job
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.commands.launcher import Command
 from ddpjobs.launch.commands.python import SUPERVISOR, python_module
-from ddpjobs.launch.locate import remember_job
-from ddpjobs.launch.request import Request
-from ddpjobs.launch.resume import Resumption
-from ddpjobs.store.manifest import Manifest, editing_manifest
+from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder
 from ddpjobs.util.durations import slurm_limit
@@ -64,36 +60,6 @@ class Batch:
         """Returns the job's id."""
         with tempfile.TemporaryDirectory() as scratch:
             return _Executor(self, Path(scratch)).queue()
-
-
-def batch_script(request: Request) -> str:
-    """The script that `submit` would hand to sbatch."""
-    return Batch.of_run(request.manifest, request.proposed_folder()).script()
-
-
-def submit(request: Request | Resumption) -> RunFolder:
-    request.manifest.cluster = find_cluster()
-    with request.opened() as folder:
-        job_id = Batch.of_run(request.manifest, folder).queue()
-    hand_over(folder, job_id)
-    remember_job(job_id, folder.path)
-    return folder
-
-
-def find_cluster() -> str | None:
-    if not shutil.which("sbatch"):
-        raise UsageError(
-            "sbatch was not found. Submit from a Slurm login node, or run on this machine with `ddpjobs run`"
-            " (or `ddpjobs sweep --local`)."
-        )
-    return slurm.cluster_name()
-
-
-def hand_over(folder: RunFolder, job_id: str) -> None:
-    """Records the job's id. From now on, Slurm knows whether the run is alive."""
-    with editing_manifest(folder) as manifest:
-        if len(manifest.attempts) == manifest.resumed_at:  # A quick job has already named itself.
-            manifest.job_id, manifest.holder = job_id, None
 
 
 def slurm_path(path: Path) -> str:

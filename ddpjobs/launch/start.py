@@ -17,10 +17,9 @@ def is_queued(request: AnyRequest) -> bool:
 def start(request: AnyRequest, *, attached: bool) -> Path:
     """Returns the folder of the run or the sweep. `attached` work that runs here ends if this process is killed."""
     if is_queued(request):
-        from ddpjobs.launch import sbatch  # submitit is slow to import.
-        from ddpjobs.launch.sweeps import submit
+        from ddpjobs.launch.submit import submit  # submitit is slow to import.
 
-        return (submit.submit(request) if isinstance(request, Plan) else sbatch.submit(request)).path
+        return submit(request)
     if not isinstance(request, Plan):
         with request.opened() as folder:
             local.start_run(folder, attached=attached)

@@ -43,8 +43,3 @@ def for_open_mpi(env: Mapping[str, str]) -> list[str]:
             if (found := Path(info).with_name(name)).exists():
                 return [str(found), "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
     raise UsageError("Open MPI's mpiexec is not on the PATH. Add a setup line such as `module load openmpi`.")
-
-
-def launch_command(manifest: object, env: Mapping[str, str]) -> object:
-    """To be deleted once no test imports it."""
-    return importlib.import_module("ddpjobs.launch.commands.launcher").launcher_prefix(manifest, env)

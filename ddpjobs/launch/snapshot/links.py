@@ -131,7 +131,7 @@ class _Linker:
                 self._add_file(inner / name)
             elif original.is_symlink() or name.startswith("."):
                 mirror.symlink_to(original)
-            elif not is_run_or_sweep(_Names(original)):
+            elif not is_run_or_sweep(original):
                 self._add_folder(inner / name)
 
     def _add_folder(self, path: Path) -> None:
@@ -165,16 +165,6 @@ class _Linker:
             return False
         is_small = original.stat().st_size <= MAX_CONFIG_BYTES
         return path.suffix in CODE or (is_configuration(path) and is_small and not has_secrets(original))
-
-
-class _Names:
-    """What a folder has, without a listing of what may be a million files."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def __contains__(self, name: object) -> bool:
-        return os.path.lexists(self._folder / str(name))
 
 
 def _names(folder: Path) -> list[str]:

@@ -73,7 +73,7 @@ class _Walk:
             entries = {entry.name: entry for entry in os.scandir(real)}
         except OSError:
             return {}, False
-        if real in above or (above and self._is_foreign(entries, top=len(above) == 1)):
+        if real in above or (above and self._is_foreign(Path(real), entries, top=len(above) == 1)):
             return {}, False
         kept = [entries[name] for name in sorted(entries) if not self._is_ignored(folder / name)]
         has_code = not above or any(_suffix(entry) in CODE for entry in kept)
@@ -98,9 +98,9 @@ class _Walk:
             return {}, False
         return sizes, has_code
 
-    def _is_foreign(self, names: Container[str], *, top: bool) -> bool:
+    def _is_foreign(self, folder: Path, names: Container[str], *, top: bool) -> bool:
         """A Python environment, a run, a sweep, or in a home directory anything but a package."""
-        if "pyvenv.cfg" in names or "conda-meta" in names or is_run_or_sweep(names):
+        if "pyvenv.cfg" in names or "conda-meta" in names or ("logs" in names and is_run_or_sweep(folder)):
             return True
         return top and self._packages_only and "__init__.py" not in names
 
@@ -115,10 +115,10 @@ class _Walk:
         )
 
 
-def is_run_or_sweep(names: Container[str]) -> bool:
-    """By what a folder has in it."""
-    is_run = "journal" in names or ("run.json" in names and "results.h5" in names)
-    return "logs" in names and (is_run or SWEEP_FILE in names)
+def is_run_or_sweep(folder: Path) -> bool:
+    """It does not list the folder, which may have a million files."""
+    signs = (["journal"], ["run.json", "results.h5"], [SWEEP_FILE])
+    return any(all(os.path.lexists(folder / name) for name in ("logs", *names)) for names in signs)
 
 
 def _is_data(entry: os.DirEntry[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Puts a sweep in Slurm's queue: as one job for a pack, and otherwise as arrays that fit the site's limit."""
+"""Submits runs: one job for a single run or a pack, and otherwise job arrays that fit the site's limit."""
 
 import dataclasses
 import shlex
@@ -14,11 +14,13 @@ from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.commands.python import PACK_SUPERVISOR, SUPERVISOR, python_module
 from ddpjobs.launch.locate import remember_job
-from ddpjobs.launch.sbatch import Batch, find_cluster, hand_over, sbatch_options, slurm_path
+from ddpjobs.launch.request import Request
+from ddpjobs.launch.resume import Resumption
+from ddpjobs.launch.sbatch import Batch, sbatch_options, slurm_path
 from ddpjobs.launch.sweeps.request import SweepRequest
 from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.store.attempts import finalise
-from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder, batch_script_name
 from ddpjobs.store.sweep_dir import Pack, SweepFolder
 from ddpjobs.util.errors import UsageError
@@ -47,40 +49,52 @@ class _Job(NamedTuple):
                 ) from None
             raise
 
-    def hand_over(self, job_id: str) -> None:
+    def hand_over(self, job_id: str, folder: Path) -> None:
+        """Records the job's id. From now on, Slurm knows whether the runs are alive."""
         for index, run in enumerate(self.runs):
-            hand_over(run, f"{job_id}_{index}" if self.links else job_id)
-        remember_job(job_id, self.runs[0].path.parent)
+            with editing_manifest(run) as manifest:
+                if len(manifest.attempts) == manifest.resumed_at:  # A quick job has already named itself.
+                    manifest.job_id, manifest.holder = f"{job_id}_{index}" if self.links else job_id, None
+        remember_job(job_id, folder)
 
 
-def batch_script(request: SweepRequest) -> str:
-    """The script of the sweep's first job. It writes nothing, and needs no Slurm."""
-    return next(_jobs(request, request.proposed_folder())).batch.script()
+def batch_script(request: Request | SweepRequest) -> str:
+    """The script of the first job, for --dry-run. It writes nothing, and needs no Slurm."""
+    return next(_jobs(request, request.proposed_folder().path)).batch.script()
 
 
-def submit(plan: Plan) -> SweepFolder:
+def submit(request: Request | Resumption | Plan) -> Path:
     """If sbatch refuses the first job, nothing is left. If it refuses a later one, those runs have failed."""
-    cluster = find_cluster()
-    for manifest in plan.runs.values():
+    if not shutil.which("sbatch"):
+        raise UsageError(
+            "sbatch was not found. Submit from a Slurm login node, or run on this machine with `ddpjobs run`"
+            " (or `ddpjobs sweep --local`)."
+        )
+    cluster = slurm.cluster_name()
+    for manifest in request.runs.values() if isinstance(request, Plan) else [request.manifest]:
         manifest.cluster = cluster
-    with plan.opened() as sweep:
-        first, *rest = _jobs(plan, sweep)
+    with request.opened() as folder:
+        first, *rest = _jobs(request, folder.path)
         job_id = first.queue()
-    first.hand_over(job_id)
+    first.hand_over(job_id, folder.path)
     refusal = None
     for job in rest:
         try:
             if not refusal:
-                job.hand_over(job.queue())
+                job.hand_over(job.queue(), folder.path)
                 continue
         except UsageError as error:
             refusal = Outcome(State.FAILED, f"{error} If the queue is full, resume the sweep later.")
         for run in job.runs:
             finalise(run, read_manifest(run), refusal)
-    return sweep
+    return folder.path
 
 
-def _jobs(plan: Plan, sweep: SweepFolder) -> Iterator[_Job]:
+def _jobs(plan: Request | Resumption | Plan, path: Path) -> Iterator[_Job]:
+    if not isinstance(plan, Plan):
+        yield _single_job(plan.manifest, RunFolder(path))
+        return
+    sweep = SweepFolder(path)
     if plan.pack:
         yield _packed_job(plan, plan.pack, sweep)
         return
@@ -92,11 +106,7 @@ def _jobs(plan: Plan, sweep: SweepFolder) -> Iterator[_Job]:
         asked = msgspec.structs.replace(runs[names[0]], name=plan.record.name)
         for first in range(0, len(names), largest or 1):
             folders = [RunFolder(sweep.path / name) for name in names[first : first + (largest or 1)]]
-            yield (
-                _array(asked, folders, sweep)
-                if largest
-                else _Job(Batch.of_run(runs[names[first]], folders[0]), folders)
-            )
+            yield (_array(asked, folders, sweep) if largest else _single_job(runs[names[first]], folders[0]))
 
 
 def _array(asked: Manifest, runs: list[RunFolder], sweep: SweepFolder) -> _Job:
@@ -109,6 +119,10 @@ def _array(asked: Manifest, runs: list[RunFolder], sweep: SweepFolder) -> _Job:
         script_file=links / batch_script_name(asked.sweep or asked.id),
     )
     return _Job(batch, runs, links)
+
+
+def _single_job(manifest: Manifest, run: RunFolder) -> _Job:
+    return _Job(Batch.of_run(manifest, run), [run])
 
 
 def _packed_job(plan: Plan, pack: Pack, sweep: SweepFolder) -> _Job:

@@ -154,8 +154,7 @@ class Watcher:
         """A running job's supervisor touches run.json. One such run speaks for the others of its pack."""
         alive = set()
         for folder, manifest in runs.items():
-            # After `cancel --now`, Slurm may kill the supervisor before it records the end.
-            if manifest.state is State.RUNNING and cancel_requested(folder) != "now":
+            if manifest.state is State.RUNNING:
                 touched = folder.manifest.stat().st_mtime
                 if self._touched.get(folder, (None,))[0] != touched:
                     self._touched[folder] = touched, now
@@ -171,10 +170,14 @@ def watch_all(folders: Sequence[RunFolder]) -> Iterator[list[Manifest]]:
     while True:
         yield list(latest.values())
         if not (active := [folder for folder, manifest in latest.items() if manifest.state.active]):
-            return
+            break
         _pause([latest[folder] for folder in active], time.monotonic() - since)
         if (news := latest | dict(zip(active, watcher.refresh(active), strict=True))) != latest:
             latest, since = news, time.monotonic()
+    # A run's end is written under its lock. A caller that copies or deletes the folder must not meet that lock.
+    end = time.monotonic() + 1
+    while any(folder.lock.exists() for folder in folders) and time.monotonic() < end:
+        time.sleep(0.005)
 
 
 def _pause(active: Sequence[Manifest], unchanged_seconds: float) -> None:

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import ddpjobs
-from tests.launch.helpers import manifest
-from tests.support import contents, is_gone, wait_until, write
+from tests.support import contents, write
 
 HERE = "from pathlib import Path\nHERE = Path(__file__).resolve().parent\n"
 
@@ -204,7 +203,6 @@ def test_secrets_stay_where_they_are_and_nothing_becomes_more_open(here):
     body = "import credentials; report(read=[open(HERE / 'secrets.yaml').read(), open('local.yaml').read()])"
     run = ddpjobs.run(here.script(HERE, body))
     assert here.reports(1) == [{"read": ["lr = 1\nhub_token = 'hunter2hunter2'"] * 2}]
-    wait_until(lambda: is_gone(manifest(run).holder.pid))  # Until then, its lock comes and goes.
     assert not [path for path, data in contents(run.dir).items() if data and b"hunter2" in data]
     assert [mode(run.dir / "code" / name) for name in ("private", "local-paths.yaml")] == [0o700, 0o600]
 

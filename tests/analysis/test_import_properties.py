@@ -15,7 +15,7 @@ import ddpjobs
 from ddpjobs.analysis.importers import smi_cells
 from ddpjobs.analysis.importers.nccl_logs import NcclProcess, read_nccl_log
 from ddpjobs.analysis.importers.smi import read_gpu_log
-from ddpjobs.analysis.importers.smi_fields import IMPORTED, header_in
+from ddpjobs.analysis.importers.smi_table import IMPORTED, header_in
 from ddpjobs.analysis.importers.sources import read_source
 
 NUMBERS = [str.maketrans({",": group, ".": point}) for group, point in (("", "."), (",", "."), ("'", "."))]

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ddpjobs.analysis.importers.nccl_logs import NcclLog
+from ddpjobs.analysis.importers.nccl_logs import NcclLog, NcclProcess
 from ddpjobs.analysis.importers.smi import GpuLog
 from ddpjobs.analysis.importers.traces import RankTrace
 from ddpjobs.config.states import Outcome, State
 from ddpjobs.store.hdf5.journal_tables import JournalTables, with_steps_of_spans
+from ddpjobs.store.journal import Columns
 from ddpjobs.store.manifest import Attempt
 from ddpjobs.store.schema import CLOCKS, GPUS, NETWORK, RANKS, SPANS, STEPS
 from ddpjobs.util.errors import UsageError
@@ -31,19 +31,12 @@ def combine(parts: list[Part]) -> tuple[list[JournalTables], Attempt]:
     world_size = _world_size(traces, nccl_logs)
     for trace in traces[1:]:
         _align_trace(trace, traces[0])
-    for log in gpu_logs if traces else ():
-        _align_gpu_log(log, *_period(traces))
-    # Where both say where a rank ran, the trace wins.
-    records = [*_nccl_records(nccl_logs, world_size), *map(_trace_records, traces)]
-    _fill_in_ranks(records)
-    start, end = _period(traces) if traces else (math.nan, math.nan)
+    records = list(_rank_records(traces, nccl_logs, world_size))
+    start, end = _period(traces, gpu_logs)
     if gpu_logs:
-        samples = _gpu_samples(gpu_logs)
-        records.append(
-            JournalTables.of(0, -1, {GPUS: {str(name): values.to_numpy() for name, values in samples.items()}})
-        )
-        if not traces:
-            start, end = samples["time"].min(), samples["time"].max()
+        for log in gpu_logs if traces else ():
+            _align_gpu_log(log, start, end)
+        records.append(JournalTables.of(0, -1, {GPUS: _gpu_samples(gpu_logs)}))
     state, reason = next((log.ending for log in nccl_logs if log.ending), Outcome(State.UNKNOWN))
     return records, Attempt(job_id=None, world_size=world_size, start=start, end=end, state=state, reason=reason)
 
@@ -65,7 +58,7 @@ def _world_size(traces: list[RankTrace], logs: list[NcclLog]) -> int:
             f"{path} is from a job of {size} ranks, but {other_path} has {other_size}. Import each job separately."
         )
     size = max([*(stated or (log.world_size for log in logs)), max(by_rank, default=-1) + 1])
-    steps = len({int(step) for trace in traces for step in _steps(trace)})
+    steps = len({step for trace in traces for step in _step_ends(trace).index})
     if size * steps > MAX_RANK_STEPS:
         raise UsageError(
             f"{size:,} ranks times {steps:,} steps is over the limit of {MAX_RANK_STEPS:,}. Profile fewer steps."
@@ -73,28 +66,31 @@ def _world_size(traces: list[RankTrace], logs: list[NcclLog]) -> int:
     return size
 
 
-def _steps(trace: RankTrace) -> Any:
-    return trace.tables.get(STEPS, {}).get("step", ())
+def _step_ends(trace: RankTrace) -> "pd.Series[float]":
+    steps = trace.tables.get(STEPS)
+    return pd.Series(steps["start"] + steps["seconds"], steps["step"]) if steps else pd.Series(dtype=float)
 
 
-def _period(traces: list[RankTrace]) -> tuple[float, float]:
+def _period(traces: list[RankTrace], logs: list[GpuLog]) -> tuple[float, float]:
+    """From the first step to the last. Without steps, the time of the traces, or else of the GPU logs."""
     if steps := [trace.tables[STEPS] for trace in traces if STEPS in trace.tables]:
         return min(own["start"].min() for own in steps), max((own["start"] + own["seconds"]).max() for own in steps)
-    return min(trace.start for trace in traces), max(trace.end for trace in traces)
+    if traces:
+        return min(trace.start for trace in traces), max(trace.end for trace in traces)
+    times = pd.concat([log.samples["time"] for log in logs]) if logs else pd.Series(dtype=float)
+    return times.min(), times.max()
 
 
 def _align_trace(trace: RankTrace, first: RankTrace) -> None:
     """If two traces do not overlap, one node's clock is off: shifts `trace` so that common steps end together."""
     if trace.start <= first.end and first.start <= trace.end:
         return
-    common, own, theirs = np.intersect1d(_steps(trace), _steps(first), return_indices=True)
-    if not len(common):
+    offset = (_step_ends(first) - _step_ends(trace)).median()
+    if math.isnan(offset):
         raise UsageError(
             f"{first.path} and {trace.path} do not overlap in time and have no step in common."
             " Give the traces of one profiling cycle of one job."
         )
-    ends = [one.tables[STEPS]["start"] + one.tables[STEPS]["seconds"] for one in (first, trace)]
-    offset = float(np.median(ends[0][theirs] - ends[1][own]))
     for table in (STEPS, SPANS):
         trace.tables[table]["start"] += offset
     trace.start, trace.end = trace.start + offset, trace.end + offset
@@ -116,41 +112,32 @@ def _align_gpu_log(log: GpuLog, start: float, end: float) -> None:
         log.remarks.append(f"does not overlap the traces in time{fix}, so the energy is not for the traced steps")
 
 
-def _trace_records(trace: RankTrace) -> JournalTables:
-    records = JournalTables.of(0, max(trace.rank, 0), trace.tables)
-    return JournalTables(0, records.rank, with_steps_of_spans(records.tables)) if STEPS in trace.tables else records
-
-
-def _nccl_records(logs: list[NcclLog], world_size: int) -> Iterator[JournalTables]:
-    """A rank in a smaller communicator is not the global one, so such a log's transports are of no known rank."""
-    ranks = {process: rank for log in logs if log.world_size == world_size for process, rank in log.ranks.items()}
-    for process, rank in ranks.items():
-        place = {"host": process.host, "pid": process.pid, "device": f"cuda:{process.device}"}
-        yield JournalTables.of(0, rank, {RANKS: place})
-    found = (
-        (ranks.get(process, -1) if process else -1, transport) for log in logs for process, transport in log.transports
-    )
+def _rank_records(traces: list[RankTrace], logs: list[NcclLog], world_size: int) -> Iterator[JournalTables]:
+    # A rank in a smaller communicator is not the global one, so such a log's transports are of no known rank.
+    ranks: dict[NcclProcess, int] = {}
+    for log in logs:
+        if log.world_size == world_size:
+            ranks |= log.ranks
+        elif log.ranks:
+            log.remarks.append(f"rank numbers ignored, because the other files are from a job of {world_size} ranks")
+    found = ((ranks.get(process, -1) if process else -1, name) for log in logs for process, name in log.transports)
     for rank, transport in dict.fromkeys(found):
         yield JournalTables.of(0, rank, {NETWORK: {"name": "transport", "detail": transport}})
-    for log in logs:
-        if log.ranks and log.world_size != world_size:
-            log.remarks.append(f"rank numbers ignored, because the other files are from a job of {world_size} ranks")
+
+    places = {rank: {"host": host, "pid": pid, "device": f"cuda:{gpu}"} for (host, pid, gpu), rank in ranks.items()}
+    for trace in traces:
+        rank = max(trace.rank, 0)
+        # Where both say where a rank ran, the trace wins.
+        known = {name: value for name, value in trace.tables[RANKS].items() if value not in ("", -1)}
+        tables = JournalTables.of(0, rank, trace.tables | {RANKS: places.pop(rank, {}) | known}).tables
+        yield JournalTables(0, rank, with_steps_of_spans(tables) if STEPS in trace.tables else tables)
+    for rank, place in places.items():
+        yield JournalTables.of(0, rank, {RANKS: place})
 
 
-def _fill_in_ranks(records: list[JournalTables]) -> None:
-    """Fills in the host, pid or device that a trace lacks from an NCCL log."""
-    known: dict[tuple[int, str], Any] = {}
-    for record in records:
-        for name, values in record.tables[RANKS.name].items():
-            if len(values) and values[0] in ("", -1):
-                values[0] = known.get((record.rank, name), values[0])
-            elif len(values):
-                known[record.rank, name] = values[0]
-
-
-def _gpu_samples(logs: list[GpuLog]) -> pd.DataFrame:
+def _gpu_samples(logs: list[GpuLog]) -> Columns:
     """If a GPU is in several files, its energy accumulates from one file to the next."""
-    so_far: dict[Any, tuple[GpuLog, float, float]] = {}
+    so_far: dict[object, tuple[GpuLog, float, float]] = {}
     for log in sorted(logs, key=lambda log: np.nan_to_num(log.samples["time"].min())):
         for uuid, own in log.samples.groupby("uuid"):
             earlier, until, joules = so_far.get(uuid, (log, -math.inf, 0.0))
@@ -158,4 +145,4 @@ def _gpu_samples(logs: list[GpuLog]) -> pd.DataFrame:
                 raise UsageError(f"{earlier.path} and {log.path} both log {uuid} at the same time. Import only one.")
             log.samples.loc[own.index, "energy"] = own["energy"] + joules
             so_far[uuid] = log, own["time"].max(), joules + np.nan_to_num(own["energy"].max())
-    return pd.concat([log.samples for log in logs], ignore_index=True)
+    return {str(name): values.to_numpy() for name, values in pd.concat(log.samples for log in logs).items()}

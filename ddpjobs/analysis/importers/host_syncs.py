@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -24,8 +25,8 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 
 
-def count_host_syncs(trace: Trace, steps: TraceSteps) -> Counter[tuple[str, str]]:
-    """By place and CUDA call. If the trace has steps, only those in them: the profiler itself waits at its end."""
+def host_syncs(trace: Trace, steps: TraceSteps) -> dict[str, Any]:
+    """The columns of /host_syncs. With steps, only the waits in them count: the profiler waits at its end."""
     waits = np.flatnonzero(trace.named(_WAIT, RUNTIME))
     if len(steps):
         waits = waits[steps.places(trace.start[waits]) >= 0]
@@ -37,7 +38,14 @@ def count_host_syncs(trace: Trace, steps: TraceSteps) -> Counter[tuple[str, str]
         for wait, around in zip(own, _enclosing(trace, own, callers & (trace.thread == thread)), strict=True):
             call = trace.events[wait].name
             counts[_place(trace, around) or call, call] += 1
-    return counts
+    rows = counts.most_common() or [(("(none)", ""), 0)]
+    return {
+        "name": [name for (name, _), _ in rows],
+        "inside": [call for (_, call), _ in rows],
+        "step": steps.numbers[-1] if len(steps) else -1,
+        "steps": len(steps) or -1,
+        "count": [count for _, count in rows],
+    }
 
 
 def _enclosing(trace: Trace, waits: npt.NDArray[np.intp], callers: Mask) -> list[list[int]]:

@@ -22,11 +22,11 @@ _KINDS = "PyTorch profiler traces, nvidia-smi CSV or NCCL logs"
 
 
 def import_logs(files: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> list[str]:
-    """Writes `output` from the files of one job. Returns a line for each: what it was taken for, and what it gave.
+    """Writes `output` from the files of one job. Returns a line about each file: its kind and contents.
 
-    A folder stands for the files in it. Bad input raises UsageError, and leaves `output` as it was.
+    A directory stands for the files in it. Bad input raises UsageError, and leaves `output` as it was.
     """
-    inputs = _listed([files] if isinstance(files, str | os.PathLike) else files)
+    inputs = _listed(files)
     shown = Path(os.path.expanduser(output))
     target = _checked_output(shown, inputs)
     parts: dict[Path, Part] = {}
@@ -99,17 +99,15 @@ def _checked_output(output: Path, inputs: dict[Path, bool]) -> Path:
         raise UsageError(f"cannot write {output}: the directory {output.parent} does not exist. Create it first.")
     if os.path.isdir(target):
         raise UsageError(f"{output} is a directory. Give a file as the output, such as {output / 'imported.h5'}.")
-    if os.path.exists(target) and not _is_replaceable(target):
+    if os.path.exists(target) and not (os.path.isfile(target) and _is_empty_or_imported(target)):
         raise UsageError(
             f"{output} exists, and is not from an earlier import. Choose another output, or delete the file."
         )
     return target
 
 
-def _is_replaceable(path: Path) -> bool:
+def _is_empty_or_imported(path: Path) -> bool:
     with suppress_and_log(OSError):
-        if not path.is_file():
-            return False
         if not path.stat().st_size:
             return True
         with open_results(path) as file:

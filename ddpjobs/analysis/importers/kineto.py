@@ -1,7 +1,6 @@
 """Decodes the JSON that torch.profiler writes into arrays, with one entry for each event that has a duration."""
 
 import re
-from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,22 +67,17 @@ class _TraceFile(msgspec.Struct, rename="camel"):
     host_name: str = msgspec.field(default="", name="host_name")
 
 
-_DECODER = msgspec.json.Decoder(_TraceFile, strict=False)
-
-
 class Trace:
     """Times are microseconds from `origin`, since Unix times in a float64 are too coarse for short events."""
 
     def __init__(self, path: Path, data: bytes | bytearray) -> None:
         file = _decoded(path, data)
         kinds = {cat: _KINDS.get(cat.lower()) for cat in {event.cat for event in file.trace_events}}
-        self.events = [e for e in file.trace_events if e.dur >= 0 and e.ph == "X" and kinds[e.cat] is not None]
-        if not (events := self.events):
-            raise ForeignFileError(
-                path,
-                "has no PyTorch profiler events",
-                "Call the profiler's export_chrome_trace after some active steps.",
-            )
+        events = [e for e in file.trace_events if e.dur >= 0 and e.ph == "X" and kinds[e.cat] is not None]
+        if not events:
+            fix = "Call the profiler's export_chrome_trace after some active steps."
+            raise ForeignFileError(path, "has no PyTorch profiler events", fix)
+        self.events = events
         self.world = file.distributed_info
         self.host = file.host_name
         self.had_gpus = bool(file.device_properties) or "nccl" in self.world.backend
@@ -108,7 +102,7 @@ class Trace:
         return np.asarray(fits[self._name] & self.of_kind(*kinds))
 
     def of_kind(self, *kinds: int) -> Mask:
-        return np.asarray(reduce(np.logical_or, (self.kind == kind for kind in kinds)))
+        return np.isin(self.kind, kinds, kind="sort")
 
     def during(self, events: Mask) -> Intervals:
         return Intervals.union(self.start[events], self.end[events])
@@ -117,12 +111,14 @@ class Trace:
 def _decoded(path: Path, data: bytes | bytearray) -> _TraceFile:
     try:
         try:
-            return _DECODER.decode(data)
+            return msgspec.json.decode(data, type=_TraceFile, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             if isinstance(error, msgspec.ValidationError) or "truncated" in str(error):
                 raise
             # The profiler writes names as it gets them, and a bandwidth of inf for a copy that took no time.
-            return _DECODER.decode(_NOT_JSON.sub(b"0", data).decode(errors="replace"))
+            return msgspec.json.decode(
+                _NOT_JSON.sub(b"0", data).decode(errors="replace"), type=_TraceFile, strict=False
+            )
     except (msgspec.ValidationError, RecursionError) as error:
         raise ForeignFileError(
             path, f"is JSON, but not a PyTorch profiler trace ({error})", "Import the file as the profiler wrote it."

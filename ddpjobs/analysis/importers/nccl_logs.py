@@ -12,7 +12,6 @@ from ddpjobs.util.text import counted
 
 _PREFIX = re.compile(r"(?<![\w.-])([\w.-]+):(\d{1,9}):\d+ \[(\d{1,4})\] $")
 _PREFIX_LENGTH = 150
-_POWER_HEADER = "power.draw [W]"
 _MEMBERSHIP = re.compile(r" rank (\d{1,9}) nranks (\d{1,9}) ", re.IGNORECASE)
 _FATAL_MESSAGES = {
     "DUE TO TIME LIMIT ***": Outcome(State.TIMEOUT, "the job reached Slurm's time limit"),
@@ -66,7 +65,7 @@ def read_nccl_log(path: Path, text: str) -> NcclLog | None:
     ranks = members.get(world_size, {})
     whose = f" of {len(set(ranks.values()))} of {counted(world_size, 'rank')}" if ranks else ""
     remarks = [f"an NCCL log{whose}", _described(sorted({name for _, name in transports}))]
-    if _POWER_HEADER in text:
+    if "power.draw [W]" in text:
         remarks.append("nvidia-smi lines in this log were not read (put them in a separate file)")
     return NcclLog(path, world_size, ranks, list(transports), remarks, _ending(text))
 

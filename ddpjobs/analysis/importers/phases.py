@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
+import pandas as pd
 
 from ddpjobs.analysis.importers.kineto import ANNOTATION, COPY, KERNEL, OPERATOR, PYTHON, RUNTIME, Trace
 from ddpjobs.analysis.model.intervals import Intervals, Mask, Times
@@ -25,7 +26,6 @@ class TraceSteps:
     numbers: npt.NDArray[np.int64]
     starts: Times
     ends: Times
-    are_marked: bool
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -37,15 +37,15 @@ class TraceSteps:
 
 
 class TraceTimeline:
-    """When the host was in which phase, and when the rank exchanged with others."""
+    """A trace's steps, when the host was in which phase, and when the rank ran collectives."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self._marks = trace.named(STEP_MARK, OPERATOR, ANNOTATION)
+        self.trace = trace
+        self.marks = trace.named(STEP_MARK, OPERATOR, ANNOTATION)
         updates = trace.named(r"Optimizer\.step#", OPERATOR, ANNOTATION)
         nodes = trace.named(_BACKWARD, OPERATOR)
-        # A thread that loads ahead keeps nobody waiting.
-        leading = trace.thread[self._marks | updates]
+        # Loading on a prefetch thread does not block training.
+        leading = trace.thread[self.marks | updates]
         on_main = np.isin(trace.thread, leading) | (not len(leading))
         self.batches = trace.named(_LOADER, *_CALLED) & on_main
         self.data = trace.during(self.batches)
@@ -54,7 +54,7 @@ class TraceTimeline:
         in_nodes = trace.during(nodes)
         in_graph = _operators_in_the_graph(trace, nodes, ~in_nodes.holds(trace.start))
         modules = trace.during(trace.named(_MODULE, *_CALLED) & on_main)
-        turns = self.data.starts, self.optimizer.starts, trace.start[self._marks]
+        turns = self.data.starts, self.optimizer.starts, trace.start[self.marks]
         self.forward = trace.during(in_graph).bridged(*turns, in_nodes.starts) | modules
         self.backward = in_nodes.bridged(*turns, self.forward.starts)
 
@@ -64,12 +64,11 @@ class TraceTimeline:
         # A call of NCCL only launches its kernel, so it counts only if the GPU went unrecorded.
         backends = "gloo|mpi|ucc" if trace.of_kind(KERNEL).any() else "gloo|mpi|ucc|nccl"
         self.host_collectives = trace.named(rf"({backends}):\w", OPERATOR, ANNOTATION)
+        self.steps = self._marked_steps() if self.marks.any() else self._inferred_steps()
 
-    def steps(self) -> TraceSteps:
-        return self._marked_steps() if self._marks.any() else self._inferred_steps()
-
-    def phases(self, steps: TraceSteps) -> dict[str, Times]:
+    def phases(self) -> dict[str, Times]:
         """Microseconds in each step. Where phases overlap, the first of them in this order has the time."""
+        steps = self.steps
         claims = {"sync": self._sync(), "data": self.data, **self._computing()}
         taken = Intervals(np.empty(0), np.empty(0))
         before = np.zeros(len(steps))
@@ -82,8 +81,8 @@ class TraceTimeline:
         return shares | {"other": np.maximum(steps.ends - steps.starts - before, 0)}
 
     def _sync(self) -> Intervals:
-        """The collectives' time that no computing hides."""
-        trace = self._trace
+        """The time in collectives that does not overlap with computing."""
+        trace = self.trace
         exchange = trace.during(self.nccl_kernels)
         if self.host_collectives.any():
             busy = trace.during(trace.named("aten::", OPERATOR)) | self.backward | self.data
@@ -92,9 +91,12 @@ class TraceTimeline:
 
     def _computing(self) -> dict[str, Intervals]:
         """While the GPU works, the phase is the one that launched that work, however far ahead the host is."""
-        trace = self._trace
-        launched = self._launch_times()
+        trace = self.trace
         starts, ends = trace.start[self._work], trace.end[self._work]
+        calls = trace.of_kind(RUNTIME) & (trace.correlation >= 0)
+        launches = pd.Series(trace.start[calls]).groupby(trace.correlation[calls]).first()
+        launched = launches.reindex(trace.correlation[self._work]).to_numpy()
+        launched = np.where(np.isnan(launched), starts, launched)  # The trace may lack the launch.
         free = np.ones(len(launched), bool)
         claims = {}
         # The optimizer comes last, since its step may run both passes in a closure.
@@ -104,20 +106,9 @@ class TraceTimeline:
             claims[phase] = Intervals.union(starts[own], ends[own]) | (on_host - self.gpu_work)
         return claims
 
-    def _launch_times(self) -> Times:
-        """For each piece of the GPU's work. Where the trace lacks the launch, it is when the work began."""
-        trace = self._trace
-        calls = np.flatnonzero(trace.of_kind(RUNTIME) & (trace.correlation >= 0))
-        if not len(calls):
-            return np.asarray(trace.start[self._work])
-        calls = calls[np.argsort(trace.correlation[calls])]
-        wanted = trace.correlation[self._work]
-        found = calls[np.searchsorted(trace.correlation[calls], wanted).clip(max=len(calls) - 1)]
-        return np.asarray(np.where(trace.correlation[found] == wanted, trace.start[found], trace.start[self._work]))
-
     def _marked_steps(self) -> TraceSteps:
-        trace = self._trace
-        marks = np.flatnonzero(self._marks)
+        trace = self.trace
+        marks = np.flatnonzero(self.marks)
         numbers = np.array([int(trace.events[mark].name.partition("#")[2]) for mark in marks], "int64")
         numbers, firsts = np.unique(numbers, return_index=True)
         order = np.argsort(trace.start[marks[firsts]], kind="stable")
@@ -126,27 +117,25 @@ class TraceTimeline:
         # A loop that ends while the profiler is on leaves a last mark around no training.
         trained = (self.forward | self.backward | self.optimizer).within(starts, ends) > 0
         kept = len(numbers) - int(len(numbers) > 1 and trained[-2] and not trained[-1])
-        return TraceSteps(numbers[:kept], starts[:kept], ends[:kept], are_marked=True)
+        return TraceSteps(numbers[:kept], starts[:kept], ends[:kept])
 
     def _inferred_steps(self) -> TraceSteps:
         """A step lasts until the first batch after an optimizer's step, or without batches the first forward pass."""
         updates = self.optimizer
         if not len(updates):
-            return TraceSteps(np.empty(0, "int64"), np.empty(0), np.empty(0), are_marked=False)
+            return TraceSteps(np.empty(0, "int64"), np.empty(0), np.empty(0))
         openers = self.data.starts if len(self.data) > 1 else self.forward.starts[~updates.holds(self.forward.starts)]
         if len(openers):
             ends = np.unique(np.append(openers, updates.ends[-1])[np.searchsorted(openers, updates.ends)])
         else:
             ends = updates.ends
         first = openers[0] if len(openers) and openers[0] < updates.starts[0] else 0.0
-        return TraceSteps(np.arange(len(ends)), np.append(first, ends[:-1]), ends, are_marked=False)
+        return TraceSteps(np.arange(len(ends)), np.append(first, ends[:-1]), ends)
 
 
 def _operators_in_the_graph(trace: Trace, nodes: Mask, outside_nodes: Mask) -> Mask:
     """The operators that have a backward node. Of operators that share a sequence number, that is the last."""
     numbers = trace.sequence[nodes & (trace.sequence >= 0)]
     candidates = np.flatnonzero(trace.of_kind(OPERATOR) & ~nodes & outside_nodes & np.isin(trace.sequence, numbers))
-    latest_first = candidates[np.argsort(-trace.start[candidates], kind="stable")]
-    found = np.zeros(len(nodes), bool)
-    found[latest_first[np.unique(trace.sequence[latest_first], return_index=True)[1]]] = True
-    return found
+    latest = pd.Series(trace.start[candidates], candidates).groupby(trace.sequence[candidates]).idxmax()
+    return np.isin(np.arange(len(nodes)), latest)

@@ -11,8 +11,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from ddpjobs.analysis.importers import smi_cells
-from ddpjobs.analysis.importers.smi_fields import POWER_FIELDS, REASONS, SOURCES
-from ddpjobs.analysis.importers.smi_table import SmiTable, find_table
+from ddpjobs.analysis.importers.smi_table import POWER_FIELDS, REASONS, SOURCES, SmiTable, find_table
 from ddpjobs.analysis.model.intervals import Times
 from ddpjobs.store.schema import GPUS
 from ddpjobs.util.errors import UsageError
@@ -60,12 +59,12 @@ def read_gpu_log(path: Path, text: str) -> GpuLog | None:
             paused = max(paused, seconds)
     if paused:
         caveats.append(f"no energy counted for {paused:,.0f} s of gaps in the log")
-    if table.skipped:
-        caveats.append(f"skipped {counted(table.skipped, 'line')} without a complete sample")
-    if table.guessed:
-        columns = ", ".join(f"{place} {field}" for field, place in table.guessed.items())
-        caveats.append(f"no header, so the columns were guessed: {columns}")
-    return GpuLog(path, samples, is_local, [*_summary(samples), *caveats])
+    joules = samples.groupby("uuid")["energy"].max()
+    energy = "energy unknown (at least two power readings with timestamps are needed)"
+    if joules.notna().any():
+        energy = f"{joules.sum():,.0f} J over {samples['time'].max() - samples['time'].min():,.1f} s"
+    summary = f"nvidia-smi CSV with {counted(len(samples), 'sample')} of {counted(len(joules), 'GPU')}"
+    return GpuLog(path, samples, is_local, [summary, energy, *caveats, *table.remarks])
 
 
 def _column(path: Path, table: SmiTable, field: str, read: Callable[..., Any], *args: object) -> Any:
@@ -103,7 +102,7 @@ def _readings(path: Path, table: SmiTable) -> dict[str, npt.NDArray[Any]]:
 
 def _texts(table: SmiTable, field: str) -> npt.NDArray[np.object_]:
     cells = table.cells.get(field, [""] * len(table.lines))
-    texts = {cell: "" if smi_cells.is_absent(cell) else _AS_A_FLOAT.sub(r"\1", cell) for cell in set(cells)}
+    texts = {cell: "" if smi_cells.ABSENT.fullmatch(cell) else _AS_A_FLOAT.sub(r"\1", cell) for cell in set(cells)}
     return np.array([texts[cell] for cell in cells], object)
 
 
@@ -165,13 +164,3 @@ def _energy(times: Times, watts: Times) -> tuple[Times, float]:
     is_pause = gaps > max(PAUSE_SECONDS, PAUSE_INTERVALS * float(np.median(gaps[gaps > 0])))
     joules = np.where(is_pause, 0, gaps) * (watts[1:] + watts[:-1]) / 2
     return np.append(0.0, np.cumsum(joules)), float(gaps[is_pause].sum())
-
-
-def _summary(samples: pd.DataFrame) -> list[str]:
-    gpus = samples.groupby("uuid")
-    joules = gpus["energy"].max().dropna()
-    if len(joules):
-        energy = f"{joules.sum():,.0f} J over {samples['time'].max() - samples['time'].min():,.1f} s"
-    else:
-        energy = "no energy (that needs two power readings with timestamps)"
-    return [f"nvidia-smi CSV with {counted(len(samples), 'sample')} of {counted(gpus.ngroups, 'GPU')}", energy]

@@ -12,9 +12,7 @@ from ddpjobs.analysis.model.intervals import Times
 from ddpjobs.util.log import suppress_and_log
 
 # A notice in brackets, such as [Not Supported], stands for a value too.
-_ABSENT = re.compile(
-    r"\[.*\]|#?n/?a|nan|null|none|err!|unknown( error)?|not supported|[-\u2013\u2014?]*", re.IGNORECASE
-)
+ABSENT = re.compile(r"\[.*\]|#?n/?a|nan|null|none|err!|unknown( error)?|not supported|[-\u2013\u2014?]*", re.IGNORECASE)
 _NUMBER = re.compile(r"\+?(\d[\d.,' ]*(?:e[+-]?\d{1,2})?|[.,]\d+) ?(?:W|%|MiB|MHz|\W?C)?", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
 _DECIMALS_OR_THOUSANDS = re.compile(r"[12][.,]\d{3}")
@@ -35,10 +33,6 @@ class BadCellError(ValueError):
 
 class AmbiguousError(ValueError):
     """A number can be read in two ways. The message gives both."""
-
-
-def is_absent(cell: str) -> bool:
-    return bool(_ABSENT.fullmatch(cell))
 
 
 def is_time(cell: str) -> bool:
@@ -96,7 +90,7 @@ def numbers(cells: Sequence[str], parse: Callable[[str], float]) -> Times:
     values = {}
     for cell in dict.fromkeys(cells):
         try:
-            values[cell] = np.nan if is_absent(cell) else parse(" ".join(cell.split()))
+            values[cell] = np.nan if ABSENT.fullmatch(cell) else parse(" ".join(cell.split()))
         except AmbiguousError as error:
             raise BadCellError(cells.index(cell), f"may be {error} (no other cell shows the decimal mark)") from None
         except (KeyError, ValueError):

@@ -6,18 +6,53 @@ Without a header, the fields are guessed from the look of the cells, such as the
 import csv
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
-from ddpjobs.analysis.importers.smi_cells import is_time, measure
-from ddpjobs.analysis.importers.smi_fields import IMPORTED, header_in, in_another_unit
+from ddpjobs.analysis.importers import smi_cells
 from ddpjobs.analysis.importers.sources import ForeignFileError
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.text import counted
 
+SOURCES: dict[str, tuple[Callable[[str, str], float], tuple[str, ...]]] = {
+    "power": (smi_cells.watts, ("power.draw", "power.draw.average", "power.draw.instant")),
+    "power_limit": (smi_cells.watts, ("enforced.power.limit", "power.limit")),
+    "utilization": (smi_cells.measure, ("utilization.gpu",)),
+    "temperature": (smi_cells.measure, ("temperature.gpu",)),
+    "memory": (smi_cells.whole_number, ("memory.used",)),
+    "memory_total": (smi_cells.whole_number, ("memory.total",)),
+    "sm_clock": (smi_cells.whole_number, ("clocks.sm", "clocks.graphics", "clocks.gr")),
+    "max_sm_clock": (smi_cells.whole_number, ("clocks.max.sm", "clocks.max.graphics", "clocks.max.gr")),
+    "memory_clock": (smi_cells.whole_number, ("clocks.memory", "clocks.mem")),
+    "throttle": (smi_cells.bits, ("clocks_event_reasons.active",)),
+    "compute_mode": (smi_cells.compute_mode, ("compute_mode",)),
+    "mig": (smi_cells.switch, ("mig.mode.current",)),
+}
+"""For each column of /gpus, how its cells are read, and the fields that give it, the best first."""
+REASONS = {
+    "clocks_event_reasons.gpu_idle": 0x1,
+    "clocks_event_reasons.applications_clocks_setting": 0x2,
+    "clocks_event_reasons.sw_power_cap": 0x4,
+    "clocks_event_reasons.hw_slowdown": 0x8,
+    "clocks_event_reasons.sync_boost": 0x10,
+    "clocks_event_reasons.sw_thermal_slowdown": 0x20,
+    "clocks_event_reasons.hw_thermal_slowdown": 0x40,
+    "clocks_event_reasons.hw_power_brake_slowdown": 0x80,
+}
+POWER_FIELDS = (*SOURCES["power"][1], *SOURCES["power_limit"][1])
+IMPORTED = (
+    *("timestamp", "uuid", "name", "index", "serial", "hostname", "pci.bus_id", *REASONS),
+    *(field for _, fields in SOURCES.values() for field in fields),
+)
+
+_BY_LETTERS = {re.sub("[._]", "", field): field for field in IMPORTED}
+_DOTTED = re.compile(r"[# ]*(power|utilization|memory|clocks\w*|temperature|enforced)\.[\w.]+ *([\[(].*)?", re.I)
+_UNIT = re.compile(r"[\[(] *(.*?) *[\])]")
+_UNITS = "w", "mib", "mhz", "%"
+_OTHER_UNITS = "mw", "kw", "gib", "gb", "kib", "kb", "b", "bytes", "ghz", "khz", "hz", "f", "°f"
 _SEPARATORS = "\t;|,"
 _TITLE_LINES = 200
 _TELLING_ROWS = 2000
@@ -48,33 +83,23 @@ class SmiTable:
     """By nvidia-smi's name for the field."""
     lines: list[int]
     """Each row's line in the file."""
-    guessed: dict[str, int]
-    """Without a header, the column that was taken for each field, counted from 1."""
-    skipped: int
-    """The number of lines that are not rows: notices and truncated lines."""
     labels: list[str]
     """The labels that a launcher put before the lines."""
-
-
-class _Layout(NamedTuple):
-    separator: str
-    line: int
-    """The table's first line."""
-    row: list[str]
-    """The cells of that line."""
-    header: list[str] | None
+    remarks: list[str]
 
 
 def find_table(path: Path, text: str) -> SmiTable | None:
     """None if the text is not nvidia-smi's."""
-    if not (layout := _layout(_LABEL.sub("", head := _head(text)))):
+    head = text[: 1 << 20].split("\n", _TITLE_LINES)[:_TITLE_LINES]
+    if not (start := _table_start(_LABEL.sub("", "\n".join(head)))):
         return None
-    separator, first_line, first_row, header = layout
-    first = head.split("\n")[first_line - 1]
+    separator, first_line, first_row = start
+    header = header_in(first_row)
+    _check_first_row(f"{path}, line {first_line}", head[first_line - 1][:2000], first_row, separator)
     labels = []
-    _check_first_row(path, layout, first[:2000])
-    if _LABEL.match(first):
-        text, labels = _LABEL.sub("", text), sorted({match[1] for match in _LABEL.finditer(text)})
+    if _LABEL.match(head[first_line - 1]):
+        labels = sorted({match[1] for match in _LABEL.finditer(text)})
+        text = _LABEL.sub("", text)
     width = len(first_row)
     if header:
         places = {field: header.index(field) for field in header if field in IMPORTED}
@@ -104,38 +129,58 @@ def find_table(path: Path, text: str) -> SmiTable | None:
     if last and not text.endswith("\n") and lines[-1:] == [text.count("\n") + 1] and _is_cut(cells[last]):
         cells = {field: values[:-1] for field, values in cells.items()}
         lines = lines[:-1]
-        skipped = skipped + 1
+        skipped += 1
     if not lines:
         raise ForeignFileError(
             path,
             f"has an nvidia-smi header, but no row with {width} cells",
             "Check that the file is complete, and that commas are not used both between cells and in numbers.",
         )
-    guessed = {} if header else {field: place + 1 for field, place in places.items()}
-    return SmiTable(cells, lines, guessed, skipped, labels)
+    remarks = [f"skipped {counted(skipped, 'line')} without a complete sample"] if skipped else []
+    if not header:
+        guesses = ", ".join(f"{place + 1} {field}" for field, place in places.items())
+        remarks.append(f"no header, so the columns were guessed: {guesses}")
+    return SmiTable(cells, lines, labels, remarks)
 
 
-def _head(text: str) -> str:
-    return "\n".join(text[: 1 << 20].split("\n", _TITLE_LINES)[:_TITLE_LINES])
-
-
-def _layout(head: str) -> _Layout | None:
+def _table_start(head: str) -> tuple[str, int, list[str]] | None:
+    """The separator, and the number and cells of the table's first line. Prefers a header, then more cells."""
     found = []
     for separator in _SEPARATORS:
         for line, row in _rows(head, separator):
-            header = header_in(row := _trimmed(row))
-            if header or (any(map(is_time, row)) and any(map(_WITH_UNIT.fullmatch, row))):
-                found.append(_Layout(separator, line, row, header))
+            row = _trimmed(row)
+            if header_in(row) or (any(map(smi_cells.is_time, row)) and any(map(_WITH_UNIT.fullmatch, row))):
+                found.append((separator, line, row))
                 break
-    return max(found, key=lambda layout: (bool(layout.header), len(layout.row)), default=None)
+    return max(found, key=lambda start: (bool(header_in(start[2])), len(start[2])), default=None)
 
 
-def _check_first_row(path: Path, layout: _Layout, text: str) -> None:
-    """Refuses what would be read as other figures than it means."""
-    where = f"{path}, line {layout.line}"
-    if layout.header and (cell := in_another_unit(layout.row)):
+def header_in(row: list[str]) -> list[str] | None:
+    """The row's field names, in nvidia-smi's present spelling where they are imported. None if it is not a header."""
+    if any("--query" in cell for cell in row):
+        return None
+    names = [_name(cell) for cell in row]
+    # Other tools' tables have a `memory_used` too, so one name must be dotted like nvidia-smi's, or have its unit.
+    has_units = any(name in IMPORTED and _unit(cell) in _UNITS for name, cell in zip(names, row, strict=True))
+    return names if has_units or any(map(_DOTTED.fullmatch, row)) else None
+
+
+def _name(cell: str) -> str:
+    letters = re.sub(r"[\W_]", "", cell.lower().partition("[")[0].partition("(")[0])
+    letters = letters.removeprefix("gpu").replace("throttle", "event").replace("clockscurrent", "clocks")
+    return _BY_LETTERS.get(letters, letters)
+
+
+def _unit(cell: str) -> str:
+    return match[1].lower() if (match := _UNIT.search(cell[:200])) else ""
+
+
+def _check_first_row(where: str, text: str, row: list[str], separator: str) -> None:
+    """Refuses a table whose figures would be misread."""
+    is_header = bool(header_in(row))
+    if is_header and (cell := next((c for c in row if _name(c) in IMPORTED and _unit(c) in _OTHER_UNITS), None)):
         raise UsageError(f"{where}: {cell[:60]!r} is not in nvidia-smi's unit. Import the file as nvidia-smi wrote it.")
-    if not layout.header and layout.separator == "," and '"' not in text and (cut := _COMMA_IN_A_NUMBER.search(text)):
+    if not is_header and separator == "," and '"' not in text and (cut := _COMMA_IN_A_NUMBER.search(text)):
         raise UsageError(
             f"{where}: {cut[0]!r} may be one cell or two, because commas also separate the cells."
             " Save the file with ; as the separator, or import it as nvidia-smi wrote it."
@@ -175,7 +220,7 @@ def _is_cut(last_column: list[str]) -> bool:
 
 def _guessed_places(rows: list[list[str]]) -> dict[str, int]:
     columns = list(zip(*rows, strict=True))
-    places = {"timestamp": next(place for place, cell in enumerate(rows[0]) if is_time(cell))}
+    places = {"timestamp": next(place for place, cell in enumerate(rows[0]) if smi_cells.is_time(cell))}
     for field, look in _LOOKS.items():
         fits = [
             place
@@ -193,13 +238,14 @@ def _guessed_places(rows: list[list[str]]) -> dict[str, int]:
 
 
 def _takes_turns(cells: tuple[str, ...]) -> bool:
-    """As the indices of several GPUs do."""
+    """Whether the values repeat in a cycle, as the indices of several GPUs do."""
     turn = len(set(cells))
     return turn > 1 and sum(map(str.__eq__, cells, cells[turn:])) >= 0.9 * (len(cells) - turn)
 
 
 def _is_ceiling(cells: tuple[str, ...], same_unit: list[tuple[str, ...]]) -> bool:
-    """A limit or a total, and so not the reading: it has hardly any values, and another column begins below it."""
+    """Whether the column is a limit or a total: it hardly varies, and another column of its unit begins lower."""
     with suppress_and_log(ValueError):
-        return len(set(cells)) <= 2 and any(measure(other[0]) < measure(cells[0]) for other in same_unit)
+        first = smi_cells.measure(cells[0])
+        return len(set(cells)) <= 2 and any(smi_cells.measure(other[0]) < first for other in same_unit)
     return False

@@ -12,6 +12,8 @@ from isal import igzip, isal_zlib
 
 from ddpjobs.util.errors import UsageError
 
+Buffer = bytes | bytearray
+
 MAX_TRACE_BYTES = 4000 * 10**6
 MAX_TEXT_BYTES = 1000 * 10**6
 """Both limits apply to the decompressed file."""
@@ -47,7 +49,7 @@ class _CountingFile(io.FileIO):
         return count
 
 
-def read_source(path: Path) -> bytes | bytearray | str:
+def read_source(path: Path) -> Buffer | str:
     """A trace's JSON in UTF-8, or else the file's text with plain line ends and spaces."""
     try:
         with io.BufferedReader(raw := _CountingFile(path)) as file:
@@ -60,7 +62,7 @@ def read_source(path: Path) -> bytes | bytearray | str:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
-def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> bytes | bytearray | str:
+def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> Buffer | str:
     head = stream.read(_HEAD_BYTES)
     encoding = json.detect_encoding(head)
     text = head.decode(encoding, "replace")
@@ -81,31 +83,25 @@ def _content(path: Path, stream: io.BufferedIOBase, file: _CountingFile) -> byte
     return _COLOURS.sub("", text)
 
 
-def _read_all(
-    path: Path, head: bytes, stream: io.BufferedIOBase, file: _CountingFile, is_trace: bool
-) -> bytes | bytearray:
+def _read_all(path: Path, head: bytes, stream: io.BufferedIOBase, file: _CountingFile, is_trace: bool) -> Buffer:
     """A large file is only counted at first, so that refusing it takes no memory. A pipe can be read only once."""
-    _check_size(path, os.fstat(file.fileno()).st_size, is_trace)
+    most = MAX_TRACE_BYTES if is_trace else MAX_TEXT_BYTES
+    size_on_disk = os.fstat(file.fileno()).st_size
     data = bytearray(head)
     size = len(head)
-    is_pipe = not file.seekable()
     while piece := stream.read(_PIECE_BYTES):
         size += len(piece)
-        _check_size(path, size, is_trace)
+        if max(size, size_on_disk) > most:
+            limit = "a trace. Profile fewer steps" if is_trace else "a CSV or a log. Import part of the file"
+            raise UsageError(f"{path} is larger than {most / 10**6:,g} MB, the limit for {limit}.")
         if size > max(_HARMLESS_BYTES, MAX_GZIP_RATIO * file.taken):
             raise UsageError(
                 f"{path} decompresses to over {MAX_GZIP_RATIO} times its size, the limit for gzip."
                 " If the file really is a trace or a log, decompress it first."
             )
-        if size <= _HARMLESS_BYTES or is_pipe:
+        if size <= _HARMLESS_BYTES or not file.seekable():
             data += piece
     if len(data) == size:
         return data
     stream.seek(0)
     return stream.read(size)
-
-
-def _check_size(path: Path, size: int, is_trace: bool) -> None:
-    if size > (most := MAX_TRACE_BYTES if is_trace else MAX_TEXT_BYTES):
-        kind, fix = ("a trace", "Profile fewer steps") if is_trace else ("a CSV or a log", "Import part of the file")
-        raise UsageError(f"{path} is larger than {most / 10**6:,g} MB, the limit for {kind}. {fix}.")

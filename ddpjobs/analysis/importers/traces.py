@@ -1,20 +1,22 @@
 """Builds one rank's tables from its PyTorch profiler trace."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from ddpjobs.analysis.importers.gradients import gradient_bytes
-from ddpjobs.analysis.importers.host_syncs import count_host_syncs
-from ddpjobs.analysis.importers.kineto import ANNOTATION, COPY, KERNEL, OPERATOR, PYTHON, RUNTIME, Trace
-from ddpjobs.analysis.importers.phases import TraceSteps, TraceTimeline
+from ddpjobs.analysis.importers.host_syncs import host_syncs
+from ddpjobs.analysis.importers.kineto import ANNOTATION, COPY, KERNEL, OPERATOR, PYTHON, RUNTIME, Arguments, Trace
+from ddpjobs.analysis.importers.phases import TraceTimeline
 from ddpjobs.store.schema import HOST_SYNCS, NETWORK, RANKS, SPANS, STEPS, TRAINING, Table
 from ddpjobs.util.text import counted
 
 _MICROSECOND = 1e-6
+_WIDTHS = {"double": 8, "float": 4, "half": 2, "bfloat16": 2}
 # The phases already tell these. A span named `evaluate` would stand for time outside the steps.
 _NO_SPAN = r"ProfilerStep#|Optimizer\.|enumerate\(Data|\w*DataParallel\.forward$|nccl:|evaluate$"
 
@@ -35,7 +37,7 @@ class RankTrace:
 def read_trace(path: Path, data: bytes | bytearray) -> RankTrace:
     trace = Trace(path, data)
     timeline = TraceTimeline(trace)
-    steps = timeline.steps()
+    steps = timeline.steps
     place = _place(trace)
     tables: dict[Table, dict[str, Any]] = {RANKS: place, SPANS: _spans(trace, timeline) | {"pid": place["pid"]}}
     if len(steps):
@@ -43,19 +45,16 @@ def read_trace(path: Path, data: bytes | bytearray) -> RankTrace:
             "step": steps.numbers,
             "start": trace.origin + steps.starts * _MICROSECOND,
             "seconds": (steps.ends - steps.starts) * _MICROSECOND,
-            **{phase: share * _MICROSECOND for phase, share in timeline.phases(steps).items()},
+            **{phase: share * _MICROSECOND for phase, share in timeline.phases().items()},
         }
-        sizes = gradient_bytes(trace, steps, timeline.backward)
-        numbers, sizes = steps.numbers[sizes > 0], sizes[sizes > 0]
-        changed = np.diff(sizes, prepend=0) != 0
-        tables[NETWORK] = {"name": "gradient_bytes", "step": numbers[changed], "value": sizes[changed]}
+        tables[NETWORK] = _gradient_bytes(trace, timeline)
     for loader, workers in {"_SingleProcess": 0, "_MultiProcessing": -1}.items():
         if (timeline.batches & trace.named(rf"enumerate\(DataLoader\)#{loader}", OPERATOR, ANNOTATION)).any():
             tables[TRAINING] = {"name": "workers", "step": steps.numbers[0] if len(steps) else -1, "value": workers}
     if trace.of_kind(RUNTIME).any():
-        tables[HOST_SYNCS] = _host_syncs(trace, steps)
+        tables[HOST_SYNCS] = host_syncs(trace, steps)
     end = trace.origin + float(trace.end.max()) * _MICROSECOND
-    remarks = _remarks(trace, timeline, steps, tables)
+    remarks = _remarks(trace, timeline, tables)
     return RankTrace(path, trace.world.rank, trace.world.world_size, trace.origin, end, tables, remarks)
 
 
@@ -87,20 +86,41 @@ def _spans(trace: Trace, timeline: TraceTimeline) -> dict[str, Any]:
     }
 
 
-def _host_syncs(trace: Trace, steps: TraceSteps) -> dict[str, Any]:
-    rows = count_host_syncs(trace, steps).most_common() or [(("(none)", ""), 0)]
-    return {
-        "name": [name for (name, _), _ in rows],
-        "inside": [call for (_, call), _ in rows],
-        "step": steps.numbers[-1] if len(steps) else -1,
-        "steps": len(steps) or -1,
-        "count": [count for _, count in rows],
-    }
+def _gradient_bytes(trace: Trace, timeline: TraceTimeline) -> dict[str, Any]:
+    """The bytes that a step's backward passes all-reduced, with a row for each change that the trace shows."""
+    # Newer releases of torch describe each call of NCCL. Otherwise only `record_shapes` tells.
+    calls = np.flatnonzero(trace.named("record_param_comms$", OPERATOR))
+    calls = calls[[trace.events[call].args.collective == "allreduce" for call in calls]]
+    launched = trace.start[calls]
+    if not len(calls):
+        calls = np.flatnonzero(trace.named(r"\w+:all_reduce$", OPERATOR, ANNOTATION))
+        calls = calls[np.argsort(trace.start[calls])]
+        # gloo's threads take them in order, the last perhaps only when the backward pass is over.
+        queued = np.sort(trace.start[trace.named("c10d::allreduce_$", OPERATOR)])
+        launched = queued if len(queued) == len(calls) else trace.start[calls]
+    places = timeline.steps.places(launched)
+    are_gradients = timeline.backward.holds(launched) & (places >= 0)
+    totals = np.bincount(places[are_gradients], [_size(trace.events[call].args) for call in calls[are_gradients]])
+    known = np.flatnonzero(totals)
+    changes = known[np.diff(totals[known], prepend=0) != 0]
+    return {"name": "gradient_bytes", "step": timeline.steps.numbers[changes], "value": totals[changes]}
 
 
-def _remarks(
-    trace: Trace, timeline: TraceTimeline, steps: TraceSteps, tables: dict[Table, dict[str, Any]]
-) -> list[str]:
+def _size(arguments: Arguments) -> float:
+    try:
+        if arguments.collective:
+            elements, dtype = arguments.elements, arguments.dtype
+        else:
+            elements = math.prod(msgspec.json.decode(arguments.shapes, type=list[list[int]])[0])
+            dtype = msgspec.json.decode(arguments.types, type=list[str])[0]
+        size = float(elements) * _WIDTHS.get(str(dtype).lower().removeprefix("c10::"), 0)
+        return size if 0 < size < 2**63 else 0.0
+    except (msgspec.DecodeError, ArithmeticError, IndexError, TypeError, ValueError):
+        return 0.0
+
+
+def _remarks(trace: Trace, timeline: TraceTimeline, tables: dict[Table, dict[str, Any]]) -> list[str]:
+    steps = timeline.steps
     rank, world_size = trace.world.rank, trace.world.world_size
     whose = f"of rank {rank} of {world_size}" if world_size > 0 else f"of rank {rank}"
     if rank < 0:
@@ -110,7 +130,7 @@ def _remarks(
         remarks.append("no steps (the trace has no ProfilerStep marks and no optimizer steps)")
     else:
         seconds = tables[STEPS]["seconds"]
-        found = "" if steps.are_marked else ", inferred from the optimizer"
+        found = "" if timeline.marks.any() else ", inferred from the optimizer"
         remarks.append(f"{counted(len(steps), 'step')} of {seconds.mean() * 1000:,.1f} ms{found}")
         if (waited := tables[STEPS]["data"].sum()) > 0:
             remarks.append(f"{waited / seconds.sum():.1%} waiting for data")

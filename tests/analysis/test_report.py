@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpjobs
+from ddpjobs.analysis.model.metrics import means_over_ranks
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.report import charts, page, write_report
 from ddpjobs.analysis.report.activity import Activity
-from ddpjobs.analysis.report.bins import filled, innermost
-from ddpjobs.analysis.report.metrics import means_over_ranks
+from ddpjobs.analysis.report.children import innermost
+from ddpjobs.analysis.report.clock import filled
 from ddpjobs.analysis.report.timeline import typical_steps
 from ddpjobs.store.journal import JournalWriter
 from scripts.picture import chromium, picture, show
@@ -104,7 +105,7 @@ def test_the_page_asks_for_nothing_and_the_verdict_comes_first(browser, full_pag
     assert texts(browser, "h3") == SECTIONS
     (finding,) = texts(browser, ".finding")
     assert all(words in finding for words in ("straggler", "rank 1", "Fix", "times as fast"))
-    assert any("nominal" in caption for caption in texts(browser, "figcaption"))
+    assert any("usual order" in caption for caption in texts(browser, "figcaption"))
     assert any(line.startswith("Not checked") for line in texts(browser, ".verdict p"))
 
 

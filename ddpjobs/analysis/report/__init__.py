@@ -1,5 +1,5 @@
 """`ddpjobs report`: one HTML page that needs no network and runs no script."""
 
-from ddpjobs.analysis.report.output import write_report
+from ddpjobs.analysis.report.page import write_report
 
 __all__ = ["write_report"]

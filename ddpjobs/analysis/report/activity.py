@@ -6,15 +6,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.time_breakdown import course_of
-from ddpjobs.analysis.report.bins import BINS, filled
-from ddpjobs.analysis.report.charts import Floats, Integers, LegendEntry
-from ddpjobs.analysis.report.clock import RunClock
+from ddpjobs.analysis.report.charts import Floats, LegendEntry
+from ddpjobs.analysis.report.children import Children
+from ddpjobs.analysis.report.clock import BINS, RunClock, filled
 from ddpjobs.store.schema import PHASES
 
-ACCOUNT = (
+KEYS = (
     LegendEntry("startup", "start-up and exit"),
     LegendEntry("compute", "compute"),
+    LegendEntry("forward", "forward"),
+    LegendEntry("backward", "backward"),
+    LegendEntry("optimizer", "optimizer"),
     LegendEntry("data", "data loading"),
     LegendEntry("network", "network"),
     LegendEntry("wait", "waiting for other ranks"),
@@ -22,17 +26,8 @@ ACCOUNT = (
     LegendEntry("checkpoint", "checkpoint save"),
     LegendEntry("redone", "redone after a restart"),
     LegendEntry("other", "other"),
-)
-"""The fields of a TimeAccount."""
-KEYS = (
-    *ACCOUNT[:2],
-    LegendEntry("forward", "forward"),
-    LegendEntry("backward", "backward"),
-    LegendEntry("optimizer", "optimizer"),
-    *ACCOUNT[2:],
     LegendEntry("unsplit", "unmeasured phases"),
 )
-WAITING = ("data", "network", "wait")
 _ORDER = ("data", "forward", "backward", "wait", "network", "optimizer", "other")
 
 Shares = dict[str, Floats]
@@ -44,6 +39,7 @@ class Activity:
         self._run = run
         self.results = run.results
         self.clock = RunClock(run.results)
+        self.children = Children(run.results, self.clock)
         self.steps = run.results.dense_steps
         self.ranks = len(self.steps["seconds"])
         self.edges = np.linspace(0, self.clock.seconds, BINS + 1)
@@ -68,10 +64,8 @@ class Activity:
                 ahead = 1 - np.clip((self.edges - start[latest]) / total[latest], 0, 1)
                 for kind, spent in phases.items():
                     stepping[kind][rank] = np.diff(spent.cumsum()[latest] - ahead * spent[latest]) / self.edges[1]
-        between = self._between_steps(range(self.ranks), self.edges)
-        barriers = between.pop("wait")
         outside = {} if self._run.is_imported else self._outside_steps()
-        return _first_come([between, outside, stepping, {"wait": barriers}])
+        return self._layered(range(self.ranks), self.edges, outside, stepping)
 
     def close_up(self, ranks: list[int], steps: slice, edges: Floats) -> Shares:
         """Lays out a step's phases in their usual order. The result has a row for each of `ranks`."""
@@ -80,9 +74,7 @@ class Activity:
             for kind, spent in _with_unsplit(phases, seconds).items():
                 stepping[kind][row] = filled(np.zeros(len(start), int), start, start + spent, 1.0, 1, edges)[0]
                 start = start + spent
-        between = self._between_steps(ranks, edges)
-        barriers = between.pop("wait")
-        return _first_come([between, stepping, {"wait": barriers}])
+        return self._layered(ranks, edges, stepping)
 
     def _steps_of(self, ranks: list[int] | slice, steps: slice) -> Iterator[tuple[Floats, Floats, dict[str, Floats]]]:
         """For each rank: the start, duration and phases of its recorded steps. An unmeasured phase is NaN."""
@@ -98,49 +90,42 @@ class Activity:
             own |= {"network": own["network"] - alone, "other": own["other"] + alone}
             yield start[known], own["seconds"][known], {name: own[name][known] for name in _ORDER}
 
-    def _between_steps(self, ranks: Sequence[int], edges: Floats) -> Shares:
-        shares = {}
-        run = self._run
-        for kind, rows in (("checkpoint", run.saves), ("eval", run.evaluations), ("wait", run.barriers)):
+    def _layered(self, ranks: Sequence[int], edges: Floats, *layers: Shares) -> Shares:
+        """Fills each bin with saves and evaluations, then `layers`, then barriers. So a save during start-up shows."""
+
+        def covered(rows: Rows) -> Floats:
             own = rows.take(np.isin(rows["rank"], ranks))
-            row = np.searchsorted(ranks, own["rank"])
             start = self.clock(own["start"], own["attempt"])
-            shares[kind] = filled(row, start, start + own["seconds"], 1.0, len(ranks), edges)
+            return filled(np.searchsorted(ranks, own["rank"]), start, start + own["seconds"], 1.0, len(ranks), edges)
+
+        between_steps = {"checkpoint": covered(self._run.saves), "eval": covered(self._run.evaluations)}
+        shares: Shares = {}
+        room: Floats = np.ones(())
+        for layer in (between_steps, *layers, {"wait": covered(self._run.barriers)}):
+            wanted = sum(layer.values(), np.zeros(()))
+            granted = np.minimum(wanted, room)
+            scale = (granted / np.maximum(wanted, 1e-12)).astype(np.float32)
+            room = room - granted
+            for kind, share in layer.items():
+                shares[kind] = shares.get(kind, 0) + share.astype(np.float32) * scale
         return shares
 
     def _outside_steps(self) -> Shares:
-        shares = {kind: np.zeros((self.ranks, BINS)) for kind in ("startup", "redone")}
-        for kind, ranks, start, end in self._stretches_outside_steps():
-            row: Integers = np.zeros(1, int)
-            shares[kind][:ranks] += filled(row, np.array([start]), np.array([end]), 1.0, 1, self.edges)
-        return dict(shares)
-
-    def _stretches_outside_steps(self) -> Iterator[tuple[str, int, float, float]]:
         """As in the time breakdown, but stretched to the axis, since the launcher's clock may differ from rank 0's."""
+        shares: Shares = {kind: np.zeros((self.ranks, BINS)) for kind in ("startup", "redone")}
         for attempt, ranks in enumerate(self._run.attempts["world_size"].tolist()):
             course = self._run.once(course_of, attempt)
             first, last = self.clock.starts[attempt], self.clock.ends[attempt]
             start, began, left, stands_until, _ = np.nan_to_num(self.clock(course, attempt)).clip(first, last)
-            yield "startup", ranks, first if began > start else began, began
-            yield "startup", ranks, left, stands_until
-            yield "redone", ranks, stands_until, last if course.end > course.stands_until else stands_until
+            starts = np.array([first if began > start else began, left, stands_until])
+            ends = np.array([began, stands_until, last if course.end > course.stands_until else stands_until])
+            starting, exiting, redone = filled(np.arange(3), starts, ends, 1.0, 3, self.edges)
+            shares["startup"][:ranks] += starting + exiting
+            shares["redone"][:ranks] += redone
+        return shares
 
 
 def _with_unsplit(phases: dict[str, Floats], seconds: Floats) -> dict[str, Floats]:
     """Adds the kind `unsplit`: the part of each step that no measured phase covers."""
     measured = {kind: np.fmax(spent, 0) for kind, spent in phases.items()}
     return measured | {"unsplit": (seconds - np.sum(list(measured.values()), axis=0)).clip(0)}
-
-
-def _first_come(claims: list[Shares]) -> Shares:
-    """Fills each bin in the order of `claims`, so that a save during start-up shows as a save."""
-    shares: Shares = {}
-    room: Floats = np.ones(())
-    for claim in filter(None, claims):
-        wanted = sum(claim.values(), np.zeros(()))
-        granted = np.minimum(wanted, room)
-        scale = (granted / np.maximum(wanted, 1e-12)).astype(np.float32)
-        room = room - granted
-        for kind, share in claim.items():
-            shares[kind] = shares.get(kind, 0) + share.astype(np.float32) * scale
-    return shares

@@ -6,7 +6,7 @@ So one drawing serves both colour schemes and any width.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -56,11 +56,9 @@ class Chart:
     description: str
     """The chart's title, and its text for screen readers."""
     x_ticks: list[Tick]
-    y_ticks: list[Tick] = field(default_factory=list)
-    lanes: list[Lane] = field(default_factory=list)
+    y_ticks: Sequence[Tick] = ()
+    lanes: Sequence[Lane] = ()
     """From the top down, in place of `y_ticks`."""
-    cuts: list[float] = field(default_factory=list)
-    """Where an attempt ends and the next begins, in percent of the width."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,8 @@ class Plot:
     charts: list[Chart]
     legend: list[LegendEntry]
     caption: str
+    cuts: Sequence[float] = ()
+    """Where the charts have dashed lines, in percent of their width."""
 
 
 def draw(marks: Iterable[tuple[str, Iterable[Shape]]], x: Limits, y: Limits) -> Markup:
@@ -98,19 +98,9 @@ def box(left: float, right: float, bottom: float, top: float) -> Shape:
 
 def line(x: Floats, y: Floats) -> list[Shape]:
     """Has gaps where `y` is NaN. An isolated point is doubled, so that the round line cap draws it as a dot."""
-    return [np.column_stack([x[part], y[part]]).repeat(2 if len(part) == 1 else 1, axis=0) for part in _stretches(y)]
-
-
-def band(x: Floats, low: Floats, high: Floats) -> list[Shape]:
-    return [
-        np.column_stack([np.r_[x[part], x[part][::-1]], np.r_[low[part], high[part][::-1]]])
-        for part in _stretches(low + high)
-    ]
-
-
-def _stretches(values: Floats) -> list[Integers]:
-    known = np.flatnonzero(np.isfinite(values))
-    return [part for part in np.split(known, np.flatnonzero(np.diff(known) > 1) + 1) if len(part)]
+    parts = np.ma.clump_unmasked(np.ma.masked_invalid(y))  # type: ignore[no-untyped-call]
+    lines = (np.column_stack([x[part], y[part]]) for part in parts)
+    return [points.repeat(2, axis=0) if len(points) == 1 else points for points in lines]
 
 
 def lane_bounds(lanes: Sequence[Lane]) -> tuple[list[Limits], Limits]:

@@ -2,14 +2,14 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from ddpjobs.analysis.model.table import Rows
-from ddpjobs.analysis.report.bins import filled, innermost
-from ddpjobs.analysis.report.charts import Floats, Lane, LegendEntry
-from ddpjobs.analysis.report.clock import RunClock
+from ddpjobs.analysis.report.charts import Floats, Integers, Lane, LegendEntry
+from ddpjobs.analysis.report.clock import RunClock, filled
 from ddpjobs.store.results import Results
 
 NAMED_SPANS = 6
@@ -17,7 +17,8 @@ MAX_LANES = 24
 """With more, a rank's workers share one lane, and so do its other children."""
 
 _PROCESS = ["attempt", "rank", "pid"]
-_ROLES = {"rank": ("spans", "spans"), "worker": ("worker", "workers"), "child": ("child", "children")}
+_ROLES = {"spans": "spans", "worker": "workers", "child": "children"}
+"""The label of one process's lane and of a shared lane. The rank's own process has the role `spans`."""
 
 
 class Children:
@@ -38,38 +39,56 @@ class Children:
         self.keys.append(LegendEntry("cpu", "CPU use of a child process"))
         processes = _processes(pieces, samples, results.ranks)
         self._pieces = pieces.merge(processes, on=_PROCESS)
-        self._slots = processes[["rank", "role", "slot"]].drop_duplicates().sort_values(["rank", "slot"])
-        self.exist = bool((processes["role"] != "rank").any())
+        self._slots = processes[["rank", "role", "slot"]].drop_duplicates()
+        self.exist = bool((processes["role"] != "spans").any())
 
-    def lanes(self, groups: list[range], edges: Floats) -> list[list[tuple[Lane, Floats]]]:
-        """For each group of ranks, the lanes below its own, each with its kind x bin."""
-        slots = self._slots.assign(group=-1, lane=-1)
-        for number, ranks in enumerate(groups):
-            slots.loc[slots["rank"].between(ranks[0], ranks[-1]), "group"] = number
-        slots = slots[slots["group"] >= 0].reset_index(drop=True)
-        apart = len(slots) <= MAX_LANES and all(len(ranks) == 1 for ranks in groups)
-        lanes: list[tuple[int, Lane]] = []
-        for number in range(len(groups)):
-            for role, (one, several) in _ROLES.items():
-                own = slots.index[(slots["group"] == number) & (slots["role"] == role)]
-                if apart or len(own) <= 1:
-                    slots.loc[own, "lane"] = len(lanes) + np.arange(len(own))
-                    labels = [f"{one} {n}" if len(own) > 1 else one for n in range(len(own))]
-                else:
-                    slots.loc[own, "lane"] = len(lanes)
-                    labels = [several if role == "rank" else f"{len(own):,} {several}"]
-                lanes += [(number, Lane(label, minor=True)) for label in labels]
+    def fit_apart(self, groups: list[range]) -> bool:
+        """Whether each process below these groups of ranks can have a lane of its own."""
+        are_single = all(len(ranks) == 1 for ranks in groups)
+        return are_single and self._slots["rank"].isin([ranks[0] for ranks in groups]).sum() <= MAX_LANES
 
-        pieces = self._pieces[(self._pieces["end"] > edges[0]) & (self._pieces["start"] < edges[-1])]
-        pieces = pieces.merge(slots, on=["rank", "role", "slot"])
-        lane, kind, start, end, weight = (pieces[n].to_numpy() for n in ("lane", "kind", "start", "end", "weight"))
-        kinds = len(self.keys)
-        members = np.bincount(slots["lane"].to_numpy(int), minlength=len(lanes))
-        shares = filled(lane * kinds + kind, start, end, weight / members[lane], len(lanes) * kinds, edges)
-        below: list[list[tuple[Lane, Floats]]] = [[] for _ in groups]
-        for (number, label), share in zip(lanes, shares.reshape(len(lanes), kinds, len(edges) - 1), strict=True):
-            below[number].append((label, share))
-        return below
+    def lanes(self, ranks: range, edges: Floats, apart: bool) -> Iterator[tuple[Lane, Floats]]:
+        """The lanes below that of `ranks`, each with its kind x bin. An idle process gets no lane."""
+        slots = self._slots[self._slots["rank"].between(ranks[0], ranks[-1])]
+        pieces = self._pieces[self._pieces["rank"].between(ranks[0], ranks[-1])]
+        for role, plural in _ROLES.items():
+            own = pieces[pieces["role"] == role]
+            count = (slots["role"] == role).sum()
+            if apart and count > 1:
+                lanes = {f"{role} {slot}": part for slot, part in own.groupby("slot")}
+            else:
+                label = f"{count:,} {plural}" if count > 1 and role != "spans" else role
+                lanes = {label: own.assign(weight=own["weight"] / count)}
+            for label, part in lanes.items():
+                kind, start, end, weight = (part[name].to_numpy() for name in ("kind", "start", "end", "weight"))
+                shares = filled(kind, start, end, weight, len(self.keys), edges)
+                if shares.max() > 1e-6:
+                    yield Lane(label, minor=True), shares
+
+
+def innermost(owner: Integers, start: Floats, end: Floats) -> tuple[Integers, Floats, Floats]:
+    """Cuts nested intervals into pieces that do not overlap. Of an owner's open intervals, the latest to begin wins.
+
+    Returns each piece's interval, start and end.
+    """
+    if not len(owner):
+        return owner, start, end
+    shift = owner * (end.max() - start.min() + 1)  # One owner after another, so that one sweep does them all.
+    order = np.lexsort((-end, start + shift))
+    begins, ends = (start + shift)[order], (end + shift)[order]
+    outer = np.arange(len(order)) - 1
+    unsettled = np.arange(len(order))
+    while len(unsettled := unsettled[(outer[unsettled] >= 0) & (ends[outer[unsettled]] <= ends[unsettled])]):
+        outer[unsettled] = outer[outer[unsettled]]
+
+    cuts = np.unique(np.concatenate([begins, ends]))
+    winner = np.searchsorted(begins, cuts[:-1], side="right") - 1
+    unsettled = np.arange(len(winner))
+    while len(unsettled := unsettled[(winner[unsettled] >= 0) & (ends[winner[unsettled]] <= cuts[unsettled])]):
+        winner[unsettled] = outer[winner[unsettled]]
+    pieces = np.flatnonzero(winner >= 0)
+    interval = order[winner[pieces]]
+    return interval, cuts[pieces] - shift[interval], cuts[pieces + 1] - shift[interval]
 
 
 def _span_pieces(spans: pd.DataFrame) -> tuple[pd.DataFrame, list[LegendEntry]]:
@@ -88,7 +107,7 @@ def _cpu_pieces(samples: pd.DataFrame, spans: pd.DataFrame, kind: int) -> pd.Dat
     found = samples.merge(spans[_PROCESS].drop_duplicates(), how="left", on=_PROCESS, indicator=True)
     samples = found[found["_merge"] == "left_only"]
     before = samples.groupby(_PROCESS)[["end", "cpu_seconds"]].shift()
-    # A first sample tells how much the process has run, but not when. It is taken to have just done so.
+    # A first sample gives the CPU time so far, but not when it was used. Assume just before the sample.
     start = before["end"].fillna(samples["end"] - samples["cpu_seconds"].fillna(0))
     busy = (samples["cpu_seconds"] - before["cpu_seconds"].fillna(0)) / (samples["end"] - start)
     return samples[[*_PROCESS, "end"]].assign(start=start, kind=kind, weight=busy.clip(0, 1))
@@ -101,18 +120,15 @@ def _processes(pieces: pd.DataFrame, samples: pd.DataFrame, ranks: pd.DataFrame)
     # A process that no sample saw counts as a worker if its first span is one that workers start with.
     is_worker = lives["role"] == "worker"
     is_worker |= lives["role"].isna() & lives["kind"].isin(lives["kind"][is_worker])
-    lives = lives.merge(
-        ranks[["attempt", "rank", "pid"]], how="left", on=["attempt", "rank"], suffixes=("", "_of_rank")
-    )
+    ranks = ranks[_PROCESS].rename(columns={"pid": "pid_of_rank"})
+    lives = lives.merge(ranks, how="left", on=["attempt", "rank"])
     is_rank = (lives["pid"] == lives["pid_of_rank"]) | (lives["pid"] < 0) | ~(lives["pid_of_rank"] >= 0)
-    lives["role"] = np.where(is_rank, "rank", np.where(is_worker, "worker", "child"))
+    lives["role"] = np.where(is_rank, "spans", np.where(is_worker, "worker", "child"))
     lives = lives.sort_values("start")
     busy_until: defaultdict[tuple[int, str], list[tuple[float, int]]] = defaultdict(list)
     slots = []
-    for rank, role, start, end in zip(
-        *(lives[name].tolist() for name in ("rank", "role", "start", "end")), strict=True
-    ):
+    for rank, role, start, end in lives[["rank", "role", "start", "end"]].itertuples(index=False):
         taken = busy_until[rank, role]
-        slots.append(heapq.heappop(taken)[1] if taken and (taken[0][0] <= start or role == "rank") else len(taken))
+        slots.append(heapq.heappop(taken)[1] if taken and (taken[0][0] <= start or role == "spans") else len(taken))
         heapq.heappush(taken, (end, slots[-1]))
     return lives[[*_PROCESS, "role"]].assign(slot=np.array(slots, int))

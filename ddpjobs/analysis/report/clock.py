@@ -1,6 +1,4 @@
-"""The time axis of a run: its attempts end to end, without the queue."""
-
-from collections.abc import Iterator
+"""The time axis of a run, which is its attempts end to end without the queue, and the bins that divide it."""
 
 import numpy as np
 import numpy.typing as npt
@@ -8,11 +6,25 @@ import numpy.typing as npt
 from ddpjobs.analysis.report.charts import Floats, Integers
 from ddpjobs.store.results import Results
 
+BINS = 1024
+
 
 class RunClock:
     def __init__(self, results: Results) -> None:
         attempts = results.attempts
-        first, last = _recorded(results)
+        steps = results.dense_steps
+        step_starts = np.fmin.reduce(steps["start"], axis=0, initial=np.nan)
+        step_ends = np.fmax.reduce(steps["start"] + steps["seconds"], axis=0, initial=np.nan)
+        records = [(steps["attempt"], step_starts, step_ends)]
+        for rows in map(results.arrays, ("spans", "events")):
+            records.append((rows["attempt"], rows["start"], rows["start"] + np.nan_to_num(rows["seconds"])))
+        for rows in map(results.arrays, ("processes", "gpus")):
+            records.append((rows["attempt"], rows["time"], rows["time"]))
+        first, last = np.full((2, len(attempts)), np.nan)
+        for attempt, start, end in records:
+            np.fmin.at(first, attempt, start)
+            np.fmax.at(last, attempt, end)
+
         began, ended = attempts["start"].to_numpy(), attempts["end"].to_numpy()
         # The launcher's clock is not rank 0's. Where they contradict each other, trust the records.
         disagree = (began > last) | (ended < first)
@@ -21,35 +33,31 @@ class RunClock:
         self.ends: Floats = lengths.cumsum()
         self.starts: Floats = self.ends - lengths
         self.seconds = float(lengths.sum())
+        self.step_starts = self(step_starts, steps["attempt"])
+        self.step_ends = self(step_ends, steps["attempt"])
 
     def __call__(self, unix_time: npt.ArrayLike, attempt: npt.ArrayLike) -> Floats:
         """Seconds into the run."""
-        seconds: Floats = np.asarray(unix_time) + (self.starts - self._began)[np.asarray(attempt)]
-        return seconds
+        return np.asarray(np.asarray(unix_time) + (self.starts - self._began)[np.asarray(attempt)])
 
     @property
     def cuts(self) -> list[float]:
-        """Where one attempt gives way to the next, in percent."""
+        """Where one attempt ends and the next begins, in percent of the axis."""
         return sorted({round(100 * float(start) / self.seconds, 1) for start in self.starts[1:]} - {0.0})
 
 
-def _recorded(results: Results) -> tuple[Floats, Floats]:
-    """The times of each attempt's first and last record."""
-    first, last = np.full((2, len(results.attempts)), np.nan)
-    for attempt, start, end in _stretches(results):
-        np.fmin.at(first, attempt, start)
-        np.fmax.at(last, attempt, end)
-    return first, last
-
-
-def _stretches(results: Results) -> Iterator[tuple[Integers, Floats, Floats]]:
-    steps = results.dense_steps
-    yield (
-        steps["attempt"],
-        np.fmin.reduce(steps["start"], axis=0, initial=np.nan),
-        np.fmax.reduce(steps["start"] + steps["seconds"], axis=0, initial=np.nan),
-    )
-    for rows in map(results.arrays, ("spans", "events")):
-        yield rows["attempt"], rows["start"], rows["start"] + np.nan_to_num(rows["seconds"])
-    for rows in map(results.arrays, ("processes", "gpus")):
-        yield rows["attempt"], rows["time"], rows["time"]
+def filled(row: Integers, start: Floats, end: Floats, weight: Floats | float, rows: int, edges: Floats) -> Floats:
+    """Row x bin: the weighted share of the bin that the row's intervals cover. The edges are evenly spaced."""
+    bins = len(edges) - 1
+    first, last = (np.clip((time - edges[0]) / (edges[-1] - edges[0]) * bins, 0, bins) for time in (start, end))
+    kept = (last > first) & np.isfinite(weight)
+    weights = np.broadcast_to(weight, kept.shape)[kept]
+    width = bins + 2
+    slopes = np.zeros(rows * width)
+    for place, sign in ((first[kept], 1), (last[kept], -1)):
+        whole = place.astype(np.int64)
+        cell = row[kept].astype(np.int64) * width + whole
+        part = place - whole
+        slopes += sign * np.bincount(cell, weights * (1 - part), rows * width)
+        slopes += sign * np.bincount(cell + 1, weights * part, rows * width)
+    return np.asarray(slopes.reshape(rows, width).cumsum(axis=1)[:, :bins].clip(0))

@@ -4,22 +4,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from ddpjobs.analysis.model.types import Explanation
 from ddpjobs.analysis.report.charts import Lane
 from ddpjobs.store.results import Results
 
 MAX_SINGLE = 16
 GROUPS = 8
-MAX_SINGLED_OUT = 3
 
 
-def culprits(explanation: Explanation) -> list[int]:
-    """The ranks that findings name. Each keeps its own lane, so that a group's mean does not hide it."""
-    named = (rank for finding in explanation.findings if len(finding.ranks) <= MAX_SINGLE for rank in finding.ranks)
-    return list(dict.fromkeys(named))[:MAX_SINGLED_OUT]
-
-
-def grouped(count: int, singled_out: list[int], *, most_single: int = MAX_SINGLE, groups: int = GROUPS) -> list[range]:
+def grouped(count: int, singled_out: list[int], most_single: int = MAX_SINGLE, groups: int = GROUPS) -> list[range]:
     if count <= most_single:
         return [range(number, number + 1) for number in range(count)]
     cuts = set(np.linspace(0, count, groups + 1).round().astype(int).tolist())

@@ -1,11 +1,11 @@
-"""Collects what the report shows, and fills in page.html."""
+"""Collects what the report shows, fills in page.html, and writes the page."""
 
+import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from importlib.resources import files
 from math import isfinite
+from pathlib import Path
 
 import jinja2
 import numpy as np
@@ -16,92 +16,84 @@ from ddpjobs.analysis.compare.compare import compare_explained, cost, explain_al
 from ddpjobs.analysis.compare.interference_text import slowdowns
 from ddpjobs.analysis.compare.text import MAX_SIDE_BY_SIDE, is_side_by_side, is_sweep, rows
 from ddpjobs.analysis.explain.text import headline
+from ddpjobs.analysis.model.metrics import means_over_ranks
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.types import Explanation
-from ddpjobs.analysis.report import timeline
-from ddpjobs.analysis.report.activity import ACCOUNT, Activity
-from ddpjobs.analysis.report.bars import bars
-from ddpjobs.analysis.report.charts import Lane, Plot
-from ddpjobs.analysis.report.children import Children
-from ddpjobs.analysis.report.groups import MAX_SINGLE, culprits, grouped, rank_lanes
-from ddpjobs.analysis.report.metrics import MetricCharts, metrics
+from ddpjobs.analysis.report import charts, timeline
+from ddpjobs.analysis.report.activity import KEYS, Activity
+from ddpjobs.analysis.report.charts import Chart, Lane, Plot
+from ddpjobs.analysis.report.groups import MAX_SINGLE, grouped, rank_lanes
+from ddpjobs.analysis.report.metrics import metrics_plot, metrics_table
 from ddpjobs.analysis.report.power import power
 from ddpjobs.store.results import Results
 from ddpjobs.util import units
+from ddpjobs.util.errors import UsageError
+from ddpjobs.util.files import mode_of, replacing
 from ddpjobs.util.text import counted
 from ddpjobs.util.version import __version__
 
-TextTable = list[list[str]]
+Table = list[list[str]]
 
 MAX_PLOTTED_RUNS = 24
+MAX_SINGLED_OUT = 3
 MAX_BARS = 48
 FEW_LANES = 4
 MAX_ATTEMPTS = 100
 MAX_TEXT = 2000
+MIN_SHARE = 0.001
+"""A part below this share of the longest bar is invisible, and is left out of the legend."""
+
+_FIX = "Name another file with -o, as in: -o report.html"
 
 
-@dataclass(frozen=True)
-class SizeBudget:
-    """A run's share of the page's size."""
-
-    corners: int
-    """The most polygon corners in a plot. Each takes about 10 bytes."""
-    metric_charts: int
-    table_rows: int
-    few_lanes: bool
-
-    @classmethod
-    def among(cls, runs: int) -> "SizeBudget":
-        return cls(min(40_000, 80_000 // runs), min(24, 96 // runs), min(1000, 2400 // runs), runs > MAX_SIDE_BY_SIDE)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plots:
-    """None where the data were not measured."""
-
-    time: Plot | None
-    time_table: TextTable
-    whole_run: Plot | None
-    close_up: Plot | None
-    power: Plot | None
-    metrics: MetricCharts | None
-    attempts: TextTable
+def write_report(runs: Mapping[str, Results], output: Path) -> None:
+    """Writes the report on `runs`, by their labels. The first is the baseline of the others."""
+    if not runs:
+        raise UsageError("no run was given. Name at least one run. ddpjobs status lists the runs under ./runs.")
+    target = Path(os.path.realpath(output))
+    try:
+        if target.exists() and (why := _why_not_replaceable(target, runs)):
+            raise UsageError(f"{output} {why}. {_FIX}")
+        mode = mode_of(*(run.path for run in runs.values() if run.path))
+        with (
+            replacing(target, mode=mode) as temporary,
+            temporary.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.write(_render(runs))
+    except OSError as error:
+        raise UsageError(f"cannot write {output}: {error.strerror}. {_FIX}") from None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Section:
-    label: str
-    command: str
-    explanation: Explanation
-    plots: Plots | None
-    """None after the first MAX_PLOTTED_RUNS runs."""
+def _why_not_replaceable(target: Path, runs: Mapping[str, Results]) -> str | None:
+    if not target.is_file():
+        return "is a directory" if target.is_dir() else "is not a regular file"
+    if any(run.path and run.path.exists() and target.samefile(run.path) for run in runs.values()):
+        return "is one of the inputs"
+    with target.open("rb") as file:
+        beginning = file.read(16).lower()
+    if beginning and not beginning.startswith(b"<!doctype html") and target.suffix.lower() not in (".html", ".htm"):
+        return "exists and is not an HTML page"
+    return None
 
 
-def render(runs: Mapping[str, Results]) -> str:
+def _render(runs: Mapping[str, Results]) -> str:
     explained = explain_all(runs)
     comparison = compare_explained(explained) if len(runs) > 1 else None
-    budget = SizeBudget.among(min(len(runs), MAX_PLOTTED_RUNS))
-    sections = [
-        Section(
-            label=label,
-            command=_command(run.results),
-            explanation=explanation,
-            plots=_plots(run, explanation, budget) if number < MAX_PLOTTED_RUNS else None,
-        )
-        for number, (label, (run, explanation)) in enumerate(explained.items())
-    ]
+    explanations = {label: explanation for label, (_, explanation) in explained.items()}
+    plotted = list(explained)[:MAX_PLOTTED_RUNS]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_printable
     )
-    return environment.from_string(_resource("page.html")).render(
-        style=Markup(_resource("page.css")),
-        sections=sections,
+    environment.loader = jinja2.PackageLoader(__package__, ".")
+    return environment.get_template("page.html").render(
+        runs=explanations,
+        commands={label: _command(results) for label, results in runs.items()},
+        plots={label: _plots(*explained[label], len(plotted)) for label in plotted},
         comparison=rows(comparison) if comparison else None,
         slowdowns=slowdowns(comparison) if comparison else [],
-        costs=_costs(sections) if comparison else None,
+        costs=_costs(explanations) if comparison else None,
         folded=comparison and not is_side_by_side(comparison),
         is_sweep=comparison and is_sweep(comparison),
-        most_plotted=MAX_PLOTTED_RUNS,
         version=__version__,
         units=units,
         counted=counted,
@@ -114,10 +106,6 @@ def _command(results: Results) -> str:
     return f"{results.attrs.get('script', '')} {shlex.join(results.attrs.get('arguments', []))}".strip()
 
 
-def _resource(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
 def _printable(value: object) -> object:
     """Shortens a user's text, and escapes its unprintable characters."""
     if isinstance(value, Markup) or not isinstance(value, str):
@@ -126,61 +114,58 @@ def _printable(value: object) -> object:
     return text if text.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def _plots(run: RunData, explanation: Explanation, budget: SizeBudget) -> Plots:
-    results = run.results
+def _plots(run: RunData, explanation: Explanation, plotted_runs: int) -> dict[str, object]:
+    """One run's plots and tables. A plot whose data were not measured is None or absent."""
+    # The runs share the page's size. Each corner of a polygon takes about 10 bytes.
+    corners = min(40_000, 80_000 // plotted_runs)
+    metric_charts = min(24, 96 // plotted_runs)
+    table_rows = min(1000, 2400 // plotted_runs)
+    # The ranks that findings name keep their own lanes, so that a group's mean does not hide them.
+    named = (rank for finding in explanation.findings if len(finding.ranks) <= MAX_SINGLE for rank in finding.ranks)
+    singled_out = list(dict.fromkeys(named))[:MAX_SINGLED_OUT]
+
     activity = Activity(run)
-    singled_out = culprits(explanation)
-    whole_run = close_up = watts = None
+    metrics = means_over_ranks(run.results.arrays("metrics"))
+    plots: dict[str, object] = {
+        "metrics": metrics_plot(metrics, metric_charts),
+        "metrics_table": metrics_table(metrics[:table_rows]),
+        "metrics_count": len(metrics),
+        "attempts": _attempts(run.results, min(table_rows, MAX_ATTEMPTS)),
+    }
+    plots["time"], plots["time_table"] = _time_by_rank(activity, explanation, singled_out)
     if activity.clock.seconds > 0:
         shares = activity.whole_run()
-        watts = power(activity, shares, singled_out, budget.corners)
-        limits = {"most_single": FEW_LANES, "groups": FEW_LANES} if budget.few_lanes else {}
-        children = Children(results, activity.clock)
+        plots["power"] = power(activity, shares, singled_out, corners)
+        limits = {"most_single": FEW_LANES, "groups": FEW_LANES} if plotted_runs > MAX_SIDE_BY_SIDE else {}
         groups = grouped(activity.ranks, singled_out, **limits)
-        if 0 < len(recorded := explanation.recorded_ranks) < activity.ranks:
-            groups = [range(rank, rank + 1) for rank in recorded[:MAX_SINGLE]]
-        if groups and (explanation.steps or len(results.spans) or children.exist):
-            whole_run = timeline.whole_run(activity, shares, children, groups, budget.corners)
-            close_up = timeline.close_up(activity, children, groups, budget.corners)
-    time, time_table = _time_by_rank(activity, explanation, singled_out)
-    return Plots(
-        time=time,
-        time_table=time_table,
-        whole_run=whole_run,
-        close_up=close_up,
-        power=watts,
-        metrics=metrics(results.arrays("metrics"), budget.metric_charts, budget.table_rows),
-        attempts=_attempts(results, min(budget.table_rows, MAX_ATTEMPTS)),
-    )
+        if 0 < len(explanation.recorded_ranks) < activity.ranks:
+            groups = [range(rank, rank + 1) for rank in explanation.recorded_ranks[:MAX_SINGLE]]
+        if groups and (explanation.steps or len(run.results.spans) or activity.children.exist):
+            plots["whole_run"] = timeline.whole_run(activity, shares, groups, corners)
+            plots["close_up"] = timeline.close_up(activity, groups, corners)
+    return plots
 
 
-def _time_by_rank(
-    activity: Activity, explanation: Explanation, singled_out: list[int]
-) -> tuple[Plot | None, TextTable]:
+def _time_by_rank(activity: Activity, explanation: Explanation, singled_out: list[int]) -> tuple[Plot | None, Table]:
     by_rank = [asdict(account) for account in explanation.time_by_rank]
     groups = grouped(len(by_rank), singled_out)
     numbers = explanation.recorded_ranks
     lanes = rank_lanes(activity.results, [range(numbers[own[0]], numbers[own[-1]] + 1) for own in groups])
-    means = [{kind: np.array([by_rank[n][kind] for n in own], float).mean() for kind, _ in ACCOUNT} for own in groups]
+    means = [{kind: np.array([by_rank[n][kind] for n in own], float).mean() for kind in by_rank[0]} for own in groups]
     caption = "A bar with several ranks shows their mean." if len(groups) < len(by_rank) else ""
     if activity.unmeasured:
         caption += " Time in phases that were not measured is shown as other."
-    if not (plot := bars(lanes, means, "Where each rank's time went", caption.strip())):
+    if not (plot := _bars(lanes, means, "Where each rank's time went", caption.strip())):
         return None, []
-    table = [
-        [lane.label, *(_seconds(mean[kind]) for kind, _ in plot.legend)]
-        for lane, mean in zip(lanes, means, strict=True)
-    ]
-    return plot, [["", *(key.label for key in plot.legend)], *table]
+    table = [["", *(key.label for key in plot.legend)]]
+    for lane, mean in zip(lanes, means, strict=True):
+        table.append([lane.label, *(_seconds(mean[key.kind]) for key in plot.legend)])
+    return plot, table
 
 
-def _seconds(value: float) -> str:
-    return units.seconds(value) if isfinite(value) else "-"
-
-
-def _costs(sections: list[Section]) -> Plot | None:
+def _costs(explanations: dict[str, Explanation]) -> Plot | None:
     """The time of a sample in each run, or of a step if a run's samples are unknown."""
-    timed = {section.label: section.explanation for section in sections if section.explanation.step_seconds}
+    timed = {label: run for label, run in explanations.items() if run.step_seconds}
     if not 0 < len(timed) <= MAX_BARS:
         return None
     by_sample = all(run.samples_per_second for run in timed.values())
@@ -190,25 +175,35 @@ def _costs(sections: list[Section]) -> Plot | None:
         parts = split_by_phase(run, seconds) or {"other": seconds}
         accounts.append(parts | {"redone": parts.get("copies", 0.0)})
     what = f"Time per {'sample' if by_sample else 'step'} in each run, after warm-up"
-    return bars(list(map(Lane, timed)), accounts, what, f"{what}. Shorter is faster.")
+    return _bars(list(map(Lane, timed)), accounts, what, f"{what}. Shorter is faster.")
 
 
-def _attempts(results: Results, most: int) -> TextTable:
+def _bars(lanes: list[Lane], accounts: list[dict[str, float]], description: str, caption: str) -> Plot | None:
+    """Stacked bars of seconds. A part that is missing or NaN is not drawn. None if there is no time to show."""
+    seconds = np.fmax([[account.get(key.kind, 0.0) for key in KEYS] for account in accounts], 0)
+    if not (longest := float(seconds.sum(axis=-1).max(initial=0))):
+        return None
+    ends = seconds.cumsum(axis=1)
+    starts = ends - seconds
+    bounds, limits = charts.lane_bounds(lanes)
+    seen = np.flatnonzero(seconds.max(axis=0) >= MIN_SHARE * longest)
+    marks = [(KEYS[k].kind, [charts.box(starts[n, k], ends[n, k], *b) for n, b in enumerate(bounds)]) for k in seen]
+    svg = charts.draw(marks, (0, longest), limits)
+    chart = Chart(svg=svg, description=description, x_ticks=charts.time_ticks(longest), lanes=lanes)
+    return Plot([chart], [KEYS[kind] for kind in seen], caption)
+
+
+def _seconds(value: float) -> str:
+    return units.seconds(value) if isfinite(value) else "-"
+
+
+def _attempts(results: Results, most: int) -> Table:
     """A table of the last `most` attempts."""
     table = [["attempt", "job", "ranks", "start (UTC)", "duration", "steps", "state", "reason"]]
-    for attempt in results.attempts.tail(most).to_dict("records"):
-        start = attempt["start"]
-        took = attempt["end"] - attempt["start"]
-        table.append(
-            [
-                str(attempt["attempt"]),
-                attempt["job_id"] or "-",
-                f"{attempt['world_size']:,}",
-                f"{datetime.fromtimestamp(start, UTC):%Y-%m-%d %H:%M:%S}" if isfinite(start) else "-",
-                _seconds(took),
-                f"{attempt['first_step']:,} to {attempt['last_step']:,}" if attempt["last_step"] >= 0 else "-",
-                attempt["state"],
-                attempt["reason"] or "-",
-            ]
-        )
+    for row in results.attempts.tail(most).to_dict("records"):
+        start = f"{datetime.fromtimestamp(row['start'], UTC):%Y-%m-%d %H:%M:%S}" if isfinite(row["start"]) else ""
+        duration = _seconds(row["end"] - row["start"])
+        steps = f"{row['first_step']:,} to {row['last_step']:,}" if row["last_step"] >= 0 else ""
+        cells = row["job_id"], f"{row['world_size']:,}", start, duration, steps, row["state"], row["reason"]
+        table.append([str(row["attempt"]), *(cell or "-" for cell in cells)])
     return table

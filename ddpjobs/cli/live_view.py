@@ -15,13 +15,12 @@ from ddpjobs.cli.options import INTERRUPTED
 from ddpjobs.cli.output import echo, quoted_path, short_path
 from ddpjobs.cli.status_table import status_table
 from ddpjobs.config.states import State
-from ddpjobs.launch import local
 from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.exit_reason import PACK_WARNS
 from ddpjobs.launch.locate import runs_in
 from ddpjobs.launch.logs import LogReader, labelled
 from ddpjobs.launch.run import Run
-from ddpjobs.launch.start import AnyRequest, is_queued, start
+from ddpjobs.launch.start import AnyRequest, interrupt, interrupt_pack, is_queued, start
 from ddpjobs.launch.status import describe, overall, refresh, watch_all
 from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.store import control_files
@@ -131,7 +130,7 @@ class RunView(LiveView):
         self._next_poll = 0.0
 
     def _pause(self) -> bool:
-        return local.interrupt(self._folder)
+        return interrupt(self._folder)
 
     def _follow(self) -> list[Manifest]:
         from ddpjobs.cli.progress_bar import open_bar  # rich is slow to import.
@@ -230,7 +229,7 @@ class SweepView(LiveView):
         self._shown_warnings: set[str] = set()
 
     def _pause(self) -> bool:
-        return self._pack is not None and local.interrupt_pack(self._pack)
+        return self._pack is not None and interrupt_pack(self._pack)
 
     def _update(self, manifests: list[Manifest]) -> None:
         self._show_pack_warnings()

@@ -33,9 +33,6 @@ class Request:
     wanted_dir: PathLike | None
     code: Snapshot
 
-    def proposed_folder(self) -> RunFolder:
-        return propose_folder(self.wanted_dir, self.manifest.name)
-
     @contextmanager
     def opened(self) -> Iterator[RunFolder]:
         """Makes the run's folder, with this process as its owner. If the block fails, nothing is left."""

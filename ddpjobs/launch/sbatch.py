@@ -15,7 +15,6 @@ from submitit.slurm.slurm import SlurmExecutor
 from ddpjobs.cluster.env import without_job
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.commands.launcher import Command
-from ddpjobs.launch.commands.python import SUPERVISOR, python_module
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder
@@ -33,7 +32,7 @@ class SbatchRefused(UsageError):
         return str(self).removesuffix(f". {_ADVICE}")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Batch:
     """One call of sbatch."""
 
@@ -42,15 +41,6 @@ class Batch:
     options: dict[str, str | bool]
     command: str
     script_file: Path
-
-    @classmethod
-    def of_run(cls, manifest: Manifest, folder: RunFolder) -> "Batch":
-        return cls(
-            manifest=manifest,
-            options=sbatch_options(manifest, folder),
-            command=shell.exec_line(python_module(SUPERVISOR, folder.path)),
-            script_file=folder.batch_script(manifest.id),
-        )
 
     def script(self) -> str:
         """The script to show, with its secrets hidden. It writes nothing, and needs no Slurm."""

@@ -21,7 +21,7 @@ from ddpjobs.launch.sweeps.request import SweepRequest
 from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.store.attempts import finalise
 from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
-from ddpjobs.store.run_dir import RunFolder, batch_script_name
+from ddpjobs.store.run_dir import RunFolder, batch_script_name, propose_folder
 from ddpjobs.store.sweep_dir import Pack, SweepFolder
 from ddpjobs.util.errors import UsageError
 
@@ -60,7 +60,8 @@ class _Job(NamedTuple):
 
 def batch_script(request: Request | SweepRequest) -> str:
     """The script of the first job, for --dry-run. It writes nothing, and needs no Slurm."""
-    return next(_jobs(request, request.proposed_folder().path)).batch.script()
+    common = request.common if isinstance(request, SweepRequest) else request
+    return next(_jobs(request, propose_folder(common.wanted_dir, common.manifest.name).path)).batch.script()
 
 
 def submit(request: Request | Resumption | Plan) -> Path:
@@ -122,7 +123,8 @@ def _array(asked: Manifest, runs: list[RunFolder], sweep: SweepFolder) -> _Job:
 
 
 def _single_job(manifest: Manifest, run: RunFolder) -> _Job:
-    return _Job(Batch.of_run(manifest, run), [run])
+    command = shell.exec_line(python_module(SUPERVISOR, run.path))
+    return _Job(Batch(manifest, sbatch_options(manifest, run), command, run.batch_script(manifest.id)), [run])
 
 
 def _packed_job(plan: Plan, pack: Pack, sweep: SweepFolder) -> _Job:

@@ -7,14 +7,14 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from ddpjobs.launch.commands.python import mpi_version_command
+from ddpjobs.launch.commands.python import MPI_VERSION
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 
 
 def is_open_mpi(env: Mapping[str, str]) -> bool:
     """Asks mpi4py which library it loads. That needs a process of its own, with the ranks' environment."""
-    done = subprocess.run(mpi_version_command(), env=env, capture_output=True, errors="replace")
+    done = subprocess.run(MPI_VERSION, env=env, capture_output=True, errors="replace")
     if done.returncode:
         detail = done.stderr.strip().rpartition("\n")[2]
         raise UsageError(

@@ -9,21 +9,15 @@ PACK_SUPERVISOR = "launch.sweeps.head"
 NODE_SCHEDULER = "launch.sweeps.node_scheduler"
 RANK = "rank"
 
+# -P keeps a user's file, such as a logging.py in the working directory, out of ddpjobs's own imports.
+_RUN_MODULE = (sys.executable, "-u", "-P", "-m")
+MPI_VERSION = (*_RUN_MODULE, "mpi4py", "--mpi-lib-version")
+
 
 def python_module(module: str, *args: object) -> list[str]:
-    """The command that runs a module of ddpjobs."""
-    return _run_module(f"ddpjobs.{module}", *args)
-
-
-def mpi_version_command() -> list[str]:
-    return _run_module("mpi4py", "--mpi-lib-version")
+    return [*_RUN_MODULE, f"ddpjobs.{module}", *map(str, args)]
 
 
 def is_rank_command(argv: Sequence[str]) -> bool:
     prefix = python_module(RANK)
     return list(argv[: len(prefix)]) == prefix
-
-
-def _run_module(module: str, *args: object) -> list[str]:
-    # -P keeps a user's file, such as a logging.py in the working directory, out of ddpjobs's own imports.
-    return [sys.executable, "-u", "-P", "-m", module, *map(str, args)]

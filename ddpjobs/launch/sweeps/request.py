@@ -38,9 +38,6 @@ class SweepRequest:
         """That of the first run."""
         return next(iter(self.runs.values()))
 
-    def proposed_folder(self) -> SweepFolder:
-        return SweepFolder(self.common.proposed_folder().path)
-
     @contextmanager
     def opened(self) -> Iterator[SweepFolder]:
         """Makes the folders, with this process as the owner of each run. If the block fails, nothing is left."""

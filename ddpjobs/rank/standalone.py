@@ -15,8 +15,7 @@ from ddpjobs.config.states import WRONG_REQUEST, Outcome, State
 from ddpjobs.observe.heartbeat import Heartbeat
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.process import RankProcess
-from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_usage_error
-from ddpjobs.rank.runtime.exit_codes import exit_with, on_system_exit
+from ddpjobs.rank.runtime.errors import Paused, exit_failure, exit_with, failure_of, on_system_exit, print_usage_error
 from ddpjobs.rank.runtime.launcher_env import read_launcher_env
 from ddpjobs.rank.shutdown import exit_at_once
 from ddpjobs.stopping.deadline import Deadline, JobClock

@@ -1,4 +1,4 @@
-"""The global random generators of torch, Python and numpy: saving their state, and seeding each sample."""
+"""Saves and restores random generators, both the global ones and the script's own, and seeds each sample."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,7 @@ _GLOBAL: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "python": (random.getstate, random.setstate),
     "numpy": (lambda: np.random.get_state(legacy=False), np.random.set_state),
 }
+GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
 def random_state(device: torch.device) -> RandomState:
@@ -183,3 +184,46 @@ class SeededDataset:
 
     def __reduce__(self) -> tuple[type["SeededDataset"], tuple[object]]:
         return SeededDataset, (self._inner,)
+
+
+def generator_state(generator: Any) -> tuple[str, Any]:
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}", generator.get_state().tolist()
+    if isinstance(generator, np.random.Generator):
+        return "numpy", without_arrays(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return "numpy legacy", without_arrays(generator.get_state(legacy=False))
+    return "python", generator.getstate()
+
+
+def restored_generator(present: Any, saved: tuple[str, Any]) -> Any:
+    """Loads the state into `present`, or into a new generator if the script has none yet."""
+    kind, state = saved
+    generator: Any
+    if kind.startswith("torch"):
+        generator = present if isinstance(present, torch.Generator) else torch.Generator(kind.split()[1])
+        return generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
+    if kind == "python":
+        generator = present if isinstance(present, random.Random) else random.Random()
+        generator.setstate(state)
+        return generator
+    bits = getattr(np.random, state["bit_generator"])
+    if kind == "numpy":
+        generator = present if isinstance(present, np.random.Generator) else np.random.Generator(bits())
+        generator.bit_generator.state = state
+        return generator
+    generator = present if isinstance(present, np.random.RandomState) else np.random.RandomState(bits())
+    generator.set_state(state)
+    return generator
+
+
+def generators_of(obj: object, depth: int = 4) -> list[Any]:
+    """The generators in the attributes of a loader, a sampler or a dataset, down to `depth` levels."""
+    if isinstance(obj, GENERATORS):
+        return [] if isinstance(obj, random.SystemRandom) else [obj]
+    if not depth or isinstance(obj, type | torch.Tensor | type(random)):
+        return []
+    is_short = isinstance(obj, list | tuple) and len(obj) <= 32
+    own = getattr(obj, "__dict__", {})
+    parts = obj if is_short else [own[name] for name in own if name != "_iterator"]
+    return list({id(one): one for part in parts for one in generators_of(part, depth - 1)}.values())  # type: ignore[attr-defined]

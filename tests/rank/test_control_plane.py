@@ -6,6 +6,7 @@ import queue
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 
@@ -15,29 +16,35 @@ from ddpjobs.rank.runtime.control_plane import Call, ControlPlane
 from tests.support import TIMEOUT_SECONDS
 
 
-class ThreadGroup(ControlPlane):
-    def __init__(self, rank, barrier, values, queues):
-        super().__init__(rank, barrier.parties, on_progress=lambda: None)
-        self._barrier = barrier
-        self._values = values
-        self._queues = queues
+@dataclass
+class ThreadCommunicator:
+    rank: int
+    size: int
+    barrier: threading.Barrier
+    values: list
 
-    def _all_gather(self, value):
-        self._values[self.rank] = value
-        self._barrier.wait()
-        values = list(self._values)
-        self._barrier.wait()
+    def allgather(self, value):
+        self.values[self.rank] = value
+        self.barrier.wait()
+        values = list(self.values)
+        self.barrier.wait()
         return values
 
+    def gather(self, value):
+        values = self.allgather(value)
+        return None if self.rank else values
+
+    def bcast(self, value, root):
+        return self.allgather(value)[root]
+
+
+class ThreadGroup(ControlPlane):
+    def __init__(self, rank, barrier, values, queues):
+        super().__init__(ThreadCommunicator(rank, barrier.parties, barrier, values), on_progress=lambda: None)
+        self._queues = queues
+
     def _all_reduce(self, values, timeout=math.inf):
-        values[:] = array("d", map(sum, zip(*self._all_gather(values.tolist()), strict=True)))
-
-    def _gather(self, value):
-        values = self._all_gather(value)
-        return [] if self.rank else values
-
-    def _broadcast(self, value, root):
-        return self._all_gather(value)[root]
+        values[:] = array("d", map(sum, zip(*self._objects.allgather(values.tolist()), strict=True)))
 
     def send(self, data, dest):
         self._queues[self.rank, dest].put(bytearray(data))

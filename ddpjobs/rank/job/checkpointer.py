@@ -16,6 +16,7 @@ from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.torch import features
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.registry import Captured, Saved, StateRegistry
+from ddpjobs.rank.runtime.control_plane import Call
 from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.training.checkpoint.backend import CheckpointBackend
@@ -148,7 +149,7 @@ class Checkpointer:
 
     def check(self, source: object = None) -> None:
         """Refuses now what a save would refuse later."""
-        self._group.before_save()
+        self._group.barrier(Call.SAVE)
         with self._context.heartbeat.saving():
             self._log_found(self._group.agree(lambda: self.registry.capture(source)))
 
@@ -157,7 +158,7 @@ class Checkpointer:
     ) -> float:
         """Writes a checkpoint to resume from, or else one file at `path`. Returns the seconds that it took."""
         context, group, position = self._context, self._group, resume_state.position
-        group.before_save()  # Waiting for a rank that hangs must not count as saving.
+        group.barrier(Call.SAVE)  # Waiting for a rank that hangs must not count as saving.
         with context.heartbeat.saving(), self._pause_steps():
             start = time.perf_counter()
             taken = group.agree(lambda: self._capture(captured))

@@ -12,7 +12,7 @@ from ddpjobs.observe.spans import Span
 from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.rank.runtime.control_plane import ControlPlane
 from ddpjobs.training.data.loader import Loader
-from ddpjobs.training.ddp.evaluation import broadcast_buffers, evaluating
+from ddpjobs.training.ddp.models import broadcast_buffers, evaluating
 
 
 class Evaluations:

@@ -22,8 +22,7 @@ from ddpjobs.stopping.vote import Decision
 from ddpjobs.training.data.epoch_iterator import EpochIterator, EpochStart, LoaderIterator, shard_sizes_checksum
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.data.padded_iterator import PaddedIterator
-from ddpjobs.training.ddp.evaluation import broadcast_buffers
-from ddpjobs.training.ddp.models import DdpModels
+from ddpjobs.training.ddp.models import DdpModels, broadcast_buffers
 from ddpjobs.training.position import Position
 from ddpjobs.training.rng import Stage
 from ddpjobs.training.state.frames import is_closed_by_break, user_frames

@@ -12,11 +12,10 @@ from ddpjobs.training.checkpoint.rank_states import Part, pack, unpack
 from ddpjobs.training.checkpoint.single_file import OWN_KEY
 from ddpjobs.training.checkpoint.state_dict import check_loadable, load_state, map_tensors, state_of
 from ddpjobs.training.state.baseline import weak_reference
-from ddpjobs.training.state.derived import DerivedValues
 from ddpjobs.training.state.modules import stateful_in, weights_in
 from ddpjobs.training.state.restore import LOAD_ERRORS, Restorer, state_mismatch_error
 from ddpjobs.training.state.script_state import OPEN_EPOCHS_KEY, ScriptState, param_groups_key
-from ddpjobs.training.state.startup import StartupChanges
+from ddpjobs.training.state.startup import DerivedValues, StartupChanges
 from ddpjobs.training.state.values import plain_size, restore_in_place
 from ddpjobs.training.state.variables import Entries
 from ddpjobs.util.errors import UsageError

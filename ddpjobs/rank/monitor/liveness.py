@@ -3,15 +3,17 @@
 import faulthandler
 import math
 import os
+import re
 import select
 import signal
 import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import psutil
 
 from ddpjobs.observe.heartbeat import STALE_SECONDS, Heartbeat
 from ddpjobs.observe.stack_frames import short_name
-from ddpjobs.rank.monitor.activity import ActivityMeter
 from ddpjobs.store.control_files import Stacks
 from ddpjobs.util.cgroups import oom_counter, oom_kills
 from ddpjobs.util.faulthandler_dumps import main_stack
@@ -29,6 +31,11 @@ LONG_WORK_SECONDS = 60.0
 _DUMP_SIGNAL = signal.SIGRTMIN + 5
 _DUMP_TIMEOUT_SECONDS = 1.5
 _MAX_CHILDREN = 4
+MIN_IO_BYTES_PER_SECOND = 1e6
+MIN_CPU_FRACTION = 0.2
+
+_SPINNING_THREAD = re.compile("NCCL|pt_nccl|pt_gloo|gloo|pt_autograd|cuda")
+"""These threads spin while they wait for other ranks or the GPU, so their CPU time is not work."""
 
 
 def extra_timeout(hang_seconds: float, *, started: bool, saving: bool, busy: bool) -> float:
@@ -122,3 +129,39 @@ class Liveness:
         while select.select([self._dump_read_fd], [], [], 0.1 if text else timeout)[0]:
             text += os.read(self._dump_read_fd, 1 << 16)
         return text.decode(errors="replace")
+
+
+class ActivityMeter:
+    """Detects whether a rank that takes no steps is still working: computing, or reading or writing files."""
+
+    def __init__(self, only_waited: Callable[[int], bool]) -> None:
+        """`only_waited` tells whether a process has only waited, for ranks or the GPU, since it was last asked."""
+        self._only_waited = only_waited
+        self._bytes = 0
+        self._cpu_seconds: dict[int, float] = {}
+
+    def is_active(self, processes: Sequence[psutil.Process], seconds: float) -> bool:
+        """Whether work was done in the `seconds` since the last call. The rank is first in `processes`."""
+        io_bytes = 0
+        before, self._cpu_seconds = self._cpu_seconds, {}
+        for process in processes:
+            with suppress_and_log(psutil.Error, OSError, AttributeError):
+                self._cpu_seconds[process.pid] = sum(process.cpu_times()[:4]) - _spin_seconds(process)
+                counters = process.io_counters()
+                io_bytes += counters.read_chars + counters.write_chars
+        does_io = io_bytes - self._bytes >= MIN_IO_BYTES_PER_SECOND * seconds
+        self._bytes = io_bytes
+        waiting = {pid for pid in self._cpu_seconds if self._only_waited(pid)}
+        used = sum(now - before.get(pid, 0.0) for pid, now in self._cpu_seconds.items() if pid not in waiting)
+        rank_waits = not processes or processes[0].pid in waiting
+        return does_io or (not rank_waits and used >= MIN_CPU_FRACTION * seconds)
+
+
+def _spin_seconds(process: psutil.Process) -> float:
+    spun = 0.0
+    for thread in process.threads():
+        with suppress_and_log(OSError):
+            name = Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text(errors="replace")
+            if thread.id != process.pid and _SPINNING_THREAD.match(name):
+                spun += thread.user_time + thread.system_time
+    return spun

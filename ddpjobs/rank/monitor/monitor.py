@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
@@ -37,16 +37,15 @@ _LOST_CHILD = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL|
 _MORE_MEMORY = "Raise mem, or use a smaller batch or fewer DataLoader workers."
 
 
-class MonitorLink:
+class MonitorLink(NamedTuple):
     """The pipe on which a rank reports its milestones to its monitor."""
 
-    def __init__(self, pipe: int, heartbeat: Heartbeat) -> None:
-        self._pipe = pipe
-        self.heartbeat = heartbeat
+    pipe: int
+    heartbeat: Heartbeat
 
     def report(self, milestone: bytes) -> None:
         with suppress_and_log(OSError):
-            os.write(self._pipe, milestone)
+            os.write(self.pipe, milestone)
 
 
 def fork_rank(folder: RunFolder, attempt: int, launcher_env: LauncherEnv, hang_seconds: float) -> MonitorLink:
@@ -187,9 +186,8 @@ class RankMonitor:
         os._exit(128 - code if code < 0 else code or 1)
 
     def _record_end(self, code: int, *, mpi_started: bool) -> None:
-        rank = self._rank
         summary = process.describe_exit(code)
-        earlier = control_files.read_failure(self._folder, self._attempt, rank)
+        earlier = control_files.read_failure(self._folder, self._attempt, self._rank)
         if self._liveness.ran_out_of_memory():
             if code == -signal.SIGKILL:
                 summary = f"ran out of memory, and {summary}. {_MORE_MEMORY}"
@@ -203,5 +201,5 @@ class RankMonitor:
         elif code == 0:  # MPICH's mpiexec would kill the other ranks and call that success, and srun would hang.
             summary += " through exec or from C code, which MPI treats as a crash. End the script with sys.exit."
         if earlier is None:
-            self._record(Failure(rank=rank, summary=summary), overrule=True)
-            log.error("rank %d on %s %s", rank, socket.gethostname(), summary)
+            self._record(Failure(rank=self._rank, summary=summary), overrule=True)
+            log.error("rank %d on %s %s", self._rank, socket.gethostname(), summary)

@@ -17,7 +17,8 @@ def own_address(host: str, hosts: Sequence[str]) -> tuple[str, dict[str, str]]:
     """An address that other nodes can reach, and the variables that make gloo use it too."""
     if len(hosts) == 1:
         return "127.0.0.1", {}
-    if (addresses := resolve(host)) and not any(map(is_loopback, addresses)) and not _is_link_local(addresses[0]):
+    # systemd may resolve the host's own name to a link-local address, which other hosts cannot use.
+    if (addresses := resolve(host)) and not any(map(is_loopback, addresses)) and not addresses[0].startswith("fe80:"):
         return addresses[0], {}
 
     # Debian maps a host's own name to 127.0.1.1. gloo would listen there, and the other nodes would never connect.
@@ -48,11 +49,6 @@ def resolve(host: str) -> list[str]:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
-
-
-def _is_link_local(address: str) -> bool:
-    """systemd may resolve the host's own name to such an address, which other hosts cannot use."""
-    return address.startswith("fe80:")
 
 
 def routable_interfaces() -> dict[str, str]:

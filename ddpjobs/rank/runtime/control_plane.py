@@ -1,14 +1,13 @@
 """The collective calls by which a job's ranks coordinate, on any transport. Tensors travel by torch.distributed."""
 
 import math
-import sys
 import threading
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from ddpjobs.rank.runtime.errors import RANK_EXITED
 from ddpjobs.util.errors import UsageError
@@ -33,16 +32,28 @@ class Call(Enum):
     EXIT = "the end of the script"
 
 
+class Communicator(Protocol):
+    """Blocking collectives of Python objects, as mpi4py spells them. They are called only once all ranks are there."""
+
+    rank: int
+    size: int
+
+    def allgather(self, value: Any, /) -> list[Any]: ...
+    def gather(self, value: Any, /) -> list[Any] | None: ...
+    def bcast(self, value: Any, root: int, /) -> Any: ...
+
+
 class ControlPlane(ABC):
-    """A transport implements the six abstract methods. `MpiGroup` is the one for MPI.
+    """A transport gives a `Communicator` and implements the three abstract methods. `MpiGroup` is the one for MPI.
 
     Every collective begins with the same all-reduce, which counts the ranks in each kind of `Call`. So ranks that make
     different calls get an error and do not hang, and only that all-reduce ever waits long.
     """
 
-    def __init__(self, rank: int, size: int, on_progress: Callable[[], None]) -> None:
-        self.rank = rank
-        self.size = size
+    def __init__(self, objects: Communicator, on_progress: Callable[[], None]) -> None:
+        self.rank = objects.rank
+        self.size = objects.size
+        self._objects = objects
         self.means_taken = 0
         self._on_progress = on_progress
         self._background_join: threading.Thread | None = None
@@ -50,15 +61,6 @@ class ControlPlane(ABC):
     @abstractmethod
     def _all_reduce(self, values: "array[float]", timeout: float = math.inf) -> None:
         """Sums `values` over all ranks, in place. It sleeps while it waits, and just returns after `timeout`."""
-
-    @abstractmethod
-    def _all_gather(self, value: _T) -> list[_T]: ...
-
-    @abstractmethod
-    def _gather(self, value: _T) -> list[_T]: ...
-
-    @abstractmethod
-    def _broadcast(self, value: Any, root: int) -> Any: ...
 
     @abstractmethod
     def send(self, data: memoryview, dest: int) -> None:
@@ -69,9 +71,6 @@ class ControlPlane(ABC):
 
     def barrier(self, call: Call = Call.BARRIER) -> None:
         self._collective(call)
-
-    def before_save(self) -> None:
-        self.barrier(Call.SAVE)
 
     def all_reduce(self, value: float) -> float:
         """The sum over all ranks."""
@@ -86,16 +85,16 @@ class ControlPlane(ABC):
     def all_gather(self, value: _T) -> list[_T]:
         """Every rank's value, on every rank."""
         self.barrier(Call.GATHER)
-        return self._all_gather(value)
+        return self._objects.allgather(value)
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's value on rank 0, and an empty list on the others."""
         self.barrier(Call.GATHER)
-        return self._gather(value)
+        return self._objects.gather(value) or []
 
     def broadcast(self, compute: Callable[[], _T], root: int = 0) -> _T:
         """Only `root` calls `compute`. Every rank gets its result or its UsageError."""
-        result: _T = self._broadcast(self.agree(compute if self.rank == root else lambda: None), root)
+        result: _T = self._objects.bcast(self.agree(compute if self.rank == root else lambda: None), root)
         return result
 
     def agree(self, compute: Callable[[], _T]) -> _T:
@@ -115,7 +114,7 @@ class ControlPlane(ABC):
         if calls[Call.EXIT]:
             return None
         self._check_calls_match(Call.POLL, calls)
-        return total, self._all_gather(details) if any_details else []
+        return total, self._objects.allgather(details) if any_details else []
 
     def refuse_empty_data(self) -> NoReturn:
         """Raises here, and on the other ranks too if their next collective call comes soon enough."""
@@ -131,10 +130,9 @@ class ControlPlane(ABC):
                 return
 
     def join_in_background(self) -> None:
-        if not sys.is_finalizing():
-            self._await_background_join()
-            self._background_join = threading.Thread(target=self.join, name="ddpjobs-join", daemon=True)
-            self._background_join.start()
+        self._await_background_join()
+        self._background_join = threading.Thread(target=self.join, name="ddpjobs-join", daemon=True)
+        self._background_join.start()
 
     def _collective(self, call: Call, first: float = 0.0, second: float = 0.0) -> list[float]:
         calls, sums = self._count_calls(call, first, second)

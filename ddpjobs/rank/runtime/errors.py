@@ -1,9 +1,14 @@
-"""Turns the exception that ends a rank into a failure record, and a traceback without ddpjobs's frames."""
+"""How a rank ends: its failure record, a traceback without ddpjobs's frames, and its exit code if it has no monitor."""
 
+import ctypes
+import gc
 import re
+import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
+from typing import NoReturn
 
 from ddpjobs.store.control_files import Failure
 from ddpjobs.util.errors import UsageError
@@ -69,3 +74,31 @@ def user_traceback(error: BaseException) -> TracebackType | None:
 
 def _is_ours(filename: str) -> bool:
     return Path(filename).is_relative_to(_PACKAGE) or filename.startswith("<frozen")
+
+
+def on_system_exit(observe: Callable[[SystemExit, object], None]) -> None:
+    """Calls `observe` with the SystemExit that ends the process and its code, before the exit handlers run.
+
+    No hook sees that exception. But the interpreter reads its `code`, and so that attribute is watched.
+    """
+    (attributes,) = gc.get_referents(vars(SystemExit))  # The dictionary behind the read-only view.
+    member = attributes["code"]
+
+    def read(request: SystemExit) -> object:
+        code = member.__get__(request)
+        if sys._getframe().f_back is None:  # The reader is the interpreter itself.
+            observe(request, code)
+        return code
+
+    def exit(code: object = None, /) -> NoReturn:
+        raise SystemExit(code)  # Python 3.11's own may hand the interpreter the bare code, and make no exception.
+
+    sys.exit = exit
+    attributes["code"] = property(read, member.__set__, member.__delete__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+
+def exit_with(code: int) -> None:
+    """Sets the code from an exit handler. Python finishes shutting down, and then libc calls `_exit(code)`."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)

@@ -1,6 +1,6 @@
 """The control plane over MPI. Every wait here sleeps, where MPI's own would spin.
 
-observe/ and the hang report recognise a waiting rank by this file's name, so all waiting must happen in this file.
+observe/ and the hang report recognise a waiting rank by this file's name, so every long wait must be in this file.
 """
 
 import math
@@ -13,14 +13,13 @@ from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
 
 import mpi4py
 
 from ddpjobs.cluster.env import is_mpi_wiring, is_slurm_job
 from ddpjobs.rank.runtime.control_plane import Call, ControlPlane
 from ddpjobs.rank.runtime.launcher_env import LauncherEnv
-from ddpjobs.rank.runtime.vote_channel import MpiVoteChannel
+from ddpjobs.stopping.vote import StopVote
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.text import counted
@@ -37,7 +36,6 @@ TIMEOUT_SECONDS = 2.0
 _BLOCKING_METHOD = re.compile(
     r"(?i)barrier|bcast|(all)?reduce|(all)?gatherv?|scatterv?|alltoallv?|reduce_scatter|scan|send|recv|sendrecv"
 )
-_T = TypeVar("_T")
 
 
 class MpiGroup(ControlPlane):
@@ -50,7 +48,8 @@ class MpiGroup(ControlPlane):
         """`waiting()` is entered around each wait for other ranks."""
         if not MPI.Is_initialized():
             _start_mpi(launcher_env)
-        super().__init__(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size(), on_progress)
+        self._comm = MPI.COMM_WORLD.Dup()
+        super().__init__(self._comm, on_progress)
         if self.size != launcher_env.size:
             raise UsageError(
                 f"{launcher_env.launcher} started {counted(launcher_env.size, 'task')}, but MPI sees"
@@ -63,22 +62,12 @@ class MpiGroup(ControlPlane):
             del os.environ[name]
         self._waiting = waiting
         self.user_comm = _instrumented(MPI.COMM_WORLD, on_progress, waiting)
-        self._comm = MPI.COMM_WORLD.Dup()
-        self.vote_channel = MpiVoteChannel(MPI.COMM_WORLD.Dup(), self._wait)
+        self.vote_channel = MpiVoteChannel(self._wait)
         self._abandoned_buffers: list[object] = []
 
     def _all_reduce(self, values: "array[float]", timeout: float = math.inf) -> None:
         if not self._wait(self._comm.Iallreduce(MPI.IN_PLACE, values), timeout):
             self._abandoned_buffers.append(values)  # MPI may still write to it.
-
-    def _all_gather(self, value: _T) -> list[_T]:
-        return self._comm.allgather(value)
-
-    def _gather(self, value: _T) -> list[_T]:
-        return self._comm.gather(value) or []
-
-    def _broadcast(self, value: Any, root: int) -> Any:
-        return self._comm.bcast(value, root)
 
     def send(self, data: memoryview, dest: int) -> None:
         _wait_until(self._comm.Irecv(bytearray(), dest).Test)
@@ -156,6 +145,41 @@ class MpiGroup(ControlPlane):
     def _wait(self, request: MPI.Request, timeout: float = math.inf) -> bool:
         with self._waiting():
             return _wait_until(request.Test, timeout)
+
+
+class MpiVoteChannel:
+    """Carries stop votes. It has its own communicator, since a vote may be in flight during any other call."""
+
+    def __init__(self, wait: Callable[[MPI.Request], object]) -> None:
+        self._comm = MPI.COMM_WORLD.Dup()
+        self._wait = wait
+        self._fields = array("d", StopVote().as_numbers())
+        self._request: MPI.Request | None = None
+
+    def post(self, vote: StopVote) -> None:
+        self._fields = array("d", vote.as_numbers())
+        self._request = self._comm.Iallreduce(MPI.IN_PLACE, self._fields, MPI.MAX)
+
+    def nudge(self) -> None:
+        """MPI makes progress on a nonblocking reduction only while it is being called."""
+        if self._request and self._request.Test():
+            self._request = None
+
+    def read(self) -> StopVote:
+        if self._request:
+            self._wait(self._request)
+            self._request = None
+        return StopVote.of_numbers(self._fields)
+
+    def retire(self) -> bool:
+        """A rank whose script has ended calls this until it returns True. It never blocks.
+
+        The rank casts one last vote, marked `gone`. No rank votes again after that round, so none waits for this one.
+        """
+        self.nudge()
+        if not self._request and not StopVote.of_numbers(self._fields).gone:
+            self.post(StopVote(gone=1))
+        return not self._request
 
 
 def _instrumented(

@@ -52,9 +52,11 @@ def _join_rank(address: str | None, store: JobStore) -> None:
     heartbeat = Heartbeat(address) if address else None
 
     def patch(_torch: object) -> None:
+        from ddpjobs.observe.torch.timers import watch_heartbeat_only
+
         _patch_groups(heartbeat, store)
         if heartbeat:
-            _beat_at_progress(heartbeat)
+            watch_heartbeat_only(heartbeat)
 
     after_import("torch", patch)
 
@@ -82,9 +84,3 @@ def _poll_for_waits(heartbeat: Heartbeat) -> None:
         time.sleep(_POLL_SECONDS)
         with suppress_and_log(Exception):
             heartbeat.check_for_wait()
-
-
-def _beat_at_progress(heartbeat: Heartbeat) -> None:
-    from ddpjobs.observe.torch.timers import watch_heartbeat_only
-
-    watch_heartbeat_only(heartbeat)

@@ -72,7 +72,7 @@ def _import_from_snapshot(source: Path, code: Path) -> None:
 def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> str | None:
     """A hint, if the script used its `__file__` to look for a module or a file that the snapshot does not include."""
     if script.source and isinstance(error, ModuleNotFoundError) and error.name:
-        entries = [entry for entry in sys.path if Path(entry).is_absolute() and _is_near(Path(entry), code)]
+        entries = [entry for entry in map(Path, sys.path) if entry.is_relative_to(code) or code.is_relative_to(entry)]
         for entry in entries:
             live = Path(os.path.normpath(Path(script.source, os.path.relpath(entry, code), *error.name.split("."))))
             if os.path.isdir(live) or os.path.isfile(f"{live}.py"):
@@ -91,8 +91,3 @@ def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> s
             " path or relative to the working directory, not relative to __file__."
         )
     return None
-
-
-def _is_near(entry: Path, code: Path) -> bool:
-    """Whether a script could have made this path from its own `__file__`."""
-    return entry.is_relative_to(code) or code.is_relative_to(entry)

@@ -96,7 +96,9 @@ class SnapshotView:
     def before_write(self, path: str, *, keeps_contents: bool) -> None:
         """`keeps_contents`: the file is modified or appended to, as opposed to overwritten."""
         if self._is_special_config(path):
-            self._release_special_config(os.path.realpath(path))
+            original = os.path.realpath(path)
+            if original in self._record.outside or original in self._record.withheld:
+                self._released_marker(original).touch()
         self.prepare_parent(path)
         if not (pair := self._pair(path, to_change=True)):
             return
@@ -273,10 +275,6 @@ class SnapshotView:
         if (digest := self._record.withheld.get(original)) and digest != digest_without_secrets(Path(original)):
             raise UsageError(f"{original} {_CHANGED}. It holds secrets, so the old version was not copied. {_REFRESH}")
         return None
-
-    def _release_special_config(self, original: str) -> None:
-        if original in self._record.outside or original in self._record.withheld:
-            self._released_marker(original).touch()
 
     def _released_marker(self, original: str) -> Path:
         return self._folder.snapshot_state / f"written-{_written_marker(original).name}"

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ddpjobs.training.collectives import Collectives
 from ddpjobs.training.data.consistency import find_difference
 from ddpjobs.training.data.pickling import dump_filler
-from ddpjobs.training.data.sharding import BatchSlice, count_batches, shard_slicer
+from ddpjobs.training.data.sharding import BatchSlice, shard_slicer
 from ddpjobs.training.rng import SeededDataset, SeededIndices, is_plain_lookup, preserve_random_state
 from ddpjobs.util.errors import UsageError
 
@@ -71,7 +71,10 @@ class Loader:
         With `shard_sizes`, one for each rank, `dataset` is this rank's shard.
         """
         check_indexable(dataset, "job.loader")
-        _check_arguments(global_batch_size, seed, options)
+        check_integer("job.loader's global_batch_size", global_batch_size, 1)
+        check_integer("job.loader's seed", seed, 0)
+        for name in options.keys() & _RESERVED_OPTIONS.keys():
+            raise UsageError(f"job.loader does not accept {name}. {_RESERVED_OPTIONS[name]}")
         self.dataset = dataset
         self.global_batch_size = int(global_batch_size)
         self.shard_sizes = shard_sizes
@@ -108,7 +111,8 @@ class Loader:
 
     def count_from(self, offset: int) -> int:
         """The number of global batches after the first `offset` samples."""
-        return count_batches(max(0, self.samples - offset), self.global_batch_size, self._drop_last)
+        left = max(0, self.samples - offset)
+        return left // self.global_batch_size if self._drop_last else -(-left // self.global_batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's batches, without filler, so ranks may get different numbers of batches."""
@@ -248,13 +252,6 @@ def check_indexable(dataset: object, caller: str) -> int:
 def check_integer(what: str, value: object, least: int) -> None:
     if not isinstance(value, int | np.integer) or value < least:
         raise UsageError(f"{what} must be an integer of at least {least}, not {value!r}.")
-
-
-def _check_arguments(batch_size: object, seed: object, options: Mapping[str, Any]) -> None:
-    check_integer("job.loader's global_batch_size", batch_size, 1)
-    check_integer("job.loader's seed", seed, 0)
-    for name in options.keys() & _RESERVED_OPTIONS.keys():
-        raise UsageError(f"job.loader does not accept {name}. {_RESERVED_OPTIONS[name]}")
 
 
 def count_samples(batch: object) -> int | None:

@@ -60,7 +60,9 @@ def split_into_blocks(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
     while type(base) is Subset:
         rows, base = np.asarray(base.indices)[rows], base.dataset
     arrays = base.tensors if type(base) is TensorDataset else (base,)
-    if all(type(array) is np.ndarray or _is_dense(array) for array in arrays):
+    if all(
+        type(array) is np.ndarray or (type(array) is torch.Tensor and array.layout is torch.strided) for array in arrays
+    ):
         count = max(1, BLOCK_BYTES * len(base) // max(1, sum(array.nbytes for array in arrays)))
         for first in range(0, len(rows), count):
             taken = [array[rows[first : first + count]] for array in arrays]
@@ -102,10 +104,6 @@ class TransformedDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         return self.transform(self.dataset[index])
-
-
-def _is_dense(array: object) -> bool:
-    return type(array) is torch.Tensor and array.layout is torch.strided
 
 
 def concat_blocks(dataset: Any, blocks: Iterable[Any]) -> ConcatDataset[Any]:

@@ -29,10 +29,6 @@ class BatchSlice(NamedTuple):
         return [self.piece(number, filled) if number < filled else empty for number in range(pieces)]
 
 
-def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
-    return samples // batch_size if drop_last else -(-samples // batch_size)
-
-
 def shard_slicer(shard_sizes: Sequence[int], rank: int) -> Callable[[BatchSlice], BatchSlice]:
     """Returns a function from a global batch to this rank's slice of it, as indices into the rank's own shard.
 

@@ -17,7 +17,10 @@ def rebuild_buckets(model: DistributedDataParallel) -> bool:
         return False
     if model.find_unused_parameters or model._has_rebuilt_buckets:  # With the first, DDP never rebuilds.
         return True
-    sparse = {id(module.weight) for module in model.modules() if _has_sparse_gradient(module)}
+    embeddings = [
+        module for module in model.modules() if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    ]
+    sparse = {id(module.weight) for module in embeddings if module.sparse}
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = [parameter.grad for parameter in parameters]
     model.zero_grad()
@@ -29,10 +32,6 @@ def rebuild_buckets(model: DistributedDataParallel) -> bool:
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
     return True
-
-
-def _has_sparse_gradient(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
 
 
 def _first_row(weight: torch.Tensor) -> torch.Tensor:

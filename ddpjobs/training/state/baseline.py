@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from ddpjobs.training.checkpoint.digests import digest, fingerprint, is_finite, memory_of
-from ddpjobs.training.state.generators import generator_state
+from ddpjobs.training.rng import generator_state
 from ddpjobs.training.state.kinds import MAX_PARTS, items_of
 from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weights_in
 from ddpjobs.training.state.search import Reference, StateSearch

@@ -14,8 +14,15 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ddpjobs.training.data.epoch_iterator import length_of
 from ddpjobs.training.data.loader import InternalDataLoader
-from ddpjobs.training.rng import PrivateRandomState, random_state, seed_all, set_random_state
-from ddpjobs.training.state.generators import generator_state, generators_of, restored_generator
+from ddpjobs.training.rng import (
+    PrivateRandomState,
+    generator_state,
+    generators_of,
+    random_state,
+    restored_generator,
+    seed_all,
+    set_random_state,
+)
 from ddpjobs.training.state.values import SCALARS
 
 EPOCH_COUNT = "_ddpjobs_passes"
@@ -117,9 +124,8 @@ class DataLoaderTracker:
         vars(iterator)["_ddpjobs_start"] = epoch
         self._iterators[iterator] = None
         if not loader.num_workers:
-            _hook_first_batch(
-                iterator, epoch, starts[1:], seed if isinstance(loader.dataset, IterableDataset) else None
-            )
+            is_stream = isinstance(loader.dataset, IterableDataset)
+            _hook_first_batch(iterator, epoch, starts[1:], seed if is_stream else None)
         for _ in range(target["batches"] if target else 0):
             next(iterator, None)
         return iterator  # type: ignore[no-any-return]
@@ -209,12 +215,12 @@ def _iter_persistent(loader: DataLoader[Any], iterate: Callable[[DataLoader[Any]
         iterator._index_queues = queues
 
 
+@dataclass
 class _Reseeding:
     """Wraps a worker's index queue, so that the message which starts an epoch also seeds the worker."""
 
-    def __init__(self, queue: Any, seed: int) -> None:
-        self._queue = queue
-        self._seed = seed
+    _queue: Any
+    _seed: int
 
     def put(self, message: Any) -> None:
         starts_epoch = isinstance(message, torch.utils.data._utils.worker._ResumeIteration)

@@ -123,7 +123,8 @@ def _variable_use(code: CodeType, offset: int) -> VariableUse:
     assigned = {name for loop in loops for op in loop for name in _names(op, "STORE")}
     shared = {*code.co_cellvars, *code.co_freevars}
     if not code.co_flags & inspect.CO_OPTIMIZED:
-        shared |= {name for inner in inner_codes(code) for name in _global_names(inner)}
+        inner_ops = (op for inner in inner_codes(code) for op in dis.get_instructions(inner))
+        shared |= {op.argval for op in inner_ops if op.opname.endswith("_GLOBAL")}
     assigned_elsewhere = {  # By `global` or `nonlocal`.
         op.argval
         for one in (code, *inner_codes(code))
@@ -139,10 +140,6 @@ def _names(op: dis.Instruction, *verbs: str) -> set[str]:
     if not (is_variable and any(verb in op.opname for verb in verbs)):
         return set()
     return set(op.argval) if isinstance(op.argval, tuple) else {op.argval}
-
-
-def _global_names(code: CodeType) -> set[str]:
-    return {op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")}
 
 
 def inner_codes(code: CodeType) -> Iterator[CodeType]:

@@ -6,6 +6,7 @@ import enum
 import functools
 import operator
 import random
+import time
 from collections import UserDict, deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,8 +20,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ddpjobs.training.data.loader import Loader
+from ddpjobs.training.rng import GENERATORS
 from ddpjobs.training.state import frames
 from ddpjobs.training.state.values import SCALARS, plain_size
+from ddpjobs.util.process import process_age
 
 Kind = Literal[
     "value", "long", "opaque", "module", "stateful", "generator", "iterator", "container", "object", "function", "alias"
@@ -31,10 +34,11 @@ MAX_PARTS = 4000
 MAX_SEARCHED_ITEMS = 1000
 LEAVES = "value", "long", "opaque"
 CONTAINERS = dict, list, tuple, deque
-GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 DATA = DataLoader, Dataset, Sampler, Loader
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_CLOCKS = {"time": (), "time_ns": (), "perf_counter": ("perf_counter", "monotonic", "default_timer")}
+_PROCESS_START = time.monotonic() - process_age()
 
 
 def kind_of(value: Any) -> Kind | None:
@@ -155,3 +159,15 @@ def set_item(container: Any, name: Any, value: object) -> None:
         container.extend([None] * (name + 1 - len(container)))
     if not isinstance(container, tuple):
         operator.setitem(container, name, value)
+
+
+def clock_of(value: object) -> str | None:
+    """The `time` function that may have returned this value in this process. A timestamp is not restored."""
+    if not isinstance(value, int | float) or value < 1:
+        return None
+    for clock, mentions in _CLOCKS.items():
+        age = (getattr(time, clock)() - value) / (1e9 if clock.endswith("_ns") else 1)
+        is_likely = not mentions or (type(value) is float and frames.script_mentions(*mentions))
+        if 0 <= age <= time.monotonic() - _PROCESS_START + 1 and is_likely:
+            return clock
+    return None

@@ -32,7 +32,7 @@ def modules_in(search: StateSearch) -> dict[str, nn.Module]:
 def stateful_in(search: StateSearch) -> dict[str, Any]:
     """The objects with a `state_dict` that were not named in job.track."""
     kinds = {ref.of or key: ref for key, ref in search.references.items()}
-    others = {key: obj for key, obj in search.objects.items() if key in kinds and _is_stateful(obj)}
+    others = {key: obj for key, obj in search.objects.items() if key in kinds and kind_of(obj) == "stateful"}
     return {key: obj for key, obj in (modules_in(search) | others).items() if not is_named(key)}
 
 
@@ -79,10 +79,6 @@ def structure_of(module: nn.Module) -> list[Any]:
     own = sum(is_user_code(getattr(hook, "__module__", None)) for some in hooks for hook in some.values())
     classes = [getattr(type(part), "cls_to_become", None) or type(part) for part in module.modules()]
     return [own, digest([kind.__name__ for kind in classes])]
-
-
-def _is_stateful(obj: object) -> bool:
-    return not isinstance(obj, nn.Module) and kind_of(obj) == "stateful"
 
 
 def _persistent_buffers(module: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ddpjobs.training.checkpoint.state_dict import load_state, map_tensors, state_of
+from ddpjobs.training.rng import restored_generator
 from ddpjobs.training.state import frames, iterators
-from ddpjobs.training.state.generators import restored_generator
 from ddpjobs.training.state.kinds import CONTAINERS, items_of
 from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weight_names, weights_in
 from ddpjobs.training.state.pickling import unpickled

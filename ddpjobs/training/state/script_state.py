@@ -12,9 +12,9 @@ from ddpjobs.training.checkpoint.digests import memory_of
 from ddpjobs.training.checkpoint.state_dict import check_loadable, map_tensors, state_of
 from ddpjobs.training.state import frames, modules
 from ddpjobs.training.state.baseline import Baseline
-from ddpjobs.training.state.clocks import clock_of
 from ddpjobs.training.state.dataloaders import EPOCH_COUNT, DataLoaderTracker
 from ddpjobs.training.state.gradients import GradientTracker, weights_of
+from ddpjobs.training.state.kinds import clock_of
 from ddpjobs.training.state.search import StateSearch
 from ddpjobs.training.state.values import SCALARS
 from ddpjobs.training.state.variables import Entries, VariableCapture, class_name, location_of

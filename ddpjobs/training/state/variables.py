@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ddpjobs.training.rng import generator_state
 from ddpjobs.training.state import iterators
 from ddpjobs.training.state.baseline import SMALL_BYTES, SMALL_PARTS, Baseline
-from ddpjobs.training.state.clocks import clock_of
-from ddpjobs.training.state.generators import generator_state
-from ddpjobs.training.state.kinds import DATA, LEAVES, MAX_PARTS, items_of, kind_of
+from ddpjobs.training.state.kinds import DATA, LEAVES, MAX_PARTS, clock_of, items_of, kind_of
 from ddpjobs.training.state.pickling import TooLarge, pickled
 from ddpjobs.training.state.search import Reference, StateSearch
 from ddpjobs.training.state.values import DICTS, SCALARS, encode, plain_size

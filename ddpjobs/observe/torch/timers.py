@@ -11,21 +11,9 @@ from ddpjobs.observe.heartbeat import BEAT, STARTED, Heartbeat
 from ddpjobs.observe.steps.events import OPTIMIZER, OTHER, SYNC
 from ddpjobs.observe.steps.step_rows import StepRows
 from ddpjobs.observe.steps.timeline import Timeline
+from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
-from ddpjobs.observe.torch.features import (
-    BACKWARD_TIMING,
-    COLLECTIVE_TIMING,
-    DATA_TIMING,
-    DDP_TIMING,
-    FORWARD_TIMING,
-    HANG_DETECTION,
-    LIBRARY_SAVE_TIMING,
-    OPTIMIZER_TIMING,
-    SAMPLE_CHECKSUMS,
-    SAVE_TIMING,
-    Feature,
-    is_imported,
-)
+from ddpjobs.observe.torch.features import COLLECTIVE_TIMING, DATA_TIMING, FORWARD_TIMING, OPTIMIZER_TIMING, Feature
 from ddpjobs.observe.torch.wrapping import Function, Patcher
 
 
@@ -46,29 +34,29 @@ class Timers(Patcher):
     def watch_steps(self) -> None:
         """Adds the rest of what separates steps and phases."""
         calls, enter = self._callbacks, self._callbacks.timeline.enter
-        self._time(BACKWARD_TIMING, "_engine_run_backward", calls.begin_backward, calls.end_backward)
-        self._time(DDP_TIMING, "_pre_forward", calls.begin_ddp_forward, enter, is_dynamo_compiling)
-        self._time(DDP_TIMING, "Join.__exit__", calls.begin_join, enter)
+        self._time(features.BACKWARD_TIMING, "_engine_run_backward", calls.begin_backward, calls.end_backward)
+        self._time(features.DDP_TIMING, "_pre_forward", calls.begin_ddp_forward, enter, is_dynamo_compiling)
+        self._time(features.DDP_TIMING, "Join.__exit__", calls.begin_join, enter)
         self._time(DATA_TIMING, "DataLoader.__iter__", calls.begin_loader, enter)
         # A step that a GradScaler skips calls no hook.
         self._time(OPTIMIZER_TIMING, "GradScaler.step", calls.begin_scaled_update, calls.end_update)
         self.after(OPTIMIZER_TIMING, "Optimizer.__init__", calls.made_optimizer)
-        self.after(DDP_TIMING, "__init__", calls.made_ddp)
-        self.after(DDP_TIMING, "_match_all_reduce_for_bwd_pass", calls.shadowed)
-        self.after(SAMPLE_CHECKSUMS, "_next_index", calls.drew_indices)
-        self.before(SAMPLE_CHECKSUMS, "_reset", calls.forget_indices)
+        self.after(features.DDP_TIMING, "__init__", calls.made_ddp)
+        self.after(features.DDP_TIMING, "_match_all_reduce_for_bwd_pass", calls.shadowed)
+        self.after(features.SAMPLE_CHECKSUMS, "_next_index", calls.drew_indices)
+        self.before(features.SAMPLE_CHECKSUMS, "_reset", calls.forget_indices)
 
     def watch_saves(self) -> None:
         """The libraries' savers are private names, which a script has not bound by the time that they are patched."""
-        calls, unpatched = self._callbacks, list(LIBRARY_SAVE_TIMING.needs)
+        calls, unpatched = self._callbacks, list(features.LIBRARY_SAVE_TIMING.needs)
 
         def patch_imported_libraries() -> None:
-            for need in list(filter(is_imported, unpatched)):
+            for need in list(filter(features.is_imported, unpatched)):
                 unpatched.remove(need)
-                LIBRARY_SAVE_TIMING.check()
-                self._time(LIBRARY_SAVE_TIMING, need, calls.begin_save, calls.end_save)
+                features.LIBRARY_SAVE_TIMING.check()
+                self._time(features.LIBRARY_SAVE_TIMING, need, calls.begin_save, calls.end_save)
 
-        self._time(SAVE_TIMING, "save", calls.begin_save, calls.end_save)
+        self._time(features.SAVE_TIMING, "save", calls.begin_save, calls.end_save)
         patch_imported_libraries()
         calls.run_periodically(patch_imported_libraries)
 
@@ -131,7 +119,7 @@ class Timers(Patcher):
 
         self.wrap(FORWARD_TIMING, "__call__", lambda _: call_module)
         if not FORWARD_TIMING.is_on:
-            self.after(HANG_DETECTION, "__call__", beat)
+            self.after(features.HANG_DETECTION, "__call__", beat)
 
     def _wrap_batches(self, heartbeat: Heartbeat) -> None:
         shared, callbacks, timeline = heartbeat.bytes, self._callbacks, self._callbacks.timeline

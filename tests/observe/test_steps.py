@@ -227,6 +227,19 @@ def test_an_evaluation_between_a_batch_and_its_step_feeds_no_training(watched, p
     assert watched.so_far(CHECKSUMS).query("name == 'indices'")["count"].tolist() == [24] * has_loader
 
 
+@pytest.mark.parametrize("fetch", [iter, one_ahead])
+def test_epochs_are_counted_when_an_evaluation_without_a_loader_ends_each(watched, parts, fetch):
+    model, loader = parts.model(), parts.loader(8)
+    optimizer = parts.optimizer(model)
+    for _ in range(3):
+        for batch in fetch(loader):
+            model.train()(batch).sum().backward()
+            optimizer.step()
+        with torch.no_grad():
+            model.eval()(torch.ones(3, 2))
+    assert watched.at_the_end(STEPS)["epoch"].tolist() == [0, 0, 1, 1, 2, 2]
+
+
 def test_batches_that_are_only_looked_at_skipped_or_passed_on_are_no_samples(watched, parts):
     class Wrapping(torch.utils.data.IterableDataset):
         def __iter__(self):

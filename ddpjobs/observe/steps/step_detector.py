@@ -201,7 +201,9 @@ class StepDetector:
     def _evaluate(self, stretch: _Stretch) -> None:
         if self.steps_held:
             self._end_step()
-        self._set_aside |= {source: sizes[-1:] for source, sizes in stretch.batches.items() if source in self._ahead}
+        for source, sizes in stretch.batches.items():
+            if sizes and source in self._ahead:  # The next training batch was fetched before the evaluation.
+                self._set_aside[source] = sizes[-1:]
         stretch.batches = {source: [] for source in stretch.batches if source not in self._ahead}
         if self._evaluation:
             self._evaluation.absorb(stretch)

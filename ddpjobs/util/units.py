@@ -1,5 +1,6 @@
 """Formats numbers, units and lists for messages."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from ddpjobs.util.durations import format_duration
@@ -59,12 +60,8 @@ def listed(words: Iterable[str], most: int = MAX_LISTED) -> str:
 
 def ranks(numbers: Iterable[int]) -> str:
     """`rank 3`, `ranks 0 and 1`, or `ranks 0-7 and 12`."""
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
+    groups = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in group] for _, group in groups]
     words = [word for run in runs for word in (map(str, run) if len(run) < 3 else [f"{run[0]}-{run[-1]}"])]
     noun = "ranks" if sum(map(len, runs)) > 1 else "rank"
     return f"{noun} {listed(words)}" if runs else "no rank"

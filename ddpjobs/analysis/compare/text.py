@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from ddpjobs.analysis.compare.types import NOISE, PHASES, ComparedRun, Comparison
-from ddpjobs.analysis.model.thresholds import MIN_SHARE_OF_A_SHORT_RUN
+from ddpjobs.analysis.model.steady_steps import MIN_SHARE_OF_A_SHORT_RUN
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
@@ -14,8 +14,6 @@ MAX_SIDE_BY_SIDE = 3
 MAX_SETTING_COLUMNS = MAX_METRIC_COLUMNS = 4
 MAX_FAILURES = 3
 WIDEST_VALUE = 32
-
-Columns = dict[str, Callable[[ComparedRun], str]]
 
 
 def is_sweep(comparison: Comparison) -> bool:
@@ -37,22 +35,15 @@ def rows(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
         labels, figures = _short_labels(runs), _sweep_columns(runs)
         sentences = [*_sweep_summary(runs)]
     else:
-        labels, figures = [run.label for run in runs], _cells(runs, _columns(runs, side_by_side))
-        sentences = [
-            *(_one_by_one(runs) if side_by_side else _fastest_and_slowest(runs)),
-            *_without_steps(runs),
-            *_caveats(runs),
-        ]
+        labels, figures = [run.label for run in runs], _columns(runs, side_by_side)
+        speeds = _one_by_one(runs) if side_by_side else _fastest_and_slowest(runs)
+        sentences = [*speeds, *_without_steps(runs), *_caveats(runs)]
     table = [["run", *labels], *([_clipped([key])[0], *_clipped(values)] for key, values in shown), *figures]
     if left_out := [key for key, _ in settings[len(shown) :]]:
         sentences.append(f"The runs also differ in {units.listed(left_out)}. --json has every value.")
     if not settings:
         sentences.append("The runs have the same recorded settings.")
     return table if side_by_side else [list(row) for row in zip(*table, strict=True)], sentences
-
-
-def _cells(runs: list[ComparedRun], figures: Columns) -> list[list[str]]:
-    return [[heading, *map(cell, runs)] for heading, cell in figures.items()]
 
 
 def _short_labels(runs: list[ComparedRun]) -> list[str]:
@@ -66,15 +57,14 @@ def _metric_names(runs: list[ComparedRun]) -> list[str]:
 
 def _sweep_columns(runs: list[ComparedRun]) -> list[list[str]]:
     """A sweep's runs differ by design, so no phase is named to explain their speeds."""
-    figures = _columns(runs, side_by_side=True)
-    speed = ("step", "samples/s", "speed-up", "scaling", "energy/sample", "slowed by", "first finding")
+    columns = {column[0]: column for column in _columns(runs, side_by_side=True)}
     metrics = [
         [_clipped([name])[0], *(_or_dash(run.metrics.get(name), "{:.5g}".format) for run in runs)]
         for name in _metric_names(runs)[:MAX_METRIC_COLUMNS]
     ]
-    speeds = _cells(runs, {heading: figures[heading] for heading in speed if heading in figures})
-    progress = _cells(runs, {heading: figures[heading] for heading in ("state", "steps")})
-    return [*progress, *metrics, *(column for column in speeds if set(column[1:]) - {"-", "none"})]
+    headings = "step", "samples/s", "speed-up", "scaling", "energy/sample", "slowed by", "first finding"
+    speeds = [columns[name] for name in headings if name in columns and set(columns[name][1:]) - {"-", "none"}]
+    return [columns["state"], columns["steps"], *metrics, *speeds]
 
 
 def _sweep_summary(runs: list[ComparedRun]) -> Iterator[str]:
@@ -94,9 +84,10 @@ def _sweep_summary(runs: list[ComparedRun]) -> Iterator[str]:
         yield f"The runs also logged {units.listed(left_out)}. --json has every final value."
 
 
-def _columns(runs: list[ComparedRun], side_by_side: bool) -> Columns:
+def _columns(runs: list[ComparedRun], side_by_side: bool) -> list[list[str]]:
     """With a row for each run, only the columns that say something, so that the row fits a line."""
     scaled = any(run.scaling_efficiency for run in runs)
+    metered = any(run.joules_per_sample for run in runs)
     figures: list[tuple[str, bool, Callable[[ComparedRun], str]]] = [
         ("state", side_by_side or any(run.state != "completed" for run in runs), lambda run: run.state),
         ("attempts", side_by_side and any(run.attempts > 1 for run in runs), lambda run: str(run.attempts)),
@@ -107,16 +98,12 @@ def _columns(runs: list[ComparedRun], side_by_side: bool) -> Columns:
         ("samples/s", True, lambda run: _or_dash(run.samples_per_second, units.figure)),
         ("speed-up", True, lambda run: _or_dash(run.speedup, units.times)),
         ("scaling", scaled, lambda run: _or_dash(run.scaling_efficiency, units.share)),
-        (
-            "energy/sample",
-            side_by_side or any(run.joules_per_sample for run in runs),
-            lambda run: _or_dash(run.joules_per_sample, units.joules),
-        ),
+        ("energy/sample", side_by_side or metered, lambda run: _or_dash(run.joules_per_sample, units.joules)),
         ("explained by", True, _phase_cell),
         ("slowed by", any(_slowdown_cell(run) != "-" for run in runs), _slowdown_cell),
         ("first finding", True, lambda run: run.finding.cause if run.finding else "-" if run.too_short else "none"),
     ]
-    return {heading: cell for heading, wanted, cell in figures if wanted}
+    return [[heading, *map(cell, runs)] for heading, wanted, cell in figures if wanted]
 
 
 def _or_dash(value: float | None, text: Callable[[float], str]) -> str:

@@ -6,7 +6,6 @@ from ddpjobs.analysis.explain import notes
 from ddpjobs.analysis.findings import find_causes
 from ddpjobs.analysis.model.energy import energy_account
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.steady_steps import MIN_STEPS
 from ddpjobs.analysis.model.time_breakdown import step_breakdown, time_breakdown
 from ddpjobs.analysis.model.types import Explanation, NotCheckable, WhatIf
 from ddpjobs.analysis.what_if.parse import as_typed, parse_changes
@@ -22,12 +21,13 @@ def explain(results: Results, what_if: Mapping[str, object] | Iterable[str] | st
 def explain_run(run: RunData, what_if: Mapping[str, object] | Iterable[str] | str = ()) -> Explanation:
     results, dense = run.results, run.results.dense_steps
     prediction = _what_if(run, as_typed(what_if))
-    accounts, steps = time_breakdown(run), run.steady
+    wall, time, time_by_rank = time_breakdown(run)
+    steps = run.steady
     samples = int(dense["samples"].sum(where=dense["samples"] > 0)) if steps and steps.mean_samples else None
     energy = energy_account(run, samples)
     findings, not_checked = find_causes(run)
-    concerns = [*notes.large_losses(run, accounts, findings), *notes.missing_measurements(run)]
-    too_short = not steps or steps.count < MIN_STEPS
+    concerns = [*notes.large_losses(run, wall, time, findings), *notes.missing_measurements(run)]
+    too_short = not steps or steps.are_few
     return Explanation(
         name=results.name,
         state=str(results.state),
@@ -38,15 +38,15 @@ def explain_run(run: RunData, what_if: Mapping[str, object] | Iterable[str] | st
         steps=len(dense["step"]),
         steady_steps=steps.count if steps else 0,
         samples=samples,
-        wall_seconds=accounts.wall_seconds,
+        wall_seconds=wall,
         step_seconds=steps.mean if steps else None,
         samples_per_second=steps.mean_samples / steps.mean if steps and steps.mean_samples else None,
         step_time=step_breakdown(run),
         unmeasured_phases=steps.unmeasured if steps else [],
         between_steps=run.between_steps if steps else None,
-        time=accounts.mean,
-        time_by_rank=accounts.by_rank,
-        recorded_ranks=run.rank_numbers(list(range(len(accounts.by_rank)))),
+        time=time,
+        time_by_rank=time_by_rank,
+        recorded_ranks=run.rank_numbers(list(range(len(time_by_rank)))),
         energy=energy,
         transports=run.transports,
         findings=findings,

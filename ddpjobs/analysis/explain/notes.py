@@ -6,12 +6,10 @@ import numpy as np
 
 from ddpjobs.analysis.findings.slow_input import note_on_loading
 from ddpjobs.analysis.model.energy import gpu_meters
-from ddpjobs.analysis.model.host_syncs import host_syncs
+from ddpjobs.analysis.model.gpus import host_syncs
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.steady_steps import MIN_STEPS, OWN_PHASES, PHASE_WORDS, SteadySteps, why_unmeasured
-from ddpjobs.analysis.model.thresholds import MIN_SECONDS
-from ddpjobs.analysis.model.time_breakdown import TimeBreakdown
-from ddpjobs.analysis.model.types import EnergyAccount, Finding
+from ddpjobs.analysis.model.steady_steps import MIN_SECONDS, OWN_PHASES, PHASE_WORDS, SteadySteps, why_unmeasured
+from ddpjobs.analysis.model.types import EnergyAccount, Finding, TimeAccount
 from ddpjobs.util import units
 from ddpjobs.util.text import counted
 
@@ -24,13 +22,11 @@ STALL = 10
 
 _EXPLAIN_NETWORK = {"slow-network", "cpu-oversubscribed"}
 _EXPLAIN_WAIT = {"straggler", "uneven-data", "slow-checkpoint", "slow-input", "cpu-oversubscribed", "gpu-throttled"}
-_SETUP_WORDS = "number of ranks", "number of nodes", "num_workers", "gradient accumulation", "DDP comm hook"
-"""For the fields of AttemptSetup."""
 
 
-def large_losses(run: RunData, accounts: TimeBreakdown, findings: list[Finding]) -> Iterator[str]:
+def large_losses(run: RunData, wall: float, time: TimeAccount, findings: list[Finding]) -> Iterator[str]:
     """A run with any of these is not healthy."""
-    time, wall, steps = accounts.mean, accounts.wall_seconds, run.steady
+    steps = run.steady
     if time.startup > max(LARGE_SHARE * wall, LONG_START_SECONDS):
         yield f"Start-up and exit took {units.share(time.startup / wall)} of the run.{_slowest_line(run, 'startup')}"
     if time.redone > NOTABLE_SHARE * wall:
@@ -94,7 +90,7 @@ def missing_measurements(run: RunData) -> Iterator[str]:
 
 def remarks(run: RunData, findings: list[Finding], energy: EnergyAccount | None) -> Iterator[str]:
     if steps := run.steady:
-        if findings and steps.count < MIN_STEPS:
+        if findings and steps.are_few:
             yield f"With only {counted(steps.count, 'step')} to judge by, findings about speed may be noise."
         yield from _steps_left_out(run, steps)
     if run.traced:
@@ -114,12 +110,9 @@ def _steps_left_out(run: RunData, steps: SteadySteps) -> Iterator[str]:
         yield f"The step time and findings leave out {counted(incomplete, 'step')} that not every rank recorded."
     if np.count_nonzero(~judged) > NOTABLE_SHARE * len(judged):
         others = np.unique(run.dense["attempt"][~judged]).tolist()
-        differing = dict.fromkeys(
-            words
-            for attempt in others
-            for words, ours, theirs in zip(_SETUP_WORDS, run.setup_of(run.attempt), run.setup_of(attempt), strict=True)
-            if ours != theirs and None not in (ours, theirs)
-        )
+        ours = run.setup_of(run.attempt)
+        theirs = (setting for attempt in others for setting in run.setup_of(attempt).items())
+        differing = {name: None for name, value in theirs if value != ours[name] and None not in (value, ours[name])}
         reason = f"had a different {units.listed(differing)}" if differing else "recorded too little to compare"
         which = f"{'attempt' if len(others) == 1 else 'attempts'} {units.listed(map(str, others))}"
         yield f"The step time and findings leave out {which}, which {reason}."

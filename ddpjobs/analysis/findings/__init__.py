@@ -1,4 +1,4 @@
-"""The causes that `explain` checks, one module each.
+"""The causes that `explain` checks.
 
 To add a finding:
 
@@ -6,7 +6,7 @@ To add a finding:
    `(run: RunData) -> Finding | None`, with its thresholds as named constants above it. It returns None if the run does
    not have the problem, and raises `NotCheckable("reason")` if the run did not record enough to tell. `run.steps` and
    its phases, such as `run.steps["backward"]`, raise that by themselves. `run.latest("gpus")` gives any other table.
-2. Add the function to CAUSES below, under the name that its Finding has as `cause`.
+2. Add the function to CAUSES below, under the cause's name.
 3. Test it in tests/analysis/test_findings.py, on a run made with tests/analysis/synthetic.py. No rank has to start.
 4. Add a row to the table of findings in docs/explain.md.
 
@@ -19,10 +19,8 @@ from msgspec.structs import replace
 
 from ddpjobs.analysis.findings.checksums import duplicated_data, replicas_diverged
 from ddpjobs.analysis.findings.cpu_oversubscribed import cpu_oversubscribed
-from ddpjobs.analysis.findings.gpu_throttled import gpu_throttled
-from ddpjobs.analysis.findings.host_sync import host_sync
+from ddpjobs.analysis.findings.gpus import gpu_throttled, host_sync, shared_gpu
 from ddpjobs.analysis.findings.non_finite import non_finite
-from ddpjobs.analysis.findings.shared_gpu import shared_gpu
 from ddpjobs.analysis.findings.slow_checkpoint import slow_checkpoint
 from ddpjobs.analysis.findings.slow_input import slow_input
 from ddpjobs.analysis.findings.slow_network import slow_network
@@ -61,24 +59,21 @@ def find_causes(run: RunData) -> tuple[list[Finding], dict[str, str]]:
             if finding := check(run):
                 if cause in _TIMING_ONLY and not run.is_imported and (finding.lost_seconds or 0) < MIN_LOST_SECONDS:
                     raise NotCheckable("too short to tell such a small loss from noise")
-                found[cause] = replace(finding, ranks=run.rank_numbers(finding.ranks))
+                found[cause] = replace(finding, cause=cause, ranks=run.rank_numbers(finding.ranks))
         except NotCheckable as why:
             not_checked[cause] = str(why)
-    for cause in _symptoms(found):
-        del found[cause]
+    _drop_symptoms(found)
     return sorted(found.values(), key=lambda one: (one.cause != "non-finite", -(one.lost_seconds or 0))), not_checked
 
 
-def _symptoms(found: dict[str, Finding]) -> list[str]:
-    """The findings that only follow from another finding, and would send the user after the wrong fix."""
-    symptoms = []
+def _drop_symptoms(found: dict[str, Finding]) -> None:
+    """A finding that only follows from another finding would send the user after the wrong fix."""
     if late := found.get("straggler"):
         causes = [found[name] for name in _SLOW_ONE_RANK if name in found and set(found[name].ranks) & set(late.ranks)]
         is_explained = any((cause.lost_seconds or 0) >= MIN_EXPLAINED * (late.lost_seconds or 0) for cause in causes)
         waits_for_data = late.figures.get("in_turns") and late.figures["phase"] == "data" and "slow-input" in found
         if is_explained or waits_for_data:
-            symptoms.append("straggler")
+            del found["straggler"]
     # gloo's threads need cores too.
     if "cpu-oversubscribed" in found and (link := found.get("slow-network")) and not link.figures["borne_out"]:
-        symptoms.append("slow-network")
-    return symptoms
+        del found["slow-network"]

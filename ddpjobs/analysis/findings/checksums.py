@@ -27,7 +27,6 @@ def duplicated_data(run: RunData) -> Finding | None:
     )
     wasted = steps.mean * (1 - 1 / ranks) if steps else 0.0
     return Finding(
-        cause="duplicated-data",
         ranks=list(range(ranks)),
         lost_seconds=steps.run_total(wasted) if steps else None,
         evidence=evidence,
@@ -91,11 +90,9 @@ def replicas_diverged(run: RunData) -> Finding | None:
             " after wrapping the model in DDP"
         )
     return Finding(
-        cause="replicas-diverged",
         ranks=ranks,
         lost_seconds=lost,
         evidence=evidence,
         fix=fix,
         figures={"first_step": step, "last_equal_step": equal, "checksums": len(compared), "differing": len(differing)},
-        predicted_speedup=None,
     )

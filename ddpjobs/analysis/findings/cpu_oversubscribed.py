@@ -50,7 +50,6 @@ def cpu_oversubscribed(run: RunData) -> Finding | None:
     # The mean, not the maximum: for part of its wait for a core, a rank would have waited for another rank anyway.
     lost = float(np.mean([usage[rank].queued for rank in starved]).clip(0, 0.95)) * steps.mean
     return Finding(
-        cause="cpu-oversubscribed",
         ranks=sorted(overloaded or starved),
         lost_seconds=steps.run_total(lost),
         evidence=evidence,

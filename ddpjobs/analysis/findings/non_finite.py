@@ -25,13 +25,10 @@ def non_finite(run: RunData) -> Finding | None:
     if run.ranks > 1:
         evidence.append(f"This was first seen on {units.ranks(ranks)}.")
     return Finding(
-        cause="non-finite",
         ranks=ranks,
-        lost_seconds=None,
         evidence=" ".join(evidence),
         fix=f"Lower the learning rate, clip gradients or look for a bad sample, then restart from before step {step}",
         figures={"step": step},
-        predicted_speedup=None,
     )
 
 

@@ -43,7 +43,6 @@ def slow_checkpoint(run: RunData) -> Finding | None:
         fix = f"Save less often: only if step % {every} == 0, and at the end"
     everything = run.saves.take(np.isin(run.saves["attempt"], list(steps.windows)))
     return Finding(
-        cause="slow-checkpoint",
         ranks=ranks,
         lost_seconds=everything.cover.seconds,
         evidence=f"Saving checkpoints takes {units.share(share)} of the training time: {counted(count, 'save')} in"

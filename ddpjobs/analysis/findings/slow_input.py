@@ -6,13 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpjobs.analysis.findings.fixes import fix_for, worker_noun
-from ddpjobs.analysis.model.dataloader import LoaderModel, fit_loader, steps_without_data_wait
+from ddpjobs.analysis.model.dataloader import LoaderModel, steps_without_data_wait
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.stragglers import stragglers, workers_equally_busy
 from ddpjobs.analysis.model.table import Floats
-from ddpjobs.analysis.model.thresholds import min_share, recurs
 from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
-from ddpjobs.analysis.what_if.parse import WhatIfChanges
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log
@@ -38,10 +36,10 @@ def slow_input(run: RunData) -> Finding | None:
         raise NotCheckable("the trace shows no DataLoader")
     waits = steps["data"].sum(axis=1) / np.maximum((steps.samples != 0).sum(axis=1), 1)
     losses = _losses(run, waits)
-    if not recurs(losses, steps, min_share(steps)):
+    if not steps.often_lose(losses, steps.min_share):
         return None
 
-    ranks = np.flatnonzero(waits >= min(min_share(steps) * steps.mean, waits.max()) / 2).tolist()
+    ranks = np.flatnonzero(waits >= min(steps.min_share * steps.mean, waits.max()) / 2).tolist()
     wait = float(waits[ranks].mean())
     if workers_equally_busy(run):
         ranks, wait = list(range(steps.ranks)), float(waits.max())
@@ -49,7 +47,6 @@ def slow_input(run: RunData) -> Finding | None:
     advice = advise_on_workers(run, int(waits.argmax()))
     summary = f"Waiting for batches takes {units.part_of_step(wait, steps.mean)}."
     return Finding(
-        cause="slow-input",
         ranks=ranks,
         lost_seconds=steps.run_total(float(losses.mean())),
         evidence=" ".join(filter(None, [summary, where, advice.evidence])),
@@ -86,7 +83,7 @@ def where_loading_goes(run: RunData, ranks: list[int]) -> tuple[str, Figures]:
     """A sentence and its figures, from the workers' spans or else from their stack samples."""
     steps, loader = run.steps, None
     with suppress_and_log(NotCheckable):
-        loader = fit_loader(run, ranks[0])
+        loader = LoaderModel(run, ranks[0])
     if loader and loader.supply and (total := sum(loader.supply.parts.values())) > loader.load.mean() / 2:
         shares = {name: seconds / total for name, seconds in loader.supply.parts.items()}
         waited = float(steps["data"][ranks].mean())
@@ -102,7 +99,7 @@ def where_loading_goes(run: RunData, ranks: list[int]) -> tuple[str, Figures]:
 
 def advise_on_workers(run: RunData, rank: int) -> WorkerAdvice:
     try:
-        loader, rest = fit_loader(run, rank), steps_without_data_wait(run)
+        loader, rest = LoaderModel(run, rank), steps_without_data_wait(run)
     except NotCheckable:
         return WorkerAdvice("Load batches in parallel: raise the DataLoader's num_workers", "", {})
     enough, limit = loader.plateau(rest)
@@ -120,13 +117,12 @@ def advise_on_workers(run: RunData, rank: int) -> WorkerAdvice:
     evidence = f"The DataLoader has {counted(loader.workers, worker_noun(run))}. "
     if enough > loader.workers:
         evidence += f"Up to {enough} would help; at that point, {_describe_limit(loader, limit)}."
-        speedup = speedup_if(run, WhatIfChanges(workers=enough))
-        return WorkerAdvice(fix_for(run, "workers", enough), evidence, figures, speedup)
+        return WorkerAdvice(fix_for(run, "workers", enough), evidence, figures, speedup_if(run, workers=enough))
     evidence += f"More would not help, because {_describe_limit(loader, limit)}."
     if limit == "servers":
-        more = WhatIfChanges(servers=2 * loader.servers, workers=max(loader.workers, 2 * enough))
-        fix = f"{fix_for(run, 'servers', more.servers)}. {fix_for(run, 'workers', more.workers)}"
-        return WorkerAdvice(fix, evidence, figures, speedup_if(run, more))
+        servers, workers = 2 * loader.servers, max(loader.workers, 2 * enough)
+        fix = f"{fix_for(run, 'servers', servers)}. {fix_for(run, 'workers', workers)}"
+        return WorkerAdvice(fix, evidence, figures, speedup_if(run, servers=servers, workers=workers))
     if limit == "cores" and loader.cores:
         cores = max(math.ceil((loader.busy + (loader.own_work or 0)) / rest.mean()), int(loader.cores) + 1)
         fix = f"Ask for more cores with --cpus-per-task {cores}. {fix_for(run, 'workers', cores)}"
@@ -137,7 +133,7 @@ def advise_on_workers(run: RunData, rank: int) -> WorkerAdvice:
 def _describe_limit(loader: LoaderModel, limit: str) -> str:
     if limit == "servers" and loader.supply:
         servers = f"{counted(loader.servers, 'server')} per rank"
-        return f"{loader.supply.server_span} is the limit ({units.seconds(loader.serving)} per step, {servers})"
+        return f"{loader.supply.server_span} is the limit ({units.seconds(loader.serving())} per step, {servers})"
     if limit == "cores":
         return f"the rank's {loader.cores:.3g} {'core is' if loader.cores == 1 else 'cores are'} the limit"
     return "loading keeps up with training on average"

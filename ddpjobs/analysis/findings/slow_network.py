@@ -1,12 +1,10 @@
 """slow-network: the link between the ranks limits the all-reduce of the gradients."""
 
 from ddpjobs.analysis.findings.fixes import fix_for
-from ddpjobs.analysis.model.allreduce import fit_allreduce
+from ddpjobs.analysis.model.allreduce import AllReduceModel
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.stragglers import has_uneven_shards
-from ddpjobs.analysis.model.thresholds import recurs
 from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
-from ddpjobs.analysis.what_if.parse import WhatIfChanges
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log
@@ -26,12 +24,12 @@ def slow_network(run: RunData) -> Finding | None:
     run.require_multiple_ranks()
     steps, link = run.steps, None
     with suppress_and_log(NotCheckable):
-        link = run.once(fit_allreduce)
+        link = run.once(AllReduceModel)
     exchange, nodes = float(steps.network.mean()), len(run.hosts)
     is_confirmed = not link or link.expected_seconds >= MIN_CONFIRMED * exchange
     if nodes == 1 and link and link.wire_bytes / link.probed < MIN_CONFIRMED * exchange:
         return None
-    if not recurs(steps.network, steps, MIN_SHARE if is_confirmed and nodes != 1 else MIN_DOUBTFUL_SHARE):
+    if not steps.often_lose(steps.network, MIN_SHARE if is_confirmed and nodes != 1 else MIN_DOUBTFUL_SHARE):
         return None
 
     evidence = f"Averaging gradients takes {units.part_of_step(exchange, steps.mean)}."
@@ -47,9 +45,9 @@ def slow_network(run: RunData) -> Finding | None:
     passes = int(run.usual("passes") or 1)
     accumulate = passes if (run.usual("exchanges") or 1) >= passes > 1 else ACCUMULATE * passes
     gains = {
-        "compress": None if link and link.is_compressed else speedup_if(run, WhatIfChanges(compress="fp16")),
-        "one_node": speedup_if(run, WhatIfChanges(nodes=1)) if nodes > 1 and not has_uneven_shards(run) else None,
-        "accumulate": speedup_if(run, WhatIfChanges(accumulate=accumulate)),
+        "compress": None if link and link.is_compressed else speedup_if(run, compress="fp16"),
+        "one_node": speedup_if(run, nodes=1) if nodes > 1 and not has_uneven_shards(run) else None,
+        "accumulate": speedup_if(run, accumulate=accumulate),
     }
     figures: Figures = {"network_seconds": exchange, "transport": ", ".join(run.transports) or None}
     figures["borne_out"] = is_confirmed and nodes != 1
@@ -72,7 +70,6 @@ def slow_network(run: RunData) -> Finding | None:
             ". If the nodes have InfiniBand or EFA, NCCL is not using it: check NCCL_IB_HCA and NCCL's network plugin"
         )
     return Finding(
-        cause="slow-network",
         ranks=list(range(steps.ranks)),
         lost_seconds=steps.run_total(exchange),
         evidence=evidence,

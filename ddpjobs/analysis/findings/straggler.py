@@ -7,9 +7,7 @@ from ddpjobs.analysis.findings.slow_input import advise_on_workers, where_loadin
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import MIN_STEPS, OWN_PHASES, PHASE_WORDS
 from ddpjobs.analysis.model.stragglers import StragglerStats, stragglers
-from ddpjobs.analysis.model.thresholds import min_share, recurs
 from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
-from ddpjobs.analysis.what_if.parse import WhatIfChanges
 from ddpjobs.analysis.what_if.simulate import speedup_if
 from ddpjobs.util import units
 
@@ -29,9 +27,8 @@ def straggler(run: RunData) -> Finding | None:
     extra = _extra_by_phase(run, found)
     phase, late = max(extra, key=extra.__getitem__), float(found.late[ranks[0]])
     losses = steps.gain(found.saved)
-    if (is_in_steps := phase in OWN_PHASES) and not recurs(
-        found.saved[ranks[0], found.comparable], steps, min_share(steps) / 2
-    ):
+    is_in_steps = phase in OWN_PHASES
+    if is_in_steps and not steps.often_lose(found.saved[ranks[0], found.comparable], steps.min_share / 2):
         return None
     lost = min(float(losses.mean()), late) if is_in_steps else late
 
@@ -55,7 +52,6 @@ def straggler(run: RunData) -> Finding | None:
             evidence, figures = f"{evidence} The slowest line there is {line}.", figures | {"line": line.name}
         fix = _fix(run, found, extra, hosts, f"at {line.name}" if line else PHASE_WORDS[phase])
     return Finding(
-        cause="straggler",
         ranks=sorted(ranks),
         lost_seconds=steps.run_total(lost),
         evidence=evidence,
@@ -104,7 +100,7 @@ def _varying_straggler(run: RunData, found: StragglerStats) -> Finding | None:
     steps = run.steps
     saves = run.per_step(run.saves)
     wait = steps.wait[:, found.comparable]
-    if not recurs(wait.mean(axis=0) - (saves.max() - saves.mean()), steps, MIN_SHARE_IF_VARYING):
+    if not steps.often_lose(wait.mean(axis=0) - (saves.max() - saves.mean()), MIN_SHARE_IF_VARYING):
         return None
     last, columns = steps.wait.argmin(axis=0), np.arange(len(steps.period))
     excess = {
@@ -114,12 +110,11 @@ def _varying_straggler(run: RunData, found: StragglerStats) -> Finding | None:
     phase, passes = max(excess, key=excess.__getitem__), 4 * int(run.usual("passes") or 1)
     held_up = np.bincount(last[found.comparable], wait.mean(axis=0), steps.ranks)
     return Finding(
-        cause="straggler",
         ranks=np.flatnonzero(held_up >= held_up.mean() / 2).tolist(),
         lost_seconds=steps.run_total(float(wait.mean(axis=0).sum()) / len(found.comparable)),
         evidence=f"A different rank is slowest from step to step, mostly due to time spent {PHASE_WORDS[phase]}."
         f" Waiting for the slowest rank takes {units.part_of_step(wait.mean(), steps.mean)}.",
         fix=f"{fix_for(run, 'accumulate', passes)}. Or batch samples of similar size together on all ranks",
         figures={"phase": phase, "in_turns": True, "wait_seconds": float(wait.mean())},
-        predicted_speedup=speedup_if(run, WhatIfChanges(accumulate=passes)),
+        predicted_speedup=speedup_if(run, accumulate=passes),
     )

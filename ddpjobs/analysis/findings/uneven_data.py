@@ -25,10 +25,10 @@ def uneven_data(run: RunData) -> Finding | None:
 
     totals = run.dense["samples"][: steps.ranks].clip(0).sum(axis=1, where=steps.in_judged_attempts)
     most, least = int(totals.argmax()), int(totals.argmin())
-    idle = {rank: _idling(run, rank) for rank in np.flatnonzero(totals < totals.mean()).tolist()}
+    idle = _idling(run, np.flatnonzero(totals < totals.mean()).tolist())
     figures: Figures = {"samples": totals.tolist(), "idle_rank": least, "idle_seconds": float(idle[least].sum())}
     joules = {
-        rank: sum(meter.idle_joules(rank, idle[rank]) for meter in own_meters)
+        rank: sum(meter.joules_in(meter.by_interval(rank, idle[rank])) for meter in own_meters)
         for rank in idle
         if (own_meters := [meter for meter in run.once(gpu_meters) if meter.ranks == [rank] and meter.waiting])
     }
@@ -43,7 +43,6 @@ def uneven_data(run: RunData) -> Finding | None:
         evidence += f", during which its GPU drew about {units.joules(joules[least])}"
         figures["idle_joules"] = joules[least]
     return Finding(
-        cause="uneven-data",
         ranks=np.flatnonzero(totals > (1 + UNEVEN_SHARE / 2) * totals.mean()).tolist() or [most],
         lost_seconds=steps.run_total(gain),
         lost_joules=sum(joules.values()) if joules else None,
@@ -68,15 +67,12 @@ def _gain(steps: SteadySteps) -> float:
     return float(min(steps.gain(work - work.mean(axis=0)).mean(), steps.gain(by_samples).mean()))
 
 
-def _idling(run: RunData, rank: int) -> Floats:
-    """For each step of the file, the rank's `sync` if it had no samples, and its wait if it had fewer than another."""
-    dense = run.dense
-    most, least_sync = run.once(_most_samples_and_least_sync)
-    samples, sync = dense["samples"][rank], dense["sync"][rank]
-    idle = np.where(samples == 0, sync, np.where(samples < (1 - UNEVEN_SHARE) * most, sync - least_sync, 0))
-    return np.where(run.steps.in_judged_attempts, np.nan_to_num(idle), 0.0)
-
-
-def _most_samples_and_least_sync(run: RunData) -> tuple[Floats, Floats]:
-    dense, ranks = run.dense, run.steps.ranks
-    return dense["samples"][:ranks].max(axis=0), dense["sync"][:ranks].min(axis=0)
+def _idling(run: RunData, ranks: list[int]) -> dict[int, Floats]:
+    """For each step of the file, a rank's `sync` if it had no samples, and its wait if it had fewer than another."""
+    samples, sync = (run.dense[name][: run.steps.ranks] for name in ("samples", "sync"))
+    enough, network = (1 - UNEVEN_SHARE) * samples.max(axis=0), sync.min(axis=0)
+    idle = {}
+    for rank in ranks:
+        waits = np.select([samples[rank] == 0, samples[rank] < enough], [sync[rank], sync[rank] - network])
+        idle[rank] = np.where(run.steps.in_judged_attempts, np.nan_to_num(waits), 0.0)
+    return idle

@@ -1,11 +1,10 @@
 """A model of a DataLoader, fitted to a run, that predicts the step time with another number of workers."""
 
 from collections import deque
-from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ddpjobs.analysis.model.dataloader_workers import WorkerUsage, worker_usage
+from ddpjobs.analysis.model.dataloader_workers import worker_usage
 from ddpjobs.analysis.model.processes import cores_of_rank, cpu_usage
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.stragglers import worker_busy_share
@@ -28,46 +27,82 @@ MAX_WORKERS = 64
 MAX_STEPS = 1000
 
 
-@dataclass(frozen=True, kw_only=True)
 class LoaderModel:
-    workers: int
-    load: Floats
-    """For each step, the seconds that one worker needs to load it, on the rank that waits most."""
-    opens_epoch: Mask
-    handover: float
-    start: float
-    """Seconds at the start of each epoch: for all of the run's workers, or per worker if it had none."""
-    persist: bool
-    busy: float
-    """The CPU seconds of a step's loading."""
-    own_work: float | None
-    """The CPU seconds of the rest of a step."""
-    cores: float | None
-    supply: WorkerUsage | None
-    servers: int
+    """Fitted to one rank: by default, the rank that waits most. Times are seconds per step."""
 
-    def replay(self, rest: Floats, workers: int, optimism: float = 0.0) -> float:
-        """The mean step. `rest` is each step without its wait for data. `luck` is from -1 to 1."""
+    def __init__(self, run: RunData, rank: int | None = None) -> None:
+        steps = run.steps
+        rank = int(steps["data"].sum(axis=1).argmax()) if rank is None else rank
+        data = steps["data"][rank]
+        self.workers = _workers(run, rank)
+        self.supply = run.once(worker_usage, self.workers)
+        self.servers = self.supply.servers if self.supply else 0
+        self.cores = cores_of_rank(run, rank)
+        self.load: Floats = data
+        """For each step, the time that one worker needs to load it."""
+        self._opens_epoch = steps.opens_epoch
+        self._handover = HANDOVER_SECONDS * (run.usual("passes", rank) or 1)
+        self._start = START_SECONDS
+        """Seconds at the start of each epoch: for all of the run's workers, or per worker if it had none."""
+        self._persist = bool(run.usual("persistent", rank))
+
+        self.busy = 0.0 if self.workers else float(data.mean())
+        """The CPU time of loading."""
+        self.own_work: float | None = None
+        """The CPU time of the rest of a step."""
+        rest = float(steps.compute[rank].mean() + steps["other"][rank].mean()) * (run.usual("threads", rank) or 1)
+        if used := run.once(cpu_usage).get(rank):
+            own = used.own * steps.mean
+            self.busy = used.children * steps.mean if self.workers else float(np.clip(own - rest, 0, data.mean()))
+            self.own_work = min(rest, own) if self.workers else own - self.busy
+        if self.workers:
+            self._fit_load(run, rank)
+
+    def _fit_load(self, run: RunData, rank: int) -> None:
+        """Workers are not timed directly. If the rank waits for them, their load time is fitted to its step time."""
+        steps, supply, opens = run.steps, self.supply, self._opens_epoch
+        data, rest = steps["data"][rank], steps_without_data_wait(run)
+        recorded = float((steps.seconds - steps["sync"]).max(axis=0).mean() + steps.network.mean())
+        at_work = float(run.once(worker_busy_share)[rank])
+        inside = data[~opens] if not opens.all() else data
+        is_starved = inside.mean() - self._handover > STARVED * steps.mean
+        load = self.workers * recorded * (1.0 if is_starved else min(at_work, 0.9))
+        if supply and (self.serving() > 0.85 * recorded or (not is_starved and supply.alone > load / 2)):
+            load, is_starved = supply.alone, False
+        if not is_starved:
+            self._handover = min(float(inside.mean()), steps.mean / 10)
+
+        low, high = self.serving(), 1.1 * load
+        self._set_load(load, data)
+        for _ in range(12 if is_starved else 0):
+            load = (low + high) / 2
+            self._set_load(load, data)
+            low, high = (load, high) if self.replay(rest, self.workers) < recorded else (low, load)
+
+    def _set_load(self, seconds: float, waits: Floats) -> None:
+        opens = self._opens_epoch
+        self.load = np.full(len(waits), seconds)
+        self._start = max(0.0, float(np.median(waits[opens])) - seconds) if opens.any() else 0.0
+
+    def replay(self, rest: Floats, workers: int, optimism: float = 0.0, servers: int | None = None) -> float:
+        """The mean step. `rest` is each step without its wait for data. `optimism` is from -1 to 1."""
         if not workers:
             return float((rest + self.load).mean())
-        overhead = self.handover
+        overhead = self._handover
         if not self.workers:
-            overhead = overhead * 2**-optimism + self.busy * CONTENTION * (
-                1 - optimism if optimism > 0 else 1 - 2.4 * optimism
-            )
+            contention = self.busy * CONTENTION * (1 - optimism if optimism > 0 else 1 - 2.4 * optimism)
+            overhead = overhead * 2**-optimism + contention
         # The run does not show how much of an epoch's start-up cost grows with the number of workers.
         more = (workers / self.workers) ** ((1 - optimism) / 2) if self.workers else workers * 2.5**-optimism
-        start = self.start * (1 if self.persist else more)
-        steps = np.s_[-MAX_STEPS:]
-        step = _simulate(
-            rest[steps] + overhead, self.load[steps], self.opens_epoch[steps], workers, start, self.serving
-        )
-        return max(step + float(rest.mean() - rest[steps].mean()), self.min_step if workers > self.workers else 0)
+        start = self._start * (1 if self._persist else more)
+        last = np.s_[-MAX_STEPS:]
+        serving = self.serving(servers)
+        step = _simulate(rest[last] + overhead, self.load[last], self._opens_epoch[last], workers, start, serving)
+        return max(step + float(rest.mean() - rest[last].mean()), self.min_step if workers > self.workers else 0)
 
-    @property
-    def serving(self) -> float:
-        """The step time at which the servers are always busy."""
-        return self.supply.serving / self.servers if self.supply and self.servers else 0.0
+    def serving(self, servers: int | None = None) -> float:
+        """The step time at which the servers are always busy: the run's own, or this many."""
+        return self.supply.serving / (servers or self.servers) if self.supply and self.servers else 0.0
 
     @property
     def min_step(self) -> float:
@@ -81,8 +116,8 @@ class LoaderModel:
         steps = [self.replay(rest, workers, optimism=1) for workers in range(1, max(useful, self.workers) + 1)]
         enough = 1 + next(index for index, step in enumerate(steps) if step <= min(steps) * (1 + PLATEAU))
         limits = {
-            "compute": float(rest.mean()) + self.handover,
-            "servers": self.serving,
+            "compute": float(rest.mean()) + self._handover,
+            "servers": self.serving(),
             "cores": self.min_step / 1.05,
         }
         return enough, max(limits, key=limits.__getitem__)
@@ -113,66 +148,11 @@ def steps_without_data_wait(run: RunData) -> Floats:
     return np.asarray((steps.seconds - steps["sync"] - steps["data"]).max(axis=0) + steps.network)
 
 
-def fit_loader(run: RunData, rank: int | None = None) -> LoaderModel:
-    steps = run.steps
-    rank = int(steps["data"].sum(axis=1).argmax()) if rank is None else rank
-    if (workers := _workers(run, rank)) is None:
-        raise NotCheckable("the DataLoader's num_workers was not recorded")
-    data, supply, used = steps["data"][rank], run.once(worker_usage, workers), run.once(cpu_usage).get(rank)
-    own_work = float(steps.compute[rank].mean() + steps["other"][rank].mean()) * (run.usual("threads", rank) or 1)
-    if used is None:
-        busy = 0.0 if workers else float(data.mean())
-    elif workers:
-        busy, own_work = used.children * steps.mean, min(own_work, used.own * steps.mean)
-    else:
-        busy = float(np.clip(used.own * steps.mean - own_work, 0, data.mean()))
-        own_work = used.own * steps.mean - busy
-    loading = LoaderModel(
-        workers=workers,
-        load=data,
-        opens_epoch=steps.opens_epoch,
-        handover=HANDOVER_SECONDS * (run.usual("passes", rank) or 1),
-        start=START_SECONDS,
-        persist=bool(run.usual("persistent", rank)),
-        busy=busy,
-        own_work=own_work if used else None,
-        cores=cores_of_rank(run, rank),
-        supply=supply,
-        servers=supply.servers if supply else 0,
-    )
-    return _fitted(run, rank, loading) if workers else loading
-
-
-def _workers(run: RunData, rank: int) -> int | None:
+def _workers(run: RunData, rank: int) -> int:
     if (workers := run.usual("workers", rank)) is not None:
         return int(workers)
-    if run.is_imported or len(run.latest("training")):
-        return None
     seen = run.in_training(run.latest("processes"), "time").where(rank=rank)
     samples = len(seen.where(role="rank"))
-    return round(len(seen.where(role="worker")) / samples) if samples else None
-
-
-def _fitted(run: RunData, rank: int, loading: LoaderModel) -> LoaderModel:
-    """Workers are not timed directly. If the rank waits for them, their load time is fitted to its step time."""
-    steps, supply, workers = run.steps, loading.supply, loading.workers
-    data, rest, opens = steps["data"][rank], steps_without_data_wait(run), steps.opens_epoch
-    recorded = float((steps.seconds - steps["sync"]).max(axis=0).mean() + steps.network.mean())
-    at_work = float(run.once(worker_busy_share)[rank])
-    inside = data[~opens] if not opens.all() else data
-    is_starved = inside.mean() - loading.handover > STARVED * steps.mean
-    serving = loading.serving
-    load = workers * recorded * (1.0 if is_starved else min(at_work, 0.9))
-    if supply and (serving > 0.85 * recorded or (not is_starved and supply.alone > load / 2)):
-        load, is_starved = supply.alone, False
-    loading = replace(loading, handover=loading.handover if is_starved else min(float(inside.mean()), steps.mean / 10))
-
-    def with_load(seconds: float) -> LoaderModel:
-        start = max(0.0, float(np.median(data[opens])) - seconds) if opens.any() else 0.0
-        return replace(loading, load=np.full(len(data), seconds), start=start)
-
-    low, high = serving, 1.1 * load
-    for _ in range(12 if is_starved else 0):
-        load = (low + high) / 2
-        low, high = (load, high) if with_load(load).replay(rest, workers) < recorded else (low, load)
-    return with_load(load)
+    if run.is_imported or len(run.latest("training")) or not samples:
+        raise NotCheckable("the DataLoader's num_workers was not recorded")
+    return round(len(seen.where(role="worker")) / samples)

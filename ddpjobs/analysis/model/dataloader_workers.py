@@ -1,13 +1,13 @@
 """How the processes that load batches spend their time, from their spans, and which processes serve them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ddpjobs.analysis.model.intervals import Intervals
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.table import Floats, Integers, Mask, Rows
+from ddpjobs.analysis.model.table import Floats, Integers, Mask, Rows, largest_first, summed
 
 MAX_SPANS = 100_000
 """Only the latest spans are read."""
@@ -15,8 +15,7 @@ MIN_SERVED_SHARE = 0.85
 """A process is a server if this share of its spans lie inside worker spans of one name."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class WorkerUsage:
+class WorkerUsage(NamedTuple):
     """Seconds for one step of one rank."""
 
     parts: dict[str, float]
@@ -34,7 +33,7 @@ class WorkerUsage:
         return sum(self.parts.values()) - self.queueing
 
 
-def worker_usage(run: RunData, workers: int | None) -> WorkerUsage | None:
+def worker_usage(run: RunData, workers: int) -> WorkerUsage | None:
     steps, spans = run.steps, run.latest("spans").where(barrier=0)
     spans = run.in_training(spans.take(spans["name"] != "evaluate"), "start")
     spans = spans.take(~run.evaluations.cover.holds(spans["start"]))
@@ -49,32 +48,28 @@ def worker_usage(run: RunData, workers: int | None) -> WorkerUsage | None:
     if workers:
         loading, others = spans.take(~is_rank & ~is_child), spans.take(~is_rank & is_child)
     else:
-        loading, others = _in_data_phase(run, spans.take(is_rank)), spans.take(~is_rank)
+        own, others = spans.take(is_rank), spans.take(~is_rank)
+        data_ends = steps.start + steps["data"]  # A step begins with the wait for its first batch.
+        loading = own.take(own.inside(lambda rank: Intervals.union(steps.start[rank], data_ends[rank])))
     if not len(loading):  # The script may load in its own process pool.
         loading, others = others, others.take(np.s_[:0])
     if not len(loading):
         return None
     parts = {name: seconds / rank_steps for name, seconds in _own_seconds(loading).items()}
-    for name, total in others.sums("seconds", "name").items():
+    for name, total in summed(others["seconds"], by=others["name"]).items():
         if asking := _asking_span(loading, served := others.where(name=name)):
             serving, servers = total / rank_steps, _most_at_once(served)
             held = _held_up(loading.where(name=asking), served) / rank_steps
             # A saturated server is also busy while a request is in transit. The fastest request met no queue.
             everyone = run.latest("spans").where(name=asking)
             unqueued = float(everyone["seconds"].min()) * len(loading.where(name=asking)) / rank_steps
-            held = min(held, parts[asking] - unqueued + serving, serving * (workers or 1) / servers)
+            held = min(held, parts[asking] - unqueued + serving, serving * max(workers, 1) / servers)
             held = min(max(held, serving), parts[asking])
             parts[asking] -= held
             parts[name] = parts.get(name, 0.0) + held
             queueing = max(0.0, held - serving)
-            return WorkerUsage(
-                parts=_by_size(parts), serving=serving, queueing=queueing, servers=servers, server_span=name
-            )
-    return WorkerUsage(parts=_by_size(parts))
-
-
-def _by_size(parts: dict[str, float]) -> dict[str, float]:
-    return dict(sorted(parts.items(), key=lambda part: -part[1]))
+            return WorkerUsage(largest_first(parts), serving, queueing, servers, server_span=name)
+    return WorkerUsage(largest_first(parts))
 
 
 def _has_role(run: RunData, spans: Rows, role: str) -> Mask:
@@ -84,15 +79,6 @@ def _has_role(run: RunData, spans: Rows, role: str) -> Mask:
 
 def _process(rows: Rows) -> Integers:
     return np.asarray(rows["rank"].astype(np.int64) << 32 | rows["pid"], np.int64)
-
-
-def _in_data_phase(run: RunData, spans: Rows) -> Rows:
-    """A step begins with the wait for its first batch."""
-    steps, inside = run.steps, np.zeros(len(spans), bool)
-    for rank, mine, middles in spans.middles_by_rank():
-        waits = Intervals.union(steps.start[rank], steps.start[rank] + steps["data"][rank])
-        inside[mine] = waits.holds(middles)
-    return spans.take(inside)
 
 
 def _own_seconds(spans: Rows) -> dict[str, float]:
@@ -112,7 +98,8 @@ def _own_seconds(spans: Rows) -> dict[str, float]:
 def _asking_span(loading: Rows, served: Rows) -> str | None:
     """The name of the shortest worker span that contains nearly all of the server's spans."""
     middles: Floats = (served["start"] + served.ends) / 2
-    covers = {name: loading.where(name=name).cover for name in list(loading.sums("seconds", "name"))[:8]}
+    longest = list(summed(loading["seconds"], by=loading["name"]))[:8]
+    covers = {name: loading.where(name=name).cover for name in longest}
     fits = {name: cover.holds(middles).mean() for name, cover in covers.items()}
     best = [name for name, fit in fits.items() if fit >= max(MIN_SERVED_SHARE, max(fits.values()) - 0.01)]
     return min(best, key=lambda name: covers[name].seconds, default=None)

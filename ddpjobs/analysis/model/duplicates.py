@@ -65,10 +65,8 @@ def _agree(epochs: tuple[_Epoch, ...], name: str) -> bool:
 
 def _reads_all(epochs: tuple[_Epoch, ...]) -> bool:
     drawn = [each.get("indices") for each in epochs]
-    return (
-        all(one and one.items >= WHOLE_DATASET * one.total > 0 for one in drawn)
-        and len({d and d.total for d in drawn}) == 1
-    )
+    is_whole = all(one and one.items >= WHOLE_DATASET * one.total > 0 for one in drawn)
+    return is_whole and len({one and one.total for one in drawn}) == 1
 
 
 def _is_duplicated(epochs: tuple[_Epoch, ...]) -> bool | None:

@@ -22,10 +22,13 @@ class GpuMeter:
     """One GPU in one attempt."""
 
     def __init__(self, run: RunData, samples: Rows) -> None:
-        self._run, self.attempt = run, int(samples.first("attempt"))
+        self._run = run
+        self.attempt = int(samples.first("attempt"))
         self.uuid, self.host, self.name = (str(samples.first(name)) for name in ("uuid", "host", "name"))
-        self._from, self._to, self._used = samples["time"][:-1], samples["time"][1:], np.diff(samples["energy"])
-        self.joules, self.seconds = float(samples["energy"].max()), float(np.ptp(samples["time"]))
+        self._times = samples["time"]
+        self._used = np.diff(samples["energy"])
+        self.joules = float(samples["energy"].max())
+        self.seconds = float(np.ptp(self._times))
         pinned = np.flatnonzero(run.rank_table["gpu_uuid"][self.attempt] == self.uuid).tolist()
         sampled_by = int(samples.first("rank"))
         self.ranks: list[int] = pinned or ([sampled_by] if sampled_by >= 0 else [])
@@ -44,55 +47,41 @@ class GpuMeter:
 
     def _waits_of(self, rank: int) -> Floats:
         dense = self._run.dense
-        waits = self._in_steps(rank, dense["sync"][rank] + dense["data"][rank])
+        waits = self.by_interval(rank, dense["sync"][rank] + dense["data"][rank])
         if (barriers := self._run.once(_barriers).get((self.attempt, rank))) is None:
             return waits
-        return waits + barriers.cover.within(self._from.clip(*self._training), self._trained)
+        return waits + barriers.cover.within(self._training_times[:-1], self._training_times[1:])
 
-    def idle_joules(self, rank: int, waits: Floats) -> float:
-        """`waits` has a value for each step of the file."""
-        return self.joules_in(self._in_steps(rank, waits))
+    def by_interval(self, rank: int, amounts: Floats) -> Floats:
+        """Spreads an amount for each step of the file evenly over that step, and sums it between samples."""
+        dense = self._run.dense
+        own = (dense["attempt"] == self.attempt) & np.isfinite(amounts)
+        if not own.any():
+            return np.zeros(len(self._used))
+        starts, sums = dense["start"][rank, own], np.cumsum(amounts[own])
+        moments = np.maximum.accumulate(np.column_stack([starts, starts + dense["seconds"][rank, own]]).ravel())
+        so_far = np.column_stack([sums - amounts[own], sums]).ravel()
+        return np.asarray(np.diff(np.interp(self._times, moments, so_far)))
 
     def joules_in(self, waited: Floats) -> float:
         """`waited` has a value for each interval."""
-        lengths = self._to - self._from
-        training = self._trained - np.clip(self._from, *self._training)
+        training = np.diff(self._training_times)
         waited = np.clip(waited, 0, training)
-        parts = np.column_stack([waited, training - waited, lengths - training])
+        parts = np.column_stack([waited, training - waited, np.diff(self._times) - training])
         expected = parts * _powers(parts[training > 0], self._used[training > 0])
         return float((self._used * expected[:, 0] / np.maximum(expected.sum(axis=1), 1e-12)).sum())
 
     @cached_property
-    def _training(self) -> tuple[float, float]:
+    def _training_times(self) -> Floats:
+        """The times of the samples, clipped to the start of the first step and the end of the last."""
         dense = self._run.dense
-        starts, seconds = (
-            dense[name][self.ranks[0], dense["attempt"] == self.attempt] for name in ("start", "seconds")
-        )
-        return float(np.nanmin(starts)), float(np.nanmax(starts + seconds))
-
-    @property
-    def _trained(self) -> Floats:
-        return np.asarray(self._to.clip(*self._training), np.float64)
-
-    def _in_steps(self, rank: int, amounts: Floats) -> Floats:
-        dense = self._run.dense
-        own = (dense["attempt"] == self.attempt) & np.isfinite(amounts)
-        starts = dense["start"][rank, own]
-        return _amount_between(starts, starts + dense["seconds"][rank, own], amounts[own], self._from, self._to)
+        own = self.ranks[0], dense["attempt"] == self.attempt
+        starts = dense["start"][own]
+        return np.asarray(self._times.clip(np.nanmin(starts), np.nanmax(starts + dense["seconds"][own])))
 
 
 def _barriers(run: RunData) -> dict[tuple[int, ...], Rows]:
     return dict(run.barriers.groups("attempt", "rank"))
-
-
-def _amount_between(starts: Floats, ends: Floats, amounts: Floats, lows: Floats, highs: Floats) -> Floats:
-    """How much falls between each low and high, where each amount is spread evenly from its start to its end."""
-    if not len(starts):
-        return np.zeros(len(lows))
-    sums = np.cumsum(amounts)
-    moments = np.maximum.accumulate(np.column_stack([starts, ends]).ravel())
-    so_far = np.column_stack([sums - amounts, sums]).ravel()
-    return np.asarray(np.interp(highs, moments, so_far) - np.interp(lows, moments, so_far))
 
 
 def _powers(seconds: Floats, joules: Floats) -> Floats:
@@ -106,11 +95,8 @@ def _powers(seconds: Floats, joules: Floats) -> Floats:
         return equal
     covariance = np.linalg.inv(seconds.T @ seconds) * np.square(joules - seconds @ powers).sum() / spare
     error = np.sqrt(max(covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1], 0))
-    return (
-        np.maximum(np.r_[powers, powers[1]][:3], 0)
-        if abs(powers[0] - powers[1]) > MIN_STANDARD_ERRORS * error
-        else equal
-    )
+    is_significant = abs(powers[0] - powers[1]) > MIN_STANDARD_ERRORS * error
+    return np.maximum(np.r_[powers, powers[1]][:3], 0) if is_significant else equal
 
 
 def gpu_meters(run: RunData) -> list[GpuMeter]:

@@ -1,4 +1,4 @@
-"""Evidence from the GPU samples, for both `explain` and `compare`: utilization, throttling and sharing."""
+"""Evidence about the GPUs, for both `explain` and `compare`: utilization, throttling, sharing and host syncs."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,16 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.table import Rows
+from ddpjobs.analysis.model.table import Rows, summed
 from ddpjobs.analysis.model.types import Figures, NotCheckable
 from ddpjobs.util import units
-from ddpjobs.util.log import suppress_and_log
 
 POWER_CAP = 0x4
 REASONS = {POWER_CAP: "its power limit", 0x8: "a hardware slowdown", 0x60: "heat", 0x80: "the power brake"}
 """By the bits of NVML's clock throttle reasons."""
 MIN_PRESENCE = 0.5
 """A process uses a GPU if it is on that GPU in this share of the samples."""
+MANY_SYNCS = 10
+"""Per forward and backward pass. Any loop has a few: copying the batch, and reading the loss for the log."""
+FEW_SYNCS = 3
+CLOSE_SECONDS = 0.002
+"""Even FEW_SYNCS matter if they come this close together."""
+MAX_UTILIZATION = 0.97
+"""A GPU that is busier than this is not slowed by its syncs, unless they come close together."""
 NO_CLOCKS = "GPU clocks were not recorded"
 NO_PROCESSES = "GPU processes were not recorded"
 
@@ -46,18 +52,6 @@ def no_gpu_data(run: RunData, reason: str) -> NotCheckable:
     return NotCheckable("the files show no GPU" if run.is_imported else "no GPU")
 
 
-def cost_of_lost_compute(run: RunData, shares: dict[int, float]) -> tuple[float | None, float | None]:
-    """The lost seconds and the speed-up from a fix, if each of these ranks loses this share of its compute time."""
-    with suppress_and_log(NotCheckable):
-        steps = run.steps
-        saved = np.zeros_like(steps.compute)
-        for rank, share in shares.items():
-            saved[rank] = steps.compute[rank] * share
-        if shares:
-            return steps.run_total(gain := float(steps.gain(saved).mean())), run.speedup(gain)
-    return None, None
-
-
 def short_name(gpu: str) -> str:
     return gpu[:12] if gpu.startswith("GPU-") else gpu
 
@@ -78,17 +72,14 @@ class Throttling:
         self.reasons = [reason for bits, reason in REASONS.items() if (samples["throttle"] & bits).any()]
         self.is_power_limit = self.reasons == [REASONS[POWER_CAP]]
         self.host = str(samples.first("host"))
+        what = "raise the GPU's power limit" if self.is_power_limit else "check the GPU's cooling and power supply"
+        self.request = f"ask the cluster's administrators to {what}"
 
     @property
     def figures(self) -> Figures:
         """`sm_clock` is the mean clock while throttled."""
         clock = float(self._samples["sm_clock"][self._is_throttled].mean())
         return {"sm_clock": clock, "cut": self.cut, "reasons": self.reasons}
-
-    @property
-    def request(self) -> str:
-        what = "raise the GPU's power limit" if self.is_power_limit else "check the GPU's cooling and power supply"
-        return f"ask the cluster's administrators to {what}"
 
     def describe(self, baseline: Rows | None = None) -> str:
         name = short_name(self._samples.first("uuid")) + (f" on {self.host}" if self.host else "")
@@ -146,3 +137,42 @@ def gpu_users(run: RunData) -> list[GpuUsers]:
         # In a container NVML reports the host's process ids, so the run's own processes look foreign.
         foreign.subtract({gpu: len(ranks) for gpu, ranks in ranks_on.items()})
     return [GpuUsers(gpu, ranks, 0 if gpu in with_mig else max(0, foreign[gpu])) for gpu, ranks in ranks_on.items()]
+
+
+class SyncCounts(NamedTuple):
+    """One rank's syncs per step."""
+
+    by_line: dict[str, float]
+    """The most frequent first."""
+
+    @property
+    def total(self) -> float:
+        return sum(self.by_line.values())
+
+    def are_many(self, run: RunData) -> bool:
+        per_pass = self.total / (run.usual("passes") or 1)
+        return per_pass >= MANY_SYNCS or (per_pass >= FEW_SYNCS and self.are_close(run))
+
+    def are_close(self, run: RunData) -> bool:
+        return bool(run.steady and run.steady.mean / self.total < CLOSE_SECONDS)
+
+    def describe(self, run: RunData) -> str:
+        count = f"{units.figure(self.total)} {'time' if self.total == 1 else 'times'}"
+        lines = [f"{line} ({units.figure(syncs)})" for line, syncs in self.by_line.items()]
+        where = units.listed(lines, 4) if len(lines) > 1 else next(iter(self.by_line))
+        return f"The CPU waited for the GPU {count} {'per step' if run.steady else 'in the trace'}, at {where}."
+
+    @property
+    def fix(self) -> str:
+        return (
+            f"At {next(iter(self.by_line))}, keep tensors on the GPU: avoid .item(), .cpu() and `if tensor` during a"
+            " step. Copy batches from pinned memory with .to(device, non_blocking=True)"
+        )
+
+
+def host_syncs(run: RunData) -> dict[int, SyncCounts]:
+    """For each rank that counted its syncs."""
+    return {
+        rank: SyncCounts(summed(own["count"] / own["steps"].clip(1), by=own["name"]))
+        for (rank,), own in run.latest("host_syncs").groups("rank")
+    }

@@ -13,7 +13,7 @@ from ddpjobs.analysis.model.table import Mask, Rows
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util import units
 
-LOCAL_STORAGE = re.compile(
+_LOCAL_STORAGE = re.compile(
     r"_*(folio_(wait|lock)|wait_on_(page|buffer)|lock_(page|buffer)|(bit_wait_)?io(_schedule|$)|submit_bio|bio_await"
     r"|blk(dev)?_|get_request|rq_qos_wait|wbt_wait|iomap_dio|(do_)?blockdev_direct|balance_dirty_pages|wb_wait"
     r"|filemap_|generic_file_|jbd2_|wait_transaction_locked|do_get_write_access|ext4_|xfs_|xlog_|btrfs_|zio_|txg_"
@@ -24,6 +24,7 @@ REMOTE_STORAGE = re.compile(
     r"|request_wait_answer|fuse_)"
 )
 """NFS, Lustre, GPFS, Ceph, SMB, 9P and FUSE. Their traffic need not show as block I/O, nor their waits as state D."""
+STORAGE = re.compile(f"{_LOCAL_STORAGE.pattern}|{REMOTE_STORAGE.pattern}")
 GPU_DRIVER = re.compile(r"_*(os_(acquire|wait|cond)|nv(idia|kms|\d|_)|uvm_|rm_|amdgpu_|kfd_)")
 NO_STORAGE = re.compile(
     r"_*(kernel_clone|do_fork|wait_for_vfork|(call_)?rwsem_|mutex_|down($|_)|(vm_)?mmap_|lock_mm|synchronize_|refrigerator)"

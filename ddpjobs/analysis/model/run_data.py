@@ -1,6 +1,5 @@
 """`RunData`: one run's results, with the queries that findings, what-ifs and reports share."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
@@ -8,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from ddpjobs.analysis.model.intervals import Intervals
-from ddpjobs.analysis.model.steady_steps import MIN_STEPS, SteadySteps, choose_steps, why_unmeasured
-from ddpjobs.analysis.model.table import Floats, Mask, Rows
+from ddpjobs.analysis.model.steady_steps import Setup, SteadySteps, choose_steps, why_unmeasured
+from ddpjobs.analysis.model.table import Floats, Mask, Rows, summed
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.store.results import Results
 from ddpjobs.util.text import counted
@@ -24,16 +23,6 @@ class SampledLine(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.seen:,} of {counted(self.samples, 'stack sample')})"
-
-
-class AttemptSetup(NamedTuple):
-    """What a user may change when resuming, and what changes the step time. None where it was not recorded."""
-
-    ranks: int
-    nodes: int | None
-    workers: int | None
-    passes: int | None
-    comm_hook: str | None
 
 
 class RunData:
@@ -51,21 +40,22 @@ class RunData:
         if 0 < len(traced) < len(self.dense["rank"]):
             self._keep_only(traced)
         self.steady = choose_steps(self.dense, self.setup_of, skip_warm_up=not self.is_imported)
-        self.is_too_short = not self.steady or (self.steady.count < MIN_STEPS and not self.is_imported)
+        self.is_too_short = not self.steady or (self.steady.are_few and not self.is_imported)
         self.attempt = max(self.steady.windows) if self.steady else len(self.attempts) - 1
         """The attempt that `latest`, `per_rank` and `usual` describe."""
         self.ranks = max(0, int(self.attempts["world_size"][self.attempt])) if len(self.attempts) else 0
 
-    def setup_of(self, attempt: int) -> AttemptSetup:
+    def setup_of(self, attempt: int) -> Setup:
+        """What a user may change when resuming, and what changes the step time. None where it was not recorded."""
         rows = self.rows("training").where(attempt=attempt, rank=0)
         workers, passes, hook = (rows.where(name=name) for name in ("workers", "passes", "hook"))
-        return AttemptSetup(
-            ranks=int(self.attempts["world_size"][attempt]),
-            nodes=len(set(self.rank_table["host"][attempt].tolist()) - {""}) or None,
-            workers=workers["value"][0] if len(workers) else None,
-            passes=passes["value"][0] if len(passes) else None,
-            comm_hook=hook["detail"][0] if len(hook) else "" if len(rows) else None,
-        )
+        return {
+            "number of ranks": int(self.attempts["world_size"][attempt]),
+            "number of nodes": len(set(self.rank_table["host"][attempt].tolist()) - {""}) or None,
+            "num_workers": workers["value"][0] if len(workers) else None,
+            "gradient accumulation": passes["value"][0] if len(passes) else None,
+            "DDP comm hook": hook["detail"][0] if len(hook) else "" if len(rows) else None,
+        }
 
     def _keep_only(self, ranks: list[int]) -> None:
         self.traced = ranks
@@ -92,10 +82,8 @@ class RunData:
     @cached_property
     def between_steps(self) -> dict[str, float]:
         """The seconds per step that the mean rank spends on evaluations and on saves."""
-        return {
-            "eval": float(self.per_step(self.evaluations).mean()),
-            "checkpoint": float(self.per_step(self.saves).mean()),
-        }
+        activities = {"eval": self.evaluations, "checkpoint": self.saves}
+        return {name: float(self.per_step(rows).mean()) for name, rows in activities.items()}
 
     @property
     def cycle_seconds(self) -> float:
@@ -166,11 +154,9 @@ class RunData:
         rows = self.latest(table).where(name=name).measured("value")
         if not len(rows := rows.where(rank=rows["rank"].min(initial=self.ranks) if rank is None else rank)):
             return None
-        held: Counter[float] = Counter()
         lengths = np.diff(rows["step"], append=self.attempts["last_step"][self.attempt] + 1)
-        for value, steps in zip(rows["value"].tolist(), lengths.tolist(), strict=True):
-            held[value] += steps
-        return held.most_common(1)[0][0]
+        held: dict[float, float] = summed(lengths, by=rows["value"])
+        return next(iter(held))
 
     @cached_property
     def evaluations(self) -> Rows:
@@ -185,13 +171,13 @@ class RunData:
     def barriers(self) -> Rows:
         """The barriers between steps. A barrier inside a step is part of that step's `sync`."""
         spans, dense = self.rows("spans").where(barrier=1), self.dense
-        between = np.zeros(len(spans), bool)
         evaluating = {rank: own.cover for (rank,), own in self.evaluations.groups("rank")}
-        for rank, mine, middles in spans.middles_by_rank():
-            starts = dense["start"][rank]
-            in_steps = Intervals.union(starts, starts + dense["seconds"][rank]).holds(middles)
-            between[mine] = ~in_steps & ~(evaluating[rank].holds(middles) if rank in evaluating else np.False_)
-        return spans.take(between)
+
+        def busy(rank: int) -> Intervals:
+            stepping = Intervals.union(dense["start"][rank], dense["start"][rank] + dense["seconds"][rank])
+            return stepping | evaluating[rank] if rank in evaluating else stepping
+
+        return spans.take(~spans.inside(busy))
 
     def by_rank(self, rows: Rows, ranks: int | None = None) -> Floats:
         """The total seconds of these rows on each rank."""
@@ -208,6 +194,6 @@ class RunData:
         lines = self.latest("lines").where(**where)
         lines = lines.take(~(lines["start"] > self.steady.windows[self.attempt][1])) if self.steady else lines
         lines = lines.take(np.isin(lines["rank"], ranks) & (lines["name"] != "(idle)"))
-        if not (sums := lines.sums("samples", "name")):
+        if not (sums := summed(lines["samples"], by=lines["name"])):
             return None
         return SampledLine(next(iter(sums)), round(max(sums.values())), round(sum(sums.values())))

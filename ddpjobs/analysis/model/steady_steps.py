@@ -1,6 +1,6 @@
 """The steps that a run is judged by: after warm-up, recorded on every rank, and from attempts with equal settings."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,8 @@ from ddpjobs.analysis.model.table import Floats, Integers, Mask
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.store.journal import ColumnsView
 from ddpjobs.util import units
+
+Setup = Mapping[str, Hashable]
 
 PHASES = "data", "forward", "backward", "sync", "optimizer", "other"
 OWN_PHASES = tuple(phase for phase in PHASES if phase != "sync")
@@ -30,6 +32,17 @@ MAX_CELLS = 1_000_000
 BLOCKS = 20
 """A run with more than MAX_CELLS ranks x steps is sampled in this many evenly spaced blocks of steps."""
 
+# How large a loss must be to become a finding. Thresholds that only one cause uses are in that cause's module.
+MIN_SHARE = 0.10
+"""Of a step."""
+MIN_SHARE_OF_A_SHORT_RUN = 0.15
+"""Over a few seconds, two identical CPUs can differ by more than MIN_SHARE."""
+SHORT_RUN_SECONDS = 30.0
+MIN_SHARE_OF_A_FEW_STEPS = 0.2
+"""For a trace of one or two steps, where noise does not average out."""
+MIN_SECONDS = 0.002
+"""Per step. Any DataLoader or all-reduce costs up to this much."""
+
 
 class SteadySteps:
     """Times are in seconds. Arrays are rank x step, or have one value per step.
@@ -44,7 +57,9 @@ class SteadySteps:
         self.all_periods: Floats = dense["seconds"][:ranks].mean(axis=0)
         """The duration of every step in the file. NaN if a rank did not record the step."""
         self.count = len(indices)
+        self.are_few = self.count < MIN_STEPS
         self.mean = float(self.all_periods[indices].mean())
+        self.total = self.mean * self.count
         self.in_judged_attempts: Mask = np.isin(dense["attempt"], dense["attempt"][indices])
         """For every step in the file."""
         self.count_with_warm_up = int((self.in_judged_attempts & np.isfinite(self.all_periods)).sum())
@@ -76,10 +91,6 @@ class SteadySteps:
             raise NotCheckable(why_unmeasured(self.unmeasured))
         return self._phases[phase]
 
-    @property
-    def total(self) -> float:
-        return self.mean * self.count
-
     @cached_property
     def compute(self) -> Floats:
         return self["forward"] + self["backward"] + self["optimizer"]
@@ -100,6 +111,18 @@ class SteadySteps:
     def run_total(self, seconds_per_step: float) -> float:
         return float(seconds_per_step * self.count_with_warm_up)
 
+    @property
+    def min_share(self) -> float:
+        if self.are_few:
+            return MIN_SHARE_OF_A_FEW_STEPS
+        return MIN_SHARE_OF_A_SHORT_RUN if self.total < SHORT_RUN_SECONDS else MIN_SHARE
+
+    def often_lose(self, losses: Floats, share: float) -> bool:
+        """Whether the steps lose `share` of their time, and not only because of one stall."""
+        limit = max(share * self.mean, MIN_SECONDS)
+        others = np.sort(losses)[:-1] if len(losses) > 2 else losses
+        return bool(losses.mean() >= limit and others.mean() >= limit / 2)
+
 
 def why_unmeasured(phases: list[str]) -> str:
     if len(phases) == len(PHASES):
@@ -114,7 +137,7 @@ def deviation(seconds: Floats) -> float:
     return float(np.median(np.abs(np.diff(seconds, axis=1)))) / 0.954 if seconds.shape[1] > 1 else 0.0
 
 
-def choose_steps(dense: ColumnsView, setup_of: Callable[[int], Hashable], *, skip_warm_up: bool) -> SteadySteps | None:
+def choose_steps(dense: ColumnsView, setup_of: Callable[[int], Setup], *, skip_warm_up: bool) -> SteadySteps | None:
     """Groups the attempts by `setup_of`, and takes the latest group that has enough steps."""
     by_setup: dict[Hashable, Integers] = {}
     for attempt in np.unique(dense["attempt"]).tolist():
@@ -123,7 +146,7 @@ def choose_steps(dense: ColumnsView, setup_of: Callable[[int], Hashable], *, ski
         periods = dense["seconds"][:ranks, first : last + 1].mean(axis=0)
         if len(complete := np.flatnonzero(periods > 0)):
             steady = first + complete[_warm_up_steps(periods[complete]) if skip_warm_up else 0 :]
-            setup = ranks, setup_of(attempt)
+            setup = ranks, *setup_of(attempt).values()
             by_setup[setup] = np.r_[by_setup.pop(setup, steady[:0]), steady]
     choices = [indices for indices in by_setup.values() if len(indices) >= MIN_STEPS] or list(by_setup.values())
     return SteadySteps(dense, choices[-1]) if choices else None

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.steady_steps import SteadySteps, deviation
+from ddpjobs.analysis.model.steady_steps import MIN_SECONDS, SteadySteps, deviation
 from ddpjobs.analysis.model.table import Floats, Mask, Rows
-from ddpjobs.analysis.model.thresholds import MIN_SECONDS, min_share
 
 UNEVEN_SHARE = 0.1
 """Sample counts that differ by less than this are even."""
@@ -60,7 +59,7 @@ def stragglers(run: RunData) -> StragglerStats:
     wait = steps.wait + steps["data"] if workers_equally_busy(run) else steps.wait
     waited = (wait * comparable).sum(axis=1) / max(1, comparable.sum())
     waited += run.per_step(run.saves) + run.per_step(run.barriers)
-    least = max(min_share(steps) * steps.mean, MIN_SECONDS)
+    least = max(steps.min_share * steps.mean, MIN_SECONDS)
     for quantile in REFERENCE_QUANTILES:
         late = np.quantile(waited, quantile, method="higher") - waited
         if late_ranks := [int(rank) for rank in np.argsort(-late) if late[rank] >= least and comparable.any()]:

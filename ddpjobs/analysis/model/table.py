@@ -6,7 +6,7 @@ added 0.25 s to the 0.4 s that the verdict takes at the end of a small run.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -75,19 +75,14 @@ class Rows:
         for group in np.argsort(firsts).tolist():
             yield labels[group], Rows(gathered, slice(starts[group], ends[group]))
 
-    def sums(self, of: str, by: str) -> dict[Any, float]:
-        """The largest first."""
-        totals: dict[Any, float] = defaultdict(float)
-        for key, value in zip(self[by].tolist(), self[of].tolist(), strict=True):
-            totals[key] += value
-        return dict(sorted(totals.items(), key=lambda item: -item[1]))
-
-    def middles_by_rank(self) -> Iterator[tuple[int, Integers, Floats]]:
-        """Each rank, the indices of its rows, and the times of their midpoints."""
-        ranks, middles = self["rank"], (self["start"] + self.ends) / 2
-        order = np.argsort(ranks, kind="stable")
-        for indices in np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1) if len(order) else ():
-            yield int(ranks[indices[0]]), indices, middles[indices]
+    def inside(self, intervals_of: Callable[[int], Intervals]) -> Mask:
+        """Whether each row's midpoint lies in the intervals of its rank."""
+        columns = {"attempt": self["attempt"], "rank": self["rank"], "row": np.arange(len(self))}
+        middles = (self["start"] + self.ends) / 2
+        inside = np.zeros(len(self), bool)
+        for (rank,), own in Rows(columns).groups("rank"):
+            inside[own["row"]] = intervals_of(rank).holds(middles[own["row"]])
+        return inside
 
     @property
     def ends(self) -> Floats:
@@ -109,6 +104,18 @@ class _Gathered(dict[str, npt.NDArray[Any]]):
 
     def at(self, name: str, index: int) -> Any:
         return self._rows.take(slice(index, index + 1)).first(name)
+
+
+def summed(amounts: npt.NDArray[Any], by: npt.NDArray[Any]) -> dict[Any, float]:
+    """The total for each value of `by`, the largest first."""
+    totals: dict[Any, float] = defaultdict(float)
+    for key, amount in zip(by.tolist(), amounts.tolist(), strict=True):
+        totals[key] += amount
+    return largest_first(totals)
+
+
+def largest_first(amounts: dict[Any, float]) -> dict[Any, float]:
+    return dict(sorted(amounts.items(), key=lambda item: -item[1]))
 
 
 def _numbered(values: npt.NDArray[Any]) -> Integers:

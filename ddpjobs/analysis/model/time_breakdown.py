@@ -19,13 +19,6 @@ _PHASES_NEEDED = {
 _TIMES = {"processes": "time", "gpus": "time", "nodes": "time", "clocks": "time", "spans": "start", "events": "start"}
 
 
-class TimeBreakdown(NamedTuple):
-    wall_seconds: float
-    mean: TimeAccount
-    by_rank: list[TimeAccount]
-    """A rank gets no time from an attempt that it was not part of."""
-
-
 class AttemptTimes(NamedTuple):
     """Points in an attempt, in Unix seconds."""
 
@@ -39,16 +32,16 @@ class AttemptTimes(NamedTuple):
     end: float
 
 
-def time_breakdown(run: RunData) -> TimeBreakdown:
+def time_breakdown(run: RunData) -> tuple[float, TimeAccount, list[TimeAccount]]:
+    """The wall time, its mean account, and each rank's. A rank gets no time from an attempt that it was not part of."""
     most = int(run.attempts["world_size"].max(initial=0))
     mean, by_rank = np.zeros(len(KINDS)), np.zeros((len(KINDS), most))
     for attempt in range(len(run.attempts)):
-        account = _of_attempt(run, attempt)
-        seconds = np.array([account[kind] for kind in KINDS])
+        seconds = _of_attempt(run, attempt)
         mean += seconds.mean(axis=1)
         by_rank[:, : seconds.shape[1]] += seconds[:, :most]
     missing = _unmeasured_kinds(run)
-    return TimeBreakdown(float(mean.sum()), _named(mean, missing), [_named(own, missing) for own in by_rank.T])
+    return float(mean.sum()), _named(mean, missing), [_named(own, missing) for own in by_rank.T]
 
 
 def step_breakdown(run: RunData) -> dict[str, float | None] | None:
@@ -110,7 +103,8 @@ def course_of(run: RunData, attempt: int) -> AttemptTimes:
     return AttemptTimes(start, began if len(indices) or only_started else start, left, stands_until, end)
 
 
-def _of_attempt(run: RunData, attempt: int) -> dict[str, Floats]:
+def _of_attempt(run: RunData, attempt: int) -> Floats:
+    """The seconds of each kind on each rank."""
     dense, ranks = run.dense, max(1, int(run.attempts["world_size"][attempt]))
     indices, own = _kept_steps(run, attempt)
     start, began, left, stands_until, end = run.once(course_of, attempt)
@@ -136,7 +130,12 @@ def _of_attempt(run: RunData, attempt: int) -> dict[str, Floats]:
         account["startup"] += stands_until - left
     elif not run.is_imported and not (account["eval"].any() or account["checkpoint"].any()):
         account["startup"] += began - start
-    return _scaled_to(account, end - start)
+    # The clocks of nodes and GPUs differ a little from the launcher's, so the parts may exceed the whole.
+    seconds = np.maximum([account[kind] for kind in KINDS], 0)
+    named = seconds.sum(axis=0)
+    seconds *= np.minimum(1, (end - start) / np.maximum(named, 1e-300))
+    seconds[KINDS.index("other")] += np.maximum(end - start - named, 0)
+    return np.asarray(seconds)
 
 
 def _bounds(run: RunData, attempt: int, last_step_end: float) -> tuple[float, float]:
@@ -145,15 +144,6 @@ def _bounds(run: RunData, attempt: int, last_step_end: float) -> tuple[float, fl
     if np.isnan(start):
         return 0.0, 0.0
     if np.isnan(end):
-        times = (run.rows(table) for table in _TIMES)
-        latest = (rows[name][rows["attempt"] == attempt] for rows, name in zip(times, _TIMES.values(), strict=True))
-        end = max(float(np.fmax.reduce(moments, initial=start)) for moments in latest)
+        times = [run.rows(table).where(attempt=attempt)[column] for table, column in _TIMES.items()]
+        end = float(np.fmax.reduce(np.concatenate(times), initial=start))
     return start, max(start, end, last_step_end)
-
-
-def _scaled_to(account: dict[str, Floats], wall: float) -> dict[str, Floats]:
-    """The clocks of nodes and GPUs differ a little from the launcher's, so the parts may exceed the whole."""
-    account = {kind: np.maximum(seconds, 0) for kind, seconds in account.items()}
-    named = np.sum(list(account.values()), axis=0)
-    fitted = {kind: seconds * np.minimum(1, wall / np.maximum(named, 1e-300)) for kind, seconds in account.items()}
-    return fitted | {"other": fitted["other"] + np.maximum(wall - named, 0)}

@@ -56,16 +56,16 @@ class EnergyAccount(Struct, frozen=True, kw_only=True):
 
 
 class Finding(Struct, frozen=True, kw_only=True):
-    cause: str
+    cause: str = ""
     ranks: list[int]
     """The ranks that cause the problem, not the ranks that wait for them."""
-    lost_seconds: float | None
+    lost_seconds: float | None = None
     """Part of `wall_seconds`. None if the cost cannot be estimated."""
     lost_joules: float | None = None
     evidence: str
     fix: str
     figures: Figures
-    predicted_speedup: float | None
+    predicted_speedup: float | None = None
 
 
 class WhatIf(Struct, frozen=True, kw_only=True):

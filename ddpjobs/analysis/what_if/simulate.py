@@ -5,14 +5,13 @@ interval combines that spread with the drift in a machine's speed from one run t
 """
 
 import math
-from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ddpjobs.analysis.model.allreduce import PAYLOAD_SHARE, fit_allreduce, ring_share
-from ddpjobs.analysis.model.dataloader import LoaderModel, fit_loader
+from ddpjobs.analysis.model.allreduce import PAYLOAD_SHARE, AllReduceModel, ring_share
+from ddpjobs.analysis.model.dataloader import LoaderModel
 from ddpjobs.analysis.model.duplicates import is_duplicated
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import deviation
@@ -43,10 +42,10 @@ TESTED_PASSES = 8
 TESTED_RATES = 280e6 / 8, 700e6 / 8
 
 
-def predict(run: RunData, changes: WhatIfChanges, typed: dict[str, str] | None = None) -> WhatIf:
+def predict(run: RunData, changes: WhatIfChanges, typed: dict[str, str]) -> WhatIf:
     """Raises NotCheckable if the run did not record what the prediction needs."""
     replay = _Replay(run, changes)
-    before = _Replay(run, WhatIfChanges(), like=replay).step(0).seconds
+    before, _ = _Replay(run, WhatIfChanges(), like=replay).step(0)
     (worst, _), (likely, _), (best, own_work) = (replay.step(optimism) for optimism in (-1, 0, 1))
     # The new run's time for the samples of a recorded step. Evaluations and saves stay as they are.
     between, scale = sum(run.between_steps.values()), run.steps.mean / before / replay.step_ratio
@@ -58,7 +57,7 @@ def predict(run: RunData, changes: WhatIfChanges, typed: dict[str, str] | None =
     if untested := replay.extrapolations():
         notes.append(f"This prediction is an extrapolation: what-ifs were not validated {', or '.join(untested)}.")
     return WhatIf(
-        changes=typed or {},
+        changes=typed,
         speedup=speedup,
         low=speedup * math.exp(-longer),
         high=speedup * math.exp(shorter),
@@ -68,9 +67,9 @@ def predict(run: RunData, changes: WhatIfChanges, typed: dict[str, str] | None =
     )
 
 
-def speedup_if(run: RunData, changes: WhatIfChanges) -> float | None:
+def speedup_if(run: RunData, **changes: Any) -> float | None:
     try:
-        return predict(run, changes).speedup
+        return predict(run, WhatIfChanges(**changes), typed={}).speedup
     except NotCheckable:
         return None
 
@@ -81,12 +80,6 @@ def _drift(run: RunData) -> float:
         return MAX_DRIFT
     blocks = [block.mean() for block in np.array_split(work, 5)]
     return float(np.clip(1.5 * np.std(blocks, ddof=1) / work.mean(), MIN_DRIFT, MAX_DRIFT))
-
-
-class _Step(NamedTuple):
-    seconds: float
-    own_work: float
-    """The part that depends on the machine's speed."""
 
 
 class _Replay:
@@ -106,8 +99,8 @@ class _Replay:
         self._passes = run.usual("passes") or 1
         self.merged = (changes.accumulate or self._passes) / self._passes
 
-    def step(self, optimism: float) -> _Step:
-        """The mean. `luck` is from -1 to 1."""
+    def step(self, optimism: float) -> tuple[float, float]:
+        """The mean step, and the part of it that depends on the machine's speed. `optimism` is from -1 to 1."""
         steps, changes = self._steps, self._changes
         has_fewer = (self._like or self).ranks < steps.ranks
         work = steps.seconds - steps["sync"] if has_fewer else steps.period - steps.network - steps.wait
@@ -122,23 +115,23 @@ class _Replay:
         for group in self._groups():
             if loading := self._loading:
                 workers = loading.workers if changes.workers is None else changes.workers
-                means.append(loading.replay(rest[group].max(axis=0) + network, workers, optimism))
+                means.append(loading.replay(rest[group].max(axis=0) + network, workers, optimism, changes.servers))
             else:
                 means.append(float((self._smoothed(rest + data)[group].max(axis=0) + network).mean()))
-        return _Step(max(float(np.mean(means)), 1e-9), own_work)
+        return max(float(np.mean(means)), 1e-9), own_work
 
     @cached_property
     def _loading(self) -> LoaderModel | None:
         """Workers that keep up with the recorded steps may not keep up with shorter ones."""
         changes = (self._like or self)._changes
         if changes.workers is not None or changes.servers:
-            loading = fit_loader(self._run)
+            loading = LoaderModel(self._run)
             if changes.servers and not loading.servers:
                 raise NotCheckable("no server process was seen. Mark the servers' work with ddpjobs.span")
-            return replace(loading, servers=self._changes.servers or loading.servers)
+            return loading
         if changes.stragglers or self._run.is_imported or not self._run.usual("workers"):
             return None
-        return fit_loader(self._run)
+        return LoaderModel(self._run)
 
     def _undisturbed(self) -> Floats | float:
         """The compute time that one CPU rank would save without all-reduces, which use its cores and caches.
@@ -178,7 +171,7 @@ class _Replay:
         return np.repeat(np.add.reduceat(work, firsts, axis=1) / lengths, lengths, axis=1)
 
     def _cast_seconds(self, optimism: float) -> float:
-        if not self._changes.compress or self.ranks == 1 or (link := self._run.once(fit_allreduce)).is_compressed:
+        if not self._changes.compress or self.ranks == 1 or (link := self._run.once(AllReduceModel)).is_compressed:
             return 0.0
         rate = CAST_SECONDS_PER_BYTE["gpu" if self._run.is_on_gpus else "cpu"]
         return float(link.gradient_bytes * rate * 3**-optimism * self._exchange_ratio)
@@ -196,7 +189,7 @@ class _Replay:
             raise NotCheckable("one rank cannot measure the link between nodes. Run a few steps on two nodes")
         if not (changes.bandwidth or changes.compress or self.ranks != steps.ranks):
             return steps.network * self._exchange_ratio
-        link = run.once(fit_allreduce)
+        link = run.once(AllReduceModel)
         delay = link.latency * link.exchanges
         rate = link.wire_bytes / max(link.seconds - delay, link.seconds / 10, 1e-9)
         ceiling = (NVLINK_BYTES_PER_SECOND if run.is_on_gpus else GLOO_BYTES_PER_SECOND) * 2**optimism
@@ -215,12 +208,7 @@ class _Replay:
         changes, notes = self._changes, []
         if (batch := self.merged * self.rank_ratio) != 1:
             notes.append(f"The global batch size would be {units.figure(batch)}x, so check the learning rate.")
-        if (
-            changes.compress
-            and self._steps.ranks > 1
-            and self.ranks > 1
-            and self._run.once(fit_allreduce).is_compressed
-        ):
+        if changes.compress and min(self._steps.ranks, self.ranks) > 1 and self._run.once(AllReduceModel).is_compressed:
             notes.append("The gradients are already sent in 16 bits.")
         if (changes.nodes or 0) > 1 == self._nodes and not changes.bandwidth:
             notes.append("The link speed between nodes is a guess. Add yours, for example bandwidth=100Gbit.")

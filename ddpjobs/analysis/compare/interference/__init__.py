@@ -1,7 +1,7 @@
 """Why the same work takes longer in one run than in another, as when it shares a node with other jobs.
 
-The evidence comes from model/processes.py, model/gpus.py and model/host_syncs.py, as it does for the findings of
-`explain`. The modules here only compare that evidence between two runs.
+The evidence comes from model/processes.py and model/gpus.py, as it does for the findings of `explain`. The modules
+here only compare that evidence between two runs.
 """
 
 import re
@@ -16,7 +16,6 @@ from ddpjobs.analysis.compare.interference.pair import PairedRun, RunPair, StepC
 from ddpjobs.analysis.compare.settings_diff import differences_in_work
 from ddpjobs.analysis.compare.types import Slowdown
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.thresholds import min_share
 from ddpjobs.analysis.model.types import Finding, NotCheckable
 
 MEASURED: dict[str, Callable[[RunPair, int], StepCost | None]] = {
@@ -42,7 +41,7 @@ def find_slowdown(baseline: RunData, slower: RunData, against: str) -> Slowdown 
             if cause in MEASURED:
                 cost = pair.costliest(partial(MEASURED[cause], pair, rank) for rank in range(slower.ranks))
             else:
-                cost = INFERRED[cause](pair, pair.lost_on_gpu - sum(cost.on_gpu for cost in costs.values()))
+                cost = INFERRED[cause](pair, pair.left_for_gpu(costs.values()))
             if cost:
                 costs[cause] = cost
         except NotCheckable as why:
@@ -65,13 +64,12 @@ def _pair(baseline: RunData, slower: RunData) -> RunPair | None:
     if baseline.is_imported or slower.is_imported or len(baseline.hosts) != len(slower.hosts):
         return None
     before, after = PairedRun(baseline, is_baseline=True), PairedRun(slower, is_baseline=False)
-    if after.period < before.period * (1 + max(min_share(old), min_share(new))):
+    if after.period < before.period * (1 + max(old.min_share, new.min_share)):
         return None
     differing = differences_in_work(baseline.results, slower.results)
     grids = baseline.results.grid, slower.results.grid
-    are_grid_points = (
-        all(grids) and grids[0] != grids[1] and any(re.search("^-|=$|^arguments$", key) for key in differing)
-    )
+    differ_in_arguments = any(re.search("^-|=$|^arguments$", key) for key in differing)
+    are_grid_points = all(grids) and grids[0] != grids[1] and differ_in_arguments
     if are_grid_points or any(f"--{name}" in differing for name in grids[0] | grids[1]):
         return None
     if old.mean_samples and new.mean_samples:

@@ -11,14 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpjobs.analysis.compare.interference.pair import PairedRun, RunPair, StepCost
-from ddpjobs.analysis.model.processes import (
-    GPU_DRIVER,
-    LOCAL_STORAGE,
-    NO_STORAGE,
-    REMOTE_STORAGE,
-    Processes,
-    too_few_samples,
-)
+from ddpjobs.analysis.model.processes import GPU_DRIVER, NO_STORAGE, REMOTE_STORAGE, STORAGE, Processes, too_few_samples
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util import units
 
@@ -53,7 +46,7 @@ def disk_wait(pair: RunPair, rank: int) -> StepCost | None:
 
 def _wait(processes: Processes) -> StorageWait:
     moved = processes.rate("read_bytes") + processes.rate("written_bytes")
-    named = processes.seen_in(LOCAL_STORAGE, REMOTE_STORAGE)
+    named = processes.seen_in(STORAGE)
     seen = named | (processes.in_state_d & ~processes.seen_in(GPU_DRIVER, NO_STORAGE) & (moved >= MIN_BYTES_PER_SECOND))
     moved, function, count = moved * processes.at_once, processes.commonest(seen), len(processes)
     counted = processes.rate("disk_seconds")
@@ -115,11 +108,8 @@ def _raise_if_inconclusive(pair: RunPair, rank: int, processes: Processes, wait:
     if pair.matters(float(unnamed.mean()) * pair.slower.period) and not wait.share:
         raise NotCheckable("the kernel did not report what the process was blocked on; it may be a network file system")
     is_elsewhere = np.any(processes.in_state_d & processes.seen_in(GPU_DRIVER, NO_STORAGE))
-    if (
-        wait.bytes_per_second >= MIN_BYTES_PER_SECOND
-        and pair.matters(pair.growth("data", rank=rank))
-        and not is_elsewhere
-    ):
+    loads_slower = wait.bytes_per_second >= MIN_BYTES_PER_SECOND and pair.matters(pair.growth("data", rank=rank))
+    if loads_slower and not is_elsewhere:
         raise NotCheckable(
             f"the run reads and writes {units.size(wait.bytes_per_second)}/s, but only its main threads are sampled,"
             " and they were not seen waiting for storage"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ddpjobs.analysis.compare.interference.pair import RunPair, StepCost
-from ddpjobs.analysis.model.processes import GPU_DRIVER, LOCAL_STORAGE, NO_STORAGE, REMOTE_STORAGE
+from ddpjobs.analysis.model.processes import GPU_DRIVER, NO_STORAGE, STORAGE
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log
@@ -30,19 +30,17 @@ def hints(pair: RunPair, named: Mapping[str, StepCost]) -> Iterator[str]:
 def _state_d(pair: RunPair, rank: int, *, driver_is_named: bool) -> Iterator[str]:
     main = pair.slower.main(rank)
     function = main.commonest(main.in_state_d)
-    if not pair.matters(float(main.in_state_d.mean()) * pair.slower.period) or (
-        driver_is_named and GPU_DRIVER.match(function)
-    ):
+    is_known = driver_is_named and GPU_DRIVER.match(function)
+    if is_known or not pair.matters(float(main.in_state_d.mean()) * pair.slower.period):
         return
-    text = (
-        f"{units.sentence(pair.who(rank))} was blocked in the kernel (state D{f', in {function}' if function else ''})"
-    )
+    state = f"state D, in {function}" if function else "state D"
+    text = f"{units.sentence(pair.who(rank))} was blocked in the kernel ({state})"
     text += f" in {main.in_state_d.sum():,} of {counted(len(main), 'sample')}."
     if GPU_DRIVER.match(function):
         yield f"{text} That function is part of the GPU driver."
     elif NO_STORAGE.match(function):
         yield f"{text} That function does not wait for storage."
-    elif LOCAL_STORAGE.match(function) or REMOTE_STORAGE.match(function):
+    elif STORAGE.match(function):
         yield f"{text} That function waits for storage, but the wait was not clearly longer than in the faster run."
     else:
         yield f"{text} Any driver or lock can cause that state, so storage is not necessarily to blame."

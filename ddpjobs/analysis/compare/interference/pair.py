@@ -25,11 +25,6 @@ class StepCost:
     figures: Figures
     is_in_loading: bool = False
 
-    @property
-    def on_gpu(self) -> float:
-        """The part that could be mistaken for a slower GPU."""
-        return 0.0 if self.is_in_loading else max(self.seconds, 0.0)
-
 
 class PairedRun:
     def __init__(self, run: RunData, *, is_baseline: bool) -> None:
@@ -61,22 +56,19 @@ class PairedRun:
         return dict(samples_by_rank(self.run, widen=self._is_baseline))
 
 
-@dataclass(frozen=True)
 class RunPair:
-    baseline: PairedRun
-    slower: PairedRun
-    differs_in: list[str]
-
-    @property
-    def lost(self) -> float:
+    def __init__(self, baseline: PairedRun, slower: PairedRun, differs_in: list[str]) -> None:
+        self.baseline = baseline
+        self.slower = slower
+        self.differs_in = differs_in
+        self.lost = slower.period - baseline.period
         """The seconds by which a step has grown."""
-        return self.slower.period - self.baseline.period
 
-    @property
-    def lost_on_gpu(self) -> float:
-        """The part of the slow-down that is neither loading nor saving."""
+    def left_for_gpu(self, costs: Iterable[StepCost]) -> float:
+        """The part of the slow-down that is neither loading, nor saving, nor one of these costs."""
         saving = self.slower.run.between_steps["checkpoint"] - self.baseline.run.between_steps["checkpoint"]
-        return self.lost - max(self.growth("data"), 0) - max(saving, 0)
+        explained = sum(max(cost.seconds, 0.0) for cost in costs if not cost.is_in_loading)
+        return self.lost - max(self.growth("data"), 0) - max(saving, 0) - explained
 
     def growth(self, *phases: str, rank: int | None = None) -> float:
         return self.slower.phase(*phases, rank=rank) - self.baseline.phase(*phases, rank=rank)

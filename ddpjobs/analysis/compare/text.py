@@ -195,7 +195,7 @@ def _without_steps(runs: list[ComparedRun]) -> Iterator[str]:
 def _caveats(runs: list[ComparedRun]) -> Iterator[str]:
     groups = {
         "Too few steps to judge the speed of {}.": [run for run in runs if run.too_short and run.step_seconds],
-        "Some step phases were not measured, so not fully checked: {}.": [run for run in runs if run.unmeasured_phases],
+        "A cause may be missed in {}: not every phase was measured.": [run for run in runs if run.unmeasured_phases],
         "Still running, so the figures will change: {}.": [run for run in runs if run.state == "running"],
         "Compared per step because batch sizes are unknown, which is fair only if they are equal: {}.": [
             run for run in runs[1:] if run.basis == "step"

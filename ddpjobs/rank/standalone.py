@@ -14,10 +14,9 @@ from ddpjobs.config.settings import Settings, key_name
 from ddpjobs.config.states import WRONG_REQUEST, Outcome, State
 from ddpjobs.observe.heartbeat import Heartbeat
 from ddpjobs.rank.context import RankContext
-from ddpjobs.rank.process import RankProcess
+from ddpjobs.rank.process import RankProcess, exit_at_once
 from ddpjobs.rank.runtime.errors import Paused, exit_failure, exit_with, failure_of, on_system_exit, print_usage_error
 from ddpjobs.rank.runtime.launcher_env import read_launcher_env
-from ddpjobs.rank.shutdown import exit_at_once
 from ddpjobs.stopping.deadline import Deadline, JobClock
 from ddpjobs.store import provenance
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
@@ -102,8 +101,9 @@ class StandaloneRank(RankProcess):
             return
         if self.services or self._rank == 0:  # At the start, every rank has the same message.
             print_usage_error(error)
-        if not interactive:
-            raise SystemExit(1 if self.services else WRONG_REQUEST)
+        # After the start, torch buffers this hook's output, which an exception would lose. The code is 1 anyway.
+        if not (interactive or self.services):
+            raise SystemExit(WRONG_REQUEST)
 
     def _on_system_exit(self, request: SystemExit, code: object) -> None:
         if not isinstance(request, Paused):

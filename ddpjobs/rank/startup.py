@@ -90,7 +90,11 @@ class RankServices:
         self.context = context
         self._driver: LoopDriver | None = None
         self._store, variables = set_up_rendezvous(context.group, context.placement, run_id, context.attempt)
-        self._export(variables)
+        store = JobStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), context.group.size, context.pid)
+        share_with_children(context.heartbeat, store, has_monitor=bool(context.monitor_pid))
+        variables |= {RUN_DIR: str(context.folder.path), RANK_MARK: json.dumps(vars(context.info))}
+        os.environ.update(variables)
+        os.environ[EXPORTED] = ",".join([*variables, *context.placement.exported])
         self._default_group = DefaultGroup()
         Patches().start_default_group(self._default_group.init_for_script)
 
@@ -128,15 +132,6 @@ class RankServices:
         self._reporter.finish()
         self.instrumentation.close()
         self._recorder.close()
-
-    def _export(self, variables: dict[str, str]) -> None:
-        """Hands the rendezvous and the rank's identity to the script and its child processes."""
-        context = self.context
-        store = JobStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), context.group.size, context.pid)
-        share_with_children(context.heartbeat, store, has_monitor=bool(context.monitor_pid))
-        variables |= {RUN_DIR: str(context.folder.path), RANK_MARK: json.dumps(vars(context.info))}
-        os.environ.update(variables)
-        os.environ[EXPORTED] = ",".join([*variables, *context.placement.exported])
 
     def _progress(self) -> Progress | None:
         return self._driver.progress() if self._driver else self.instrumentation.inferred_progress()

@@ -45,7 +45,9 @@ class Stop(NamedTuple):
     """True if the ranks must exit the script, to be resumed later. Otherwise only the loops end."""
 
 
-class StopController:
+class StopController(StopVoter):
+    """A script with epochs or several loops also calls `at_boundary`, `loop_begins` and `loop_ends`."""
+
     def __init__(
         self,
         group: StopGroup,
@@ -63,11 +65,11 @@ class StopController:
 
         `on_save` gets the seconds of a save and of the gap between two loops, for the next attempt's `timings`.
         """
-        self._group, self._policy, self._deadline = group, policy, deadline
+        self._group, self._deadline = group, deadline
         self._on_save, self._on_stop = on_save, on_stop
-        self.requests, self.can_save = requests, can_save
+        self.requests = requests
         self.stopped: Stop | None = None
-        self._voter = StopVoter(
+        super().__init__(
             group.vote_channel,
             policy,
             timings or Timings(),
@@ -77,24 +79,23 @@ class StopController:
             can_save=can_save,
             step=step,
         )
-        self._followed_tally = self._voter.tally
+        self._followed_tally = self.tally
         self._step, self._epochs = step, 0
-        self._saved_at = step, 0
+        self._saved_work = step, 0
         self._reason = StopReason.NONE
         self._vote_again: Callable[[], Decision | None] = lambda: None
-        self.loop_begins()
 
     def after_step(self, step: int, remaining: int | None = None) -> Decision:
         """Every rank calls it after each step. `step` counts the finished steps, and `remaining` the loop's others."""
-        if decision := self._voter.after_step(step, remaining):
-            return self._answer(decision, step, partial(self._voter.after_step, step, remaining))
+        if decision := self._vote_after_step(step, remaining):
+            return self._answer(decision, step, partial(self._vote_after_step, step, remaining))
         return CONTINUE
 
     def saved(self, seconds: float) -> Decision:
         """Reports the save that was asked for. A slow save may leave no time to continue, so this decides again."""
-        self._saved_at = self._step, self._epochs
-        self._voter.saved(self._step, seconds)
-        self._on_save(seconds, self._voter.tally.costs.gap)
+        self._saved_work = self._step, self._epochs
+        self._note_save(self._step, seconds)
+        self._on_save(seconds, self.tally.costs.gap)
         decision = Decision(False, self._reason) if self._reason else self._vote_again()
         return self._answer(decision, self._step, self._vote_again)
 
@@ -115,31 +116,20 @@ class StopController:
 
     def time_left(self) -> float:
         """Seconds until the deadline. The other ranks learn of changes to rank 0's from the votes."""
-        tally = self._voter.tally
+        tally = self.tally
         if self._group.rank and tally is not self._followed_tally and not tally.gone:
             self._followed_tally = tally
-            self._deadline.follow(tally.time_left - (self._deadline.clock() - self._voter.tallied_at))
+            self._deadline.follow(tally.time_left - (self._deadline.clock() - self.tallied_at))
         return max(0.0, self._deadline.left())
 
     @property
     def has_timed_a_save(self) -> bool:
-        return bool(self._voter.tally.costs.save)
+        return bool(self.tally.costs.save)
 
     @property
     def a_rank_has_exited(self) -> bool:
         """If so, no save can finish, and every decision is to continue."""
-        return bool(self._voter.tally.gone)
-
-    # The rest is optional. It lets a script with epochs or several loops stop between them, and forecast that work.
-
-    def epochs_begin(self) -> None:
-        self._voter.epochs_begin()
-
-    def loop_begins(self) -> None:
-        self._voter.loop_begins()
-
-    def loop_ends(self, step: int) -> None:
-        self._voter.loop_ends(step)
+        return bool(self.tally.gone)
 
     def at_boundary(self, step: int, epochs: int, *, continues: bool, is_last: bool = False) -> Decision:
         """Every rank calls it between loops. `epochs` counts those that this attempt has finished.
@@ -147,14 +137,11 @@ class StopController:
         `continues`: an epoch or a loop begins here. Otherwise one has ended, and `is_last` says that training has.
         """
         self._epochs = epochs
-        vote = partial(self._voter.at_boundary, step, continues=continues, is_last=is_last)
+        vote = partial(self._vote_at_boundary, step, continues=continues, is_last=is_last)
         return self._answer(vote(), step, vote)
-
-    def should_save_after_break(self, step: int) -> bool:
-        return not self.stopped and self._voter.after_break(step)
 
     def _answer(self, decision: Decision | None, step: int, vote_again: Callable[[], Decision | None]) -> Decision:
         save, self._reason = decision or CONTINUE
         self._step, self._vote_again = step, vote_again
-        save = save and (step, self._epochs) != self._saved_at
+        save = save and (step, self._epochs) != self._saved_work
         return Decision(save, self._reason) if save or self._reason else CONTINUE

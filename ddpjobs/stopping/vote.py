@@ -83,6 +83,8 @@ class VoteChannel(Protocol):
 
 
 class StopVoter:
+    """The half of `StopController` that schedules the votes and decides from their tallies."""
+
     def __init__(
         self,
         channel: VoteChannel,
@@ -97,7 +99,7 @@ class StopVoter:
     ) -> None:
         self._channel, self._policy, self._timings = channel, policy, timings
         self._clock, self._time_left, self._request = clock, time_left, request
-        self._can_save = can_save
+        self.can_save = can_save
         self.tally = StopVote()
         """The last tally that was read."""
         self.tallied_at = self._posted_at = clock()
@@ -105,23 +107,22 @@ class StopVoter:
         self._every_steps = policy.every.steps if policy.every else math.inf
         self._saved_step, self._saved_at = step, clock()
         self._segment: tuple[Segment, float, int] | None = None
-        self._first_step_began: float | None = None
+        self._posted: int | None = None
+        self.loop_begins()
+
+    def loop_begins(self) -> None:
+        self._first_step_began: float | None = self._clock()
         self._next: float = 0
         """The step after which there is something to do."""
         self._stride = 1
-        self._posted: int | None = None
         self._blocks = True
-
-    def loop_begins(self) -> None:
-        self._first_step_began, self._next, self._stride, self._blocks = self._clock(), 0, 1, True
 
     def loop_ends(self, step: int) -> None:
         self._first_step_began = None
         if self._segment and self._segment[0] == "steps":
             self._segment = "gap", self._clock(), step
 
-    def after_step(self, step: int, remaining: int | None) -> Decision | None:
-        """`remaining` is the steps that the loop has left, if that is known."""
+    def _vote_after_step(self, step: int, remaining: int | None) -> Decision | None:
         if step < self._next:
             if self._posted is not None:
                 self._channel.nudge()
@@ -140,14 +141,13 @@ class StopVoter:
         posted = self._read()
         return self._decide_in_loop(step, step if posted is None else posted)
 
-    def at_boundary(self, step: int, *, continues: bool, is_last: bool = False) -> Decision | None:
-        """`continues`: an epoch or a loop begins here. Otherwise one has ended, and none may follow."""
+    def _vote_at_boundary(self, step: int, *, continues: bool, is_last: bool = False) -> Decision | None:
         if self.tally.gone:
             return None
         self._post(step, None, "lead" if continues else None if is_last else "gap")
         self._read()
         tally, policy = self.tally, self._policy
-        needed = policy.seconds_for_lead(tally.costs, self._can_save())
+        needed = policy.seconds_for_lead(tally.costs, self.can_save())
         if continues:
             return self._decide(step, needed)
         if is_last:  # The code after the loops may fail or run out of time, and that must not cost the training.
@@ -156,10 +156,10 @@ class StopVoter:
             worth_it = policy.every is None and tally.unsaved >= WORK_PER_SAVE * tally.costs.save
         decision = self._decide(step, needed + tally.costs.gap, worth_it)
         return (
-            Decision(self._can_save(), StopReason.NONE) if decision and decision.stop is StopReason.LIMIT else decision
+            Decision(self.can_save(), StopReason.NONE) if decision and decision.stop is StopReason.LIMIT else decision
         )
 
-    def after_break(self, step: int) -> bool:
+    def should_save_after_break(self, step: int) -> bool:
         """Whether to save, as at the loops' normal end. A rank that leaves them alone cannot."""
         if self.tally.gone or self._policy.every == Interval():
             return False
@@ -170,7 +170,7 @@ class StopVoter:
     def epochs_begin(self) -> None:
         self._timings.forget_leads()
 
-    def saved(self, step: int, seconds: float) -> None:
+    def _note_save(self, step: int, seconds: float) -> None:
         """The save's time counts for no segment, and the next vote comes at once."""
         self._timings.add_save(seconds)
         self._saved_step, self._saved_at = step, self._clock()
@@ -184,7 +184,7 @@ class StopVoter:
             self._timings.add(self._segment[0], now - self._segment[1], step - self._segment[2])
         self._segment = segment and (segment, now, step)
         if not self.tally.gone:
-            can_save = self._can_save()
+            can_save = self.can_save()
             facts = self._request(), -self._time_left(), -(remaining or 0), now - self._saved_at
             self._channel.post(StopVote(0, *facts, can_save, not can_save, leaving, not leaving, self._timings.costs()))
             self._posted, self._posted_at = step, now
@@ -200,7 +200,7 @@ class StopVoter:
     def _decide_in_loop(self, step: int, posted: int) -> Decision | None:
         tally = self.tally
         self._blocks = tally.costs.step >= VOTE_SECONDS
-        spare = tally.time_left - self._policy.seconds_to_stop(tally.costs, self._can_save())
+        spare = tally.time_left - self._policy.seconds_to_stop(tally.costs, self.can_save())
         fitting = (
             max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN)) / tally.costs.step if tally.costs.step else math.inf
         )
@@ -208,7 +208,7 @@ class StopVoter:
         post_at = step + 1 if self._blocks else max(posted + self._stride, step + (posted == step))
         ahead = post_at - posted + (0 if self._blocks else _lag(self._stride))
         needed = self._policy.seconds_for_steps(
-            tally.costs, self._can_save(), ahead, may_end_loop=-tally.minus_steps_left <= ahead
+            tally.costs, self.can_save(), ahead, may_end_loop=-tally.minus_steps_left <= ahead
         )
         decision = self._decide(step, needed)
         if post_at == step and not decision:
@@ -228,7 +228,7 @@ class StopVoter:
         # The first save comes at once. It shows that saving works, and tells the forecast how long it takes.
         first = not tally.costs.save and (policy.every is None or tally.time_left < math.inf)
         due = first or self._steps_are_due(step) or tally.unsaved >= policy.save_seconds(tally.costs)
-        save = self._can_save() and bool(stop or due or worth_saving)
+        save = self.can_save() and bool(stop or due or worth_saving)
         return Decision(save, stop) if save or stop else None
 
     def _steps_are_due(self, step: int) -> bool:
@@ -236,7 +236,7 @@ class StopVoter:
 
     def _next_save_step(self) -> float:
         every = self._every_steps
-        return (self._saved_step // every + 1) * every if self._can_save() else math.inf
+        return (self._saved_step // every + 1) * every if self.can_save() else math.inf
 
     def _wake_at(self, step: int) -> None:
         self._next = min(step, self._next_save_step())

@@ -23,47 +23,38 @@ Mark = Literal["finished", "dead"]
 
 
 @dataclass(frozen=True)
+class _Below:
+    relative: str
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self.relative
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    manifest = _Below("run.json")
+    lock = _Below(".lock")
+    cancel_request = _Below("cancel")
+    code = _Below("code")
+    checkpoints = _Below("checkpoints")
+    results = _Below("results.h5")
+    journals = _Below("journal")
+    logs = _Below("logs")
+    launcher_log = _Below("logs/launcher.log")
+    progress = _Below("logs/progress.json")
+    timings = _Below("logs/timings.json")
+    reserved_space = _Below("logs/.ballast")
+    snapshot_state = _Below("logs/snapshot")
+    snapshot_record = _Below("logs/snapshot/snapshot.json")
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "RunFolder":
         return cls(Path(os.path.realpath(os.path.expanduser(path))))
 
-    @property
-    def manifest(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def cancel_request(self) -> Path:
-        return self.path / "cancel"
-
-    @property
-    def code(self) -> Path:
-        return self.path / "code"
-
-    @property
-    def snapshot_state(self) -> Path:
-        return self.logs / "snapshot"
-
-    @property
-    def snapshot_record(self) -> Path:
-        return self.snapshot_state / "snapshot.json"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
     def checkpoint(self, number: int, step: int) -> Path:
         return self.checkpoints / f"resume-{number:06d}-step-{step}.pt"
-
-    def list_checkpoints(self) -> list[tuple[int, int, Path]]:
-        """The number, step and path of each checkpoint that a run can go on from. The newest is the last."""
-        return _numbered(self.checkpoints.glob("*.pt"), r"/resume-(\d+)-step-(\d+)\.pt$")
 
     def checkpoint_after(self, loop: int) -> Path:
         """What the code after that outermost loop saw. A resumed script runs that code again."""
@@ -78,37 +69,9 @@ class RunFolder:
             raise UsageError(f'{name!r} cannot name a checkpoint. Use a short file name with no /, such as "best".')
         return self.checkpoints / f"{stem}.pt"
 
-    @property
-    def results(self) -> Path:
-        return self.path / "results.h5"
-
     def parted_results(self) -> list[Path]:
         """A run that 0.1.0 resumed without its journals has its earlier records in these."""
         return sorted(self.path.glob("results-before-attempt-*.h5"))
-
-    @property
-    def journals(self) -> Path:
-        return self.path / "journal"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def launcher_log(self) -> Path:
-        return self.logs / "launcher.log"
-
-    @property
-    def progress(self) -> Path:
-        return self.logs / "progress.json"
-
-    @property
-    def timings(self) -> Path:
-        return self.logs / "timings.json"
-
-    @property
-    def reserved_space(self) -> Path:
-        return self.logs / ".ballast"
 
     def batch_script(self, run_id: str) -> Path:
         return self.logs / batch_script_name(run_id)

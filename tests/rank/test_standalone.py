@@ -48,6 +48,7 @@ CASES = {
     "text": {"DIR": "failing", "LAST_ACT": "raise SystemExit('giving up')"},
     "caught": {"DIR": "failing", "LAST_ACT": "try: sys.exit(3)\nexcept SystemExit as e: e.code"},
     "sigterm": {"DIR": "sigterm", "LAST_ACT": SIGTERM_IN_A_LOOP},
+    "refused": {"DIR": "refused", "LAST_ACT": "job.save('a')"},
     "taken": {"DIR": "taken"},
 }
 
@@ -87,6 +88,11 @@ def test_sigterm_fails_a_launched_script_that_tracks_nothing_too(here):
     run = ddpjobs.run(here.script(SCRIPT), env={"LAST_ACT": SIGTERM_IN_A_LOOP})
     assert run.state == "failed"
     assert "job.track" in run.reason
+
+
+def test_a_refusal_after_the_start_is_shown(plain_python):
+    assert plain_python.codes["refused"] == 1
+    assert plain_python.errors["refused"].count("job.track()") == 1
 
 
 def test_another_runs_folder_is_refused(plain_python):

@@ -54,7 +54,7 @@ class DecisionHandler:
         return self.may_continue()
 
     def save_after_break(self, resume_state: ResumeState) -> None:
-        if self._controller.should_save_after_break(resume_state.position.step):
+        if not self._controller.stopped and self._controller.should_save_after_break(resume_state.position.step):
             try:
                 self._checkpointer.save(self._with_stop_request(resume_state))
             except UsageError as error:  # A generator is being closed, so Python would only print the error.

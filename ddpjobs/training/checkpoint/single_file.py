@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, TypeVar
+from typing import Any, BinaryIO
 
 import torch
 
@@ -15,6 +15,7 @@ from ddpjobs.store import checkpoints
 from ddpjobs.store.checkpoints import Checkpoint
 from ddpjobs.store.manifest import check_format
 from ddpjobs.store.run_dir import RunFolder
+from ddpjobs.training.collectives import Collectives
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import is_disk_full, remove_drafts, replacing
 from ddpjobs.util.log import log, suppress_and_log
@@ -25,18 +26,12 @@ FORMAT = 2
 """The version of a checkpoint's contents. Format 1 holds only the objects that were given names."""
 
 _DIRECTORY_FLAG = 0x10
-_T = TypeVar("_T")
-
-
-class _FileGroup(Protocol):
-    def broadcast(self, work: Callable[[], _T]) -> _T: ...
-    def agree(self, work: Callable[[], _T]) -> _T: ...
 
 
 class SingleFileBackend:
     """A `CheckpointBackend`."""
 
-    def __init__(self, folder: RunFolder, group: _FileGroup) -> None:
+    def __init__(self, folder: RunFolder, group: Collectives) -> None:
         self._folder, self._group = folder, group
 
     def save(self, step: int, contents: Callable[[], Mapping[str, Any]]) -> Checkpoint:

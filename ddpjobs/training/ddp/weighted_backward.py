@@ -60,10 +60,9 @@ class _LossWeights:
 
     def _divide_by(self, divisor: float) -> None:
         gradients = [leaf.grad for leaf in self.leaves if leaf.grad is not None]
-        if self._divisor not in (0, divisor):
+        if gradients and self._divisor not in (0, divisor):
             with torch.no_grad():
-                for gradient in gradients:
-                    gradient.mul_(self._divisor / divisor)
+                torch._foreach_mul_(gradients, self._divisor / divisor)
         self._divisor = divisor
 
 

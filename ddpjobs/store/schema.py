@@ -19,10 +19,10 @@ class Column:
     units: str | None = None
 
 
-@dataclass(frozen=True, eq=False)
 class Table:
-    name: str
-    columns: tuple[Column, ...]
+    def __init__(self, name: str, *columns: Column) -> None:
+        self.name = name
+        self.columns = columns
 
     def __getitem__(self, name: str) -> Column:
         return next(column for column in self.columns if column.name == name)
@@ -52,17 +52,15 @@ _ROLE = Column("role", "label", "`rank`, `worker` (a DataLoader worker) or `chil
 
 RANKS = Table(
     "ranks",
-    (
-        Column("host", "text", "host name of the node"),
-        Column("pid", "int32", "process id"),
-        Column("local_rank", "int32", "rank within the node"),
-        Column("gpu", "text", "the rank's GPU, as an entry of the job's CUDA_VISIBLE_DEVICES"),
-        Column("visible_gpus", "text", "CUDA_VISIBLE_DEVICES as the script sees it"),
-        Column("device", "text", "torch device"),
-        Column("threads", "int32", "number of torch compute threads", "1"),
-        Column("cores", "int32", "number of CPU cores that the rank may use", "1"),
-        Column("gpu_uuid", "text", "UUID of the rank's GPU, as in /gpus"),
-    ),
+    Column("host", "text", "host name of the node"),
+    _PID,
+    Column("local_rank", "int32", "rank within the node"),
+    Column("gpu", "text", "the rank's GPU, as an entry of the job's CUDA_VISIBLE_DEVICES"),
+    Column("visible_gpus", "text", "CUDA_VISIBLE_DEVICES as the script sees it"),
+    Column("device", "text", "torch device"),
+    Column("threads", "int32", "number of torch compute threads", "1"),
+    Column("cores", "int32", "number of CPU cores that the rank may use", "1"),
+    Column("gpu_uuid", "text", "UUID of the rank's GPU, as in /gpus"),
 )
 # A phase that was not measured is NaN, and then so is `other`. `seconds` stays valid.
 PHASES = (
@@ -75,153 +73,129 @@ PHASES = (
 )
 STEPS = Table(
     "steps",
-    (
-        Column("step", "int64", "optimizer step, from 0"),
-        Column("epoch", "int32", "epoch, from 0; -1 outside `job.epochs` or without a DataLoader"),
-        Column("start", "float64", "when the rank asked for the step's first batch", UNIX_SECONDS),
-        Column("seconds", "float64", "duration of the step, excluding evaluations and checkpoint saves", "s"),
-        Column("samples", "int64", "number of samples that the rank trained on", "1"),
-        *PHASES,
-    ),
+    Column("step", "int64", "optimizer step, from 0"),
+    Column("epoch", "int32", "epoch, from 0; -1 outside `job.epochs` or without a DataLoader"),
+    Column("start", "float64", "when the rank asked for the step's first batch", UNIX_SECONDS),
+    Column("seconds", "float64", "duration of the step, excluding evaluations and checkpoint saves", "s"),
+    Column("samples", "int64", "number of samples that the rank trained on", "1"),
+    *PHASES,
 )
 METRICS = Table(
     "metrics",
-    (
-        Column("name", "label", "metric name, as given to `job.log`"),
-        Column("step", "int64", "`job.step` when the value was logged"),
-        Column("value", "float64", "logged value", "unknown"),
-        Column("count", "int64", "the rank's samples in the step, for weighted means; -1 if logged between steps", "1"),
-    ),
+    Column("name", "label", "metric name, as given to `job.log`"),
+    Column("step", "int64", "`job.step` when the value was logged"),
+    Column("value", "float64", "logged value", "unknown"),
+    Column("count", "int64", "the rank's samples in the step, for weighted means; -1 if logged between steps", "1"),
 )
 SPANS = Table(
     "spans",
-    (
-        Column("name", "label", "name given to `span` or `job.barrier`, or `evaluate`"),
-        Column("barrier", "int32", "1 for a wait at a barrier, 0 for a span"),
-        Column("step", "int64", "step in which the span began; the next step if it began between steps"),
-        _START,
-        Column("seconds", "float64", "duration of the span", "s"),
-        _PID,
-    ),
+    Column("name", "label", "name given to `span` or `job.barrier`, or `evaluate`"),
+    Column("barrier", "int32", "1 for a wait at a barrier, 0 for a span"),
+    Column("step", "int64", "step in which the span began; the next step if it began between steps"),
+    _START,
+    Column("seconds", "float64", "duration of the span", "s"),
+    _PID,
 )
 EVENTS = Table(
     "events",
-    (
-        Column("name", "label", "`resume`, `save`, `signal`, `halt`, `failure` or `feature_off`"),
-        Column("step", "int64", "number of steps that the rank had finished"),
-        _START,
-        Column("seconds", "float64", "duration of a save", "s"),
-        Column("detail", "text", "checkpoint file, signal name, or reason for the halt, failure or disabled feature"),
-    ),
+    Column("name", "label", "`resume`, `save`, `signal`, `halt`, `failure` or `feature_off`"),
+    Column("step", "int64", "number of steps that the rank had finished"),
+    _START,
+    Column("seconds", "float64", "duration of a save", "s"),
+    Column("detail", "text", "checkpoint file, signal name, or reason for the halt, failure or disabled feature"),
 )
 CLOCKS = Table(
     "clocks",
-    (
-        _TIME,
-        Column("offset", "float64", "offset added to this node's times to match rank 0's clock", "s"),
-        Column("error", "float64", "maximum error of the offset", "s"),
-    ),
+    _TIME,
+    Column("offset", "float64", "offset added to this node's times to match rank 0's clock", "s"),
+    Column("error", "float64", "maximum error of the offset", "s"),
 )
 PROCESSES = Table(
     "processes",
-    (
-        _TIME,
-        Column("rank", "int32", "rank that the process belongs to"),
-        _PID,
-        Column("parent", "int32", "parent process id"),
-        _ROLE,
-        Column("name", "label", "program name, as in `ps`"),
-        Column("state", "label", "main thread's state, as in `ps`: R running, S sleeping, D uninterruptible wait"),
-        Column("threads", "int32", "number of threads", "1"),
-        Column("memory", "int64", "resident memory, shared pages included", "B"),
-        Column("cpu_seconds", "float64", "total CPU time of all threads", "s"),
-        Column("queued_seconds", "float64", "total time that the main thread waited for a core", "s"),
-        Column("voluntary_switches", "int64", "total voluntary context switches of the main thread", "1"),
-        Column("involuntary_switches", "int64", "total involuntary context switches of the main thread", "1"),
-        Column("read_bytes", "int64", "total bytes read from disk", "B"),
-        Column("written_bytes", "int64", "total bytes written to disk", "B"),
-        Column("sent_bytes", "int64", "total bytes sent over TCP", "B"),
-        Column("received_bytes", "int64", "total bytes received over TCP", "B"),
-        Column("running_seconds", "float64", "total time that the main thread ran on a core", "s"),
-        Column("disk_seconds", "float64", "total time that the main thread waited for block I/O", "s"),
-        Column("waits_in", "label", "kernel function in which the main thread waits, as in `ps -o wchan`"),
-    ),
+    _TIME,
+    Column("rank", "int32", "rank that the process belongs to"),
+    _PID,
+    Column("parent", "int32", "parent process id"),
+    _ROLE,
+    Column("name", "label", "program name, as in `ps`"),
+    Column("state", "label", "main thread's state, as in `ps`: R running, S sleeping, D uninterruptible wait"),
+    Column("threads", "int32", "number of threads", "1"),
+    Column("memory", "int64", "resident memory, shared pages included", "B"),
+    Column("cpu_seconds", "float64", "total CPU time of all threads", "s"),
+    Column("queued_seconds", "float64", "total time that the main thread waited for a core", "s"),
+    Column("voluntary_switches", "int64", "total voluntary context switches of the main thread", "1"),
+    Column("involuntary_switches", "int64", "total involuntary context switches of the main thread", "1"),
+    Column("read_bytes", "int64", "total bytes read from disk", "B"),
+    Column("written_bytes", "int64", "total bytes written to disk", "B"),
+    Column("sent_bytes", "int64", "total bytes sent over TCP", "B"),
+    Column("received_bytes", "int64", "total bytes received over TCP", "B"),
+    Column("running_seconds", "float64", "total time that the main thread ran on a core", "s"),
+    Column("disk_seconds", "float64", "total time that the main thread waited for block I/O", "s"),
+    Column("waits_in", "label", "kernel function in which the main thread waits, as in `ps -o wchan`"),
 )
 LINES = Table(
     "lines",
-    (
-        _LINE,
-        _INSIDE,
-        _PID,
-        _ROLE,
-        Column("start", "float64", "start of the period that the row covers", UNIX_SECONDS),
-        Column("seconds", "float64", "estimated time spent on the line", "s"),
-        Column("samples", "int64", "number of stack samples on the line", "1"),
-        Column("phase", "label", "the rank's phase as in /steps, `save`, or `startup` before the first recorded step"),
-    ),
+    _LINE,
+    _INSIDE,
+    _PID,
+    _ROLE,
+    Column("start", "float64", "start of the period that the row covers", UNIX_SECONDS),
+    Column("seconds", "float64", "estimated time spent on the line", "s"),
+    Column("samples", "int64", "number of stack samples on the line", "1"),
+    Column("phase", "label", "the rank's phase as in /steps, `save`, or `startup` before the first recorded step"),
 )
 NODES = Table(
     "nodes",
-    (
-        _TIME,
-        _HOST,
-        Column("cpu_energy", "float64", "energy used by CPUs and DRAM since the first sample, from RAPL", "J"),
-        Column("sent_bytes", "int64", "bytes sent by the network cards since the first sample", "B"),
-        Column("received_bytes", "int64", "bytes received by the network cards since the first sample", "B"),
-    ),
+    _TIME,
+    _HOST,
+    Column("cpu_energy", "float64", "energy used by CPUs and DRAM since the first sample, from RAPL", "J"),
+    Column("sent_bytes", "int64", "bytes sent by the network cards since the first sample", "B"),
+    Column("received_bytes", "int64", "bytes received by the network cards since the first sample", "B"),
 )
 GPUS = Table(
     "gpus",
-    (
-        _TIME,
-        Column("rank", "int32", "lowest rank assigned to the GPU; -1 for an allocated GPU with no rank"),
-        _UUID,
-        _HOST,
-        Column("name", "label", "GPU model"),
-        Column("mig", "int32", "1 if the job has a MIG slice; the other columns still describe the whole GPU"),
-        Column("energy", "float64", "energy used since the attempt's first sample", "J"),
-        Column("power", "float64", "power draw; most newer GPUs average it over one second", "W"),
-        Column("power_limit", "float64", "enforced power limit", "W"),
-        Column("utilization", "float64", "share of time with a kernel running, even one that only waits", "%"),
-        Column("memory", "int64", "GPU memory in use", "B"),
-        Column("memory_total", "int64", "total GPU memory", "B"),
-        Column("sm_clock", "float64", "SM clock", "MHz"),
-        Column("max_sm_clock", "float64", "maximum SM clock", "MHz"),
-        Column("memory_clock", "float64", "memory clock", "MHz"),
-        Column("temperature", "float64", "GPU temperature", "degC"),
-        Column("throttle", "int64", "NVML bit mask: 1 idle, 4 power cap, 8 slowdown, 32/64 thermal, 128 power brake"),
-        Column("compute_mode", "int32", "0 shared, 2 prohibited, 3 exclusive to one process"),
-    ),
+    _TIME,
+    Column("rank", "int32", "lowest rank assigned to the GPU; -1 for an allocated GPU with no rank"),
+    _UUID,
+    _HOST,
+    Column("name", "label", "GPU model"),
+    Column("mig", "int32", "1 if the job has a MIG slice; the other columns still describe the whole GPU"),
+    Column("energy", "float64", "energy used since the attempt's first sample", "J"),
+    Column("power", "float64", "power draw; most newer GPUs average it over one second", "W"),
+    Column("power_limit", "float64", "enforced power limit", "W"),
+    Column("utilization", "float64", "share of time with a kernel running, even one that only waits", "%"),
+    Column("memory", "int64", "GPU memory in use", "B"),
+    Column("memory_total", "int64", "total GPU memory", "B"),
+    Column("sm_clock", "float64", "SM clock", "MHz"),
+    Column("max_sm_clock", "float64", "maximum SM clock", "MHz"),
+    Column("memory_clock", "float64", "memory clock", "MHz"),
+    Column("temperature", "float64", "GPU temperature", "degC"),
+    Column("throttle", "int64", "NVML bit mask: 1 idle, 4 power cap, 8 slowdown, 32/64 thermal, 128 power brake"),
+    Column("compute_mode", "int32", "0 shared, 2 prohibited, 3 exclusive to one process"),
 )
 GPU_PROCESSES = Table(
     "gpu_processes",
-    (
-        _TIME,
-        Column("rank", "int32", "rank that the process belongs to; -1 if not known to be part of the job"),
-        _UUID,
-        Column("pid", "int32", "process id, as the GPU driver reports it"),
-        Column("memory", "int64", "GPU memory used by the process", "B"),
-    ),
+    _TIME,
+    Column("rank", "int32", "rank that the process belongs to; -1 if not known to be part of the job"),
+    _UUID,
+    Column("pid", "int32", "process id, as the GPU driver reports it"),
+    Column("memory", "int64", "GPU memory used by the process", "B"),
 )
 HOST_SYNCS = Table(
     "host_syncs",
-    (
-        _LINE,
-        _INSIDE,
-        Column("step", "int64", "last step in which syncs were counted"),
-        Column("steps", "int64", "number of steps in which syncs were counted", "1"),
-        Column("count", "int64", "number of times that the CPU waited for the GPU on the line", "1"),
-    ),
+    _LINE,
+    _INSIDE,
+    Column("step", "int64", "last step in which syncs were counted"),
+    Column("steps", "int64", "number of steps in which syncs were counted", "1"),
+    Column("count", "int64", "number of times that the CPU waited for the GPU on the line", "1"),
 )
 NETWORK = Table(
     "network",
-    (
-        Column("name", "label", "`latency`, `bandwidth`, `gradient_bytes` or `transport`"),
-        Column("step", "int64", "first step to which `gradient_bytes` applies"),
-        Column("value", "float64", "latency in s, bandwidth in B/s, or gradient size in B", "by name"),
-        Column("bytes", "int64", "size of the all-reduce that was timed", "B"),
-        Column("detail", "text", "backend of the timed all-reduce, or name of the transport"),
-    ),
+    Column("name", "label", "`latency`, `bandwidth`, `gradient_bytes` or `transport`"),
+    Column("step", "int64", "first step to which `gradient_bytes` applies"),
+    Column("value", "float64", "latency in s, bandwidth in B/s, or gradient size in B", "by name"),
+    Column("bytes", "int64", "size of the all-reduce that was timed", "B"),
+    Column("detail", "text", "backend of the timed all-reduce, or name of the transport"),
 )
 # The names in /checksums:
 #   weights        a sample of an optimizer's weights. Equal on two ranks if their replicas agree. Shards get none.
@@ -231,14 +205,12 @@ NETWORK = Table(
 #   first samples  the contents of samples 0 to 3. Equal if the indices mean the same data on two ranks.
 CHECKSUMS = Table(
     "checksums",
-    (
-        Column("name", "label", "`weights`, `nan weights`, `first batch`, `indices` or `first samples`"),
-        Column("source", "int32", "index of the optimizer or of the DataLoader iterator, from 0 in each attempt"),
-        Column("step", "int64", "step in which the checksum was taken"),
-        Column("value", "int64", "checksum; for `nan weights`, the number of NaN values"),
-        Column("count", "int64", "number of weights or samples in the checksum", "1"),
-        Column("total", "int64", "number of weights in the optimizer, or length of the dataset", "1"),
-    ),
+    Column("name", "label", "`weights`, `nan weights`, `first batch`, `indices` or `first samples`"),
+    Column("source", "int32", "index of the optimizer or of the DataLoader iterator, from 0 in each attempt"),
+    Column("step", "int64", "step in which the checksum was taken"),
+    Column("value", "int64", "checksum; for `nan weights`, the number of NaN values"),
+    Column("count", "int64", "number of weights or samples in the checksum", "1"),
+    Column("total", "int64", "number of weights in the optimizer, or length of the dataset", "1"),
 )
 # /training says how each rank trains, with a row for each change. Its names:
 #   job          whether the script uses `Job`.
@@ -252,12 +224,10 @@ CHECKSUMS = Table(
 #   hook         the DDP communication hook, named in `detail`.
 TRAINING = Table(
     "training",
-    (
-        Column("name", "label", "name of the property, such as `workers` or `threads`"),
-        Column("step", "int64", "first step to which the value applies"),
-        Column("value", "int64", "a count, a size in bytes, or 1 for true", "by name"),
-        Column("detail", "text", "name of the DDP communication hook"),
-    ),
+    Column("name", "label", "name of the property, such as `workers` or `threads`"),
+    Column("step", "int64", "first step to which the value applies"),
+    Column("value", "int64", "a count, a size in bytes, or 1 for true", "by name"),
+    Column("detail", "text", "name of the DDP communication hook"),
 )
 ROW_TABLES = (
     METRICS,
@@ -280,16 +250,14 @@ RECORDED = (RANKS, STEPS, *ROW_TABLES)
 # This table comes from run.json, not from the journals.
 ATTEMPTS = Table(
     "attempts",
-    (
-        ATTEMPT,
-        Column("job_id", "text", "Slurm job id"),
-        WORLD_SIZE,
-        Column("start", "float64", "start time", UNIX_SECONDS),
-        Column("end", "float64", "end time; NaN if still running, or if the end was not recorded", UNIX_SECONDS),
-        Column("limit", "float64", "requested time limit", "s"),
-        Column("first_step", "int64", "first recorded step"),
-        Column("last_step", "int64", "last recorded step"),
-        Column("state", "text", "final state, or `running`"),
-        Column("reason", "text", "reason for the state"),
-    ),
+    ATTEMPT,
+    Column("job_id", "text", "Slurm job id"),
+    WORLD_SIZE,
+    _START,
+    Column("end", "float64", "end time; NaN if still running, or if the end was not recorded", UNIX_SECONDS),
+    Column("limit", "float64", "requested time limit", "s"),
+    Column("first_step", "int64", "first recorded step"),
+    Column("last_step", "int64", "last recorded step"),
+    Column("state", "text", "final state, or `running`"),
+    Column("reason", "text", "reason for the state"),
 )

@@ -13,7 +13,7 @@ import numpy as np
 
 from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.states import State
-from ddpjobs.store.hdf5.read import ColumnCache, open_results, read_table
+from ddpjobs.store.hdf5.read import DAMAGE_ERRORS, ColumnCache, open_results, read_table
 from ddpjobs.store.hdf5.write import build_results, is_current
 from ddpjobs.store.journal import ColumnsView
 from ddpjobs.store.manifest import Manifest, check_format
@@ -65,7 +65,7 @@ class Results:
                 self._correct_old_file()
         except UsageError:
             raise
-        except (OSError, RuntimeError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        except DAMAGE_ERRORS as error:
             raise _UnreadableError(_why_unreadable(path, error)) from None
 
     def _correct_old_file(self) -> None:

@@ -5,7 +5,6 @@ Plain h5py takes 4 times the CPU time to write (at gzip level 1), which makes a 
 10,000 steps of the `scale` benchmark. Any HDF5 reader opens the files, and other layouts are left to h5py.
 """
 
-import itertools
 import math
 import zlib
 from typing import Any
@@ -46,7 +45,7 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
         chunk[_corner(values[box])] = values[box]
         return _deflate(np.ascontiguousarray(chunk.view("u1").reshape(-1, values.itemsize).T))
 
-    boxes = _boxes(dataset)
+    boxes = list(dataset.iter_chunks())
     for box, data in zip(boxes, thread_map(compress, boxes), strict=True):
         dataset.id.write_direct_chunk([part.start for part in box], data)
     return dataset
@@ -100,11 +99,9 @@ def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
         for place, plane in enumerate(np.frombuffer(unpacked(data), "u1").reshape(values.itemsize, *shape)):
             target[..., place] = plane[_corner(values[box])]
 
-    is_whole = stored.get_num_chunks() >= math.prod(
-        -(-end // step) for end, step in zip(values.shape, shape, strict=True)
-    )
-    if is_whole and dataset.shuffle and stored.get_create_plist().get_nfilters() == 2:
-        list(thread_map(inflate, _boxes(dataset)))
+    all_chunks = math.prod(math.ceil(end / step) for end, step in zip(values.shape, shape, strict=True))
+    if stored.get_num_chunks() >= all_chunks and dataset.shuffle and stored.get_create_plist().get_nfilters() == 2:
+        list(thread_map(inflate, list(dataset.iter_chunks())))
         return values
     for number in range(stored.get_num_chunks()):  # HDF5 would inflate a chunk to any size.
         skipped, data = stored.read_direct_chunk(stored.get_chunk_info(number).chunk_offset)
@@ -123,11 +120,6 @@ def _deflate(planes: npt.NDArray[np.uint8]) -> bytes:
             part = storer.compress(plane.data) + storer.flush(zlib.Z_SYNC_FLUSH)
         parts.append(part)
     return b"".join([*parts, _LAST_BLOCK, isal_zlib.adler32(planes.data).to_bytes(4, "big")])
-
-
-def _boxes(dataset: h5py.Dataset) -> list[_Box]:
-    sides = zip(dataset.shape, dataset.chunks, strict=True)
-    return list(itertools.product(*([slice(at, at + step) for at in range(0, end, step)] for end, step in sides)))
 
 
 def _corner(part: npt.NDArray[Any]) -> _Box:

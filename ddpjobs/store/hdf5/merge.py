@@ -1,9 +1,8 @@
 """Merges the records of every rank and attempt into the arrays of results.h5, one array at a time."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -31,8 +30,7 @@ from ddpjobs.store.schema import (
 _NEVER = np.iinfo("int64").max - 1
 
 
-@dataclass(frozen=True)
-class Array:
+class Array(NamedTuple):
     column: Column
     dimensions: tuple[str, ...]
     values: npt.NDArray[Any]
@@ -45,6 +43,7 @@ class Merger:
         """Long columns are spooled to the directory `scratch` until `close`."""
         self._attempts = attempts
         self._world_sizes = np.array([attempt.world_size for attempt in attempts], "int32")
+        self._ranks = int(self._world_sizes.max(initial=0))
         self.tables = {table: SpooledTable(table, scratch) for table in RECORDED}
         self._starts = np.full(len(attempts), _NEVER)
         """The step at which each attempt started or resumed."""
@@ -104,34 +103,32 @@ class Merger:
 
     def _rank_arrays(self) -> Iterator[Array]:
         rows = self.tables[RANKS]
-        shape = (len(self._attempts), int(self._world_sizes.max(initial=0)))
+        shape = (len(self._attempts), self._ranks)
         yield from (_axis(ATTEMPT, shape[0]), _axis(RANK, shape[1]))
         for column in RANKS.columns:
             values = missing(column.kind, shape)
-            interner = rows.interners.get(column.name)
-            recorded = interner.texts[rows[column.name]] if interner else rows[column.name]
-            values[rows["attempt"], rows["rank"]] = recorded
+            values[rows["attempt"], rows["rank"]] = rows.decoded(column.name)
             yield Array(column, ("attempt", "rank"), values)
 
     def _step_arrays(self) -> Iterator[Array]:
         """One column for each step."""
         rows = self.tables[STEPS]
-        ranks = int(self._world_sizes.max(initial=0))
         kept = (rows["step"] < self._undone_from()[rows["attempt"]]) & (rows["rank"] >= 0)
         step = np.unique(rows["step"][kept])
         cells = np.searchsorted(step, rows["step"][kept])
-        attempt, epoch = missing("int32", len(step)), missing("int32", len(step))
-        attempt[cells], epoch[cells] = rows["attempt"][kept], rows["epoch"][kept]
-        yield _axis(RANK, ranks)
+        attempt, epoch = missing("int32", (2, len(step)))
+        attempt[cells] = rows["attempt"][kept]
+        epoch[cells] = rows["epoch"][kept]
+        yield _axis(RANK, self._ranks)
         by_step = {STEPS["step"]: step, STEPS["epoch"]: epoch, ATTEMPT: attempt, WORLD_SIZE: self._world_sizes[attempt]}
         yield from (Array(column, ("step",), values) for column, values in by_step.items())
 
         cells += rows["rank"][kept] * np.int64(len(step))
         for column in STEPS.columns:
             if column not in by_step:
-                values = missing(column.kind, ranks * len(step))
+                values = missing(column.kind, self._ranks * len(step))
                 values[cells] = rows[column.name] if kept.all() else rows[column.name][kept]
-                yield Array(column, ("rank", "step"), values.reshape(ranks, len(step)))
+                yield Array(column, ("rank", "step"), values.reshape(self._ranks, len(step)))
 
     def _row_arrays(self, table: Table) -> Iterator[Array]:
         rows = self.tables[table]

@@ -12,13 +12,15 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpjobs.store.hdf5.chunks import check_size, read_numbers
-from ddpjobs.store.journal import Columns, missing
+from ddpjobs.store.journal import Columns, ColumnsView, missing
 from ddpjobs.store.schema import RANKS, ROW_TABLES, STEPS, Table
 
 SMALL_BYTES = 1 << 20
 """Columns up to this size stay cached."""
 KEPT_COLUMNS = 4.5
 """The cache's size, in multiples of the largest column. A loop over ranks needs four at once."""
+DAMAGE_ERRORS = (OSError, RuntimeError, AttributeError, IndexError, KeyError, TypeError, ValueError)
+"""What reading a damaged or foreign HDF5 file may raise."""
 
 Reader = Callable[[], npt.NDArray[Any]]
 
@@ -47,7 +49,7 @@ class ColumnCache:
         self._large: dict[Reader, npt.NDArray[Any]] = {}
         self._largest = 0
 
-    def table(self, table: Table) -> Mapping[str, npt.NDArray[Any]]:
+    def table(self, table: Table) -> ColumnsView:
         return _Columns(self, _readers(self._file, table))
 
     def column(self, read: Reader) -> npt.NDArray[Any]:
@@ -67,7 +69,8 @@ class ColumnCache:
 
 class _Columns(Mapping[str, npt.NDArray[Any]]):
     def __init__(self, cache: ColumnCache, readers: dict[str, Reader]) -> None:
-        self._cache, self._readers = cache, readers
+        self._cache = cache
+        self._readers = readers
 
     def __getitem__(self, name: str) -> npt.NDArray[Any]:
         return self._cache.column(self._readers[name])

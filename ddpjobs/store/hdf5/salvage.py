@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +12,20 @@ from ddpjobs.store.hdf5.journal_tables import JournalTables
 from ddpjobs.store.hdf5.merge import Merger
 from ddpjobs.store.hdf5.read import ColumnCache
 from ddpjobs.store.hdf5.spooled_table import SpooledTable
-from ddpjobs.store.journal import LOST_TEXT, STRINGS, ColumnsView
+from ddpjobs.store.journal import LOST_TEXT, ColumnsView
 from ddpjobs.store.manifest import MAX_RANKS, Attempt
 from ddpjobs.store.schema import ATTEMPTS, EVENTS, RANKS, ROW_TABLES, STEPS, UNIX_SECONDS, Table
 
-_Mask = npt.NDArray[np.bool_]
-
 
 class EarlierResults:
-    """A results file from an earlier build. The methods raise OSError if it cannot be read."""
+    """A results file from an earlier build. The methods raise one of DAMAGE_ERRORS if it cannot be read."""
 
     def __init__(self, path: Path, attempts: list[Attempt]) -> None:
-        with _as_os_error():
-            self._cache = ColumnCache(path, lambda error: OSError(str(error)))
-            self._attempts = dict(self._cache.table(ATTEMPTS))
-            starts = self._attempts["start"][: len(attempts)]
-            self._ours = [number for number, start in enumerate(starts) if start == attempts[number].start]
-            """The attempts that belong to this run. The file may have been copied from another."""
+        self._cache = ColumnCache(path, OSError)
+        self._attempts = dict(self._cache.table(ATTEMPTS))
+        starts = self._attempts["start"][: len(attempts)]
+        self._ours = [number for number, start in enumerate(starts) if start == attempts[number].start]
+        """The attempts that belong to this run. The file may have been copied from another."""
 
     def is_better_than(self, journal: JournalTables) -> bool:
         """Whether to use this file instead of a journal that has lost its texts, and so the names in its rows."""
@@ -40,22 +36,13 @@ class EarlierResults:
 
     def add_lost_rows(self, merger: Merger) -> None:
         """Call this after all journals have been added to `merger`."""
-        with _as_os_error():
-            for attempt in self._ours:
-                merger.add(_lost_ranks(self._cache.table(RANKS), attempt, merger.tables[RANKS]))
-                merger.add(_lost_steps(self._cache.table(STEPS), attempt, merger.tables[STEPS]))
-                if (first := int(self._attempts["first_step"][attempt])) >= 0:
-                    merger.widen(attempt, first, int(self._attempts["last_step"][attempt]))
-            for table in ROW_TABLES:
-                merger.add(_lost_rows(table, self._cache.table(table), self._ours, merger.tables[table]))
-
-
-@contextmanager
-def _as_os_error() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise OSError(str(error)) from error
+        for attempt in self._ours:
+            merger.add(_lost_ranks(self._cache.table(RANKS), attempt, merger.tables[RANKS]))
+            merger.add(_lost_steps(self._cache.table(STEPS), attempt, merger.tables[STEPS]))
+            if (first := int(self._attempts["first_step"][attempt])) >= 0:
+                merger.widen(attempt, first, int(self._attempts["last_step"][attempt]))
+        for table in ROW_TABLES:
+            merger.add(_lost_rows(table, self._cache.table(table), self._ours, merger.tables[table]))
 
 
 def _lost_ranks(earlier: ColumnsView, attempt: int, merged: SpooledTable) -> Iterator[JournalTables]:
@@ -90,14 +77,10 @@ def _lost_rows(
         usable &= earlier["rank"] >= 0  # The others come from run.json.
     before = np.where(usable, _origin_keys(earlier), -1)
     now = _origin_keys(merged)
-    counts = dict(zip(*np.unique(now, return_counts=True), strict=True))
-    short = [
-        key
-        for key, count in zip(*np.unique(before[usable], return_counts=True), strict=True)
-        if count > counts.get(key, 0)
-    ]
+    counts = _counts(now)
+    short = _counts(before[usable]) - counts
     columns = {column.name: earlier[column.name] for column in table.columns} if short else {}
-    kept = _comparable(table, merged) if counts.keys() & short else {}
+    kept = _comparable(table, merged) if counts & short else {}
     for key in short:
         rows = {name: values[before == key] for name, values in columns.items()}
         if key in counts:
@@ -107,6 +90,10 @@ def _lost_rows(
         yield JournalTables.of(attempt, rank - 1, {table: rows})
 
 
+def _counts(keys: npt.NDArray[np.int64]) -> Counter[int]:
+    return Counter(dict(zip(*np.unique(keys, return_counts=True), strict=True)))
+
+
 def _origin_keys(rows: ColumnsView | SpooledTable) -> npt.NDArray[np.int64]:
     """One number for each attempt and rank. A rank may be -1."""
     return np.asarray(rows["attempt"] * np.int64(MAX_RANKS + 1) + rows["rank"] + 1)
@@ -114,16 +101,10 @@ def _origin_keys(rows: ColumnsView | SpooledTable) -> npt.NDArray[np.int64]:
 
 def _comparable(table: Table, merged: SpooledTable) -> ColumnsView:
     """Times are left out, since they move a little with each measurement of the clocks."""
-    return {
-        column.name: merged.interners[column.name].texts[merged[column.name]]
-        if column.kind in STRINGS
-        else merged[column.name]
-        for column in table.columns
-        if column.units != UNIX_SECONDS
-    }
+    return {column.name: merged.decoded(column.name) for column in table.columns if column.units != UNIX_SECONDS}
 
 
-def _not_among(rows: ColumnsView, known: ColumnsView) -> _Mask:
+def _not_among(rows: ColumnsView, known: ColumnsView) -> npt.NDArray[np.bool_]:
     """Which of the rows are not among the known ones. Equal rows count each by itself."""
 
     def texts(columns: ColumnsView) -> Iterator[str]:

@@ -37,7 +37,7 @@ class SpooledTable:
     """Each row also has its rank and its attempt. A column of texts is read as their numbers."""
 
     def __init__(self, table: Table, scratch: Path) -> None:
-        self.table = table
+        self._table = table
         self.interners = {column.name: Interner() for column in table.columns if column.kind in STRINGS}
         self._files = {
             column.name: tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
@@ -47,12 +47,12 @@ class SpooledTable:
         self._origins: dict[str, list[int]] = {"attempt": [], "rank": []}
 
     def add(self, attempt: int, rank: int, columns: Columns) -> None:
-        if not (length := len(columns[self.table.columns[0].name])):
+        if not (length := len(columns[self._table.columns[0].name])):
             return
         self._lengths.append(length)
         self._origins["attempt"].append(attempt)
         self._origins["rank"].append(rank)
-        for column in self.table.columns:
+        for column in self._table.columns:
             values = columns[column.name]
             interner = self.interners.get(column.name)
             values = interner.of(values.tolist()) if interner else np.asarray(values, _dtype(column))
@@ -62,7 +62,11 @@ class SpooledTable:
         if name not in self._files:
             return np.repeat(np.array(self._origins[name], "int32"), self._lengths)
         self._files[name].seek(0)
-        return np.frombuffer(self._files[name].read(), _dtype(self.table[name]))
+        return np.frombuffer(self._files[name].read(), _dtype(self._table[name]))
+
+    def decoded(self, name: str) -> npt.NDArray[Any]:
+        """The column, with texts in place of their numbers."""
+        return self.interners[name].texts[self[name]] if name in self.interners else self[name]
 
     def close(self) -> None:
         for file in self._files.values():

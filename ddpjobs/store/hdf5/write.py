@@ -17,12 +17,12 @@ import numpy.typing as npt
 from ddpjobs.store.hdf5.chunks import write_numbers
 from ddpjobs.store.hdf5.journal_tables import JournalTables, read_journals
 from ddpjobs.store.hdf5.merge import Array, Merger
-from ddpjobs.store.hdf5.read import open_results
+from ddpjobs.store.hdf5.read import DAMAGE_ERRORS, open_results
 from ddpjobs.store.hdf5.salvage import EarlierResults
 from ddpjobs.store.manifest import FORMAT, Attempt, Manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import DEFAULT_MODE, is_disk_full, remove_drafts, replacing
+from ddpjobs.util.files import is_disk_full, remove_drafts, replacing
 from ddpjobs.util.log import suppress_and_log
 
 # The name by which netCDF readers know a dimension that has no coordinate.
@@ -54,13 +54,16 @@ def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
     for path in filter(os.path.exists, [folder.results, *folder.parted_results()]):
         with _skip_if_unreadable(folder, manifest, path):
             earlier.append((path, EarlierResults(path, manifest.attempts)))
-    with closing(Merger(_shareable_attempts(manifest), target.parent)) as merger:
+    secrets = manifest.secrets
+    attempts = [msgspec.structs.replace(one, reason=secrets.in_text(one.reason)) for one in manifest.attempts]
+    with closing(Merger(attempts, target.parent)) as merger:
         journals = read_journals(folder, manifest.attempts)
         merger.add(one for one in journals if not any(file.is_better_than(one) for _, file in earlier))
         for path, file in earlier:
             with _skip_if_unreadable(folder, manifest, path):
                 file.add_lost_rows(merger)
-        return _write(target, attributes, merger, manifest.mode)
+        _write(target, attributes, merger, manifest.mode)
+        return merger.finished_steps
 
 
 @contextmanager
@@ -68,7 +71,7 @@ def _skip_if_unreadable(folder: RunFolder, manifest: Manifest, earlier: Path) ->
     """Skips an earlier file that cannot be read, unless it may hold the only copy of some records."""
     try:
         yield
-    except OSError as error:
+    except DAMAGE_ERRORS as error:
         if is_disk_full(error):
             raise
         if earlier == folder.results and _lacks_journals(folder, manifest):
@@ -87,20 +90,16 @@ def _lacks_journals(folder: RunFolder, manifest: Manifest) -> bool:
 
 
 def write_results(
-    target: Path,
-    attributes: _Attributes,
-    journals: Iterable[JournalTables],
-    attempts: list[Attempt],
-    mode: int = DEFAULT_MODE,
-) -> int:
+    target: Path, attributes: _Attributes, journals: Iterable[JournalTables], attempts: list[Attempt], mode: int
+) -> None:
     """Writes a results file from records that have no run directory, such as imported ones."""
     with closing(Merger(attempts, target.parent)) as merger:
         merger.add(journals)
-        return _write(target, attributes, merger, mode)
+        _write(target, attributes, merger, mode)
 
 
-def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> int:
-    """Writes the whole file or nothing, and returns the finished steps. An attribute that is None is left out."""
+def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> None:
+    """Writes the whole file or nothing. An attribute that is None is left out."""
     with (
         replacing(target, mode=mode) as temporary,
         _DeferredErrorFile(temporary, "w+") as raw,
@@ -111,7 +110,6 @@ def _write(target: Path, attributes: _Attributes, merger: Merger, mode: int) -> 
                 file.attrs[name] = _storable(value) if isinstance(value, str) else value
         for name, arrays in merger.groups():
             _write_group(file.create_group(name, track_order=True), arrays)
-    return merger.finished_steps
 
 
 class _DeferredErrorFile(io.FileIO):
@@ -164,11 +162,6 @@ def _attributes(manifest: Manifest) -> dict[str, str | int | None]:
         "git_commit": manifest.git_commit,
         "versions": json.dumps(manifest.versions),
     }
-
-
-def _shareable_attempts(manifest: Manifest) -> list[Attempt]:
-    secrets = manifest.secrets
-    return [msgspec.structs.replace(one, reason=secrets.in_text(one.reason)) for one in manifest.attempts]
 
 
 def _write_group(group: h5py.Group, arrays: Iterable[Array]) -> None:

@@ -1,7 +1,7 @@
 """Finds tokens and passwords in a run's arguments and settings, and hides them in everything shown or shared."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 HIDDEN = "(hidden)"
@@ -60,13 +60,9 @@ def is_secret_name(name: str) -> bool:
 def _may_be_secret(name: str, value: str) -> bool:
     """Whether the name could be a secret's, and the value looks random."""
     words = words_of(name)
-    is_likely = any(_MAYBE_SECRET_WORD.fullmatch(word) or _SECRET_WORD.fullmatch(word) for word in words)
-    return (
-        is_likely
-        and words[-1] not in _METADATA_WORDS
-        and not value.startswith("/")
-        and bool(_RANDOM_LOOKING.search(value))
-    )
+    if not any(_MAYBE_SECRET_WORD.fullmatch(word) or _SECRET_WORD.fullmatch(word) for word in words):
+        return False
+    return words[-1] not in _METADATA_WORDS and not value.startswith("/") and bool(_RANDOM_LOOKING.search(value))
 
 
 def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
@@ -86,19 +82,15 @@ def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
         yield from (match.span(1) for match in pattern.finditer(text) if not _NO_VALUE.fullmatch(match[1]))
 
 
-def _without(text: str, spans: Iterable[tuple[int, int]]) -> str:
+def hide(text: str) -> str:
+    """Hides the secrets that can be recognised from the text alone, by name or by pattern."""
     parts = []
     done = 0
-    for start, end in sorted(spans):
+    for start, end in sorted(_secret_spans(text)):
         if start >= done:
             parts += [text[done:start], HIDDEN]
         done = max(done, end)
     return "".join([*parts, text[done:]])
-
-
-def hide(text: str) -> str:
-    """Hides the secrets that can be recognised from the text alone, by name or by pattern."""
-    return _without(text, _secret_spans(text))
 
 
 def hide_value(name: str, value: str) -> str:

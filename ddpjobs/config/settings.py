@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddpjobs.config import validators
 from ddpjobs.config.gres import count_gpus
@@ -12,8 +12,7 @@ from ddpjobs.util.durations import parse_duration, parse_interval, parse_limit, 
 from ddpjobs.util.errors import UsageError, did_you_mean
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(NamedTuple):
     read: Callable[[object], object]
     help: str
     metavar: str

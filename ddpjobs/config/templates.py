@@ -26,12 +26,11 @@ _DIRECTIVE = re.compile(r"^#SBATCH\s", re.MULTILINE)
 _FROM_SBATCH = 'Write each #SBATCH line as a key, as in time = "48:00:00", and put the shell lines in setup.'
 
 
-def read_template(reference: str | os.PathLike[str], base: Settings) -> tuple[Settings, tuple[Path, ...]]:
+def read_template(
+    reference: str | os.PathLike[str], base: Settings, children: tuple[Path, ...] = ()
+) -> tuple[Settings, tuple[Path, ...]]:
     """Applies a template (a file or a name) and those it extends to `base`. Also returns the files that were read."""
-    return _load(_find(os.fspath(reference), None), (), base)
-
-
-def _load(path: Path, children: tuple[Path, ...], base: Settings) -> tuple[Settings, tuple[Path, ...]]:
+    path = _find(os.fspath(reference), children[-1] if children else None)
     if path in children:
         cycle = " -> ".join(link.name for link in (*children, path))
         raise UsageError(f"templates extend each other in a cycle: {cycle}. Remove one `extends`.")
@@ -41,7 +40,7 @@ def _load(path: Path, children: tuple[Path, ...], base: Settings) -> tuple[Setti
         case []:
             files = (*children, path)
         case [str(parent)]:
-            base, files = _load(_find(parent, path), (*children, path), base)
+            base, files = read_template(parent, base, (*children, path))
         case _:
             raise UsageError(f'{path}: extends takes one name or file, as in extends = "gpu-node".')
     _check_misplaced_keys(keys, path)

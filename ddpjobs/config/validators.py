@@ -10,17 +10,13 @@ from ddpjobs.util.log import log
 
 _CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
+_RESOURCE_KEYS = ("nodes", "ntasks_per_node", "gpus_per_node", "cpus_per_task", "mem", "time")
+_QUEUE_KEYS = ("partition", "account", "qos", "constraint", "dependency")
 # sbatch options that [sbatch] may not set, and what to do instead.
 RESERVED = {
     "job-name": "Set the key `name` instead.",
     "ntasks": "Set the keys nodes and ntasks_per_node instead.",
-    **{
-        key.replace("_", "-"): f"Set the key {key} instead, outside [sbatch]."
-        for key in (
-            *("nodes", "ntasks_per_node", "gpus_per_node", "cpus_per_task", "mem", "time"),
-            *("partition", "account", "qos", "constraint", "dependency"),
-        )
-    },
+    **{key.replace("_", "-"): f"Set the key {key} instead, outside [sbatch]." for key in _RESOURCE_KEYS + _QUEUE_KEYS},
     **dict.fromkeys(("output", "error", "open-mode"), "Logs go to the run directory, which --dir sets."),
     "array": "Use ddpjobs sweep.",
     "chdir": "Change to the directory before you submit.",

@@ -60,7 +60,8 @@ def end_attempt(folder: RunFolder, outcome: Outcome, *, requeued: bool = False) 
     with editing_manifest(folder) as manifest:
         attempt = manifest.attempts[-1]
         outcome = Outcome(outcome.state, manifest.secrets.in_text(outcome.reason))  # A resume may bring other secrets.
-        attempt.end, (attempt.state, attempt.reason) = time.time(), outcome
+        attempt.end = time.time()
+        attempt.state, attempt.reason = outcome
     finalise(folder, manifest, Outcome(State.PENDING, outcome.reason) if requeued else outcome)
 
 

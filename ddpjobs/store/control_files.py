@@ -203,14 +203,15 @@ class Failures:
     """A snapshot of the rank failures of one attempt."""
 
     def __init__(self, folder: RunFolder, attempt: int) -> None:
-        self._folder, self._attempt = folder, attempt
+        self._folder = folder
+        self._attempt = attempt
         self._all = [failure for path in folder.failures(attempt) if (failure := _read(path, Failure))]
 
     @property
     def first(self) -> Failure | None:
         """The earliest failure that is not the consequence of another."""
-        order = {"own": 0, "refusal": 0, "told": 1, "disconnected": 1}
-        return min(self._all, key=lambda failure: (order[failure.kind], failure.time), default=None)
+        causes = [failure for failure in self._all if failure.kind in ("own", "refusal")]
+        return min(causes or self._all, key=lambda failure: failure.time, default=None)
 
     @property
     def ranks_were_told(self) -> bool:

@@ -123,15 +123,12 @@ class PackFolder:
     def read(self) -> Pack:
         return read_record(self.manifest, Pack)
 
-    def write(self, pack: Pack) -> None:
-        write_record(self.manifest, pack)
-
     @contextmanager
     def editing(self) -> Iterator[Pack]:
         with locked(self.path / ".lock"):
             pack = self.read()
             yield pack
-            self.write(pack)
+            write_record(self.manifest, pack)
 
 
 def pack_of(folder: RunFolder, manifest: Manifest) -> PackFolder | None:

@@ -1,4 +1,7 @@
-"""Finds and reads job templates. They are TOML, except that a one-word value needs no quotes."""
+"""Finds and reads job templates. They are TOML, except that a one-word value needs no quotes.
+
+The keys are defined in settings.py.
+"""
 
 import os
 import re

@@ -67,7 +67,7 @@ def with_point(args: Sequence[str], point: Point) -> list[str]:
     placed = names_in(args)
     if "dir" in placed & point.keys():
         raise UsageError(
-            "{dir} stands for the run directory, so the grid cannot fill it. Give the grid's dir another name."
+            "the grid has an option named dir, but {dir} always means the run directory. Rename that option."
         )
     appended = {name: value for name, value in point.items() if name not in placed}
     for name in appended:

@@ -195,9 +195,9 @@ def _without_steps(runs: list[ComparedRun]) -> Iterator[str]:
 def _caveats(runs: list[ComparedRun]) -> Iterator[str]:
     groups = {
         "Too few steps to judge the speed of {}.": [run for run in runs if run.too_short and run.step_seconds],
-        "A cause may be missed in {}: not every phase was measured.": [run for run in runs if run.unmeasured_phases],
+        "In {}, not every phase was measured. A cause may be missed.": [run for run in runs if run.unmeasured_phases],
         "Still running, so the figures will change: {}.": [run for run in runs if run.state == "running"],
-        "Compared per step because batch sizes are unknown, which is fair only if they are equal: {}.": [
+        "Batch sizes are unknown, so {} had to be compared per step. That is fair only if the sizes are equal.": [
             run for run in runs[1:] if run.basis == "step"
         ],
     }

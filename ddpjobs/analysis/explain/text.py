@@ -44,7 +44,7 @@ def headline(explanation: Explanation) -> str:
             f" It took {counted(explanation.steps, 'step')}, but warm-up and incomplete steps do not count."
         )
     if explanation.unmeasured_phases:
-        return "No problem was found, but the steps were not fully measured, so one may have been missed."
+        return "No problem was found, but the steps were not fully measured, so a problem may have been missed."
     if not explanation.healthy:
         return "No known cause was found, but the run cannot be called healthy: see the note."
     if explanation.state == State.UNKNOWN:

@@ -58,7 +58,7 @@ def find_causes(run: RunData) -> tuple[list[Finding], dict[str, str]]:
         try:
             if finding := check(run):
                 if cause in _TIMING_ONLY and not run.is_imported and (finding.lost_seconds or 0) < MIN_LOST_SECONDS:
-                    raise NotCheckable("too short to tell such a small loss from noise")
+                    raise NotCheckable("too short: the time lost is small enough to be noise")
                 found[cause] = replace(finding, cause=cause, ranks=run.rank_numbers(finding.ranks))
         except NotCheckable as why:
             not_checked[cause] = str(why)

@@ -82,7 +82,7 @@ def replicas_diverged(run: RunData) -> Finding | None:
     elif run.usual("job") and (run.usual("passes") or 1) > 1:
         fix = "Call optimizer.step() and zero_grad() only if job.sync_gradients is true, and on every rank"
     elif joined:
-        evidence += " A rank that waits in Join skips its optimizer steps, and Join copies only the weights afterwards."
+        evidence += " A rank that waits in Join skips optimizer steps, so its optimizer state falls behind."
         fix = f"Remove Join. {fix_for(run, 'even')}"
     else:
         fix = (

@@ -38,13 +38,13 @@ def cpu_oversubscribed(run: RunData) -> Finding | None:
     evidence += f" and for child processes that need {children[rank]:.1f} cores." if has_children else "."
     more_cores = f"--cpus-per-task {math.ceil(threads[rank] + children[rank] - 0.1)}"
     if not overloaded:
-        evidence += " That does not explain the wait, so other processes or a CPU quota take the cores."
+        evidence += " That should be enough, so the wait comes from other processes or a CPU quota."
         fix = (
             "Reserve cores with --cpus-per-task, or the whole node with exclusive = true under [sbatch] in the template"
         )
     elif threads[rank] > max(cores[rank], 1):
         fitting = max(1, int(cores[rank] - children[rank]))
-        fix = f"Call torch.set_num_threads({fitting}) and set OMP_NUM_THREADS no higher, or ask for {more_cores}"
+        fix = f"Call torch.set_num_threads({fitting}) and set OMP_NUM_THREADS={fitting}, or ask for {more_cores}"
     else:
         fix = f"Ask for {more_cores}, or use fewer {'DataLoader workers' if has_children else 'ranks per node'}"
     # The mean, not the maximum: for part of its wait for a core, a rank would have waited for another rank anyway.

@@ -16,7 +16,7 @@ _GOALS = {
 _FOR_PLAIN_DDP = {
     "compress": "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook;"
     " model.register_comm_hook(None, fp16_compress_hook)",
-    "accumulate": "run all but the last under model.no_sync(), then step",
+    "accumulate": "run all but the last batch under model.no_sync(), then call optimizer.step()",
     "evaluate": "use a DistributedSampler for the validation data, and all_reduce the sums",
     "workers": "DataLoader(..., num_workers={0}, persistent_workers=True)",
     "servers": "start more of the processes that serve the DataLoader workers",
@@ -27,7 +27,7 @@ _FOR_PLAIN_DDP = {
 _FOR_JOB = _FOR_PLAIN_DDP | {
     "compress": 'model = job.ddp(model, compress="fp16")',
     "accumulate": "use job.steps(loader, accumulate={0}) and job.backward(loss), step and zero the optimizer only if"
-    " job.sync_gradients, and set global_batch_size to {0} times the samples of one batch on all ranks",
+    " job.sync_gradients, and set global_batch_size to {0} x ranks x samples per forward pass",
     "evaluate": "for batch in job.evaluate(loader)",
     "workers": "pass num_workers={0}, persistent_workers=True to the DataLoader or job.loader",
     "even": "shard = job.rebalance(shard), then job.loader(shard, global_batch_size=..., sharded=True)",

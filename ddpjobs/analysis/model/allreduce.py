@@ -24,7 +24,7 @@ class AllReduceModel:
         steps, probe = run.steps, run.latest("network")
         rates, latencies = (probe.where(name=name)["value"] for name in ("bandwidth", "latency"))
         if not (size := run.usual("gradient_bytes", table="network")) or not len(rates):
-            raise NotCheckable("gradient size and link speed were not recorded; that needs a watched DDP model")
+            raise NotCheckable("gradient size and link speed were not recorded, as without DDP or with --no-watch")
         hooks = " ".join(run.latest("training").where(name="hook")["detail"].tolist()).lower()
         is_halved = "16" in hooks and "compress" in hooks
         # Job records gradient bytes after compression. DDP records its buckets before any hook.

@@ -85,7 +85,7 @@ class Throttling:
         name = short_name(self._samples.first("uuid")) + (f" on {self.host}" if self.host else "")
         text = (
             f"{name} was throttled by {units.listed(self.reasons)} {units.share(self._is_throttled.mean())} of the"
-            f" time, to {self.figures['sm_clock']:,.0f} MHz from {self.full_clock:,.0f} MHz."
+            f" time. Its clock fell from {self.full_clock:,.0f} MHz to {self.figures['sm_clock']:,.0f} MHz."
         )
         for column, label, unit in (("power_limit", "Power limit", "W"), ("temperature", "Peak temperature", "C")):
             if np.isfinite(now := np.fmax.reduce(self._samples[column])):

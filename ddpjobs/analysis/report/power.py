@@ -24,7 +24,7 @@ def power(activity: Activity, shares: Shares, singled_out: list[int], corners: i
     ranks = gpus["rank"].to_numpy()
     pinned = (ranks >= 0) & (ranks < activity.ranks)
     legend = [LegendEntry("power", "power")]
-    caption = "Power drawn while waiting is unknown: no GPU has a rank whose data and sync phases were measured."
+    caption = "Power drawn while waiting is unknown, because waiting was not measured on any GPU."
     if set(activity.measured) >= _WAITING_PHASES and pinned.any():
         for kind in shares.keys() & {"data", "network", "wait"}:
             waiting[pinned] += watts[pinned] * shares[kind][ranks[pinned]]

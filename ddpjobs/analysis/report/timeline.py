@@ -17,7 +17,7 @@ LEVELS = 28
 def whole_run(activity: Activity, shares: Shares, groups: list[range], corners: int) -> Plot:
     means = {kind: np.array([share[g.start : g.stop].mean(axis=0) for g in groups]) for kind, share in shares.items()}
     chart, legend = _timeline(activity, means, groups, activity.edges, corners, "The whole run, by rank")
-    caption = "The height of a colour is that activity's share of the time. Gaps are time outside any step."
+    caption = "Each colour is an activity: the taller, the more time it took. Gaps are time outside any step."
     if any(len(ranks) > 1 for ranks in groups):
         caption += " A lane with several ranks shows their mean."
     if activity.clock.cuts:

@@ -186,7 +186,7 @@ class _Replay:
         if self.ranks == 1:
             return np.zeros_like(steps.network)
         if steps.ranks == 1:
-            raise NotCheckable("one rank cannot measure the link between nodes. Run a few steps on two nodes")
+            raise NotCheckable("it had one rank, so the network was not measured. Run a few steps on two nodes")
         if not (changes.bandwidth or changes.compress or self.ranks != steps.ranks):
             return steps.network * self._exchange_ratio
         link = run.once(AllReduceModel)
@@ -207,11 +207,11 @@ class _Replay:
     def caveats(self) -> list[str]:
         changes, notes = self._changes, []
         if (batch := self.merged * self.rank_ratio) != 1:
-            notes.append(f"The global batch size would be {units.figure(batch)}x, so check the learning rate.")
+            notes.append(f"The global batch would be {units.figure(batch)}x as large, so check the learning rate.")
         if changes.compress and min(self._steps.ranks, self.ranks) > 1 and self._run.once(AllReduceModel).is_compressed:
             notes.append("The gradients are already sent in 16 bits.")
         if (changes.nodes or 0) > 1 == self._nodes and not changes.bandwidth:
-            notes.append("The link speed between nodes is a guess. Add yours, for example bandwidth=100Gbit.")
+            notes.append("The link speed between nodes is a guess. Give the real one, as in bandwidth=100Gbit.")
         if (changes.compress or changes.bandwidth) and self.ranks == 1:
             notes.append("A single rank sends no gradients, so bandwidth and compression have no effect.")
         return notes

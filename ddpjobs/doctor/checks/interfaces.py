@@ -71,7 +71,7 @@ def check_interfaces(records: ProbeLog, variables: Mapping[str, str]) -> Check:
             for name, lacking in invalid.items()
         )
         if not choice:
-            return failed("interfaces", detail, f"Unset {' and '.join(invalid)}: no interface is on every node.")
+            return failed("interfaces", detail, f"Unset {' and '.join(invalid)}: the nodes share no interface name.")
         line = toml(dict.fromkeys(invalid, choice), "env")
         return failed("interfaces", detail, "Use an interface that every node has:", line)
 

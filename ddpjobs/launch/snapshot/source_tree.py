@@ -54,7 +54,7 @@ def _check_size(root: Path, sizes: dict[Path, int]) -> None:
         raise UsageError(
             f"the code under {root} is too large to copy into the run: the limit is {MAX_BYTES // 1_000_000} MB and"
             f" {MAX_FILES:,} files, and the largest part is {shares.most_common(1)[0][0]}. List what the job does not"
-            f" need in {root / IGNORE_FILE}, or put an empty {IGNORE_FILE} in the one directory to copy."
+            f" need in {root / IGNORE_FILE}. To copy only the script's directory, put an empty {IGNORE_FILE} there."
         )
 
 

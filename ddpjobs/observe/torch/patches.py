@@ -1,4 +1,4 @@
-"""The patches through which the rest of a rank learns of the script's calls of torch. torch has hooks for few."""
+"""Patches that tell a rank when its script calls torch. features.py lists the torch names that they need."""
 
 import functools
 from collections.abc import Callable

@@ -128,6 +128,6 @@ class FastForward:
     def loop_not_reached(self) -> UsageError:
         return UsageError(
             f"the checkpoint was saved at {self.target}, in a loop that the resumed script never reached. A script"
-            " must run the same job.epochs and job.steps loops in every attempt, whatever job.step and job.state are;"
-            " finished loops yield nothing. Fix the script, then resume with --refresh-code."
+            " must start the same job.epochs and job.steps loops in every attempt. Do not skip finished loops yourself;"
+            " they yield nothing. Fix the script, then resume with --refresh-code."
         )

@@ -78,7 +78,7 @@ def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> s
             if os.path.isdir(live) or os.path.isfile(f"{live}.py"):
                 return (
                     f"The job runs from a snapshot of {script.source}, which does not include {live}. To include it,"
-                    " put a .ddpjobsignore that does not list it (an empty one will do) in the project's top directory."
+                    " put a .ddpjobsignore in the project's top directory. It can be empty, and must not list the path."
                 )
     name = error.filename if isinstance(error, FileNotFoundError) else None
     if not script.source or not isinstance(name, str | os.PathLike):

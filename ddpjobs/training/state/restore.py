@@ -269,7 +269,7 @@ def state_mismatch_error(name: str, error: Exception, checkpoint: object = "") -
 def _cannot_recreate_error(key: str, what: str = "") -> UsageError:
     return UsageError(
         f"the run cannot resume exactly: {what or key} was made in an earlier epoch or step, and the checkpoint cannot"
-        " restore it. Move the line that makes it before the training loops or to the top of every epoch, then resume"
+        " restore it. Create it before the training loops or at the top of every epoch, then resume"
         f" with --refresh-code. If it does not affect training, call job.ignore({key!r}) instead."
     )
 

@@ -28,10 +28,10 @@ def _core_wait(pair: RunPair, rank: int, old: float, new: float, *, in_workers: 
         for side in (pair.baseline, pair.slower)
     )
     if has > had:
-        evidence += f" The slower run has {has} threads and DataLoader workers per rank, instead of {had}."
+        evidence += f" Threads plus DataLoader workers per rank rose from {had} to {has}."
         fix = f"Ask for --cpus-per-task {has}, or use fewer threads and workers"
     else:
-        evidence += " The slower run has no more threads, so another process or a CPU quota is using its cores."
+        evidence += " The thread count did not rise, so the wait comes from other processes or a CPU quota."
         fix = f"Give each run its own cores and a matching thread count: {PACK}"
     return StepCost(
         # Slow workers cost only as much as the rank waits for them.

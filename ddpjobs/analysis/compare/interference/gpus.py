@@ -80,7 +80,7 @@ def host_sync(pair: RunPair, unexplained: float) -> StepCost | None:
     if had is not None and abs(had / syncs.total - 1) > SAME_SYNCS:
         evidence += f" The faster run had {units.figure(had)} per step."
     elif pair.differs_in and math.isnan(old + new):
-        raise NotCheckable("without GPU utilization, slower syncs cannot be told from more work")
+        raise NotCheckable("GPU utilization was not recorded, and the slower run may just do more work")
     else:
         evidence += " No other cause was found, so each wait probably takes"
         evidence += f" {units.seconds(unexplained / syncs.total)} longer than in the faster run."

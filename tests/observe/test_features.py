@@ -88,6 +88,8 @@ def with_name_changed(value, old):
     if isinstance(value, types.CodeType):
         names, constants = ([with_name_changed(one, old) for one in part] for part in (value.co_names, value.co_consts))
         return value.replace(co_names=tuple(names), co_consts=tuple(constants))
+    if isinstance(value, tuple):  # Such as the keywords of a call.
+        return tuple(with_name_changed(one, old) for one in value)
     return f"{old}_renamed" if isinstance(value, str) and value == old else value
 
 
@@ -269,6 +271,26 @@ def test_a_replacement_that_fails_late_does_not_repeat_torchs_call(patches, caps
     opened = []
     patches.replace_loader_iter(lambda loader, iterate: fail(opened.append(iterate(loader))))
     assert iter(DataLoader([1])) is opened[0]
+
+
+@pytest.mark.parametrize("owner", [torch, nn.Module()], ids=["torch", "Module"])
+def test_a_name_that_torchs_getattr_does_not_know_is_a_fault_of_the_replacement(owner, patches):
+    patches.replace_loader_iter(lambda *_: owner._gone)
+    assert list(DataLoader([7], None)) == [7]
+    assert features.turned_off() == [features.EXACT_RESUME]
+
+
+def test_a_renamed_argument_of_backward_gives_nan_and_not_a_sync_time_of_zero(expected, clock, monkeypatch, watch):
+    run, backward = torch.autograd._engine_run_backward, torch.autograd.backward
+
+    def run_renamed(*args, accumulate_grad_renamed, **kwargs):
+        return run(*args, accumulate_grad=accumulate_grad_renamed, **kwargs)
+
+    monkeypatch.setattr(backward, "__code__", with_name_changed(backward.__code__, "accumulate_grad"))
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", run_renamed)
+    watched = watch()
+    assert train(clock) == expected
+    assert watched.at_the_end(STEPS)["sync"].isna().all()
 
 
 def test_refusals_and_torchs_own_errors_pass_through_a_callback(patches):

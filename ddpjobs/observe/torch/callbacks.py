@@ -210,7 +210,7 @@ class TorchCallbacks:
         first: Any = args[0][0] if args[0] else None
         if timeline.gpu is None and getattr(first, "is_cuda", False):
             timeline.use_gpu(first.device)
-        if accumulates := kwargs.get("accumulate_grad", False):
+        if accumulates := kwargs["accumulate_grad"]:
             if self._armed and (node := getattr(first, "grad_fn", None)) is not None:
                 keeps_graph = len(args) < 3 or args[2]
                 if keeps_graph or type(first) is not torch.Tensor or first._backward_hooks is not None:

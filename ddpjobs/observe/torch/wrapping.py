@@ -117,4 +117,6 @@ class Patcher:
 
 
 def _came_from_torch(error: Exception) -> bool:
-    return any(frame.f_code.co_filename.startswith(_TORCH_DIR) for frame, _ in traceback.walk_tb(error.__traceback__))
+    """A `__getattr__` of torch that does not know a name only reports the fault of whoever asked for that name."""
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(code.co_filename.startswith(_TORCH_DIR) and code.co_name != "__getattr__" for code in codes)

@@ -11,7 +11,6 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,31 +21,33 @@ from ddpjobs.observe.steps.events import unmeasured
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log, suppress_and_log
 
-FEATURES: list["Feature"] = []
 
-_FIX = "Upgrade ddpjobs, or use an older torch."
-
-
-@dataclass(eq=False)
 class Feature:
     name: str
-    loss: str
-    """What the user loses while the feature is off."""
-    needs: tuple[str, ...] = ()
-    """Each is `module:attribute`. `Class().name` is an attribute of instances, and `old|new` accepts either name."""
-    measures: tuple[str, ...] = ()
-    """What `StepRows` must treat as unknown without the feature. That includes each phase in which the untimed work
-    may run: Lightning, for one, runs forward and backward inside the optimizer's step."""
-    kind: Literal["watches", "protects", "required"] = "watches"
-    """`watch = false` needs none of the first kind. The last has no start-up warning: its users call `require`."""
-    is_lazy: bool = False
-    """Its modules are optional or slow to import, so each is checked only once the script has imported it."""
+    """That of its variable in the table below, as in "data-timing"."""
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        loss: str,
+        *needs: str,
+        measures: tuple[str, ...] = (),
+        kind: Literal["watches", "protects", "required"] = "watches",
+        is_lazy: bool = False,
+    ) -> None:
+        self.loss = loss
+        """What the user loses while the feature is off."""
+        self.needs = needs
+        """Each is `module:attribute`. `Class().name` is an attribute of instances, and `old|new` accepts either."""
+        self.measures = measures
+        """What `StepRows` must treat as unknown without the feature. That includes each phase in which the untimed
+        work may run: Lightning, for one, runs forward and backward inside the optimizer's step."""
+        self.kind = kind
+        """`watch = false` needs none of the first kind. The last has no start-up warning: its users call `require`."""
+        self.is_lazy = is_lazy
+        """Its modules are optional or slow to import, so each is checked only once the script has imported it."""
         self.is_on = True
         self.reason = ""
-        FEATURES.append(self)
-        if not self.is_lazy:
+        if not is_lazy:
             self.check()
 
     def missing(self) -> list[str]:
@@ -99,8 +100,9 @@ _reporters: list[Callable[[Feature], None]] = []
 
 def describe(features: list[Feature]) -> str:
     """One line for the user about features that are off: why, what is lost, and the fix."""
-    reasons = dict.fromkeys(feature.reason for feature in features)
-    return f"{'; '.join(reasons)}, so {'. Also, '.join(feature.loss for feature in features)}. {_FIX}"
+    reasons = "; ".join(dict.fromkeys(feature.reason for feature in features))
+    losses = ". Also, ".join(feature.loss for feature in features)
+    return f"{reasons}, so {losses}. Upgrade ddpjobs, or use an older torch."
 
 
 def turned_off() -> list[Feature]:
@@ -159,220 +161,176 @@ def _of(owner: str, *names: str) -> tuple[str, ...]:
 _MODULE = "torch.nn:Module"
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 _JOIN = "torch.distributed.algorithms.join:Join"
+_GROUP = "torch.distributed:ProcessGroup"
+_EVAL_FRAME = "torch:_C._dynamo.eval_frame"  # In torch 2.7, set_code_exec_strategy replaced skip_code.
 _LOADER = "torch.utils.data:DataLoader"
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _WORKERS_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 _BUFFER_SYNC = _of(_DDP, "will_sync_module_buffers", "_assign_modules_buffers", "_default_broadcast_coalesced")
 _RUN_BACKWARD = "torch.autograd:_engine_run_backward"
 _AFTER_STEP = "torch.optim.optimizer:register_optimizer_step_post_hook"
+_SAVE = "torch.serialization:save"
 
 # Features that only watch.
 DATA_TIMING = Feature(
-    "data-timing",
     "the wait for batches is not measured, and samples are not checked for duplicates",
-    (f"{_LOADER}.__iter__", f"{_ITERATOR}.__next__", f"{_ITERATOR}()._num_yielded"),
-    ("data", "other", "epoch", "checksums"),
+    f"{_LOADER}.__iter__",
+    f"{_ITERATOR}.__next__",
+    f"{_ITERATOR}()._num_yielded",
+    measures=("data", "other", "epoch", "checksums"),
 )
 FORWARD_TIMING = Feature(
-    "forward-timing",
     "forward time is not measured, samples are not checked for duplicates, and evaluations count as step time",
-    (
-        *_of(_MODULE, "__call__", "_call_impl", "_compiled_call_impl"),
-        *_of(f"{_MODULE}()", "_modules", "_parameters"),
-        "torch:_C._get_tracing_state",
-    ),
-    ("forward", "optimizer", "other", "samples", "epoch", "checksums"),
+    *_of(_MODULE, "__call__", "_call_impl", "_compiled_call_impl"),
+    *_of(f"{_MODULE}()", "_modules", "_parameters"),
+    "torch:_C._get_tracing_state",
+    measures=("forward", "optimizer", "other", "samples", "epoch", "checksums"),
 )
 BACKWARD_TIMING = Feature(
-    "backward-timing",
     "backward and gradient sync time are not measured, and the weights are checked only once",
-    (
-        _RUN_BACKWARD,
-        "torch.autograd:Variable._execution_engine.queue_callback",
-        "torch:Tensor._backward_hooks",
-        "torch.autograd.graph:Node._register_hook_dict",
-        "torch:_C._current_graph_task_id",
-    ),
-    ("backward", "sync", "optimizer", "other", "samples", "exchanges"),
+    _RUN_BACKWARD,
+    "torch.autograd:Variable._execution_engine.queue_callback",
+    "torch:Tensor._backward_hooks",
+    "torch.autograd.graph:Node._register_hook_dict",
+    "torch:_C._current_graph_task_id",
+    measures=("backward", "sync", "optimizer", "other", "samples", "exchanges"),
 )
 OPTIMIZER_TIMING = Feature(
-    "optimizer-timing",
     "optimizer time is not measured, the weights are not checked, and only the steps of job.steps are recorded",
-    (
-        _AFTER_STEP,
-        "torch.optim.optimizer:register_optimizer_step_pre_hook",
-        "torch.optim:Optimizer.__init__",
-        "torch.amp.grad_scaler:GradScaler.step",
-    ),
-    ("optimizer", "other", "steps"),
+    _AFTER_STEP,
+    "torch.optim.optimizer:register_optimizer_step_pre_hook",
+    "torch.optim:Optimizer.__init__",
+    "torch.amp.grad_scaler:GradScaler.step",
+    measures=("optimizer", "other", "steps"),
 )
 COLLECTIVE_TIMING = Feature(
-    "collective-timing",
     "the time spent waiting for other ranks is not measured",
-    (
-        "torch.distributed:Work.wait",
-        "torch.distributed:_broadcast_coalesced",
-        *_of(
-            "torch.distributed:ProcessGroup",
-            *("allreduce", "allreduce_coalesced", "allgather", "_allgather_base|all_gather_single", "alltoall"),
-            *("alltoall_base|all_to_all_single", "barrier", "broadcast", "gather", "recv", "reduce"),
-            *("reduce_scatter", "_reduce_scatter_base|reduce_scatter_single", "scatter", "send", "monitored_barrier"),
-        ),
-    ),
-    ("forward", "backward", "sync", "optimizer", "other"),
+    "torch.distributed:Work.wait",
+    "torch.distributed:_broadcast_coalesced",
+    *_of(_GROUP, "allreduce", "allreduce_coalesced", "allgather", "_allgather_base|all_gather_single"),
+    *_of(_GROUP, "alltoall", "alltoall_base|all_to_all_single", "barrier", "monitored_barrier", "broadcast", "gather"),
+    *_of(_GROUP, "reduce", "reduce_scatter", "_reduce_scatter_base|reduce_scatter_single", "scatter", "send", "recv"),
+    measures=("forward", "backward", "sync", "optimizer", "other"),
 )
 DDP_TIMING = Feature(
-    "ddp-timing",
     "DDP's gradient sync is not measured",
-    (
-        *_of(_DDP, "__init__", "_pre_forward", "_match_all_reduce_for_bwd_pass"),
-        *_of(f"{_DDP}()", "require_backward_grad_sync", "_has_rebuilt_buckets", "_module_parameters"),
-        f"{_JOIN}.__exit__",
-    ),
-    ("backward", "sync", "other", "exchanges"),
+    *_of(_DDP, "__init__", "_pre_forward", "_match_all_reduce_for_bwd_pass"),
+    *_of(f"{_DDP}()", "require_backward_grad_sync", "_has_rebuilt_buckets", "_module_parameters"),
+    f"{_JOIN}.__exit__",
+    measures=("backward", "sync", "other", "exchanges"),
 )
 SAVE_TIMING = Feature(
-    "save-timing",
-    "the script's calls of torch.save are not recorded, and count as step time",
-    ("torch.serialization:save",),
-    ("other",),
+    "the script's calls of torch.save are not recorded, and count as step time", _SAVE, measures=("other",)
 )
 LIBRARY_SAVE_TIMING = Feature(
-    "library-save-timing",
     "saves through torch.distributed.checkpoint, safetensors or Lightning may count as step time",
-    (
-        "torch.distributed.checkpoint.state_dict_saver:_save_state_dict",
-        "safetensors.torch:serialize_file",
-        "lightning.fabric.plugins.io.torch_io:_atomic_save",
-        "lightning_fabric.plugins.io.torch_io:_atomic_save",
-    ),
-    ("other",),
+    "torch.distributed.checkpoint.state_dict_saver:_save_state_dict",
+    "safetensors.torch:serialize_file",
+    "lightning.fabric.plugins.io.torch_io:_atomic_save",
+    "lightning_fabric.plugins.io.torch_io:_atomic_save",
+    measures=("other",),
     is_lazy=True,
 )
 COMPILE_GUARD = Feature(
-    "compile-guard",
     "torch.compile may trace ddpjobs's timers, and the phases of a step are not measured",
-    _of(
-        "torch:_C._dynamo.eval_frame",  # torch 2.7 replaced skip_code.
-        *("set_code_exec_strategy|skip_code", "_FrameExecStrategy|skip_code", "_FrameAction|skip_code"),
-        "set_eval_frame",
-    ),
-    ("data", "forward", "backward", "sync", "optimizer", "other"),
+    *_of(_EVAL_FRAME, "set_code_exec_strategy|skip_code", "_FrameExecStrategy|skip_code", "_FrameAction|skip_code"),
+    f"{_EVAL_FRAME}.set_eval_frame",
+    measures=("data", "forward", "backward", "sync", "optimizer", "other"),
 )
-with COMPILE_GUARD.guard():
-    skip_or_raise(lambda: None, "SKIP")
 SAMPLE_CHECKSUMS = Feature(
-    "sample-checksums",
     "ranks that train on the same samples are not detected",
-    (
-        *_of(_ITERATOR, "_next_index", "_reset"),
-        *_of(f"{_ITERATOR}()", "_dataset", "_dataset_kind", "_num_workers", "_persistent_workers"),
-    ),
-    ("checksums",),
+    *_of(_ITERATOR, "_next_index", "_reset"),
+    *_of(f"{_ITERATOR}()", "_dataset", "_dataset_kind", "_num_workers", "_persistent_workers"),
+    measures=("checksums",),
 )
-WEIGHT_CHECKSUMS = Feature("weight-checksums", "NaN weights and replicas that diverge are not detected")
-DDP_BUCKETS = Feature(
-    "ddp-buckets", "DDP's bucket sizes and comm hook are not recorded", (f"{_DDP}._get_ddp_logging_data",)
-)
-NETWORK_PROBE = Feature("network-probe", "the network's latency and bandwidth are not measured", (f"{_DDP}.__init__",))
+WEIGHT_CHECKSUMS = Feature("NaN weights and replicas that diverge are not detected")
+DDP_BUCKETS = Feature("DDP's bucket sizes and comm hook are not recorded", f"{_DDP}._get_ddp_logging_data")
+NETWORK_PROBE = Feature("the network's latency and bandwidth are not measured", f"{_DDP}.__init__")
 HOST_SYNC_COUNTS = Feature(
-    "host-syncs",
     "host syncs are not counted",
-    ("torch.cuda:get_sync_debug_mode", "torch.cuda:set_sync_debug_mode", "warnings:_showwarnmsg"),
+    "torch.cuda:get_sync_debug_mode",
+    "torch.cuda:set_sync_debug_mode",
+    "warnings:_showwarnmsg",
+)
+JOIN_STEPS = Feature(
+    "job.step does not count the steps that are taken under Join",
+    *_of(_JOIN, "__enter__", "__exit__"),
+    *_of(f"{_JOIN}()", "_enable", "_process_group"),
 )
 
 # Features that protect a job.
-HANG_DETECTION = Feature(
-    "hang-detection",
-    "a hang may go unnoticed",
-    (f"{_MODULE}.__call__", "torch.cuda:_initialized"),
-    kind="protects",
-)
-WORKER_SIGNALS = Feature(
-    "worker-signals",
+_protects = functools.partial(Feature, kind="protects")
+HANG_DETECTION = _protects("a hang may go unnoticed", f"{_MODULE}.__call__", "torch.cuda:_initialized")
+WORKER_SIGNALS = _protects(
     "a stop signal may kill a DataLoader worker and fail the job before its checkpoint is saved",
-    (
-        f"{_WORKERS_ITERATOR}.__init__",
-        f"{_WORKERS_ITERATOR}()._workers",
-        "torch.utils.data._utils.worker:_worker_loop",
-        "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",
-        "multiprocessing.process:BaseProcess()._popen",
-        "multiprocessing.popen_fork:Popen._send_signal",
-    ),
-    kind="protects",
+    f"{_WORKERS_ITERATOR}.__init__",
+    f"{_WORKERS_ITERATOR}()._workers",
+    "torch.utils.data._utils.worker:_worker_loop",
+    "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",
+    "multiprocessing.process:BaseProcess()._popen",
+    "multiprocessing.popen_fork:Popen._send_signal",
 )
-SAVE_PATHS = Feature(
-    "save-paths",
-    "a torch.save beside the script may overwrite a file that other runs share",
-    ("torch.serialization:save",),
-    kind="protects",
-)
-CHECKPOINT_OWNERS = Feature(
-    "checkpoint-owners",
+SAVE_PATHS = _protects("a torch.save beside the script may overwrite a file that other runs share", _SAVE)
+CHECKPOINT_OWNERS = _protects(
     "the runs of a sweep may use each other's checkpoints unnoticed",
-    ("torch.serialization:_open_file_like", _RUN_BACKWARD),
-    kind="protects",
+    "torch.serialization:_open_file_like",
+    _RUN_BACKWARD,
 )
-RENDEZVOUS = Feature(
-    "rendezvous",
+RENDEZVOUS = _protects(
     "init_process_group may fail to connect if the script sets its own address or port",
-    ("torch.distributed.rendezvous:_create_c10d_store",),
-    kind="protects",
+    "torch.distributed.rendezvous:_create_c10d_store",
 )
-GROUP_CREATION = Feature(
-    "group-creation",
+GROUP_CREATION = _protects(
     "NCCL's transport is not recorded, and a hang in a process that the script starts may go unnoticed",
-    ("torch.distributed.distributed_c10d:_new_process_group_helper",),
-    kind="protects",
+    "torch.distributed.distributed_c10d:_new_process_group_helper",
 )
-DEFAULT_GROUP = Feature(
-    "default-group",
+DEFAULT_GROUP = _protects(
     "the script cannot call init_process_group after ddpjobs.init",
-    ("torch.distributed:init_process_group", "torch.distributed.distributed_c10d:_get_default_store"),
-    kind="protects",
-)
-JOIN_STEPS = Feature(
-    "join-steps",
-    "job.step does not count the steps that are taken under Join",
-    (*_of(_JOIN, "__enter__", "__exit__"), *_of(f"{_JOIN}()", "_enable", "_process_group")),
+    "torch.distributed:init_process_group",
+    "torch.distributed.distributed_c10d:_get_default_store",
 )
 
 # Features that a script asks for. The code in training/ uses most of these names.
-EXACT_RESUME = Feature(
-    "exact-resume",
+_required = functools.partial(Feature, kind="required")
+EXACT_RESUME = _required(
     "job.track cannot save checkpoints that resume exactly",
-    (
-        _RUN_BACKWARD,
-        _AFTER_STEP,
-        "torch.optim:Optimizer.zero_grad",
-        *_of(_MODULE, "zero_grad", "_save_to_state_dict"),
-        *_of(f"{_MODULE}()", "_modules", "_buffers", "_non_persistent_buffers_set"),
-        *_of(f"{_MODULE}()", "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
-        *_of("torch.nn:Parameter", "__deepcopy__", "__reduce_ex__"),
-        *_of("torch:Tensor", "_version", "_backward_hooks"),
-        *_of(f"{_DDP}()", "_has_rebuilt_buckets", "_delay_all_reduce_params"),
-        *_of("torch.distributed:Reducer", "prepare_for_backward", "_rebuild_buckets"),
-        f"{_LOADER}.__iter__",
-        f"{_LOADER}()._iterator",
-        *_of(_ITERATOR, "__init__", "_next_data"),
-        f"{_ITERATOR}()._num_yielded",
-        f"{_WORKERS_ITERATOR}()._index_queues",
-        "torch.utils.data._utils.worker:_ResumeIteration",
-        "torch:_C.PyTorchFileReader",
-    ),
-    kind="required",
+    _RUN_BACKWARD,
+    _AFTER_STEP,
+    "torch.optim:Optimizer.zero_grad",
+    *_of(_MODULE, "zero_grad", "_save_to_state_dict"),
+    *_of(f"{_MODULE}()", "_modules", "_buffers", "_non_persistent_buffers_set"),
+    *_of(f"{_MODULE}()", "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
+    *_of("torch.nn:Parameter", "__deepcopy__", "__reduce_ex__"),
+    *_of("torch:Tensor", "_version", "_backward_hooks"),
+    *_of(f"{_DDP}()", "_has_rebuilt_buckets", "_delay_all_reduce_params"),
+    *_of("torch.distributed:Reducer", "prepare_for_backward", "_rebuild_buckets"),
+    f"{_LOADER}.__iter__",
+    f"{_LOADER}()._iterator",
+    *_of(_ITERATOR, "__init__", "_next_data"),
+    f"{_ITERATOR}()._num_yielded",
+    f"{_WORKERS_ITERATOR}()._index_queues",
+    "torch.utils.data._utils.worker:_ResumeIteration",
+    "torch:_C.PyTorchFileReader",
 )
-ZERO_RESUME = Feature(
-    "zero-resume",
+ZERO_RESUME = _required(
     "job.track cannot save a ZeroRedundancyOptimizer",
-    ("torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer._sync_param_groups",),
-    kind="required",
+    "torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer._sync_param_groups",
     is_lazy=True,
 )
-JOB_STEPS = Feature(
-    "job-steps",
+JOB_STEPS = _required(
     "job.steps and job.backward cannot be used",
-    (f"{_DDP}.__init__", f"{_DDP}()._static_graph_delay_allreduce_enqueued", "torch:Tensor._version", *_BUFFER_SYNC),
-    kind="required",
+    f"{_DDP}.__init__",
+    f"{_DDP}()._static_graph_delay_allreduce_enqueued",
+    "torch:Tensor._version",
+    *_BUFFER_SYNC,
 )
-JOB_EVALUATE = Feature("job-evaluate", "job.evaluate cannot be used", _BUFFER_SYNC, kind="required")
+JOB_EVALUATE = _required("job.evaluate cannot be used", *_BUFFER_SYNC)
+
+FEATURES: list[Feature] = []
+for _variable, _value in globals().copy().items():
+    if isinstance(_value, Feature):
+        _value.name = _variable.lower().replace("_", "-")
+        FEATURES.append(_value)
+
+with COMPILE_GUARD.guard():
+    skip_or_raise(lambda: None, "SKIP")

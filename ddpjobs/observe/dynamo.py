@@ -1,6 +1,7 @@
 """Keeps torch.compile away from ddpjobs's wrappers. `torch.compiler.disable` would take seconds to import."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,7 @@ import torch
 from ddpjobs.util.log import suppress_and_log
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 
 
 def skip_frame(function: _F) -> _F:
@@ -19,6 +21,14 @@ def skip_frame(function: _F) -> _F:
 def never_compiled(function: _F) -> _F:
     """Neither the function's frame is compiled, nor any that it calls."""
     return _skip(function, "SKIP")
+
+
+def methods_never_compiled(owner: type[_T]) -> type[_T]:
+    """Applies `never_compiled` to each public method, which also covers the private ones that it calls."""
+    for name, method in inspect.getmembers(owner, inspect.isfunction):
+        if not name.startswith("_"):
+            setattr(owner, name, never_compiled(method))
+    return owner
 
 
 def never_traced(function: _F) -> _F:

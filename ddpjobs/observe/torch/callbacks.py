@@ -16,22 +16,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ddpjobs.observe.dynamo import never_compiled
-from ddpjobs.observe.steps import checksums
+from ddpjobs.observe.dynamo import methods_never_compiled, never_compiled
+from ddpjobs.observe.steps import checksums, events
 from ddpjobs.observe.steps.checksums import EpochChecksum
-from ddpjobs.observe.steps.events import (
-    BACKWARD,
-    DATA,
-    EVALUATION,
-    FORWARD,
-    INFERENCE,
-    NO_WEIGHTS,
-    OPTIMIZER,
-    OTHER,
-    SAVE,
-    SYNC,
-    TRAINING,
-)
+from ddpjobs.observe.steps.events import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, SAVE, SYNC, TRAINING
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.ddp_info import DdpInfo
@@ -50,6 +38,7 @@ _MANUAL_UPDATE = 0
 """The key of an update by a script that has no optimizer, or whose optimizers step inside the backward pass."""
 
 
+@methods_never_compiled
 class TorchCallbacks:
     def __init__(self, timeline: Timeline, count_samples: Callable[[object], int | None]) -> None:
         self.timeline = timeline
@@ -79,7 +68,6 @@ class TorchCallbacks:
         """On the training thread: when an optimizer is made, and with each checksum of the weights."""
         self._periodic.append(work)
 
-    @never_compiled
     def recover(self, feature: features.Feature, error: Exception, phase: int) -> None:
         """Turns a feature off after a fault, and clears what it left half done, so that the others stay right."""
         feature.fail(error)
@@ -94,29 +82,24 @@ class TorchCallbacks:
             with suppress_and_log(Exception):
                 self.timeline.enter(phase)
 
-    @never_compiled
     def is_training_thread(self) -> bool:
         """On a GPU, an autograd thread does the work of the backward pass while the script's own thread waits."""
         if get_ident() == self.timeline.thread:
             return True
         return bool(self._backward_depth and self.timeline.thread) and torch._C._current_graph_task_id() != -1
 
-    @never_compiled
     def begin_loader(self, *_: object) -> int | None:
         return self.timeline.enter(DATA, ("ask", None)) if get_ident() == self.timeline.thread else None
 
-    @never_compiled
     def drew_indices(self, indices: object, iterator: Any) -> None:
         """A DataLoader has chosen the samples of a batch, which may arrive much later."""
         if (drawn := vars(iterator).get(_INDICES)) is None:
             drawn = vars(iterator)[_INDICES] = deque(maxlen=_MAX_PREFETCHED)
         drawn.append(indices)
 
-    @never_compiled
     def forget_indices(self, iterator: Any, *args: object, **kwargs: object) -> None:
         vars(iterator).pop(_INDICES, None)
 
-    @never_compiled
     def begin_fetch(self, iterator: Any) -> None:
         source = vars(iterator).get(_EPOCH)
         if source is None or not iterator._num_yielded:
@@ -129,7 +112,6 @@ class TorchCallbacks:
         self.is_fetching = True
         self.timeline.enter(DATA, ("ask", source))
 
-    @never_compiled
     def end_fetch(self, iterator: Any, batch: object, before: int) -> None:
         own, self.is_fetching = vars(iterator), False
         source, drawn, samples = own[_EPOCH], own.get(_INDICES), -1
@@ -147,7 +129,6 @@ class TorchCallbacks:
         self._counts_inputs = self._has_no_batch = samples < 0
         self.timeline.enter(before, ("got", source, samples, indices))
 
-    @never_compiled
     def fetch_raised(self, iterator: Any, error: BaseException, before: int) -> None:
         self.is_fetching = False
         if ran_out := isinstance(error, StopIteration):
@@ -156,22 +137,21 @@ class TorchCallbacks:
             drawn.popleft()
         self.timeline.enter(before, ("ran_out",) if ran_out else None)
 
-    @never_compiled
     def begin_forward(self, module: Any, args: _Args, kwargs: _Kwargs) -> None:
         own, samples = vars(module), None
         if not (own.get("_modules") or own.get("_parameters")):
-            kind = NO_WEIGHTS
+            kind = events.NO_WEIGHTS
         elif torch.is_grad_enabled():
-            kind = TRAINING if module.training else INFERENCE
+            kind = TRAINING if module.training else events.INFERENCE
             if self._counts_inputs:
                 samples, self._counts_inputs = self._count_inputs(args, kwargs), False
         else:
-            kind = EVALUATION if self._is_being_evaluated(module) else INFERENCE
-            if kind == EVALUATION:  # Its batch may have been the only one from a DataLoader.
+            kind = events.EVALUATION if self._is_being_evaluated(module) else events.INFERENCE
+            if kind == events.EVALUATION:  # Its batch may have been the only one from a DataLoader.
                 self._counts_inputs = self._has_no_batch = True
         self.timeline.enter(FORWARD, ("call", kind, samples))
 
-    def _count_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    def _count_inputs(self, args: _Args, kwargs: _Kwargs) -> int | None:
         try:
             is_traced = torch.compiler.is_compiling() or torch._C._get_tracing_state()
             return None if is_traced else self._count_samples((args, kwargs))
@@ -191,7 +171,6 @@ class TorchCallbacks:
         except Exception:
             return False
 
-    @never_compiled
     def begin_ddp_forward(self, args: _Args, _: _Kwargs) -> int | None:
         """In its first forward passes, DDP may wait for the other ranks to agree on its buckets."""
         if get_ident() != self.timeline.thread or not torch.is_grad_enabled():
@@ -201,7 +180,6 @@ class TorchCallbacks:
         may_wait = self._exchanges < _EXCHANGES_TO_SETTLE and not model._has_rebuilt_buckets
         return self.timeline.enter(SYNC) if may_wait else None
 
-    @never_compiled
     def begin_backward(self, args: _Args, kwargs: _Kwargs) -> tuple[int, int, Any, bool] | None:
         """DDP queues its wait for the end of the pass. A callback that is queued earlier tells where computing ends."""
         timeline, depth, note, handle = self.timeline, self._backward_depth, None, None
@@ -239,7 +217,6 @@ class TorchCallbacks:
         except Exception as error:
             features.BACKWARD_TIMING.fail(error)
 
-    @never_compiled
     def end_backward(self, begun: tuple[int, int, Any, bool]) -> None:
         before, self._backward_depth, handle, accumulates = begun
         self.timeline.enter(before)
@@ -253,7 +230,6 @@ class TorchCallbacks:
             if self._backward_updates and exchanges:
                 self._updated(_MANUAL_UPDATE, before)
 
-    @never_compiled
     def begin_scaled_update(self, args: _Args, kwargs: _Kwargs) -> object:
         if get_ident() != self.timeline.thread:
             return None
@@ -261,7 +237,6 @@ class TorchCallbacks:
         self.begin_update(optimizer, 0)
         return optimizer
 
-    @never_compiled
     def begin_update(self, optimizer: object, own_frames: int) -> None:
         """One optimizer may step inside another, or inside a GradScaler's step. The outermost counts.
 
@@ -273,7 +248,6 @@ class TorchCallbacks:
             self._stepping, self._backward_updates = id(optimizer), False
             self.timeline.enter(OPTIMIZER, ("optimize",))
 
-    @never_compiled
     def end_update(self, optimizer: Any) -> None:
         if self._stepping == id(optimizer):
             self._stepping, key = None, id(optimizer)
@@ -318,14 +292,12 @@ class TorchCallbacks:
         if self.timeline.thread and self.timeline.gpu is None and weights and weights[0].is_cuda:
             self.timeline.use_gpu(weights[0].device)
 
-    @never_compiled
     def begin_save(self, args: _Args, kwargs: _Kwargs) -> tuple[int, list[object]] | None:
         is_pickling = kwargs.get("_use_new_zipfile_serialization") is False  # A tensor, on its way to a rank.
         if is_pickling or get_ident() != self.timeline.thread or self.timeline.phase == SAVE:
             return None
         return self.timeline.enter(SAVE), [*args[1:], *kwargs.values()]
 
-    @never_compiled
     def end_save(self, begun: tuple[int, list[object]]) -> None:
         before, arguments = begun
         file = ""
@@ -334,17 +306,14 @@ class TorchCallbacks:
             file = next((os.fsdecode(name) for name in names if isinstance(name, str | os.PathLike)), "")
         self.timeline.enter(before, ("saved", file))
 
-    @never_compiled
     def begin_join(self, *_: object) -> int | None:
         return self.timeline.enter(SYNC, ("join",)) if get_ident() == self.timeline.thread else None
 
-    @never_compiled
     def shadowed(self, *_: object) -> None:
         if get_ident() == self.timeline.thread:
             self._exchanges += 1
             self.timeline.note("shadow")
 
-    @never_compiled
     def made_optimizer(self, _: None, optimizer: Optimizer, *args: object) -> None:
         if get_ident() == self.timeline.thread:
             self._backward_updates = False
@@ -352,14 +321,12 @@ class TorchCallbacks:
             self._track_optimizer(optimizer)
             self.timeline.note("set_up")
 
-    @never_compiled
     def made_ddp(self, _: None, model: Any, *args: object) -> None:
         if get_ident() == self.timeline.thread:
             self.count_gradient_bytes(model)
             self._ddp_info.follow(model)
             self.timeline.note("set_up")
 
-    @never_compiled
     def count_gradient_bytes(self, model: Any, max_element_size: int = sys.maxsize) -> None:
         with features.DDP_TIMING.guard():
             weights = [weight for weight in model._module_parameters if weight.requires_grad]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ddpjobs.observe.recorder import Recorder
-from ddpjobs.observe.steps.cuda_timer import prepare_reading_thread
+from ddpjobs.observe.steps.cuda_timer import has_passed
 from ddpjobs.store.schema import METRICS, Row
 
 
@@ -29,25 +29,21 @@ class Metrics:
         if isinstance(value, torch.Tensor):
             value = value.detach().reshape(())
             if value.is_cuda:
-                self._recorder.add_late(METRICS, _PendingMetric(value, name, step, count, self.latest))
+                self._log_later(name, value, step, count)
                 return
         self.latest[name] = float(value)
         self._recorder.add(METRICS, (name, step, self.latest[name], count))
 
+    def _log_later(self, name: str, value: torch.Tensor, step: int, count: int) -> None:
+        """The copy to pinned memory is queued behind the GPU's work. An event tells when it has arrived."""
+        device = value.device
+        copy = value.to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream(device).record_event()
 
-class _PendingMetric:
-    """A copy to pinned memory, queued behind the GPU's work. An event tells when it has arrived."""
+        def read() -> Row | None:
+            if not has_passed(arrived, device):
+                return None
+            number = self.latest[name] = float(copy)
+            return name, step, number, count
 
-    def __init__(self, value: torch.Tensor, name: str, step: int, count: int, latest: dict[str, float]) -> None:
-        self._device = value.device
-        self._copy = value.to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream(value.device).record_event()
-        self._name, self._step, self._count, self._latest = name, step, count, latest
-
-    def is_ready(self) -> bool:
-        prepare_reading_thread(self._device)
-        return bool(self._arrived.query())
-
-    def read(self) -> Row:
-        value = self._latest[self._name] = float(self._copy)
-        return self._name, self._step, value, self._count
+        self._recorder.add_late(METRICS, read)

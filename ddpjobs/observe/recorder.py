@@ -20,6 +20,9 @@ MAX_WAITING = 1_000_000
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
+LateRow = Callable[[], Row | None]
+"""Returns None until the GPU has delivered the row's value."""
+
 
 def seconds_to_next_flush(now: float) -> float:
     """All ranks flush at the same moments, so that the job stalls once for all of them and not once for each.
@@ -29,13 +32,6 @@ def seconds_to_next_flush(now: float) -> float:
     slot = int(now / FLUSH_SECONDS)
     moments = ((n + 0.4 * (n * _GOLDEN_RATIO % 1)) * FLUSH_SECONDS for n in range(slot, slot + 3))
     return next(moment - now for moment in moments if moment - now > FLUSH_SECONDS / 10)
-
-
-class LateRow(Protocol):
-    """A row with a value that the GPU has yet to deliver."""
-
-    def is_ready(self) -> bool: ...
-    def read(self) -> Row: ...
 
 
 class Source(Protocol):
@@ -133,11 +129,11 @@ class Recorder:
 
     def _collect_late(self) -> None:
         while self._late:
-            table, row = self._late.popleft()
-            if not row.is_ready():
-                self._late.appendleft((table, row))
+            table, read = self._late.popleft()
+            if (row := read()) is None:
+                self._late.appendleft((table, read))
                 return
-            self._rows.append((table, row.read()))
+            self._rows.append((table, row))
 
     def _write(self) -> None:
         tables: dict[Table, list[Row]] = defaultdict(list)

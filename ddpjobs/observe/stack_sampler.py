@@ -59,29 +59,26 @@ class _ChildSampler:
 
     sampled_pid = 0
 
-    def __init__(self) -> None:
+    def __init__(self, start: bool = False) -> None:
         multiprocessing.util.register_after_fork(self, _ChildSampler.start)
+        if start:
+            self.start()
 
-    def __reduce__(self) -> tuple[Callable[[], "_ChildSampler"], tuple[()]]:
-        return _start_in_child, ()
+    def __reduce__(self) -> tuple[object, ...]:
+        return _ChildSampler, (True,)
 
-    def start(self) -> "_ChildSampler":
+    def start(self) -> None:
         if _ChildSampler.sampled_pid != os.getpid():
             _ChildSampler.sampled_pid = os.getpid()
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread must take none.
             with suppress_and_log(RuntimeError):
                 threading.Thread(target=_sample_this_child, name="ddpjobs-lines", daemon=True).start()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return self
 
 
 def follow_children() -> None:
     """The dictionary is private. It is the one thing that every start method passes on."""
     vars(multiprocessing.current_process())["_config"]["ddpjobs"] = _ChildSampler()
-
-
-def _start_in_child() -> _ChildSampler:
-    return _ChildSampler().start()
 
 
 def _sample_this_child() -> None:

@@ -144,19 +144,17 @@ class EpochChecksum:
         if self._is_new:
             self._is_new = False
             self._first_batch = (_of_contents(fields), samples) if (fields := list(_fields(batch))) else None
-        if indices and min(indices) < FIRST_SAMPLES:
-            self._take_first_samples(batch, indices)
+        if not indices or min(indices) >= FIRST_SAMPLES:
+            return
+        if fields := [field for field in _fields(batch) if len(field) == len(indices)]:
+            for place in [place for place, index in enumerate(indices) if index < FIRST_SAMPLES][:FIRST_SAMPLES]:
+                self._first_samples += _of_contents([field[place : place + 1] for field in fields])
+                self._first_samples_drawn += 1
 
     def take_indices(self, indices: list[int] | None) -> None:
         if indices:
             self._indices += sum(map(hash, zip(indices, indices, strict=True)))  # A number's own hash is itself.
             self._drawn += len(indices)
-
-    def _take_first_samples(self, batch: object, indices: list[int]) -> None:
-        if fields := [field for field in _fields(batch) if len(field) == len(indices)]:
-            for place in [place for place, index in enumerate(indices) if index < FIRST_SAMPLES][:FIRST_SAMPLES]:
-                self._first_samples += _of_contents([field[place : place + 1] for field in fields])
-                self._first_samples_drawn += 1
 
     def opening_rows(self, step: int) -> Iterator[Row]:
         had_fed, self.has_fed = self.has_fed, True

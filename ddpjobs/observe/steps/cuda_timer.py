@@ -25,6 +25,10 @@ class CudaTimer:
         self._chain = 0.0
         """The GPU's time at the last event, counted from the first."""
         self._offset = -float("inf")
+        """What turns that into the host's time."""
+        self._first_offset: float | None = None
+        self.lead = 0.0
+        """How far the offset has moved since the first event."""
 
     def stamp(self) -> Stamp:
         """For the training thread. During the capture of a CUDA graph, an event would become part of the graph."""
@@ -38,28 +42,33 @@ class CudaTimer:
             return host
         return host, event
 
-    def has_passed(self, event: Any) -> bool:
-        prepare_reading_thread(self._device)
-        return bool(event.query())
+    def read(self, host: float, event: Any) -> float | None:
+        """For the recorder's thread, in order: the event's time, or None if the GPU has yet to reach it.
 
-    def read(self, host: float, event: Any) -> tuple[float, float]:
-        """For the recorder's thread, in order: the event's time on the GPU, and what turns that into the host's.
-
-        The GPU reached it after the host recorded it and before now, and those two bounds keep the offset true.
+        Phases are differences on the GPU's own clock. A better offset moves only the times at which they start.
         """
-        if self._last is not None:
-            self._chain += self._last.elapsed_time(event) / 1000
-            self._free.append(self._last)
+        try:
+            if not has_passed(event, self._device):
+                return None
+            if self._last is not None:
+                self._chain += self._last.elapsed_time(event) / 1000
+                self._free.append(self._last)
+        except RuntimeError:  # CUDA has failed, and the script is about to.
+            return host - self.lead
         self._last = event
+        # The GPU reached it after the host recorded it and before now, and those two bounds keep the offset true.
         self._offset = min(max(self._offset, host - self._chain), time.perf_counter() - self._chain)
-        return self._chain, self._offset
+        if self._first_offset is None:
+            self._first_offset = self._offset
+        self.lead = self._offset - self._first_offset
+        return self._first_offset + self._chain
 
 
-def prepare_reading_thread(device: torch.device) -> None:
-    """Without this, asking about an event would open a context on GPU 0, and break another thread's graph capture."""
-    if getattr(_reader, "is_ready", False):
-        return
-    _reader.is_ready = True
-    torch.cuda.set_device(device)
-    with suppress_and_log(OSError, AttributeError):
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+def has_passed(event: Any, device: torch.device) -> bool:
+    """An unprepared thread that asked would open a context on GPU 0, and break another thread's graph capture."""
+    if not getattr(_reader, "is_ready", False):
+        _reader.is_ready = True
+        torch.cuda.set_device(device)
+        with suppress_and_log(OSError, AttributeError):
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+    return bool(event.query())

@@ -32,7 +32,6 @@ class Timeline:
         self._stamp: Callable[[], Stamp] = time.perf_counter
         self._marks: deque[tuple[int, Stamp, Note | None]] = deque(maxlen=MAX_WAITING)
         self._now = self._gpu_lead = 0.0
-        self._gpu_zero: float | None = None
         os.register_at_fork(after_in_child=self._leak_in_child)
 
     @never_compiled
@@ -98,8 +97,10 @@ class Timeline:
         for _ in range(len(marks)):
             phase, stamp, note = marks[0]
             if isinstance(stamp, tuple):
-                if (moment := self._on_the_gpu(*stamp)) is None:
+                assert self.gpu
+                if (moment := self.gpu.read(*stamp)) is None:
                     return False
+                self._gpu_lead = self.gpu.lead
                 self.steps.to_unix = to_unix + self._gpu_lead
             else:
                 moment = stamp - self._gpu_lead
@@ -108,20 +109,6 @@ class Timeline:
                 now = self._now = moment
             feed(phase, now, note)
         return True
-
-    def _on_the_gpu(self, host: float, event: object) -> float | None:
-        """Phases are differences on the GPU's own clock. A better offset moves only the times at which they start."""
-        assert self.gpu
-        try:
-            if not self.gpu.has_passed(event):
-                return None
-            seconds, offset = self.gpu.read(host, event)
-        except RuntimeError:  # CUDA has failed, and the script is about to.
-            return host - self._gpu_lead
-        if self._gpu_zero is None:
-            self._gpu_zero = offset
-        self._gpu_lead = offset - self._gpu_zero
-        return self._gpu_zero + seconds
 
     def _leak_in_child(self) -> None:
         """Freeing an event or pinned memory would abort a forked child, so nothing is freed there, even at exit."""

@@ -121,9 +121,8 @@ class _Sampling:
                 warn(error)
         self._sensors["the GPUs"] = lambda: (row for gpu in self._gpus for row in gpu.sample(rank_of))
         if self._task.whole_node:
-            self._sensors["other jobs' GPUs"] = functools.partial(
-                OtherGpus(library, self._task.granted).sample, rank_of
-            )
+            others = OtherGpus(library, self._task.granted)
+            self._sensors["other jobs' GPUs"] = lambda: others.sample(rank_of)
 
     def _try(self, name: str, work: Callable[..., object], *args: object) -> None:
         try:

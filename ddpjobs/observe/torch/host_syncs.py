@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from ddpjobs.observe.stack_frames import CodeLocation, place_of
 from ddpjobs.observe.steps.events import Attachment
 from ddpjobs.observe.torch.features import HOST_SYNC_COUNTS
-from ddpjobs.store.schema import HOST_SYNCS, Row, Table
+from ddpjobs.store.schema import HOST_SYNCS
 from ddpjobs.util.log import log
 
 WARM_UP_STEPS, COUNTED_STEPS = 3, 8
@@ -55,12 +55,8 @@ class HostSyncs:
         self._undo.close()
         if was_over or not HOST_SYNC_COUNTS.is_on or (steps := self._updates - WARM_UP_STEPS) < 1:
             return None
-
-        def rows(step: int) -> Iterator[tuple[Table, Row]]:
-            for place, count in self._counted.most_common() or [(NO_WAIT, 0)]:
-                yield HOST_SYNCS, (*place, step, steps, count)
-
-        return rows
+        counts = self._counted.most_common() or [(NO_WAIT, 0)]
+        return lambda step: [(HOST_SYNCS, (*place, step, steps, count)) for place, count in counts]
 
     def _start(self) -> None:
         if torch.cuda.get_sync_debug_mode():

@@ -231,11 +231,15 @@ HOOKS = {
 
 
 @pytest.mark.parametrize(("hook", "failing"), [(hook, n) for hook, count in HOOKS.items() for n in range(count)])
-def test_a_fault_in_a_ranks_callback_never_reaches_the_script(hook, failing, expected, clock, watch, patches, capsys):
+def test_a_fault_in_a_ranks_callback_never_reaches_the_script(
+    hook, failing, expected, clock, watch, patches, capsys, monkeypatch
+):
     watch()
     dist.destroy_process_group()
     getattr(patches, hook)(*(fail if n == failing else lambda *_: None for n in range(HOOKS[hook])))
-    dist.init_process_group("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", "0")  # torch 2.4 refuses port 0 in a tcp:// address.
+    dist.init_process_group("gloo", rank=0, world_size=1)
     assert train(clock) == expected
     torch.save(copy.deepcopy(nn.Linear(1, 1)).state_dict(), "weights.pt")
     torch.load("weights.pt", weights_only=True)

@@ -322,6 +322,7 @@ JOB_STEPS = _required(
     f"{_DDP}.__init__",
     f"{_DDP}()._static_graph_delay_allreduce_enqueued",
     "torch:Tensor._version",
+    "torch:_foreach_mul_",
     *_BUFFER_SYNC,
 )
 JOB_EVALUATE = _required("job.evaluate cannot be used", *_BUFFER_SYNC)

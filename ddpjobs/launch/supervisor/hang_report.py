@@ -16,7 +16,7 @@ from ddpjobs.util.text import listed_numbers
 # A stack that ends in one of these is waiting for another rank.
 _COLLECTIVES = re.compile(
     r"/torch/(distributed/|nn/parallel/|autograd/(graph|__init__)\.py)"
-    r"|/ddpjobs/(rank/runtime/(mpi|control_plane|vote_channel)|observe/torch/(patches|timers|wrapping|workers))\.py"
+    r"|/ddpjobs/(rank/runtime/(mpi|control_plane)|observe/torch/(patches|timers|wrapping|workers))\.py"
 )
 # These wait in C, for MPI or for a GPU that may be in a collective, and so leave no frame.
 _WAITING_CALL = re.compile(r"\b(MPI|comm)\.|\.(item|cpu|tolist)\(\)|synchronize\(")

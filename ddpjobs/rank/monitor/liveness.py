@@ -24,6 +24,7 @@ from ddpjobs.util.resources import is_library
 SLOW_WORK_FACTOR = 6
 """Start-up, or Python code that keeps moving between lines, may go this many `hang_timeout`s without progress."""
 SLOW_WORK_SECONDS = 30.0
+"""The least that such work is allowed, however short `hang_timeout` is."""
 SLOW_SAVE_SECONDS = 1800.0
 LONG_WORK_SECONDS = 60.0
 """`status` shows work without progress after this long, or after half of `hang_timeout` if that is sooner."""

@@ -156,8 +156,8 @@ class ControlPlane(ABC):
     def _check_calls_match(self, call: Call, calls: dict[Call, int]) -> None:
         if calls[Call.EMPTY_DATASET]:
             raise self._empty_dataset_error(calls)
-        concat_blocks = calls[Call.JOIN] if call in (Call.MEAN, Call.BARRIER) else 0
-        if calls[call] + concat_blocks < self.size:
+        joined = calls[Call.JOIN] if call in (Call.MEAN, Call.BARRIER) else 0
+        if calls[call] + joined < self.size:
             places = "; ".join(f"{counted(ranks, 'rank')} in {other.value}" for other, ranks in calls.items() if ranks)
             raise UsageError(
                 f"the ranks made different collective calls ({places})."

@@ -202,7 +202,7 @@ class SnapshotView:
         return os.path.dirname(pair.original) if pair and pair.via_copy else None
 
     def _pair(self, path: str, *, to_change: bool = False) -> _PathPair | None:
-        """`to_change` skips the cache: the directory may have become a symlink to the original."""
+        """`to_change` skips the cache: if the directory is now a symlink, a change would hit the original."""
         folder, name = os.path.split(path)
         locate = self._locate if to_change else self._locate_cached
         if not self._source or not name or not (place := locate(os.path.join(os.getcwd(), folder))):
@@ -254,7 +254,7 @@ class SnapshotView:
         is_edited = self._record.taken < status.st_mtime < self._since and status.st_size <= MAX_CONFIG_BYTES
         if is_edited and len(self._warned) < _MAX_WARNINGS and not (is_named_as_secret(path) or has_secrets(path)):
             self._warned.add(pair.original)
-            log.warning(f"{path} {_CHANGED}. The job reads the new version, as data is not copied.")
+            log.warning(f"{path} {_CHANGED}. It counts as data, so the job reads the new version.")
             self._save_copy_as_read(pair)
 
     def _save_copy_as_read(self, pair: _PathPair) -> None:

@@ -17,9 +17,9 @@ from ddpjobs.util.errors import UsageError
 
 _RESERVED_OPTIONS = {
     "batch_size": "Pass global_batch_size, the number of samples in one step on all ranks together.",
-    "sampler": "It has its own sampler, which shuffle and seed control.",
-    "batch_sampler": "It has its own batch sampler, which global_batch_size controls.",
-    "in_order": "Remove it: batches must arrive in the same order on every rank.",
+    "sampler": "Use shuffle and seed to control the order of the samples.",
+    "batch_sampler": "Use global_batch_size to control the batches.",
+    "in_order": "Remove that argument: batches must arrive in the same order on every rank.",
 }
 _SHARDING_ADVICE = "Give every rank the whole dataset, or give each rank its own shard and pass sharded=True."
 

@@ -82,7 +82,7 @@ def _loss_weights_for(loss: torch.Tensor, item: MicroBatch, models: DdpModels) -
 
 
 def _reachable_leaves(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> set[torch.Tensor]:
-    """The tensors that may get a gradient. A model counts whole, since reentrant checkpointing hides parts of it."""
+    """What may get a gradient. A model counts whole: DDP reduces all of it, and checkpointing may hide parts."""
     nodes, wholes = _graph(loss), [set(model.parameters()) for model in models]
     leaves = {node.variable for node in nodes if hasattr(node, "variable")}
     reached = [whole for whole in wholes if not whole.isdisjoint(leaves)]

@@ -96,7 +96,7 @@ class StartupChanges:
             rates[name] = scaled(rates[name])
             if isinstance(start.get((*group, name)), float):
                 start[(*group, name)] = scaled(start[(*group, name)])
-        scheduled = "" if rates["lr"] == new else f" At this point of the schedule, that gives {rates['lr']:g}."
+        scheduled = "" if rates["lr"] == new else f" With its schedule, the rate is now {rates['lr']:g}."
         self._warn(f"the learning rate of {key} was changed from {old:g} to {new:g}.{scheduled}")
 
     def is_pending(self, key: str) -> bool:
@@ -163,7 +163,7 @@ class StartupChanges:
                 continue
             if type(value) in (bool, str):
                 intended[key] = value
-                self._warn(f"the initial value of {key} has changed, so the run uses it instead of the saved value.")
+                self._warn(f"the initial value of {key} has changed. The new value overrides the checkpoint.")
             elif self._is_new_request and {type(value), type(old)} <= {int, float}:
                 is_rate = old and self._rates.get(old) == value and type(reached) is float  # Decayed by hand.
                 intended[key] = reached * (value / old) if is_rate else value

@@ -17,9 +17,8 @@ from ddpjobs.rank.context import RankContext, RankInfo
 from ddpjobs.rank.profiling.progress import ProgressReporter
 from ddpjobs.rank.profiling.setup import Instrumentation
 from ddpjobs.rank.runtime.binding import Placement
-from ddpjobs.rank.runtime.default_group import DefaultGroup
 from ddpjobs.rank.runtime.mpi import MpiGroup
-from ddpjobs.rank.runtime.rendezvous import set_up_rendezvous
+from ddpjobs.rank.runtime.rendezvous import DefaultGroup, set_up_rendezvous
 from ddpjobs.rank.runtime.tcp_store import JobStore
 from ddpjobs.rank.script.child_processes import share_with_children
 from ddpjobs.stopping.controller import StopController

@@ -94,26 +94,28 @@ class PrivateRandomState:
     def call(self, work: Callable[..., Any], *args: object) -> Any:
         """To save time, a generator that the first call did not use is not swapped again."""
         before = self._states
-        script_states = {name: _GLOBAL[name][0]() for name in before}
-        for name, state in before.items():
-            _GLOBAL[name][1](state)
+        script_states = _swap(before)
         try:
             return work(*args)
         finally:
-            self._states = {name: _GLOBAL[name][0]() for name in before}
-            for name, state in script_states.items():
-                _GLOBAL[name][1](state)
+            self._states = _swap(script_states)
             if self._is_first:
                 self._is_first = False
                 self._states = {name: now for name, now in self._states.items() if _plain(now) != _plain(before[name])}
 
 
+def _swap(states: RandomState) -> RandomState:
+    """Sets these global generators, and returns the states that they had."""
+    before = {}
+    for name, state in states.items():
+        get_state, set_state = _GLOBAL[name]
+        before[name] = get_state()
+        set_state(state)
+    return before
+
+
 def _plain(state: Any) -> Any:
     return state.tolist() if torch.is_tensor(state) else without_arrays(state)
-
-
-def _seed(base: int, index: int) -> None:
-    seed_all((base + index * _ODD) % 2**32)
 
 
 def seed_all(seed: int) -> None:
@@ -144,6 +146,9 @@ class SeededIndices(list[int]):
         super().__init__(indices)
         self.seed = seed
 
+    def seed_generators(self, index: int) -> None:
+        seed_all((self.seed + index * _ODD) % 2**32)
+
 
 class SeededDataset:
     """Seeds each sample, so that it does not depend on which worker loads it, or on what was loaded before.
@@ -157,16 +162,16 @@ class SeededDataset:
         vars(self)["_inner"] = dataset
 
     def __getitems__(self, batch: SeededIndices) -> Any:
-        base, indices = batch.seed, list(batch)
+        indices = list(batch)
         if _takes_batches(self._inner):
-            _seed(base, indices[0])
+            batch.seed_generators(indices[0])
             return self._inner.__getitems__(indices)
         if is_plain_lookup(self._inner):
-            _seed(base, indices[0])  # For collate_fn.
+            batch.seed_generators(indices[0])  # For collate_fn.
             return [self._inner[index] for index in indices]
         samples = []
         for index in indices:
-            _seed(base, index)
+            batch.seed_generators(index)
             samples.append(self._inner[index])
         return samples
 

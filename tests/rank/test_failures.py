@@ -90,7 +90,9 @@ def test_a_module_above_the_snapshot_gets_a_hint(here, monkeypatch):
     write("shared.py")
     here.script("sys.path.append(os.path.dirname(os.path.dirname(__file__))); import shared", name="exp/train.py")
     monkeypatch.chdir("exp")
-    assert f"{here.folder / 'shared'}. To include it, put a .ddpjobsignore" in ddpjobs.run("train.py").reason
+    reason = ddpjobs.run("train.py").reason
+    assert str(here.folder / "shared") in reason
+    assert ".ddpjobsignore" in reason
 
 
 @pytest.mark.parametrize(

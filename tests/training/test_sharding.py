@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset
 
 from ddpjobs.training.data import rebalance_plan
+from ddpjobs.training.data.consistency import find_changing_sample
 from ddpjobs.training.data.pickling import dump_filler, dump_portable
 from ddpjobs.training.data.rebalance_plan import concat_blocks, plan_moves, split_into_blocks
 from ddpjobs.training.data.sharding import BatchSlice, shard_slicer
@@ -86,9 +87,7 @@ def test_samples_arrive_as_they_were_in_blocks_of_bounded_size(dataset, monkeypa
     ],
 )
 def test_a_dataset_whose_samples_change_between_reads_is_told_from_one_that_only_draws(augment, changes):
-    assert (
-        rebalance_plan.find_changing_sample(rebalance_plan.TransformedDataset(ROWS + 1, augment)) is not None
-    ) == changes
+    assert (find_changing_sample(rebalance_plan.TransformedDataset(ROWS + 1, augment)) is not None) == changes
 
 
 def test_a_row_travels_without_the_tensor_that_it_is_a_view_of():

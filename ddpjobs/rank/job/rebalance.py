@@ -10,15 +10,10 @@ from torch.utils.data import Subset
 
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.runtime.byte_stream import CHUNK_BYTES, ByteReceiver, ByteSender
+from ddpjobs.training.data.consistency import find_changing_sample
 from ddpjobs.training.data.loader import check_indexable
 from ddpjobs.training.data.pickling import dump_portable
-from ddpjobs.training.data.rebalance_plan import (
-    Move,
-    concat_blocks,
-    find_changing_sample,
-    plan_moves,
-    split_into_blocks,
-)
+from ddpjobs.training.data.rebalance_plan import Move, concat_blocks, plan_moves, split_into_blocks
 from ddpjobs.util.errors import UsageError
 
 

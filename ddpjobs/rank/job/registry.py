@@ -11,12 +11,12 @@ from ddpjobs.training.checkpoint.digests import memory_of
 from ddpjobs.training.checkpoint.rank_states import Part, pack, unpack
 from ddpjobs.training.checkpoint.single_file import OWN_KEY
 from ddpjobs.training.checkpoint.state_dict import check_loadable, load_state, map_tensors, state_of
-from ddpjobs.training.state.baseline import weak_reference
+from ddpjobs.training.state.baseline import SMALL_BYTES, weak_reference
 from ddpjobs.training.state.modules import stateful_in, weights_in
 from ddpjobs.training.state.restore import LOAD_ERRORS, Restorer, state_mismatch_error
 from ddpjobs.training.state.script_state import OPEN_EPOCHS_KEY, ScriptState, param_groups_key
 from ddpjobs.training.state.startup import DerivedValues, StartupChanges
-from ddpjobs.training.state.values import plain_size, restore_in_place
+from ddpjobs.training.state.values import is_plain, restore_in_place
 from ddpjobs.training.state.variables import Entries
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
@@ -188,8 +188,8 @@ class StateRegistry:
 
     def copy_small_state(self) -> dict[str, Any]:
         """Copies the small variables, so that code between two loops can see the same values after a resume."""
-        size = plain_size(self.state, _MAX_SMALL_PARTS)
-        state = {"state": pack(map_tensors(self.state, torch.clone))} if size and size.bytes < 1 << 16 else {}
+        is_small = is_plain(self.state, _MAX_SMALL_PARTS, SMALL_BYTES)
+        state = {"state": pack(map_tensors(self.state, torch.clone))} if is_small else {}
         return {"found": self.found.capture_small(), **state}
 
     def copy_weights(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import re
 import select
 import signal
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
@@ -55,7 +54,8 @@ class Liveness:
         self._last_check = self._last_beat = time.monotonic()
         self._idle_seconds = 0.0
         self._dumped = 0.0, ""
-        self._activity = ActivityMeter(self.heartbeat.take_wait)
+        self._io_bytes = 0
+        self._cpu_seconds: dict[int, float] = {}
         self.long_work: tuple[str, float] | None = None
         """The line at which the rank is working without progress, and the seconds since its last progress."""
         self._oom_counter = oom_counter()
@@ -77,7 +77,7 @@ class Liveness:
         self.long_work = None
         if beaten:
             self._last_beat = self._last_check
-        elif self._activity.is_active(self._process_tree(), seconds):
+        elif self._has_worked(seconds):
             since = self._last_check - self._last_beat
             if self._hang_seconds < math.inf and since >= min(self._hang_seconds / 2, LONG_WORK_SECONDS):
                 self.long_work = self._line(), since
@@ -86,6 +86,20 @@ class Liveness:
             return self._idle_seconds < extra_timeout(self._hang_seconds, **self.heartbeat.phases())
         self._idle_seconds = 0.0
         return True
+
+    def _has_worked(self, seconds: float) -> bool:
+        """Whether the rank or its children have computed, or read or written files, since the last call."""
+        io_before, self._io_bytes = self._io_bytes, 0
+        cpu_before, self._cpu_seconds = self._cpu_seconds, {}
+        for process in self._process_tree():
+            with suppress_and_log(psutil.Error, OSError, AttributeError):
+                self._cpu_seconds[process.pid] = sum(process.cpu_times()[:4]) - _spin_seconds(process)
+                counters = process.io_counters()
+                self._io_bytes += counters.read_chars + counters.write_chars
+        waiting = {pid for pid in self._cpu_seconds if self.heartbeat.take_wait(pid)}  # For other ranks or the GPU.
+        used = sum(now - cpu_before.get(pid, 0.0) for pid, now in self._cpu_seconds.items() if pid not in waiting)
+        computes = self._rank.pid not in waiting and used >= MIN_CPU_FRACTION * seconds
+        return computes or self._io_bytes - io_before >= MIN_IO_BYTES_PER_SECOND * seconds
 
     def _line(self) -> str:
         """The line that the rank is running. If a call holds the GIL, faulthandler is asked for it, once."""
@@ -130,32 +144,6 @@ class Liveness:
         while select.select([self._dump_read_fd], [], [], 0.1 if text else timeout)[0]:
             text += os.read(self._dump_read_fd, 1 << 16)
         return text.decode(errors="replace")
-
-
-class ActivityMeter:
-    """Detects whether a rank that takes no steps is still working: computing, or reading or writing files."""
-
-    def __init__(self, only_waited: Callable[[int], bool]) -> None:
-        """`only_waited` tells whether a process has only waited, for ranks or the GPU, since it was last asked."""
-        self._only_waited = only_waited
-        self._bytes = 0
-        self._cpu_seconds: dict[int, float] = {}
-
-    def is_active(self, processes: Sequence[psutil.Process], seconds: float) -> bool:
-        """Whether work was done in the `seconds` since the last call. The rank is first in `processes`."""
-        io_bytes = 0
-        before, self._cpu_seconds = self._cpu_seconds, {}
-        for process in processes:
-            with suppress_and_log(psutil.Error, OSError, AttributeError):
-                self._cpu_seconds[process.pid] = sum(process.cpu_times()[:4]) - _spin_seconds(process)
-                counters = process.io_counters()
-                io_bytes += counters.read_chars + counters.write_chars
-        does_io = io_bytes - self._bytes >= MIN_IO_BYTES_PER_SECOND * seconds
-        self._bytes = io_bytes
-        waiting = {pid for pid in self._cpu_seconds if self._only_waited(pid)}
-        used = sum(now - before.get(pid, 0.0) for pid, now in self._cpu_seconds.items() if pid not in waiting)
-        rank_waits = not processes or processes[0].pid in waiting
-        return does_io or (not rank_waits and used >= MIN_CPU_FRACTION * seconds)
 
 
 def _spin_seconds(process: psutil.Process) -> float:

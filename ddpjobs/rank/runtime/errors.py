@@ -60,7 +60,7 @@ def user_line(error: BaseException, separator: str) -> str:
 def user_traceback(error: BaseException) -> TracebackType | None:
     """The traceback from the script's first frame on, as plain Python would show it."""
     frames = error.__traceback__
-    while frames and _is_ours(frames.tb_frame.f_code.co_filename):
+    while frames and frames.tb_frame.f_code.co_filename.startswith((f"{_PACKAGE}/", "<frozen")):
         frames = frames.tb_next
     kept = frames
     while kept and kept.tb_next:  # Plain Python would not show our wrappers.
@@ -70,10 +70,6 @@ def user_traceback(error: BaseException) -> TracebackType | None:
         else:
             kept = kept.tb_next
     return frames
-
-
-def _is_ours(filename: str) -> bool:
-    return Path(filename).is_relative_to(_PACKAGE) or filename.startswith("<frozen")
 
 
 def on_system_exit(observe: Callable[[SystemExit, object], None]) -> None:

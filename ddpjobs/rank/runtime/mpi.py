@@ -61,7 +61,7 @@ class MpiGroup(ControlPlane):
         for name in [name for name in os.environ if is_mpi_wiring(name)]:
             del os.environ[name]
         self._waiting = waiting
-        self.user_comm = _instrumented(MPI.COMM_WORLD, on_progress, waiting)
+        self.user_comm = self._instrumented_world()
         self.vote_channel = MpiVoteChannel(self._wait)
         self._abandoned_buffers: list[object] = []
 
@@ -142,6 +142,21 @@ class MpiGroup(ControlPlane):
         if not MPI.Is_finalized():
             MPI.COMM_WORLD.Abort(1)
 
+    def _instrumented_world(self) -> MPI.Intracomm:
+        """COMM_WORLD, whose blocking calls count as progress and as `sync` time."""
+
+        def wrap(name: str) -> Callable[..., object]:
+            def call(*args: object, **kwargs: object) -> object:
+                with self._waiting():
+                    result = getattr(MPI.Intracomm, name)(*args, **kwargs)
+                self._on_progress()
+                return result
+
+            return call
+
+        methods = {name: wrap(name) for name in dir(MPI.Intracomm) if _BLOCKING_METHOD.fullmatch(name)}
+        return type("Intracomm", (MPI.Intracomm,), methods)(MPI.COMM_WORLD)  # type: ignore[no-any-return]
+
     def _wait(self, request: MPI.Request, timeout: float = math.inf) -> bool:
         with self._waiting():
             return _wait_until(request.Test, timeout)
@@ -180,25 +195,6 @@ class MpiVoteChannel:
         if not self._request and not StopVote.of_numbers(self._fields).gone:
             self.post(StopVote(gone=1))
         return not self._request
-
-
-def _instrumented(
-    comm: MPI.Intracomm, on_progress: Callable[[], None], waiting: Callable[[], AbstractContextManager[None]]
-) -> MPI.Intracomm:
-    """The same communicator, whose blocking calls count as progress and as `sync` time."""
-
-    def wrap(name: str) -> Callable[..., object]:
-        def call(*args: object, **kwargs: object) -> object:
-            with waiting():
-                result = getattr(MPI.Intracomm, name)(*args, **kwargs)
-            on_progress()
-            return result
-
-        return call
-
-    methods = {name: wrap(name) for name in dir(MPI.Intracomm) if _BLOCKING_METHOD.fullmatch(name)}
-    instrumented: MPI.Intracomm = type("Intracomm", (MPI.Intracomm,), methods)(comm)
-    return instrumented
 
 
 def _wait_until(is_done: Callable[[], bool], timeout: float = math.inf) -> bool:

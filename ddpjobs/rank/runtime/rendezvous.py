@@ -1,9 +1,12 @@
-"""Starts the TCPStore, and sets the variables by which torch.distributed finds the other ranks, as torchrun does."""
+"""Sets up torch.distributed as torchrun does: the TCPStore and the variables. Also starts the default group."""
 
 import os
 import socket
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
+import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ddpjobs.rank.runtime.addresses import own_address
@@ -17,9 +20,7 @@ def set_up_rendezvous(
 ) -> tuple[TCPStore | None, dict[str, str]]:
     """The store, which rank 0 must keep alive, and the variables. The OS chooses the port, so it is always free."""
     address, variables = group.agree(lambda: own_address(placement.host, placement.hosts))
-    store = None
-    if group.rank == 0:
-        store = _open_store(address, is_private=len(placement.hosts) == 1)
+    store = _open_store(address, is_private=len(placement.hosts) == 1) if group.rank == 0 else None
     address, port = group.broadcast(lambda: (address, store.port if store else 0))
     values = {
         "RANK": group.rank,
@@ -50,3 +51,27 @@ def _open_store(address: str, *, is_private: bool) -> TCPStore:
         port, descriptor = listener.getsockname()[1], listener.detach()
     timeout = timedelta(minutes=5)
     return TCPStore(address, port, is_master=True, wait_for_workers=False, timeout=timeout, master_listen_fd=descriptor)
+
+
+class DefaultGroup:
+    """Lets a script call `init_process_group` although `ddpjobs.init` has already done so."""
+
+    _is_ours = False
+
+    def start(self, backend: str) -> None:
+        if not dist.is_initialized():
+            dist.init_process_group(backend)
+            self._is_ours = True
+
+    def init_for_script(self, init: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Replaces the group that ddpjobs started, since the script may want another backend or timeout."""
+        if self._is_ours and dist.is_initialized():
+            store = dist.PrefixStore("script", dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
+            ranks = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+            dist.barrier()
+            dist.destroy_process_group()
+            kwargs = dict(zip(("init_method", "timeout"), args, strict=False)) | kwargs
+            kwargs |= {"store": store, "init_method": None, **ranks}
+            args = ()
+        self._is_ours = False
+        init(backend, *args, **kwargs)

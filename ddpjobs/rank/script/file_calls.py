@@ -116,21 +116,13 @@ class FileCalls:
         _WrappedBuiltin(shutil, "rmtree", self._remove_tree)
         _WrappedBuiltin(os, "walk", self._walk)
         _WrappedBuiltin(glob, "iglob", self._iglob)
-        self._wrap_methods()
+        Path.glob = self._glob_method(Path.glob, is_recursive=False)  # type: ignore[method-assign]
+        Path.rglob = self._glob_method(Path.rglob, is_recursive=True)  # type: ignore[method-assign]
+        self._wrap_source_loader()
         after_import("torch", self._wrap_torch)
         after_import("safetensors.torch", self._wrap_safetensors)
 
-    def _wrap_methods(self) -> None:
-        def search(original: _Function, is_deep: bool) -> _Function:
-            @functools.wraps(original)
-            def method(top: Path, pattern: Any, **options: Any) -> Any:
-                found = original(top, pattern, **options)
-                if not (is_deep or "**" in str(pattern)) or _in_wrapper.active:
-                    return found
-                return self._through_links(top, found, lambda other: original(other, pattern, **options))
-
-            return method
-
+    def _wrap_source_loader(self) -> None:
         make_loader = SourceFileLoader.__init__
 
         def init(loader: SourceFileLoader, fullname: str, path: str) -> None:
@@ -138,8 +130,6 @@ class FileCalls:
             target = os.readlink(path) if _guarded(self._view.is_link, path) else self._to_read(path)
             make_loader(loader, fullname, target)
 
-        Path.glob = search(Path.glob, False)  # type: ignore[method-assign]
-        Path.rglob = search(Path.rglob, True)  # type: ignore[method-assign]
         SourceFileLoader.__init__ = init  # type: ignore[method-assign, assignment]
 
     def _wrap_torch(self, _torch: ModuleType) -> None:
@@ -224,13 +214,13 @@ class FileCalls:
         entries = self._with_fallback(original, path)
         return _ScandirIterator(entries, changes) if changes else entries
 
-    def _remove(self, original: _Function, path: Any, *, dir_fd: int | None = None) -> None:
-        if dir_fd is not None:
-            original(path, dir_fd=dir_fd)
+    def _remove(self, original: _Function, path: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("dir_fd") is not None:
+            original(path, *args, **kwargs)
             return
         if self._owners and not _guarded(self._view.is_link, path):
             _guarded(self._owners.before_removal, path)
-        original(_redirected(self._view.to_remove, path))
+        original(_redirected(self._view.to_remove, path), *args, **kwargs)
         _guarded(self._view.after_removal, path)
 
     def _move(self, original: _Function, src: Any, dst: Any, **options: Any) -> None:
@@ -246,18 +236,20 @@ class FileCalls:
     def _remove_tree(self, original: _Function, path: Any, *args: Any, **kwargs: Any) -> None:
         if _guarded(self._view.is_link, path):  # rmtree refuses a link. The original stays.
             os.unlink(path)
-            return
-        if kwargs.get("dir_fd") is not None:
-            original(path, *args, **kwargs)
-            return
-        if self._owners:
-            _guarded(self._owners.before_removal, path)
-        original(_redirected(self._view.to_remove, path), *args, **kwargs)
-        _guarded(self._view.after_removal, path)
+        else:
+            self._remove(original, path, *args, **kwargs)
 
-    def _through_links(
-        self, top: Path, found: Iterator[Path], search: Callable[[Path], Iterator[Path]]
-    ) -> Iterator[Any]:
+    def _glob_method(self, original: _Function, *, is_recursive: bool) -> _Function:
+        @functools.wraps(original)
+        def method(top: Path, pattern: Any, **options: Any) -> Any:
+            found = original(top, pattern, **options)
+            if not (is_recursive or "**" in str(pattern)) or _in_wrapper.active:
+                return found
+            return self._through_links(top, found, lambda other: original(other, pattern, **options))
+
+        return method
+
+    def _through_links(self, top: Path, found: Iterator[Path], search: _Function) -> Iterator[Any]:
         """pathlib's `**` does not follow symlinks, so the same search is repeated in the source tree."""
         seen = set()
         source = _guarded(self._view.original_of, top)

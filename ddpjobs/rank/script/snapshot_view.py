@@ -11,27 +11,14 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ddpjobs.cluster.env import state_folder
+from ddpjobs.store import snapshot
 from ddpjobs.store.run_dir import RunFolder
-from ddpjobs.store.snapshot import (
-    CODE,
-    CONFIG,
-    MAX_CONFIG_BYTES,
-    MAYBE_DATA,
-    SnapshotRecord,
-    digest_without_secrets,
-    entries_of,
-    has_secrets,
-    is_configuration,
-    is_link_to,
-    is_named_as_secret,
-    is_removed,
-    mark_removed,
-    stamp_of,
-)
+from ddpjobs.store.snapshot import is_configuration, is_link_to, is_removed, stamp_of
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import replacing
 from ddpjobs.util.log import log, suppress_and_log
@@ -56,25 +43,26 @@ class ListingChanges(NamedTuple):
     is_gone: Callable[[str], bool]
 
 
+@dataclass
 class SnapshotView:
-    def __init__(
-        self, folder: RunFolder, source: str | None, record: SnapshotRecord, attempt: int, since: float, *, warns: bool
-    ) -> None:
-        """Changes after the time `since` are the job's own. If it `warns`, it warns of edits that the job ignores."""
-        self._folder = folder
-        self._source = source
-        self._record = record
-        self._attempt = attempt
-        self._since = since
-        self._code = str(folder.code)
-        self._warned = set[str]() if warns else None
-        self._special_names = {os.path.basename(path) for path in (*record.outside, *record.withheld)}
+    folder: RunFolder
+    source: str | None
+    record: snapshot.SnapshotRecord
+    attempt: int
+    since: float
+    """Changes after this time are the job's own."""
+    warns: bool = False
+    """Whether it warns of edits that the job ignores."""
+
+    def __post_init__(self) -> None:
+        self._code = str(self.folder.code)
+        self._warned: set[str] = set()
+        self._special_names = {os.path.basename(path) for path in (*self.record.outside, *self.record.withheld)}
         self._process_start = time.time() - process_age()
         self._locate_cached = functools.lru_cache(4096)(self._locate)
 
     def __reduce__(self) -> tuple[object, ...]:
-        arguments = self._folder, self._source, self._record, self._attempt, self._since
-        return functools.partial(SnapshotView, warns=False), arguments
+        return SnapshotView, (self.folder, self.source, self.record, self.attempt, self.since)
 
     def to_read(self, path: str) -> str:
         if self._is_special_config(path) and (copy := self._special_config_copy(os.path.realpath(path))):
@@ -84,7 +72,7 @@ class SnapshotView:
         if not _is_plain_file(pair.copy):
             self._record_if_edited(pair)
             return path
-        copied = self._record.copied.get(pair.relative)
+        copied = self.record.copied.get(pair.relative)
         if copied and stamp_of(pair.original) not in (copied, None) and stamp_of(pair.copy) == copied:
             if self._is_jobs_output(pair):
                 self._release(pair)
@@ -97,7 +85,7 @@ class SnapshotView:
         """`keeps_contents`: the file is modified or appended to, as opposed to overwritten."""
         if self._is_special_config(path):
             original = os.path.realpath(path)
-            if original in self._record.outside or original in self._record.withheld:
+            if original in self.record.outside or original in self.record.withheld:
                 self._released_marker(original).touch()
         self.prepare_parent(path)
         if not (pair := self._pair(path, to_change=True)):
@@ -126,9 +114,9 @@ class SnapshotView:
             return path
         if not os.path.lexists(pair.original):
             return pair.copy
-        for entry in entries_of(Path(pair.copy)):
+        for entry in snapshot.entries_of(Path(pair.copy)):
             inside = _PathPair(f"{pair.relative}/{entry}", f"{pair.original}/{entry}", f"{pair.copy}/{entry}", False)
-            if _is_plain_file(inside.copy) and stamp_of(inside.copy) == self._record.copied.get(inside.relative):
+            if _is_plain_file(inside.copy) and stamp_of(inside.copy) == self.record.copied.get(inside.relative):
                 self._release(inside)
             elif _is_plain_file(inside.copy) and is_moved:  # The script's own file goes along.
                 os.makedirs(os.path.dirname(inside.original), exist_ok=True)
@@ -143,7 +131,7 @@ class SnapshotView:
         self._locate_cached.cache_clear()
         if pair.via_copy:
             if os.path.lexists(pair.original):
-                mark_removed(self._folder, pair.original)
+                snapshot.mark_removed(self.folder, pair.original)
         elif is_link_to(pair.copy, pair.original):
             os.unlink(pair.copy)
         elif not os.path.lexists(pair.original):
@@ -152,7 +140,7 @@ class SnapshotView:
     def to_stat(self, path: str) -> str:
         """The copy's path, if the script has deleted the file by that path while the original still exists."""
         pair = self._pair(path.rstrip("/"))
-        return pair.copy if pair and not pair.via_copy and is_removed(self._folder, pair.original) else path
+        return pair.copy if pair and not pair.via_copy and is_removed(self.folder, pair.original) else path
 
     def listing_changes(self, folder: str) -> ListingChanges | None:
         """How to correct a directory listing, so that it shows what the script has done by the other path."""
@@ -162,12 +150,12 @@ class SnapshotView:
         if pair.via_copy:
             has_changed = os.stat(source).st_ctime >= self._process_start
             for name in set(os.listdir(source)) - set(os.listdir(code)) if has_changed else ():
-                if Path(name).suffix not in CODE and not self._folder.path.is_relative_to(f"{source}/{name}"):
+                if Path(name).suffix not in snapshot.CODE and not self.folder.path.is_relative_to(f"{source}/{name}"):
                     self.fallback_for(f"{code}/{name}")
             return None
 
         def is_gone(name: str) -> bool:
-            return is_removed(self._folder, f"{source}/{name}")
+            return is_removed(self.folder, f"{source}/{name}")
 
         with os.scandir(code) as entries:
             own = [entry for entry in entries if entry.name != "__pycache__" and not entry.is_symlink()]
@@ -180,17 +168,15 @@ class SnapshotView:
     def fallback_for(self, missing: str) -> str | None:
         """Where to find a file that has left the source tree since the snapshot, or was added while the job runs."""
         path = os.path.abspath(missing)
-        if not (self._source and path.startswith(f"{self._code}/")):
-            if self._is_special_config(path) and (name := self._record.outside.get(os.path.realpath(path))):
-                return str(self._folder.snapshot_state / name)
+        if not (self.source and path.startswith(f"{self._code}/")):
+            if self._is_special_config(path) and (name := self.record.outside.get(os.path.realpath(path))):
+                return str(self.folder.snapshot_state / name)
             pair = self._pair(path)
             return pair.copy if pair and os.path.exists(pair.copy) and not os.path.islink(pair.copy) else None
         while not os.path.lexists(os.path.dirname(path)):
             path = os.path.dirname(path)
         pair = self._pair(path, to_change=True)
-        if not pair or os.lstat(pair.original).st_ctime < self._process_start:
-            return None
-        if is_removed(self._folder, pair.original):
+        if not pair or os.lstat(pair.original).st_ctime < self._process_start or is_removed(self.folder, pair.original):
             return None
         with suppress_and_log(FileExistsError):
             os.symlink(pair.original, pair.copy)
@@ -205,36 +191,36 @@ class SnapshotView:
         """`to_change` skips the cache: if the directory is now a symlink, a change would hit the original."""
         folder, name = os.path.split(path)
         locate = self._locate if to_change else self._locate_cached
-        if not self._source or not name or not (place := locate(os.path.join(os.getcwd(), folder))):
+        if not self.source or not name or not (place := locate(os.path.join(os.getcwd(), folder))):
             return None
         relative = os.path.join(place[0], name)
-        return _PathPair(relative, os.path.join(self._source, relative), os.path.join(self._code, relative), place[1])
+        return _PathPair(relative, os.path.join(self.source, relative), os.path.join(self._code, relative), place[1])
 
     def _locate(self, folder: str) -> tuple[str, bool] | None:
         """A directory's relative path, and whether it is in the snapshot. None unless both trees may have it."""
         as_spelled = [] if ".." in folder.split("/") else [folder]  # Its links may lead out of the tree.
         for path in map(Path, (*as_spelled, os.path.realpath(folder))):
             via_copy = path.is_relative_to(self._code)
-            root = self._code if via_copy else self._source or ""
-            if via_copy or (path.is_relative_to(root) and not path.is_relative_to(self._folder.path)):
+            root = self._code if via_copy else self.source or ""
+            if via_copy or (path.is_relative_to(root) and not path.is_relative_to(self.folder.path)):
                 relative = "".join(f"{part}/" for part in path.relative_to(root).parts)
-                snapshot = os.path.join(self._code, relative).rstrip("/")
-                if os.path.realpath(snapshot) == snapshot:
+                copy = os.path.join(self._code, relative).rstrip("/")
+                if os.path.realpath(copy) == copy:
                     return relative, via_copy
         return None
 
     def _is_jobs_output(self, pair: _PathPair) -> bool:
         """Whether it is JSON or text, not a config file, written by this job, a job it waited for or an earlier run."""
         path = Path(pair.relative)
-        if path.suffix not in MAYBE_DATA or is_configuration(path) or pair.relative in self._record.named:
+        if path.suffix not in snapshot.MAYBE_DATA or is_configuration(path) or pair.relative in self.record.named:
             return False
-        return os.stat(pair.original).st_ctime >= self._since or _written_marker(pair.original).exists()
+        return os.stat(pair.original).st_ctime >= self.since or _written_marker(pair.original).exists()
 
     def _release(self, pair: _PathPair) -> None:
         """Replaces the copy by a symlink to the original. The submitted version is kept under `replaced`."""
         if _is_plain_file(pair.copy):
             with suppress_and_log(OSError):
-                kept = self._folder.snapshot_state / "replaced" / pair.relative
+                kept = self.folder.snapshot_state / "replaced" / pair.relative
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 os.link(pair.copy, kept, follow_symlinks=False)
             with suppress_and_log(OSError):
@@ -247,18 +233,19 @@ class SnapshotView:
 
     def _record_if_edited(self, pair: _PathPair) -> None:
         """Warns of a file that was not copied because it looked like data, and that was edited after submission."""
-        if os.path.splitext(pair.relative)[1] not in CONFIG or self._warned is None or pair.original in self._warned:
+        if not self.warns or os.path.splitext(pair.relative)[1] not in snapshot.CONFIG:
             return
         path = Path(pair.original)
         status = path.stat()
-        is_edited = self._record.taken < status.st_mtime < self._since and status.st_size <= MAX_CONFIG_BYTES
-        if is_edited and len(self._warned) < _MAX_WARNINGS and not (is_named_as_secret(path) or has_secrets(path)):
+        is_edited = self.record.taken < status.st_mtime < self.since and status.st_size <= snapshot.MAX_CONFIG_BYTES
+        is_due = is_edited and pair.original not in self._warned and len(self._warned) < _MAX_WARNINGS
+        if is_due and not (snapshot.is_named_as_secret(path) or snapshot.has_secrets(path)):
             self._warned.add(pair.original)
             log.warning(f"{path} {_CHANGED}. It counts as data, so the job reads the new version.")
             self._save_copy_as_read(pair)
 
     def _save_copy_as_read(self, pair: _PathPair) -> None:
-        (copy := self._folder.attempt_logs(self._attempt) / "read" / pair.relative).parent.mkdir(0o700, True, True)
+        (copy := self.folder.attempt_logs(self.attempt) / "read" / pair.relative).parent.mkdir(0o700, True, True)
         with replacing(copy, durable=False) as temporary:
             shutil.copy2(pair.original, temporary)
 
@@ -269,18 +256,19 @@ class SnapshotView:
     def _special_config_copy(self, original: str) -> str | None:
         if self._released_marker(original).exists():
             return None
-        if name := self._record.outside.get(original):
-            self._warn_if_edited(original, copy := str(self._folder.snapshot_state / name))
+        if name := self.record.outside.get(original):
+            self._warn_if_edited(original, copy := str(self.folder.snapshot_state / name))
             return copy
-        if (digest := self._record.withheld.get(original)) and digest != digest_without_secrets(Path(original)):
+        digest = self.record.withheld.get(original)
+        if digest and digest != snapshot.digest_without_secrets(Path(original)):
             raise UsageError(f"{original} {_CHANGED}. It holds secrets, so the old version was not copied. {_REFRESH}")
         return None
 
     def _released_marker(self, original: str) -> Path:
-        return self._folder.snapshot_state / f"written-{_written_marker(original).name}"
+        return self.folder.snapshot_state / f"written-{_written_marker(original).name}"
 
     def _warn_if_edited(self, original: str, copy: str) -> None:
-        if self._warned is not None and original not in self._warned:
+        if self.warns and original not in self._warned:
             self._warned.add(original)
             with suppress_and_log(OSError):
                 if Path(original).read_bytes() != Path(copy).read_bytes():

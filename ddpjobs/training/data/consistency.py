@@ -1,4 +1,4 @@
-"""Checks that all ranks passed the same dataset to `job.loader`, by comparing a few samples."""
+"""Compares a few samples of a dataset: between ranks for `job.loader`, and between reads for `job.rebalance`."""
 
 import re
 import zlib
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import DataLoader
 
 from ddpjobs.training.collectives import Collectives
@@ -16,6 +17,7 @@ from ddpjobs.util.log import log
 _PROBES = 4
 _VALUES = 64
 _REREADS = 16
+_MAX_BYTES_READ = 2**28
 _RANGE_TOLERANCE = 1e-2
 _MAGNITUDE_TOLERANCE = 1e-5
 """How far floats may differ, since nodes with different processors round differently."""
@@ -28,7 +30,7 @@ Summary = int | list[float] | None
 
 def find_difference(dataset: Any, options: Mapping[str, Any], group: Collectives) -> tuple[int, int] | None:
     """A rank, and the index of a sample that differs from rank 0's. Every rank calls it, and gets the same answer."""
-    indices = sorted({round(n * (len(dataset) - 1) / (_PROBES - 1)) for n in range(_PROBES)})
+    indices = _probe_indices(dataset)
     summaries = group.all_gather(_read(dataset, indices, options))
     for rank, theirs in enumerate(summaries[1:], 1):
         for number, index in enumerate(indices):
@@ -37,6 +39,29 @@ def find_difference(dataset: Any, options: Mapping[str, Any], group: Collectives
                 is_stable = again == [summaries[group.rank][number]] * _REREADS
                 return (rank, index) if all(group.all_gather(is_stable)) else None
     return None
+
+
+def find_changing_sample(dataset: Any) -> int | None:
+    """The index of a sample that differs between reads. It reads many times, since an augmentation may apply rarely."""
+    bytes_read = 0
+    with preserve_random_state():
+        for index in () if is_plain_lookup(dataset) else _probe_indices(dataset):
+            digests = set()
+            for seed in range(_REREADS):
+                if seed != 1 and bytes_read > _MAX_BYTES_READ:
+                    return None
+                digest = xxhash.xxh3_128()
+                for array in _arrays_in(SeededDataset(dataset).__getitems__(SeededIndices([index], seed))):
+                    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                    bytes_read += array.nbytes
+                digests.add(digest.digest())
+                if len(digests) > 1:
+                    return index
+    return None
+
+
+def _probe_indices(dataset: Any) -> list[int]:
+    return sorted({round(n * (len(dataset) - 1) / (_PROBES - 1)) for n in range(_PROBES)}) if len(dataset) else []
 
 
 def _read(dataset: Any, indices: list[int], options: Mapping[str, Any]) -> list[Summary]:
@@ -65,7 +90,7 @@ def _differ(one: Summary, other: Summary) -> bool:
 
 def _summarize(samples: object) -> Summary:
     """Uses only the largest array, since a small one may hold the rank's or the worker's id."""
-    array = max(arrays_in(samples), key=lambda array: array.nbytes, default=np.empty(0))
+    array = max(_arrays_in(samples), key=lambda array: array.nbytes, default=np.empty(0))
     if not array.size:
         return None
     if array.dtype.kind != "f":
@@ -74,7 +99,7 @@ def _summarize(samples: object) -> Summary:
     return [float(part.mean()) for part in np.array_split(values, min(_VALUES, values.size))]
 
 
-def arrays_in(value: object) -> Iterator[np.ndarray[Any, Any]]:
+def _arrays_in(value: object) -> Iterator[np.ndarray[Any, Any]]:
     if isinstance(value, torch.Tensor):
         yield (value.double() if value.is_floating_point() else value).numpy(force=True)
     elif isinstance(value, str):
@@ -83,7 +108,7 @@ def arrays_in(value: object) -> Iterator[np.ndarray[Any, Any]]:
         if (array := np.asarray(value)).dtype.kind != "O":
             yield array
     elif isinstance(value, Sequence) and value and all(type(item) in (int, float) for item in value):
-        yield from arrays_in(np.asarray(value))
+        yield from _arrays_in(np.asarray(value))
     elif isinstance(value, Mapping | Sequence):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from arrays_in(item)
+            yield from _arrays_in(item)

@@ -6,16 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from ddpjobs.training.data.consistency import arrays_in
-from ddpjobs.training.rng import SeededDataset, SeededIndices, is_plain_lookup, preserve_random_state
+from ddpjobs.training.rng import SeededDataset, SeededIndices, preserve_random_state
 
 BLOCK_BYTES = 2**24
-_PROBES = 4
-_READS = 16
-_MAX_BYTES_READ = 2**28
 
 
 class Move(NamedTuple):
@@ -25,17 +20,12 @@ class Move(NamedTuple):
     """Indices into the source rank's shard."""
 
 
-def even_sizes(sizes: Sequence[int]) -> list[int]:
-    """Sizes that differ by one at most. The extra samples stay on the largest shards."""
-    each, extra = divmod(sum(sizes), len(sizes))
-    largest = set(sorted(range(len(sizes)), key=lambda rank: -sizes[rank])[:extra])
-    return [each + (rank in largest) for rank in range(len(sizes))]
-
-
 def plan_moves(sizes: Sequence[int], hosts: Sequence[str]) -> list[Move]:
-    """A rank sends from the end of its shard, or receives, but never both. Moves within a node come first."""
+    """Evens out the shards, within each node first. A rank sends from its shard's end or receives, never both."""
     held = list(sizes)
-    wanted = even_sizes(sizes)
+    each, extra = divmod(sum(sizes), len(sizes))
+    largest = set(sorted(range(len(sizes)), key=lambda rank: -sizes[rank])[:extra])  # These keep the extra samples.
+    wanted = [each + (rank in largest) for rank in range(len(sizes))]
     moves = []
     nodes = defaultdict(list)
     for rank, host in enumerate(hosts):
@@ -60,9 +50,7 @@ def split_into_blocks(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
     while type(base) is Subset:
         rows, base = np.asarray(base.indices)[rows], base.dataset
     arrays = base.tensors if type(base) is TensorDataset else (base,)
-    if all(
-        type(array) is np.ndarray or (type(array) is torch.Tensor and array.layout is torch.strided) for array in arrays
-    ):
+    if all(type(one) is np.ndarray or (type(one) is torch.Tensor and one.layout is torch.strided) for one in arrays):
         count = max(1, BLOCK_BYTES * len(base) // max(1, sum(array.nbytes for array in arrays)))
         for first in range(0, len(rows), count):
             taken = [array[rows[first : first + count]] for array in arrays]
@@ -72,26 +60,6 @@ def split_into_blocks(dataset: Any, indices: Sequence[int]) -> Iterator[Any]:
         seeded = SeededDataset(dataset)  # A resumed run must move the very same samples.
         for index in indices:
             yield list(seeded.__getitems__(SeededIndices([index], 0)))
-
-
-def find_changing_sample(dataset: Any) -> int | None:
-    """The index of a sample that differs between reads. It reads many times, since an augmentation may apply rarely."""
-    indices = sorted({n * (len(dataset) - 1) // (_PROBES - 1) for n in range(_PROBES)}) if len(dataset) else []
-    seeded, bytes_read = SeededDataset(dataset), 0
-    with preserve_random_state():
-        for index in () if is_plain_lookup(dataset) else indices:
-            for seed in range(_READS):
-                if seed != 1 and bytes_read > _MAX_BYTES_READ:
-                    return None
-                digest = xxhash.xxh3_128()
-                for array in arrays_in(seeded.__getitems__(SeededIndices([index], seed))):
-                    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-                    bytes_read += array.nbytes
-                if not seed:
-                    first = digest.digest()
-                elif digest.digest() != first:
-                    return index
-    return None
 
 
 class TransformedDataset(Dataset[Any]):

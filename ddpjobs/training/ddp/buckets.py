@@ -1,7 +1,7 @@
 """Makes DDP sum its gradients in the same order in every process, which an exact resume needs from three ranks up."""
 
 import torch
-import torch.nn.functional as F
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -17,9 +17,7 @@ def rebuild_buckets(model: DistributedDataParallel) -> bool:
         return False
     if model.find_unused_parameters or model._has_rebuilt_buckets:  # With the first, DDP never rebuilds.
         return True
-    embeddings = [
-        module for module in model.modules() if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
-    ]
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     sparse = {id(module.weight) for module in embeddings if module.sparse}
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = [parameter.grad for parameter in parameters]
@@ -35,4 +33,4 @@ def rebuild_buckets(model: DistributedDataParallel) -> bool:
 
 
 def _first_row(weight: torch.Tensor) -> torch.Tensor:
-    return F.embedding(torch.zeros(1, dtype=torch.long, device=weight.device), weight, sparse=True)
+    return nn.functional.embedding(torch.zeros(1, dtype=torch.long, device=weight.device), weight, sparse=True)

@@ -61,6 +61,4 @@ class _CompressionHook:
         return peak
 
     def _all_reduce(self, values: torch.Tensor) -> torch.futures.Future[list[torch.Tensor]]:
-        done: torch.futures.Future[list[torch.Tensor]]
-        done = dist.all_reduce(values, group=self._group, async_op=True).get_future()
-        return done
+        return dist.all_reduce(values, group=self._group, async_op=True).get_future()  # type: ignore[no-any-return]

@@ -1,8 +1,8 @@
 """`job.backward`: weights each rank's loss, so that the gradient equals that of one process on the global batch."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -35,8 +35,7 @@ def weighted_backward(
     if weight:
         loss.backward()
     else:
-        with _zeroed_gradients(loss, models.live()):
-            loss.backward()
+        _backward_zeros(loss, models.live())
 
 
 class _LossWeights:
@@ -90,14 +89,13 @@ def _reachable_leaves(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> 
     return leaves.union(*wholes if is_hidden else reached)
 
 
-@contextmanager
-def _zeroed_gradients(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> Iterator[None]:
+def _backward_zeros(loss: torch.Tensor, models: Iterable[torch.nn.Module]) -> None:
     """A weight of zero is not enough: the mean over no items is NaN, and zero times NaN would reach every rank."""
     with ExitStack() as hooks:
         for leaf in _reachable_leaves(loss, ()).union(*(model.parameters() for model in models)):
             if leaf.requires_grad:
                 hooks.callback(leaf.register_hook(lambda g: None if g is None else torch.zeros_like(g)).remove)
-        yield
+        loss.backward()
 
 
 def _graph(loss: torch.Tensor) -> set[Any]:

@@ -15,7 +15,7 @@ from ddpjobs.training.rng import generator_state
 from ddpjobs.training.state.kinds import MAX_PARTS, items_of
 from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weights_in
 from ddpjobs.training.state.search import Reference, StateSearch
-from ddpjobs.training.state.values import SCALARS, encode, plain_size
+from ddpjobs.training.state.values import SCALARS, encode, is_plain
 
 SMALL_PARTS = 200
 SMALL_BYTES = 1 << 16
@@ -57,8 +57,7 @@ class Baseline:
         inside = Counter[str]()
         for key, ref in reversed(search.references.items()):  # Children first, to count each container's parts.
             if ref.kind == "value":
-                size = plain_size(ref.value, SMALL_PARTS)
-                if not size or size.bytes > SMALL_BYTES:
+                if not is_plain(ref.value, SMALL_PARTS, SMALL_BYTES):
                     self.large.add(key)
                 encode(ref.value, self._note_tensor, len)
             elif ref.kind == "opaque":
@@ -99,9 +98,8 @@ class Baseline:
         return not self.had(weight) or self._tensors[id(weight)][2] != weight.requires_grad or name in self.restored
 
     def is_unchanged(self, key: str, ref: Reference) -> bool:
-        if key not in self.fingerprints or key in self.restored:
-            return False
-        return self.fingerprints[key] == self._fingerprint(key, ref)
+        is_comparable = key in self.fingerprints and key not in self.restored
+        return is_comparable and self.fingerprints[key] == self._fingerprint(key, ref)
 
     def _note_tensor(self, tensor: torch.Tensor) -> None:
         self._tensors[id(tensor)] = weakref.ref(tensor), fingerprint(tensor), tensor.requires_grad
@@ -122,11 +120,12 @@ class Baseline:
 
 def _fingerprint_of_long(container: Any) -> tuple[int, str]:
     """Hashes numbers and strings by value. Other items are hashed by id, and a sample of them by value too."""
-    step, hashed = len(container) // 16 + 1, xxhash.xxh3_64()
     items = container.values() if isinstance(container, dict) else container
-    sample = [(item, plain_size(item, MAX_PARTS)) for item in islice(items, 0, None, step)]
-    hashed.update(repr([encode(item, fingerprint, fingerprint) for item, size in sample if size]).encode())
-    is_simple, rest = all(size and not size.bytes for _, size in sample), iter(items)
+    sample = list(islice(items, 0, None, len(container) // 16 + 1))
+    encoded = [encode(item, fingerprint, fingerprint) for item in sample if is_plain(item, MAX_PARTS)]
+    hashed = xxhash.xxh3_64(repr(encoded).encode())
+    is_simple = all(is_plain(item, MAX_PARTS, max_bytes=0) for item in sample)
+    rest = iter(items)
     while chunk := list(islice(rest, 4096)):
         try:
             hashed.update(marshal.dumps(chunk if is_simple else list(map(id, chunk)), 2))

@@ -12,17 +12,9 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from ddpjobs.training import rng
 from ddpjobs.training.data.epoch_iterator import length_of
 from ddpjobs.training.data.loader import InternalDataLoader
-from ddpjobs.training.rng import (
-    PrivateRandomState,
-    generator_state,
-    generators_of,
-    random_state,
-    restored_generator,
-    seed_all,
-    set_random_state,
-)
 from ddpjobs.training.state.values import SCALARS
 
 EPOCH_COUNT = "_ddpjobs_passes"
@@ -56,12 +48,6 @@ def epoch_of(iterator: object) -> DataLoaderEpoch | None:
     return found
 
 
-def position_of(iterator: Any) -> dict[str, Any]:
-    epoch = epoch_of(iterator)
-    starts = epoch.saved_starts() if epoch else []
-    return {"pass": epoch.number if epoch else -1, "batches": iterator._num_yielded, "starts": starts}
-
-
 class DataLoaderTracker:
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -75,14 +61,9 @@ class DataLoaderTracker:
     def open_epochs(self, keys: Mapping[int, str]) -> list[dict[str, Any]]:
         """How each unfinished epoch began. `keys` maps the loaders' ids to their keys."""
         return [
-            {
-                "key": keys.get(id(loader)),
-                "looks": _signature(loader),
-                "pass": epoch.number,
-                "starts": epoch.saved_starts(),
-            }
-            for epoch in filter(None, map(epoch_of, list(self._iterators)))
-            if (loader := epoch.loader()) is not None
+            {"key": keys.get(id(loader)), "looks": _signature(loader), "pass": one.number, "starts": one.saved_starts()}
+            for one in filter(None, map(epoch_of, list(self._iterators)))
+            if (loader := one.loader()) is not None
         ]
 
     @contextmanager
@@ -110,9 +91,10 @@ class DataLoaderTracker:
         vars(loader)[EPOCH_COUNT] = number + 1
         if (target := self.targets.get(id(loader))) and number < target["pass"]:
             return iter(())
-        starts = self.targets.pop(id(loader))["starts"] if target else self._expected_starts(loader, number)
         if target:
-            vars(loader)[EPOCH_COUNT] = (number := target["pass"]) + 1
+            number = target["pass"]
+            vars(loader)[EPOCH_COUNT] = number + 1
+        starts = self.targets.pop(id(loader))["starts"] if target else self._expected_starts(loader, number)
         if starts:
             _set_order_state(loader, starts[0])
         _keep_unchanged(settings, loader)
@@ -131,13 +113,6 @@ class DataLoaderTracker:
         return iterator  # type: ignore[no-any-return]
 
 
-def end_epoch(iterator: Any) -> None:
-    def no_data() -> None:
-        raise StopIteration
-
-    vars(iterator)["_next_data"] = no_data
-
-
 def _signature(loader: DataLoader[Any]) -> str:
     """Identifies a loader that no variable refers to."""
     return f"{type(loader.dataset).__name__} {length_of(loader.dataset)} {loader.batch_size}"  # type: ignore[arg-type]
@@ -151,8 +126,8 @@ def _parts(loader: DataLoader[Any]) -> list[Any]:
 def _order_state(loader: DataLoader[Any]) -> dict[str, Any]:
     """All that may determine the order of the samples, such as the epoch given to `sampler.set_epoch`."""
     return {
-        "random": random_state(_CPU),
-        "generators": [generator_state(one) for one in generators_of(loader)],
+        "random": rng.random_state(_CPU),
+        "generators": [rng.generator_state(one) for one in rng.generators_of(loader)],
         "numbers": _numbers(loader),
     }
 
@@ -168,9 +143,9 @@ def _keep_unchanged(settings: list[dict[str, Any]], loader: DataLoader[Any]) -> 
 
 
 def _set_order_state(loader: DataLoader[Any], state: dict[str, Any]) -> None:
-    set_random_state(state["random"], _CPU)
-    for generator, saved in zip(generators_of(loader), state["generators"], strict=False):
-        restored_generator(generator, saved)
+    rng.set_random_state(state["random"], _CPU)
+    for generator, saved in zip(rng.generators_of(loader), state["generators"], strict=False):
+        rng.restored_generator(generator, saved)
     for part, numbers in zip(_parts(loader), state["numbers"], strict=False):
         vars(part).update({name: value for name, value in numbers.items() if name in vars(part)})
 
@@ -191,7 +166,7 @@ def _hook_first_batch(iterator: Any, epoch: DataLoaderEpoch, starts: list[Any], 
             epoch.starts = [*epoch.starts, _order_state(loader)]
         if seed is None:
             return fetch(this)
-        generators = PrivateRandomState(seed)
+        generators = rng.PrivateRandomState(seed)
         vars(this)["_next_data"] = lambda: generators.call(fetch, reference())
         return this._next_data()
 
@@ -243,8 +218,8 @@ def _reseed_worker(message: Any, seed: int) -> Any:
     """Runs in a worker, as it unpickles the message that starts an epoch."""
     if info := get_worker_info():
         seeds = random.Random(f"{seed} {info.id}")
-        seed_all(seeds.getrandbits(32))
-        for generator in generators_of(info.dataset):
+        rng.seed_all(seeds.getrandbits(32))
+        for generator in rng.generators_of(info.dataset):
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = type(generator.bit_generator)(seeds.getrandbits(32)).state
             else:

@@ -5,7 +5,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+import traceback
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -37,12 +37,8 @@ def is_user_code(module: object) -> bool:
 
 def user_frames() -> list[FrameType]:
     """The script's frames on this thread's stack, outermost first."""
-    found, frame = [], sys._getframe().f_back
-    while frame:
-        if is_user_code(frame.f_globals.get("__name__")):
-            found.append(frame)
-        frame = frame.f_back
-    return found[::-1]
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return [frame for frame in reversed(stack) if is_user_code(frame.f_globals.get("__name__"))]
 
 
 def is_function(frame: FrameType) -> bool:
@@ -85,12 +81,8 @@ class VariableUse(NamedTuple):
     """Those that any of its loops assigns."""
 
 
-def variable_use(frame: FrameType) -> VariableUse:
-    return _variable_use(frame.f_code, frame.f_lasti)
-
-
 @functools.lru_cache(1024)
-def _variable_use(code: CodeType, offset: int) -> VariableUse:
+def variable_use(code: CodeType, offset: int) -> VariableUse:
     ops = list(dis.get_instructions(code))
     index_at = {op.offset: index for index, op in enumerate(ops)}
     successors: list[list[int]] = [[] for _ in ops]
@@ -123,11 +115,11 @@ def _variable_use(code: CodeType, offset: int) -> VariableUse:
     assigned = {name for loop in loops for op in loop for name in _names(op, "STORE")}
     shared = {*code.co_cellvars, *code.co_freevars}
     if not code.co_flags & inspect.CO_OPTIMIZED:
-        inner_ops = (op for inner in inner_codes(code) for op in dis.get_instructions(inner))
+        inner_ops = (op for inner in all_code(code)[1:] for op in dis.get_instructions(inner))
         shared |= {op.argval for op in inner_ops if op.opname.endswith("_GLOBAL")}
     assigned_elsewhere = {  # By `global` or `nonlocal`.
         op.argval
-        for one in (code, *inner_codes(code))
+        for one in all_code(code)
         for op in dis.get_instructions(one)
         if op.opname == "STORE_GLOBAL" or (op.opname == "STORE_DEREF" and op.argval in one.co_freevars)
     }
@@ -142,11 +134,9 @@ def _names(op: dis.Instruction, *verbs: str) -> set[str]:
     return set(op.argval) if isinstance(op.argval, tuple) else {op.argval}
 
 
-def inner_codes(code: CodeType) -> Iterator[CodeType]:
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield inner
-            yield from inner_codes(inner)
+def all_code(code: CodeType) -> list[CodeType]:
+    """The code itself, and then that of every function and class in it."""
+    return [code, *(one for inner in code.co_consts if isinstance(inner, CodeType) for one in all_code(inner))]
 
 
 def script_mentions(*names: str) -> bool:
@@ -156,4 +146,4 @@ def script_mentions(*names: str) -> bool:
 
 @functools.lru_cache(256)
 def _names_in(code: CodeType) -> frozenset[str]:
-    return frozenset(name for one in (code, *inner_codes(code)) for name in one.co_names)
+    return frozenset(name for one in all_code(code) for name in one.co_names)

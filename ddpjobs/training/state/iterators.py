@@ -10,8 +10,8 @@ from typing import Any
 from torch.utils.data import DataLoader, dataloader
 
 from ddpjobs.training.checkpoint.digests import digest
-from ddpjobs.training.state.dataloaders import EPOCH_COUNT, DataLoaderTracker, end_epoch, epoch_of, position_of
-from ddpjobs.training.state.values import encode, plain_size
+from ddpjobs.training.state.dataloaders import EPOCH_COUNT, DataLoaderTracker, epoch_of
+from ddpjobs.training.state.values import encode, is_plain
 from ddpjobs.util.errors import UsageError
 
 MAX_SKIPPED = 10_000_000
@@ -39,8 +39,10 @@ def positions_of(iterator: object, key_of: Callable[[object], str | None], name:
     positions: list[dict[str, Any]] = []
     for part in nested_iterators(iterator):
         if isinstance(part, dataloader._BaseDataLoaderIter):
-            epoch = epoch_of(part)
-            positions.append({"loader": key_of(epoch.loader()) if epoch else None, **position_of(part)})
+            position: dict[str, Any] = {"loader": None, "pass": -1, "batches": part._num_yielded, "starts": []}
+            if epoch := epoch_of(part):
+                position |= {"loader": key_of(epoch.loader()), "pass": epoch.number, "starts": epoch.saved_starts()}
+            positions.append(position)
         elif isinstance(part, GeneratorType):
             frame = part.gi_frame if part.gi_suspended else None
             if frame and frame.f_globals.get("__name__", "").startswith("ddpjobs."):
@@ -62,7 +64,7 @@ def positions_of(iterator: object, key_of: Callable[[object], str | None], name:
 def contents_digest(iterator: object) -> str:
     """A digest of the lists being iterated. They may have been shuffled, and no variable may hold them."""
     lists = [gc.get_referents(part) for part in nested_iterators(iterator) if isinstance(part, _SIZED[:2])]
-    return digest([encode(one, lambda tensor: tensor) for one in lists if plain_size(one, MAX_SKIPPED)])
+    return digest([encode(one, lambda tensor: tensor) for one in lists if is_plain(one, MAX_SKIPPED)])
 
 
 def advance(
@@ -74,9 +76,7 @@ def advance(
 
     def is_there(fields: tuple[str, ...] = ("line", "pass", "batches", "left", "count")) -> bool:
         now = positions_of(iterator, lambda _: None, name) if hasattr(iterator, "__next__") else []
-        return len(now) == len(positions) and all(
-            a.get(field) == b.get(field) for a, b in zip(now, positions, strict=True) for field in fields
-        )
+        return [list(map(one.get, fields)) for one in now] == [list(map(one.get, fields)) for one in positions]
 
     if is_there():
         return iterator
@@ -88,7 +88,7 @@ def advance(
                 if (epoch := epoch_of(part)) and epoch.loader() is loader:
                     is_open = epoch.number == target["pass"] and not is_bare and part._num_yielded <= target["batches"]
                     if not (is_open or is_bare):
-                        end_epoch(part)
+                        vars(part)["_next_data"] = iter(()).__next__  # This ends the open epoch.
             if not is_open:  # The last batch is read through the wrapper, so that the wrapper advances too.
                 batches = target["batches"] if is_bare else max(0, target["batches"] - 1)
                 tracker.targets[id(loader)] = target | {"batches": batches}
@@ -101,7 +101,7 @@ def advance(
                 _catch_up(iterator, positions)
             if is_there():
                 return iterator
-            if has_ended or any(_is_past(part, targets, loaders) for part in nested_iterators(iterator)):
+            if has_ended or _is_past(iterator, targets, loaders):
                 break
     finally:
         tracker.targets.clear()
@@ -118,13 +118,10 @@ def _catch_up(iterator: object, positions: list[dict[str, Any]]) -> None:
             next(part)
 
 
-def _is_past(part: object, targets: list[dict[str, Any]], loaders: dict[str, Any]) -> bool:
-    if not (epoch := epoch_of(part)):
-        return False
-    return any(epoch.loader() is loaders[one["loader"]] and epoch.number > one["pass"] for one in targets)
+def _is_past(iterator: object, targets: list[dict[str, Any]], loaders: dict[str, Any]) -> bool:
+    epochs = filter(None, map(epoch_of, nested_iterators(iterator)))
+    return any(one.loader() is loaders[to["loader"]] and one.number > to["pass"] for one in epochs for to in targets)
 
 
 def cannot_advance_error(name: str) -> UsageError:
-    return UsageError(
-        f"the run cannot resume exactly: the iterator {name} cannot be advanced to its saved position. {_ADVICE}"
-    )
+    return UsageError(f"the run cannot resume exactly: the iterator {name} cannot reach its saved position. {_ADVICE}")

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.rng import GENERATORS
 from ddpjobs.training.state import frames
-from ddpjobs.training.state.values import SCALARS, plain_size
+from ddpjobs.training.state.values import SCALARS, is_plain
 from ddpjobs.util.process import process_age
 
 Kind = Literal[
@@ -49,14 +49,14 @@ def kind_of(value: Any) -> Kind | None:
     if issubclass(kind, (*CONTAINERS, set)) and not hasattr(kind, "state_dict"):
         if len(value) > MAX_SEARCHED_ITEMS:
             return "long"
-        if plain_size(value, MAX_PARTS):
+        if is_plain(value, MAX_PARTS):
             return "value"
-        is_record = issubclass(kind, tuple) and kind is not tuple and plain_size(tuple(value), MAX_PARTS)
+        is_record = issubclass(kind, tuple) and kind is not tuple and is_plain(tuple(value), MAX_PARTS)
         return "opaque" if is_record else "long" if issubclass(kind, set) else "container"
     if kind is FunctionType or issubclass(kind, type):
         return "function" if frames.is_user_code(value.__module__) and not issubclass(kind, enum.EnumMeta) else "opaque"
     found = _kind_of_class(kind)  # type: ignore[arg-type]
-    return "value" if found == "opaque" and plain_size(value, MAX_PARTS) else found
+    return "value" if found == "opaque" and is_plain(value, MAX_PARTS) else found
 
 
 @functools.lru_cache(4096)
@@ -135,9 +135,7 @@ def attributes_of_module(module: nn.Module) -> dict[str, Any]:
         for name, value in vars(module).items()
         if name not in _MODULE_INTERNALS and (is_user_code or (not name.startswith("_") and _is_simple(value)))
     }
-    return found | {
-        name: module._buffers[name] for name in module._non_persistent_buffers_set if name in module._buffers
-    }
+    return found | {name: one for name, one in module._buffers.items() if name in module._non_persistent_buffers_set}
 
 
 def _is_simple(value: object) -> bool:

@@ -40,9 +40,5 @@ def _wrappers_of_running_loop(kinds: tuple[type, ...]) -> list[object]:
 
 def _reads_a_running_generator(wrapper: object) -> bool:
     held = [one for part in gc.get_referents(wrapper) for one in (part if type(part) is tuple else [part])]
-    return any(
-        one.gi_running
-        if isinstance(one, GeneratorType)
-        else isinstance(one, _PASS_THROUGH) and _reads_a_running_generator(one)
-        for one in held
-    )
+    is_running = any(isinstance(one, GeneratorType) and one.gi_running for one in held)
+    return is_running or any(isinstance(one, _PASS_THROUGH) and _reads_a_running_generator(one) for one in held)

@@ -1,5 +1,6 @@
-"""Picks the modules, optimizers and weights out of a search's results."""
+"""Picks the modules, optimizers and weights out of a search's results, and decides which gradients to save."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,9 +10,8 @@ from torch.optim import Optimizer
 
 from ddpjobs.training.checkpoint.digests import digest
 from ddpjobs.training.state.frames import is_user_code
-from ddpjobs.training.state.gradients import weights_of
 from ddpjobs.training.state.kinds import kind_of
-from ddpjobs.training.state.search import StateSearch, unwrap_module
+from ddpjobs.training.state.search import StateSearch, unwrapped
 
 
 def is_named(key: str) -> bool:
@@ -20,7 +20,7 @@ def is_named(key: str) -> bool:
 
 def modules_in(search: StateSearch) -> dict[str, nn.Module]:
     """The top-level modules, unwrapped from DDP and torch.compile. Those named in job.track come first."""
-    every = {key: unwrap_module(obj) for key, obj in search.objects.items() if isinstance(obj, nn.Module)}
+    every = {key: unwrapped(obj) for key, obj in search.objects.items() if isinstance(obj, nn.Module)}
     inner = {id(part) for module in every.values() for part in list(module.modules())[1:]}
     found: dict[int, tuple[str, nn.Module]] = {}
     for key, module in every.items():
@@ -31,8 +31,8 @@ def modules_in(search: StateSearch) -> dict[str, nn.Module]:
 
 def stateful_in(search: StateSearch) -> dict[str, Any]:
     """The objects with a `state_dict` that were not named in job.track."""
-    kinds = {ref.of or key: ref for key, ref in search.references.items()}
-    others = {key: obj for key, obj in search.objects.items() if key in kinds and kind_of(obj) == "stateful"}
+    referenced = {ref.of or key for key, ref in search.references.items()}
+    others = {key: obj for key, obj in search.objects.items() if key in referenced and kind_of(obj) == "stateful"}
     return {key: obj for key, obj in (modules_in(search) | others).items() if not is_named(key)}
 
 
@@ -49,6 +49,10 @@ def weights_in(search: StateSearch) -> dict[str, torch.Tensor]:
             if id(weight) not in known and id(weight) not in search.ignored:
                 found[f"{key}/{number}"] = weight
     return found
+
+
+def weights_of(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
+    return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
 
 
 def trained_in(search: StateSearch) -> set[int]:
@@ -86,3 +90,32 @@ def _persistent_buffers(module: nn.Module) -> Iterable[tuple[str, torch.Tensor]]
         for name, buffer in part._buffers.items():
             if buffer is not None and name not in part._non_persistent_buffers_set:
                 yield f"{path}.{name}".lstrip("."), buffer
+
+
+class GradientTracker:
+    """Finds the gradients that a script carries from one step to the next, as in its own gradient accumulation.
+
+    A gradient that an optimizer has used since the last backward pass is about to be zeroed, so is not saved.
+    """
+
+    def __init__(self) -> None:
+        self._backwards = 0
+        self.stepped: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """Each optimizer that has taken a step, with the number of backward passes before its last one."""
+        self._is_zeroed = False
+
+    def note_backward(self) -> None:
+        self._backwards += 1
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        self.stepped[optimizer] = self._backwards
+
+    def note_zero_grad(self) -> None:
+        self._is_zeroed = True
+
+    def capture(self, weights: Mapping[str, torch.Tensor], *, is_ever_zeroed: bool) -> dict[str, Any]:
+        """None stands for zeros, which an optimizer treats differently from a missing gradient."""
+        current = [one for one, backwards in self.stepped.items() if backwards == self._backwards]
+        used = {id(weight) for weight in weights_of(current)} if is_ever_zeroed or self._is_zeroed else set()
+        having = {name: weight for name, weight in weights.items() if weight.is_leaf and weight.grad is not None}
+        return {name: None if id(weight) in used else weight.grad for name, weight in having.items()}

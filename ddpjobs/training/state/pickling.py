@@ -31,7 +31,7 @@ class _Buffer(io.BytesIO):
 def pickled(
     value: object, keys: Mapping[int, str], encode_tensor: Callable[[torch.Tensor], Any], max_bytes: float
 ) -> dict[str, Any] | None:
-    """None if pickling fails. `keys` has, by id, the objects that a resumed script also has. Those are saved by key."""
+    """None if pickling fails. The objects in `keys`, by id, are saved by key: a resumed script has them."""
     buffer = _Buffer(max_bytes)
     tensors: list[Any] = []
     numbers: dict[int, int] = {}
@@ -57,7 +57,7 @@ def pickled(
     except Exception:  # A library's object may raise anything.
         return None
     data = torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
-    return {"pickle": data, "tensors": [encoded for _, encoded in tensors]}
+    return {"kind": "pickled", "is_kept": False, "pickle": data, "tensors": [encoded for _, encoded in tensors]}
 
 
 def unpickled(entry: Mapping[str, Any], object_of: Callable[[str], Any], decode_tensor: Callable[[Any], Any]) -> Any:

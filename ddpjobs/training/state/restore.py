@@ -4,7 +4,7 @@ import copy
 import functools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ddpjobs.training.state.kinds import CONTAINERS, items_of
 from ddpjobs.training.state.modules import module_tensors_in, modules_in, structure_of, weight_names, weights_in
 from ddpjobs.training.state.pickling import unpickled
 from ddpjobs.training.state.script_state import WEIGHTS_KEY, ScriptState
-from ddpjobs.training.state.search import StateSearch, unwrap_module
+from ddpjobs.training.state.search import StateSearch, unwrapped
 from ddpjobs.training.state.values import decode, restore_in_place
 from ddpjobs.training.state.variables import Entries, Entry, class_name
 from ddpjobs.util.errors import UsageError
@@ -44,9 +44,8 @@ class Restorer:
         if isinstance(obj, nn.Module):
             own = state_of(obj)
             for name, part in state.items():
-                if name not in own or (
-                    torch.is_tensor(part) and not nn.parameter.is_lazy(own[name]) and part.shape != own[name].shape
-                ):
+                has_shape = torch.is_tensor(part) and not nn.parameter.is_lazy(own.get(name))
+                if name not in own or (has_shape and part.shape != own[name].shape):
                     raise ValueError(f"the module has no {name} with the saved shape")
             whole = copy.copy(own)
             vars(whole).update(vars(own))
@@ -62,22 +61,30 @@ class Restorer:
             return
         self._namespaces = {entry["space"] for entry in entries.values() if "space" in entry}
         self.add_param_groups(entries)
-        for restore in (self._restore_objects, self._restore_values, self._restore_items, self._restore_iterators):
-            restore(entries, is_final)
+        self._restore_objects(entries, is_final)
+        self._restore_values(entries)
+        self._restore_items(entries)
+        self._restore_iterators(entries)
         for key, entry in _of_kinds(entries, "structure") if is_final else ():
             module = modules_in(self._search()).get(entry["of"])
             if module is not None and structure_of(module) != entry["structure"] and key not in self._search().ignored:
                 raise _cannot_recreate_error(key, f"a change to the hooks or layers of {entry['of']}")
         if any(entry["kind"] == "iterator" for entry in entries.values()):  # Advancing them ran the script's code.
-            self._restore_values(entries, is_final)
+            self._restore_values(entries)
             self._check_iterators(entries)
         if WEIGHTS_KEY in entries:
-            entry = entries[WEIGHTS_KEY]
-            weights = weights_in(self._state.search())
-            for name in entry["trained"].keys() & weights.keys():
-                weights[name].requires_grad_(entry["trained"][name])
+            self._restore_gradients(entries[WEIGHTS_KEY]["trained"], entries[WEIGHTS_KEY]["gradients"])
+
+    def _restore_gradients(self, trained: dict[str, bool], gradients: dict[str, torch.Tensor | None]) -> None:
+        for name, weight in weights_in(self._state.search()).items():
+            if name in trained:
+                weight.requires_grad_(trained[name])
                 self._baseline.restored.add(name)
-            self._state.gradients.restore(weights, entry["gradients"])
+            if name in gradients:
+                saved = gradients[name]
+                weight.grad = torch.zeros_like(weight) if saved is None else saved.to(weight.device, copy=True)
+            elif weight.is_leaf:
+                weight.grad = None
 
     def add_param_groups(self, entries: Entries) -> None:
         """Adds the groups that the loops had added to an optimizer. Its `state_dict` holds their settings."""
@@ -114,7 +121,7 @@ class Restorer:
                 continue
             if "state" in entry:
                 try:
-                    self.load(key, unwrap_module(wanted) if isinstance(wanted, nn.Module) else wanted, entry)
+                    self.load(key, unwrapped(wanted), entry)
                 except LOAD_ERRORS as error:
                     if is_final:
                         raise state_mismatch_error(key, error) from None
@@ -126,8 +133,7 @@ class Restorer:
         return not (present is None or self._baseline.key_of(present) or self._baseline.holds(key, present))
 
     def _restore_pickled(self, search: StateSearch, key: str, entry: Entry, is_final: bool) -> None:
-        ref = search.references.get(key)
-        present = ref.value if ref else None
+        present = search.value_of(key)
         is_kept = entry["is_kept"] and self._was_recreated(key, present) and not isinstance(present, CONTAINERS)
         if is_kept or entry["space"] not in search.setters:
             return
@@ -157,12 +163,11 @@ class Restorer:
         _, values, is_cpu, _, is_trained = encoded
         return values.to("cpu" if is_cpu else self._device, copy=True).requires_grad_(is_trained)  # type: ignore[no-any-return]
 
-    def _restore_items(self, entries: Entries, _is_final: bool) -> None:
+    def _restore_items(self, entries: Entries) -> None:
         """Removes the items that the loops had removed from a container, and restores a dict's order."""
-        search = None
+        search = functools.cache(self._search)
         for _, entry in _of_kinds(entries, "items"):
-            search = search or self._search()
-            container = search.objects.get(entry["of"])
+            container = search().objects.get(entry["of"])
             if isinstance(container, dict):
                 for name in items_of(container).keys() - set(entry["names"]):
                     del container[name]
@@ -182,13 +187,11 @@ class Restorer:
         """Whether `present` is the object that was saved, or an equivalent that the script has created again."""
         if present is None or not entry.get("is_new", True):
             return present is not None
-        if class_name(type(unwrap_module(present) if isinstance(present, nn.Module) else present)) != entry["class"]:
+        if class_name(type(unwrapped(present))) != entry["class"]:
             return False
         if "weights" in entry:
             return bool(entry["weights"] == weight_names(present, weights_in(search)))
-        if entry.get("optimizer"):
-            return present.optimizer is search.objects.get(entry["optimizer"])
-        return True
+        return not entry.get("optimizer") or present.optimizer is search.objects.get(entry["optimizer"])
 
     def _recreate(self, search: StateSearch, entry: Entry) -> Any:
         """None if the object cannot be built from what the script has."""
@@ -212,7 +215,7 @@ class Restorer:
                 return scheduler
         return None
 
-    def _restore_values(self, entries: Entries, _is_final: bool) -> None:
+    def _restore_values(self, entries: Entries) -> None:
         search = self._search()
         own, in_place = module_tensors_in(search), set[int]()
 
@@ -225,7 +228,7 @@ class Restorer:
         for key, entry in _of_kinds(entries, "value", "generator", "clock"):
             if entry["space"] not in search.setters:
                 continue
-            present = search.references[key].value if key in search.references else None
+            present = search.value_of(key)
             if entry["kind"] == "clock":
                 wanted = present or getattr(time, entry["clock"])()
             elif entry["kind"] == "generator":
@@ -241,11 +244,11 @@ class Restorer:
             if wanted is not present or key not in search.references:
                 search.setters[entry["space"]](entry["name"], wanted)
 
-    def _restore_iterators(self, entries: Entries, _is_final: bool) -> None:
+    def _restore_iterators(self, entries: Entries) -> None:
         for key, entry in _of_kinds(entries, "iterator"):
             search = self._search()
             if entry["space"] in search.setters:
-                present = search.references[key].value if key in search.references else None
+                present = search.value_of(key)
                 wanted = iterators.advance(present, entry["marks"], search.objects, self._state.dataloaders, key)
                 if wanted is not present:
                     search.setters[entry["space"]](entry["name"], wanted)
@@ -283,10 +286,10 @@ def _raising_stub(key: str) -> Callable[..., None]:
     return refuse
 
 
-def _of_kinds(entries: Entries, *kinds: str) -> Iterator[tuple[str, Entry]]:
+def _of_kinds(entries: Entries, *kinds: str) -> list[tuple[str, Entry]]:
     """In the order of `kinds`, with schedulers last: an optimizer needs its weights, and a scheduler its optimizer."""
     chosen = [(key, entry) for key, entry in entries.items() if entry["kind"] in kinds]
-    return iter(sorted(chosen, key=lambda pair: (kinds.index(pair[1]["kind"]), "optimizer" in pair[1])))
+    return sorted(chosen, key=lambda pair: (kinds.index(pair[1]["kind"]), "optimizer" in pair[1]))
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:

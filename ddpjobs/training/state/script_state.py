@@ -13,7 +13,6 @@ from ddpjobs.training.checkpoint.state_dict import check_loadable, map_tensors, 
 from ddpjobs.training.state import frames, modules
 from ddpjobs.training.state.baseline import Baseline
 from ddpjobs.training.state.dataloaders import EPOCH_COUNT, DataLoaderTracker
-from ddpjobs.training.state.gradients import GradientTracker, weights_of
 from ddpjobs.training.state.kinds import clock_of
 from ddpjobs.training.state.search import StateSearch
 from ddpjobs.training.state.values import SCALARS
@@ -33,7 +32,7 @@ class ScriptState:
         self._named = named
         self._job_state = job_state
         self.baseline = Baseline()
-        self.gradients = GradientTracker()
+        self.gradients = modules.GradientTracker()
         self.dataloaders = DataLoaderTracker(rank)
         self._ignored: set[object] = set()
         """The ids and keys that were given to `job.ignore`."""
@@ -51,7 +50,7 @@ class ScriptState:
         parts = self._job_state, *self._job_state.values()
         own = {id(part) for part in parts if isinstance(part, list | dict | set | torch.Tensor)}
         ignored = self._ignored.union(own, without)
-        return StateSearch(self._named, self.baseline.key_of, ignored, in_modules=in_modules, opened=opened)
+        return StateSearch(self._named, self.baseline.key_of, ignored, in_modules, opened)
 
     def take_baseline(self) -> dict[str, Any]:
         """Call it before the first loop. Returns the floats, and the scalars that the loops assign, by key."""
@@ -84,11 +83,9 @@ class ScriptState:
         entries |= VariableCapture(search, self.baseline, small_only=False).entries(source)
         entries |= self._layout_entries(search, small_only=False)
         self._refuse_unreachable_weights(search, weights)
-        is_zeroed = frames.script_mentions("zero_grad", "grad")
-        switched = {
-            name: w.requires_grad for name, w in weights.items() if self.baseline.requires_grad_changed(name, w)
-        }
-        gradients = self.gradients.capture(weights, is_ever_zeroed=is_zeroed)
+        changed = self.baseline.requires_grad_changed
+        switched = {name: weight.requires_grad for name, weight in weights.items() if changed(name, weight)}
+        gradients = self.gradients.capture(weights, is_ever_zeroed=frames.script_mentions("zero_grad", "grad"))
         entries[OPEN_EPOCHS_KEY] = {"kind": "passes", "open": self.dataloaders.open_epochs(keys)}
         return entries | {WEIGHTS_KEY: {"kind": "weights", "gradients": gradients, "trained": switched}}
 
@@ -136,12 +133,8 @@ class ScriptState:
         same = {name for name, one in tensors.items() if id(one) not in trained and self.baseline.has_same_values(one)}
         if same == tensors.keys() and key not in self.baseline.restored:
             return None
-        frozen = {
-            id(tensors[name])
-            for name in same
-            if f"{key}/{name}" not in self.baseline.restored and not tensors[name].requires_grad
-        }
-        gone = {memory_of(tensor) for tensor in tensors.values() if id(tensor) in frozen}
+        frozen = [name for name in same if not tensors[name].requires_grad]
+        gone = {memory_of(tensors[name]) for name in frozen if f"{key}/{name}" not in self.baseline.restored}
         state = state_of(obj)
         return {name: part for name, part in state.items() if not (torch.is_tensor(part) and memory_of(part) in gone)}
 
@@ -165,8 +158,8 @@ class ScriptState:
         if any(not isinstance(obj, nn.Module) and not type(obj).__module__.startswith("torch.") for obj in saved):
             return
         known = set(map(id, weights.values()))
-        for optimizer in self.gradients.optimizers():
-            if id(optimizer) not in self._ignored and known.isdisjoint(map(id, weights_of([optimizer]))):
+        for optimizer in list(self.gradients.stepped):
+            if id(optimizer) not in self._ignored and known.isdisjoint(map(id, modules.weights_of([optimizer]))):
                 raise UsageError(
                     f"cannot save the weights that an optimizer ({type(optimizer).__name__}) trains, because they were"
                     " not found in the script's variables. Pass the model and the optimizer to job.track, as in"

@@ -4,7 +4,8 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Container, Mapping
-from types import FunctionType, GeneratorType
+from dataclasses import dataclass
+from types import FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,12 +14,13 @@ from torch.utils.data import DataLoader
 
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.state import frames, kinds
+from ddpjobs.training.state.dataloaders import EPOCH_COUNT
 from ddpjobs.training.state.kinds import CONTAINERS, DATA, LEAVES, Kind, attributes, items_of, kind_of, set_attribute
 
 Setter = Callable[[Any, object], None]
 
 MAX_DEPTH = 8
-_DATALOADER_ATTRIBUTES = "generator", "sampler", "batch_sampler", "dataset", "collate_fn", "_ddpjobs_passes"
+_DATALOADER_ATTRIBUTES = "generator", "sampler", "batch_sampler", "dataset", "collate_fn", EPOCH_COUNT
 
 
 class Reference(NamedTuple):
@@ -49,37 +51,33 @@ def make_key(namespace: str, name: object) -> str:
     return f"{namespace}.{name}" if namespace else str(name)
 
 
-def unwrap_module(module: nn.Module) -> nn.Module:
-    wraps = "module" if isinstance(module, DistributedDataParallel | DataParallel) else "_orig_mod"
-    return unwrap_module(inner) if (inner := module._modules.get(wraps)) is not None else module
+def unwrapped(obj: Any) -> Any:
+    """A module without DDP and torch.compile around it. Any other object is returned as it is."""
+    wraps = "module" if isinstance(obj, DistributedDataParallel | DataParallel) else "_orig_mod"
+    inner = obj._modules.get(wraps) if isinstance(obj, nn.Module) else None
+    return obj if inner is None else unwrapped(inner)
 
 
+@dataclass
 class StateSearch:
-    def __init__(
-        self,
-        named: Mapping[str, Any],
-        key_at_start: Callable[[object], str | None],
-        ignored: Container[object],
-        *,
-        in_modules: bool = True,
-        opened: Container[str] = (),
-    ) -> None:
-        """`ignored` holds ids and keys. An object that existed before the loops keeps the key that it had then.
+    named: Mapping[str, Any]
+    key_at_start: Callable[[object], str | None]
+    """An object that existed before the loops keeps the key that it had then."""
+    ignored: Container[object]
+    """Ids and keys."""
+    in_modules: bool
+    opened: Container[str]
+    """The namespaces of containers to search even if they are plain values, as an empty one is."""
 
-        `opened` holds the namespaces of containers to search even if they are plain values, as an empty one is.
-        """
-        self._opened = opened
+    def __post_init__(self) -> None:
         self.references: dict[str, Reference] = {}
         self.setters: dict[str, Setter] = {}
         """For each namespace, a function that assigns to a name in it."""
         self.objects: dict[str, Any] = {}
         """Each object that is not a plain value, by its primary key."""
-        self.ignored = ignored
-        self._key_at_start = key_at_start
-        self._in_modules = in_modules
         self._keys: dict[int, str] = {}
         self._queue: deque[tuple[str, Any, int, bool]] = deque()
-        for name, obj in named.items():
+        for name, obj in self.named.items():
             self._keys[id(obj)] = key = f"job.track({name})"
             self.objects[key] = obj
             if isinstance(obj, nn.Module):
@@ -88,6 +86,9 @@ class StateSearch:
         while self._queue:
             self._descend(*self._queue.popleft())
 
+    def value_of(self, key: str) -> Any:
+        return self.references[key].value if key in self.references else None
+
     def _add_variables(self) -> None:
         stack = frames.user_frames()
         tops = {id(frame.f_globals): frame for frame in stack if not frames.is_function(frame)}
@@ -95,13 +96,12 @@ class StateSearch:
         for name, variables in namespaces.items():
             top = tops.get(id(variables))
             namespace = "" if name == "__main__" else f"<{name}>"
-            self._add_namespace(namespace, variables, variables.__setitem__, top and frames.variable_use(top))
+            self._add_namespace(namespace, variables, variables.__setitem__, top)
         for frame in filter(frames.is_function, stack):
             namespace = f"{frame.f_code.co_name}()"
             while namespace in self.setters:
                 namespace += "'"
-            setter = functools.partial(frames.set_local, frame)
-            self._add_namespace(namespace, frames.locals_of(frame), setter, frames.variable_use(frame))
+            self._add_namespace(namespace, frames.locals_of(frame), functools.partial(frames.set_local, frame), frame)
         for name in _user_modules(len(sys.modules)):
             if name not in namespaces and name in sys.modules:
                 variables = vars(sys.modules[name])
@@ -113,23 +113,24 @@ class StateSearch:
         namespace: str,
         items: Mapping[Any, Any],
         setter: Setter,
-        use: frames.VariableUse | None = None,
+        frame: FrameType | None = None,
         depth: int = 0,
         in_data: bool = False,
     ) -> None:
         self.setters[namespace] = setter
+        use = frames.variable_use(frame.f_code, frame.f_lasti) if frame else None
         for name, value in list(items.items()):
             key = make_key(namespace, name)
             is_private = isinstance(name, str) and name.startswith("__")
             if is_private or key in self.ignored or id(value) in self.ignored or not (kind := kind_of(value)):
                 continue
-            if kind == "value" and f"{key}[]" in self._opened and isinstance(value, CONTAINERS):
+            if kind == "value" and f"{key}[]" in self.opened and isinstance(value, CONTAINERS):
                 kind = "container"
             is_read = not use or use.read is None or name in use.read
             ref = Reference(namespace, name, value, kind, is_read, not use or name in use.assigned, in_data)
             if kind not in LEAVES and type(value) is not tuple:
                 is_new = id(value) not in self._keys
-                own = self._keys.setdefault(id(value), self._key_at_start(value) or key)
+                own = self._keys.setdefault(id(value), self.key_at_start(value) or key)
                 if own != key:
                     ref = ref._replace(kind="alias", of=own)
                 if is_new and own not in self.objects:
@@ -149,7 +150,7 @@ class StateSearch:
         if depth > MAX_DEPTH:
             return
         if isinstance(obj, nn.Module):
-            for path, part in obj.named_modules() if self._in_modules else ():
+            for path, part in obj.named_modules() if self.in_modules else ():
                 if self._keys.setdefault(-id(part), key) == key:
                     add(f"{key}.{path}".rstrip("."), kinds.attributes_of_module(part), functools.partial(setattr, part))
         elif isinstance(obj, CONTAINERS):

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -29,19 +29,14 @@ _RATES = "lr", "initial_lr"
 _MAX_NAMED = 3
 
 
-def _leaves(key: str, state: Any) -> dict[StatePath, Any]:
+def _leaves(key: str, state: Any, path: StatePath = ()) -> dict[StatePath, Any]:
     """Flattens a `state_dict`. Each value in job.state counts as one leaf."""
     max_depth = 1 if key == "job.state" else 9
-
-    def walk(node: Any, path: StatePath) -> Iterator[tuple[StatePath, Any]]:
-        is_nested = type(node) is list and any(type(part) is dict for part in node)
-        if len(path) < max_depth and (type(node) in (dict, OrderedDict) or is_nested):
-            for name, part in enumerate(node) if is_nested else node.items():
-                yield from walk(part, (*path, name))
-        else:
-            yield path, node
-
-    return dict(walk(state, ()))
+    is_nested = type(state) is list and any(type(part) is dict for part in state)
+    if len(path) == max_depth or not (is_nested or type(state) in (dict, OrderedDict)):
+        return {path: state}
+    parts = enumerate(state) if is_nested else state.items()
+    return {at: leaf for name, part in parts for at, leaf in _leaves(key, part, (*path, name)).items()}
 
 
 def _fingerprints(values: Mapping[StatePath, Any]) -> Fingerprints:
@@ -51,10 +46,11 @@ def _fingerprints(values: Mapping[StatePath, Any]) -> Fingerprints:
 class StartupChanges:
     def __init__(self, earlier: Mapping[str, Any] | None, request: str, warn: Callable[[str], None]) -> None:
         """`earlier` is the checkpoint's `record`. `request` is a digest of the script's arguments and code."""
+        earlier = earlier or {}
         self._warn = warn
-        self._earlier = dict((earlier or {}).get("things", {}))
-        self._variables: Mapping[str, Any] = (earlier or {}).get("variables", {})
-        self._random = (earlier or {}).get("random")
+        self._earlier = dict(earlier.get("things", {}))
+        self._variables: Mapping[str, Any] = earlier.get("variables", {})
+        self._random = earlier.get("random")
         self._is_new_request = bool(earlier and earlier["request"] != request)
         self.record: dict[str, Any] = {"request": request, "things": {}, "variables": {}, "random": self._random}
         self._rates: dict[float, float] = {}
@@ -240,16 +236,16 @@ class DerivedValues:
         """The keys of copies of the weights, such as a reference model. Those are saved though they never change."""
         later = {key: ref for key, ref in search.references.items() if self._ids.get(key) != id(ref.value)}
         modules = modules_in(search)
-        named = [list[torch.Tensor](module.parameters()) for key, module in modules.items() if is_named(key)]
-        groups = {key: list[torch.Tensor](module.parameters()) for key, module in modules.items() if key in later}
+        named = [_weights(module) for key, module in modules.items() if is_named(key)]
+        groups = {key: _weights(module) for key, module in modules.items() if key in later}
         for key, ref in later.items():
             if ref.kind == "value":
                 encode(ref.value, groups.setdefault(key, []).append, len)
         groups = {key: tensors for key, tensors in groups.items() if _size(tensors)}
-        digests = {_digest(weight) for weights in named for weight in weights} - {""} if groups else set()
+        digests = {sampled_digest(weight) for weights in named for weight in weights} - {""} if groups else set()
         found = set()
         for key, tensors in groups.items():
-            same = [tensor for tensor in tensors if _digest(tensor) in digests]
+            same = [tensor for tensor in tensors if sampled_digest(tensor) in digests]
             is_flattened = key not in modules and _size(tensors) in map(_size, named)
             if is_flattened or 2 * _size(same) >= _size(tensors):
                 found |= {key, *(f"{key}/{name}" for name in (modules[key].state_dict() if key in modules else ()))}
@@ -257,7 +253,7 @@ class DerivedValues:
 
     def without_computed_numbers(self, starts: dict[str, Any]) -> dict[str, Any]:
         """Drops numbers that are in neither the code nor the arguments, such as a first loss. They are no settings."""
-        codes = [code for frame in frames.user_frames() for code in (frame.f_code, *frames.inner_codes(frame.f_code))]
+        codes = [code for frame in frames.user_frames() for code in frames.all_code(frame.f_code)]
         typed = self._numbers | {one for code in codes for one in code.co_consts if type(one) in (int, float)}
         for word in re.split(r"[\s=,]", " ".join(sys.argv)):
             with suppress(ValueError):  # Not logged: an argument may be a secret.
@@ -265,9 +261,9 @@ class DerivedValues:
         return {key: value for key, value in starts.items() if type(value) not in (int, float) or value in typed}
 
 
-def _digest(tensor: torch.Tensor) -> str:
-    return "" if torch.nn.parameter.is_lazy(tensor) else sampled_digest(tensor)
+def _weights(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [weight for weight in module.parameters() if not torch.nn.parameter.is_lazy(weight)]
 
 
 def _size(tensors: list[torch.Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
+    return sum(tensor.numel() for tensor in tensors)

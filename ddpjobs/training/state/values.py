@@ -1,10 +1,11 @@
 """Encodes and restores plain values: numbers, strings, tensors, arrays, and built-in containers of those."""
 
 import builtins
+import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +16,8 @@ _COLLECTIONS = frozenset({list, tuple, set, frozenset, deque})
 _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in DICTS | _COLLECTIONS}
 
 
-class PlainSize(NamedTuple):
-    parts: int
-    bytes: int
-
-
-def plain_size(value: object, max_parts: int) -> PlainSize | None:
-    """None if the value is not plain, or has more than `max_parts` parts."""
+def is_plain(value: object, max_parts: int, max_bytes: float = math.inf) -> bool:
+    """Also False if the value has more than `max_parts` parts, or its tensors and arrays exceed `max_bytes`."""
     parts = size = 0
     pending: list[Any] = [value]
     while pending:
@@ -29,15 +25,15 @@ def plain_size(value: object, max_parts: int) -> PlainSize | None:
         parts += 1
         if kind in DICTS or kind in _COLLECTIONS:
             if parts + len(pending) + len(one) > max_parts:
-                return None
+                return False
             pending += chain(one, one.values()) if kind in DICTS else one
         elif kind in (torch.Tensor, torch.nn.Parameter):
             size += one.numel() * one.element_size()
         elif (kind is np.ndarray or isinstance(one, np.generic)) and one.dtype.kind in "biufcSU":
             size += one.nbytes
         elif kind not in SCALARS:
-            return None
-    return PlainSize(parts, size)
+            return False
+    return size <= max_bytes
 
 
 def encode(
@@ -73,10 +69,9 @@ def decode(encoded: Any, decode_tensor: Callable[[Any], torch.Tensor]) -> Any:
         return array if kind == "array" else array[()]
     parts = [decode(part, decode_tensor) for part in payload]
     if _BY_NAME[kind] in DICTS:
-        found = defaultdict(getattr(builtins, rest[0] or "", None)) if kind == "defaultdict" else _BY_NAME[kind]()
-        for key, item in zip(parts[::2], parts[1::2], strict=True):
-            found[key] = item
-        return found
+        items = dict(zip(parts[::2], parts[1::2], strict=True))
+        factory = getattr(builtins, rest[0] or "", None)
+        return defaultdict(factory, items) if kind == "defaultdict" else _BY_NAME[kind](items)
     return deque(parts, rest[0]) if kind == "deque" else _BY_NAME[kind](parts)
 
 

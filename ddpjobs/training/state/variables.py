@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ddpjobs.training.state.baseline import SMALL_BYTES, SMALL_PARTS, Baseline
 from ddpjobs.training.state.kinds import DATA, LEAVES, MAX_PARTS, clock_of, items_of, kind_of
 from ddpjobs.training.state.pickling import TooLarge, pickled
 from ddpjobs.training.state.search import Reference, StateSearch
-from ddpjobs.training.state.values import DICTS, SCALARS, encode, plain_size
+from ddpjobs.training.state.values import DICTS, SCALARS, encode, is_plain
 from ddpjobs.util.errors import UsageError
 
 Entry = dict[str, Any]
@@ -24,20 +25,20 @@ _MAX_CACHE_BYTES = 1 << 20
 _MAX_OBJECT_BYTES = 64 << 20
 
 
+@dataclass
 class VariableCapture:
-    def __init__(self, search: StateSearch, baseline: Baseline, *, small_only: bool) -> None:
-        self._search = search
-        self._baseline = baseline
-        self._small_only = small_only
+    search: StateSearch
+    baseline: Baseline
+    small_only: bool
 
     def entries(self, source: object = None) -> Entries:
-        references, entries = self._search.references, Entries()
+        references, entries = self.search.references, Entries()
         loop_iterators = set() if source is None else set(map(id, iterators.nested_iterators(source)))
         read = {ref.of or key for key, ref in references.items() if ref.is_read}
         skipped, saved_whole = set[str](), set[str]()
         for key, ref in references.items():
             owner = ref.namespace.removesuffix("[]")
-            is_temporary = not ref.is_read and self._baseline.key_of(ref.value) is None
+            is_temporary = not ref.is_read and self.baseline.key_of(ref.value) is None
             if is_temporary or (ref.kind == "iterator" and id(ref.value) in loop_iterators) or _is_in(owner, skipped):
                 skipped.add(key)
                 continue
@@ -47,26 +48,26 @@ class VariableCapture:
                 entries[key] = entry | location_of(ref)
             if is_part or (entry and entry["kind"] in ("pickled", "remade") and ref.kind == "object"):
                 saved_whole.add(key)
-            if ref.kind == "container" and not (self._small_only or isinstance(ref.value, tuple)):
+            if ref.kind == "container" and not (self.small_only or isinstance(ref.value, tuple)):
                 names = list(items_of(ref.value))
-                if names != self._baseline.layouts.get(key):
+                if names != self.baseline.layouts.get(key):
                     entries[f"{key}[]"] = {"kind": "items", "space": f"{key}[]", "of": key, "names": names}
         return entries
 
     def _entry(self, key: str, ref: Reference, *, is_part: bool) -> Entry | None:
         """`is_part`: the value is inside a new dataset or loader, which is pickled or recreated as a whole."""
-        value, baseline = ref.value, self._baseline
+        value, baseline = ref.value, self.baseline
         if ref.kind == "iterator":
             return self._iterator_entry(key, value)
         is_cache = is_part or (ref.in_data and "cache" in str(ref.name).lower())
-        max_bytes = SMALL_BYTES if self._small_only else _MAX_CACHE_BYTES if is_cache else math.inf
+        max_bytes = SMALL_BYTES if self.small_only else _MAX_CACHE_BYTES if is_cache else math.inf
         if ref.kind == "value" and type(value) not in SCALARS:
-            size = plain_size(value, SMALL_PARTS if self._small_only and key in baseline.fingerprints else MAX_PARTS)
-            if not size or size.bytes > max_bytes:
+            max_parts = SMALL_PARTS if self.small_only and key in baseline.fingerprints else MAX_PARTS
+            if not is_plain(value, max_parts, max_bytes):
                 return None
         is_argument = key not in baseline.fingerprints and not ref.is_assigned
         if (
-            (self._small_only and ref.kind == "long")
+            (self.small_only and ref.kind == "long")
             or (is_argument and (type(value) in SCALARS or ref.kind in ("alias", "function", "opaque")))
             or baseline.is_unchanged(key, ref)
         ):
@@ -90,36 +91,31 @@ class VariableCapture:
         value, kind = ref.value, class_name(type(ref.value))
         if ref.kind == "module" and next(iter((*value.parameters(), *value.buffers())), None) is not None:
             return None
-        if ref.kind in ("object", "container") and not isinstance(value, (*DATA, tuple)):
-            is_foreign = ref.kind == "container" and type(value) not in DICTS | {list}
-            if self._small_only or not is_foreign:
-                return None if self._small_only else {"kind": "object", "class": kind}
+        is_bare = ref.kind == "object" or (ref.kind == "container" and type(value) in DICTS | {list})
+        if is_bare and not isinstance(value, (*DATA, tuple)):  # Its attributes or items have entries of their own.
+            return None if self.small_only else {"kind": "object", "class": kind}
         is_kept = isinstance(value, DATA) or ref.kind in ("container", "function")  # A recreated one is kept.
-        if self._small_only and is_kept:
+        if self.small_only and is_kept:
             return None
         try:
-            parts = self._pickled(value, SMALL_BYTES if self._small_only else _MAX_OBJECT_BYTES)
+            if entry := self._pickled(value, SMALL_BYTES if self.small_only else _MAX_OBJECT_BYTES):
+                return entry | {"is_kept": is_kept}
         except TooLarge:
-            return None if self._small_only else {"kind": "remade", "class": kind}
-        if parts:
-            return {"kind": "pickled", "is_kept": is_kept, **parts}
-        if self._small_only or (ref.kind == "opaque" and not callable(value)):  # Such as a thread or a handle.
+            return None if self.small_only else {"kind": "remade", "class": kind}
+        if self.small_only or (ref.kind == "opaque" and not callable(value)):  # Such as a thread or a handle.
             return None
         is_function = ref.is_variable and ref.kind in ("opaque", "function")
         return {"kind": "remade", "class": kind, "is_function": is_function}
 
     def _long_entry(self, key: str, value: object, max_bytes: float) -> Entry | None:
+        why = (
+            f"{key} cannot be saved: it changes during training, and holds items that cannot be pickled."
+            f" Store only picklable items in {key}, such as numbers, strings and tensors."
+        )
         try:
-            parts = self._pickled(value, max_bytes)
+            return self._pickled(value, max_bytes) or _refusal(key, why)
         except TooLarge:
             return None
-        if parts:
-            return {"kind": "pickled", "is_kept": False, **parts}
-        return _refusal(
-            key,
-            f"{key} cannot be saved: it changes during training, and holds items that cannot be pickled."
-            f" Store only picklable items in {key}, such as numbers, strings and tensors.",
-        )
 
     def _pickled(self, value: object, max_bytes: float) -> Entry | None:
         return pickled(value, self._surviving_keys, self._encode_tensor, max_bytes)
@@ -127,7 +123,7 @@ class VariableCapture:
     @functools.cached_property
     def _surviving_keys(self) -> dict[int, str]:
         """By id, the keys of the objects that a resumed script also has. A pickle refers to those by key."""
-        search, baseline = self._search, self._baseline
+        search, baseline = self.search, self.baseline
         found = {
             id(ref.value): key
             for key, ref in search.references.items()
@@ -141,7 +137,7 @@ class VariableCapture:
     def _iterator_entry(self, key: str, iterator: Any) -> Entry | None:
         if getattr(iterator, "gi_running", False) or any(map(_is_job_loop, iterators.nested_iterators(iterator))):
             return None
-        keys = {id(obj): key for key, obj in self._search.objects.items()}
+        keys = {id(obj): key for key, obj in self.search.objects.items()}
         try:
             positions = iterators.positions_of(iterator, lambda loader: keys.get(id(loader)), key)
         except UsageError as error:
@@ -150,10 +146,10 @@ class VariableCapture:
 
     def _encode_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         """A module's tensor is saved as its name ("of"), and any other by value ("own")."""
-        if name := self._baseline.name_of(tensor):
+        if name := self.baseline.name_of(tensor):
             return "of", name, isinstance(tensor, nn.Parameter)
         is_trained = tensor.is_leaf and tensor.requires_grad
-        return "own", tensor.detach(), tensor.is_cpu, self._baseline.had(tensor), is_trained
+        return "own", tensor.detach(), tensor.is_cpu, self.baseline.had(tensor), is_trained
 
 
 def _refusal(key: str, why: str) -> Entry:

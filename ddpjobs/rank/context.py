@@ -12,7 +12,8 @@ from ddpjobs.stopping.deadline import Deadline
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.log import log
 
-if TYPE_CHECKING:  # A rank's child process imports this module too, and must not load MPI.
+if TYPE_CHECKING:  # This module is imported before numpy and MPI may be, and also by a rank's child processes.
+    from ddpjobs.observe.recorder import Recorder
     from ddpjobs.rank.runtime.binding import Placement
     from ddpjobs.rank.runtime.mpi import MpiGroup
 
@@ -47,6 +48,7 @@ class RankContext:
     monitor_pid: int
     """0 in a script that ddpjobs did not launch."""
     heartbeat: Heartbeat
+    recorder: "Recorder"
     deadline: Deadline
     startup_seconds: float
 

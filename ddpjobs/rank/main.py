@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 from ddpjobs.cluster.env import BEGAN, TIME_LEFT
 from ddpjobs.config.placeholders import filled
-from ddpjobs.rank.monitor.monitor import MAY_EXIT, MPI_STARTED, SURVIVED_SIGNALS, MonitorLink, fork_rank
+from ddpjobs.rank.monitor.monitor import MAY_EXIT, MPI_STARTED, SURVIVED_SIGNALS, fork_rank
 from ddpjobs.rank.process import RankProcess
 from ddpjobs.rank.runtime.errors import Paused, exit_failure, failure_of, print_usage_error, user_line, user_traceback
-from ddpjobs.rank.runtime.launcher_env import LauncherEnv, read_launcher_env
+from ddpjobs.rank.runtime.launcher_env import read_launcher_env
 from ddpjobs.rank.script.checkpoint_owners import CheckpointOwners
 from ddpjobs.rank.script.child_processes import in_spawned_children
 from ddpjobs.rank.script.file_calls import FileCalls
 from ddpjobs.rank.script.run_script import missing_from_snapshot, run_script
 from ddpjobs.rank.script.snapshot_view import SnapshotView
-from ddpjobs.stopping.deadline import Deadline, JobClock, seconds_left_at_start
+from ddpjobs.stopping.deadline import seconds_left_at_start
 from ddpjobs.store.control_files import Failure, Failures
-from ddpjobs.store.manifest import Manifest, read_manifest
+from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot
 from ddpjobs.util.errors import UsageError
@@ -42,18 +42,15 @@ def main() -> None:
     if not folder.holds_run():
         log.error(f"node {socket.gethostname()} cannot see {folder.path}. Choose a --dir that all nodes share.")
         sys.exit(1)
-    manifest, launcher_env = read_manifest(folder), read_launcher_env(os.environ)
-    monitor = fork_rank(folder, attempt, launcher_env, manifest.settings.hang_seconds)
-    LaunchedRank(folder, manifest, attempt, launcher_env, monitor).run()
+    LaunchedRank(folder, attempt).run()
 
 
 class LaunchedRank(RankProcess):
-    def __init__(
-        self, folder: RunFolder, manifest: Manifest, attempt: int, launcher_env: LauncherEnv, monitor: MonitorLink
-    ) -> None:
-        super().__init__(launcher_env.rank)
-        self._folder, self._manifest, self._attempt = folder, manifest, attempt
-        self._launcher_env, self._monitor = launcher_env, monitor
+    def __init__(self, folder: RunFolder, attempt: int) -> None:
+        self._folder, self._attempt = folder, attempt
+        self._manifest, self._launcher_env = read_manifest(folder), read_launcher_env(os.environ)
+        self._monitor = fork_rank(folder, attempt, self._launcher_env, self._manifest.settings.hang_seconds)
+        super().__init__(self._launcher_env.rank)  # After the fork, since it notes the process id.
         self._outlived_signals = False
 
     def run(self) -> None:
@@ -89,13 +86,11 @@ class LaunchedRank(RankProcess):
         group = MpiGroup(launcher_env, heartbeat.beat, self.timed_wait)
         self._monitor.report(MPI_STARTED + (MAY_EXIT if group.size == 1 else b""))
         placement = place(group, manifest.settings)
-        deadline = Deadline(JobClock(), seconds_left_at_start(os.environ))
-        del os.environ[TIME_LEFT]
-        from ddpjobs.rank.startup import start_rank  # numpy and torch are loaded after the binding.
+        from ddpjobs.rank.startup import RankServices  # numpy and torch are loaded after the binding.
 
-        return start_rank(
-            group, placement, self._folder, manifest, self._attempt, heartbeat, deadline, monitor_pid=os.getppid()
-        )
+        left = seconds_left_at_start(os.environ)
+        del os.environ[TIME_LEFT]
+        return RankServices(group, placement, self._folder, manifest, self._attempt, heartbeat, left, os.getppid())
 
     def _run_script(self, services: "RankServices") -> None:
         self._wrap_file_calls()
@@ -147,9 +142,10 @@ class LaunchedRank(RankProcess):
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(CLEANUP_TIMEOUT_SECONDS)
 
-    def _before_exit(self, services: "RankServices") -> None:
+    def _finish(self, services: "RankServices", *, hard: bool) -> None:
         self._monitor.heartbeat.set_ending(False)
-
-    def _report_exit(self, services: "RankServices", *, hard: bool) -> None:
-        if not self._failed:
+        if self._failed:
+            services.close()
+        else:
+            services.leave_job(hard=hard)
             self._monitor.report(MAY_EXIT + (SURVIVED_SIGNALS if self._outlived_signals else b""))

@@ -17,7 +17,6 @@ from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.process import RankProcess, exit_at_once
 from ddpjobs.rank.runtime.errors import Paused, exit_failure, exit_with, failure_of, on_system_exit, print_usage_error
 from ddpjobs.rank.runtime.launcher_env import read_launcher_env
-from ddpjobs.stopping.deadline import Deadline, JobClock
 from ddpjobs.store import provenance
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
 from ddpjobs.store.control_files import Failures, cancel_requested, read_halt, read_progress
@@ -79,11 +78,11 @@ class StandaloneRank(RankProcess):
             atexit.register(lambda: None if self.services else group.finalize())
             raise
         attempt = len(manifest.attempts) - 1
-        deadline = Deadline(JobClock(), settings.limit_seconds - (0 if _is_interactive() else process_age()))
-        from ddpjobs.rank.startup import start_rank  # numpy and torch are loaded after the binding.
+        from ddpjobs.rank.startup import RankServices  # numpy and torch are loaded after the binding.
 
+        left = settings.limit_seconds - (0 if _is_interactive() else process_age())
         periodic = [OwnerHeartbeat(folder).beat, self._poll_cancel] if group.rank == 0 else []
-        services = start_rank(group, placement, folder, manifest, attempt, heartbeat, deadline, periodic=periodic)
+        services = RankServices(group, placement, folder, manifest, attempt, heartbeat, left, periodic=periodic)
         RankProcess.services = services
         if not _is_interactive():
             on_system_exit(self._on_system_exit)
@@ -122,20 +121,21 @@ class StandaloneRank(RankProcess):
             _abort(context, CANCELLED)
             exit_at_once(State.CANCELLED.exit_code)
 
-    def _before_exit(self, services: "RankServices") -> None:
+    def _finish(self, services: "RankServices", *, hard: bool) -> None:
         try:
             if not self._failed:
                 services.script_returned()
         except UsageError as error:
             print_usage_error(error)
             self._fail(failure_of(self._rank, error))
-
-    def _report_exit(self, services: "RankServices", *, hard: bool) -> None:
         context = services.context
         if self._failed:
+            services.close()
             failed = Outcome(State.FAILED, Failures(context.folder, context.attempt).blame() or "")
             _abort(context, CANCELLED if self._interrupted else failed)
-        elif context.group.rank == 0:
+            return
+        services.leave_job(hard=hard)
+        if context.group.rank == 0:
             record = read_halt(context.folder, context.attempt)
             outcome = record.verdict if record else Outcome(State.COMPLETED)
             end_attempt(context.folder, outcome)

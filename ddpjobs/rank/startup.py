@@ -1,20 +1,23 @@
-"""Builds a rank: first its `RankContext`, then the parts that use it. Importing this module loads torch and MPI."""
+"""Builds a rank's `RankContext` and the services that use it, and ends them. Importing this loads torch and MPI."""
 
+import gc
 import json
 import math
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from ddpjobs.cluster.env import EXPORTED, RANK_MARK, RUN_DIR
 from ddpjobs.observe.heartbeat import Heartbeat
 from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.torch.patches import Patches
 from ddpjobs.rank.context import RankContext, RankInfo
-from ddpjobs.rank.profiling.progress import ProgressReporter
 from ddpjobs.rank.profiling.setup import Instrumentation
 from ddpjobs.rank.runtime.binding import Placement
 from ddpjobs.rank.runtime.mpi import MpiGroup
@@ -22,15 +25,19 @@ from ddpjobs.rank.runtime.rendezvous import DefaultGroup, set_up_rendezvous
 from ddpjobs.rank.runtime.tcp_store import JobStore
 from ddpjobs.rank.script.child_processes import share_with_children
 from ddpjobs.stopping.controller import StopController
-from ddpjobs.stopping.deadline import Deadline
+from ddpjobs.stopping.deadline import Deadline, JobClock
 from ddpjobs.stopping.vote import StopReason
-from ddpjobs.store.control_files import Progress, cancel_requested
+from ddpjobs.store.control_files import Progress, cancel_requested, write_mark, write_progress
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot, stamp_of
+from ddpjobs.util.log import suppress_and_log
 from ddpjobs.util.process import process_age
 
 _MAX_STARTUP_SECONDS = 20.0
+_MAX_PROGRESS_GAP_SECONDS = 2.0
+"""Between two writes of the progress file. A write costs as much as watching twenty steps."""
+_UNUSED_TAG = 2**31 - 1
 
 
 class LoopDriver(Protocol):
@@ -45,96 +52,139 @@ class LoopDriver(Protocol):
 _Driver = TypeVar("_Driver", bound=LoopDriver)
 
 
-def start_rank(
-    group: MpiGroup,
-    placement: Placement,
-    folder: RunFolder,
-    manifest: Manifest,
-    attempt: int,
-    heartbeat: Heartbeat,
-    deadline: Deadline,
-    *,
-    monitor_pid: int = 0,
-    periodic: Sequence[Callable[[], None]] = (),
-) -> "RankServices":
-    """Every rank calls it. The recorder's thread calls each of `periodic` about twice a second."""
-    if monitor_pid:
-        arguments_and_code: object = manifest.args, read_snapshot(folder, manifest).taken
-    else:
-        arguments_and_code = sys.argv, stamp_of(sys.argv[0])
-    context = RankContext(
-        info=RankInfo(group.rank, group.size, placement.local_rank, placement.device, str(folder.path)),
-        group=group,
-        placement=placement,
-        folder=folder,
-        attempt=attempt,
-        settings=manifest.settings,
-        request=repr([arguments_and_code, manifest.settings.env]),
-        is_packed=manifest.pack is not None and bool(monitor_pid),
-        pid=os.getpid(),
-        monitor_pid=monitor_pid,
-        heartbeat=heartbeat,
-        deadline=deadline,
-        startup_seconds=min(process_age(), _MAX_STARTUP_SECONDS),
-    )
-    if torch.get_num_threads() != placement.threads:
-        torch.set_num_threads(placement.threads)
-    return RankServices(context, manifest.id, periodic)
-
-
 class RankServices:
     """What runs beside the script: the rendezvous, the recorder, the instrumentation, and a `LoopDriver` if any."""
 
-    def __init__(self, context: RankContext, run_id: str, periodic: Sequence[Callable[[], None]]) -> None:
-        self.context = context
-        self._driver: LoopDriver | None = None
-        self._store, variables = set_up_rendezvous(context.group, context.placement, run_id, context.attempt)
-        store = JobStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), context.group.size, context.pid)
-        share_with_children(context.heartbeat, store, has_monitor=bool(context.monitor_pid))
-        variables |= {RUN_DIR: str(context.folder.path), RANK_MARK: json.dumps(vars(context.info))}
+    def __init__(
+        self,
+        group: MpiGroup,
+        placement: Placement,
+        folder: RunFolder,
+        manifest: Manifest,
+        attempt: int,
+        heartbeat: Heartbeat,
+        seconds_left: float,
+        monitor_pid: int = 0,
+        periodic: Sequence[Callable[[], None]] = (),
+    ) -> None:
+        """Every rank calls it. The recorder's thread calls each of `periodic` about twice a second."""
+        deadline = Deadline(JobClock(), seconds_left)
+        if monitor_pid:
+            arguments_and_code: object = manifest.args, read_snapshot(folder, manifest).taken
+        else:
+            arguments_and_code = sys.argv, stamp_of(sys.argv[0])
+        if torch.get_num_threads() != placement.threads:
+            torch.set_num_threads(placement.threads)
+        info = RankInfo(group.rank, group.size, placement.local_rank, placement.device, str(folder.path))
+        self._store, variables = set_up_rendezvous(group, placement, manifest.id, attempt)
+        store = JobStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), group.size, os.getpid())
+        share_with_children(heartbeat, store, has_monitor=bool(monitor_pid))
+        variables |= {RUN_DIR: str(folder.path), RANK_MARK: json.dumps(vars(info))}
         os.environ.update(variables)
-        os.environ[EXPORTED] = ",".join([*variables, *context.placement.exported])
+        os.environ[EXPORTED] = ",".join([*variables, *placement.exported])
         self._default_group = DefaultGroup()
         Patches().start_default_group(self._default_group.init_for_script)
 
-        self._recorder = Recorder(context.folder.journal(context.attempt, context.group.rank, context.pid))
-        self.instrumentation = Instrumentation(context, self._recorder)
-        self._reporter = ProgressReporter(context.folder, self._progress)
-        callbacks = [context.deadline.clock.tick, self.instrumentation.check_sampler]
-        if context.monitor_pid and context.settings.hang_seconds < math.inf:
-            callbacks.append(context.heartbeat.check_main_thread)
-        if context.group.rank == 0:
-            callbacks += [self._reporter.report, self._poll_cancel]
-        self._recorder.start(self.instrumentation.sources, [*callbacks, *periodic])
+        self.context = RankContext(
+            info=info,
+            group=group,
+            placement=placement,
+            folder=folder,
+            attempt=attempt,
+            settings=manifest.settings,
+            request=repr([arguments_and_code, manifest.settings.env]),
+            is_packed=manifest.pack is not None and bool(monitor_pid),
+            pid=os.getpid(),
+            monitor_pid=monitor_pid,
+            heartbeat=heartbeat,
+            recorder=Recorder(folder.journal(attempt, group.rank, os.getpid())),
+            deadline=deadline,
+            startup_seconds=min(process_age(), _MAX_STARTUP_SECONDS),
+        )
+        self.instrumentation = Instrumentation(self.context)
+        self._driver: LoopDriver | None = None
+        self._is_ending = False
+        self._progress: Progress | None = None
+        self._began = self._progress_written_at = time.monotonic()
+        callbacks = [deadline.clock.tick, self.instrumentation.check_sampler]
+        if monitor_pid and manifest.settings.hang_seconds < math.inf:
+            callbacks.append(heartbeat.check_main_thread)
+        if group.rank == 0:
+            callbacks += [self._write_progress, self._poll_cancel]
+        self.context.recorder.start(self.instrumentation.sources, [*callbacks, *periodic])
 
-    def start_driver(self, make: Callable[[RankContext, Recorder, Instrumentation], _Driver]) -> _Driver:
+    def start_driver(self, make: Callable[[RankContext, Instrumentation], _Driver]) -> _Driver:
         """Starts torch.distributed, and hands the counting of steps over to the driver that `make` builds."""
         self.instrumentation.timeline.steps.use_marked_steps()
         device = torch.device(self.context.info.device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self._default_group.start(self.context.placement.backend)
-        self._driver = driver = make(self.context, self._recorder, self.instrumentation)
+        self._driver = driver = make(self.context, self.instrumentation)
         return driver
 
     def script_returned(self) -> bool:
         """Raises if the script never reached its checkpoint. Returns True if SIGTERM cannot have been what ended it."""
         return self._driver is not None and self._driver.script_returned()
 
-    def flush(self) -> None:
-        """Writes the script's last records. The rank may then wait long for the others, and be killed meanwhile."""
-        self._reporter.finish()
+    def leave_job(self, *, hard: bool) -> None:
+        """Ends a rank whose script succeeded. Under torchrun the rank would just exit.
+
+        Here it waits for the others, since MPI's launchers take an early exit for a crash, and since rank 0 hosts
+        their store. So it drops its connections by hand, which is all that they would notice.
+        """
+        context = self.context
+        self._is_ending = True
         self.instrumentation.end_timeline()
-        self._recorder.catch_up()
+        context.recorder.catch_up()  # The rank may wait long for the others, and be killed meanwhile.
+        write_mark(context.folder, context.attempt, context.group.rank, "finished")
+        if dist.is_initialized() and not hard:
+            dist.destroy_process_group()
+        context.group.finalize(on_long_wait=_drop_connections, before_finalize=self.instrumentation.measure_clock)
+        self.close()
+        if hard:
+            context.group.notify_launcher()
 
     def close(self) -> None:
-        self._reporter.finish()
+        self._is_ending = True
         self.instrumentation.close()
-        self._recorder.close()
+        self.context.recorder.close()
 
-    def _progress(self) -> Progress | None:
-        return self._driver.progress() if self._driver else self.instrumentation.inferred_progress()
+    def _write_progress(self) -> None:
+        """For `status` and the live view. `will_save` decides how the job is stopped, so a change of it is urgent."""
+        progress = self._driver.progress() if self._driver else self.instrumentation.inferred_progress()
+        written, now = self._progress, time.monotonic()
+        if progress is None or progress == written:
+            return
+        is_urgent = self._is_ending or not written or progress.will_save != written.will_save
+        if is_urgent or now - self._progress_written_at > min((now - self._began) / 20, _MAX_PROGRESS_GAP_SECONDS):
+            write_progress(self.context.folder, progress)
+            self._progress, self._progress_written_at = progress, now
 
     def _poll_cancel(self) -> None:
         if self._driver and cancel_requested(self.context.folder):
             self._driver.stop_controller.requests.add(StopReason.CANCEL, "the run was cancelled")
+
+
+def _live_groups() -> list[Any]:
+    """Destroyed ones too, which torch no longer lists. The collector tracks only what refers to them."""
+    found: dict[int, Any] = {}
+    gc.unfreeze()
+    referrers = gc.get_objects()
+    while referrers:
+        referents = gc.get_referents(*referrers)
+        found |= {id(thing): thing for thing in referents if type(thing) is dist.ProcessGroup}
+        referrers = [thing for thing in referents if type(thing) in (tuple, dict) and not gc.is_tracked(thing)]
+    return list(found.values())
+
+
+def _drop_connections() -> None:
+    """A rank that still needs this one then fails, and does not hang.
+
+    Destroying a group leaves its sockets open while anything refers to it. But gloo closes them all when a wait
+    times out, so this waits a moment for a message that no one sends.
+    """
+    for group in (group for group in _live_groups() if group.size() > 1):
+        with suppress_and_log(RuntimeError):  # It is the timeout, or NCCL's refusal of a tensor on the CPU.
+            peer = (group.rank() + 1) % group.size()
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

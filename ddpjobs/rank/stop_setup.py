@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from typing import Literal
 
-from ddpjobs.observe.recorder import Recorder
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.runtime.errors import Paused
 from ddpjobs.stopping.controller import Stop, StopController
@@ -28,11 +27,9 @@ _CAUSES: dict[StopReason, Literal["limit", "asked", "signal", "cancel"]] = {
 _MAX_SHUTDOWN_SECONDS = 120.0
 
 
-def make_stop_controller(
-    context: RankContext, recorder: Recorder, current_step: Callable[[], int], can_save: Callable[[], bool]
-) -> StopController:
+def make_stop_controller(context: RankContext, step: Callable[[], int], can_save: Callable[[], bool]) -> StopController:
     """Every rank calls it."""
-    group, deadline = context.group, context.deadline
+    group, deadline, recorder = context.group, context.deadline, context.recorder
 
     def on_save(save: float, gap: float) -> None:
         if group.rank == 0:
@@ -48,10 +45,10 @@ def make_stop_controller(
         deadline.follow(limit)
     return StopController(
         group,
-        Policy.of(context.settings, limit, shutdown),
+        Policy(context.settings, limit, shutdown),
         deadline,
-        StopRequests(group.rank, lambda name: recorder.event("signal", current_step(), name)),
-        step=current_step(),
+        StopRequests(group.rank, lambda name: recorder.event("signal", step(), name)),
+        step=step(),
         timings=Timings(measured.save, measured.gap),
         can_save=can_save,
         on_save=on_save,

@@ -16,9 +16,20 @@ from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 from ddpjobs.stopping.deadline import Deadline
-from ddpjobs.stopping.forecast import Policy, Timings
+from ddpjobs.stopping.forecast import WORK_PER_SAVE, Policy, Segment, Timings
 from ddpjobs.stopping.requests import StopRequests
-from ddpjobs.stopping.vote import Decision, StopReason, StopVoter, VoteChannel
+from ddpjobs.stopping.vote import Decision, StopReason, StopVote, VoteChannel
+from ddpjobs.util.durations import Interval
+from ddpjobs.util.errors import UsageError
+
+VOTE_SECONDS = 0.4
+"""The time between two votes. A step that takes longer is long."""
+MAX_STRIDE = 64
+"""The most steps between two votes, which bounds the delay if steps suddenly turn slow."""
+SUDDEN_SLOWDOWN = 64
+"""Votes come more often near the deadline, so that it holds if steps turn this many times as slow at once."""
+_STRIDE_GROWTH = 8
+_STEPS_PER_LAG = 4
 
 CONTINUE = Decision(save=False, stop=StopReason.NONE)
 
@@ -45,7 +56,7 @@ class Stop(NamedTuple):
     """True if the ranks must exit the script, to be resumed later. Otherwise only the loops end."""
 
 
-class StopController(StopVoter):
+class StopController:
     """A script with epochs or several loops also calls `at_boundary`, `loop_begins` and `loop_ends`."""
 
     def __init__(
@@ -65,39 +76,61 @@ class StopController(StopVoter):
 
         `on_save` gets the seconds of a save and of the gap between two loops, for the next attempt's `timings`.
         """
-        self._group, self._deadline = group, deadline
+        self._group, self._channel = group, group.vote_channel
+        self._deadline, self._clock = deadline, deadline.clock
+        self._policy, self._timings = policy, timings or Timings()
         self._on_save, self._on_stop = on_save, on_stop
-        self.requests = requests
+        self.requests, self.can_save = requests, can_save
         self.stopped: Stop | None = None
-        super().__init__(
-            group.vote_channel,
-            policy,
-            timings or Timings(),
-            clock=deadline.clock,
-            time_left=(lambda: math.inf) if group.rank else deadline.left,
-            request=requests.strongest,
-            can_save=can_save,
-            step=step,
-        )
-        self._followed_tally = self.tally
-        self._step, self._epochs = step, 0
-        self._saved_work = step, 0
+        self._tally = self._followed_tally = StopVote()
+        self._tallied_at = self._posted_at = self._saved_at = self._clock()
+        """When this rank posted its vote for the last tally, posted its last vote, and last saved."""
+        self._posted: int | None = None
+        """The step of the vote whose tally has not been read yet."""
+        self._segment: tuple[Segment, float, int] | None = None
+        self._step = self._saved_step = step
+        self._epochs = self._saved_epochs = 0
         self._reason = StopReason.NONE
-        self._vote_again: Callable[[], Decision | None] = lambda: None
+        self._vote_again: Callable[[], Decision] = lambda: CONTINUE
+        self.loop_begins()
+
+    def loop_begins(self) -> None:
+        self._first_step_began: float | None = self._clock()
+        self._next: float = 0
+        """The step after which there is something to do."""
+        self._stride = 1
+        self._blocks = True
 
     def after_step(self, step: int, remaining: int | None = None) -> Decision:
         """Every rank calls it after each step. `step` counts the finished steps, and `remaining` the loop's others."""
-        if decision := self._vote_after_step(step, remaining):
-            return self._answer(decision, step, partial(self._vote_after_step, step, remaining))
-        return CONTINUE
+        if step < self._next:
+            if self._posted is not None:
+                self._channel.nudge()
+            return CONTINUE
+        if remaining == 0 or self._tally.gone:  # What is due after the last batch waits for the next boundary.
+            return CONTINUE
+        if self._blocks or step >= self._next_save_step():
+            if self._first_step_began is not None:
+                self._timings.add_first_step(self._clock() - self._first_step_began)
+                self._first_step_began = None
+            self._post(step, remaining, "steps")
+        elif self._posted is None:
+            self._post(step, remaining, "steps")
+            self._wake_at(step + _lag(self._stride))
+            return CONTINUE
+        posted = self._read()
+        decision = self._decide_in_loop(step, step if posted is None else posted)
+        return self._answer(decision, step, partial(self.after_step, step, remaining))
 
     def saved(self, seconds: float) -> Decision:
         """Reports the save that was asked for. A slow save may leave no time to continue, so this decides again."""
-        self._saved_work = self._step, self._epochs
-        self._note_save(self._step, seconds)
-        self._on_save(seconds, self.tally.costs.gap)
-        decision = Decision(False, self._reason) if self._reason else self._vote_again()
-        return self._answer(decision, self._step, self._vote_again)
+        self._timings.add_save(seconds)
+        self._saved_step, self._saved_epochs = self._step, self._epochs
+        self._saved_at = self._clock()
+        self._segment = None  # The save's time counts for no segment, and the next vote comes at once.
+        self._next, self._blocks = 0, True
+        self._on_save(seconds, self._tally.costs.gap)
+        return Decision(False, self._reason) if self._reason else self._vote_again()
 
     def confirm_stop(self) -> Stop:
         """Every rank calls it when it acts on a decision to stop."""
@@ -116,32 +149,131 @@ class StopController(StopVoter):
 
     def time_left(self) -> float:
         """Seconds until the deadline. The other ranks learn of changes to rank 0's from the votes."""
-        tally = self.tally
+        tally = self._tally
         if self._group.rank and tally is not self._followed_tally and not tally.gone:
             self._followed_tally = tally
-            self._deadline.follow(tally.time_left - (self._deadline.clock() - self.tallied_at))
+            self._deadline.follow(tally.time_left - (self._clock() - self._tallied_at))
         return max(0.0, self._deadline.left())
 
     @property
     def has_timed_a_save(self) -> bool:
-        return bool(self.tally.costs.save)
+        return bool(self._tally.costs.save)
 
     @property
     def a_rank_has_exited(self) -> bool:
         """If so, no save can finish, and every decision is to continue."""
-        return bool(self.tally.gone)
+        return bool(self._tally.gone)
 
     def at_boundary(self, step: int, epochs: int, *, continues: bool, is_last: bool = False) -> Decision:
         """Every rank calls it between loops. `epochs` counts those that this attempt has finished.
 
         `continues`: an epoch or a loop begins here. Otherwise one has ended, and `is_last` says that training has.
         """
+        if self._tally.gone:
+            return CONTINUE
         self._epochs = epochs
-        vote = partial(self._vote_at_boundary, step, continues=continues, is_last=is_last)
-        return self._answer(vote(), step, vote)
+        self._post(step, None, "lead" if continues else None if is_last else "gap")
+        self._read()
+        tally, policy = self._tally, self._policy
+        needed = policy.seconds_for_lead(tally.costs, self.can_save())
+        if continues:
+            decision = self._decide(step, needed)
+        else:
+            if is_last:  # The code after the loops may fail or run out of time, and that must not cost the training.
+                worth_saving = policy.every != Interval()
+            else:
+                worth_saving = policy.every is None and tally.unsaved >= WORK_PER_SAVE * tally.costs.save
+            decision = self._decide(step, needed + tally.costs.gap, worth_saving)
+            if decision.stop is StopReason.LIMIT:
+                decision = Decision(self.can_save(), StopReason.NONE)
+        vote_again = partial(self.at_boundary, step, epochs, continues=continues, is_last=is_last)
+        return self._answer(decision, step, vote_again)
 
-    def _answer(self, decision: Decision | None, step: int, vote_again: Callable[[], Decision | None]) -> Decision:
-        save, self._reason = decision or CONTINUE
-        self._step, self._vote_again = step, vote_again
-        save = save and (step, self._epochs) != self._saved_work
-        return Decision(save, self._reason) if save or self._reason else CONTINUE
+    def epochs_begin(self) -> None:
+        self._timings.forget_leads()
+
+    def loop_ends(self, step: int) -> None:
+        self._first_step_began = None
+        if self._segment and self._segment[0] == "steps":
+            self._segment = "gap", self._clock(), step
+
+    def should_save_after_break(self, step: int) -> bool:
+        """Whether to save, as at the loops' normal end. A rank that leaves them alone cannot."""
+        if self._tally.gone or self._policy.every == Interval():
+            return False
+        self._post(step, None, None, leaving=True)
+        self._read()
+        return not (self._tally.gone or self._tally.staying)
+
+    def _answer(self, decision: Decision, step: int, vote_again: Callable[[], Decision]) -> Decision:
+        """Keeps the decision for `saved` and `confirm_stop`. It asks for no second save of the same work."""
+        self._step, self._reason = step, decision.stop
+        self._vote_again = vote_again
+        save = decision.save and (step, self._epochs) != (self._saved_step, self._saved_epochs)
+        return Decision(save, decision.stop) if save or decision.stop else CONTINUE
+
+    def _post(self, step: int, remaining: int | None, segment: Segment | None, *, leaving: bool = False) -> None:
+        if self._posted is not None:  # Its loop has ended, or a save is due. The new vote replaces it.
+            self._read()
+        now = self._clock()
+        if self._segment:
+            self._timings.add(self._segment[0], now - self._segment[1], step - self._segment[2])
+        self._segment = segment and (segment, now, step)
+        if not self._tally.gone:
+            can_save = self.can_save()
+            time_left = math.inf if self._group.rank else self._deadline.left()
+            facts = self.requests.strongest(), -time_left, -(remaining or 0), now - self._saved_at
+            self._channel.post(StopVote(0, *facts, can_save, not can_save, leaving, not leaving, self._timings.costs()))
+            self._posted, self._posted_at = step, now
+
+    def _read(self) -> int | None:
+        posted, self._posted = self._posted, None
+        if posted is not None:
+            self._tally, self._tallied_at = self._channel.read(), self._posted_at
+        if self._tally.can_save and self._tally.cannot_save:
+            raise UsageError("only some ranks have called job.track. Call job.track on every rank.")
+        return posted
+
+    def _decide_in_loop(self, step: int, posted: int) -> Decision:
+        tally = self._tally
+        self._blocks = tally.costs.step >= VOTE_SECONDS
+        spare = tally.time_left - self._policy.seconds_to_stop(tally.costs, self.can_save())
+        period = max(0.0, min(VOTE_SECONDS, spare / SUDDEN_SLOWDOWN))
+        fitting = period / tally.costs.step if tally.costs.step else math.inf
+        self._stride = max(1, int(min(fitting, self._stride * _STRIDE_GROWTH, MAX_STRIDE)))
+        post_at = step + 1 if self._blocks else max(posted + self._stride, step + (posted == step))
+        ahead = post_at - posted + (0 if self._blocks else _lag(self._stride))
+        steps_left = -tally.minus_steps_left
+        needed = self._policy.seconds_for_steps(tally.costs, self.can_save(), ahead, may_end_loop=steps_left <= ahead)
+        decision = self._decide(step, needed)
+        if post_at == step and decision == CONTINUE:
+            self._post(step, max(0, int(steps_left) - (step - posted)), "steps")
+            post_at += _lag(self._stride)
+        self._wake_at(post_at)
+        return decision
+
+    def _decide(self, step: int, needed: float, worth_saving: bool = False) -> Decision:
+        tally, policy = self._tally, self._policy
+        if tally.gone or tally.leaving:  # No save could finish.
+            return CONTINUE
+        stop = StopReason(int(tally.request))
+        signalled_for_limit = stop is StopReason.SIGNAL and tally.time_left < 1  # By the supervisor or by Slurm.
+        if signalled_for_limit or (not stop and tally.time_left < needed):
+            stop = StopReason.LIMIT
+        # The first save comes at once. It shows that saving works, and tells the forecast how long it takes.
+        first = not tally.costs.save and (policy.every is None or tally.time_left < math.inf)
+        due = first or step >= self._next_save_step() or tally.unsaved >= policy.save_seconds(tally.costs)
+        save = self.can_save() and bool(stop or due or worth_saving)
+        return Decision(save, stop)
+
+    def _next_save_step(self) -> float:
+        every = self._policy.every.steps if self._policy.every else math.inf
+        return (self._saved_step // every + 1) * every if self.can_save() else math.inf
+
+    def _wake_at(self, step: int) -> None:
+        self._next = min(step, self._next_save_step())
+
+
+def _lag(stride: int) -> int:
+    """The steps from posting a vote to reading the tally."""
+    return -(-stride // _STEPS_PER_LAG)

@@ -3,11 +3,10 @@
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ddpjobs.config.settings import Settings
-from ddpjobs.util.durations import Interval, parse_duration, parse_interval
+from ddpjobs.util.durations import parse_duration, parse_interval
 
 SLACK = 1.25
 """The factor on a measured step, gap, save and shut-down."""
@@ -98,27 +97,15 @@ class Timings:
         return Costs(max(steps[-1], usual), usual, self._spikes.value, self._gaps.value, lead, max(self._saves))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Policy:
     """The settings that concern saving and stopping, in seconds. They are the same on every rank."""
 
-    on_limit: str | None = None
-    reserve: float | None = None
-    every: Interval | None = None
-    """None is the default."""
-    limit: float = math.inf
-    """The attempt's time, as it stood at the start."""
-    shutdown: float = 0.0
-
-    @classmethod
-    def of(cls, settings: Settings, limit: float, shutdown: float) -> "Policy":
-        return cls(
-            on_limit=settings.on_limit,
-            reserve=parse_duration(settings.reserve) if settings.reserve else None,
-            every=parse_interval(settings.checkpoint_every) if settings.checkpoint_every else None,
-            limit=limit if limit < math.inf else 0.0,
-            shutdown=shutdown,
-        )
+    def __init__(self, settings: Settings, limit: float, shutdown: float) -> None:
+        """`limit` is the attempt's time, as it stood at the start."""
+        self.on_limit, self.shutdown = settings.on_limit, shutdown
+        self.limit = limit if limit < math.inf else 0.0
+        self.reserve = parse_duration(settings.reserve) if settings.reserve else None
+        self.every = parse_interval(settings.checkpoint_every) if settings.checkpoint_every else None
 
     def pauses(self, can_save: bool) -> bool:
         """Whether the ranks exit the script at the limit. Otherwise its loops end, and the code after them runs."""

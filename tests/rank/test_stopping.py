@@ -36,7 +36,7 @@ def test_one_rank_asks_and_all_stop_at_the_same_step_and_later_loops_yield_nothi
                 if job.rank == 1 and job.step == 20:
                     job.stop("the loss is <flat>")
         later = list(job.steps(range(3))) + list(job.epochs(3))
-        ddpjobs.rank.job.decisions._MAX_EMPTY_LOOPS = 100
+        ddpjobs.rank.job.loops._MAX_EMPTY_LOOPS = 100
         try:
             while job.step < 1000:  # A loop of the script's own, which would never end.
                 list(job.steps(range(3)))

@@ -42,7 +42,7 @@ def attempt(path, *, limit=math.inf, save_seconds=lambda step: 1, each_step=lamb
     """Trains for a second a step. Returns the weight, the stop, the steps that were saved and the seconds used."""
     state = torch.load(path) if Path(path).exists() else {"step": 0, "weight": torch.ones(())}
     rank, requests, saves = OneRank(), StopRequests(0), []
-    policy = Policy.of(Settings().overridden(keys), limit, shutdown=0)
+    policy = Policy(Settings().overridden(keys), limit, shutdown=0)
     controller = StopController(rank, policy, Deadline(lambda: rank.now, limit), requests, step=state["step"])
     for step in range(state["step"] + 1, STEPS + 1):
         state = {"step": step, "weight": state["weight"].cos() + step}

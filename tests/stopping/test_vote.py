@@ -37,7 +37,7 @@ class Rank:
         self.history, self.stop, self.vote_channel = [], None, self
         self.controller = StopController(
             self,
-            Policy.of(Settings().overridden(keys), limit, shutdown=1.0),
+            Policy(Settings().overridden(keys), limit, shutdown=1.0),
             Deadline(lambda: self.now + skew, limit),
             StopRequests(rank),
             can_save=lambda: can_save,

@@ -105,6 +105,18 @@ def test_a_kill_between_any_two_writes_loses_nothing(monkeypatch, writes):
     assert names(folder) == [newest.with_suffix(".json").name, newest.name]
 
 
+def test_a_disk_that_fills_between_the_file_and_its_record_loses_nothing(monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = RunFolder.at(".")
+    save(folder, 1)
+    monkeypatch.setattr(Path, "write_bytes", no_space)
+    newest = save(folder, 2, keep=1)
+    assert names(folder) == [newest.name]
+    assert backend(folder).latest() == Checkpoint(2, 2, newest)
+
+
 def test_another_back_ends_checkpoint_counts_once_it_is_committed_and_is_left_alone():
     folder = RunFolder.at(".")
     save(folder, 1)
@@ -203,7 +215,7 @@ def test_what_could_not_be_read_back_is_named_by_its_key(value, place):
 
 
 def resuming(**things):
-    registry = StateRegistry(CPU)
+    registry = StateRegistry(CPU, 0, "", print)
     named = {name: pack(state_of(thing)) for name, thing in things.items()}
     registry.resume_from(Saved(Path("x.pt"), named, {}, pack({}), {}, None))
     return registry

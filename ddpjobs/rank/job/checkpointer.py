@@ -2,8 +2,6 @@
 
 import re
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +10,7 @@ import msgspec
 import torch
 
 from ddpjobs.config.states import State
-from ddpjobs.observe.recorder import Recorder
+from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch import features
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.registry import Captured, Saved, StateRegistry
@@ -56,15 +54,9 @@ class NonFiniteWeights(UsageError):
 
 
 class Checkpointer:
-    def __init__(
-        self,
-        context: RankContext,
-        backend: CheckpointBackend,
-        recorder: Recorder,
-        pause_steps: Callable[[], AbstractContextManager[None]],
-    ) -> None:
+    def __init__(self, context: RankContext, backend: CheckpointBackend, timeline: Timeline) -> None:
         self._context, self._group = context, context.group
-        self._backend, self._recorder, self._pause_steps = backend, recorder, pause_steps
+        self._backend, self._timeline = backend, timeline
         device, request = torch.device(context.info.device), digest([context.request, context.group.size])
         self.registry = StateRegistry(device, context.group.rank, request, context.log_on_main)
         self._has_listed = False
@@ -92,7 +84,7 @@ class Checkpointer:
         saved, state_copies = self._own_share(path, contents)
         self.registry.resume_from(saved)
         self._latest = position, path
-        self._recorder.event("resume", position.step, path.name)
+        context.recorder.event("resume", position.step, path.name)
         message = f"resuming from {position}, on {counted(group.size, 'rank')}."
         if world_size_changed:
             message += f" The checkpoint is from {counted(len(ranks), 'rank')}, so every rank gets rank 0's job.state."
@@ -147,7 +139,15 @@ class Checkpointer:
             self.save(resume_state, target)
         return True
 
-    def check(self, source: object = None) -> None:
+    def capture(self, source: object) -> Captured | UsageError:
+        """The state for a `save` that follows. An error is returned, to be raised when the ranks are together."""
+        try:
+            with self._context.heartbeat.saving():
+                return self.registry.capture(source)
+        except UsageError as error:
+            return error
+
+    def check(self, source: object) -> None:
         """Refuses now what a save would refuse later."""
         self._group.barrier(Call.SAVE)
         with self._context.heartbeat.saving():
@@ -159,9 +159,9 @@ class Checkpointer:
         """Writes a checkpoint to resume from, or else one file at `path`. Returns the seconds that it took."""
         context, group, position = self._context, self._group, resume_state.position
         group.barrier(Call.SAVE)  # Waiting for a rank that hangs must not count as saving.
-        with context.heartbeat.saving(), self._pause_steps():
+        with context.heartbeat.saving(), self._timeline.paused():
             start = time.perf_counter()
-            taken = group.agree(lambda: self._capture(captured))
+            taken = group.agree(lambda: self._state_to_save(captured))
             self._log_found(taken)
             states = taken.named | {_FOUND + key: entry for key, entry in taken.found.items()}
             if not path:
@@ -180,7 +180,7 @@ class Checkpointer:
                 "trail": resume_state.rng_history,
                 "asked": resume_state.stop_message,
             }
-            self._recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
+            context.recorder.catch_up()  # A step that a checkpoint holds is never done, or recorded, again.
             contents = partial(self._contents, path, states, position, group.gather(to_bytes(mine)), own_weights)
             if path:
                 group.broadcast(lambda: write_checkpoint(context.folder, path, contents()))
@@ -190,10 +190,10 @@ class Checkpointer:
                 self._backend.prune(context.settings.keep_checkpoints)
                 self._latest = position, written
         seconds = time.perf_counter() - start
-        self._recorder.event("save", position.step, written.name, seconds)
+        context.recorder.event("save", position.step, written.name, seconds)
         return seconds
 
-    def _capture(self, captured: Captured | UsageError | None) -> Captured:
+    def _state_to_save(self, captured: Captured | UsageError | None) -> Captured:
         features.EXACT_RESUME.require()  # A fault in one of its hooks can turn it off in mid-run.
         if isinstance(captured, UsageError):
             raise captured
@@ -282,4 +282,4 @@ def _refuse_nan(path: Path, contents: dict[str, Any]) -> None:
     """Format 1 was written without a check of the weights."""
     for name in contents.keys() - {OWN_KEY}:
         if any(tensor.is_floating_point() and tensor.isnan().any() for tensor in tensors_in(contents[name])):
-            raise UsageError(f"the checkpoint {path} has NaN in {name}. Move it away to use the previous checkpoint.")
+            raise UsageError(f"the checkpoint {path} has NaN in {name}. Move it away to use an older one, if any.")

@@ -1,19 +1,17 @@
 """Builds and connects the parts behind `Job`: the checkpointer, the fast-forward, the stop controller and the loops."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.observe.metrics import Metrics
-from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.patches import Patches
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.checkpointer import Checkpointer
-from ddpjobs.rank.job.decisions import DecisionHandler
 from ddpjobs.rank.job.fast_forward import FastForward
 from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.rank.job.loops import Loops
@@ -22,41 +20,35 @@ from ddpjobs.rank.stop_setup import make_stop_controller
 from ddpjobs.stopping.vote import StopReason
 from ddpjobs.store.control_files import Progress
 from ddpjobs.training.checkpoint.single_file import SingleFileBackend
-from ddpjobs.training.ddp.buckets import rebuild_buckets
 from ddpjobs.training.ddp.models import DdpModels
 from ddpjobs.util.errors import UsageError
 
 
 class Engine:
-    def __init__(self, context: RankContext, recorder: Recorder, instrumentation: Instrumentation) -> None:
-        self.context, self.recorder, self.instrumentation = context, recorder, instrumentation
-        self.metrics = Metrics(recorder)
+    def __init__(self, context: RankContext, instrumentation: Instrumentation) -> None:
+        self.context, self.instrumentation = context, instrumentation
+        self.metrics = Metrics(context.recorder)
         self.models = DdpModels()
         """Every DDP model, also those that the script wraps by itself."""
         self._timeline = instrumentation.timeline
         self._is_tracking = False
 
-        backend = SingleFileBackend(context.folder, context.group)
-        self._checkpointer = Checkpointer(context, backend, recorder, self._timeline.paused)
+        self._checkpointer = Checkpointer(context, SingleFileBackend(context.folder, context.group), self._timeline)
         self.registry = self._checkpointer.registry
         resume_state = self._checkpointer.restore()
         self.loop_state = LoopState(resume_state.position if resume_state else None)
         self.fast_forward = FastForward(context, self._checkpointer, resume_state)
-        self.stop_controller = make_stop_controller(
-            context, recorder, lambda: self.loop_state.step, lambda: self._is_tracking
-        )
+        self.stop_controller = make_stop_controller(context, lambda: self.loop_state.step, lambda: self._is_tracking)
         if resume_state and resume_state.stop_message:
             self.stop_controller.requests.add(StopReason.SCRIPT, resume_state.stop_message)
         self.loops = Loops(
             context,
-            recorder,
             self._timeline,
             self.loop_state,
             self.stop_controller,
-            DecisionHandler(context, recorder, self.stop_controller, self._checkpointer),
+            self._checkpointer,
             self.fast_forward,
             self.models,
-            self._before_loops,
         )
         self.patches = Patches()
         self.patches.after_ddp_is_made(self.models.add)
@@ -80,7 +72,7 @@ class Engine:
             self.patches.when_weights_are_read(lambda: reads.__setitem__(0, True))
         for thing in things.values():
             modules = thing.modules() if isinstance(thing, torch.nn.Module) else ()
-            self._fix_bucket_order(module for module in modules if isinstance(module, DistributedDataParallel))
+            self.loops.fix_bucket_order(module for module in modules if isinstance(module, DistributedDataParallel))
 
     def save(self, name: str) -> None:
         path = self.context.folder.named_checkpoint(name)
@@ -114,20 +106,6 @@ class Engine:
         if self.loop_state.current:
             self.loop_state.current.was_used = True
 
-    def _before_loops(self, outer: int) -> None:
-        size = self.context.group.size
-        self._fix_bucket_order(model for model in self.models.live() if model.process_group.size() == size)
-        with self.context.heartbeat.saving():
-            self.registry.begin(outer)
-
-    def _fix_bucket_order(self, models: Iterable[DistributedDataParallel]) -> None:
-        if not all(list(map(rebuild_buckets, models))) and self.context.group.rank == 0:
-            self.recorder.warn_once(
-                "buckets",
-                "with options such as static_graph, DDP sums gradients in another order in its first steps."
-                " A resumed run's weights may differ from an uninterrupted run's in the last bits.",
-            )
-
     def _infer_steps(self) -> None:
         """`job.steps` needs every rank in every step, so a script that uses `Join` loops without it."""
         if not (self.loop_state.current or self.fast_forward.target):
@@ -136,6 +114,6 @@ class Engine:
     def _count_inferred_steps(self) -> None:
         if not (self.loop_state.current or self.fast_forward.target):
             self._timeline.note("stop_inferring")
-            self.recorder.catch_up()
+            self.context.recorder.catch_up()
             steps = self.context.group.all_gather(self._timeline.steps.next_step)
             self.loop_state.step = max(self.loop_state.step, *steps)

@@ -41,7 +41,8 @@ class Evaluations:
                 broadcast_buffers(models)
             self._modes.enter_context(Span("evaluate", self._loop_state.step))
             self._modes.enter_context(self._pause_steps())
-            self._modes.enter_context(self._loop_state.between_steps())
+            self._modes.callback(setattr, self._loop_state, "current", self._loop_state.current)
+            self._loop_state.current = None  # An evaluation may interrupt a step, and has samples of its own.
             self._modes.enter_context(evaluating(models))
         self._open += 1
         try:

@@ -132,7 +132,7 @@ class Job:
         model = DistributedDataParallel(module.to(self.device), **{"device_ids": device_ids, **ddp_kwargs})
         if wire and model.process_group.size() > 1:
             compress_gradients(model, wire)
-            self._rank_engine.instrumentation.note_compression(model, wire)
+            self._rank_engine.instrumentation.callbacks.count_gradient_bytes(model, wire.itemsize)
         if features.EXACT_RESUME.is_on:
             rebuild_buckets(model)
         self._models.add(model)
@@ -285,7 +285,7 @@ class Job:
     def flush(self) -> None:
         """Waits until this rank's records are in the run's directory, where `ddpjobs.load` can read them."""
         if self._engine:
-            self._engine.recorder.catch_up()
+            self._engine.context.recorder.catch_up()
 
     @property
     def _group(self) -> "MpiGroup":

@@ -1,7 +1,5 @@
 """Where a rank stands in its epochs and steps."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ddpjobs.training.data.epoch_iterator import MicroBatch
@@ -35,12 +33,3 @@ class LoopState:
 
     def position(self, **in_loop: Any) -> Position:
         return Position(step=self.step, outer=max(0, self.outer - 1), epoch=self.open_epoch(), **in_loop)
-
-    @contextmanager
-    def between_steps(self) -> Iterator[None]:
-        """For work that interrupts a step and has samples of its own."""
-        item, self.current = self.current, None
-        try:
-            yield
-        finally:
-            self.current = item

@@ -1,27 +1,30 @@
-"""The generators behind `job.epochs` and `job.steps`. They count the steps, and ask the stop controller after each."""
+"""The generators behind `job.epochs` and `job.steps`. They count steps, and obey the stop controller after each."""
 
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
+from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.observe.heartbeat import BEAT, STARTED
-from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch.workers import STOP_SIGNALS, shield_workers
 from ddpjobs.rank.context import RankContext
-from ddpjobs.rank.job.decisions import DecisionHandler
+from ddpjobs.rank.job.checkpointer import Checkpointer, NonFiniteWeights, ResumeState
 from ddpjobs.rank.job.fast_forward import FastForward
 from ddpjobs.rank.job.loop_state import LoopState
+from ddpjobs.rank.job.registry import Captured
+from ddpjobs.rank.stop_setup import exit_if_paused
 from ddpjobs.stopping.controller import CONTINUE, StopController
-from ddpjobs.stopping.vote import Decision
+from ddpjobs.stopping.vote import Decision, StopReason
 from ddpjobs.training.data.epoch_iterator import EpochIterator, EpochStart, LoaderIterator, shard_sizes_checksum
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.data.padded_iterator import PaddedIterator
+from ddpjobs.training.ddp.buckets import rebuild_buckets
 from ddpjobs.training.ddp.models import DdpModels, broadcast_buffers
 from ddpjobs.training.position import Position
 from ddpjobs.training.rng import Stage
@@ -29,28 +32,30 @@ from ddpjobs.training.state.frames import is_closed_by_break, user_frames
 from ddpjobs.training.state.loop_wrappers import advance_enumerates, refuse_counting_wrappers
 from ddpjobs.util.errors import UsageError
 
-
-class Limits(NamedTuple):
-    accumulate: int
-    max_steps: float
+_EMPTY_LOOPS_TO_WARN = 3
+_MAX_EMPTY_LOOPS = 100_000
+_STOPPED = (
+    "training has stopped, so job.epochs and job.steps yield nothing, but the script keeps calling them."
+    " Add this line to the loop around them: if job.stop_reason: break"
+)
 
 
 class Loops:
     def __init__(
         self,
         context: RankContext,
-        recorder: Recorder,
         timeline: Timeline,
         state: LoopState,
         controller: StopController,
-        decisions: DecisionHandler,
+        checkpointer: Checkpointer,
         fast_forward: FastForward,
         models: DdpModels,
-        before_loops: Callable[[int], None],
     ) -> None:
-        self._context, self._recorder, self._timeline = context, recorder, timeline
-        self._state, self._controller, self._decisions = state, controller, decisions
-        self._fast_forward, self._models, self._before_loops = fast_forward, models, before_loops
+        self._context, self._timeline, self._state = context, timeline, state
+        self._controller, self._checkpointer = controller, checkpointer
+        self._fast_forward, self._models = fast_forward, models
+        self._has_checked_state = False
+        self._empty_loops = 0
         self._keys = itertools.count()
         self._checked_lines: set[object] = set()
         self._yielded = 0
@@ -73,18 +78,29 @@ class Loops:
         return self._as_outermost(self._epochs(n, interruptible), in_epochs=True)
 
     def steps(self, iterable: Iterable[Any], accumulate: int, max_steps: float) -> Iterator[Any]:
-        state, limits = self._state, Limits(accumulate, max_steps)
+        state = self._state
         if state.epochs is None:
-            yield from self._as_outermost(self._steps(iterable, limits, 0), in_epochs=False)
-        elif self._decisions.may_begin_loop():
+            yield from self._as_outermost(self._steps(iterable, accumulate, max_steps, 0), in_epochs=False)
+        elif self._may_begin_loop():
             loop, state.loops = state.loops, state.loops + 1
-            self._max_steps.append(limits.max_steps)
+            self._max_steps.append(max_steps)
             if self._controller.can_save():
                 self._fast_forward.loop_begins(state.position())
             try:
-                yield from self._steps(iterable, limits, loop)
+                yield from self._steps(iterable, accumulate, max_steps, loop)
             finally:
                 self._mark("after-loop", loop)
+
+    def fix_bucket_order(self, models: Iterable[DistributedDataParallel]) -> None:
+        if not all(list(map(rebuild_buckets, models))) and self._context.group.rank == 0:
+            self._context.recorder.warn_once(
+                "buckets",
+                "with options such as static_graph, DDP sums gradients in another order in its first steps."
+                " A resumed run's weights may differ from an uninterrupted run's in the last bits.",
+            )
+
+    def _models_on_all_ranks(self) -> list[DistributedDataParallel]:
+        return [model for model in self._models.live() if model.process_group.size() == self._context.group.size]
 
     def _as_outermost(self, loop: Iterator[Any], *, in_epochs: bool) -> Iterator[Any]:
         state, controller, fast_forward = self._state, self._controller, self._fast_forward
@@ -92,15 +108,17 @@ class Loops:
             shield_workers()
         if controller.can_save() and not (controller.stopped or controller.a_rank_has_exited):
             fast_forward.loop_begins(state.position())
-            self._before_loops(state.outer)
+            self.fix_bucket_order(self._models_on_all_ranks())
+            with self._context.heartbeat.saving():
+                self._checkpointer.registry.begin(state.outer)
         outer, state.outer = state.outer, state.outer + 1
         try:
-            if self._decisions.may_begin_loop() and not fast_forward.skips(outer, in_epochs=in_epochs):
+            if self._may_begin_loop() and not fast_forward.skips(outer, in_epochs=in_epochs):
                 yield from loop
         except GeneratorExit:
             if controller.can_save() and not (fast_forward.target or sys.is_finalizing()) and is_closed_by_break():
                 end = {"epoch": state.epoch, "is_end": True, "by_break": True} if in_epochs else {}
-                self._decisions.save_after_break(fast_forward.resume_state(replace(state.position(), **end)))
+                self._save_after_break(replace(state.position(), **end))
             raise
         finally:
             self._mark("after-outer", outer)
@@ -143,14 +161,14 @@ class Loops:
                 yield epoch
                 if fast_forward.target:
                     raise fast_forward.loop_not_reached()
-                if not self._decisions.may_continue():
+                if not self._may_continue():
                     return
                 self._epochs_done += 1
                 is_end = state.step >= max(self._max_steps, default=math.inf)
         finally:
             state.epochs, self._interruptible = None, True
 
-    def _steps(self, iterable: Iterable[Any], limits: Limits, loop: int) -> Iterator[Any]:
+    def _steps(self, iterable: Iterable[Any], accumulate: int, max_steps: float, loop: int) -> Iterator[Any]:
         state, fast_forward = self._state, self._fast_forward
         outermost = state.epochs is None
         if (target := fast_forward.target) and target.loop is None:  # It was saved after this loop's end.
@@ -164,30 +182,30 @@ class Loops:
         self._yielded = (target and target.yielded) or 0
         if outermost and not self._boundary(state.position(loop=0), continues=True, source=iterable):
             return
+
+        def make_iterator(start: EpochStart) -> EpochIterator:
+            steps_left = max(0, max_steps - state.step)
+            if isinstance(iterable, Loader):
+                return LoaderIterator(iterable, start, steps_left, accumulate)
+            tracked = fast_forward.is_tracked(iterable)
+            return PaddedIterator(iterable, start, steps_left, accumulate, self._context.group, tracked=tracked)
+
         self._models.restore_sync()  # The script may still hold a loop that it has left in mid-step.
         self._controller.loop_begins()
         self._timeline.note("begin", key := next(self._keys))
         try:
-            make_iterator = partial(self._make_iterator, iterable, limits)
             items = fast_forward.resume_loop(iterable, make_iterator) if target else make_iterator(EpochStart())
-            state.expected_steps = self._expected_steps(items, limits.max_steps)
+            state.expected_steps = self._expected_steps(items, max_steps)
             self._newest = items
             yield from self._take_steps(items, loop, key)
         finally:
             self._timeline.note("leave", key)
             self._newest = None
             self._controller.loop_ends(state.step)
-        if outermost and self._decisions.may_continue():
+        if outermost and self._may_continue():
             # With a larger max_steps, a later attempt can resume inside this loop.
             position = self._position_in(items, loop) if items.was_cut_short else state.position()
             self._boundary(position, continues=False, is_last=is_first_of_its_line, source=iterable)
-
-    def _make_iterator(self, iterable: Iterable[Any], limits: Limits, start: EpochStart) -> EpochIterator:
-        group, steps_left = self._context.group, max(0, limits.max_steps - self._state.step)
-        if isinstance(iterable, Loader):
-            return LoaderIterator(iterable, start, steps_left, limits.accumulate)
-        tracked = self._fast_forward.is_tracked(iterable)
-        return PaddedIterator(iterable, start, steps_left, limits.accumulate, group, tracked=tracked)
 
     def _take_steps(self, items: EpochIterator, loop: int, key: int) -> Iterator[Any]:
         state, timeline, controller = self._state, self._timeline, self._controller
@@ -205,7 +223,8 @@ class Loops:
                 if item.samples == 0 and not item.backward_calls:
                     self._warn_of_filler()
                 if step.buffers_from and item.is_last:
-                    self._take_buffers_from(step.buffers_from)
+                    # DDP gives every rank the BatchNorm statistics of rank 0, which must not be those of filler.
+                    broadcast_buffers(self._models_on_all_ranks(), step.buffers_from)
             finally:
                 if state.current is item:  # A loop that was left by `break` may be closed during a later one.
                     state.current = None
@@ -222,42 +241,88 @@ class Loops:
                     " Remove job.steps from the inner loop, or combine the two: job.steps(zip(a, b))."
                 )
             decision = controller.after_step(state.step, items.remaining) if self._interruptible else CONTINUE
-            if decision is not CONTINUE or first:
-                if decision is not CONTINUE and not self._carry_out_in_loop(decision, items, loop):
-                    return
-                self._decisions.check_once(items.source)
+            must_act = decision is not CONTINUE
+            if must_act and not self._carry_out(decision, self._position_in(items, loop), items.source, items):
+                return
+            if must_act or first:
+                self._check_state_once(items.source)
                 timeline.note("begin", key)
                 first = False
-
-    def _take_buffers_from(self, rank: int) -> None:
-        """DDP gives every rank the BatchNorm statistics of rank 0, which must not be those of filler."""
-        size = self._context.group.size
-        broadcast_buffers([model for model in self._models.live() if model.process_group.size() == size], rank)
 
     def _position_in(self, items: EpochIterator, loop: int) -> Position:
         extent = {"length": items.length, "ran_out": items.ran_out, "parts": shard_sizes_checksum(items.source)}
         return self._state.position(loop=loop, offset=items.offset, yielded=self._yielded, **extent)
 
-    def _carry_out_in_loop(self, decision: Decision, items: EpochIterator, loop: int) -> bool:
-        """Returns whether the loops continue."""
-        resume_state = self._fast_forward.resume_state(self._position_in(items, loop))
-        captured = self._decisions.capture(decision, items.source)  # The next line may read ahead.
-        if not (self._fast_forward.is_tracked(items.source) or items.has_more()):
-            return True  # The next boundary decides again. Resumed here, the script would run a loop of no steps.
-        return self._decisions.carry_out(decision, resume_state, captured)
-
     def _boundary(self, position: Position, *, continues: bool, is_last: bool = False, source: object = None) -> bool:
         """Votes between two loops or epochs. Returns whether the loops continue."""
         self._context.heartbeat.beat()
         decision = self._controller.at_boundary(position.step, self._epochs_done, continues=continues, is_last=is_last)
-        if decision is not CONTINUE:
-            captured = self._decisions.capture(decision, source)
-            if not self._decisions.carry_out(decision, self._fast_forward.resume_state(position), captured):
-                self._fast_forward.finish()
-                return False
+        if decision is not CONTINUE and not self._carry_out(decision, position, source):
+            self._fast_forward.finish()
+            return False
         if self._epochs_done:
-            self._decisions.check_once()
+            self._check_state_once()
         return True
+
+    def _carry_out(
+        self, decision: Decision, position: Position, source: object, items: EpochIterator | None = None
+    ) -> bool:
+        """Saves and stops as decided, and returns whether the loops continue. `items` is the open loop, if any."""
+        resume_state = self._fast_forward.resume_state(position)
+        captured = self._checkpointer.capture(source) if decision.save else None  # The next line may read ahead.
+        if items is not None and not (self._fast_forward.is_tracked(items.source) or items.has_more()):
+            return True  # The next boundary decides again. Resumed here, the script would run a loop of no steps.
+        if decision.save:
+            self._has_checked_state = True
+            start = time.monotonic()
+            try:
+                seconds = self._save(resume_state, captured)
+            except NonFiniteWeights as error:  # The run continues, since the script may recover. It is not requeued.
+                if self._controller.would_pause() and decision.stop is not StopReason.CANCEL:
+                    raise
+                if self._context.group.rank == 0:
+                    self._context.recorder.warn_once("not finite", str(error))
+                seconds = time.monotonic() - start
+            decision = self._controller.saved(seconds)
+        if decision.stop:
+            self._controller.confirm_stop()
+        return self._may_continue()
+
+    def _save(self, resume_state: ResumeState, captured: Captured | UsageError | None = None) -> float:
+        message = self._controller.requests.messages.get(StopReason.SCRIPT)
+        return self._checkpointer.save(resume_state._replace(stop_message=message), captured=captured)
+
+    def _save_after_break(self, position: Position) -> None:
+        if not self._controller.stopped and self._controller.should_save_after_break(position.step):
+            try:
+                self._save(self._fast_forward.resume_state(position))
+            except UsageError as error:  # A generator is being closed, so Python would only print the error.
+                self._context.log_on_main(str(error))
+
+    def _check_state_once(self, source: object = None) -> None:
+        """After the attempt's first step or epoch, refuses what a later save would refuse."""
+        if not self._has_checked_state:
+            self._has_checked_state = True
+            self._checkpointer.registry.check_all_claimed()
+            controller = self._controller
+            if controller.can_save() and not (controller.has_timed_a_save or controller.a_rank_has_exited):
+                self._checkpointer.check(source)
+
+    def _may_begin_loop(self) -> bool:
+        """Around the loop may be one of the script's own, which waits for a step that will never come."""
+        if self._may_continue():
+            return True
+        self._empty_loops += 1
+        if self._empty_loops == _EMPTY_LOOPS_TO_WARN:
+            self._context.log_on_main(_STOPPED)
+        if self._empty_loops > _MAX_EMPTY_LOOPS:
+            raise UsageError(_STOPPED)
+        return False
+
+    def _may_continue(self) -> bool:
+        if stop := self._controller.stopped:
+            exit_if_paused(stop, self._context.group.rank)
+        return stop is None
 
     def _expected_steps(self, items: EpochIterator, max_steps: float) -> int | None:
         state = self._state
@@ -268,7 +333,7 @@ class Loops:
 
     def _warn_of_filler(self) -> None:
         if self._models.live():
-            self._recorder.warn_once(
+            self._context.recorder.warn_once(
                 "filler",
                 f"rank {self._context.group.rank} ran out of data and got a filler batch, but skipped job.backward."
                 " Call job.backward(loss) in every training step: loss.backward() trains on the filler batch, and"

@@ -46,9 +46,7 @@ class Captured(NamedTuple):
 
 
 class StateRegistry:
-    def __init__(
-        self, device: torch.device, rank: int = 0, request: str = "", warn: Callable[[str], None] = lambda _: None
-    ) -> None:
+    def __init__(self, device: torch.device, rank: int, request: str, warn: Callable[[str], None]) -> None:
         self._device, self._request, self._warn = device, request, warn
         self.named: dict[str, Any] = {}
         self.since: dict[str, int] = {}

@@ -4,7 +4,6 @@ import math
 import os
 import subprocess
 import time
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -13,7 +12,7 @@ from ddpjobs.cluster.env import RECORD_PIPE
 from ddpjobs.observe import spans
 from ddpjobs.observe.nccl_transport import NcclTransports
 from ddpjobs.observe.record_pipe import RecordReceiver
-from ddpjobs.observe.recorder import Recorder, Source
+from ddpjobs.observe.recorder import Source
 from ddpjobs.observe.stack_sampler import StackSampler, follow_children
 from ddpjobs.observe.steps.events import OTHER, PHASE_NAMES
 from ddpjobs.observe.steps.step_rows import StepRows
@@ -38,23 +37,23 @@ _NOT_SAMPLED = "Training continues, but CPU, memory and GPU usage will not be re
 class Instrumentation:
     """With `watch = false`, only hang detection remains, and the steps and spans that a script marks itself."""
 
-    def __init__(self, context: RankContext, recorder: Recorder) -> None:
-        self._context, self._recorder, self._is_on = context, recorder, context.settings.watch
-        group = context.group
+    def __init__(self, context: RankContext) -> None:
+        self._context, self._recorder, self._is_on = context, context.recorder, context.settings.watch
+        group, recorder = context.group, context.recorder
         logs = context.folder.attempt_logs(context.attempt)
         features.start_reporting(recorder.event, logs, rank=group.rank, watch=self._is_on)
         self._sampler: Sampler | None = None
         self._has_probed = False
         self._first_step = first_step = group.broadcast(lambda: steps_before(context.folder, context.attempt))
         self.timeline = Timeline(StepRows(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
-        self._callbacks = TorchCallbacks(self.timeline, count_samples)
+        self.callbacks = TorchCallbacks(self.timeline, count_samples)
         self._lines, self._receiver = StackSampler(recorder.add, self._phase), RecordReceiver(self._deliver)
         os.environ[RECORD_PIPE] = self._receiver.address
         spans.record_here(recorder.add)
         self.sources: list[Source] = [self._receiver, self.timeline]
         """What the recorder must collect rows from."""
 
-        timers = Timers(self._callbacks)
+        timers = Timers(self.callbacks)
         if self._is_on or (context.monitor_pid and context.settings.hang_seconds < math.inf):
             timers.watch_progress(context.heartbeat)
         self._record_placement(self._start_sampling() if self._is_on else "")
@@ -62,17 +61,11 @@ class Instrumentation:
             self._watch_the_script(timers)
             self.measure_clock()
 
-    def note_compression(self, model: DistributedDataParallel, wire: torch.dtype) -> None:
-        self._callbacks.count_gradient_bytes(model, wire.itemsize)
-
     def measure_clock(self) -> None:
         """Every rank calls it."""
         if self._is_on and (group := self._context.group).size > 1:
             offset, error = clock_sync.offset_from(group.sample_clocks(clock_sync.ROUNDS))
             self._recorder.add(CLOCKS, (time.time(), offset, error if group.rank else 0.0))
-
-    def timed_wait(self) -> AbstractContextManager[None]:
-        return self.timeline.waiting() if self._is_on else nullcontext()
 
     def close(self) -> None:
         self.end_timeline()
@@ -82,7 +75,7 @@ class Instrumentation:
 
     def end_timeline(self) -> None:
         if self.timeline.thread:
-            self._callbacks.finish()
+            self.callbacks.finish()
             self.timeline.thread = None
 
     def _watch_the_script(self, timers: Timers) -> None:

@@ -16,12 +16,7 @@ def tensor_digest(tensor: torch.Tensor) -> str:
     head = f"{tensor.dtype}{tuple(tensor.shape)}"
     if tensor.is_meta or not tensor.numel():
         return head
-    if (
-        tensor.layout is not torch.strided
-        or tensor.is_quantized
-        or tensor.is_nested
-        or type(tensor) is not torch.Tensor
-    ):
+    if tensor.is_quantized or not _is_dense(tensor):
         return head + xxhash.xxh3_128_hexdigest(to_bytes(tensor.to("cpu", copy=True)))
     flat = tensor.cpu().resolve_conj().contiguous().reshape(-1)
     return head + xxhash.xxh3_128_hexdigest(flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data)
@@ -46,27 +41,25 @@ def fingerprint(values: torch.Tensor | np.ndarray[Any, Any]) -> str:
 
 def sampled_digest(values: torch.Tensor) -> str:
     values = getattr(values, "_local_tensor", values).detach()
-    if type(values) is not torch.Tensor or values.layout is not torch.strided or values.is_nested:
+    if not _is_dense(values):
         return ""
     if values.nbytes > WHOLE_BYTES:
         indices = torch.arange(0, values.numel(), values.numel() // _SAMPLED_VALUES | 1, device=values.device)
-        values = (
-            values.reshape(-1)[indices]
-            if values.is_contiguous()
-            else values[torch.unravel_index(indices, values.shape)]
-        )
+        if values.is_contiguous():
+            return tensor_digest(values.reshape(-1)[indices])
+        return tensor_digest(values[torch.unravel_index(indices, values.shape)])
     return tensor_digest(values)
 
 
 def memory_of(tensor: torch.Tensor) -> tuple[object, ...]:
     """The same for two tensors that show the same values, as a parameter and its entry in a `state_dict` do."""
-    if (
-        type(tensor) not in (torch.Tensor, torch.nn.Parameter)
-        or tensor.layout is not torch.strided
-        or not tensor.numel()
-    ):
-        return (id(tensor),)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and tensor.numel():
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return (id(tensor),)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -4,8 +4,7 @@ import errno
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -91,7 +90,7 @@ class SingleFileBackend:
 def write_checkpoint(folder: RunFolder, path: Path, contents: Mapping[str, Any]) -> None:
     try:
         folder.checkpoints.mkdir(exist_ok=True)
-        with replacing(path) as temporary, temporary.open("wb") as file, _with_checksums():
+        with replacing(path) as temporary, temporary.open("wb") as file:
             _torch_save(contents, file)
     except OSError as error:
         latest = checkpoints.latest_checkpoint(folder)
@@ -104,6 +103,10 @@ def write_checkpoint(folder: RunFolder, path: Path, contents: Mapping[str, Any])
 
 
 def _torch_save(contents: Mapping[str, Any], file: BinaryIO) -> None:
+    # From torch 2.6, a script can turn off the checksums.
+    checksums_were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
+    if checksums_were_off:
+        torch.serialization.set_crc32_options(True)
     try:
         torch.save(dict(contents), file)
     except RuntimeError as error:  # After a write has failed, torch complains of its position in the file.
@@ -111,18 +114,8 @@ def _torch_save(contents: Mapping[str, Any], file: BinaryIO) -> None:
         while cause and not isinstance(cause, OSError):
             cause = cause.__context__
         raise cause or OSError(str(error).partition("\n")[0]) from None
-
-
-@contextmanager
-def _with_checksums() -> Iterator[None]:
-    """From torch 2.6, a script can turn off the checksums."""
-    were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
-    if were_off:
-        torch.serialization.set_crc32_options(True)
-    try:
-        yield
     finally:
-        if were_off:
+        if checksums_were_off:
             torch.serialization.set_crc32_options(False)
 
 
@@ -152,7 +145,7 @@ def _damage(path: Path) -> str | None:
 def _unreadable(path: Path, error: OSError) -> UsageError:
     return UsageError(
         f"cannot read the checkpoint {path}: {error.strerror}. The file may be intact. Resume when it is readable"
-        " again, or move it away to use the previous checkpoint."
+        " again, or move it away to use an older checkpoint, if the run has one."
     )
 
 
@@ -186,7 +179,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except Exception as error:
         detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
         raise UsageError(
-            f"cannot load {path} as a ddpjobs checkpoint ({detail}). Move it away to use the previous checkpoint."
+            f"cannot load {path} as a ddpjobs checkpoint ({detail}). Move it away to use an older one, if any."
         ) from None
     check_format(found, path, FORMAT)
     return contents

@@ -12,8 +12,7 @@ from ddpjobs.util.version import __version__
 
 if TYPE_CHECKING:
     from ddpjobs.api import compare, explain, import_logs, load, report, resume, run, submit, sweep
-    from ddpjobs.launch.run import Run
-    from ddpjobs.launch.sweep import Sweep
+    from ddpjobs.launch.run import Run, Sweep
     from ddpjobs.observe.spans import span
     from ddpjobs.rank.job.job import Job, init
     from ddpjobs.store.results import Results
@@ -43,7 +42,7 @@ _HOMES = {
     "Job": "rank.job.job",
     "Results": "store.results",
     "Run": "launch.run",
-    "Sweep": "launch.sweep",
+    "Sweep": "launch.run",
     "compare": "api",
     "explain": "api",
     "import_logs": "api",

@@ -5,11 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ddpjobs.launch.locate import find_run, find_runs, sweep_named
-from ddpjobs.launch.request import PathLike, make_request
-from ddpjobs.launch.run import Run, start_and_wait
-from ddpjobs.launch.sweep import Sweep
-from ddpjobs.launch.sweeps.request import make_sweep
+from ddpjobs.launch.locate import find_run, find_run_or_sweep, find_runs
+from ddpjobs.launch.request import PathLike, make_request, make_sweep
+from ddpjobs.launch.run import Run, Sweep, start_and_wait
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
 
@@ -77,8 +75,8 @@ def sweep(
     The runs are submitted as a job array, or with `pack` as one job whose slots they share. `local` packs them without
     a queue, and waits by default. `ranks` is per run. The other arguments are those of `run`.
     """
-    plan = make_sweep(script, grid, args, pack=pack, local=local, ranks=ranks, template=template, dir=dir, keys=keys)
-    return Sweep(start_and_wait(plan, wait))
+    request = make_sweep(script, grid, args, pack=pack, local=local, ranks=ranks, template=template, dir=dir, keys=keys)
+    return Sweep(start_and_wait(request, wait))
 
 
 def resume(run: PathLike | int, *args: Any, **options: Any) -> Any:
@@ -86,7 +84,8 @@ def resume(run: PathLike | int, *args: Any, **options: Any) -> Any:
 
     The other arguments are those of `Run.resume`.
     """
-    return (Sweep(run) if sweep_named(run, find_runs(run)) else Run(run)).resume(*args, **options)
+    sweep, _ = find_run_or_sweep(run)
+    return (Sweep(run) if sweep else Run(run)).resume(*args, **options)
 
 
 def load(run: PathLike | int, *, sparing: bool = False) -> "Results":
@@ -166,11 +165,9 @@ def _labelled(runs: Iterable[RunLike]) -> dict[str, "Results"]:
     for run in runs:
         if not isinstance(run, str | int | os.PathLike):
             add(run.name, run)
-        elif isinstance(run, int):
-            add(str(run), _results_of(run))
-        elif os.path.isdir(run) and len(folders := find_runs(run)) > 1:
+        elif not isinstance(run, int) and os.path.isdir(run) and len(folders := find_runs(run)) > 1:
             for folder in folders:
                 add(os.path.join(run, folder.path.name), _results_of(folder.path))
         else:
-            add(os.fspath(run), _results_of(run))
+            add(str(run) if isinstance(run, int) else os.fspath(run), _results_of(run))
     return found

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from ddpjobs.cli import doctor, explain, new, run, status, sweep
+from ddpjobs.cli import doctor, explain, new, run, status
 from ddpjobs.cli.options import Verbose
 from ddpjobs.config.states import WRONG_REQUEST
 from ddpjobs.util.errors import UsageError
@@ -35,7 +35,7 @@ _TAKES_KEYS = {"ignore_unknown_options": True, "token_normalize_func": lambda fl
 for _function, _usage, _settings in (
     (run.run, "SCRIPT [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
     (run.submit, "SCRIPT [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
-    (sweep.sweep, "SCRIPT --grid NAME=A,B ... [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
+    (run.sweep, "SCRIPT --grid NAME=A,B ... [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
     (run.resume, "RUN [OPTIONS] [-- ARGS...]", _TAKES_KEYS),
     (status.status, "[RUN...] [OPTIONS]", None),
     (status.logs, "RUN [OPTIONS]", None),

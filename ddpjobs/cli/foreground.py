@@ -40,7 +40,7 @@ class SignalGuard:
         self.interrupts = 0
         """How many times Ctrl-C has been handled."""
 
-    def forward(self, *, pause: Callable[[], bool], cancel: Callable[[bool], object]) -> None:
+    def forward(self, pause: Callable[[], bool], cancel: Callable[[bool], object]) -> None:
         """Turns Ctrl-C into `cancel(kill_at_once)`, and other signals into `pause()`, which returns whether it could.
 
         This happens in a thread, because the main thread may be blocked on a pipe that no one reads.

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,16 +14,16 @@ import typer
 from ddpjobs.cli.foreground import SignalGuard
 from ddpjobs.cli.options import INTERRUPTED
 from ddpjobs.cli.output import echo, quoted_path, short_path
-from ddpjobs.cli.status_table import status_table
+from ddpjobs.cli.status import status_table
 from ddpjobs.config.states import State
 from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.exit_reason import PACK_WARNS
 from ddpjobs.launch.locate import runs_in
 from ddpjobs.launch.logs import LogReader, labelled
+from ddpjobs.launch.request import Request
 from ddpjobs.launch.run import Run
-from ddpjobs.launch.start import AnyRequest, interrupt, interrupt_pack, is_queued, start
+from ddpjobs.launch.start import interrupt, start
 from ddpjobs.launch.status import describe, overall, refresh, watch_all
-from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.store import control_files
 from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.store.manifest import Manifest, read_manifest
@@ -40,11 +41,11 @@ RANKS_LISTED_PER_SECOND = 500
 _BATCH_CHARACTERS = 1 << 16
 
 
-def start_and_show(request: AnyRequest, wait: bool) -> NoReturn:
+def start_and_show(request: Request, wait: bool) -> NoReturn:
     """Exits with the exit code of the run or the sweep. Work that goes to Slurm's queue is followed only if `wait`."""
-    guard = None if is_queued(request) else SignalGuard()
+    guard = None if request.is_queued else SignalGuard()
     path = start(request, attached=guard is not None)
-    view = SweepView(path, request, guard) if isinstance(request, Plan) else RunView(path, request.manifest, guard)
+    view = SweepView(path, request, guard) if request.sweep else RunView(path, request, guard)
     raise typer.Exit(code=view.show(wait))
 
 
@@ -54,17 +55,18 @@ class LiveView(ABC):
     follow_command: str
     """What a user types to follow the runs later. `{}` stands for the directory."""
 
-    def __init__(self, path: Path, runs: list[RunFolder], title: str, guard: SignalGuard | None) -> None:
+    def __init__(self, path: Path, request: Request, title: str, guard: SignalGuard | None) -> None:
         """`path` is the run's or the sweep's directory. There is a `guard` unless the runs went to Slurm's queue."""
         self._path = path
-        self._runs = runs
+        self._request = request
+        self._runs = request.folders(path)
         self._title = f"{title}, in {short_path(path)}"
         self._guard = guard
         self._is_cancelling = False
 
     def show(self, wait: bool) -> int:
         if self._guard:
-            self._guard.forward(pause=self._pause, cancel=lambda now: cancel_runs(self._runs, now=now))
+            self._guard.forward(partial(interrupt, self._request, self._path), partial(cancel_runs, self._runs))
             echo(f"Running {self._title}")
         else:
             all_queued = self._announce_jobs()
@@ -101,10 +103,6 @@ class LiveView(ABC):
             log.warning("cancelling. Press Ctrl-C again to kill the ranks without saving.")
 
     @abstractmethod
-    def _pause(self) -> bool:
-        """Asks the runs to save and pause. Returns False if there is no process to ask yet."""
-
-    @abstractmethod
     def _update(self, manifests: list[Manifest]) -> None:
         """Shows what has changed since the last call."""
 
@@ -118,19 +116,17 @@ class RunView(LiveView):
 
     follow_command = "ddpjobs logs {} --follow"
 
-    def __init__(self, path: Path, manifest: Manifest, guard: SignalGuard | None) -> None:
+    def __init__(self, path: Path, request: Request, guard: SignalGuard | None) -> None:
+        manifest = request.manifest
         self._folder = RunFolder(path)
         nodes = f" over {manifest.nodes} nodes" if manifest.nodes > 1 else ""
-        super().__init__(path, [self._folder], f"{manifest.name} on {counted(manifest.ranks, 'rank')}{nodes}", guard)
+        super().__init__(path, request, f"{manifest.name} on {counted(manifest.ranks, 'rank')}{nodes}", guard)
         self._shows_all = manifest.ranks <= MAX_SHOWN_RANKS
         shown_ranks = None if self._shows_all else [0]
         verbose = log.isEnabledFor(logging.DEBUG)
         self._logs = LogReader(self._folder, shown_ranks, launcher=verbose, since=manifest.resumed_at)
         self._poll_seconds = max(POLL_SECONDS, manifest.ranks / RANKS_LISTED_PER_SECOND)
         self._next_poll = 0.0
-
-    def _pause(self) -> bool:
-        return interrupt(self._folder)
 
     def _follow(self) -> list[Manifest]:
         from ddpjobs.cli.progress_bar import open_bar  # rich is slow to import.
@@ -220,16 +216,12 @@ class SweepView(LiveView):
 
     follow_command = "ddpjobs status {} --watch"
 
-    def __init__(self, path: Path, plan: Plan, guard: SignalGuard | None) -> None:
-        runs = [RunFolder(path / name) for name in plan.runs]
-        packed = f", packed on {counted(plan.pack.nodes, 'node')}" if plan.pack else ""
-        super().__init__(path, runs, f"{counted(len(runs), 'run')} of {plan.record.name}{packed}", guard)
-        self._pack = SweepFolder(path).pack(plan.pack.id) if plan.pack else None
-        self._shown = {run: (State.PENDING, len(plan.runs[run.path.name].attempts)) for run in runs}
+    def __init__(self, path: Path, request: Request, guard: SignalGuard | None) -> None:
+        packed = f", packed on {counted(request.pack.nodes, 'node')}" if request.pack else ""
+        super().__init__(path, request, f"{counted(len(request.runs), 'run')} of {request.name}{packed}", guard)
+        self._pack = SweepFolder(path).pack(request.pack.id) if request.pack else None
+        self._shown = {run: (State.PENDING, len(request.runs[run.path.name].attempts)) for run in self._runs}
         self._shown_warnings: set[str] = set()
-
-    def _pause(self) -> bool:
-        return self._pack is not None and interrupt_pack(self._pack)
 
     def _update(self, manifests: list[Manifest]) -> None:
         self._show_pack_warnings()

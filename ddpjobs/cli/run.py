@@ -1,16 +1,17 @@
-"""The commands that start a run: run, submit and resume."""
+"""The commands that start runs: run, submit, resume and sweep."""
 
-from typing import Annotated, Any
+import sys
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from ddpjobs.cli.live_view import start_and_show
 from ddpjobs.cli.options import Wait, positional_words, request_options, script_from, with_request_flags
 from ddpjobs.cli.output import echo, short_path
-from ddpjobs.launch.locate import find_run, find_runs, sweep_named
-from ddpjobs.launch.request import make_request
-from ddpjobs.launch.resume import Changes, make_resumption
-from ddpjobs.launch.sweeps.resume import resume_together, resume_unfinished
+from ddpjobs.launch.grid import parse_axis
+from ddpjobs.launch.locate import find_run_or_sweep
+from ddpjobs.launch.request import Request, make_request, make_sweep
+from ddpjobs.launch.resume import Changes, resume_run, resume_sweep
 from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log
@@ -38,14 +39,11 @@ def submit(
 
     SCRIPT is a Python file, -m MODULE, or an example job such as uneven-mnist. The ARGS after -- go to the script.
     """
-    from ddpjobs.launch.submit import batch_script  # submitit is slow to import.
-
     script = script_from(positional_words(context), flags["module"])
     request = make_request(script, context.obj or [], queue=True, **request_options(context))
     if dry_run:
-        print(batch_script(request), end="")
-    else:
-        start_and_show(request, wait)
+        _show_dry_run(request, flags["dir"])
+    start_and_show(request, wait)
 
 
 @with_request_flags(without=("module", "dir"))
@@ -67,17 +65,61 @@ def resume(
     if len(words) != 1:
         raise UsageError("resume takes one run, as a directory or a job id. Put the script's arguments after --.")
     changes = Changes(context.obj, refresh_code=refresh_code, **request_options(context))
-    if sweep := sweep_named(words[0], folders := find_runs(words[0])):
-        if plan := resume_unfinished(folders, changes):
-            start_and_show(plan, wait)
-        echo(f"{short_path(sweep.path)}: nothing to resume. Every run is finished, running or queued.")
-        return
-    folder = find_run(words[0])
-    request = make_resumption(folder, changes)
-    if request is None:
+    sweep_folder, folders = find_run_or_sweep(words[0])
+    if sweep_folder:
+        if request := resume_sweep(folders, changes):
+            start_and_show(request, wait)
+        echo(f"{short_path(sweep_folder.path)}: nothing to resume. Every run is finished, running or queued.")
+    elif request := resume_run(folders[0], changes):
+        if request.manifest.attempts and not latest_checkpoint(folders[0]):
+            log.warning("this run has no ddpjobs checkpoint, so the script starts from the beginning.")
+        start_and_show(request, wait)
+    else:
         advice = "To train further, pass new script arguments after --, or use --refresh-code."
-        echo(f"{short_path(folder.path)}: already completed. {advice}")
-        return
-    if request.before.attempts and not latest_checkpoint(folder):
-        log.warning("this run has no ddpjobs checkpoint, so the script starts from the beginning.")
-    start_and_show(resume_together([request]) if request.before.pack else request, wait)
+        echo(f"{short_path(folders[0].path)}: already completed. {advice}")
+
+
+@with_request_flags()
+def sweep(
+    context: typer.Context,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option("--grid", metavar="NAME=A,B", help="A script option and the values to try. Repeatable."),
+    ] = None,
+    pack: Annotated[bool, typer.Option("--pack", help="Submit one job, whose GPUs and cores the runs share.")] = False,
+    local: Annotated[bool, typer.Option("--local", help="Like --pack, but run now, without submitting a job.")] = False,
+    wait: Wait = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print the sbatch script, or with --local the names of the runs.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Run a script once for each combination of values.
+
+    Each run gets its own directory under --dir. The script gets the ARGS after --, then --NAME VALUE for each grid
+    name. If ARGS contain {NAME}, the value goes there instead; {dir} becomes the run's directory.
+
+    By default the runs are submitted as a Slurm job array. With --pack or --local, they share one allocation or
+    machine, and each run starts when a GPU and cores are free. -n is the number of ranks of each run.
+    """
+    words = positional_words(context)
+    after_script = words[1:] if flags["module"] is None else words
+    more_axes = [word for word in after_script if grid and "=" in word]  # As in --grid a=1,2 b=3,4.
+    script = script_from([word for word in words if word not in more_axes], flags["module"])
+    axes = [parse_axis(text) for text in sorted((*(grid or ()), *more_axes), key=_position_in_argv)]
+    request = make_sweep(script, axes, context.obj or [], pack=pack, local=local, **request_options(context))
+    if dry_run:
+        _show_dry_run(request, flags["dir"])
+    start_and_show(request, wait)
+
+
+def _show_dry_run(request: Request, dir: str | None) -> NoReturn:
+    from ddpjobs.launch.submit import batch_script  # submitit is slow to import.
+
+    print(batch_script(request, dir).removesuffix("\n") if request.is_queued else "\n".join(request.runs))
+    raise typer.Exit
+
+
+def _position_in_argv(axis: str) -> int:
+    """The parser separates options from positional words, which loses the order of the axes."""
+    return next((place for place, word in enumerate(sys.argv) if word in (axis, f"--grid={axis}")), 0)

@@ -4,25 +4,28 @@ import math
 import os
 import sys
 import time
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Annotated
 
 import typer
 
 from ddpjobs.cli.options import Verbose
-from ddpjobs.cli.output import as_json, echo, short_path
-from ddpjobs.cli.status_table import status_table
+from ddpjobs.cli.output import as_json, echo, format_table, short_path
 from ddpjobs.config.states import WRONG_REQUEST
 from ddpjobs.launch.cancel import cancel_runs
-from ddpjobs.launch.locate import find_run, find_runs, runs_in, sweep_named
-from ddpjobs.launch.logs import LogReader, PackLogs, labelled
-from ddpjobs.launch.status import describe, describe_file, refresh, watch_all
+from ddpjobs.launch.locate import find_run_or_sweep, find_runs, runs_in
+from ddpjobs.launch.logs import LogReader, Tail, labelled
+from ddpjobs.launch.status import Status, describe, describe_file, refresh, watch_all
 from ddpjobs.store.checkpoints import latest_checkpoint
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import DEFAULT_PARENT, RunFolder
+from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log
-from ddpjobs.util.text import printable
+from ddpjobs.util.text import listed_numbers, printable
 
+_UUID_SHOWN = len("GPU-12345678")
 _HINT_SECONDS = 10.0
 _SLOWEST_REDRAW_SECONDS = 30.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -83,8 +86,7 @@ def logs(
 
     RUN is the directory or the job id of a run or a sweep.
     """
-    sweep = sweep_named(run, folders := find_runs(run))
-    folders = folders if sweep else [find_run(run)]
+    sweep, folders = find_run_or_sweep(run)
     manifests = [read_manifest(folder) for folder in folders]
     if manifests[0].launcher == "none":
         raise UsageError(f"{run} has no logs, because ddpjobs did not launch it. See its terminal or Slurm log.")
@@ -92,11 +94,13 @@ def logs(
     if rank is not None and not 0 <= rank < ranks:
         raise UsageError(f"{run} has no rank {rank}. Choose a rank from 0 to {ranks - 1}.")
     readers = {folder: LogReader(folder, None if rank is None else [rank], launcher=rank is None) for folder in folders}
-    packs = PackLogs(sweep, manifests[0].secrets) if sweep and rank is None else None
+    pack_tail = cache(Tail)
+    secrets = manifests[0].secrets
 
     def show(*, to_the_end: bool) -> None:
-        for text in packs.read() if packs else ():
-            print(f"[pack] {text}")
+        for path in sweep.pack_logs() if sweep and rank is None else ():
+            for text in pack_tail(path).new_lines():
+                print(f"[pack] {secrets.in_output(text)}")
         for folder, reader in readers.items():
             prefix = f"[{printable(folder.path.name)}] " if sweep else ""
             for line in reader.read(to_the_end=to_the_end):
@@ -137,3 +141,45 @@ def cancel(
     for folder, manifest in zip(active, manifests, strict=True):
         resumable = f"; it can be resumed from step {saved.step}" if (saved := latest_checkpoint(folder)) else ""
         echo(f"{short_path(folder.path)}: {manifest.state}{resumable}")
+
+
+def status_table(statuses: Sequence[Status]) -> str:
+    """For a sweep, the table also shows where each run ran."""
+    columns = {
+        "RUN": [short_path(entry.dir) for entry in statuses],
+        "STATE": [entry.state for entry in statuses],
+        "JOB": [entry.job_id or "-" for entry in statuses],
+        "RANKS": [str(entry.ranks) for entry in statuses],
+        "STEP": [str(entry.step or "-") for entry in statuses],
+        "TIME": ["-" if entry.seconds is None else format_duration(entry.seconds) for entry in statuses],
+    }
+    placement = {
+        "HOST": [entry.slot.host if entry.slot else _joined(one.host for one in entry.placement) for entry in statuses],
+        "CORES": [listed_numbers(entry.slot.cores) if entry.slot else "" for entry in statuses],
+        "GPU GIVEN": list(map(_assigned_gpus, statuses)),
+        "SEEN ON": list(map(_observed_gpus, statuses)),
+    }
+    columns |= {name: [cell or "-" for cell in cells] for name, cells in placement.items() if any(cells)}
+    columns["REASON"] = [entry.reason for entry in statuses]
+    return format_table([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return ",".join(dict.fromkeys(texts))
+
+
+def _assigned_gpus(entry: Status) -> str:
+    gpus = [one.gpu for one in entry.placement] or (entry.slot.gpus if entry.slot else ())
+    entries = _joined(gpu[:_UUID_SHOWN] for gpu in gpus)
+    uuids = _joined(one.gpu_uuid[:_UUID_SHOWN] for one in entry.placement if one.gpu_uuid)
+    return f"{entries} ({uuids})" if uuids and uuids != entries else entries
+
+
+def _observed_gpus(entry: Status) -> str:
+    """The GPUs on which NVML saw the run's processes."""
+    if not entry.placement:
+        return ""
+    seen = _joined(uuid[:_UUID_SHOWN] for one in entry.placement for uuid in one.seen_on)
+    if any(one.ok is False for one in entry.placement):
+        return f"{seen} WRONG"
+    return seen or "not seen"

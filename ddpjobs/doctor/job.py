@@ -12,14 +12,14 @@ import msgspec
 
 from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import state_folder, without_rank
-from ddpjobs.doctor.checks.job_exit import NEVER_STARTS, check_job_end, check_rejected_job
+from ddpjobs.doctor.checks.job import NEVER_STARTS, check_job_end, check_rejected_job
 from ddpjobs.doctor.checks.result import Check, not_checked
 from ddpjobs.doctor.plan import JobSpec, SharedDir
 from ddpjobs.doctor.run_probe import run_probe
 from ddpjobs.doctor.scratch import ScratchDir
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.commands.python import python_module
-from ddpjobs.launch.sbatch import Batch, SbatchRefused, sbatch_options
+from ddpjobs.launch.sbatch import ADVICE, Batch
 from ddpjobs.launch.status import ASK_SLURM_SECONDS
 from ddpjobs.store.doctor_records import JobDone, ProbeLog
 from ddpjobs.store.manifest import Manifest
@@ -111,16 +111,13 @@ class DoctorJob:
         )
 
     def _submit(self) -> Check | None:
-        options = sbatch_options(self._bare, None)
-        script_file = self._scratches[0].path / "job.sbatch"
-        batch = Batch(manifest=self._bare, options=options, command=self._script(), script_file=script_file)
+        batch = Batch(self._bare, self._script(), self._scratches[0].path / "job.sbatch")
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Ctrl-C must not leave a job with an unknown id.
         try:
             self.id = batch.queue()
             self._in_queue = True
         except UsageError as error:
-            problem = error.problem if isinstance(error, SbatchRefused) else str(error)
-            return check_rejected_job(problem, slurm.partitions())
+            return check_rejected_job(str(error).removesuffix(f". {ADVICE}"), slurm.partitions())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         size = f"{counted(self._manifest.ranks, 'rank')} on {counted(self._manifest.nodes, 'node')}"

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from ddpjobs.doctor.checks.interfaces import GLOO, NCCL, NO_IB, invalid_variables
+from ddpjobs.doctor.checks.network import GLOO, NCCL, NO_IB, invalid_variables
 from ddpjobs.doctor.plan import JobSpec
 from ddpjobs.doctor.run_probe import ProbeOutput, run_probe
 from ddpjobs.launch.commands.launcher import Command, nodes_command, ranks_command

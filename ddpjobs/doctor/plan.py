@@ -12,7 +12,8 @@ import msgspec
 
 from ddpjobs.config.settings import Settings
 from ddpjobs.launch.commands import shell
-from ddpjobs.launch.request import PathLike, checked_arguments, place_run, settings_from
+from ddpjobs.launch.request import PathLike, checked_arguments, settings_from
+from ddpjobs.launch.resources import place_run
 from ddpjobs.store.manifest import Manifest, Script
 from ddpjobs.store.run_dir import DEFAULT_PARENT, RunFolder
 from ddpjobs.util.errors import UsageError

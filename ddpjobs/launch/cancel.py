@@ -17,7 +17,7 @@ from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 
 
-def cancel_runs(folders: Sequence[RunFolder], *, now: bool) -> list[RunFolder]:
+def cancel_runs(folders: Sequence[RunFolder], now: bool) -> list[RunFolder]:
     """Returns the runs that were still active, without waiting for them to end."""
     active = {folder: seen for folder, seen in zip(folders, refresh(folders), strict=True) if seen.state.active}
     for folder in sorted(active, key=lambda folder: active[folder].state is State.RUNNING):  # None must start anew.

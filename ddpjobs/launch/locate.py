@@ -11,8 +11,10 @@ from ddpjobs.store.sweep_dir import SweepFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 
+Reference = str | int | os.PathLike[str]
 
-def find_runs(reference: str | int | os.PathLike[str]) -> list[RunFolder]:
+
+def find_runs(reference: Reference) -> list[RunFolder]:
     text = str(reference) if isinstance(reference, int) else os.fspath(reference)
     folder = RunFolder.at(text)
     if folder.holds_run():
@@ -31,21 +33,22 @@ def find_runs(reference: str | int | os.PathLike[str]) -> list[RunFolder]:
     raise UsageError(f"{text} {problem}. Give a run directory or a job id. `ddpjobs status` lists the runs in ./runs.")
 
 
-def find_run(reference: str | int | os.PathLike[str]) -> RunFolder:
+def find_run(reference: Reference) -> RunFolder:
     first, *others = find_runs(reference)
     if others:
         raise UsageError(f"{reference} holds {len(others) + 1} runs. Give one of them, such as {others[-1].path}.")
     return first
 
 
-def sweep_named(reference: str | int | os.PathLike[str], runs: list[RunFolder]) -> SweepFolder | None:
-    """The sweep that a reference means, given the runs that it found. None if it means one run, or several things."""
+def find_run_or_sweep(reference: Reference) -> tuple[SweepFolder | None, list[RunFolder]]:
+    """A sweep and those of its runs that the reference means, or None and one run. Anything else is refused."""
+    runs = find_runs(reference)
     sweep = SweepFolder(runs[0].path.parent)
-    if not sweep.holds_sweep() or any(run.path.parent != sweep.path for run in runs):
-        return None
     text = str(reference) if isinstance(reference, int) else os.fspath(reference)
-    named = (RunFolder.at(text).path, RunFolder.at(DEFAULT_PARENT / text).path)
-    return sweep if len(runs) > 1 or sweep.path in named else None
+    is_named = sweep.path in (RunFolder.at(text).path, RunFolder.at(DEFAULT_PARENT / text).path)
+    if sweep.holds_sweep() and (len(runs) > 1 or is_named) and all(run.path.parent == sweep.path for run in runs):
+        return sweep, runs
+    return None, [find_run(reference)]
 
 
 def runs_in(parent: Path) -> list[RunFolder]:

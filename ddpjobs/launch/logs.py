@@ -6,11 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpjobs.config.secrets import Secrets
 from ddpjobs.store.control_files import Failures
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import RunFolder
-from ddpjobs.store.sweep_dir import SweepFolder
 
 MAX_LINE_BYTES = 1 << 20
 """Output that goes on for longer without a line break is shown in pieces."""
@@ -29,7 +27,7 @@ def labelled(line: LogLine) -> str:
     return f"[rank {line.rank}{f', attempt {line.attempt}' if line.attempt else ''}] {line.text}"
 
 
-class _Tail:
+class Tail:
     """Follows one file."""
 
     def __init__(self, path: Path) -> None:
@@ -69,7 +67,7 @@ class LogReader:
         self._launcher = launcher
         self._since = since
         self._failed_first: dict[int, int] = {}
-        self._tail = cache(_Tail)
+        self._tail = cache(Tail)
         self._secrets = read_manifest(folder).secrets
 
     def read(self, *, to_the_end: bool = False) -> Iterator[LogLine]:
@@ -90,19 +88,6 @@ class LogReader:
     def unfinished(self, attempt: int, rank: int) -> str:
         """The line that a rank is still writing, such as its own progress bar."""
         return self._secrets.in_output(_shown(self._tail(self._folder.rank_log(attempt, rank)).unfinished))
-
-
-class PackLogs:
-    """Reads the logs of a sweep's packs: the setup lines' output, Slurm's messages, and each run's slot."""
-
-    def __init__(self, sweep: SweepFolder, secrets: Secrets) -> None:
-        self._sweep = sweep
-        self._secrets = secrets
-        self._tail = cache(_Tail)
-
-    def read(self) -> Iterator[str]:
-        for path in self._sweep.pack_logs():
-            yield from map(self._secrets.in_output, self._tail(path).new_lines())
 
 
 def _shown(line: bytes) -> str:

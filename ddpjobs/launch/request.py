@@ -1,52 +1,106 @@
-"""A request to run a script. It is checked in full before anything is written, and then becomes a run folder."""
+"""A request for a new run or sweep. It is checked in full before anything is written, and then becomes a folder."""
 
-import dataclasses
+import operator
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
-from ddpjobs.cluster import slurm
-from ddpjobs.cluster.gpu_vendors import gpu_vendor
+import msgspec
+
 from ddpjobs.config import validators
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.templates import read_template
 from ddpjobs.launch import resources
 from ddpjobs.launch.entrypoint import default_name, find_script
+from ddpjobs.launch.grid import Axes, checked_grid, folder_names, label, points, with_point
 from ddpjobs.launch.snapshot.copy import Snapshot
+from ddpjobs.launch.sweeps.slots import count_slots
 from ddpjobs.store import provenance
-from ddpjobs.store.manifest import Launcher, Manifest, write_manifest
+from ddpjobs.store.manifest import Manifest, write_manifest, write_record
 from ddpjobs.store.owner import Owner
-from ddpjobs.store.run_dir import RunFolder, new_folder, propose_folder
+from ddpjobs.store.run_dir import RunFolder, claimed_folder, new_folder, propose_folder
+from ddpjobs.store.sweep_dir import Pack, SweepFolder, SweepRecord
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import mode_of
+from ddpjobs.util.files import mode_of, narrow_folder
 
 PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Request:
-    manifest: Manifest
-    wanted_dir: PathLike | None
-    code: Snapshot
+    """One run or runs of a sweep, new or resumed, that are ready to be started."""
 
-    @contextmanager
-    def opened(self) -> Iterator[RunFolder]:
-        """Makes the run's folder, with this process as its owner. If the block fails, nothing is left."""
-        manifest = self.manifest
-        with new_folder(self.wanted_dir, manifest.name) as folder:
-            source = Path(manifest.script.source or manifest.cwd)
-            self.code.take(folder)
-            manifest.git_commit, manifest.versions = provenance.git_commit(source), provenance.versions()
-            manifest.holder = Owner.of(os.getpid())
-            write_manifest(folder, manifest)
-            yield folder
+    runs: dict[str, Manifest]
+    """By their paths in the folder that `opened` yields. A run that is started without a sweep is `.`."""
+    opened: Callable[[], AbstractContextManager[Path]]
+    """Writes the runs, with this process as their owner. If the block fails, that is undone."""
+    sweep: SweepRecord | None = None
+    pack: Pack | None = None
+
+    @property
+    def manifest(self) -> Manifest:
+        """That of the first run."""
+        return next(iter(self.runs.values()))
+
+    @property
+    def name(self) -> str:
+        return (self.sweep or self.manifest).name
+
+    @property
+    def is_queued(self) -> bool:
+        return self.manifest.launcher == "sbatch"
+
+    def folders(self, path: Path) -> list[RunFolder]:
+        return [RunFolder(path / name) for name in self.runs]
 
 
-def make_request(
+def make_request(script: PathLike, args: Iterable[object], *, dir: PathLike | None, **options: Any) -> Request:
+    """A new run. The options are those of `_new_manifest`."""
+    manifest = _new_manifest(script, args, dir=dir, **options)
+    return Request({".": manifest}, partial(_new_run, manifest, dir, Snapshot.plan(manifest)))
+
+
+def make_sweep(
+    script: PathLike,
+    axes: Axes,
+    args: Iterable[object],
+    *,
+    pack: bool,
+    local: bool,
+    dir: PathLike | None,
+    **options: Any,
+) -> Request:
+    """A new run for each point of a grid. `local` is always a pack."""
+    grid = checked_grid(axes)
+    checked_arguments(text for name, values in grid.items() for text in (name, *values))
+    shared = _new_manifest(script, args, dir=dir, queue=not local, packed=pack or local, **options)
+    record = SweepRecord(name=shared.name, grid=grid)
+    all_points = points(grid)
+    runs = {
+        name: msgspec.structs.replace(
+            shared,
+            id=os.urandom(4).hex(),
+            name=f"{shared.name} {label(point)}",
+            args=with_point(shared.args, point),
+            sweep=record.id,
+            grid=point,
+        )
+        for name, point in zip(folder_names(all_points), all_points, strict=True)
+    }
+    code = Snapshot.plan(shared).with_arguments(run.args for run in runs.values())
+    new_pack = plan_pack(runs) if pack or local else None
+    if shared.settings.slots and not new_pack:
+        count_slots(shared.settings, 1, shared.settings.gpu_count or 0)
+    return Request(runs, partial(_new_sweep, record, runs, new_pack, dir, code), record, new_pack)
+
+
+def _new_manifest(
     script: PathLike,
     args: Iterable[object],
     *,
@@ -56,7 +110,7 @@ def make_request(
     dir: PathLike | None,
     keys: Mapping[str, object],
     packed: bool = False,
-) -> Request:
+) -> Manifest:
     """`queue` asks for sbatch. Otherwise the run is for this allocation, or for this machine if there is none."""
     arguments = checked_arguments(args)
     checked_arguments([os.fspath(script), os.getcwd(), os.fspath(dir or "")])
@@ -73,10 +127,47 @@ def make_request(
         template=None if template is None else os.fspath(template),
         settings=settings,
         mode=mode,
+        git_commit=provenance.git_commit(Path(found.source or os.getcwd())),
+        versions=provenance.versions(),
     )
-    place_run(manifest, ranks, queue=queue, packed=packed)
+    resources.place_run(manifest, ranks, queue=queue, packed=packed)
     propose_folder(dir, manifest.name)
-    return Request(manifest, dir, Snapshot.plan(manifest))
+    return manifest
+
+
+@contextmanager
+def _new_run(
+    manifest: Manifest, dir: PathLike | None, code: Snapshot, sibling: RunFolder | None = None
+) -> Iterator[Path]:
+    with new_folder(dir, manifest.name) as folder:
+        code.take(folder, sibling)
+        manifest.holder = Owner.of(os.getpid())
+        write_manifest(folder, manifest)
+        yield folder.path
+
+
+@contextmanager
+def _new_sweep(
+    record: SweepRecord, runs: dict[str, Manifest], pack: Pack | None, dir: PathLike | None, code: Snapshot
+) -> Iterator[Path]:
+    with claimed_folder(dir, record.name) as path, ExitStack() as undo:
+        sweep = SweepFolder(path)
+        mode = mode_for_all(runs.values())
+        first: RunFolder | None = None
+        undo.callback(sweep.record.unlink, missing_ok=True)
+        try:
+            write_record(sweep.record, record, mode)
+            narrow_folder(sweep.logs, mode)
+            if pack:
+                sweep.add_pack(pack, Owner.of(os.getpid()), mode)
+            for name, manifest in runs.items():
+                with _new_run(manifest, path / name, code, first) as run:
+                    undo.callback(shutil.rmtree, run, ignore_errors=True)
+                first = first or RunFolder(run)
+        except OSError as error:
+            raise UsageError(f"cannot write in {path}: {error.strerror}. Choose another --dir.") from None
+        yield path
+        undo.pop_all()
 
 
 def checked_arguments(args: Iterable[object]) -> list[str]:
@@ -104,49 +195,23 @@ def settings_from(
     return settings, template, mode_of(*files)
 
 
-def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packed: bool = False) -> None:
-    """Fills in the launcher, the nodes and the ranks. A `packed` run's settings describe its pack."""
-    try:
-        count = None if ranks is None else validators.count(ranks)
-    except UsageError as error:
-        raise UsageError(f"ranks (-n): {error}") from None
-    # A container in a job has its variables, and no srun.
-    manifest.launcher = "sbatch" if queue else "srun" if slurm.in_allocation() and shutil.which("srun") else "mpiexec"
-    shape = resources.Layout(1, count or 1) if packed else _layout(manifest.settings, count, manifest.launcher)
-    manifest.nodes, manifest.ranks = shape
-    if manifest.launcher == "srun":
-        manifest.job_id, manifest.cluster = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_CLUSTER_NAME")
-        if not (manifest.settings.cpus_per_task or packed):
-            manifest.settings = _with_inherited_cpus(manifest.settings, shape)
+def mode_for_all(manifests: Iterable[Manifest]) -> int:
+    """The widest permissions for what the runs share."""
+    return reduce(operator.and_, (manifest.private_mode for manifest in manifests))
 
 
-def _layout(settings: Settings, ranks: int | None, launcher: Launcher) -> resources.Layout:
-    if launcher == "sbatch":
-        return resources.for_queue(settings, ranks)
-    if launcher == "srun":
-        return resources.for_allocation(settings, ranks, _allocation())
-    return resources.for_this_machine(settings, ranks, {**os.environ, **settings.env}, gpu_vendor().count_installed())
-
-
-def nodes_and_gpus(settings: Settings, launcher: Launcher) -> tuple[int, int]:
-    """The nodes that a pack may fill, and the GPUs of each."""
-    if launcher == "sbatch":
-        return settings.nodes or 1, settings.gpu_count or 0
-    if launcher == "srun":
-        held = resources.nodes_held(settings, env := _allocation())
-        return settings.nodes or held, resources.gpus_of_allocation(settings, env)
-    return 1, resources.gpus_of_this_machine(settings, {**os.environ, **settings.env}, gpu_vendor().count_installed())
-
-
-def _allocation() -> dict[str, str]:
-    env = dict(os.environ)
-    if "SLURM_GPUS_PER_NODE" not in env:  # Only --gpus-per-node sets it, and the shell may be on the login node.
-        env["SLURM_GPUS_PER_NODE"] = str(slurm.gpus_per_node(env["SLURM_JOB_ID"]) or "")
-    return env
-
-
-def _with_inherited_cpus(settings: Settings, shape: resources.Layout) -> Settings:
-    """srun does not take over the allocation's --cpus-per-task in Slurm 22.05 and 23.02."""
-    cpus = resources.allocated_cpus(os.environ, shape.nodes)
-    each = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or 0), cpus // shape.ranks)
-    return dataclasses.replace(settings, cpus_per_task=each or None)
+def plan_pack(runs: dict[str, Manifest]) -> Pack:
+    """Assigns the runs to a new pack, with the first run's settings. It asks for no node that would stay empty."""
+    first = next(iter(runs.values()))
+    nodes, gpus = resources.nodes_and_gpus(first.settings, first.launcher)
+    slots = count_slots(first.settings, first.ranks, gpus)
+    if first.launcher == "sbatch" and slots:
+        slots = min(slots, len(runs))
+    nodes = min(nodes, -(-len(runs) // (slots or 1)))
+    pack = Pack(
+        launcher=first.launcher, nodes=nodes, slots=slots, ranks=first.ranks, settings=first.settings, runs=list(runs)
+    )
+    for manifest in runs.values():
+        manifest.pack, manifest.settings, manifest.ranks = pack.id, pack.settings, pack.ranks
+        manifest.launcher, manifest.job_id = first.launcher, first.job_id
+    return pack

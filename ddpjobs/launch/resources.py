@@ -1,13 +1,19 @@
 """Works out a request's nodes and ranks from its settings and the environment."""
 
+import dataclasses
+import os
 import re
+import shutil
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ddpjobs.cluster import slurm
 from ddpjobs.cluster.gpu_binding import check_enough_gpus
 from ddpjobs.cluster.gpu_vendors import gpu_vendor
+from ddpjobs.config import validators
 from ddpjobs.config.gres import count_gpus
 from ddpjobs.config.settings import Settings
+from ddpjobs.store.manifest import Launcher, Manifest
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log
 from ddpjobs.util.text import counted
@@ -16,6 +22,54 @@ from ddpjobs.util.text import counted
 class Layout(NamedTuple):
     nodes: int
     ranks: int
+
+
+def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packed: bool = False) -> None:
+    """Fills in the launcher, the nodes and the ranks. A `packed` run's settings describe its pack."""
+    try:
+        count = None if ranks is None else validators.count(ranks)
+    except UsageError as error:
+        raise UsageError(f"ranks (-n): {error}") from None
+    # A container in a job has its variables, and no srun.
+    manifest.launcher = "sbatch" if queue else "srun" if slurm.in_allocation() and shutil.which("srun") else "mpiexec"
+    shape = Layout(1, count or 1) if packed else _layout(manifest.settings, count, manifest.launcher)
+    manifest.nodes, manifest.ranks = shape
+    if manifest.launcher == "srun":
+        manifest.job_id, manifest.cluster = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_CLUSTER_NAME")
+        if not (manifest.settings.cpus_per_task or packed):
+            manifest.settings = _with_inherited_cpus(manifest.settings, shape)
+
+
+def _layout(settings: Settings, ranks: int | None, launcher: Launcher) -> Layout:
+    if launcher == "sbatch":
+        return for_queue(settings, ranks)
+    if launcher == "srun":
+        return for_allocation(settings, ranks, _allocation())
+    return for_this_machine(settings, ranks, {**os.environ, **settings.env}, gpu_vendor().count_installed())
+
+
+def nodes_and_gpus(settings: Settings, launcher: Launcher) -> tuple[int, int]:
+    """The nodes that a pack may fill, and the GPUs of each."""
+    if launcher == "sbatch":
+        return settings.nodes or 1, settings.gpu_count or 0
+    if launcher == "srun":
+        held = nodes_held(settings, env := _allocation())
+        return settings.nodes or held, gpus_of_allocation(settings, env)
+    return 1, gpus_of_this_machine(settings, {**os.environ, **settings.env}, gpu_vendor().count_installed())
+
+
+def _allocation() -> dict[str, str]:
+    env = dict(os.environ)
+    if "SLURM_GPUS_PER_NODE" not in env:  # Only --gpus-per-node sets it, and the shell may be on the login node.
+        env["SLURM_GPUS_PER_NODE"] = str(slurm.gpus_per_node(env["SLURM_JOB_ID"]) or "")
+    return env
+
+
+def _with_inherited_cpus(settings: Settings, shape: Layout) -> Settings:
+    """srun does not take over the allocation's --cpus-per-task in Slurm 22.05 and 23.02."""
+    cpus = allocated_cpus(os.environ, shape.nodes)
+    each = min(int(os.environ.get("SLURM_CPUS_PER_TASK") or 0), cpus // shape.ranks)
+    return dataclasses.replace(settings, cpus_per_task=each or None)
 
 
 def for_queue(settings: Settings, ranks: int | None) -> Layout:

@@ -1,12 +1,14 @@
-"""A request to resume a run in its own folder, queued or local as before."""
+"""A request to resume a run, or runs of a sweep, in their own folders: queued, local or packed as before."""
 
 import dataclasses
+import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +19,9 @@ from ddpjobs.config.states import State
 from ddpjobs.launch.entrypoint import find_script
 from ddpjobs.launch.exit_reason import RESUMED
 from ddpjobs.launch.grid import label, with_point
-from ddpjobs.launch.request import PathLike, checked_arguments, place_run, settings_from
+from ddpjobs.launch.locate import runs_in
+from ddpjobs.launch.request import PathLike, Request, checked_arguments, mode_for_all, plan_pack, settings_from
+from ddpjobs.launch.resources import place_run
 from ddpjobs.launch.snapshot.copy import Snapshot
 from ddpjobs.launch.snapshot.links import carry_over, remove_links
 from ddpjobs.launch.status import refresh
@@ -26,9 +30,10 @@ from ddpjobs.store.manifest import Manifest, editing_manifest, write_manifest
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot
+from ddpjobs.store.sweep_dir import Pack, SweepFolder
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import cannot_write, is_disk_full
-from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.log import log, suppress_and_log
 
 _SIZE_KEYS = {"nodes", "ntasks_per_node", "gpus_per_node"}
 
@@ -44,7 +49,7 @@ class Changes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Resumption:
+class _Resumption:
     folder: RunFolder
     before: Manifest
     manifest: Manifest
@@ -52,7 +57,7 @@ class Resumption:
     """The new snapshot, if one is to be taken."""
 
     @contextmanager
-    def opened(self) -> Iterator[RunFolder]:
+    def opened(self) -> Iterator[Path]:
         """Makes this process the run's owner. If the block fails, the run is restored."""
         folder = self.folder
         try:
@@ -66,10 +71,10 @@ class Resumption:
         except OSError as error:
             raise cannot_write(folder.path, error) from None
         try:
-            with suppress_and_log(OSError), folder.launcher_log.open("a") as log:
-                print(RESUMED, file=log)
+            with suppress_and_log(OSError), folder.launcher_log.open("a") as file:
+                print(RESUMED, file=file)
             with self._fresh_code():
-                yield folder
+                yield folder.path
         except BaseException as error:
             with suppress_and_log(OSError):  # The run then fails, once this process is gone.
                 write_manifest(folder, self.before)
@@ -109,8 +114,28 @@ class Resumption:
             shutil.rmtree(aside, ignore_errors=True)
 
 
-def make_resumption(folder: RunFolder, changes: Changes) -> Resumption | None:
+def resume_run(folder: RunFolder, changes: Changes) -> Request | None:
     """None if the run has completed, and gets neither new code nor new arguments."""
+    if not (one := _resumption_of(folder, changes)):
+        return None
+    return _together([one]) if one.before.pack else Request({".": one.manifest}, one.opened)
+
+
+def resume_sweep(folders: Sequence[RunFolder], changes: Changes) -> Request | None:
+    """Resumes the runs that have ended as neither completed nor stopped. None if there is no such run."""
+    if changes.args is not None:
+        changes = changes._replace(args=checked_arguments(changes.args))  # An iterator would serve one run only.
+    wanted = (
+        _resumption_of(folder, changes)
+        for folder, seen in zip(folders, refresh(folders), strict=True)
+        if not seen.state.active and seen.state.exit_code
+    )
+    if not (found := [one for one in wanted if one]):
+        return None
+    return _together(_fit_for_one_pack(found) if found[0].before.pack else found)
+
+
+def _resumption_of(folder: RunFolder, changes: Changes) -> _Resumption | None:
     args, ranks, template, refresh_code, keys = changes
     (before,) = refresh([folder])
     if before.state.active:
@@ -141,9 +166,8 @@ def make_resumption(folder: RunFolder, changes: Changes) -> Resumption | None:
     packed = before.pack is not None
     ranks = ranks if ranks is not None or (resized and not packed) else before.ranks
     place_run(manifest, ranks, queue=before.launcher == "sbatch", packed=packed)
-    return Resumption(
-        folder, before, manifest, _code_to_copy(manifest, before) if refresh_code or before.launcher == "none" else None
-    )
+    code = _code_to_copy(manifest, before) if refresh_code or before.launcher == "none" else None
+    return _Resumption(folder, before, manifest, code)
 
 
 def _code_to_copy(manifest: Manifest, before: Manifest) -> Snapshot:
@@ -151,11 +175,54 @@ def _code_to_copy(manifest: Manifest, before: Manifest) -> Snapshot:
         script = find_script(os.path.join(before.cwd, before.script.given), path_may_change=False)
         manifest.script = msgspec.structs.replace(script, given=before.script.given)
     script = manifest.script
-    if script.source is None:
-        return Snapshot.plan(manifest)
-    if not os.path.exists(original := Path(script.source, script.path or "")):
-        raise UsageError(
-            f"cannot copy the code, because {original} no longer exists. Restore it, or omit --refresh-code."
-        )
-    manifest.git_commit = provenance.git_commit(Path(script.source))
+    if script.source:
+        if not os.path.exists(original := Path(script.source, script.path or "")):
+            raise UsageError(
+                f"cannot copy the code, because {original} no longer exists. Restore it, or omit --refresh-code."
+            )
+        manifest.git_commit = provenance.git_commit(Path(script.source))
     return Snapshot.plan(manifest)
+
+
+def _fit_for_one_pack(resumptions: list[_Resumption]) -> list[_Resumption]:
+    """The largest group with equal settings. A run that was resumed alone may have other settings by now."""
+    alike: dict[bytes, list[_Resumption]] = {}
+    for one in resumptions:
+        alike.setdefault(msgspec.json.encode([one.manifest.settings, one.manifest.ranks]), []).append(one)
+    most, *others = sorted(alike.values(), key=lambda group: (-len(group), len(group[0].before.attempts)))
+    for one in itertools.chain(*others):
+        log.warning(
+            f"{one.folder.path} is left out of this pack, because its settings or ranks differ from the other runs'."
+            " Resume that run separately."
+        )
+    return most
+
+
+def _together(resumptions: list[_Resumption]) -> Request:
+    first = resumptions[0]
+    sweep = SweepFolder(first.folder.path.parent)
+    if not sweep.holds_sweep():
+        raise UsageError(f"{first.folder.path} is no longer in its sweep's directory. Move it back, then resume.")
+    runs = {one.folder.path.name: one.manifest for one in resumptions}
+    pack = plan_pack(runs) if first.before.pack else None
+    if pack and pack.launcher != "sbatch" and any(seen.state.active for seen in refresh(runs_in(sweep.path))):
+        raise UsageError(
+            f"{sweep.path} is still running, and a second pack would take the same GPUs and cores."
+            " Wait for the sweep to end, or cancel it."
+        )
+    return Request(runs, partial(_reopened, sweep, resumptions, pack), sweep.read(), pack)
+
+
+@contextmanager
+def _reopened(sweep: SweepFolder, resumptions: list[_Resumption], pack: Pack | None) -> Iterator[Path]:
+    with ExitStack() as undo, ExitStack() as opened:
+        if pack:
+            undo.callback(shutil.rmtree, sweep.pack(pack.id).path, ignore_errors=True)
+            try:
+                sweep.add_pack(pack, Owner.of(os.getpid()), mode_for_all(one.manifest for one in resumptions))
+            except OSError as error:
+                raise cannot_write(sweep.logs, error) from None
+        for resumption in resumptions:
+            opened.enter_context(resumption.opened())
+        yield sweep.path
+        undo.pop_all()

@@ -1,37 +1,29 @@
-"""`Run`, the handle on a run, and `Handle`, which waits for, cancels and resumes a list of runs."""
+"""`Run` and `Sweep`, the handles that wait for, cancel and resume runs."""
 
-import os
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from ddpjobs.config.states import State
 from ddpjobs.launch.cancel import cancel_runs
-from ddpjobs.launch.locate import find_run
-from ddpjobs.launch.resume import Changes, make_resumption
-from ddpjobs.launch.start import AnyRequest, is_queued, start
+from ddpjobs.launch.locate import Reference, find_run, find_run_or_sweep, find_runs
+from ddpjobs.launch.request import PathLike, Request
+from ddpjobs.launch.resume import Changes, resume_run, resume_sweep
+from ddpjobs.launch.start import start
 from ddpjobs.launch.status import Status, describe, overall, refresh, watch_all
-from ddpjobs.launch.sweeps.resume import Plan, resume_together
 from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import SweepFolder
+from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log
 
 if TYPE_CHECKING:
     from ddpjobs.store.results import Results
 
 
-class Handle(ABC):
+class Handle:
     folder: RunFolder | SweepFolder
-
-    @abstractmethod
-    def _run_folders(self) -> list[RunFolder]: ...
-
-    @abstractmethod
-    def _plan_resume(self, changes: Changes) -> AnyRequest | None:
-        """None if there is nothing to resume."""
 
     @property
     def dir(self) -> Path:
@@ -40,12 +32,12 @@ class Handle(ABC):
     @property
     def state(self) -> State:
         """A sweep is `running` or `pending` while any of its runs is, and then has the state of its worst run."""
-        return overall(manifest.state for manifest in refresh(self._run_folders()))
+        return overall(manifest.state for manifest in refresh(find_runs(self.dir)))
 
     def wait(self, timeout: float | None = None) -> State:
         """Waits until every run has ended, and returns the state. Raises TimeoutError after `timeout` seconds."""
         began = time.monotonic()
-        for manifests in watch_all(self._run_folders()):
+        for manifests in watch_all(find_runs(self.dir)):
             state = overall(manifest.state for manifest in manifests)
             if state.active and timeout is not None and time.monotonic() - began >= timeout:
                 raise TimeoutError(f"{self.dir} is still {state} after {timeout:g} s")
@@ -53,13 +45,13 @@ class Handle(ABC):
 
     def cancel(self, now: bool = False, *, wait: bool = True) -> None:
         """Cancels every run that has not ended. Each saves a checkpoint first, unless `now` is true."""
-        if cancel_runs(self._run_folders(), now=now) and wait:
+        if cancel_runs(find_runs(self.dir), now=now) and wait:
             self.wait()
 
     def resume(
         self,
         args: Iterable[object] | None = None,
-        template: str | os.PathLike[str] | None = None,
+        template: PathLike | None = None,
         *,
         ranks: int | None = None,
         refresh_code: bool = False,
@@ -71,7 +63,9 @@ class Handle(ABC):
         By default it waits for a local run, and not for a queued one. A completed run resumes only with new `args`
         or with `refresh_code`. A sweep resumes the runs that ended without finishing.
         """
-        if request := self._plan_resume(Changes(args, ranks, template, refresh_code, keys)):
+        changes = Changes(args, ranks, template, refresh_code, keys)
+        sweep, runs = find_run_or_sweep(self.dir)
+        if request := resume_sweep(runs, changes) if sweep else resume_run(runs[0], changes):
             start_and_wait(request, wait)
         return self
 
@@ -87,7 +81,7 @@ class Run(Handle):
 
     folder: RunFolder
 
-    def __init__(self, run: str | int | os.PathLike[str]) -> None:
+    def __init__(self, run: Reference) -> None:
         self.folder = find_run(run)
 
     def __eq__(self, other: object) -> bool:
@@ -120,24 +114,42 @@ class Run(Handle):
         manifest = read_manifest(self.folder) if manifest.state.active else manifest
         return Results.of_run(self.folder, manifest, sparing=sparing)
 
-    def _run_folders(self) -> list[RunFolder]:
-        return [self.folder]
 
-    def _plan_resume(self, changes: Changes) -> AnyRequest | None:
-        request = make_resumption(self.folder, changes)
-        return resume_together([request]) if request and request.before.pack else request
+class Sweep(Handle):
+    """A sweep, given by its folder or its job id. Each property reads the sweep's current state."""
+
+    folder: SweepFolder
+
+    def __init__(self, sweep: Reference) -> None:
+        parents = {run.path.parent for run in find_runs(sweep)}
+        self.folder = SweepFolder(parents.pop())
+        if parents or not self.folder.holds_sweep():
+            raise UsageError(f"{sweep} is not a sweep. Give the directory that `ddpjobs sweep` made, or its job id.")
+
+    @property
+    def grid(self) -> dict[str, list[str]]:
+        return self.folder.read().grid
+
+    @property
+    def runs(self) -> list[Run]:
+        """In the grid's order."""
+        return [Run(folder.path) for folder in find_runs(self.dir)]
+
+    def status(self) -> list[Status]:
+        folders = find_runs(self.dir)
+        return list(map(describe, folders, refresh(folders)))
 
 
-def start_and_wait(request: AnyRequest, wait: bool | None) -> Path:
+def start_and_wait(request: Request, wait: bool | None) -> Path:
     """Returns the folder. By default it waits for local runs, which then end with this process or at Ctrl-C."""
-    wait = not is_queued(request) if wait is None else wait
+    wait = not request.is_queued if wait is None else wait
     path = start(request, attached=wait)
-    runs = [RunFolder(path / name) for name in request.runs] if isinstance(request, Plan) else [RunFolder(path)]
+    runs = request.folders(path)
     try:
         if wait:
             _wait_for(runs)
     except KeyboardInterrupt:
-        if not is_queued(request):
+        if not request.is_queued:
             _cancel_at_interrupt(runs)
         raise
     return path

@@ -16,20 +16,11 @@ from ddpjobs.cluster.env import without_job
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.commands.launcher import Command
 from ddpjobs.store.manifest import Manifest
-from ddpjobs.store.run_dir import RunFolder
-from ddpjobs.store.sweep_dir import PackFolder
 from ddpjobs.util.durations import slurm_limit
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import replacing
 
-_ADVICE = "Change the template or the flags. `sinfo` lists the partitions, and --dry-run prints the job script."
-
-
-class SbatchRefused(UsageError):
-    @property
-    def problem(self) -> str:
-        """The message without its advice."""
-        return str(self).removesuffix(f". {_ADVICE}")
+ADVICE = "Change the template or the flags. `sinfo` lists the partitions, and --dry-run prints the job script."
 
 
 @dataclass(frozen=True)
@@ -37,10 +28,12 @@ class Batch:
     """One call of sbatch."""
 
     manifest: Manifest
-    """The source of the setup lines."""
-    options: dict[str, str | bool]
+    """The source of the options and the setup lines."""
     command: str
     script_file: Path
+    log: str = os.devnull
+    """As `slurm_path` gives it."""
+    array: str | None = None
 
     def script(self) -> str:
         """The script to show, with its secrets hidden. It writes nothing, and needs no Slurm."""
@@ -62,9 +55,9 @@ def slurm_path(path: Path) -> str:
     return str(path).replace("%", "%%")
 
 
-def sbatch_options(manifest: Manifest, folder: RunFolder | PackFolder | None) -> dict[str, str | bool]:
-    """Without a folder, Slurm keeps no log."""
-    settings, log = manifest.settings, slurm_path(folder.launcher_log) if folder else os.devnull
+def _sbatch_options(batch: Batch) -> dict[str, str | bool]:
+    manifest = batch.manifest
+    settings = manifest.settings
     options = {
         "job-name": re.sub(r"[\\\x00-\x1f]", "_", manifest.name),
         "nodes": manifest.nodes,
@@ -73,8 +66,9 @@ def sbatch_options(manifest: Manifest, folder: RunFolder | PackFolder | None) ->
         "cpus-per-task": settings.cpus_per_task,
         "time": slurm_limit(settings.limit_seconds) if settings.time else None,
         **{key: getattr(settings, key) for key in ("mem", "partition", "account", "qos", "constraint", "dependency")},
-        "output": log,
-        "error": log,
+        "output": batch.log,
+        "error": batch.log,
+        "array": batch.array,
         "open-mode": "append",
         "requeue": not settings.sbatch.get("no-requeue"),  # Some sites' default forbids it.
         **settings.sbatch,
@@ -98,7 +92,7 @@ class _Executor(SlurmExecutor):
     def __init__(self, batch: Batch, scratch: Path) -> None:
         super().__init__(scratch)
         self._batch = batch
-        self._options = batch.options
+        self._options = _sbatch_options(batch)
         self._secrets = batch.manifest.secrets
         self.update_parameters(
             additional_parameters=self._options,
@@ -123,9 +117,7 @@ class _Executor(SlurmExecutor):
                 return self._submit_command(self._batch.command).job_id
         except FailedJobError as error:
             said = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines())
-            raise SbatchRefused(
-                f"sbatch refused the job: {self._secrets.in_text(said).rstrip('.')}. {_ADVICE}"
-            ) from None
+            raise UsageError(f"sbatch refused the job: {self._secrets.in_text(said).rstrip('.')}. {ADVICE}") from None
 
     @staticmethod
     def _get_job_id_from_submission_command(string: bytes | str) -> str:

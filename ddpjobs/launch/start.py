@@ -11,35 +11,28 @@ from ddpjobs.config.states import State
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.commands.python import PACK_SUPERVISOR, SUPERVISOR, python_module
 from ddpjobs.launch.request import Request
-from ddpjobs.launch.resume import Resumption
-from ddpjobs.launch.sweeps.resume import Plan
 from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
-from ddpjobs.store.sweep_dir import PackFolder
+from ddpjobs.store.sweep_dir import PackFolder, SweepFolder
 from ddpjobs.util.log import log, suppress_and_log
 
-AnyRequest = Request | Resumption | Plan
 
-
-def is_queued(request: AnyRequest) -> bool:
-    return request.manifest.launcher == "sbatch"
-
-
-def start(request: AnyRequest, *, attached: bool) -> Path:
+def start(request: Request, *, attached: bool) -> Path:
     """Returns the folder of the run or the sweep. `attached` work that runs here ends if this process is killed."""
-    if is_queued(request):
+    if request.is_queued:
         from ddpjobs.launch.submit import submit  # submitit is slow to import.
 
         return submit(request)
-    if not isinstance(request, Plan):
-        with request.opened() as run, editing_manifest(run) as manifest:
-            manifest.holder = _spawn(SUPERVISOR, run, manifest, attached)
-        return run.path
-    assert request.pack
-    with request.opened() as sweep, (folder := sweep.pack(request.pack.id)).editing() as pack:
-        pack.holder = _spawn(PACK_SUPERVISOR, folder, request.manifest, attached)
-    return sweep.path
+    with request.opened() as path:
+        if request.pack:
+            folder = SweepFolder(path).pack(request.pack.id)
+            with folder.editing() as pack:
+                pack.holder = _spawn(PACK_SUPERVISOR, folder, request.manifest, attached)
+        else:
+            with editing_manifest(RunFolder(path)) as manifest:
+                manifest.holder = _spawn(SUPERVISOR, RunFolder(path), manifest, attached)
+    return path
 
 
 def _spawn(module: str, folder: RunFolder | PackFolder, manifest: Manifest, attached: bool) -> Owner:
@@ -63,17 +56,13 @@ def _spawn(module: str, folder: RunFolder | PackFolder, manifest: Manifest, atta
     return owner
 
 
-def interrupt(folder: RunFolder) -> bool:
-    """Sends SIGTERM to a run's supervisor, so that the run saves and pauses. False if there is no supervisor yet."""
-    manifest = read_manifest(folder)
-    return manifest.state is State.RUNNING and _terminate(manifest.holder)
-
-
-def interrupt_pack(folder: PackFolder) -> bool:
-    return _terminate(folder.read().holder)
-
-
-def _terminate(owner: Owner | None) -> bool:
+def interrupt(request: Request, path: Path) -> bool:
+    """Sends SIGTERM to the supervisor, so that the runs save and pause. False if there is no supervisor yet."""
+    if request.pack:
+        owner = SweepFolder(path).pack(request.pack.id).read().holder
+    else:
+        manifest = read_manifest(RunFolder(path))
+        owner = manifest.holder if manifest.state is State.RUNNING else None
     if owner:
         with suppress_and_log(ProcessLookupError):
             os.kill(owner.pid, signal.SIGTERM)

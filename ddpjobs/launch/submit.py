@@ -4,6 +4,7 @@ import dataclasses
 import shlex
 import shutil
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +15,8 @@ from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands import shell
 from ddpjobs.launch.commands.python import PACK_SUPERVISOR, SUPERVISOR, python_module
 from ddpjobs.launch.locate import remember_job
-from ddpjobs.launch.request import Request
-from ddpjobs.launch.resume import Resumption
-from ddpjobs.launch.sbatch import Batch, sbatch_options, slurm_path
-from ddpjobs.launch.sweeps.request import SweepRequest
-from ddpjobs.launch.sweeps.resume import Plan
+from ddpjobs.launch.request import PathLike, Request
+from ddpjobs.launch.sbatch import Batch, slurm_path
 from ddpjobs.store.attempts import finalise
 from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder, batch_script_name, propose_folder
@@ -35,19 +33,20 @@ class _Job(NamedTuple):
     def queue(self) -> str:
         if not self.links:
             return self.batch.queue()
-        try:
-            self.links.mkdir(parents=True)
-            for index, run in enumerate(self.runs):
-                (self.links / str(index)).symlink_to(Path("..", "..", run.path.name))
-            return self.batch.queue()
-        except BaseException as error:
-            shutil.rmtree(self.links, ignore_errors=True)
-            if isinstance(error, OSError):
+        with ExitStack() as undo:
+            undo.callback(shutil.rmtree, self.links, ignore_errors=True)
+            try:
+                self.links.mkdir(parents=True)
+                for index, run in enumerate(self.runs):
+                    (self.links / str(index)).symlink_to(Path("..", "..", run.path.name))
+                job_id = self.batch.queue()
+            except OSError as error:
                 raise UsageError(
-                    f"cannot make the symbolic links that a job array needs in {self.links.parent}: {error.strerror}."
+                    f"cannot write the job array's script and symbolic links in {self.links.parent}: {error.strerror}."
                     " Choose another --dir, or use --pack."
                 ) from None
-            raise
+            undo.pop_all()
+        return job_id
 
     def hand_over(self, job_id: str, folder: Path) -> None:
         """Records the job's id. From now on, Slurm knows whether the runs are alive."""
@@ -58,13 +57,12 @@ class _Job(NamedTuple):
         remember_job(job_id, folder)
 
 
-def batch_script(request: Request | SweepRequest) -> str:
+def batch_script(request: Request, dir: PathLike | None) -> str:
     """The script of the first job, for --dry-run. It writes nothing, and needs no Slurm."""
-    common = request.common if isinstance(request, SweepRequest) else request
-    return next(_jobs(request, propose_folder(common.wanted_dir, common.manifest.name).path)).batch.script()
+    return next(_jobs(request, propose_folder(dir, request.name).path)).batch.script()
 
 
-def submit(request: Request | Resumption | Plan) -> Path:
+def submit(request: Request) -> Path:
     """If sbatch refuses the first job, nothing is left. If it refuses a later one, those runs have failed."""
     if not shutil.which("sbatch"):
         raise UsageError(
@@ -72,74 +70,61 @@ def submit(request: Request | Resumption | Plan) -> Path:
             " (or `ddpjobs sweep --local`)."
         )
     cluster = slurm.cluster_name()
-    for manifest in request.runs.values() if isinstance(request, Plan) else [request.manifest]:
+    for manifest in request.runs.values():
         manifest.cluster = cluster
-    with request.opened() as folder:
-        first, *rest = _jobs(request, folder.path)
+    with request.opened() as path:
+        first, *rest = _jobs(request, path)
         job_id = first.queue()
-    first.hand_over(job_id, folder.path)
+    first.hand_over(job_id, path)
     refusal = None
     for job in rest:
         try:
             if not refusal:
-                job.hand_over(job.queue(), folder.path)
+                job.hand_over(job.queue(), path)
                 continue
         except UsageError as error:
             refusal = Outcome(State.FAILED, f"{error} If the queue is full, resume the sweep later.")
         for run in job.runs:
             finalise(run, read_manifest(run), refusal)
-    return folder.path
+    return path
 
 
-def _jobs(plan: Request | Resumption | Plan, path: Path) -> Iterator[_Job]:
-    if not isinstance(plan, Plan):
-        yield _single_job(plan.manifest, RunFolder(path))
+def _jobs(request: Request, path: Path) -> Iterator[_Job]:
+    if request.pack:
+        yield _packed_job(request, request.pack, SweepFolder(path))
         return
-    sweep = SweepFolder(path)
-    if plan.pack:
-        yield _packed_job(plan, plan.pack, sweep)
+    runs = dict(zip(request.folders(path), request.runs.values(), strict=True))
+    largest = slurm.largest_array() if request.sweep else 0
+    if not largest:
+        for run, manifest in runs.items():
+            command = shell.exec_line(python_module(SUPERVISOR, run.path))
+            yield _Job(Batch(manifest, command, run.batch_script(manifest.id), slurm_path(run.launcher_log)), [run])
         return
-    alike: dict[bytes, list[str]] = {}  # A run that was resumed alone may have other settings by now.
-    for name, run in (runs := plan.runs).items():
-        alike.setdefault(msgspec.json.encode([run.settings, run.nodes, run.ranks, run.cwd]), []).append(name)
-    largest = slurm.largest_array()
-    for names in alike.values():
-        asked = msgspec.structs.replace(runs[names[0]], name=plan.record.name)
-        for first in range(0, len(names), largest or 1):
-            folders = [RunFolder(sweep.path / name) for name in names[first : first + (largest or 1)]]
-            yield (_array(asked, folders, sweep) if largest else _single_job(runs[names[first]], folders[0]))
+    alike: dict[bytes, list[RunFolder]] = {}  # A run that was resumed alone may have other settings by now.
+    for run, one in runs.items():
+        alike.setdefault(msgspec.json.encode([one.settings, one.nodes, one.ranks, one.cwd]), []).append(run)
+    for group in alike.values():
+        asked = msgspec.structs.replace(runs[group[0]], name=request.name)
+        for first in range(0, len(group), largest):
+            yield _array(asked, group[first : first + largest], SweepFolder(path).new_array())
 
 
-def _array(asked: Manifest, runs: list[RunFolder], sweep: SweepFolder) -> _Job:
-    links = sweep.new_array()
+def _array(asked: Manifest, runs: list[RunFolder], links: Path) -> _Job:
+    command = f'{shell.exec_line(python_module(SUPERVISOR))} {shlex.quote(str(links))}/"$SLURM_ARRAY_TASK_ID"'
+    script_file = links / batch_script_name(asked.sweep or asked.id)
     log = str(RunFolder(Path(slurm_path(links), "%a")).launcher_log)
-    batch = Batch(
-        manifest=asked,
-        options=sbatch_options(asked, runs[0]) | {"array": f"0-{len(runs) - 1}", "output": log, "error": log},
-        command=f'{shell.exec_line(python_module(SUPERVISOR))} {shlex.quote(str(links))}/"$SLURM_ARRAY_TASK_ID"',
-        script_file=links / batch_script_name(asked.sweep or asked.id),
-    )
-    return _Job(batch, runs, links)
+    return _Job(Batch(asked, command, script_file, log, array=f"0-{len(runs) - 1}"), runs, links)
 
 
-def _single_job(manifest: Manifest, run: RunFolder) -> _Job:
-    command = shell.exec_line(python_module(SUPERVISOR, run.path))
-    return _Job(Batch(manifest, sbatch_options(manifest, run), command, run.batch_script(manifest.id)), [run])
-
-
-def _packed_job(plan: Plan, pack: Pack, sweep: SweepFolder) -> _Job:
+def _packed_job(request: Request, pack: Pack, sweep: SweepFolder) -> _Job:
     """Asks for one task for each rank of each slot, and for no GPU that would stay idle."""
     folder, settings, tasks = sweep.pack(pack.id), pack.settings, (pack.slots or 1) * pack.ranks
     if settings.gpus_per_node and (settings.gpu_count or 0) > tasks:
         kind, colon, _ = settings.gpus_per_node.rpartition(":")
         settings = dataclasses.replace(settings, gpus_per_node=f"{kind}{colon}{tasks}")
     asked = msgspec.structs.replace(
-        plan.manifest, name=plan.record.name, nodes=pack.nodes, ranks=pack.nodes * tasks, settings=settings
+        request.manifest, name=request.name, nodes=pack.nodes, ranks=pack.nodes * tasks, settings=settings
     )
-    batch = Batch(
-        manifest=asked,
-        options=sbatch_options(asked, folder),
-        command=shell.exec_line(python_module(PACK_SUPERVISOR, folder.path)),
-        script_file=folder.path / batch_script_name(plan.record.id),
-    )
-    return _Job(batch, [folder.run(name) for name in pack.runs])
+    command = shell.exec_line(python_module(PACK_SUPERVISOR, folder.path))
+    script_file = folder.path / batch_script_name(asked.sweep or asked.id)
+    return _Job(Batch(asked, command, script_file, slurm_path(folder.launcher_log)), request.folders(sweep.path))

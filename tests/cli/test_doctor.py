@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 
 from ddpjobs.config.settings import Settings
 from ddpjobs.doctor.checks import local
-from ddpjobs.doctor.checks.interfaces import GLOO, NCCL, NO_IB, selected
-from ddpjobs.doctor.checks.job import check_job
-from ddpjobs.doctor.checks.job_exit import NEVER_STARTS, check_job_end, check_rejected_job
+from ddpjobs.doctor.checks.job import NEVER_STARTS, check_job, check_job_end, check_rejected_job
+from ddpjobs.doctor.checks.network import GLOO, NCCL, NO_IB, selected
 from ddpjobs.doctor.checks.nodes import check_placement
 from ddpjobs.doctor.job import LOG_TAIL_BYTES, DoctorJob
 from ddpjobs.doctor.job_main import alternatives, offered_plugins

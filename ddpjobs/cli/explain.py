@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ddpjobs import api
 from ddpjobs.cli.options import Json, Verbose
 from ddpjobs.cli.output import as_json, echo, format_paragraphs, format_table, quoted_path, short_path
 from ddpjobs.util.errors import UsageError
@@ -29,7 +30,6 @@ def explain(
 
     RUN is a run directory, a job id or a results file.
     """
-    from ddpjobs import api
     from ddpjobs.analysis.explain.text import paragraphs
 
     run, *more = words
@@ -47,7 +47,6 @@ def compare(runs: _Runs, json: Json = False, verbose: Verbose = False) -> None:
 
     RUN is a run directory, a job id, a results file, or a directory of runs such as a sweep.
     """
-    from ddpjobs import api
     from ddpjobs.analysis.compare.interference_text import paragraphs, slowdowns
     from ddpjobs.analysis.compare.text import rows
 
@@ -78,8 +77,6 @@ def report(
     The report is a single file that works offline. RUN is a run directory, a job id, a results file, or a directory of
     runs such as a sweep.
     """
-    from ddpjobs import api
-
     echo(f"Report: {short_path(api.report(*runs, output=output))}")
 
 

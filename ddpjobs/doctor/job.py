@@ -18,7 +18,6 @@ from ddpjobs.doctor.plan import JobSpec, SharedDir
 from ddpjobs.doctor.run_probe import run_probe
 from ddpjobs.doctor.scratch import ScratchDir
 from ddpjobs.launch.commands import shell
-from ddpjobs.launch.commands.python import python_module
 from ddpjobs.launch.sbatch import ADVICE, Batch
 from ddpjobs.launch.status import ASK_SLURM_SECONDS
 from ddpjobs.store.doctor_records import JobDone, ProbeLog
@@ -44,7 +43,7 @@ class DoctorJob:
         settings = dataclasses.replace(manifest.settings, env={}, setup=())  # Others can read a process's arguments.
         self._bare = msgspec.structs.replace(manifest, settings=settings, cwd=".", mode=OWNER_ALONE)
         self._scratches: list[ScratchDir] = []
-        self._in_queue = False
+        self._is_over = False
         self.id: str | None = None
         self.shared_dirs: dict[str, SharedDir] = {}
 
@@ -60,7 +59,7 @@ class DoctorJob:
         try:
             return self._submit() or self._wait(limit)
         finally:
-            if self.id and self._in_queue:
+            if self.id and not self._is_over:
                 self._cancel(self.id)
 
     @property
@@ -106,7 +105,7 @@ class DoctorJob:
                 f'for log in {logs}; do [ -w "$log" ] && exec >>"$log" 2>&1 && break; done',
                 'echo "ddpjobs: the job started on $HOSTNAME" >>"$log" || exit 1',
                 *shell.preamble(self._manifest.settings, "."),
-                shell.exec_line(python_module("doctor.job_main", msgspec.json.encode(spec).decode())),
+                shell.exec_module("doctor.job_main", msgspec.json.encode(spec).decode()),
             ]
         )
 
@@ -115,7 +114,6 @@ class DoctorJob:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Ctrl-C must not leave a job with an unknown id.
         try:
             self.id = batch.queue()
-            self._in_queue = True
         except UsageError as error:
             return check_rejected_job(str(error).removesuffix(f". {ADVICE}"), slurm.partitions())
         finally:
@@ -144,7 +142,7 @@ class DoctorJob:
                 log.debug(f"could not ask Slurm about job {self.id}: {error}")
                 continue
             if job is None or job.is_over:
-                self._in_queue = False
+                self._is_over = True
                 return self._check_end(name, f"Slurm reports {job.state}" if job else "Slurm no longer lists the job")
             if job.is_waiting:
                 if job.reason == last_reason and NEVER_STARTS.match(job.reason):
@@ -153,7 +151,7 @@ class DoctorJob:
                     log.info(f"job {self.id} is waiting in the queue: {job.reason}")
                 last_pending = now
                 last_reason = job.reason
-        self._in_queue = False
+        self._is_over = True
         return self._check_end(name, "")
 
     def _check_end(self, name: str, how_it_ended: str) -> Check:

@@ -15,10 +15,10 @@ import msgspec
 from ddpjobs.doctor.checks.network import GLOO, NCCL, NO_IB, invalid_variables
 from ddpjobs.doctor.plan import JobSpec
 from ddpjobs.doctor.run_probe import ProbeOutput, run_probe
-from ddpjobs.launch.commands.launcher import Command, nodes_command, ranks_command
-from ddpjobs.launch.commands.python import python_module
+from ddpjobs.launch.commands.command import Command, python_module
+from ddpjobs.launch.commands.launcher import ranks_command
 from ddpjobs.launch.commands.shell import BASH
-from ddpjobs.launch.commands.srun import LIST_MPI_PLUGINS
+from ddpjobs.launch.commands.srun import LIST_MPI_PLUGINS, nodes_step
 from ddpjobs.store import doctor_records as kinds
 from ddpjobs.store.doctor_records import ProbeLog, emit, write_line
 from ddpjobs.store.manifest import Manifest
@@ -68,7 +68,7 @@ def _probe_nodes(spec: JobSpec) -> ProbeLog:
     probe = python_module("rank.probes.node", msgspec.json.encode(spec.shared_dirs).decode(), *peers)
     command = Command([BASH, "-c", _REPORT_FAILURE, "probe", *probe], dict(os.environ))
     if manifest.launcher == "sbatch":
-        command = nodes_command(manifest.nodes, manifest.id, command.env, command.argv)
+        command = nodes_step(manifest.nodes, manifest.id, command.env).running(command.argv)
     records, error = _run(*command, manifest)
     failures = [line.removeprefix(_NODE_FAILED) for line in records.other_lines if line.startswith(_NODE_FAILED)]
     for failure in failures:

@@ -47,10 +47,6 @@ def find_script(given: str, *, path_may_change: bool) -> Script:
     )
 
 
-def default_name(script: Script) -> str:
-    return script.module or Path(script.given).stem
-
-
 def _check_extra(job: str) -> None:
     for package in _NEEDED_BY_JOB.get(job, ()):
         if importlib.util.find_spec(package) is None:

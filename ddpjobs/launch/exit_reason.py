@@ -131,16 +131,15 @@ def _log_since(path: Path, beginning: str) -> str | None:
             since_resume = file.read().decode(errors="replace").rpartition(RESUMED)[2]
     except OSError:
         return None
-    before, begins, after = since_resume.rpartition(beginning)
-    return after.partition("\n")[2] if begins else before + after
+    _, begins, after = since_resume.rpartition(beginning)
+    return after.partition("\n")[2] if begins else after
 
 
 def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Outcome | None) -> AttemptEnd:
     """The outcome of an attempt whose launcher has exited. `stop` is the supervisor's reason, if it ended the ranks."""
     outside, halt = evidence.from_outside(), evidence.halt
     clean = code == 0 and not evidence.blame and (not stop or evidence.finished_ranks >= ranks)
-    if outside in (CANCELLED, SCANCEL):
-        assert outside
+    if outside and outside.state is State.CANCELLED:
         saved = f"; saved at step {halt.step}" if halt and halt.paused else ""
         return AttemptEnd(Outcome(outside.state, outside.reason + saved))
     slurm_requeues = outside in REQUEUED_BY_SLURM

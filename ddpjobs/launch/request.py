@@ -17,7 +17,7 @@ from ddpjobs.config import validators
 from ddpjobs.config.settings import Settings
 from ddpjobs.config.templates import read_template
 from ddpjobs.launch import resources
-from ddpjobs.launch.entrypoint import default_name, find_script
+from ddpjobs.launch.entrypoint import find_script
 from ddpjobs.launch.grid import Axes, checked_grid, folder_names, label, points, with_point
 from ddpjobs.launch.snapshot.copy import Snapshot
 from ddpjobs.launch.sweeps.slots import count_slots
@@ -117,7 +117,7 @@ def _new_manifest(
     settings, template, mode = settings_from(template, keys, Settings())
     found = find_script(os.fspath(script), path_may_change=bool(settings.setup or "PYTHONPATH" in settings.env))
     manifest = Manifest(
-        name=settings.name or default_name(found),
+        name=settings.name or found.module or Path(found.given).stem,
         launcher="none",
         script=found,
         args=arguments,

@@ -14,7 +14,7 @@ from submitit.slurm.slurm import SlurmExecutor
 
 from ddpjobs.cluster.env import without_job
 from ddpjobs.launch.commands import shell
-from ddpjobs.launch.commands.launcher import Command
+from ddpjobs.launch.commands.command import Command
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.durations import slurm_limit
 from ddpjobs.util.errors import UsageError
@@ -37,7 +37,7 @@ class Batch:
 
     def script(self) -> str:
         """The script to show, with its secrets hidden. It writes nothing, and needs no Slurm."""
-        return self.manifest.secrets.in_text(_Executor(self, scratch=Path()).script())
+        return self.manifest.secrets.in_text(_Executor(self, Path())._make_submission_file_text(self.command, ""))
 
     def queue(self) -> str:
         """Returns the job's id."""
@@ -106,9 +106,6 @@ class _Executor(SlurmExecutor):
     @classmethod
     def affinity(cls) -> int:
         return 2  # Lets a dry run work without Slurm.
-
-    def script(self) -> str:
-        return self._make_submission_file_text(self._batch.command, "")
 
     def queue(self) -> str:
         Command(self._sbatch_command(), dict(os.environ)).log(self._secrets)

@@ -2,14 +2,13 @@
 
 import os
 import signal
-import subprocess
 import threading
 from pathlib import Path
 
 from ddpjobs.cluster.env import without_rank
 from ddpjobs.config.states import State
 from ddpjobs.launch.commands import shell
-from ddpjobs.launch.commands.python import PACK_SUPERVISOR, SUPERVISOR, python_module
+from ddpjobs.launch.commands.command import PACK_SUPERVISOR, SUPERVISOR
 from ddpjobs.launch.request import Request
 from ddpjobs.store.manifest import Manifest, editing_manifest, read_manifest
 from ddpjobs.store.owner import Owner
@@ -38,19 +37,10 @@ def start(request: Request, *, attached: bool) -> Path:
 def _spawn(module: str, folder: RunFolder | PackFolder, manifest: Manifest, attached: bool) -> Owner:
     """Starts a shell that runs the setup lines, and then becomes the supervisor."""
     options = [f"--parent={os.getpid()}"] if attached else []
-    last_line = shell.exec_line(python_module(module, folder.path, *options))
+    last_line = shell.exec_module(module, folder.path, *options)
     script = "\n".join([*shell.preamble(manifest.settings, manifest.cwd), last_line])
     log.debug(f"running in bash, with the output in {folder.launcher_log}:\n{manifest.secrets.in_text(script)}")
-    bash, env = shell.bash_command(script, without_rank(os.environ))
-    with folder.launcher_log.open("ab") as output:
-        process = subprocess.Popen(
-            bash,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # Ctrl-C then reaches only the caller, which cancels the run cleanly.
-        )
+    process = shell.bash_command(script, without_rank(os.environ)).detach(folder.launcher_log)
     owner = Owner.of(process.pid)
     threading.Thread(target=process.wait, daemon=True).start()
     return owner

@@ -123,7 +123,7 @@ def refresh(folders: Sequence[RunFolder]) -> list[Manifest]:
     ]
 
 
-class Watcher:
+class _Watcher:
     """`refresh` for a loop. Sites forbid polling, so it asks Slurm seldom, and never while a run has a heartbeat."""
 
     def __init__(self) -> None:
@@ -131,7 +131,8 @@ class Watcher:
         """What run.json held when Slurm was last asked, and what followed from the answer."""
         self._touched: dict[RunFolder, tuple[float, float]] = {}
         """The modification time of each run.json, and when that was first seen."""
-        self._pause, self._next_question = ASK_SLURM_SECONDS[0], 0.0
+        self._pause = ASK_SLURM_SECONDS[0]
+        self._next_question = 0.0
 
     def refresh(self, folders: Sequence[RunFolder]) -> list[Manifest]:
         written, now = {folder: read_manifest(folder) for folder in folders}, time.monotonic()
@@ -165,7 +166,7 @@ class Watcher:
 
 def watch_all(folders: Sequence[RunFolder]) -> Iterator[list[Manifest]]:
     """Yields the manifests until every run has ended. It polls less often the longer nothing changes."""
-    watcher = Watcher()
+    watcher = _Watcher()
     latest, since = dict(zip(folders, watcher.refresh(folders), strict=True)), time.monotonic()
     while True:
         yield list(latest.values())

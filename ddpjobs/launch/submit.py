@@ -13,7 +13,7 @@ import msgspec
 from ddpjobs.cluster import slurm
 from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands import shell
-from ddpjobs.launch.commands.python import PACK_SUPERVISOR, SUPERVISOR, python_module
+from ddpjobs.launch.commands.command import PACK_SUPERVISOR, SUPERVISOR
 from ddpjobs.launch.locate import remember_job
 from ddpjobs.launch.request import PathLike, Request
 from ddpjobs.launch.sbatch import Batch, slurm_path
@@ -97,7 +97,7 @@ def _jobs(request: Request, path: Path) -> Iterator[_Job]:
     largest = slurm.largest_array() if request.sweep else 0
     if not largest:
         for run, manifest in runs.items():
-            command = shell.exec_line(python_module(SUPERVISOR, run.path))
+            command = shell.exec_module(SUPERVISOR, run.path)
             yield _Job(Batch(manifest, command, run.batch_script(manifest.id), slurm_path(run.launcher_log)), [run])
         return
     alike: dict[bytes, list[RunFolder]] = {}  # A run that was resumed alone may have other settings by now.
@@ -110,7 +110,7 @@ def _jobs(request: Request, path: Path) -> Iterator[_Job]:
 
 
 def _array(asked: Manifest, runs: list[RunFolder], links: Path) -> _Job:
-    command = f'{shell.exec_line(python_module(SUPERVISOR))} {shlex.quote(str(links))}/"$SLURM_ARRAY_TASK_ID"'
+    command = f'{shell.exec_module(SUPERVISOR)} {shlex.quote(str(links))}/"$SLURM_ARRAY_TASK_ID"'
     script_file = links / batch_script_name(asked.sweep or asked.id)
     log = str(RunFolder(Path(slurm_path(links), "%a")).launcher_log)
     return _Job(Batch(asked, command, script_file, log, array=f"0-{len(runs) - 1}"), runs, links)
@@ -125,6 +125,6 @@ def _packed_job(request: Request, pack: Pack, sweep: SweepFolder) -> _Job:
     asked = msgspec.structs.replace(
         request.manifest, name=request.name, nodes=pack.nodes, ranks=pack.nodes * tasks, settings=settings
     )
-    command = shell.exec_line(python_module(PACK_SUPERVISOR, folder.path))
+    command = shell.exec_module(PACK_SUPERVISOR, folder.path)
     script_file = folder.path / batch_script_name(asked.sweep or asked.id)
     return _Job(Batch(asked, command, script_file, slurm_path(folder.launcher_log)), request.folders(sweep.path))

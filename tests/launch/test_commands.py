@@ -7,7 +7,7 @@ import pytest
 from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.settings import Settings
 from ddpjobs.launch.commands import shell
-from ddpjobs.launch.commands.launcher import Command
+from ddpjobs.launch.commands.command import Command
 from ddpjobs.launch.exit_reason import Evidence
 from ddpjobs.util.log import log
 

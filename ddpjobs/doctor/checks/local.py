@@ -21,8 +21,8 @@ from ddpjobs.doctor.checks.result import ADMINS, Check, failed, not_checked, ok,
 from ddpjobs.doctor.plan import manifest_for
 from ddpjobs.doctor.run_probe import run_probe
 from ddpjobs.doctor.scratch import ScratchDir
+from ddpjobs.launch.commands.command import python_module
 from ddpjobs.launch.commands.launcher import ranks_command
-from ddpjobs.launch.commands.python import python_module
 from ddpjobs.store.doctor_records import DisabledFeature, GpuInventory, MpiInfo, ProbeLog, TorchInfo
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import locked, replacing

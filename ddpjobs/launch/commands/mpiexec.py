@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from ddpjobs.launch.commands.python import MPI_VERSION
+from ddpjobs.launch.commands.command import MPI_VERSION
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import suppress_and_log
 

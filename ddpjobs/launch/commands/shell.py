@@ -3,10 +3,11 @@
 import logging
 import shlex
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from ddpjobs.config.secrets import hide
 from ddpjobs.config.settings import Settings
+from ddpjobs.launch.commands.command import Command, python_module
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import VERBOSE, log
 
@@ -49,10 +50,10 @@ def _whole_commands(lines: Iterable[str]) -> Iterator[list[str]]:
         )
 
 
-def bash_command(script: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that run a script. It is passed in a variable, since anyone can read arguments."""
-    return [BASH, "-c", 'eval "unset DDPJOBS_LINES; $DDPJOBS_LINES"'], {**env, "DDPJOBS_LINES": script}
+def bash_command(script: str, env: Mapping[str, str]) -> Command:
+    """Runs a script. The script is passed in a variable, since anyone can read arguments."""
+    return Command([BASH, "-c", 'eval "unset DDPJOBS_LINES; $DDPJOBS_LINES"'], {**env, "DDPJOBS_LINES": script})
 
 
-def exec_line(argv: Sequence[str]) -> str:
-    return f"exec {shlex.join(argv)}"
+def exec_module(module: str, *args: object) -> str:
+    return f"exec {shlex.join(python_module(module, *args))}"

@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 
 from ddpjobs.cluster import slurm
+from ddpjobs.launch.commands.command import Command
 from ddpjobs.store.manifest import Manifest
 
-Step = tuple[list[str], dict[str, str]]
-"""The srun command up to the tasks' program, and its environment."""
 LIST_MPI_PLUGINS = ["srun", "--mpi=list"]
 
 # These come from the shell's own step, or from a request for other tasks, or would redirect the tasks' output.
@@ -25,7 +24,7 @@ def step_name(owner_id: str) -> str:
     return f"ddpjobs-{owner_id}"
 
 
-def ranks_step(manifest: Manifest, plugin: str, inherited: Mapping[str, str]) -> Step:
+def ranks_step(manifest: Manifest, plugin: str, inherited: Mapping[str, str]) -> Command:
     argv = ["srun", f"--mpi={plugin}", f"--job-name={step_name(manifest.id)}", "--kill-on-bad-exit", *_ALWAYS]
     argv += [f"--nodes={manifest.nodes}", f"--ntasks={manifest.ranks}"]
     if manifest.ranks % manifest.nodes == 0:  # Left to itself, srun may place four tasks as three and one.
@@ -37,11 +36,11 @@ def ranks_step(manifest: Manifest, plugin: str, inherited: Mapping[str, str]) ->
     # A task that Slurm binds to one GPU knows it as 0, so set_device(LOCAL_RANK) would fail, and NCCL lose NVLink.
     gpus_per_task = inherited.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
     if gpus_per_task and (gpus_per_task != "1" or manifest.settings.pin == "rank"):
-        return argv, _without_stale(inherited)
+        return Command(argv, _without_stale(inherited))
     return _with_every_gpu(argv, inherited, _GPUS_BY_TASK if manifest.settings.pin == "node" else set())
 
 
-def nodes_step(nodes: int, owner_id: str, inherited: Mapping[str, str]) -> Step:
+def nodes_step(nodes: int, owner_id: str, inherited: Mapping[str, str]) -> Command:
     """One task on each node, with all that the job has there. A task's failure leaves the others alone."""
     argv = ["srun", "--mpi=none", f"--job-name={step_name(owner_id)}", "--kill-on-bad-exit=0", *_ALWAYS]
     argv += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
@@ -52,7 +51,7 @@ def _without_stale(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not _STALE.match(name)}
 
 
-def _with_every_gpu(argv: list[str], inherited: Mapping[str, str], bindings: set[str]) -> Step:
+def _with_every_gpu(argv: list[str], inherited: Mapping[str, str], bindings: set[str]) -> Command:
     """Asks for the job's GPUs per node, however the job asked for them. `bindings` are the variables to leave out.
 
     A step inherits the total of `--gpus`. On fewer nodes it then cannot start, and with `--overlap` it gets too few.
@@ -60,5 +59,6 @@ def _with_every_gpu(argv: list[str], inherited: Mapping[str, str], bindings: set
     env = {name: value for name, value in _without_stale(inherited).items() if name not in bindings}
     is_by_node = not inherited.keys() & {"SLURM_GPUS", *bindings}
     if is_by_node or not (count := slurm.gpus_per_node(env.get("SLURM_JOB_ID", ""))):
-        return argv, env
-    return [*argv, f"--gpus-per-node={count}"], {name: value for name, value in env.items() if name != "SLURM_GPUS"}
+        return Command(argv, env)
+    env.pop("SLURM_GPUS", None)
+    return Command([*argv, f"--gpus-per-node={count}"], env)

@@ -72,8 +72,8 @@ class JobControl:
 
     def requeue_before_kill(self, wants_requeue: Callable[[], bool]) -> None:
         """Call it while ranks are stopping. At its own time limit, Slurm kills this process together with them."""
-        if time.monotonic() >= self._notice_due:
-            self._notice_due = math.inf
+        if time.monotonic() >= self._notice_due and not self.requeued:
+            self._notice_due = time.monotonic() + NOTICE_SECONDS  # The notice may be late, or the requeue may fail.
             if self._read_notice() == SLURM_TIME_LIMIT and wants_requeue():
                 self.requeue()
 

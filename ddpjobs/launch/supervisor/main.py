@@ -65,7 +65,6 @@ class Supervisor:
         self._silence: float | None = None
         """The seconds since a rank last showed progress. None until the first monitor reports."""
         self._next_work_report = 0.0
-        self._has_reported_work = False
         self._checkpoints_at_start = list_checkpoints(folder)
 
     def run(self) -> State:
@@ -166,10 +165,7 @@ class Supervisor:
         """For `status`. Each monitor is heard at least once between two reports."""
         if time.monotonic() >= self._next_work_report:
             self._next_work_report = time.monotonic() + 2 * heartbeat_seconds(self._manifest.settings.hang_seconds)
-            work = ranks.take_long_work()
-            if work or self._has_reported_work:
-                control_files.write_long_work(self._folder, self._attempt, work)
-            self._has_reported_work = work is not None
+            control_files.write_long_work(self._folder, self._attempt, ranks.take_long_work())
 
     def _hangs(self) -> bool:
         timeout = self._manifest.settings.hang_seconds

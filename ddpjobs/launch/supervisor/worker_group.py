@@ -15,8 +15,8 @@ import psutil
 from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import TIME_LEFT
 from ddpjobs.cluster.process_tree import kill_descendants, reap_orphans
+from ddpjobs.launch.commands.command import RANK, python_module
 from ddpjobs.launch.commands.launcher import ranks_command
-from ddpjobs.launch.commands.python import RANK, is_rank_command
 from ddpjobs.launch.commands.srun import step_name
 from ddpjobs.launch.exit_reason import ATTEMPT_BEGINS, log_marked
 from ddpjobs.store.control_files import LongWork
@@ -113,7 +113,8 @@ def _shield_mpiexec() -> None:
 def _monitors_below(process: psutil.Process) -> list[psutil.Process]:
     """The first processes on each branch that run the ranks' command."""
     found = []
+    prefix = python_module(RANK)
     with suppress_and_log(psutil.Error):
         for child in process.children():
-            found += [child] if is_rank_command(child.cmdline()) else _monitors_below(child)
+            found += [child] if child.cmdline()[: len(prefix)] == prefix else _monitors_below(child)
     return found

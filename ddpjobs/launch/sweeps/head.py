@@ -12,9 +12,8 @@ from ddpjobs.cluster import slurm
 from ddpjobs.cluster.env import BEGAN
 from ddpjobs.config.secrets import Secrets
 from ddpjobs.config.states import Outcome, State
-from ddpjobs.launch.commands.launcher import nodes_command
-from ddpjobs.launch.commands.python import NODE_SCHEDULER, python_module
-from ddpjobs.launch.commands.srun import step_name
+from ddpjobs.launch.commands.command import NODE_SCHEDULER, python_module
+from ddpjobs.launch.commands.srun import nodes_step, step_name
 from ddpjobs.launch.exit_reason import (
     CANNOT_PACK,
     PACK_BEGINS,
@@ -72,7 +71,7 @@ class PackSupervisor:
         control.tick()
         scheduler = python_module(NODE_SCHEDULER, self._folder.path, self._start_id, control.time.spent)
         secrets = Secrets([], vars(pack.settings), {})
-        command = nodes_command(pack.nodes, pack.id, os.environ, scheduler)
+        command = nodes_step(pack.nodes, pack.id, os.environ).running(scheduler)
         process = command.start(secrets, lambda: die_with_parent(signal.SIGTERM))
         give_up_at = None
         while process.poll() is None:

@@ -15,7 +15,7 @@ from ddpjobs.cluster.env import state_folder
 from ddpjobs.cluster.gpu_binding import GpuFacts, granted_gpus
 from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.commands.python import python_module
+from ddpjobs.launch.commands.command import python_module
 from ddpjobs.launch.sweeps.slots import NodeResources
 from ddpjobs.store.manifest import Slot
 from ddpjobs.util.log import suppress_and_log

@@ -15,7 +15,7 @@ from ddpjobs.cluster.env import without_tasks
 from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.cluster.job_end import END_TIME, JobEnd
 from ddpjobs.config.states import Outcome, State
-from ddpjobs.launch.commands.python import SUPERVISOR, python_module
+from ddpjobs.launch.commands.command import SUPERVISOR, Command, python_module
 from ddpjobs.launch.exit_reason import CANNOT_PACK, PACK_NEWS, PACK_WARNS, Evidence, judge_unseen, log_marked
 from ddpjobs.launch.supervisor.job_control import JobControl, argument_parser
 from ddpjobs.launch.supervisor.main import SlotAssignment
@@ -177,17 +177,9 @@ class NodeScheduler:
     def _start(self, run: RunFolder, assignment: SlotAssignment) -> None:
         slot, seen = assignment.slot, read_manifest(run)
         options = f"--parent={os.getpid()}", f"--turn={msgspec.json.encode(assignment).decode()}"
+        command = Command(python_module(SUPERVISOR, run.path, *options), self._environment(slot))
         try:
-            with run.launcher_log.open("ab") as output:
-                supervisor = subprocess.Popen(
-                    python_module(SUPERVISOR, run.path, *options),
-                    env=self._environment(slot),
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,  # What a run sends to its process group reaches no other.
-                    preexec_fn=lambda: os.sched_setaffinity(0, slot.cores),
-                )
+            supervisor = command.detach(run.launcher_log, lambda: os.sched_setaffinity(0, slot.cores))
         except (OSError, subprocess.SubprocessError) as error:
             with suppress_and_log(OSError):
                 finalise(run, seen, Outcome(State.FAILED, f"the run's supervisor could not start: {error}"))

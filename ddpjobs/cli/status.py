@@ -137,7 +137,9 @@ def cancel(
         if saving and not now and time.monotonic() > hint_at:
             hint_at = math.inf
             for folder in saving:
-                log.info(printable(f"waiting for {short_path(folder.path)} to save. To skip the save, use --now."))
+                log.info(
+                    printable(f"{short_path(folder.path)} is still stopping. To kill it without saving, use --now.")
+                )
     for folder, manifest in zip(active, manifests, strict=True):
         resumable = f"; it can be resumed from step {saved.step}" if (saved := latest_checkpoint(folder)) else ""
         echo(f"{short_path(folder.path)}: {manifest.state}{resumable}")

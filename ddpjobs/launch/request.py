@@ -203,7 +203,7 @@ def mode_for_all(manifests: Iterable[Manifest]) -> int:
 def plan_pack(runs: dict[str, Manifest]) -> Pack:
     """Assigns the runs to a new pack, with the first run's settings. It asks for no node that would stay empty."""
     first = next(iter(runs.values()))
-    nodes, gpus = resources.nodes_and_gpus(first.settings, first.launcher)
+    nodes, gpus = resources.nodes_and_gpus(first.settings, first.launcher, os.environ)
     slots = count_slots(first.settings, first.ranks, gpus)
     if first.launcher == "sbatch" and slots:
         slots = min(slots, len(runs))

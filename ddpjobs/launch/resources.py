@@ -32,7 +32,7 @@ def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packe
         raise UsageError(f"ranks (-n): {error}") from None
     # A container in a job has its variables, and no srun.
     manifest.launcher = "sbatch" if queue else "srun" if slurm.in_allocation() and shutil.which("srun") else "mpiexec"
-    shape = Layout(1, count or 1) if packed else _layout(manifest.settings, count, manifest.launcher)
+    shape = Layout(1, count or 1) if packed else layout(manifest.settings, count, manifest.launcher, os.environ)
     manifest.nodes, manifest.ranks = shape
     if manifest.launcher == "srun":
         manifest.job_id, manifest.cluster = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_CLUSTER_NAME")
@@ -40,29 +40,39 @@ def place_run(manifest: Manifest, ranks: int | str | None, *, queue: bool, packe
             manifest.settings = _with_inherited_cpus(manifest.settings, shape)
 
 
-def _layout(settings: Settings, ranks: int | None, launcher: Launcher) -> Layout:
+def nodes_and_gpus(settings: Settings, launcher: Launcher, env: Mapping[str, str]) -> tuple[int, int]:
+    """The nodes that a run or a pack may fill, and the GPUs of each."""
+    nodes = settings.nodes or 1
     if launcher == "sbatch":
-        return for_queue(settings, ranks)
+        return nodes, settings.gpu_count or 0
     if launcher == "srun":
-        return for_allocation(settings, ranks, _allocation())
-    return for_this_machine(settings, ranks, {**os.environ, **settings.env}, gpu_vendor().count_installed())
-
-
-def nodes_and_gpus(settings: Settings, launcher: Launcher) -> tuple[int, int]:
-    """The nodes that a pack may fill, and the GPUs of each."""
-    if launcher == "sbatch":
-        return settings.nodes or 1, settings.gpu_count or 0
-    if launcher == "srun":
-        held = nodes_held(settings, env := _allocation())
+        held = _nodes_held(env)
+        if nodes > held:
+            raise UsageError(
+                f"{nodes} nodes were requested, but this allocation has {held}. Lower -N, or submit a job."
+            )
         return settings.nodes or held, gpus_of_allocation(settings, env)
-    return 1, gpus_of_this_machine(settings, {**os.environ, **settings.env}, gpu_vendor().count_installed())
+    if nodes > 1:
+        raise UsageError(
+            f"{nodes} nodes were requested, but outside a Slurm allocation there is only this machine."
+            " Submit the job to Slurm instead, or use -N 1."
+        )
+    if (visible := gpu_vendor().visible({**env, **settings.env})) is not None:
+        gpus = len(visible)
+    else:
+        gpus = 0 if settings.device == "cpu" and not settings.gpu_count else gpu_vendor().count_installed()
+    return 1, _gpus_to_use(settings, gpus, "this machine shows")
 
 
-def _allocation() -> dict[str, str]:
-    env = dict(os.environ)
-    if "SLURM_GPUS_PER_NODE" not in env:  # Only --gpus-per-node sets it, and the shell may be on the login node.
-        env["SLURM_GPUS_PER_NODE"] = str(slurm.gpus_per_node(env["SLURM_JOB_ID"]) or "")
-    return env
+def layout(settings: Settings, ranks: int | None, launcher: Launcher, env: Mapping[str, str]) -> Layout:
+    nodes, gpus = nodes_and_gpus(settings, launcher, env)
+    if launcher == "srun":
+        return _fill_allocation(settings, nodes, ranks, gpus, env)
+    if ranks and ranks % nodes:
+        raise UsageError(f"{ranks} ranks do not divide over {nodes} nodes evenly. Use --ntasks-per-node instead of -n.")
+    if launcher == "sbatch" and settings.gpus_by_gres and settings.gpu_count == 0:
+        log.warning("gres asks for GPUs, but gpus_per_node is 0, so no rank will use them. Remove one of the two.")
+    return _fill(settings, nodes, ranks, gpus)
 
 
 def _with_inherited_cpus(settings: Settings, shape: Layout) -> Settings:
@@ -72,62 +82,35 @@ def _with_inherited_cpus(settings: Settings, shape: Layout) -> Settings:
     return dataclasses.replace(settings, cpus_per_task=each or None)
 
 
-def for_queue(settings: Settings, ranks: int | None) -> Layout:
-    nodes = settings.nodes or 1
-    if ranks and ranks % nodes:
-        raise UsageError(f"{ranks} ranks do not divide over {nodes} nodes evenly. Use --ntasks-per-node instead of -n.")
-    if settings.gpus_by_gres and settings.gpu_count == 0:
-        log.warning("gres asks for GPUs, but gpus_per_node is 0, so no rank will use them. Remove one of the two.")
-    return _fill(settings, nodes, ranks, settings.gpu_count or 0)
-
-
-def for_this_machine(settings: Settings, ranks: int | None, env: Mapping[str, str], installed_gpus: int) -> Layout:
-    return _fill(settings, 1, ranks, gpus_of_this_machine(settings, env, installed_gpus))
-
-
-def gpus_of_this_machine(settings: Settings, env: Mapping[str, str], installed_gpus: int) -> int:
-    if (settings.nodes or 1) > 1:
-        raise UsageError(
-            f"{settings.nodes} nodes were requested, but outside a Slurm allocation there is only this machine."
-            " Submit the job to Slurm instead, or use -N 1."
-        )
-    if (visible := gpu_vendor().visible(env)) is not None:
-        gpus = len(visible)
-    else:
-        gpus = 0 if settings.device == "cpu" and not settings.gpu_count else installed_gpus
-    return _gpus_to_use(settings, gpus, "this machine shows")
-
-
-def for_allocation(settings: Settings, ranks: int | None, env: Mapping[str, str]) -> Layout:
-    held = nodes_held(settings, env)
-    nodes = settings.nodes or min(held, ranks or held)
+def _fill_allocation(settings: Settings, nodes: int, ranks: int | None, gpus: int, env: Mapping[str, str]) -> Layout:
+    held = _nodes_held(env)
+    nodes = settings.nodes or min(nodes, ranks or nodes)
     if ranks and ranks < nodes:
         raise UsageError(f"{counted(ranks, 'rank')} cannot fill {nodes} nodes. Lower -N, or raise -n.")
-    gpus = gpus_of_allocation(settings, env)
     if not ranks and not settings.ntasks_per_node:
         tasks = int(env.get("SLURM_NTASKS_PER_NODE") or 0) * held or int(env.get("SLURM_NTASKS") or 0)
         if tasks > held:  # One task on a node is usually the shell, or a default.
             ranks = max(nodes, tasks * nodes // held)
-    layout = _fill(settings, nodes, ranks, gpus)
+    shape = _fill(settings, nodes, ranks, gpus)
     cpus, each = allocated_cpus(env, nodes), settings.cpus_per_task or 1
-    if cpus and layout.ranks * each > cpus:
+    if cpus and shape.ranks * each > cpus:
         raise UsageError(
-            f"the run needs {layout.ranks * each} CPUs for {counted(layout.ranks, 'rank')}, but this allocation has"
+            f"the run needs {shape.ranks * each} CPUs for {counted(shape.ranks, 'rank')}, but this allocation has"
             f" {cpus} on {counted(nodes, 'node')}. Lower -n or -c, or ask Slurm for a larger allocation."
         )
-    return layout
+    return shape
 
 
-def nodes_held(settings: Settings, env: Mapping[str, str]) -> int:
-    held = int(env.get("SLURM_JOB_NUM_NODES") or 1)
-    if (nodes := settings.nodes or 1) > held:
-        raise UsageError(f"{nodes} nodes were requested, but this allocation has {held}. Lower -N, or submit a job.")
-    return held
+def _nodes_held(env: Mapping[str, str]) -> int:
+    return int(env.get("SLURM_JOB_NUM_NODES") or 1)
 
 
 def gpus_of_allocation(settings: Settings, env: Mapping[str, str]) -> int:
     """The GPUs per node. A step gets what the job asked for, such as `a100:2,v100:1`, even if the job has more."""
-    known = env.get("SLURM_GPUS_PER_NODE") or env.get("SLURM_GPUS_ON_NODE", "")
+    known = env.get("SLURM_GPUS_PER_NODE")
+    if known is None and "SLURM_JOB_ID" in env:  # Only --gpus-per-node sets it, and the shell may be on the login node.
+        known = str(slurm.gpus_per_node(env["SLURM_JOB_ID"]) or "")
+    known = known or env.get("SLURM_GPUS_ON_NODE", "")
     count = count_gpus(",".join(f"gpu:{entry}" for entry in known.split(",") if entry))
     if count is None:
         return settings.gpu_count or 0

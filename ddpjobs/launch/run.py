@@ -149,8 +149,13 @@ def start_and_wait(request: Request, wait: bool | None) -> Path:
         if wait:
             _wait_for(runs)
     except KeyboardInterrupt:
-        if not request.is_queued:
-            _cancel_at_interrupt(runs)
+        if request.is_queued:
+            raise
+        try:
+            log.warning("cancelling, and waiting for the ranks to save. Press Ctrl-C again to kill them.")
+            _wait_for(cancel_runs(runs, now=False))
+        except KeyboardInterrupt:
+            _wait_for(cancel_runs(runs, now=True))
         raise
     return path
 
@@ -158,11 +163,3 @@ def start_and_wait(request: Request, wait: bool | None) -> Path:
 def _wait_for(runs: list[RunFolder]) -> None:
     for _ in watch_all(runs):
         pass
-
-
-def _cancel_at_interrupt(runs: list[RunFolder]) -> None:
-    try:
-        log.warning("cancelling, and waiting for the ranks to save. Press Ctrl-C again to kill them.")
-        _wait_for(cancel_runs(runs, now=False))
-    except KeyboardInterrupt:
-        _wait_for(cancel_runs(runs, now=True))

@@ -137,7 +137,7 @@ class _Watcher:
     def refresh(self, folders: Sequence[RunFolder]) -> list[Manifest]:
         written, now = {folder: read_manifest(folder) for folder in folders}, time.monotonic()
         in_slurm = {folder: manifest for folder, manifest in written.items() if _needs_slurm(manifest)}
-        latest = {folder: self._last_answer(folder, manifest) for folder, manifest in in_slurm.items()}
+        latest = {folder: answer for folder, (asked, answer) in self._answers.items() if asked == in_slurm.get(folder)}
         to_check = [folder for folder in written if folder not in in_slurm and written[folder].state.active]
         is_first, has_silent = not self._next_question, self._has_silent(in_slurm, now)
         if in_slurm and (is_first or (has_silent and now >= self._next_question)):
@@ -146,10 +146,6 @@ class _Watcher:
         for folder, checked in zip(to_check, refresh(to_check), strict=True):
             self._answers[folder], latest[folder] = (written[folder], checked), checked
         return [latest.get(folder, written[folder]) for folder in folders]
-
-    def _last_answer(self, folder: RunFolder, written: Manifest) -> Manifest:
-        asked_about, answer = self._answers.get(folder, (None, written))
-        return answer if asked_about == written else written
 
     def _has_silent(self, runs: dict[RunFolder, Manifest], now: float) -> bool:
         """A running job's supervisor touches run.json. One such run speaks for the others of its pack."""

@@ -1,14 +1,29 @@
 import itertools
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjobs import UsageError
+from ddpjobs.cluster.gpu_vendors import gpu_vendor
 from ddpjobs.config.settings import Settings
-from ddpjobs.launch.resources import allocated_cpus, for_allocation, for_queue, for_this_machine, gpus_of_allocation
+from ddpjobs.launch.resources import allocated_cpus, gpus_of_allocation, layout
 
 ALLOCATION = {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_CPUS_PER_NODE": "4(x2)"}
+
+
+def for_queue(settings, ranks):
+    return layout(settings, ranks, "sbatch", {})
+
+
+def for_allocation(settings, ranks, env):
+    return layout(settings, ranks, "srun", env)
+
+
+def for_this_machine(settings, ranks, env, installed_gpus):
+    with mock.patch.object(type(gpu_vendor()), "count_installed", return_value=installed_gpus):
+        return layout(settings, ranks, "mpiexec", env)
 
 
 def test_the_default_is_one_rank_for_each_gpu_or_node():

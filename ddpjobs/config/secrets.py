@@ -125,6 +125,7 @@ class Secrets:
             named += [(name, str(value)) for name, value in table.items()]
         found = {value for name, value in named if _is_secret(name, value)}
         found |= {value[start:end] for _, value in named for start, end in _secret_spans(value)}
+        found |= {secret.replace("'", "'\"'\"'") for secret in found}  # As a job's script quotes it.
         self._found = sorted(found - {HIDDEN}, key=len, reverse=True)
 
     def __bool__(self) -> bool:

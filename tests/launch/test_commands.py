@@ -38,3 +38,8 @@ def test_a_command_is_logged_with_its_changed_variables_and_without_secrets(verb
 
 def test_a_debug_message_is_never_the_reason_for_a_failure():
     assert Evidence("srun: error: no\nddpjobs: debug: running: squeue\n", False, None).last_line() == "srun: error: no"
+
+
+def test_a_secret_with_a_quote_is_hidden_whole_in_a_job_script():
+    settings = Settings(env={"DB_PASSWORD": "ab'cdefgh12"})
+    assert "cdefgh12" not in Secrets([], vars(settings), {}).in_text("\n".join(shell.preamble(settings, "/")))

@@ -19,7 +19,7 @@ from ddpjobs.config.states import State
 from ddpjobs.launch.cancel import cancel_runs
 from ddpjobs.launch.exit_reason import PACK_WARNS
 from ddpjobs.launch.locate import runs_in
-from ddpjobs.launch.logs import LogReader, labelled
+from ddpjobs.launch.logs import LogReader, Tail, labelled
 from ddpjobs.launch.request import Request
 from ddpjobs.launch.run import Run
 from ddpjobs.launch.start import interrupt, start
@@ -30,7 +30,7 @@ from ddpjobs.store.manifest import Manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import SweepFolder
 from ddpjobs.util.durations import format_duration
-from ddpjobs.util.log import log, suppress_and_log
+from ddpjobs.util.log import log
 from ddpjobs.util.text import counted, printable
 
 MAX_SHOWN_RANKS = 16
@@ -219,24 +219,20 @@ class SweepView(LiveView):
     def __init__(self, path: Path, request: Request, guard: SignalGuard | None) -> None:
         packed = f", packed on {counted(request.pack.nodes, 'node')}" if request.pack else ""
         super().__init__(path, request, f"{counted(len(request.runs), 'run')} of {request.name}{packed}", guard)
-        self._pack = SweepFolder(path).pack(request.pack.id) if request.pack else None
+        self._pack_log = Tail(SweepFolder(path).pack(request.pack.id).launcher_log) if request.pack else None
         self._shown = {run: (State.PENDING, len(request.runs[run.path.name].attempts)) for run in self._runs}
         self._shown_warnings: set[str] = set()
 
     def _update(self, manifests: list[Manifest]) -> None:
-        self._show_pack_warnings()
+        for line in self._pack_log.new_lines() if self._pack_log else ():
+            if line.startswith(PACK_WARNS) and line not in self._shown_warnings:  # A requeued pack repeats them.
+                self._shown_warnings.add(line)
+                log.warning(line.removeprefix(PACK_WARNS))
         ended = sum(not manifest.state.active for manifest in manifests)
         for run, manifest in zip(self._runs, manifests, strict=True):
             if manifest.attempts and self._shown[run] != (current := (manifest.state, len(manifest.attempts))):
                 self._shown[run] = current
                 echo(f"[{ended}/{len(self._runs)}] {run.path.name}: {_state_text(manifest)}")
-
-    def _show_pack_warnings(self) -> None:
-        with suppress_and_log(OSError):
-            for line in self._pack.launcher_log.read_text(errors="replace").splitlines() if self._pack else ():
-                if line.startswith(PACK_WARNS) and line not in self._shown_warnings:
-                    self._shown_warnings.add(line)
-                    log.warning(line.removeprefix(PACK_WARNS))
 
     def _summarize(self, manifests: list[Manifest]) -> None:
         print("\n" + status_table(list(map(describe, self._runs, manifests))), flush=True)

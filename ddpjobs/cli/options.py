@@ -69,9 +69,8 @@ def _option(name: str) -> Any:
         return Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=key.help, show_default=False)]
     spellings = [flag, *_OTHER_SPELLINGS.get(name, []), *filter(None, [key.short_flag])]
     if name in _REPEATABLE:
-        return Annotated[
-            list[str] | None, typer.Option(*spellings, help=f"{key.help} Repeatable.", metavar=key.metavar)
-        ]
+        option = typer.Option(*spellings, help=f"{key.help} Repeatable.", metavar=key.metavar)
+        return Annotated[list[str] | None, option]
     return _text_option(*spellings, metavar=key.metavar, help=key.help)
 
 

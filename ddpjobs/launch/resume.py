@@ -26,13 +26,13 @@ from ddpjobs.launch.snapshot.copy import Snapshot
 from ddpjobs.launch.snapshot.links import carry_over, remove_links
 from ddpjobs.launch.status import refresh
 from ddpjobs.store import provenance
-from ddpjobs.store.manifest import Manifest, editing_manifest, write_manifest
+from ddpjobs.store.manifest import Manifest, read_manifest, write_manifest
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot
 from ddpjobs.store.sweep_dir import Pack, SweepFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import cannot_write, is_disk_full
+from ddpjobs.util.files import cannot_write, is_disk_full, locked
 from ddpjobs.util.log import log, suppress_and_log
 
 _SIZE_KEYS = {"nodes", "ntasks_per_node", "gpus_per_node"}
@@ -61,13 +61,11 @@ class _Resumption:
         """Makes this process the run's owner. If the block fails, the run is restored."""
         folder = self.folder
         try:
-            with editing_manifest(folder) as manifest:
-                if manifest != self.before:
+            with locked(folder.lock):
+                if read_manifest(folder) != self.before:
                     raise UsageError(f"{folder.path} was just resumed by another process. See `ddpjobs status`.")
-                for field in msgspec.structs.fields(manifest):
-                    setattr(manifest, field.name, getattr(self.manifest, field.name))
-                manifest.holder = Owner.of(os.getpid())
                 folder.cancel_request.unlink(missing_ok=True)
+                write_manifest(folder, msgspec.structs.replace(self.manifest, holder=Owner.of(os.getpid())))
         except OSError as error:
             raise cannot_write(folder.path, error) from None
         try:

@@ -54,10 +54,9 @@ class Snapshot:
             return cls(cwd, cwd).with_arguments([manifest.args])
         root = Path(script.source)
         files = set(list_code(root, script.path))
-        unshared = _ignored_by_git(root, files) - {Path(script.path or "")}
-        files -= {
-            file for file in files if is_named_as_secret(file) and (file in unshared or file.suffix not in CODE)
-        } - {Path(script.path or "")}
+        others = files - {Path(script.path or "")}
+        unshared = _ignored_by_git(root, others)
+        files -= {file for file in others if is_named_as_secret(file) and (file in unshared or file.suffix not in CODE)}
         secret = {file for file in files if (file in unshared or is_configuration(file)) and _has_secrets(root / file)}
         withheld = {file for file in secret & unshared if file.suffix not in CODE}
         return cls(

@@ -19,8 +19,7 @@ from ddpjobs.launch.commands.command import SUPERVISOR, Command, python_module
 from ddpjobs.launch.exit_reason import CANNOT_PACK, PACK_NEWS, PACK_WARNS, Evidence, judge_unseen, log_marked
 from ddpjobs.launch.supervisor.job_control import JobControl, argument_parser
 from ddpjobs.launch.supervisor.main import SlotAssignment
-from ddpjobs.launch.sweeps.node_resources import find_node_resources, lock_slots, query_gpus
-from ddpjobs.launch.sweeps.slots import count_slots, plan_slots
+from ddpjobs.launch.sweeps.slots import count_slots, find_node_resources, lock_slots, plan_slots, query_gpus
 from ddpjobs.store import control_files
 from ddpjobs.store.attempts import finalise
 from ddpjobs.store.manifest import Slot, read_manifest

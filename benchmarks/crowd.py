@@ -52,7 +52,7 @@ class Attempt(NamedTuple):
     step_seconds: float
     stop_steps: int
     stop_seconds: float
-    """From the step with the wish to the end of the save."""
+    """From the step with the stop request to the end of the save."""
     exit_seconds: float
     """From there until the run is over, and has its results."""
     is_together: bool
@@ -74,7 +74,7 @@ def crowd(folder: Path, rounds: int) -> bool:
     start, step, stop_steps, stop, leave, together = zip(*attempts, strict=True)
     print(f"  to the end of the first step: {spread(start, '.1f')}; torchrun {spread(peers, '.1f')}")
     print(f"  a step: {spread(step, '.3f')}")
-    print(f"  from the wish to the end of the save: {spread(stop)}, {spread(stop_steps, '.0f', ' steps')}")
+    print(f"  from the stop request to the end of the save: {spread(stop)}, {spread(stop_steps, '.0f', ' steps')}")
     print(f"  from there to the end of the run: {spread(leave, '.1f')}")
     print(f"  an attempt leaves {files} files beside the snapshot")
     print(f"  in {sum(together)} of {len(attempts)} attempts, all ended at one step with one save; the target is all")

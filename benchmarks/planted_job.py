@@ -216,8 +216,8 @@ class Meter:
         used = ((now := time.time()) - self._since) * self._watts[self._is_waiting]
         self._waited += used * self._is_waiting
         self._since, self._joules, self._is_waiting = now, self._joules + used, waiting
-        (draft := self._file.with_name("draft")).write_text(f"{now} {self._joules} {self._watts[waiting]}")
-        draft.replace(self._file)
+        (temporary := self._file.with_name("temporary")).write_text(f"{now} {self._joules} {self._watts[waiting]}")
+        temporary.replace(self._file)
         self._file.with_name("waited.txt").write_text(str(self._waited))
 
 
@@ -226,9 +226,9 @@ class Gate:
 
     def __init__(self, seconds: float) -> None:
         os.mkfifo(pipe := f"gate-{os.getpid()}")
-        keeper = subprocess.Popen(["sh", "-c", f"while sleep {seconds}; do : > {pipe}; done"])
+        opener = subprocess.Popen(["sh", "-c", f"while sleep {seconds}; do : > {pipe}; done"])
         atexit.register(os.unlink, pipe)
-        atexit.register(keeper.kill)
+        atexit.register(opener.kill)
         self._opening = os.POSIX_SPAWN_OPEN, 0, pipe, os.O_RDONLY, 0
 
     def wait(self) -> None:

@@ -1,4 +1,4 @@
-"""How soon a job answers a crash or a wish to stop, and what the vote costs.
+"""How soon a job answers a crash or a stop request, and what the vote costs.
 
 crash: from the fault in one of two ranks, each with a DataLoader worker, until the command has exited and its output is
 closed. stop: from job.stop or SIGTERM on one of two ranks until its loop has ended.
@@ -114,7 +114,7 @@ def _logged(folder: Path, script: str, *args: object) -> dict[str, list[float]]:
 
 
 def stop_request(folder: Path, rounds: int) -> bool:
-    print("From a wish to stop on one rank to the end of its loop; the target is 1 s or two steps")
+    print("From a stop request on one rank to the end of its loop; the target is 1 s or two steps")
     met = True
     for step in (0.002, 0.03, 0.15, 0.35, 0.8):
         runs = [_logged(folder, STOPPING, ("job.stop", "SIGTERM")[seed % 2], step, seed) for seed in range(rounds)]

@@ -183,7 +183,7 @@ class RunView(LiveView):
         (log.error if status.state.exit_code else echo)(outcome)
         if status.state.exit_code == State.FAILED.exit_code:
             echo(f"Logs: ddpjobs logs {quoted_path(folder.path)}")
-        stop = control_files.read_halt(folder, last)
+        stop = control_files.read_stop(folder, last)
         script_stopped_itself = status.state is State.STOPPED and stop and stop.cause == "asked"
         if status.state is not State.COMPLETED and not script_stopped_itself and (saved := latest_checkpoint(folder)):
             echo(f"To resume from step {saved.step}: ddpjobs resume {quoted_path(folder.path)}")

@@ -24,7 +24,7 @@ from ddpjobs.store.doctor_records import JobDone, ProbeLog
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.util.durations import format_duration
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import OWNER_ALONE
+from ddpjobs.util.files import PRIVATE_MODE
 from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.text import counted
 
@@ -41,7 +41,7 @@ class DoctorJob:
         self._run_dir = run_dir
         # The job stays in the directory where Slurm starts it, so that it also runs on nodes that lack ours.
         settings = dataclasses.replace(manifest.settings, env={}, setup=())  # Others can read a process's arguments.
-        self._bare = msgspec.structs.replace(manifest, settings=settings, cwd=".", mode=OWNER_ALONE)
+        self._bare = msgspec.structs.replace(manifest, settings=settings, cwd=".", mode=PRIVATE_MODE)
         self._scratches: list[ScratchDir] = []
         self._is_over = False
         self.id: str | None = None

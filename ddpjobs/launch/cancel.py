@@ -10,7 +10,7 @@ from ddpjobs.launch.status import Queue, refresh
 from ddpjobs.store.attempts import CANCELLED, finalise
 from ddpjobs.store.control_files import request_cancel
 from ddpjobs.store.manifest import Manifest, read_manifest
-from ddpjobs.store.owner import Held, Owner
+from ddpjobs.store.owner import OwnedFolder, Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder, pack_of
 from ddpjobs.util.errors import UsageError
@@ -42,18 +42,18 @@ def cancel_runs(folders: Sequence[RunFolder], now: bool) -> list[RunFolder]:
         elif seen.launcher == "sbatch" and (now or not supervised):
             needed[folder] = not supervised
         elif not supervised:
-            _end_setup(written.holder, folder)
+            _end_setup(written.owner, folder)
     for pack, folder in packs.items():
         if not any(read_manifest(run).state.active for run in pack.own_runs()):
             if active[folder].launcher == "sbatch":
                 needed[folder] = True
             else:
-                _end_setup(pack.read().holder, pack)
+                _end_setup(pack.read().owner, pack)
     _cancel_jobs({folder: active[folder] for folder in needed}, needed=any(needed.values()))
     return list(active)
 
 
-def _end_setup(owner: Owner | None, folder: Held) -> None:
+def _end_setup(owner: Owner | None, folder: OwnedFolder) -> None:
     if owner and owner.is_here and owner.is_alive(folder):
         with suppress_and_log(ProcessLookupError):
             os.killpg(owner.pid, signal.SIGTERM)

@@ -8,7 +8,7 @@ from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.commands.shell import SETUP_FAILED
 from ddpjobs.launch.restart_policy import AttemptEnd
 from ddpjobs.store.attempts import CANCELLED, UNSEEN_END
-from ddpjobs.store.control_files import Failures, StopRecord, cancel_requested, read_halt
+from ddpjobs.store.control_files import Failures, StopRecord, cancel_requested, read_stop
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.sweep_dir import PackFolder
 from ddpjobs.util.log import log
@@ -61,7 +61,7 @@ class Evidence:
     ranks_were_told: bool = False
     """Whether the launcher ended the ranks, though none had failed."""
     peer_vanished: bool = False
-    halt: StopRecord | None = None
+    stop_record: StopRecord | None = None
     finished_ranks: int = 0
     pack_log: str = ""
     """For a packed run, its pack's log, where Slurm's notices go."""
@@ -80,7 +80,7 @@ class Evidence:
             failures.blame(),
             failures.ranks_were_told,
             failures.peer_vanished,
-            read_halt(folder, attempt),
+            read_stop(folder, attempt),
             len(folder.marked_ranks(attempt, "finished")),
             (pack and cls.of_pack(pack).log) or "",
             attempt,
@@ -88,7 +88,7 @@ class Evidence:
 
     @property
     def ranks_were_signalled(self) -> bool:
-        return self.ranks_were_told or bool(self.halt and self.halt.cause == "signal")
+        return self.ranks_were_told or bool(self.stop_record and self.stop_record.cause == "signal")
 
     def from_outside(self) -> Outcome | None:
         """The outcome, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""
@@ -137,18 +137,18 @@ def _log_since(path: Path, beginning: str) -> str | None:
 
 def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Outcome | None) -> AttemptEnd:
     """The outcome of an attempt whose launcher has exited. `stop` is the supervisor's reason, if it ended the ranks."""
-    outside, halt = evidence.from_outside(), evidence.halt
+    outside, stop_record = evidence.from_outside(), evidence.stop_record
     clean = code == 0 and not evidence.blame and (not stop or evidence.finished_ranks >= ranks)
     if outside and outside.state is State.CANCELLED:
-        saved = f"; saved at step {halt.step}" if halt and halt.paused else ""
+        saved = f"; saved at step {stop_record.step}" if stop_record and stop_record.paused else ""
         return AttemptEnd(Outcome(outside.state, outside.reason + saved))
     slurm_requeues = outside in REQUEUED_BY_SLURM
-    if halt and halt.paused:  # What happens to the ranks after their save costs nothing.
+    if stop_record and stop_record.paused:  # What happens to the ranks after their save costs nothing.
         if outside and slurm_requeues:
             return AttemptEnd(Outcome(State.PAUSED, outside.reason), "slurm")
-        return AttemptEnd(halt.verdict, "limit" if halt.cause == "limit" or outside == SLURM_TIME_LIMIT else "signal")
-    if clean and not (halt and halt.cause == "signal" and (outside or stop)):
-        return AttemptEnd(halt.verdict if halt else Outcome(State.COMPLETED))
+        return AttemptEnd(stop_record.outcome, "limit" if stop_record.cause == "limit" or outside == SLURM_TIME_LIMIT else "signal")
+    if clean and not (stop_record and stop_record.cause == "signal" and (outside or stop)):
+        return AttemptEnd(stop_record.outcome if stop_record else Outcome(State.COMPLETED))
     if outcome := outside or stop:
         return AttemptEnd(outcome, "slurm" if slurm_requeues else "limit" if outcome.state is State.TIMEOUT else None)
     reason = evidence.blame or _with_detail(f"{launcher} {describe_exit(code)}", evidence.last_line())

@@ -141,7 +141,7 @@ def _new_run(
 ) -> Iterator[Path]:
     with new_folder(dir, manifest.name) as folder:
         code.take(folder, sibling)
-        manifest.holder = Owner.of(os.getpid())
+        manifest.owner = Owner.of(os.getpid())
         write_manifest(folder, manifest)
         yield folder.path
 

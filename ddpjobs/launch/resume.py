@@ -65,7 +65,7 @@ class _Resumption:
                 if read_manifest(folder) != self.before:
                     raise UsageError(f"{folder.path} was just resumed by another process. See `ddpjobs status`.")
                 folder.cancel_request.unlink(missing_ok=True)
-                write_manifest(folder, msgspec.structs.replace(self.manifest, holder=Owner.of(os.getpid())))
+                write_manifest(folder, msgspec.structs.replace(self.manifest, owner=Owner.of(os.getpid())))
         except OSError as error:
             raise cannot_write(folder.path, error) from None
         try:

@@ -27,10 +27,10 @@ def start(request: Request, *, attached: bool) -> Path:
         if request.pack:
             folder = SweepFolder(path).pack(request.pack.id)
             with folder.editing() as pack:
-                pack.holder = _spawn(PACK_SUPERVISOR, folder, request.manifest, attached)
+                pack.owner = _spawn(PACK_SUPERVISOR, folder, request.manifest, attached)
         else:
             with editing_manifest(RunFolder(path)) as manifest:
-                manifest.holder = _spawn(SUPERVISOR, RunFolder(path), manifest, attached)
+                manifest.owner = _spawn(SUPERVISOR, RunFolder(path), manifest, attached)
     return path
 
 
@@ -49,10 +49,10 @@ def _spawn(module: str, folder: RunFolder | PackFolder, manifest: Manifest, atta
 def interrupt(request: Request, path: Path) -> bool:
     """Sends SIGTERM to the supervisor, so that the runs save and pause. False if there is no supervisor yet."""
     if request.pack:
-        owner = SweepFolder(path).pack(request.pack.id).read().holder
+        owner = SweepFolder(path).pack(request.pack.id).read().owner
     else:
         manifest = read_manifest(RunFolder(path))
-        owner = manifest.holder if manifest.state is State.RUNNING else None
+        owner = manifest.owner if manifest.state is State.RUNNING else None
     if owner:
         with suppress_and_log(ProcessLookupError):
             os.kill(owner.pid, signal.SIGTERM)

@@ -178,7 +178,7 @@ def watch_all(folders: Sequence[RunFolder]) -> Iterator[list[Manifest]]:
 
 
 def _pause(active: Sequence[Manifest], unchanged_seconds: float) -> None:
-    owner = active[0].holder
+    owner = active[0].owner
     if len(active) == 1 and owner and owner.is_here:  # Each poll takes a rank's core for a moment.
         time.sleep(0.02)  # The owner may have ended some time ago.
         sleep_unless_it_ends(owner.pid, min(max(0.03, unchanged_seconds / 10), 0.98))
@@ -219,7 +219,7 @@ class Queue:
 
 
 def _needs_slurm(manifest: Manifest) -> bool:
-    owner_reports = manifest.launcher != "sbatch" and (manifest.pack or (manifest.holder and manifest.holder.is_here))
+    owner_reports = manifest.launcher != "sbatch" and (manifest.pack or (manifest.owner and manifest.owner.is_here))
     return manifest.state.active and manifest.job_id is not None and not owner_reports
 
 
@@ -259,11 +259,11 @@ def _check(folder: RunFolder, manifest: Manifest, queue: Queue) -> Manifest:
 def _owner_is_alive(folder: RunFolder, manifest: Manifest) -> bool:
     if pack := pack_of(folder, manifest):
         with suppress_and_log(UsageError):  # The run has been moved out of its sweep.
-            if (head := pack.read().holder) and head.is_alive(pack):
+            if (head := pack.read().owner) and head.is_alive(pack):
                 return True
         if manifest.state is State.PENDING:
             return False
-    return manifest.holder is not None and manifest.holder.is_alive(folder)
+    return manifest.owner is not None and manifest.owner.is_alive(folder)
 
 
 def _check_owner(folder: RunFolder, manifest: Manifest) -> Manifest:

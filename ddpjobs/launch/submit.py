@@ -53,7 +53,7 @@ class _Job(NamedTuple):
         for index, run in enumerate(self.runs):
             with editing_manifest(run) as manifest:
                 if len(manifest.attempts) == manifest.resumed_at:  # A quick job has already named itself.
-                    manifest.job_id, manifest.holder = f"{job_id}_{index}" if self.links else job_id, None
+                    manifest.job_id, manifest.owner = f"{job_id}_{index}" if self.links else job_id, None
         remember_job(job_id, folder)
 
 

@@ -19,7 +19,7 @@ from ddpjobs.rank.runtime.errors import Paused, exit_failure, exit_with, failure
 from ddpjobs.rank.runtime.launcher_env import read_launcher_env
 from ddpjobs.store import provenance
 from ddpjobs.store.attempts import CANCELLED, begin_attempt, end_attempt
-from ddpjobs.store.control_files import Failures, cancel_requested, read_halt, read_progress
+from ddpjobs.store.control_files import Failures, cancel_requested, read_progress, read_stop
 from ddpjobs.store.manifest import Manifest, Script, read_manifest, write_manifest
 from ddpjobs.store.owner import Owner, OwnerHeartbeat
 from ddpjobs.store.run_dir import RunFolder, new_folder
@@ -136,8 +136,8 @@ class StandaloneRank(RankProcess):
             return
         services.leave_job(hard=hard)
         if context.group.rank == 0:
-            record = read_halt(context.folder, context.attempt)
-            outcome = record.verdict if record else Outcome(State.COMPLETED)
+            record = read_stop(context.folder, context.attempt)
+            outcome = record.outcome if record else Outcome(State.COMPLETED)
             end_attempt(context.folder, outcome)
             if code := outcome.state.exit_code:  # The script may have run to its end, after its loops were cut short.
                 if outcome.state is State.FAILED:
@@ -184,7 +184,7 @@ def _open_run(
                 settings=settings,
                 git_commit=provenance.git_commit(script.parent),
                 versions=provenance.versions(),
-                holder=Owner.of(os.getpid()),
+                owner=Owner.of(os.getpid()),
             )
             write_manifest(folder, manifest)
     manifest = begin_attempt(folder, ranks, settings)

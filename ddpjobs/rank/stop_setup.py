@@ -59,7 +59,7 @@ def make_stop_controller(context: RankContext, step: Callable[[], int], can_save
 def exit_if_paused(stop: Stop, rank: int) -> None:
     if stop.pause:
         # Bare srun and mpiexec report one rank's code, and might kill rank 0 for another's before it has finalised.
-        raise Paused(0 if rank else _record_of(stop).verdict.state.exit_code)
+        raise Paused(0 if rank else _record_of(stop).outcome.state.exit_code)
 
 
 def _starting_figures(context: RankContext) -> tuple[float, Measured, float]:
@@ -68,7 +68,7 @@ def _starting_figures(context: RankContext) -> tuple[float, Measured, float]:
     if job_id := os.environ.get("SLURM_JOB_ID"):
         context.deadline.watch_slurm(job_id, just_asked=context.is_packed)
     shutdown = context.startup_seconds  # A shutdown unloads the same libraries, on the same machine.
-    if previous >= 0 and (record := control_files.read_halt(folder, previous)) and record.paused:
+    if previous >= 0 and (record := control_files.read_stop(folder, previous)) and record.paused:
         end = read_manifest(folder).attempts[previous].end
         if end and end - record.time < _MAX_SHUTDOWN_SECONDS:
             shutdown = max(shutdown, end - record.time)
@@ -81,7 +81,7 @@ def _record_of(stop: Stop) -> StopRecord:
 
 def _announce(context: RankContext, stop: Stop) -> None:
     try:
-        control_files.write_halt(context.folder, context.attempt, _record_of(stop))
+        control_files.write_stop(context.folder, context.attempt, _record_of(stop))
     except OSError as error:  # Without the record, the run would count as completed.
         raise cannot_write(context.folder.logs, error) from None
     seconds = max(0.0, context.deadline.left())

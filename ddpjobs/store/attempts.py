@@ -30,9 +30,9 @@ def begin_attempt(
         if manifest.attempts and manifest.attempts[-1].state is State.RUNNING:
             # Slurm starts a job again only once it has given up on the last start.
             requeued = manifest.launcher == "sbatch" and job_id == manifest.job_id
-            if not requeued and manifest.holder and manifest.holder.is_alive(folder):
+            if not requeued and manifest.owner and manifest.owner.is_alive(folder):
                 raise UsageError(
-                    f"{folder.path} is in use by process {manifest.holder.pid} on {manifest.holder.host}."
+                    f"{folder.path} is in use by process {manifest.owner.pid} on {manifest.owner.host}."
                     " Wait for the run to finish, or stop it with ddpjobs cancel."
                 )
             manifest.attempts[-1].state, manifest.attempts[-1].reason = State.FAILED, UNSEEN_END
@@ -46,10 +46,10 @@ def begin_attempt(
         manifest.state = State.RUNNING
         manifest.reason = ""
         manifest.job_id = job_id
-        manifest.holder = me
+        manifest.owner = me
         manifest.cluster = os.environ.get("SLURM_CLUSTER_NAME", manifest.cluster)
         folder.attempt_logs(len(manifest.attempts) - 1).mkdir(parents=True, exist_ok=True)
-        folder.remove_drafts()
+        folder.remove_temporaries()
     reserve_space(folder)
     return manifest
 
@@ -89,7 +89,7 @@ def finalise(folder: RunFolder, seen: Manifest, outcome: Outcome) -> Manifest:
         if manifest == seen:
             manifest.state, manifest.reason, manifest.attempts = final.state, final.reason, final.attempts
             manifest.step = step_count(folder, seen) if steps is None else steps
-            folder.remove_drafts()
+            folder.remove_temporaries()
     if steps is not None:
         _rebuild(folder, manifest, only_if_stale=True)  # A reader may have renamed an older build over ours.
     return manifest

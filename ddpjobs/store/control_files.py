@@ -47,7 +47,7 @@ class StopRecord(msgspec.Struct, kw_only=True):
     time: float = msgspec.field(default_factory=time.time)
 
     @property
-    def verdict(self) -> Outcome:
+    def outcome(self) -> Outcome:
         if self.cause == "signal" and not self.paused:
             lost = "so training did not finish and was not saved. Call job.track to make the script resumable."
             return Outcome(State.FAILED, f"{self.reason} at step {self.step}, {lost}")
@@ -124,11 +124,11 @@ def steps_before(folder: RunFolder, attempt: int) -> int:
     return progress.step if progress and progress.attempt < attempt else 0
 
 
-def write_halt(folder: RunFolder, attempt: int, halt: StopRecord) -> None:
-    _write(folder.halt(attempt), halt)
+def write_stop(folder: RunFolder, attempt: int, record: StopRecord) -> None:
+    _write(folder.halt(attempt), record)
 
 
-def read_halt(folder: RunFolder, attempt: int) -> StopRecord | None:
+def read_stop(folder: RunFolder, attempt: int) -> StopRecord | None:
     return _read(folder.halt(attempt), StopRecord)
 
 

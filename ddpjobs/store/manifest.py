@@ -15,7 +15,7 @@ from ddpjobs.config.states import State
 from ddpjobs.store.owner import Owner
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import DEFAULT_MODE, OWNER_ALONE, locked, narrow_folder, read_text, replacing
+from ddpjobs.util.files import DEFAULT_MODE, PRIVATE_MODE, locked, narrow_folder, read_text, replacing
 from ddpjobs.util.text import listed_numbers
 
 FORMAT = 1
@@ -94,7 +94,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     settings: Settings = msgspec.field(default_factory=Settings)
     git_commit: str | None = None
     versions: dict[str, str] = {}
-    holder: Owner | None = None
+    owner: Owner | None = msgspec.field(default=None, name="holder")
     attempts: list[Attempt] = []
     resumed_at: int = 0
     """The number of attempts when a user last resumed the run. `max_attempts` counts from there."""
@@ -114,7 +114,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     @property
     def private_mode(self) -> int:
         """The widest permissions for a file that contains the settings or arguments, secrets included."""
-        return OWNER_ALONE if self.secrets else self.mode
+        return PRIVATE_MODE if self.secrets else self.mode
 
     @property
     def uses_mpiexec(self) -> bool:

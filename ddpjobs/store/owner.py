@@ -16,7 +16,7 @@ HEARTBEAT_SECONDS = 10.0
 SILENCE_SECONDS = 150.0
 
 
-class Held(Protocol):
+class OwnedFolder(Protocol):
     """A run's folder or a pack's."""
 
     @property
@@ -37,7 +37,7 @@ class Owner(msgspec.Struct, frozen=True):
     def is_here(self) -> bool:
         return self.host == socket.gethostname()
 
-    def is_alive(self, folder: Held) -> bool:
+    def is_alive(self, folder: OwnedFolder) -> bool:
         """Checks the process table on the owner's host, and the owner's heartbeat from any other host."""
         if not self.is_here:
             return time.time() - folder.manifest.stat().st_mtime < SILENCE_SECONDS
@@ -55,7 +55,7 @@ def _started(process: psutil.Process) -> float:
 class OwnerHeartbeat:
     """Touches the manifest now and then. Call `beat` as often as is convenient."""
 
-    def __init__(self, folder: Held) -> None:
+    def __init__(self, folder: OwnedFolder) -> None:
         self._folder = folder
         self._last = time.monotonic()
 

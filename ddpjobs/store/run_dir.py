@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import cannot_write, is_disk_full, remove_drafts
+from ddpjobs.util.files import cannot_write, is_disk_full, remove_temporaries
 from ddpjobs.util.log import suppress_and_log
 
 DEFAULT_PARENT = Path("runs")
@@ -124,10 +124,10 @@ class RunFolder:
     def holds_run(self) -> bool:
         return os.path.isfile(self.manifest)
 
-    def remove_drafts(self) -> None:
+    def remove_temporaries(self) -> None:
         """Call it with the lock held. A reader whose build loses its temporary file builds again elsewhere."""
         for path in (self.manifest, self.results):
-            remove_drafts(self.path, path.name)
+            remove_temporaries(self.path, path.name)
 
 
 def batch_script_name(owner: str) -> str:
@@ -149,11 +149,13 @@ def propose_folder(wanted: str | os.PathLike[str] | None, name: str) -> RunFolde
         return RunFolder.at(next(DEFAULT_PARENT / n for n in names if not os.path.lexists(DEFAULT_PARENT / n)))
     folder = RunFolder.at(wanted)
     if folder.holds_run():
-        raise UsageError(f"{wanted} holds another run. Choose another --dir, or use ddpjobs resume for that run.")
+        raise UsageError(
+            f"{wanted} holds another run. Choose another run directory, or use ddpjobs resume for that run."
+        )
     if os.path.exists(folder.path / SWEEP_FILE):
-        raise UsageError(f"{wanted} holds a sweep. Choose another --dir, or use ddpjobs resume for that sweep.")
+        raise UsageError(f"{wanted} holds a sweep. Choose another run directory, or use ddpjobs resume for that sweep.")
     if os.path.exists(folder.path) and (not os.path.isdir(folder.path) or any(folder.path.glob("*"))):
-        raise UsageError(f"{wanted} exists and is not an empty directory. Choose another --dir.")
+        raise UsageError(f"{wanted} exists and is not an empty directory. Choose another run directory.")
     return folder
 
 
@@ -186,7 +188,9 @@ def claimed_folder(wanted: str | os.PathLike[str] | None, name: str) -> Iterator
             break
         except OSError as error:
             if not (isinstance(error, FileExistsError) and os.path.isdir(folder.logs)):
-                raise UsageError(f"cannot create {folder.path}: {error.strerror}. Choose another --dir.") from None
+                raise UsageError(
+                    f"cannot create {folder.path}: {error.strerror}. Choose another run directory."
+                ) from None
     try:
         yield folder.path
     except BaseException:

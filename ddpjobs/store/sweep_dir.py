@@ -45,7 +45,7 @@ class Pack(msgspec.Struct, kw_only=True):
     settings: Settings
     runs: list[str]
     """The names of the run directories."""
-    holder: Owner | None = None
+    owner: Owner | None = msgspec.field(default=None, name="holder")
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,10 @@ class SweepFolder:
     def pack(self, pack_id: str) -> "PackFolder":
         return PackFolder(self.logs / f"pack-{pack_id}")
 
-    def add_pack(self, pack: Pack, holder: Owner, mode: int) -> None:
+    def add_pack(self, pack: Pack, owner: Owner, mode: int) -> None:
         self.pack(pack.id).path.mkdir(parents=True)
         narrow_folder(self.logs, mode)
-        write_record(self.pack(pack.id).manifest, msgspec.structs.replace(pack, holder=holder), mode)
+        write_record(self.pack(pack.id).manifest, msgspec.structs.replace(pack, owner=owner), mode)
 
     @property
     def checkpoint_owners(self) -> Path:

@@ -15,7 +15,7 @@ from ddpjobs.util.log import suppress_and_log
 
 LOCK_TIMEOUT_SECONDS = 10.0
 DEFAULT_MODE = 0o666
-OWNER_ALONE = 0o600
+PRIVATE_MODE = 0o600
 
 
 def read_bytes(path: Path, max_megabytes: int) -> bytes:
@@ -85,7 +85,7 @@ def replacing(path: Path, *, durable: bool = True, mode: int = DEFAULT_MODE) -> 
             temporary.unlink(missing_ok=True)
 
 
-def remove_drafts(folder: Path, pattern: str) -> None:
+def remove_temporaries(folder: Path, pattern: str) -> None:
     """Removes the temporary files that a killed `replacing` left behind, for the names that match."""
     for temporary in folder.glob(f".{pattern}.*"):
         with suppress_and_log(OSError):

@@ -48,7 +48,7 @@ class Attempt:
         self._struck: list[Fault] = []
         self._old_drafts = self._drafts(SAVE) | self._drafts(BUILD)
         self._writers: list[psutil.Process] = []
-        """Those that may write a draft, listed beforehand, since a save is over before a list is made."""
+        """Those that may write a temporary file, listed beforehand, since a save is over before a list is made."""
         self._has_asked = False
         for name in _NEWS:
             (bench.folder / name).unlink(missing_ok=True)
@@ -101,7 +101,7 @@ class Attempt:
             end = time.monotonic() + fault.when**2 * self._bench.start_up_seconds * 1.5
             self._wait(lambda: time.monotonic() > end or self._count("steps") > 0, 0.01)
         pause = 0.0005 if fault.moment == SAVE else 0.005
-        while self._wait(lambda: fault.moment not in _DRAFTS or bool(self._new_drafts(fault.moment)), pause):
+        while self._wait(lambda: fault.moment not in _DRAFTS or bool(self._new_temporaries(fault.moment)), pause):
             time.sleep(delay)
             if moment := self._hit(fault):
                 return moment
@@ -121,7 +121,7 @@ class Attempt:
     def _hit(self, fault: Fault) -> str | None:
         """All stand still meanwhile, so that the moment can be told for certain."""
         with process_tree.frozen(self._writers) as writers:
-            if fault.moment in _DRAFTS and not self._new_drafts(fault.moment):
+            if fault.moment in _DRAFTS and not self._new_temporaries(fault.moment):
                 return None
             roles = process_tree.living()
             with process_tree.frozen(roles.keys() - writers) as others:
@@ -138,11 +138,11 @@ class Attempt:
         if fault.victim == "everything":
             return list(roles)
         if fault.victim == "finaliser":
-            return [process for process in roles if process_tree.has_open(process, self._new_drafts(BUILD))][:1]
+            return [process for process in roles if process_tree.has_open(process, self._new_temporaries(BUILD))][:1]
         found = sorted((process for process in roles if roles[process] == fault.victim), key=lambda p: p.pid)
         if fault.victim == "worker":  # Each rank's first child is the one that only sleeps.
             found = found[self._bench.ranks :]
-        writers = [process for process in found if process_tree.has_open(process, self._new_drafts(SAVE))]
+        writers = [process for process in found if process_tree.has_open(process, self._new_temporaries(SAVE))]
         return writers if writers and fault.which < 0.75 else found[int(fault.which * len(found)) :][:1]
 
     def _fill(self, fault: Fault) -> None:
@@ -154,7 +154,7 @@ class Attempt:
 
     def _moment(self) -> str:
         for moment in _DRAFTS:
-            if self._new_drafts(moment):
+            if self._new_temporaries(moment):
                 return moment
         return SHUT_DOWN if self._count("trained") else TRAINING if self._count("steps") else START_UP
 
@@ -169,7 +169,7 @@ class Attempt:
             return {entry.path for entry in entries if entry.name.startswith(prefix)}
         return set()
 
-    def _new_drafts(self, moment: str) -> set[str]:
+    def _new_temporaries(self, moment: str) -> set[str]:
         return self._drafts(moment) - self._old_drafts
 
     def _wait(self, condition: Callable[[], bool], pause: float) -> bool:

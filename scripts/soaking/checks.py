@@ -55,5 +55,5 @@ def check_completed_run(run: Path, expected: Outcome, *, has_all_records: bool) 
         raise Harm(f"{run.name} has other weights or losses than the undisturbed run")
     if has_all_records and found.records != expected.records:
         raise Harm(f"{run.name} has other steps or metrics on record than the undisturbed run")
-    if drafts := [path.name for pattern in (".*.*", "checkpoints/.*") for path in run.glob(pattern)]:
-        raise Harm(f"{run.name} is left with unfinished files: {', '.join(drafts)}")
+    if temporaries := [path.name for pattern in (".*.*", "checkpoints/.*") for path in run.glob(pattern)]:
+        raise Harm(f"{run.name} is left with unfinished files: {', '.join(temporaries)}")

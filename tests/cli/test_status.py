@@ -70,7 +70,7 @@ def test_where_slurm_cannot_be_asked_a_queued_run_is_not_called_dead(command):
 def test_a_run_on_another_host_lives_as_long_as_its_heartbeat(command):
     record_attempt(folder := made_run("run"), range(3), state=State.RUNNING)
     with editing_manifest(folder) as manifest:
-        manifest.holder = Owner("another-host", 1, 0.0)
+        manifest.owner = Owner("another-host", 1, 0.0)
     assert status_of(command)["state"] == "running"
     os.utime(folder.manifest, (0, 0))
     assert [status_of(command)[key] for key in ("state", "step", "seconds")] == ["failed", 3, None]

@@ -37,7 +37,7 @@ def test_a_run_is_not_over_before_the_orphans_of_a_killed_process_are(here, vict
 def test_a_rank_that_ignores_sigterm_does_not_outlive_its_supervisor(here):
     run = ddpjobs.run(here.script(STUBBORN), hang_timeout="never", wait=False)
     (pids,) = here.reports(1)
-    kill(manifest.read_manifest(run.folder).holder.pid)
+    kill(manifest.read_manifest(run.folder).owner.pid)
     all_gone([{"pid": pid} for pid in pids.values()])
     assert "killed before" in run.reason
 
@@ -58,16 +58,16 @@ def test_a_server_from_the_setup_lines_outlives_the_kill_of_another(here):
 def killed_run():
     record_attempt(folder := made_run("run"), range(3), state=State.RUNNING)
     with manifest.editing_manifest(folder) as edited:
-        edited.holder = None
+        edited.owner = None
     return folder
 
 
 @pytest.mark.parametrize("next_use", [begin_attempt, lambda folder: ddpjobs.Run(folder.path).state], ids=["run", "ask"])
 def test_what_a_killed_finaliser_had_begun_is_deleted(next_use):
     folder = killed_run()
-    drafts = [write(f"run/.{name}.0123456789ab", "half") for name in ("results.h5", "run.json")]
+    temporaries = [write(f"run/.{name}.0123456789ab", "half") for name in ("results.h5", "run.json")]
     next_use(folder)
-    assert not any(draft.exists() for draft in drafts)
+    assert not any(draft.exists() for draft in temporaries)
 
 
 def test_what_a_killed_reader_of_a_finished_run_had_begun_is_deleted():

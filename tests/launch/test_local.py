@@ -31,7 +31,7 @@ def test_a_running_job_can_be_read_and_one_killed_outright_keeps_its_records(her
     with pytest.raises(TimeoutError):
         run.wait(timeout=0)
 
-    supervisor = psutil.Process(read_manifest(run.folder).holder.pid)
+    supervisor = psutil.Process(read_manifest(run.folder).owner.pid)
     kill(supervisor.pid, *(process.pid for process in supervisor.children(recursive=True)))
     all_gone(reports)
     assert run.wait() == "failed"
@@ -43,7 +43,7 @@ def test_no_rank_outlives_what_started_it(here, victim):
     command = here.start("ddpjobs", "run", here.script(ENDLESS), "--dir", "run")
     reports = here.reports(1)
     run = ddpjobs.Run("run")
-    kill(command.pid if victim == "command" else read_manifest(run.folder).holder.pid)
+    kill(command.pid if victim == "command" else read_manifest(run.folder).owner.pid)
     all_gone(reports)
     assert run.wait() == "failed"
     assert "killed" in run.reason

@@ -128,7 +128,7 @@ def test_scancel_is_told_from_a_kill_and_both_keep_their_results(login):
         wait_until(Path(run, "run.json").exists)
         seen = wait_until(lambda run=run: (step := step_count(RunFolder.at(run), manifest(run))) > 5 and step)
     login.run("scancel", job)
-    kill(manifest().holder.pid, *ddpjobs.load("run").ranks["pid"])
+    kill(manifest().owner.pid, *ddpjobs.load("run").ranks["pid"])
 
     assert (ended("cancelled").state, manifest("cancelled").reason) == ("cancelled", "by scancel")
     assert ddpjobs.load("cancelled").steps["step"].max() >= 5

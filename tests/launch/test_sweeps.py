@@ -124,7 +124,7 @@ def test_a_hang_and_a_killed_supervisor_leave_the_other_runs_alone(here):
     try:
         wait_until(lambda: len(notes(here, "begins")) == 2)
         assert "is running" in here.ddpjobs("resume", killed.dir, code=2).stderr
-        kill(read_manifest(killed.folder).holder.pid)
+        kill(read_manifest(killed.folder).owner.pid)
         assert last.wait() == "completed"
         assert [run.state for run in sweep.runs] == ["running", "failed", "completed"]
         assert is_gone(next(note["pid"] for note in notes(here, "begins") if note["act"] == "hang-2"))

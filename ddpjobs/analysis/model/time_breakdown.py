@@ -27,7 +27,7 @@ class AttemptTimes(NamedTuple):
     """Start-up ended."""
     left: float
     """The script ended, and shutdown began."""
-    stands_until: float
+    kept_until: float
     """Work after this point was redone by the next attempt."""
     end: float
 
@@ -85,33 +85,33 @@ def _kept_steps(run: RunData, attempt: int) -> tuple[Integers, tuple[slice, slic
     return indices, np.s_[: max(1, ranks), indices[0] : indices[-1] + 1] if len(indices) else np.s_[:0, :0]
 
 
-def course_of(run: RunData, attempt: int) -> AttemptTimes:
+def attempt_times(run: RunData, attempt: int) -> AttemptTimes:
     dense, (indices, own) = run.dense, _kept_steps(run, attempt)
     step_ends = dense["start"][own][:, -2:] + dense["seconds"][own][:, -2:]
     last_step_end = float(np.fmax.reduce(step_ends, axis=None, initial=-np.inf))
     start, end = _bounds(run, attempt, last_step_end)
-    stands_until = end
+    kept_until = end
     if run.attempts["last_step"][attempt] > dense["step"][indices].max(initial=-1):
         saves = run.saves.where(attempt=attempt)
         kept = saves.take(saves["step"] <= dense["step"][indices].max(initial=-2) + 1)
-        stands_until = min(end, max(start, last_step_end, kept.ends.max(initial=start)))
-    began = min(stands_until, float(np.fmin.reduce(dense["start"][own][:, :1], axis=None, initial=np.inf)))
+        kept_until = min(end, max(start, last_step_end, kept.ends.max(initial=start)))
+    began = min(kept_until, float(np.fmin.reduce(dense["start"][own][:, :1], axis=None, initial=np.inf)))
     # The clocks are read again when the script has ended on every rank.
     ended = float(run.rows("clocks").where(attempt=attempt)["time"].max(initial=-np.inf))
-    left = min(ended, stands_until) if len(indices) and ended > last_step_end else stands_until
+    left = min(ended, kept_until) if len(indices) and ended > last_step_end else kept_until
     only_started = not len(indices) and run.attempts["state"][attempt] != "completed"
-    return AttemptTimes(start, began if len(indices) or only_started else start, left, stands_until, end)
+    return AttemptTimes(start, began if len(indices) or only_started else start, left, kept_until, end)
 
 
 def _of_attempt(run: RunData, attempt: int) -> Floats:
     """The seconds of each kind on each rank."""
     dense, ranks = run.dense, max(1, int(run.attempts["world_size"][attempt]))
     indices, own = _kept_steps(run, attempt)
-    start, began, left, stands_until, end = run.once(course_of, attempt)
+    start, began, left, kept_until, end = run.once(attempt_times, attempt)
     account = {kind: np.zeros(ranks) for kind in KINDS}
-    account["redone"] += end - stands_until
+    account["redone"] += end - kept_until
 
-    def seconds_of(rows: Rows, since: float = start, until: float = stands_until) -> Floats:
+    def seconds_of(rows: Rows, since: float = start, until: float = kept_until) -> Floats:
         rows = rows.where(attempt=attempt)
         return run.by_rank(rows.take((rows["start"] >= since) & (rows["start"] < until)), ranks)
 
@@ -127,7 +127,7 @@ def _of_attempt(run: RunData, attempt: int) -> Floats:
         account["wait"] = np.nansum(dense["sync"][own], axis=1) - network + seconds_of(run.barriers, began)
         if _communicates(run, ranks):
             account["network"] += network
-        account["startup"] += stands_until - left
+        account["startup"] += kept_until - left
     elif not run.is_imported and not (account["eval"].any() or account["checkpoint"].any()):
         account["startup"] += began - start
     # The clocks of nodes and GPUs differ a little from the launcher's, so the parts may exceed the whole.

@@ -7,7 +7,7 @@ import numpy as np
 
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Rows
-from ddpjobs.analysis.model.time_breakdown import course_of
+from ddpjobs.analysis.model.time_breakdown import attempt_times
 from ddpjobs.analysis.report.charts import Floats, LegendEntry
 from ddpjobs.analysis.report.children import Children
 from ddpjobs.analysis.report.clock import BINS, RunClock, filled
@@ -114,11 +114,11 @@ class Activity:
         """As in the time breakdown, but stretched to the axis, since the launcher's clock may differ from rank 0's."""
         shares: Shares = {kind: np.zeros((self.ranks, BINS)) for kind in ("startup", "redone")}
         for attempt, ranks in enumerate(self._run.attempts["world_size"].tolist()):
-            course = self._run.once(course_of, attempt)
+            times = self._run.once(attempt_times, attempt)
             first, last = self.clock.starts[attempt], self.clock.ends[attempt]
-            start, began, left, stands_until, _ = np.nan_to_num(self.clock(course, attempt)).clip(first, last)
-            starts = np.array([first if began > start else began, left, stands_until])
-            ends = np.array([began, stands_until, last if course.end > course.stands_until else stands_until])
+            start, began, left, kept_until, _ = np.nan_to_num(self.clock(times, attempt)).clip(first, last)
+            starts = np.array([first if began > start else began, left, kept_until])
+            ends = np.array([began, kept_until, last if times.end > times.kept_until else kept_until])
             starting, exiting, redone = filled(np.arange(3), starts, ends, 1.0, 3, self.edges)
             shares["startup"][:ranks] += starting + exiting
             shares["redone"][:ranks] += redone

@@ -26,7 +26,7 @@ from ddpjobs.store.snapshot import (
     write_snapshot,
 )
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import OWNER_ALONE, narrow_folder
+from ddpjobs.util.files import PRIVATE_MODE, narrow_folder
 from ddpjobs.util.log import suppress_and_log
 
 _GOING_UP = re.compile(r"""\.parent\b[\s\S]*\.parent\b|\.parents\[|["'/]\.\.["'/]|dirname\([\s\S]*dirname\(|pardir""")
@@ -121,7 +121,7 @@ def mirror_folder(original: Path, copy: Path) -> None:
 
 
 def copy_file(original: Path, copy: Path, *, is_private: bool = False) -> None:
-    copy.touch(OWNER_ALONE)
+    copy.touch(PRIVATE_MODE)
     shutil.copyfile(original, copy)
     status = original.stat()
     copy.chmod(status.st_mode & (0o700 if is_private else 0o777))

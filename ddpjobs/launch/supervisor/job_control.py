@@ -12,7 +12,7 @@ from pathlib import Path
 from ddpjobs.cluster import slurm
 from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.exit_reason import SLURM_TIME_LIMIT
-from ddpjobs.store.owner import Held, OwnerHeartbeat
+from ddpjobs.store.owner import OwnedFolder, OwnerHeartbeat
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import cannot_write, is_disk_full
 from ddpjobs.util.log import log
@@ -28,7 +28,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 class JobControl:
     def __init__(
         self,
-        folder: Held,
+        folder: OwnedFolder,
         read_notice: Callable[[], Outcome | None],
         *,
         parent: int | None = None,

@@ -91,7 +91,7 @@ class Supervisor:
     def _decide(self, end: AttemptEnd) -> RestartDecision:
         manifest = self._manifest
         newest = latest_checkpoint(self._folder)
-        stop = control_files.read_halt(self._folder, self._attempt)
+        stop = control_files.read_stop(self._folder, self._attempt)
         stopped_at_limit = end.outcome.state is State.STOPPED and stop is not None and stop.cause == "limit"
         facts = RestartFacts(
             queued=manifest.launcher == "sbatch",

@@ -49,7 +49,7 @@ class PackSupervisor:
         self._control = JobControl(folder, self._notice, parent=parent)
         os.environ[BEGAN] = str(time.time() - process_age())
         with folder.editing() as self._pack:
-            self._pack.holder = Owner.of(os.getpid())
+            self._pack.owner = Owner.of(os.getpid())
 
     def run(self) -> int:
         log_marked(PACK_BEGINS)

@@ -202,8 +202,8 @@ class NodeScheduler:
     def _vacate(self, slot: Slot) -> None:
         run, _, attempt = self._running.pop(slot)
         self._kill_leftovers(slot)
-        halt = control_files.read_halt(run, attempt)
-        self._is_closing |= bool(halt and halt.cause == "limit")
+        stop_record = control_files.read_stop(run, attempt)
+        self._is_closing |= bool(stop_record and stop_record.cause == "limit")
         with suppress_and_log(UsageError, OSError):
             seen = read_manifest(run)
             started, never_began = seen.state is State.RUNNING, len(seen.attempts) == attempt

@@ -22,7 +22,7 @@ from ddpjobs.store.hdf5.salvage import EarlierResults
 from ddpjobs.store.manifest import FORMAT, Attempt, Manifest, read_manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import is_disk_full, remove_drafts, replacing
+from ddpjobs.util.files import is_disk_full, remove_temporaries, replacing
 from ddpjobs.util.log import suppress_and_log
 
 # The name by which netCDF readers know a dimension that has no coordinate.
@@ -47,7 +47,7 @@ def build_results(folder: RunFolder, manifest: Manifest, target: Path) -> int:
     """
     with suppress_and_log(UsageError):
         if target == folder.results and not read_manifest(folder).state.active:  # So no other build is under way.
-            remove_drafts(folder.path, target.name)
+            remove_temporaries(folder.path, target.name)
     fingerprint = _fingerprint(folder, manifest)  # Taken first: records that come in meanwhile leave the file stale.
     attributes = _attributes(manifest) | {"built_from": fingerprint}
     earlier = []

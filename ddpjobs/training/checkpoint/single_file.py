@@ -16,7 +16,7 @@ from ddpjobs.store.manifest import check_format
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.training.collectives import Collectives
 from ddpjobs.util.errors import UsageError
-from ddpjobs.util.files import is_disk_full, remove_drafts, replacing
+from ddpjobs.util.files import is_disk_full, remove_temporaries, replacing
 from ddpjobs.util.log import log, suppress_and_log
 
 OWN_KEY = "ddpjobs"
@@ -56,7 +56,7 @@ class SingleFileBackend:
     def _latest(self) -> Checkpoint | None:
         """Also renames the newer checkpoints that are damaged, and deletes the temporary files that a kill left."""
         for pattern in ("*.pt", "resume-*.json"):
-            remove_drafts(self._folder.checkpoints, pattern)
+            remove_temporaries(self._folder.checkpoints, pattern)
         damaged: dict[Path, str] = {}
         for checkpoint in reversed(checkpoints.list_checkpoints(self._folder)):
             if checkpoint.backend != checkpoints.SINGLE_FILE:

@@ -146,7 +146,9 @@ def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Out
     if stop_record and stop_record.paused:  # What happens to the ranks after their save costs nothing.
         if outside and slurm_requeues:
             return AttemptEnd(Outcome(State.PAUSED, outside.reason), "slurm")
-        return AttemptEnd(stop_record.outcome, "limit" if stop_record.cause == "limit" or outside == SLURM_TIME_LIMIT else "signal")
+        return AttemptEnd(
+            stop_record.outcome, "limit" if stop_record.cause == "limit" or outside == SLURM_TIME_LIMIT else "signal"
+        )
     if clean and not (stop_record and stop_record.cause == "signal" and (outside or stop)):
         return AttemptEnd(stop_record.outcome if stop_record else Outcome(State.COMPLETED))
     if outcome := outside or stop:

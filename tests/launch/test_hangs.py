@@ -129,6 +129,18 @@ def test_slow_phases_and_long_work_on_one_rank_are_no_hang_and_status_says_where
     assert (run.wait(), run.reason) == ("completed", "")
 
 
+def test_asking_for_a_stack_never_kills_a_rank_that_is_exiting(here):
+    script = """
+        import faulthandler, os, signal
+        from ddpjobs.rank.monitor.liveness import Liveness
+        Liveness(60).enter_rank()
+        faulthandler.unregister(signal.SIGRTMIN + 5)  # As Python does on its way out.
+        os.kill(os.getpid(), signal.SIGRTMIN + 5)
+        print("alive")
+    """
+    assert here.run("python", write("exiting.py", script)).stdout == "alive\n"
+
+
 def test_a_rank_that_spins_while_it_waits_is_not_at_work(here):
     body = """
         time.sleep(600 * rank)

@@ -49,6 +49,7 @@ def test_no_rank_outlives_what_started_it(here, victim):
     assert "killed" in run.reason
 
 
+@pytest.mark.smoke
 def test_ctrl_c_lets_the_script_save_and_a_second_one_kills_it(here):
     command = here.start("ddpjobs", "run", here.script(SLEEPER), "-n", 2, "--dir", "run", "--", "stubborn")
     reports = here.reports(2)
@@ -115,6 +116,7 @@ def test_setup_is_judged_by_each_whole_command(here):
     assert (here.folder / "seen").read_text() == "yes\n"
 
 
+@pytest.mark.smoke
 def test_a_run_whose_journals_were_deleted_keeps_its_records_when_it_goes_on(here):
     script = Script(given="train.py", path="train.py", source=str(here.folder))
     folder = made_run("run", cwd=str(here.folder), script=script, ranks=1)

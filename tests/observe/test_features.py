@@ -196,7 +196,7 @@ def test_a_fault_at_any_mark_of_the_timeline_leaves_the_training_as_it_was(expec
             break
         assert_true_or_nan(watched.at_the_end(STEPS), off[0].measures)
         failed.update(off)
-        monkeypatch.setattr(off[0], "is_on", True)
+        off[0].is_on = True
         features.unmeasured.clear()
     assert {feature for _, _, feature in FAULTS if "timing" in feature.name} | {features.COLLECTIVE_TIMING} <= failed
 

@@ -96,6 +96,7 @@ def test_each_rank_knows_its_facts(trained):
     assert {(rank["dir"], rank["sum"], rank["same"]) for rank in ranks} == {(str(results.path.parent), 3, True)}
 
 
+@pytest.mark.smoke
 def test_every_step_is_recorded_and_filler_counts_for_nothing(trained):
     ranks, results = trained[3]
     steps = results.steps

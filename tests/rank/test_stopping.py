@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 import ddpjobs
 from ddpjobs.store.checkpoints import latest_checkpoint
 from tests.support import wait_until
@@ -83,6 +85,7 @@ def test_whole_epochs_of_uneven_length_on_skewed_clocks_stop_together_before_the
     assert all(300 < left < 340 for left in first["lefts"] + second["lefts"])
 
 
+@pytest.mark.smoke
 def test_cancel_saves_first_and_the_script_goes_no_further(here):
     run = ddpjobs.run(here.script(HEAD, ENDLESS), ranks=2, dir="run", wait=False)
     here.reports(2)

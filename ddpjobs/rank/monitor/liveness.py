@@ -64,6 +64,7 @@ class Liveness:
     def enter_rank(self) -> None:
         os.close(self._dump_read_fd)
         faulthandler.enable()  # A segmentation fault gets a traceback too.
+        signal.signal(_DUMP_SIGNAL, signal.SIG_IGN)  # Python puts this back while it exits. The default would kill.
         faulthandler.register(_DUMP_SIGNAL, self._dump_write_fd)
 
     def watch(self, pid: int) -> None:
@@ -132,7 +133,7 @@ class Liveness:
         status = "gone"
         with suppress_and_log(psutil.Error):
             status = self._rank.status()
-        # A forked child, such as a DataLoader worker, has the rank's handler. The signal would kill any other.
+        # A forked child, such as a DataLoader worker, has the rank's handler.
         children = [child for child in self._process_tree()[1:] if has_signal(child.pid, "SigCgt", _DUMP_SIGNAL)]
         own = self._dump(self._rank)
         return Stacks(status=status, own=own, children=[self._dump(c, 0.3) for c in children[:_MAX_CHILDREN]])
@@ -140,7 +141,8 @@ class Liveness:
     def _dump(self, process: psutil.Process, timeout: float = _DUMP_TIMEOUT_SECONDS) -> str:
         text = b""
         with suppress_and_log(psutil.Error):
-            process.send_signal(_DUMP_SIGNAL)
+            if has_signal(process.pid, "SigCgt", _DUMP_SIGNAL):  # After an exec, the signal would kill the process.
+                process.send_signal(_DUMP_SIGNAL)
         while select.select([self._dump_read_fd], [], [], 0.1 if text else timeout)[0]:
             text += os.read(self._dump_read_fd, 1 << 16)
         return text.decode(errors="replace")

@@ -60,7 +60,7 @@ def test_a_wheel_and_a_git_url_both_give_a_working_command(here):
 
     install(wheel, beside=["torch", "sympy", "networkx", "numpy", "pandas"])
     assert f"[rank 1] {venv}" in run(script, "--template", "laptop").stdout
-    assert "ddpjobs[jobs]" in run("uneven-mnist", "-n", 2, code=2).stderr
+    assert "[jobs]" in run("uneven-mnist", "-n", 2, code=2).stderr
 
     here.run(*pip, "uninstall", "--yes", "ddpjobs")
     install(

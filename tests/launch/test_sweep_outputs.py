@@ -62,7 +62,7 @@ def test_a_value_goes_where_its_name_stands_and_other_braces_stay(args, given):
 
 def test_a_grid_cannot_take_the_name_of_the_runs_folder():
     assert with_point([], {"dir": "a"}) == ["--dir", "a"]
-    with pytest.raises(ddpjobs.UsageError, match="another name"):
+    with pytest.raises(ddpjobs.UsageError, match="named dir"):
         with_point(["{dir}"], {"dir": "a"})
 
 

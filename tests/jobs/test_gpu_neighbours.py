@@ -49,6 +49,7 @@ def logged(run, name):
     return run.results().metrics.query("name == @name")["value"].tolist()
 
 
+@pytest.mark.slow
 def test_both_versions_learn_the_same_and_explain_names_the_lines_of_the_one_that_waits():
     script = write("project/train.py", ON_THE_DOUBLE)
     for file in (JOB, ROOT / "tests" / "doubles" / "cuda.py"):

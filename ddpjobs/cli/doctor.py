@@ -90,4 +90,4 @@ def _print_summary(checks: list[Check]) -> None:
         summary += f", with {counted(counts[CheckStatus.WARNING], 'warning')}"
     echo(f"{summary}.")
     if any(check.template for check in checks):
-        echo("Add the lines under each fix to your template. Keys without a [table] go above the first table.")
+        echo("Copy each fix's settings into your template. Put those without a [table] heading at the top.")

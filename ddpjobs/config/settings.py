@@ -51,7 +51,7 @@ class Settings:
     )
     pin: str = _key(
         validators.choice("node", "rank"),
-        "GPUs that a rank can see: all of the job's on its node (node), or only its own (rank). Default: node.",
+        "With node (the default), a rank sees all of the job's GPUs on its node. With rank, it sees only its own GPU.",
         "node|rank",
         default="node",
     )

@@ -123,4 +123,4 @@ def test_a_joined_ranks_waiting_joules_are_right_though_no_sample_resolves_an_ep
         pytest.approx(1.8, rel=0.02),
     )
     assert (finding.lost_joules, finding.figures["idle_seconds"]) == pytest.approx((truth, 6 * 32 * 0.03), rel=0.02)
-    assert any("spinning" in note for note in explanation.notes)
+    assert any("busy-waits" in note for note in explanation.notes)

@@ -99,7 +99,7 @@ def remarks(run: RunData, findings: list[Finding], energy: EnergyAccount | None)
         yield loading
     gpus = energy.by_gpu.values() if energy else ()
     if any((gpu.estimated_waiting_joules or 0) > NOTABLE_SHARE * gpu.joules for gpu in gpus):
-        yield "A waiting GPU still draws power. Under NCCL it waits by spinning, and so even shows 100% utilization."
+        yield "A waiting GPU still draws power. NCCL busy-waits, so the GPU can even show 100% utilization."
     if run.is_imported:
         yield from _on_imports(run)
 

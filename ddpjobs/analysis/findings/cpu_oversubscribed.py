@@ -39,9 +39,7 @@ def cpu_oversubscribed(run: RunData) -> Finding | None:
     more_cores = f"--cpus-per-task {math.ceil(threads[rank] + children[rank] - 0.1)}"
     if not overloaded:
         evidence += " That should be enough, so the wait comes from other processes or a CPU quota."
-        fix = (
-            "Reserve cores with --cpus-per-task, or the whole node with exclusive = true under [sbatch] in the template"
-        )
+        fix = "Reserve cores with --cpus-per-task, or reserve the whole node with --sbatch exclusive=true"
     elif threads[rank] > max(cores[rank], 1):
         fitting = max(1, int(cores[rank] - children[rank]))
         fix = f"Call torch.set_num_threads({fitting}) and set OMP_NUM_THREADS={fitting}, or ask for {more_cores}"

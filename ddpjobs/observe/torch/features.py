@@ -119,7 +119,7 @@ def start_reporting(event: Callable[[str, int, str], None], log_dir: Path, *, ra
                 (log_dir / f"feature-{feature.name}.off").touch(exist_ok=False)
             except FileExistsError:
                 return
-        until = " until it needs this feature again" if feature.kind == "required" else ""
+        until = ", but will fail if it needs this feature again" if feature.kind == "required" else ""
         log.warning(f"{describe([feature])} The job continues{until}.")
 
     _reporters[:] = [report]

@@ -26,7 +26,7 @@ from ddpjobs.util.process import process_age
 
 _MAX_WARNINGS = 20
 _CHANGED = "has changed since the run was submitted"
-_REFRESH = "To use the changed file, run: ddpjobs resume --refresh-code."
+_REFRESH = "To use the changed file, resume the run with --refresh-code."
 
 
 class _PathPair(NamedTuple):

@@ -175,7 +175,7 @@ class StartupChanges:
             (value, *others) = values.values()
             shown = f" to {value!r:.60}" if not others and not _has_tensors(value) else ""
             change = f"the script set {_format_paths(key, list(values))}{shown}"
-            self._warn(f"{change}, which differs from the first attempt. The new value overrides the checkpoint.")
+            self._warn(f"{change}. The first attempt had another value. The new value overrides the checkpoint.")
 
 
 def _is_intended(

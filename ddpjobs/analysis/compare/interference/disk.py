@@ -106,7 +106,7 @@ def _raise_if_inconclusive(pair: RunPair, rank: int, processes: Processes, wait:
     """The processes sleep longer but were not seen waiting for storage, which does not always rule it out."""
     unnamed = processes.in_state_d & (processes.rows["waits_in"] == "")
     if pair.matters(float(unnamed.mean()) * pair.slower.period) and not wait.share:
-        raise NotCheckable("the kernel did not report what the process was blocked on; it may be a network file system")
+        raise NotCheckable("a process was blocked, perhaps on a network file system, but the kernel gave no reason")
     is_elsewhere = np.any(processes.in_state_d & processes.seen_in(GPU_DRIVER, NO_STORAGE))
     loads_slower = wait.bytes_per_second >= MIN_BYTES_PER_SECOND and pair.matters(pair.growth("data", rank=rank))
     if loads_slower and not is_elsewhere:

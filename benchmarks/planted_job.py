@@ -254,7 +254,7 @@ def a_gpu_double(sync_seconds: float) -> Any:
         now = property(lambda _: time.perf_counter(), lambda *_: None)
 
     sys.path.append(os.environ["DOUBLES"])
-    double: Any = importlib.import_module("cuda")
+    double: Any = importlib.import_module("torch_cuda")
     double.cuda = double.Cuda(Clock(), SimpleNamespace(setattr=setattr))
     double.cuda.sync_seconds = sync_seconds
     return double

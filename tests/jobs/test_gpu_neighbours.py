@@ -16,7 +16,7 @@ ON_THE_DOUBLE = '''
     """The job's batches, and all that follows from them, are on the double of CUDA."""
     import sys, time, types
     import pytest, torch
-    import cuda as double, gpu_neighbours
+    import torch_cuda as double, gpu_neighbours
 
     class Clock:
         now = property(lambda _: time.perf_counter(), lambda *_: None)
@@ -52,7 +52,7 @@ def logged(run, name):
 @pytest.mark.slow
 def test_both_versions_learn_the_same_and_explain_names_the_lines_of_the_one_that_waits():
     script = write("project/train.py", ON_THE_DOUBLE)
-    for file in (JOB, ROOT / "tests" / "doubles" / "cuda.py"):
+    for file in (JOB, ROOT / "tests" / "doubles" / "torch_cuda.py"):
         shutil.copy(file, "project")
     args = ["--text", write("text.txt", read_text(None)[:16000]), "--hidden", 32, "--lr", 0.02]
     waiting = ddpjobs.run(script, [*args, "--sync", "every-op", "--epochs", 2], ranks=1)

@@ -26,7 +26,7 @@ from ddpjobs.observe.torch import features, host_syncs, workers
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
 from ddpjobs.observe.torch.ddp_info import DdpInfo
 from ddpjobs.store.schema import HOST_SYNCS, PHASES, STEPS
-from tests.doubles.cuda import Cuda, OnGpu
+from tests.doubles.torch_cuda import Cuda, OnGpu
 from tests.support import write
 
 TRUE_SECONDS = {"data": 1, "forward": 10, "backward": 100, "sync": 0, "optimizer": 1000, "other": 10_000}

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ddpjobs.store.schema import HOST_SYNCS, STEPS
-from tests.doubles.cuda import Cuda, OnGpu, item
+from tests.doubles.torch_cuda import Cuda, OnGpu, item
 
 
 @pytest.fixture

@@ -25,9 +25,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Marks each test by its fixtures, for the tiers and for pytest-xdist.
 
-    Tests on a cluster preempt jobs and take nodes down, so they run one at a time. They form two groups, each with a
-    process and a cluster of its own. Tests that share a launch, through a fixture of their module, also run in one
-    process, or each process would repeat the launch.
+    Tests on the cluster preempt jobs and take nodes down, so they all run in one process. Tests that share a launch,
+    through a fixture of their module, also run in one process, or each process would repeat the launch.
     """
     items.sort(key=lambda item: item.path.name != "test_install.py")  # The longest must not be left to run alone.
     for item in items:
@@ -35,11 +34,8 @@ def pytest_collection_modifyitems(items):
         shared = sorted(name for name, (*_, fixture) in fixtures.items() if fixture.scope == "module")
         if "cluster" in fixtures:
             item.add_marker(pytest.mark.cluster)
-        if "small_memory" in fixtures:  # The ranks that tests/launch kills on a node would be blamed on its OOM kills.
-            item.add_marker(pytest.mark.xdist_group("launch-cluster"))
-        elif "cluster" in fixtures:
-            group = "launch-cluster" if item.path.parent.name == "launch" else "other-cluster"
-            item.add_marker(pytest.mark.xdist_group(group))
+        if "cluster" in fixtures or "small_memory" in fixtures:  # The nodes would count its OOM kills as their own.
+            item.add_marker(pytest.mark.xdist_group("cluster"))
         elif shared:
             item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{shared[0]}"))
         if shared or "cluster" in fixtures or _SLOW_FIXTURES & fixtures.keys():
@@ -83,9 +79,8 @@ def here(tmp_path):
 
 @pytest.fixture(scope="session")
 def cluster(plain_environment):
-    """The cluster that is up, or else one for this process alone. Parallel processes never share one."""
-    is_parallel = "PYTEST_XDIST_WORKER" in os.environ
-    if not is_parallel and subprocess.run([CLUSTER, "status"], capture_output=True).returncode == 0:
+    """The cluster that is up, or else one for these tests alone."""
+    if subprocess.run([CLUSTER, "status"], capture_output=True).returncode == 0:
         yield
         return
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:

@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(items):
     Tests on the cluster preempt jobs and take nodes down, so they all run in one process. Tests that share a launch,
     through a fixture of their module, also run in one process, or each process would repeat the launch.
     """
-    longest = "test_gpu_check.py", "test_install.py"
+    longest = "test_gpu_check.py", "test_install.py", "test_lightning.py", "test_trainer.py"
     items.sort(key=lambda item: item.path.name not in longest)  # They must not be left to run alone.
     for item in items:
         fixtures = item._fixtureinfo.name2fixturedefs

@@ -73,14 +73,27 @@ def table_in(output):
     return {re.sub(r"(?<=[ =])\d+", "N", row[0]): (row[1], row[-1]) for row in rows[1:]}
 
 
-@pytest.mark.timeout(1800)
-def test_every_check_runs_and_measures_on_the_double_without_the_packages_for_slurm_and_the_command_line(here, driver):
+def check_on_the_double(here, driver, *names):
+    """Without the packages for Slurm and the command line, which a machine with a GPU may lack."""
     env = driver.env | async_gpu.environment(layer_seconds=0.002, sync_seconds=0.0005, spins=False)
     write(driver.folder / "mode-0", "0")
     write("site/submitit.py", "raise ImportError"), write("site/typer.py", "raise ImportError")
     write("site/sitecustomize.py", FASTER_IMPORTS.format(double=f"{env['PYTHONPATH']}/sitecustomize.py"))
     env |= {"PYTHON": sys.executable, "PYTHONPATH": str(here.folder / "site")}
-    done = here.run(GPU_CHECK, "--small", "--minutes", 60, "--dir", "out", env=env, code=None)
+    return here.run(GPU_CHECK, "--small", "--minutes", 60, "--dir", "out", *names, env=env, code=None)
+
+
+def test_a_named_check_runs_alone_and_measures(here, driver):
+    done = check_on_the_double(here, driver, "host-syncs")
+    table = table_in(done.stdout)
+    assert table.keys() == {"planted host syncs", "host syncs in a step", "gain without the host syncs"}, done
+    assert table["host syncs in a step"][1] == "pass"
+
+
+@pytest.mark.release
+@pytest.mark.timeout(1800)
+def test_every_check_runs_and_measures_on_the_double(here, driver):
+    done = check_on_the_double(here, driver)
     table, output = table_in(done.stdout), done.stdout + done.stderr
     assert table.keys() == {*WHATEVER_THE_SPEED, *BY_THE_CLOCK}, output
     assert [check for check in WHATEVER_THE_SPEED if table[check][1] != "pass"] == [], output

@@ -11,6 +11,11 @@ import pytest
 from tests.scripts import LIGHT_SCRIPT
 from tests.support import ROOT
 
+LARGEST = ["torch", "sympy", "networkx", "numpy", "pandas"]
+LARGEST_FOR_JOBS = ["scipy", "scikit-learn", "transformers", "matplotlib", "fonttools"]
+
+pytestmark = pytest.mark.timeout(1200)
+
 
 def link_or_copy(source, target):
     try:
@@ -31,42 +36,50 @@ def copy_packages(names, venv):
                 link_or_copy(source, site / top)
 
 
-@pytest.mark.timeout(1200)
-def test_a_wheel_and_a_git_url_both_give_a_working_command(here):
-    source, venv = here.folder / "source", here.folder / "venv"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "dist", "__pycache__"))
+@pytest.fixture
+def source(here):
+    left_out = shutil.ignore_patterns(".*", "runs", "dist", "__pycache__")
+    return shutil.copytree(ROOT, here.folder / "source", ignore=left_out)
+
+
+@pytest.fixture
+def venv(here):
+    here.run("python", "-m", "venv", "--without-pip", venv := here.folder / "venv")
+    copy_packages(["pip"], venv)
+    yield venv
+    shutil.rmtree(venv)  # pytest keeps its last folders, and this one holds a torch.
+
+
+def install(here, venv, what, *, beside):
+    """The user has the largest packages already. Each must be asked for all the same, and then left alone."""
+    copy_packages(beside, venv)
+    pip = venv / "bin/python", "-m", "pip"
+    said = here.run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", what).stdout
+    assert set(beside) <= set(re.findall(r"Requirement already satisfied: ([\w-]+)", said)), said
+
+
+def run_unactivated(here, venv, *words, code=0):
+    return here.run(venv / "bin/ddpjobs", "run", *words, env={"PATH": os.defpath}, code=code)
+
+
+def test_a_wheel_gives_a_working_command(here, source, venv):
     here.run("python", "-m", "build", "--wheel", "--outdir", "dist", source)
     (wheel,) = (here.folder / "dist").iterdir()
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0] for name in archive.namelist() if ".dist-info" not in name} == {"ddpjobs"}
+    install(here, venv, wheel, beside=LARGEST)
+    script = here.script(LIGHT_SCRIPT, "import ddpjobs; print(ddpjobs.__file__)", name="project/train.py")
+    assert f"[rank 1] {venv}" in run_unactivated(here, venv, script, "--template", "laptop").stdout
+    assert "[jobs]" in run_unactivated(here, venv, "uneven-mnist", "-n", 2, code=2).stderr
+
+
+@pytest.mark.release
+def test_a_git_url_gives_the_example_jobs_too(here, source, venv):
     git = "git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
     for words in (["init"], ["add", "."], ["commit", "-m", "The checkout as it stands"]):
         here.run(*git, *words)
-
-    here.run("python", "-m", "venv", "--without-pip", venv)
-    copy_packages(["pip"], venv)
-    pip = venv / "bin/python", "-m", "pip"
-    unactivated = {"PATH": os.defpath}
-    script = here.script(LIGHT_SCRIPT, "import ddpjobs; print(ddpjobs.__file__)", name="project/train.py")
-
-    def run(*words, code=0):
-        return here.run(venv / "bin/ddpjobs", "run", *words, env=unactivated, code=code)
-
-    def install(what, *, beside):
-        """The user has the largest packages already. Each must be asked for all the same, and then left alone."""
-        copy_packages(beside, venv)
-        said = here.run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", what).stdout
-        assert set(beside) <= set(re.findall(r"Requirement already satisfied: ([\w-]+)", said)), said
-
-    install(wheel, beside=["torch", "sympy", "networkx", "numpy", "pandas"])
-    assert f"[rank 1] {venv}" in run(script, "--template", "laptop").stdout
-    assert "[jobs]" in run("uneven-mnist", "-n", 2, code=2).stderr
-
-    here.run(*pip, "uninstall", "--yes", "ddpjobs")
-    install(
-        f"ddpjobs[jobs] @ git+file://localhost{source}",
-        beside=["scipy", "scikit-learn", "transformers", "matplotlib", "fonttools"],
-    )
+    install(here, venv, f"ddpjobs[jobs] @ git+file://localhost{source}", beside=LARGEST + LARGEST_FOR_JOBS)
     shutil.rmtree(source)
-    assert "completed after 20 steps" in run("uneven-mnist", "-n", 2, "--", "--epochs", 1).stdout
-    shutil.rmtree(venv)  # pytest keeps its last folders, and this one holds a torch.
+    assert (
+        "completed after 20 steps" in run_unactivated(here, venv, "uneven-mnist", "-n", 2, "--", "--epochs", 1).stdout
+    )

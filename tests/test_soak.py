@@ -23,6 +23,7 @@ def soak(here):
     )
 
 
+@pytest.mark.release
 @pytest.mark.timeout(900)
 def test_a_run_that_meets_each_kind_of_fault_ends_on_the_same_weights(here, soak):
     tally = soak("--seed", 45, *FAULTS)  # By this seed, the start-ups are cut short early, which saves time.

@@ -55,6 +55,7 @@ def test_busy_processes_on_its_core(train, baseline):
     assert "cores" in causes(baseline, train("cores", core=CORE, spinners=8, model="cnn"))
 
 
+@pytest.mark.release
 def test_real_writes_to_the_disk(train, baseline):
     with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:  # /tmp may be in memory.
         found = causes(baseline, train("disk", file=file.name, written_bytes=32 << 20, writing=ADDED))
@@ -67,6 +68,7 @@ def test_another_process_and_heat_on_its_gpu(train, baseline):
     assert "heat" in found["gpu-throttled"].evidence
 
 
+@pytest.mark.release
 def test_slower_syncs_in_state_d_are_no_disk_wait(here, train, baseline):
     slower = train("held", held=ADDED, sync_seconds=ADDED / 100)
     assert "D" in slower.results().processes.query("role == 'rank'")["state"].tolist()

@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from tests.doubles import async_gpu
 from tests.support import ROOT
 
@@ -22,6 +24,7 @@ UNTIL_THE_FIRST_KERNEL = """
 """
 
 
+@pytest.mark.release
 def test_the_jobs_that_promise_the_same_weights_have_deterministic_kernels_on_a_gpu(here):
     jobs = ROOT / "jobs" / "time_limit.py", ROOT / "jobs" / "gpu_neighbours.py"
     done = here.run(sys.executable, here.script(UNTIL_THE_FIRST_KERNEL), *jobs, env=async_gpu.environment())

@@ -18,6 +18,7 @@ def logged(run, name):
     return run.results().metrics.query("name == @name")["value"].tolist()
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_both_versions_learn_the_same_and_explain_names_the_lines_of_the_one_that_waits():
     script = shutil.copy(JOB, write("project/.ddpjobsignore").parent)

@@ -83,6 +83,7 @@ def test_a_samplers_spans_follow_one_another_and_each_request_is_served_inside_a
         assert ((theirs["start"] < serving.start) & (serving.end < theirs["end"] + 1e-3)).any()
 
 
+@pytest.mark.release
 @pytest.mark.skipif(not CORA.exists(), reason="the shared data are absent")
 def test_accuracy_on_cora_passes_78_percent(here):
     done = here.ddpjobs("run", "graphsage", "-n", 2, "--", "--graph", CORA, "--epochs", 3, "--samplers", 0)

@@ -23,6 +23,7 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_max_length=64, **MARKS)
 
 
+@pytest.mark.release
 def test_the_study_trains_on_two_nodes_with_both_remedies_and_saves_the_model(login, tokenizer):
     tokenizer.save_pretrained("model")
     transformers.RobertaConfig(vocab_size=len(tokenizer)).save_pretrained("model")

@@ -29,6 +29,7 @@ def digits(tmp_path):
     return tmp_path
 
 
+@pytest.mark.release
 def test_the_study_sets_join_beside_rebalance_on_two_nodes_with_each_ranks_power(login, h5dump, driver, digits):
     env = "".join(f'{name} = "{value}"\n' for name, value in driver.env.items())
     write("site.toml", f'gpus_per_node = 1\ndevice = "cpu"\nsample_every = "50ms"\n[env]\n{env}')

@@ -1,5 +1,7 @@
 """Slurm's signals, under both kinds of process tracking, and with no other way to learn of the end."""
 
+import pytest
+
 import ddpjobs
 from ddpjobs.store.checkpoints import latest_checkpoint
 from tests.launch.helpers import ended, states, submit
@@ -36,6 +38,7 @@ def test_signals_reach_a_script_under_cgroups(login):
     check_that_a_plain_script_gets_each_signal_once_and_has_time_to_save(login)
 
 
+@pytest.mark.release
 def test_without_cgroups_signals_reach_a_script_and_a_preempted_job_ends_on_the_unbroken_weights(login, unbroken):
     login.run(CLUSTER, "proctrack", "linuxproc")
     try:

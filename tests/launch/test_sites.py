@@ -5,6 +5,8 @@ Obstacles that do not disturb each other share a job, or their jobs are queued a
 
 import json
 
+import pytest
+
 import ddpjobs
 from tests.containers import container_options
 from tests.doubles import async_gpu, site_libraries
@@ -56,6 +58,7 @@ def with_amd_gpus():
     return "--gpus-per-node=1", f"--srun=task-prolog={prolog}", *(f"--env={variable}" for variable in variables)
 
 
+@pytest.mark.release
 def test_a_sites_libfabric_on_the_path_amds_variables_and_no_mpi_at_all(login):
     with_site, without_mpi = login.folder / "with-site", login.folder / "without-mpi"
     # MPICH 5.0 sends Slurm some of its heap, which is too long for PMI-1 unless it has many zeros.
@@ -75,11 +78,13 @@ def test_a_sites_libfabric_on_the_path_amds_variables_and_no_mpi_at_all(login):
     assert set(readings) == {(host, "AMD Instinct MI250X", 400, 1650) for host in ("node1", "node2")}
 
 
+@pytest.mark.release
 def test_apptainer_with_an_image_that_has_only_torch(login):
     start_story(login, run := login.folder / "run", *container_options(login.folder))
     assert {env["IMAGE_CHOICE"] for env in finished_untouched(run)} == {"image"}
 
 
+@pytest.mark.release
 def test_names_on_a_dead_network_a_controller_that_is_down_at_the_limit_and_a_refused_requeue(login):
     run, hold = login.folder / "run", write("hold")
     with resolving(login, lambda node, line: line.replace("10.77.", "10.78.") if "node" in line else line):

@@ -64,7 +64,9 @@ def test_one_ranks_fault_ends_the_job_and_is_named(here, fault, reason):
         assert finding.figures["line"] == "train.py:13"
 
 
-@pytest.mark.parametrize("ending", ["dist.destroy_process_group(); sys.exit(0)", "os._exit(0)"])
+@pytest.mark.parametrize(
+    "ending", ["dist.destroy_process_group(); sys.exit(0)", pytest.param("os._exit(0)", marks=pytest.mark.release)]
+)
 def test_a_rank_that_leaves_quietly_does_not_hang_one_that_still_needs_it(here, ending):
     here.ddpjobs("run", here.script(IN_DDP.format(ending)), "-n", 2, "--dir", "run", code=1)
     assert "rank 1 had already left" in here.status()["reason"]
@@ -172,6 +174,7 @@ def test_a_run_that_ran_out_of_memory_gets_a_new_launcher_and_a_spare_gives_its_
     assert first != second == third
 
 
+@pytest.mark.release
 def test_another_jobs_lack_of_memory_is_not_given_as_the_reason(here, small_memory):
     hog = [*small_memory[1], "python", "-c", "b'x' * 2**32"]
     script = here.script(f"import subprocess; subprocess.run({hog!r}, check=True)")

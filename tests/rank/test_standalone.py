@@ -142,6 +142,7 @@ def test_the_wrong_mpi_plugin_fails_before_any_write_and_names_the_right_one(log
     assert not (login.folder / "runs").exists()
 
 
+@pytest.mark.release
 def test_the_mpiexec_of_another_mpi_fails_before_any_write_and_names_the_right_one(here, open_mpi):
     manifest = read_manifest(made_run("other", ranks=1, settings=Settings(mpi="openmpi")))
     mpiexec, _ = launcher_prefix(manifest, os.environ)

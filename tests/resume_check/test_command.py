@@ -49,6 +49,7 @@ def test_forgotten_state_is_named_and_the_checkpoints_of_a_finished_run_stay_as_
     assert contents(here.folder) == before
 
 
+@pytest.mark.release
 def test_an_endless_unseeded_job_script_passes_when_checked_from_python(here):
     result = ddpjobs.check_resume(write("train.py", TRACKED), ranks=1, steps=3)
     assert (result.agrees, result.differs, result.noise) == (True, [], 0)
@@ -56,6 +57,7 @@ def test_an_endless_unseeded_job_script_passes_when_checked_from_python(here):
     assert [path.name for path in here.folder.iterdir()] == ["train.py"]
 
 
+@pytest.mark.release
 def test_an_unchanged_trainer_script_passes_and_writes_no_output(here):
     for name in ("with_trainer.py", "fingerprint.py"):
         shutil.copy(ROOT / "tests/unchanged" / name, here.folder)

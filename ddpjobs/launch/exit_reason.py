@@ -34,7 +34,10 @@ REQUEUED_BY_SLURM = (PREEMPTED, _REQUEUED, _NODE_FAILURE)
 
 _LOG_TAIL_BYTES = 1 << 20
 _NOTICE = re.compile(r"\*\*\* (?P<what>JOB|STEP) \S+ ON \S+ CANCELLED AT (?P<why>.*?)\*\*\*")
-_SRUN_ENDS = re.compile(r"srun: (?:error: |forcing job termination|(?P<aborted>Job step aborted))")
+_SRUN_ENDS = re.compile(
+    r"srun: (?:error: (?:(?P<host>\S+): tasks? (?P<killed>\d+)\S*: Killed)?|forcing job termination"
+    r"|(?P<aborted>Job step aborted))"
+)
 _OVER_MEMORY = re.compile("Exceeded (job|step) memory limit")
 _NOT_A_CAUSE = re.compile(f"This typically refers to a problem with.*|Please see the FAQ page.*|{_PREFIX}debug: .*")
 """mpiexec's standard advice, and the DEBUG messages."""
@@ -97,6 +100,14 @@ class Evidence:
         """As by `scancel JOB.STEP`. srun then reports the abort before any failed task, or any signal to itself."""
         first = _SRUN_ENDS.search(self.log or "")
         return bool(first and first["aborted"])
+
+    @property
+    def killed_monitor(self) -> str | None:
+        """What happened, if srun has ended the step because a monitor was killed. The others then get SIGTERM."""
+        first = _SRUN_ENDS.search(self.log or "")
+        if first and first["killed"] and (self.ranks_were_told or self.peer_vanished or not self.blame):
+            return f"the monitor of rank {first['killed']} on {first['host']} was killed by SIGKILL (signal 9)"
+        return None
 
     def from_outside(self) -> Outcome | None:
         """The outcome, if Slurm or the user ended the run. Its ranks then fail as well, which means nothing."""
@@ -161,6 +172,8 @@ def judge(evidence: Evidence, *, ranks: int, launcher: str, code: int, stop: Out
         return AttemptEnd(stop_record.outcome if stop_record else Outcome(State.COMPLETED))
     if outcome := outside or stop:
         return AttemptEnd(outcome, "slurm" if slurm_requeues else "limit" if outcome.state is State.TIMEOUT else None)
+    if evidence.killed_monitor:  # Its node is still there.
+        return AttemptEnd(Outcome(State.FAILED, evidence.killed_monitor))
     reason = evidence.blame or start_failure(evidence.log or "")
     if not reason and evidence.step_was_cancelled:
         reason = "the job step of the ranks was cancelled, as by scancel"

@@ -123,6 +123,19 @@ def test_a_step_that_scancel_ended_is_told_from_one_that_failed_or_that_the_supe
     assert end.outcome.reason.endswith("was cancelled, as by scancel")
 
 
+@pytest.mark.parametrize("others", [{"ranks_were_told": True}, {"peer_vanished": True}])
+def test_a_monitor_that_is_killed_under_srun_is_the_cause_whatever_the_other_ranks_then_notice(others):
+    def end_after(*lines):
+        evidence = Evidence("".join(f"srun: {line}\n" for line in lines), False, "rank 0 noticed", **others)
+        return judge(evidence, ranks=2, launcher="srun", code=137, stop=None)
+
+    killed = "error: node2: task 1: Killed"
+    reason = "the monitor of rank 1 on node2 was killed by SIGKILL (signal 9)"
+    assert end_after(killed, "error: node1: task 0: Killed") == AttemptEnd(Outcome(State.FAILED, reason))
+    for first in ("error: node1: task 0: Exited with exit code 143", "forcing job termination", "Job step aborted"):
+        assert end_after(first, killed).outcome.reason == "rank 0 noticed"
+
+
 def test_a_node_can_be_left_out_where_sbatch_refuses_the_requeue_option(monkeypatch):
     sbatch = """\
         #!/bin/sh

@@ -212,7 +212,8 @@ class Supervisor:
         has_failed = end.outcome.state is State.FAILED and end.interruption in (None, "lost")
         evidence = self._evidence()
         if has_failed and not (evidence.from_outside() or evidence.step_was_cancelled):
-            self._fault = find_fault(self._folder, self._manifest, hung=hung, has_connected=self._ranks.has_connected)
+            facts = {"has_connected": self._ranks.has_connected, "lost_monitor": bool(evidence.killed_monitor)}
+            self._fault = find_fault(self._folder, self._manifest, hung=hung, **facts)
         return end
 
     def _mpi_failure(self, ranks: WorkerGroup) -> str | None:

@@ -9,7 +9,9 @@ from ddpjobs.store.restarts import OUT_OF_MEMORY, fault_kind, read_last_step
 from ddpjobs.store.run_dir import RunFolder
 
 
-def find_fault(folder: RunFolder, manifest: Manifest, *, hung: bool, has_connected: bool) -> Fault | None:
+def find_fault(
+    folder: RunFolder, manifest: Manifest, *, hung: bool, has_connected: bool, lost_monitor: bool
+) -> Fault | None:
     """For an attempt that has failed by itself. None if the script is to blame, or if the ranks never started."""
     attempt = len(manifest.attempts) - 1
     first, finished = Failures(folder, attempt).first, folder.marked_ranks(attempt, "finished")
@@ -18,7 +20,7 @@ def find_fault(folder: RunFolder, manifest: Manifest, *, hung: bool, has_connect
         return Fault(kind="hang", step=progress.step + 1 if progress else None)
     if len(finished) >= manifest.ranks or (finished and first and first.kind == "disconnected"):
         return None
-    if first is None:  # A monitor or the launcher was killed.
+    if first is None or lost_monitor:  # A monitor or the launcher was killed.
         return Fault(kind="killed") if has_connected or manifest.attempts[-1].is_restart else None
     kind = fault_kind(first)
     if not kind and first.kind == "own" and manifest.attempts[-1].is_restart and not has_connected:

@@ -1,5 +1,6 @@
 """Locates the templates and example jobs that ship with ddpjobs, and tells library files from the user's."""
 
+import functools
 import sysconfig
 from pathlib import Path
 from typing import Literal
@@ -13,7 +14,10 @@ def shipped(kind: Literal["jobs", "templates"]) -> Path:
 
 def is_library(filename: str) -> bool:
     """Whether a frame's file is part of Python, of an installed package or of ddpjobs, and so not the user's."""
-    path = Path(filename)
-    homes = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
-    installed = bool({"site-packages", "dist-packages"} & set(path.parts))
-    return installed or filename.startswith("<") or any(map(path.is_relative_to, homes))
+    path = f"/{filename}/"  # A resume asks this of thousands of modules, so it builds no Path.
+    return "/site-packages/" in path or "/dist-packages/" in path or filename.startswith(("<", *_homes()))
+
+
+@functools.cache
+def _homes() -> tuple[str, str]:
+    return f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/"

@@ -65,8 +65,7 @@ def _import_from_snapshot(source: Path, code: Path) -> None:
 
     sys.path[:] = [copy_of(entry) or entry for entry in sys.path]  # A spawned worker gets the list, and no hook.
     sys.path_hooks.insert(0, hook)
-    for entry in [entry for entry in list(sys.path_importer_cache) if copy_of(entry)]:
-        del sys.path_importer_cache[entry]
+    sys.path_importer_cache.clear()
 
 
 def missing_from_snapshot(error: BaseException, script: Script, code: Path) -> str | None:

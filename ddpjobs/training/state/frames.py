@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ddpjobs.util.resources import is_library
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_ON_VARIABLES = {name for name in dis.opname if any(kind in name for kind in ("_FAST", "_NAME", "_GLOBAL", "_DEREF"))}
 _READ_ANYTHING = {"locals", "vars", "globals", "eval", "exec"}
-_is_library = functools.lru_cache(None)(is_library)
 
 _user_packages = {"__main__"}
 
@@ -32,7 +32,7 @@ def is_user_code(module: object) -> bool:
     if module.partition(".")[0] in _user_packages:
         return True
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return isinstance(file, str) and not _is_library(file)
+    return isinstance(file, str) and not is_library(file)
 
 
 def user_frames() -> list[FrameType]:
@@ -83,7 +83,7 @@ class VariableUse(NamedTuple):
 
 @functools.lru_cache(1024)
 def variable_use(code: CodeType, offset: int) -> VariableUse:
-    ops = list(dis.get_instructions(code))
+    ops = _instructions(code)
     index_at = {op.offset: index for index, op in enumerate(ops)}
     successors: list[list[int]] = [[] for _ in ops]
     for index, op in enumerate(ops):
@@ -115,21 +115,25 @@ def variable_use(code: CodeType, offset: int) -> VariableUse:
     assigned = {name for loop in loops for op in loop for name in _names(op, "STORE")}
     shared = {*code.co_cellvars, *code.co_freevars}
     if not code.co_flags & inspect.CO_OPTIMIZED:
-        inner_ops = (op for inner in all_code(code)[1:] for op in dis.get_instructions(inner))
+        inner_ops = (op for inner in all_code(code)[1:] for op in _instructions(inner))
         shared |= {op.argval for op in inner_ops if op.opname.endswith("_GLOBAL")}
     assigned_elsewhere = {  # By `global` or `nonlocal`.
         op.argval
         for one in all_code(code)
-        for op in dis.get_instructions(one)
+        for op in _instructions(one)
         if op.opname == "STORE_GLOBAL" or (op.opname == "STORE_DEREF" and op.argval in one.co_freevars)
     }
     reads_anything = any(_READ_ANYTHING & _names(op, "LOAD") for op in ops)
     return VariableUse(None if reads_anything else frozenset(read | shared), frozenset(assigned | assigned_elsewhere))
 
 
+@functools.lru_cache(256)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 def _names(op: dis.Instruction, *verbs: str) -> set[str]:
-    is_variable = any(kind in op.opname for kind in ("_FAST", "_NAME", "_GLOBAL", "_DEREF"))
-    if not (is_variable and any(verb in op.opname for verb in verbs)):
+    if not (op.opname in _ON_VARIABLES and any(verb in op.opname for verb in verbs)):
         return set()
     return set(op.argval) if isinstance(op.argval, tuple) else {op.argval}
 

@@ -35,7 +35,8 @@ MEETS_FAULTS = """
             assert fault != "bug", "an ordinary exception"
             time.sleep(600)
         model(torch.ones(1)).sum().backward()
-    report(seen=seen, server=psutil.pid_exists(int(os.environ["SERVER"])))
+    shared = [line.partition("/dev/shm/mpich_")[2] for line in open("/proc/self/maps")]
+    report(shared=list(filter(None, shared)), seen=seen, server=psutil.pid_exists(int(os.environ["SERVER"])))
 """
 
 
@@ -58,6 +59,7 @@ def test_a_run_outlives_each_kind_of_fault_and_misses_no_sample(here):
     assert manifest().attempts[0].fault == Fault(kind="killed", host=socket.gethostname(), step=5)
     for rank in here.reports(2):
         assert (sorted(rank["seen"]), rank["server"]) == (list(range(80)), True)
+        assert [name.endswith(" (deleted)\n") for name in rank["shared"]] == [True]  # No kill can leave it behind.
     assert [start["preloaded"] for start in starts()] == [False, True, True, True, True, False]
     assert len({start["monitor"] for start in starts()}) == 2  # Only the hang needs a new launcher.
     assert all(start["patched"] and start["own"] for start in starts())

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from ddpjobs.cluster.mpich_memory import unlink_named
 from ddpjobs.rank.runtime.launcher_env import LauncherEnv
 from ddpjobs.util.files import replacing
 from ddpjobs.util.log import log, suppress_and_log
@@ -24,6 +25,7 @@ class PmiServer:
     def __init__(self, directory: Path, name: str, launcher_env: LauncherEnv) -> None:
         """`directory` and `name` must be new. MPICH names its shared memory after `name`."""
         self._directory, self._rank, self._size = directory, launcher_env.rank, launcher_env.size
+        self._name = name
         self._own_end, self.ranks_end = socket.socketpair()
         self._values: dict[str, str] = {}
         self._unshared: dict[str, str] = {}
@@ -41,6 +43,8 @@ class PmiServer:
         self._thread.start()
 
     def close(self) -> None:
+        """Call it when the rank has ended."""
+        unlink_named(self._name)
         self._closed.set()
         self._own_end.shutdown(socket.SHUT_RDWR)
         self._thread.join()

@@ -12,6 +12,7 @@ from typing import Any
 
 from ddpjobs.cluster.env import is_mpi_wiring, is_slurm_job
 from ddpjobs.cluster.mpi_library import is_named, wheel_file
+from ddpjobs.cluster.mpich_memory import unlink_mapped
 from ddpjobs.rank.runtime.control_plane import TIMEOUT_SECONDS, ControlPlane, ReducedVotes, Request, wait_until
 from ddpjobs.rank.runtime.launcher_env import LauncherEnv
 from ddpjobs.rank.runtime.mpi_loading import MpiLibrary
@@ -39,6 +40,7 @@ class MpiGroup(ControlPlane):
             if not MPI.Is_initialized():
                 _start_mpi(launcher_env)
             self._comm = MPI.COMM_WORLD.Dup()
+        unlink_mapped()
         super().__init__(self._comm, on_progress, waiting)
         if self.size != launcher_env.size:
             raise UsageError(

@@ -1,5 +1,6 @@
 """What a rank tells its monitor in case it has to be restarted: its step, and the libraries that it has imported."""
 
+import math
 import mmap
 import os
 import pickle
@@ -13,13 +14,13 @@ from typing import TYPE_CHECKING
 from ddpjobs.rank.monitor.preload import ImportWatcher, NotedImport
 from ddpjobs.store.control_files import write_mark
 from ddpjobs.util.log import suppress_and_log
-from ddpjobs.util.process import WAKE_UP
+from ddpjobs.util.process import WAKE_UP, process_age
 
 if TYPE_CHECKING:
     from ddpjobs.rank.startup import RankServices
 
-SPARE_AFTER_SECONDS = 5.0
-"""A rank gets its spare after this much training, so a short run never pays for one."""
+SPARE_AFTER_SECONDS, SPARE_AFTER_STARTUPS = 5.0, 2
+"""A rank gets its spare once it has trained for both, so a short run never pays for a second import."""
 _STATE = struct.Struct("q?")
 _MAX_NOTE_BYTES = 1 << 20
 
@@ -32,7 +33,7 @@ class RestartNotes:
         self._state = mmap.mmap(-1, _STATE.size)
         self._monitors_end, self._ranks_end = socket.socketpair(type=socket.SOCK_DGRAM)
         self._imports: dict[str, NotedImport] = {}
-        self._resumable_since: float | None = None
+        self._spare_due = math.inf
         self._wants_spare = False
 
     def clear(self) -> None:
@@ -63,17 +64,17 @@ class RestartNotes:
 
     def step_counter(self, services: "RankServices") -> Callable[[int], None]:
         """Returns what the rank must call before each update, with the count of the script's updates so far."""
-        context = services.context
+        context, delay = services.context, max(SPARE_AFTER_SECONDS, SPARE_AFTER_STARTUPS * process_age())
 
         def note_step(updates: int) -> None:
             progress = services.driver.progress() if services.driver else None
             is_resumable = context.settings.resumes_script or bool(progress and progress.will_save)
-            if is_resumable and self._resumable_since is None:
-                self._resumable_since = time.monotonic()
+            if is_resumable and self._spare_due == math.inf:
+                self._spare_due = time.monotonic() + delay
                 if context.group.rank == 0:
                     write_mark(context.folder, context.attempt, 0, "resumable")
-            has_waited = self._resumable_since and time.monotonic() - self._resumable_since > SPARE_AFTER_SECONDS
-            _STATE.pack_into(self._state, 0, (progress.step if progress else updates) + 1, bool(has_waited))
+            has_waited = time.monotonic() > self._spare_due
+            _STATE.pack_into(self._state, 0, (progress.step if progress else updates) + 1, has_waited)
             if imports := self._watcher.take():
                 with suppress_and_log(OSError):
                     self._ranks_end.send(pickle.dumps(imports), socket.MSG_DONTWAIT)

@@ -69,10 +69,11 @@ class Costs(NamedTuple):
 def default_interval(costs: Costs) -> float:
     """The seconds between two saves, where `checkpoint_every` is not set."""
     cost = costs.save_cost or costs.save
-    by_cost = min(WORK_PER_SAVE * cost, max(LONG_INTERVAL_SECONDS, MIN_WORK_PER_SAVE * cost))
+    longest = max(LONG_INTERVAL_SECONDS, MIN_WORK_PER_SAVE * cost)
+    by_cost = max(min(WORK_PER_SAVE * cost, longest), MIN_INTERVAL_SECONDS)
     if costs.seconds_per_fault:  # Young's formula: the interval at which saves and lost steps cost least together.
         by_cost = min(by_cost, math.sqrt(2 * cost * costs.seconds_per_fault))
-    return max(by_cost, WORK_PER_FLUSH * costs.flush, MIN_INTERVAL_SECONDS)
+    return max(by_cost, WORK_PER_FLUSH * costs.flush)
 
 
 class _Worst:

@@ -17,6 +17,9 @@ _MEMORY_FILES = [
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 ]
 """For cgroup v2 and v1: the files of a limit and of the usage, and the prefix of the totals in memory.stat."""
+_UNLIMITED_BYTES = 1 << 62
+"""cgroup v1 shows a larger number where there is no limit."""
+_MOUNT = re.compile(r"^\d+ \d+ \S+ ([^ ]+) ([^ ]+) .* - (cgroup2?) \S* (\S*)", re.MULTILINE)
 
 
 def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
@@ -52,8 +55,9 @@ def memory_limits(process: Path = Path("/proc/self")) -> list[MemoryLimit]:
             for limit, usage, prefix in _MEMORY_FILES:
                 with suppress(OSError, ValueError):  # Most groups lack the files, or say `max`.
                     found = MemoryLimit(int(_text(folder / limit)), folder / usage, prefix)
-                    found.free()
-                    limits.append(found)
+                    if found.size < _UNLIMITED_BYTES:
+                        found.free()
+                        limits.append(found)
     return limits
 
 
@@ -88,8 +92,9 @@ def _folders(process: Path, controller: str) -> Iterator[Path]:
     for controllers, group in re.findall(r"^\d+:([^:\n]*):(/.*)", _text(process / "cgroup"), re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
-    mounts = re.findall(r"^\d+ \d+ \S+ ([^ ]+) ([^ ]+) .* - (cgroup2?) ", _text(process / "mountinfo"), re.MULTILINE)
-    for root, mount, kind in mounts:
+    for root, mount, kind, options in _MOUNT.findall(_text(process / "mountinfo")):
+        if kind == "cgroup" and controller not in options.split(","):
+            continue
         if kind in groups and groups[kind].is_relative_to(_unescaped(root)):
             inside = groups[kind].relative_to(_unescaped(root))
             if ".." not in inside.parts:  # The process has been moved out of its namespace's group.

@@ -49,7 +49,7 @@ def test_the_cpu_quota_is_the_least_of_the_groups_that_are_mounted(levels, is_v2
     mount = f"{escaped('/' + '/'.join(names[:hidden]))} {escaped(Path('root/the cpus').absolute())} rw shared:9"
     files = {
         "self/cgroup": f"5:cpuset:/elsewhere\n{'0:' if is_v2 else '4:cpu,cpuacct'}:/{'/'.join(names)}",
-        "self/mountinfo": f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 {mount} - cgroup{'2' * is_v2} cgroup rw",
+        "self/mountinfo": f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 {mount} - cgroup{'2' * is_v2} none rw,cpu",
     }
     for depth, quota in enumerate(quotas):
         folder = "/".join(["the cpus", *names[hidden : hidden + depth]])

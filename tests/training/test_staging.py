@@ -109,7 +109,7 @@ def test_the_copies_of_a_nodes_ranks_may_take_half_of_its_memory_and_are_given_u
 )
 def test_available_memory_is_what_the_jobs_cgroup_has_left_with_its_cached_files(tmp_path, group, kind, files, prefix):
     write("self/cgroup", f"{group}:/job/step\n")
-    write("self/mountinfo", f"2 1 0:9 / {os.path.abspath('mount')} rw - {kind} cgroup rw\n")
+    write("self/mountinfo", f"2 1 0:9 / {os.path.abspath('mount')} rw - {kind} cgroup rw,memory\n")
     limit, usage = files
     for folder, most in (("mount/job", "9000"), ("mount/job/step", "max")):
         write(f"{folder}/{limit}", most)

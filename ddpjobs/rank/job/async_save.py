@@ -15,7 +15,8 @@ from ddpjobs.rank.job.checkpoint_writer import CheckpointWriter, NonFiniteWeight
 from ddpjobs.rank.runtime.writer_group import WriterGroup
 from ddpjobs.stopping.forecast import Flush
 from ddpjobs.training.checkpoint.digests import memory_of
-from ddpjobs.training.checkpoint.staging import StagingBuffer, block_sizes, distinct_tensors
+from ddpjobs.training.checkpoint.staging import StagingBuffer, block_sizes
+from ddpjobs.training.checkpoint.state_dict import tensors_in
 from ddpjobs.util import units
 from ddpjobs.util.cgroups import available_memory
 from ddpjobs.util.errors import UsageError
@@ -71,7 +72,7 @@ class AsyncSaver:
         Call `wait` before the next start.
         """
         context = self._context
-        saved = distinct_tensors([state["states"], state["shards"]])
+        saved = set(map(memory_of, tensors_in([state["states"], state["shards"]])))
         checked_later = {name: weight for name, weight in state["weights"].items() if memory_of(weight) in saved}
         others = {name: weight for name, weight in state["weights"].items() if name not in checked_later}
         state = state | {"weights": checked_later}

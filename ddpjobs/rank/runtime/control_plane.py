@@ -103,7 +103,35 @@ class ReducedVotes:
         return not self._request
 
 
-class ControlPlane(ABC):
+class Group(ABC):
+    """Ranks that fail together: a UsageError on one of them is raised on all."""
+
+    def __init__(self, objects: Communicator) -> None:
+        self.rank = objects.rank
+        self.size = objects.size
+        self._objects = objects
+
+    @abstractmethod
+    def all_gather(self, value: _T) -> list[_T]: ...
+
+    def broadcast(self, compute: Callable[[], _T], root: int = 0) -> _T:
+        """Only `root` calls `compute`. Every rank gets its result or its UsageError."""
+        result: _T = self._objects.bcast(self.agree(compute if self.rank == root else lambda: None), root)
+        return result
+
+    def agree(self, compute: Callable[[], _T]) -> _T:
+        """Every rank calls `compute`. If any raises UsageError, all raise the first, so that none is left waiting."""
+        message = None
+        try:
+            result = compute()
+        except UsageError as error:
+            message = str(error)
+        if first := next(filter(None, self.all_gather(message)), None):
+            raise UsageError(first)
+        return result
+
+
+class ControlPlane(Group):
     """A transport gives a `Communicator` and a `vote_channel`, and implements the abstract methods. See planes.py.
 
     Every collective begins with the same all-reduce, which counts the ranks in each kind of `Call`. So ranks that make
@@ -118,9 +146,7 @@ class ControlPlane(ABC):
         on_progress: Callable[[], None],
         waiting: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.rank = objects.rank
-        self.size = objects.size
-        self._objects = objects
+        super().__init__(objects)
         self.means_taken = 0
         self._on_progress = on_progress
         self._waiting = waiting
@@ -189,22 +215,6 @@ class ControlPlane(ABC):
         """Every rank's value on rank 0, and an empty list on the others."""
         self.barrier(Call.GATHER)
         return self._objects.gather(value) or []
-
-    def broadcast(self, compute: Callable[[], _T], root: int = 0) -> _T:
-        """Only `root` calls `compute`. Every rank gets its result or its UsageError."""
-        result: _T = self._objects.bcast(self.agree(compute if self.rank == root else lambda: None), root)
-        return result
-
-    def agree(self, compute: Callable[[], _T]) -> _T:
-        """Every rank calls `compute`. If any raises UsageError, all raise the first, so that none is left waiting."""
-        message = None
-        try:
-            result = compute()
-        except UsageError as error:
-            message = str(error)
-        if first := next(filter(None, self.all_gather(message)), None):
-            raise UsageError(first)
-        return result
 
     def poll_active(self, count: float, details: object = None) -> tuple[float, list[Any]] | None:
         """The sum of the counts, and every rank's `details` if any rank has some. None if a rank's script has ended."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
+from ddpjobs.rank.runtime.control_plane import Group
 from ddpjobs.rank.runtime.rendezvous import connect_to_store
 from ddpjobs.rank.runtime.store_group import SignedStore, StoreRounds
 from ddpjobs.rank.runtime.tcp_store import JobStore
@@ -35,33 +36,18 @@ class _JobStoreClient(SignedStore):
         vars(self).pop("store", None)
 
 
-class WriterGroup:
+class WriterGroup(Group):
     """A `SaveGroup`. All ranks give the same `name`, which no earlier group had, and the same `secret`."""
 
     def __init__(self, job_store: JobStore, rank: int, name: str, secret: bytes) -> None:
-        self.rank, self.size = rank, job_store.world_size
         self._client, self._abort_key = _JobStoreClient(job_store, rank, secret), f"{name}/aborted"
-        self._rounds = StoreRounds(self._client, name, self._wait)
+        super().__init__(StoreRounds(self._client, name, self._wait))
 
     def all_gather(self, value: _T) -> list[_T]:
-        return self._rounds.allgather(value)
+        return self._objects.allgather(value)
 
     def gather(self, value: _T) -> list[_T]:
-        return self._rounds.gather(value) or []
-
-    def broadcast(self, compute: Callable[[], _T], root: int = 0) -> _T:
-        result: _T = self._rounds.bcast(self.agree(compute if self.rank == root else lambda: None), root)
-        return result
-
-    def agree(self, compute: Callable[[], _T]) -> _T:
-        message = None
-        try:
-            result = compute()
-        except UsageError as error:
-            message = str(error)
-        if first := next(filter(None, self.all_gather(message)), None):
-            raise UsageError(first)
-        return result
+        return self._objects.gather(value) or []
 
     def abort(self, message: str) -> None:
         """Makes the ranks that wait for this one raise a UsageError. The group is of no use afterwards."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ddpjobs.training.checkpoint.digests import memory_of
-from ddpjobs.training.checkpoint.state_dict import tensors_in
+from ddpjobs.training.checkpoint.state_dict import map_tensors, tensors_in
 
 MIN_BLOCK_BYTES = 1 << 16
 """A smaller tensor is simply cloned."""
@@ -20,14 +20,9 @@ _PORTABLE = 1
 _T = TypeVar("_T")
 
 
-def distinct_tensors(state: Any) -> dict[tuple[object, ...], torch.Tensor]:
-    """This rank's tensors in a state, by `memory_of`. Tied weights appear once."""
-    return {memory_of(tensor): tensor for tensor in tensors_in(state)}
-
-
 def block_sizes(state: Any) -> Counter[int]:
-    """The blocks that a copy of the state needs: how many of each size in bytes."""
-    return Counter(tensor.nbytes for tensor in distinct_tensors(state).values() if _needs_block(tensor))
+    """The blocks that a copy of the state needs: how many of each size in bytes. Tied weights count once."""
+    return Counter({memory_of(one): one.nbytes for one in tensors_in(state) if _needs_block(one)}.values())
 
 
 class StagingBuffer:
@@ -63,20 +58,25 @@ class StagingBuffer:
         Tensors must be in dicts, lists and tuples. Tied weights stay one tensor.
         """
         free = {size: iter(blocks) for size, blocks in self._blocks.items()}
-        copies = {}
-        for key, tensor in distinct_tensors(state).items():
-            if _needs_block(tensor):
-                strides = torch.empty_like(tensor, device="meta").stride()  # It keeps channels_last, and drops gaps.
-                block = next(free[tensor.nbytes]).view(tensor.dtype).as_strided(tensor.shape, strides)
-                is_awaited = tensor.device == self._device  # A rank may have layers on further GPUs.
-                copies[key] = block.copy_(tensor.detach(), non_blocking=is_awaited).detach()
-            else:
-                copies[key] = tensor if tensor.is_meta else tensor.detach().to("cpu", copy=True)
-        replaced = {id(tensor): _like(tensor, copies[memory_of(tensor)]) for tensor in tensors_in(state)}
-        staged = copy.deepcopy(state, replaced)
+        copies: dict[tuple[object, ...], torch.Tensor] = {}
+
+        def stage_tensor(tensor: torch.Tensor) -> torch.Tensor:
+            if (key := memory_of(tensor)) not in copies:
+                copies[key] = self._copy(tensor.detach(), next(free[tensor.nbytes]) if _needs_block(tensor) else None)
+            return _like(tensor, copies[key])
+
+        staged: _T = map_tensors(state, stage_tensor, _deep_copy)
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return staged
+
+    def _copy(self, tensor: torch.Tensor, block: torch.Tensor | None) -> torch.Tensor:
+        if block is None:
+            return tensor if tensor.is_meta else tensor.to("cpu", copy=True)
+        # empty_like keeps channels_last, and drops gaps.
+        strides = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+        is_awaited = tensor.device == self._device  # A rank may have layers on further GPUs.
+        return block.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor, non_blocking=is_awaited)
 
     def _pin(self, block: torch.Tensor) -> torch.Tensor:
         if self._device.type == "cuda" and not int(
@@ -98,6 +98,10 @@ def _needs_block(tensor: torch.Tensor) -> bool:
     is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
     return is_dense and not is_special and tensor.nbytes >= MIN_BLOCK_BYTES
+
+
+def _deep_copy(value: Any) -> Any:
+    return value if type(value) is torch.dtype else copy.deepcopy(value)
 
 
 def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import io
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,8 @@ from ddpjobs.training.sharding.tensors import (
 )
 from ddpjobs.util.errors import UsageError
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+_SEQUENCES = frozenset({list, tuple, set})
 _CONTAINERS = (dict, OrderedDict, PartitionedState, list, tuple)
 
 
@@ -129,35 +130,55 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, state: Mapping[str, Any])
             raise ValueError(f"it was saved by another kind of optimizer, with no {min(missing)} setting")
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """A copy of the containers, with each tensor changed."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if type(value) is FlatShard:
-        return replace(value, values=change(value.values))
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Callable[[Any], Any] | None = None) -> Any:
+    """A copy of the containers, with each tensor changed. `other` changes what is no tensor, number or string."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind in _SEQUENCES:
+        return kind([item if type(item) in _PLAIN else map_tensors(item, change, other) for item in value])
     if isinstance(value, dict):
         copy = value.copy()
         for key, item in value.items():
-            copy[key] = map_tensors(item, change)
+            if type(item) not in _PLAIN:
+                copy[key] = map_tensors(item, change, other)
         if hasattr(value, "_metadata"):
             copy._metadata = value._metadata  # type: ignore[attr-defined]
         return copy
-    if type(value) in (list, tuple, set):
-        return type(value)(map_tensors(item, change) for item in value)
-    return value
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if kind is FlatShard:
+        return replace(value, values=change(value.values))
+    return other(value) if other else value
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """In the order in which `map_tensors` meets them."""
     found: list[torch.Tensor] = []
-    map_tensors(value, found.append)
+    _add_tensors([value], found)
     return found
+
+
+def _add_tensors(values: Iterable[Any], found: list[torch.Tensor]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind in _PLAIN:
+            continue
+        if kind in _SEQUENCES:
+            _add_tensors(value, found)
+        elif isinstance(value, dict):
+            _add_tensors(value.values(), found)
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+        elif kind is FlatShard:
+            found.append(value.values)
 
 
 def check_loadable(value: object, where: str, advice: str = "") -> None:
     """A value that `weights_only=True` cannot load would spoil a checkpoint, and no one would know until the resume."""
     for name, part in _leaves(value, where):
         leaf = part.values if isinstance(part, FlatShard) else local_part(part)
-        if type(leaf) not in (*_PLAIN, torch.Tensor, nn.Parameter) and not _loads(leaf):
+        if type(leaf) not in (torch.Tensor, nn.Parameter) and type(leaf) not in _PLAIN and not _loads(leaf):
             kind = f"{type(leaf).__module__}.{type(leaf).__qualname__}".removeprefix("builtins.")
             raise UsageError(
                 f"{name} is a {kind}, so torch.load(weights_only=True) would reject the checkpoint. Store plain"

@@ -1,6 +1,7 @@
 """A rank's shard of a tensor, where it lies in the whole tensor, and how it is filled from a checkpoint."""
 
 import copy
+import functools
 import gc
 import math
 import pickle
@@ -68,10 +69,7 @@ def is_sharded(value: object) -> bool:
 
 def local_part(tensor: Any) -> torch.Tensor:
     """A DTensor's shard on this rank, or else the whole tensor."""
-    if is_dtensor(tensor):
-        with torch.no_grad():
-            tensor = tensor.to_local()
-    return tensor  # type: ignore[no-any-return]
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
 
 
 def is_partial(shard: Any) -> bool:
@@ -85,6 +83,10 @@ def is_replica(shard: Any) -> bool:
     return place is None or any(at and one.is_replicate() for at, one in zip(place, shard.placements, strict=True))
 
 
+_offsets: dict[tuple[Any, ...], tuple[int, ...]] = {}
+"""Of this rank's shard, by a DTensor's shape, mesh and placements. torch takes long to compute them."""
+
+
 def chunks_of(tensor: Any) -> list[Chunk]:
     """Views of this rank's values. `tensor` is a DTensor, a `FlatShard` or a whole tensor."""
     values = tensor.values if isinstance(tensor, FlatShard) else local_part(tensor).detach()
@@ -93,7 +95,9 @@ def chunks_of(tensor: Any) -> list[Chunk]:
     if values.shape == tensor.shape:
         return [Chunk((0,) * values.ndim, values)]
     if is_dtensor(tensor):
-        return [Chunk(tuple(tensor.__create_chunk_list__()[0].offsets), values)]
+        if (key := (tensor.shape, tensor.device_mesh, tensor.placements)) not in _offsets:
+            _offsets[key] = tuple(tensor.__create_chunk_list__()[0].offsets)
+        return [Chunk(_offsets[key], values)]
     boxes = list(boxes_of(tuple(tensor.shape), tensor.start, tensor.start + values.numel()))
     parts = values.view(-1).split([math.prod(sizes) for _, sizes in boxes])
     return [Chunk(offsets, part.view(sizes)) for (offsets, sizes), part in zip(boxes, parts, strict=True)]
@@ -140,8 +144,12 @@ def fill(target: _T, source: Any) -> _T:
 
 def layout_of(tensor: Any) -> str:
     """A DTensor's mesh and placements, as text that `weights_only=True` loads."""
-    mesh = tensor.device_mesh
-    return pickle.dumps((mesh.mesh_dim_names, mesh.ndim, mesh.device_type, tuple(tensor.placements))).hex()
+    return _layout(tensor.device_mesh, tuple(tensor.placements))
+
+
+@functools.lru_cache(64)
+def _layout(mesh: Any, placements: tuple[Any, ...]) -> str:
+    return pickle.dumps((mesh.mesh_dim_names, mesh.ndim, mesh.device_type, placements)).hex()
 
 
 def loaded(stored: StoredTensor, like: Any = None) -> torch.Tensor:

@@ -42,6 +42,7 @@ _MAX_STARTUP_SECONDS = 20.0
 _MAX_PROGRESS_GAP_SECONDS = 2.0
 """Between two writes of the progress file. A write costs as much as watching twenty steps."""
 _FLUSH_TIMEOUT_SECONDS = 10.0
+_EXIT_SECONDS = 1.0
 """How long a rank whose script has failed waits for the checkpoint that is being written."""
 _UNUSED_TAG = 2**31 - 1
 
@@ -174,7 +175,7 @@ class RankServices:
         self._is_ending = True
         self.instrumentation.end_timeline()
         with context.heartbeat.saving():
-            context.writer_thread.join()
+            context.writer_thread.join(context.deadline.left() - _EXIT_SECONDS)
         context.recorder.catch_up()  # The rank may wait long for the others, and be killed meanwhile.
         write_mark(context.folder, context.attempt, context.group.rank, "finished")
         if not hard:

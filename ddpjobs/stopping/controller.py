@@ -29,6 +29,11 @@ MAX_STRIDE = 64
 """The most steps between two votes, which bounds the delay if steps suddenly turn slow."""
 SUDDEN_SLOWDOWN = 64
 """Votes come more often near the deadline, so that it holds if steps turn this many times as slow at once."""
+FLUSH_TIMEOUT_FACTOR, MIN_FLUSH_TIMEOUT_SECONDS, UNTIMED_FLUSH_TIMEOUT_SECONDS = 10, 60.0, 900.0
+"""A background write is taken to hang after this many times the length of a save."""
+STOP_TIMEOUT_FACTOR, MIN_STOP_TIMEOUT_SECONDS = 2, 10.0
+"""The same once the job is to stop, since preemption often leaves only 30 s for the last save."""
+_MIN_WAIT_SECONDS = 1.0
 _STRIDE_GROWTH = 8
 _STEPS_PER_LAG = 4
 
@@ -55,6 +60,15 @@ class Stop(NamedTuple):
     step: int
     pause: bool
     """True if the ranks must exit the script, to be resumed later. Otherwise only the loops end."""
+
+
+class FlushTimeouts(NamedTuple):
+    """In seconds, for the part of an asynchronous save that runs in the background."""
+
+    write: float = math.inf
+    """How long the next one may take."""
+    wait: float = math.inf
+    """How long training may wait for the one that is under way. After that, there is still time for a new save."""
 
 
 class StopController:
@@ -94,7 +108,7 @@ class StopController:
         self._step = self._saved_step = step
         self._epochs = self._saved_epochs = 0
         self._reason = StopReason.NONE
-        self._pause_step = math.inf
+        self._pause_step = self._flush_due = math.inf
         self._vote_again: Callable[[], Decision] = lambda: CONTINUE
         self.loop_begins()
 
@@ -138,6 +152,9 @@ class StopController:
         """
         if flush:
             self._timings.add_async_save(seconds, flush, self._clock())
+            self._flush_due = self._clock() + max(
+                STOP_TIMEOUT_FACTOR * self._tally.costs.save, MIN_STOP_TIMEOUT_SECONDS
+            )
         else:
             self._timings.add_save(seconds, is_periodic=self.save_purpose is not SavePurpose.LAST)
         self._saved_step, self._saved_epochs = self._step, self._epochs
@@ -146,6 +163,14 @@ class StopController:
         self._next, self._blocks = 0, True
         self._report_costs()
         return Decision(False, self._reason) if self._reason else self._vote_again()
+
+    def flush_timeouts(self) -> FlushTimeouts:
+        costs = self._tally.costs
+        write = max(FLUSH_TIMEOUT_FACTOR * costs.save, MIN_FLUSH_TIMEOUT_SECONDS)
+        wait = self.time_left() - self._policy.seconds_to_stop(costs._replace(flush_left=0.0), can_save=True)
+        if self._reason:
+            wait = min(wait, self._flush_due - self._clock())
+        return FlushTimeouts(write if costs.save else UNTIMED_FLUSH_TIMEOUT_SECONDS, max(wait, _MIN_WAIT_SECONDS))
 
     def saved_unasked(self, step: int, seconds: float) -> None:
         """Reports a save that no decision asked for, such as the script's own. It puts off the next one."""

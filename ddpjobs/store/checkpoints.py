@@ -80,10 +80,16 @@ def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
         if path == _record_path(folder, checkpoint) and os.path.exists(checkpoint.path)  # A renamed record is void.
     }
     for path in folder.checkpoints.glob("resume-*"):
-        if match := _FILE_NAME.fullmatch(path.name):
-            backend = SHARDED if path.suffix == SHARDED_SUFFIX else SINGLE_FILE
-            found.setdefault(path, Checkpoint(int(match[1]), int(match[2]), path, backend))
+        if checkpoint := named_checkpoint(path):
+            found.setdefault(path, checkpoint)
     return sorted(found.values())
+
+
+def named_checkpoint(path: Path) -> Checkpoint | None:
+    """The checkpoint that a file or directory is by its name alone."""
+    if not (match := _FILE_NAME.fullmatch(path.name)):
+        return None
+    return Checkpoint(int(match[1]), int(match[2]), path, SHARDED if path.suffix == SHARDED_SUFFIX else SINGLE_FILE)
 
 
 def latest_checkpoint(folder: RunFolder) -> Checkpoint | None:

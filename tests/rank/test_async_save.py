@@ -17,6 +17,7 @@ import os, resource, signal, threading, time
 import torch, torch.distributed as dist
 import ddpjobs
 from ddpjobs.rank.job import async_save
+from ddpjobs.stopping import controller
 
 class Disk:
     '''Holds up the writer thread's syncs.'''
@@ -28,6 +29,11 @@ class Disk:
         Disk.fsync(file)
 Disk.is_free.set()
 os.fsync, memory, save = Disk.held_fsync, async_save.available_memory, torch.save
+
+def give_up_once_it_hangs(self, give_up=async_save._Save.give_up):
+    job.rank or Disk.is_syncing.wait()
+    give_up(self)
+async_save._Save.give_up = give_up_once_it_hangs
 
 job = ddpjobs.init()
 job.ignore(Disk)
@@ -68,18 +74,27 @@ def mishap(step):
     if step == 7:
         note("after a failed write", sorted(path.name for path in job.dir.glob("checkpoints/*")))
     torch.save = broken_save if step == 9 and job.rank == 1 else save
-    async_save.available_memory = (lambda: 0) if step == 15 and job.rank == 1 else memory
+    async_save.available_memory = (lambda: 0) if step == 13 and job.rank == 1 else memory
     if step == 15:
         Disk.is_free.clear()
     if step == 16:
         note("short of memory", saved())
         Disk.is_free.set()
     model.bias.data.fill_(float("nan") if step == 17 else 0)
+    controller.MIN_FLUSH_TIMEOUT_SECONDS, controller.FLUSH_TIMEOUT_FACTOR = (0.5, 0) if step == 21 else (600, 10)
     if step == 21:
         Disk.is_free.clear()
         Disk.is_syncing.clear()
-    if step == 22 and job.rank == 0:
+    if step == 26:
+        note("while a write is left behind", saved())
+        Disk.is_free.set()
+        flushed()
+    if step == 27:
+        Disk.is_free.clear()
+        Disk.is_syncing.clear()
+    if step == 28 and job.rank == 0:
         Disk.is_syncing.wait()
+        os.truncate(next(job.dir.glob("checkpoints/.resume-*")), 999)
         note("at the kill", saved())
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -90,7 +105,7 @@ def note(name, value):
 
 model.weight.data.zero_()
 model.bias.data.zero_()
-for step in job.steps(range(26)):
+for step in job.steps(range(30)):
     learn(step, model, own)
     history.append(step)
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -100,7 +115,7 @@ for step in job.steps(range(26)):
 torch.manual_seed(job.rank)
 unbroken, unbroken_own = torch.nn.Linear(600, 600), torch.zeros(300, 300)
 unbroken.weight.data.zero_()
-for step in range(26):
+for step in range(30):
     learn(step, unbroken, unbroken_own)
 report(weights=model.weight.equal(unbroken.weight), own=own.equal(unbroken_own), history=history)
 """
@@ -133,7 +148,12 @@ def test_a_failed_write_is_reported_and_loses_nothing(launch):
 def test_one_writers_own_error_or_nan_weights_cost_only_that_checkpoint(launch):
     assert "background save of step 10 failed: rank 1 could not write its part" in launch.said
     assert "no checkpoint was saved at step 18, because model.bias has NaN" in launch.said
-    assert launch.notes["at the kill"] == [2, 4, 8, 12, 14, 16, 20]
+    assert launch.notes["at the kill"][:7] == [2, 4, 8, 12, 14, 16, 20]
+
+
+def test_a_write_that_hangs_is_reported_and_later_saves_go_around_it(launch):
+    assert "the background save of step 22 may hang: the write has not finished after" in launch.said
+    assert launch.notes["while a write is left behind"][-3:] == [20, 24, 26]
 
 
 def test_a_save_blocks_where_one_rank_lacks_the_memory(launch):
@@ -142,10 +162,10 @@ def test_a_save_blocks_where_one_rank_lacks_the_memory(launch):
 
 
 def test_after_a_kill_during_a_write_the_run_restarts_and_ends_as_an_unbroken_one(launch):
-    assert launch.reports(2) == [{"weights": True, "own": True, "history": list(range(26))}] * 2
+    assert launch.reports(2) == [{"weights": True, "own": True, "history": list(range(30))}] * 2
     events = ddpjobs.load(launch.folder / "run").events.query("rank == 0")
-    assert events.query("name == 'resume'")["step"].tolist() == [20]
-    assert events.query("name == 'save'")["step"].tolist() == [2, 4, 8, 12, 14, 16, 20, 22, 24, 26]
+    assert events.query("name == 'resume'")["step"].tolist() == [26]
+    assert events.query("name == 'save'")["step"].tolist() == [2, 4, 8, 12, 14, 16, 20, 24, 26, 28, 30]
     assert not list(launch.folder.glob("run/checkpoints/.*"))
 
 

@@ -2,6 +2,9 @@
 
 import math
 import os
+import shutil
+import struct
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,11 +16,20 @@ from ddpjobs import UsageError
 from ddpjobs.cli.export import export
 from ddpjobs.integrations.transformers.weights import _Shard
 from ddpjobs.rank.job.registry import StateRegistry
-from ddpjobs.store.checkpoints import Checkpoint, CheckpointContents, commit, report_unreadable_records
+from ddpjobs.store.checkpoints import (
+    Checkpoint,
+    CheckpointContents,
+    commit,
+    list_checkpoints,
+    report_unreadable_records,
+)
 from ddpjobs.store.manifest import write_record
+from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.training.checkpoint.export import _OneProcess
+from ddpjobs.training.checkpoint.run_checkpoints import RunCheckpoints
 from ddpjobs.training.checkpoint.shard_table import empty_table, take_shards
 from ddpjobs.training.checkpoint.sharded import ShardedBackend, read_sharded
+from ddpjobs.training.checkpoint.single_file import SingleFileBackend
 from ddpjobs.training.sharding.tensors import FlatShard, PartitionedState, box_in, chunks_of, fill
 from tests.support import ROOT, made_run
 
@@ -48,7 +60,7 @@ def save_shards(moments):
     table = empty_table()
     main = take_shards({"optimizer": PartitionedState({0: moments})}, table) | {"ddpjobs": {"format": 2, "ranks": []}}
     contents = {"shards": table, "differing": {}, "main": main}
-    return ShardedBackend(made_run("run")).save(_OneProcess(), 1, lambda: contents).path
+    return ShardedBackend(RunFolder.at("run")).save(_OneProcess(), 1, 1, lambda: contents).path
 
 
 def test_a_step_count_on_the_gpu_reaches_rank_0_on_the_cpu():
@@ -63,15 +75,60 @@ def test_every_byte_of_a_sharded_checkpoint_has_been_synced(monkeypatch):
     assert [file.name for file in path.iterdir() if (file.stat().st_ino, file.stat().st_size) not in synced] == []
 
 
-def test_a_checkpoint_notes_for_the_export_which_modules_it_has_only_a_part_of():
-    masked, average = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
+def save_file_of(moments):
+    contents = moments | {"ddpjobs": {"format": 2}}
+    SingleFileBackend(RunFolder.at("run")).save(_OneProcess(), 1, 1, lambda: contents)
+
+
+@pytest.mark.parametrize("save", [save_shards, save_file_of])
+def test_a_checkpoint_that_the_disk_has_spoiled_never_counts(monkeypatch, save):
+    def spoil(file, *_):
+        path = Path(os.readlink(f"/proc/self/fd/{file}"))
+        path.write_bytes(path.read_bytes().replace(struct.pack("f", 7), struct.pack("f", 8)))
+
+    folder = made_run("run")
+    monkeypatch.setattr(os, "posix_fadvise", spoil)
+    with pytest.raises(UsageError, match="damaged when it was read back"):
+        save({"step": torch.tensor(7.0)})
+    assert not list(folder.checkpoints.iterdir())
+
+
+@pytest.mark.parametrize("save", [save_shards, save_file_of])
+@pytest.mark.parametrize(("call", "steps"), [("posix_fadvise", [1]), ("fsync", [])])
+def test_a_kill_during_the_check_costs_no_checkpoint_and_a_torn_one_is_deleted(monkeypatch, save, call, steps):
+    def copy_as_a_kill_leaves_it(*_):
+        if not Path("killed").exists():
+            shutil.copytree("run", "killed")
+
+    made_run("run")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, copy_as_a_kill_leaves_it)
+        save({"step": torch.tensor(7.0)})
+    for torn in () if steps else Path("killed/checkpoints").glob(".*.pt.*"):
+        os.truncate(torn, 500)
+    folder = RunFolder.at("killed")
+    assert not list_checkpoints(folder)
+    RunCheckpoints(folder, _OneProcess()).latest()
+    assert [one.step for one in list_checkpoints(folder)] == steps
+    assert not list(folder.checkpoints.glob(".*"))
+
+
+def test_an_unnamed_module_is_exported_whole_or_the_export_says_why_not(caplog):
+    masked, adapted, teacher = torch.nn.Linear(2, 2), torch.nn.Linear(300, 300), torch.nn.Linear(2, 2)
     masked.register_buffer("mask", torch.ones(2))
+    masked.weight.requires_grad_(False), adapted.weight.requires_grad_(False), teacher.requires_grad_(False)
     found = StateRegistry(torch.device("cpu"), 0, "", print).found
     found.take_baseline()
-    for module in masked, average:
-        module.weight.data += 1
-    modules = {entry["name"]: entry for entry in found.capture().values() if entry["kind"] == "module"}
-    assert (modules["masked"]["has_frozen"], modules["average"]["has_frozen"]) == (True, False)
+    masked.bias.data += 1
+    adapted.bias.data += 1
+    unnamed = {f"found {key}": {"value": one} for key, one in found.capture().items()}
+    SingleFileBackend(made_run("run")).save(_OneProcess(), 1, 1, lambda: {"ddpjobs": {"format": 2, "unnamed": unnamed}})
+    export("run", "weights", "weights.pt")
+    wanted = {"masked": dict(masked.state_dict()), "adapted": {"bias": adapted.bias}}
+    torch.testing.assert_close(torch.load("weights.pt", weights_only=True), wanted)
+    partial, absent = caplog.messages
+    assert "adapted cannot be whole: they lack weight. Checkpoints leave out frozen weights" in partial
+    assert "teacher, which training did not change" in absent
 
 
 def framework_checkpoint(folder, number=1):

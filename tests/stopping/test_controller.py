@@ -18,28 +18,10 @@ from ddpjobs.stopping.forecast import Policy, Timings
 from ddpjobs.stopping.requests import StopRequests
 from ddpjobs.stopping.vote import StopReason
 from ddpjobs.store.control_files import Measured, write_measured
+from tests.doubles.one_rank import OneRank
 from tests.support import made_run
 
 STEPS = 40
-
-
-class OneRank:
-    rank = 0
-
-    def __init__(self):
-        self.vote_channel, self.now = self, 0.0
-
-    def post(self, vote):
-        self.vote = vote
-
-    def nudge(self):
-        pass
-
-    def read(self):
-        return self.vote
-
-    def all_gather(self, value):
-        return [value]
 
 
 def attempt(path, *, limit=math.inf, save_seconds=lambda step: 1, each_step=lambda step, requests: None, **keys):

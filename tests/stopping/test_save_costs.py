@@ -12,43 +12,40 @@ from ddpjobs.stopping.controller import StopController
 from ddpjobs.stopping.deadline import Deadline
 from ddpjobs.stopping.forecast import Costs, Flush, Policy, SavePurpose, Timings, default_interval
 from ddpjobs.stopping.requests import StopRequests
+from ddpjobs.stopping.vote import StopReason
+from tests.doubles.one_rank import OneRank
 
 
-class Loop:
+class Loop(OneRank):
     """One rank on a made-up clock, which saves as `Job` does. With no `flush`, its saves block."""
 
-    rank = 0
-
-    def __init__(self, stall, flush=0.0, *, limit=math.inf, timings=None, **keys):
-        self.stall, self.flush, self.vote_channel = stall, flush, self
-        self.now = self.flush_end = self.stalled = 0.0
+    def __init__(self, stall, flush=0.0, *, limit=math.inf, timings=None, hangs_after=math.inf, **keys):
+        super().__init__()
+        self.stall, self.flush, self.hangs_after = stall, flush, hangs_after
+        self.flush_end = self.stalled = 0.0
         self.future, self.saves, self.reported = None, [], None
         policy, deadline = Policy(Settings().overridden(keys), limit, shutdown=0), Deadline(lambda: self.now, limit)
         self.controller = StopController(
             self, policy, deadline, StopRequests(0), timings=timings, on_save=lambda one: setattr(self, "reported", one)
         )
 
-    def post(self, vote):
-        self.vote = vote
-
-    def nudge(self):
-        pass
-
-    def read(self):
-        return self.vote
-
     def advance(self, now):
         self.now = max(self.now, now)
         if self.future and not self.future.done() and self.now >= self.flush_end:
             self.future.set_result(Flush(self.flush))
 
+    def wait(self):
+        """Returns False if it has given up the flush that was under way."""
+        self.advance(min(self.flush_end, self.now + self.controller.flush_timeouts().wait))
+        return self.now >= self.flush_end
+
     def save(self):
         purpose, began = self.controller.save_purpose, self.now
-        self.advance(self.flush_end)
+        is_async = self.wait() and self.flush and purpose is not SavePurpose.LAST
         self.now += self.stall
-        self.flush_end = self.now + self.flush
-        self.future = Future() if self.flush and purpose is not SavePurpose.LAST else None
-        self.advance(self.now if purpose is SavePurpose.PERIODIC else self.flush_end)
+        self.future = Future() if is_async else None
+        self.flush_end = math.inf if is_async and began > self.hangs_after else self.now + self.flush
+        self.advance(self.now if is_async and purpose is SavePurpose.PERIODIC else self.flush_end)
         self.saves.append((began, purpose))
         self.stalled += self.now - began
         return self.controller.saved(self.stall if self.future else self.stall + self.flush, self.future)
@@ -59,7 +56,8 @@ class Loop:
             decision = self.controller.after_step(self.step)
             if (self.save() if decision.save else decision).stop:
                 break
-        self.advance(self.flush_end)
+        if not self.wait():
+            self.now = self.flush_end = self.now + self.stall + self.flush
         return self
 
 
@@ -111,6 +109,22 @@ def test_a_flush_that_turns_slow_delays_the_next_save_and_brings_the_stop_forwar
     assert [purpose for _, purpose in loop.saves] == [SavePurpose.PERIODIC, SavePurpose.LAST]
     assert loop.step < 450
     assert loop.reported.save > 500
+
+
+@given(st.floats(0.1, 5), st.floats(20, 60), st.floats(10, 300))
+def test_a_flush_that_hangs_leaves_time_for_the_last_checkpoint(flush, hangs_after, more):
+    loop = Loop(0.1, flush, limit=hangs_after + more, hangs_after=hangs_after).train(steps=1000, step_seconds=1)
+    assert loop.flush_end <= loop.now < hangs_after + more - 0.5
+
+
+def test_after_preemption_a_flush_that_hangs_is_not_awaited_for_long():
+    loop = Loop(0.1, 1, hangs_after=-1, timings=Timings(save=1), checkpoint_every="5steps")
+    assert loop.controller.after_step(5).save
+    loop.save()
+    assert loop.controller.flush_timeouts() == (60, math.inf)
+    loop.controller.requests.add(StopReason.SIGNAL, "preempted")
+    assert loop.controller.at_boundary(6, 0, continues=True).stop
+    assert loop.controller.flush_timeouts().wait == pytest.approx(10)
 
 
 def test_the_next_attempt_gets_the_cost_of_a_periodic_save_and_not_of_the_last_one():

@@ -18,7 +18,7 @@ from torch import nn
 
 from ddpjobs import UsageError
 from ddpjobs.rank.job.registry import Saved, StateRegistry
-from ddpjobs.store.checkpoints import Checkpoint, commit, latest_checkpoint, list_checkpoints
+from ddpjobs.store.checkpoints import Checkpoint, commit, latest_checkpoint, list_checkpoints, next_number
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.training.checkpoint.rank_states import pack
 from ddpjobs.training.checkpoint.run_checkpoints import RunCheckpoints
@@ -38,7 +38,7 @@ def backend(folder):
 
 def save(folder, step, keep=9):
     contents = {"weights": torch.arange(300.0) + step, "ddpjobs": {"format": 1}}
-    checkpoint = backend(folder).single_file.save(OneRank(), step, lambda: contents)
+    checkpoint = backend(folder).single_file.save(OneRank(), next_number(folder), step, lambda: contents)
     backend(folder).prune(OneRank(), keep)
     return checkpoint.path
 
@@ -102,7 +102,7 @@ def test_a_kill_between_any_two_writes_loses_nothing(monkeypatch, writes):
         save(folder, 2, keep=1)
         assert writes == next(calls)  # The last case is the save that is not killed.
     latest = backend(folder).latest()
-    assert latest.step == (2 if writes >= 2 else 1)
+    assert latest.step == (2 if writes else 1)  # A whole file that only lacks its name is recovered.
     assert backend(folder).load(latest.path)["weights"][0] == latest.step
     newest = save(folder, 3, keep=1)
     assert names(folder) == [newest.with_suffix(".json").name, newest.name]

@@ -1,6 +1,7 @@
 """Asynchronous saves: training stalls while each rank copies its state, and a thread on each rank writes the copy."""
 
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -50,6 +51,29 @@ def short_host(needs: Sequence[MemoryNeed]) -> MemoryNeed | None:
     return None
 
 
+class WriteTimeout(UsageError):
+    pass
+
+
+class _Save:
+    """It ends once: by its write, or by a timeout."""
+
+    def __init__(self) -> None:
+        self.outcome, self.flush = Future[Path](), Future[Flush]()
+        self._began, self._has_ended = time.perf_counter(), threading.Lock()
+
+    def end(self, result: Path | UsageError, slowdown: float = 0.0) -> None:
+        if self._has_ended.acquire(blocking=False):
+            self.flush.set_result(Flush(time.perf_counter() - self._began, slowdown))
+            if isinstance(result, Path):
+                self.outcome.set_result(result)
+            else:
+                self.outcome.set_exception(result)
+
+    def give_up(self) -> None:
+        self.end(WriteTimeout(f"the write has not finished after {units.seconds(time.perf_counter() - self._began)}"))
+
+
 class AsyncSaver:
     """Every rank makes every call, on the training thread. One save is under way at most."""
 
@@ -58,20 +82,26 @@ class AsyncSaver:
         self._device = torch.device(context.info.device)
         self._buffer = StagingBuffer(self._device)
         self._group: WriterGroup | None = None
-        self._outcome: Future[Path] | None = None
+        self._save: _Save | None = None
+        self._is_left_behind = False
+        self._available = available_memory()
+        """As the last write found it. Reading it takes too long for training to wait."""
         self.setup_seconds = 0.0
         """What the last `start` spent on allocating memory, which later saves will not need to do."""
 
     @property
     def is_started(self) -> bool:
-        return self._outcome is not None
+        return self._save is not None
 
-    def start(self, state: StateToSave) -> Future[Flush] | None:
+    def start(self, state: StateToSave, timeout: float) -> Future[Flush] | None:
         """Returns once training may change the state. Returns None if the caller must write it itself.
 
-        Call `wait` before the next start.
+        The write begins at `writer_thread.release`, and fails after `timeout`. Call `wait` before the next start.
         """
         context = self._context
+        if self._is_left_behind and any(context.group.all_gather(context.writer_thread.is_alive)):
+            return None  # It still reads the buffer, and may yet commit its checkpoint.
+        self._is_left_behind = False
         saved = set(map(memory_of, tensors_in([state["states"], state["shards"]])))
         checked_later = {name: weight for name, weight in state["weights"].items() if memory_of(weight) in saved}
         others = {name: weight for name, weight in state["weights"].items() if name not in checked_later}
@@ -82,47 +112,46 @@ class AsyncSaver:
         if self._group is None:
             name, secret = context.group.broadcast(lambda: (f"ddpjobs-save/{os.urandom(6).hex()}", os.urandom(32)))
             self._group = WriterGroup(context.job_store, context.group.rank, name, secret)
-        group, outcome, flush = self._group, Future[Path](), Future[Flush]()
-        self._outcome = outcome
+        group, save = self._group, _Save()
+        self._save = save
 
         def write() -> None:
-            began, cpu_before = time.perf_counter(), time.process_time()
-            try:
-                outcome.set_result(self._write(group, staged))
-            except UsageError as error:
-                outcome.set_exception(error)
-            finally:
-                flush.set_result(Flush(time.perf_counter() - began, self._slowdown(time.process_time() - cpu_before)))
+            cpu_before = time.process_time()
+            self._available = available_memory()
+            result = self._write(group, staged, save)
+            save.end(result, self._slowdown(time.process_time() - cpu_before))
 
-        context.writer_thread.start(write)
-        return flush
+        context.writer_thread.start(write, timeout, save.give_up)
+        return save.flush
 
     def when_done(self, report: Callable[[Future[Path]], None]) -> None:
-        assert self._outcome
-        self._outcome.add_done_callback(report)
+        assert self._save
+        self._save.outcome.add_done_callback(report)
 
-    def wait(self) -> Path | None:
+    def wait(self, timeout: float) -> Path | None:
         """Returns the checkpoint of the save that was under way, if any. If that failed, all ranks raise its error."""
-        outcome, self._outcome = self._outcome, None
-        if outcome is None:
+        save, self._save = self._save, None
+        if save is None:
             return None
-        self._context.writer_thread.join()
-        error = outcome.exception()
-        for kind, message in filter(None, self._context.group.all_gather((type(error), str(error)) if error else None)):
-            self._group = None
+        self._context.writer_thread.join(timeout)
+        save.give_up()
+        error = save.outcome.exception()
+        errors = list(filter(None, self._context.group.all_gather((type(error), str(error)) if error else None)))
+        for kind, message in errors:
+            self._group, self._is_left_behind = None, any(kind is WriteTimeout for kind, _ in errors)
             raise (NonFiniteWeights if kind is NonFiniteWeights else UsageError)(message)
-        return outcome.result()
+        return save.outcome.result()
 
-    def _write(self, group: WriterGroup, state: StateToSave) -> Path:
+    def _write(self, group: WriterGroup, state: StateToSave, save: _Save) -> Path | UsageError:
         try:
-            return self._writer.write(group, state, read_back=True)
-        except UsageError:
-            raise
+            return self._writer.write(group, state, is_given_up=save.outcome.done)
+        except UsageError as error:
+            return error
         except Exception as error:  # Only this rank knows of it.
             message = f"rank {group.rank} could not write its part of the checkpoint ({error!r})."
             with suppress_and_log(RuntimeError, OSError):
                 group.abort(message)
-            raise UsageError(message) from error
+            return UsageError(message)
 
     def _slowdown(self, process_cpu_seconds: float) -> float:
         """The seconds that the calling writer thread may have taken from training, with which it shares the cores."""
@@ -135,7 +164,10 @@ class AsyncSaver:
         """Sizes the buffer, or else frees it. All ranks get the same answer."""
         context, buffer = self._context, self._buffer
         needed = sum(size * count for size, count in sizes.items())
-        needs = context.group.all_gather(MemoryNeed(context.placement.host, needed, buffer.nbytes, available_memory()))
+        fits = sizes == buffer.sizes
+        available = self._available if fits else available_memory()
+        own = MemoryNeed(context.placement.host, needed, buffer.nbytes, available)
+        needs, each_fits = zip(*context.group.all_gather((own, fits)), strict=True)
         has_room = max(need.needed for need in needs) >= MIN_BYTES
         if has_room and (short := short_host(needs)):
             has_room = False
@@ -144,10 +176,10 @@ class AsyncSaver:
                 f" {units.size(short.available)} available"
             )
         began = time.perf_counter()
-        if has_room and not all(context.group.all_gather(self._resize(sizes))):
+        if has_room and not all(each_fits) and not all(context.group.all_gather(self._resize(sizes))):
             has_room = False
             self._warn_of_memory("the system refused the memory for a copy of the state")
-        self.setup_seconds = time.perf_counter() - began if any(need.needed != need.held for need in needs) else 0.0
+        self.setup_seconds = 0.0 if all(each_fits) else time.perf_counter() - began
         if not has_room:
             buffer.resize(Counter())
         return has_room

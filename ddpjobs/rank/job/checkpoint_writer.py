@@ -12,7 +12,7 @@ import torch
 
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.loop_state import Position
-from ddpjobs.store.checkpoints import SHARDED_SUFFIX, latest_checkpoint
+from ddpjobs.store.checkpoints import SHARDED_SUFFIX, latest_checkpoint, next_number
 from ddpjobs.training.checkpoint.backend import SaveGroup
 from ddpjobs.training.checkpoint.digests import is_finite, memory_of, tensor_digest
 from ddpjobs.training.checkpoint.rank_states import Copies, Digests, Part, differences, pack
@@ -58,11 +58,18 @@ class CheckpointWriter:
     def __init__(self, context: RankContext, checkpoints: RunCheckpoints) -> None:
         self._context, self._checkpoints = context, checkpoints
 
-    def write(self, group: SaveGroup, state: StateToSave, *, read_back: bool = False) -> Path:
+    def write(self, group: SaveGroup, state: StateToSave, is_given_up: Callable[[], bool] = lambda: False) -> Path:
         """Writes a checkpoint to resume from, and deletes old ones."""
+
+        def take_number() -> int:
+            number = next_number(self._context.folder)
+            if is_given_up():  # A later save may have a lower number, and this one would pass for the newer.
+                raise UsageError("the save was given up.")
+            return number
+
         contents = self._gather(group, state, must_be_finite=True)
         backend = self._checkpoints.sharded if state["shards"] else self._checkpoints.single_file
-        checkpoint = backend.save(group, state["position"].step, contents, read_back=read_back)
+        checkpoint = backend.save(group, group.broadcast(take_number), state["position"].step, contents)
         self._checkpoints.prune(group, self._context.settings.keep_checkpoints)
         return checkpoint.path
 

@@ -1,6 +1,8 @@
 """Saves and restores a `Job`'s state, on all ranks together. A `CheckpointBackend` does the writing and reading."""
 
+import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -13,11 +15,12 @@ from ddpjobs.config.states import State
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch import features
 from ddpjobs.rank.context import RankContext
-from ddpjobs.rank.job.async_save import AsyncSaver
+from ddpjobs.rank.job.async_save import AsyncSaver, WriteTimeout
 from ddpjobs.rank.job.checkpoint_writer import CheckpointWriter, NonFiniteWeights, StateToSave
 from ddpjobs.rank.job.loop_state import Position
 from ddpjobs.rank.job.registry import Captured, Saved, StateRegistry
 from ddpjobs.rank.runtime.control_plane import Call
+from ddpjobs.stopping.controller import FlushTimeouts
 from ddpjobs.stopping.forecast import Flush, SavePurpose
 from ddpjobs.store.checkpoints import SHARDED_SUFFIX, latest_checkpoint
 from ddpjobs.store.manifest import read_manifest
@@ -66,6 +69,8 @@ class Checkpointer:
         self._async = AsyncSaver(context, self._writer)
         self._writing = Position(outer=-1)
         """The position of the last asynchronous save."""
+        self.flush_timeouts: Callable[[], FlushTimeouts] = FlushTimeouts
+        """The `StopController`'s, once there is one."""
         self._has_failed = False
         self._capture_seconds = 0.0
         self._has_listed = False
@@ -176,7 +181,8 @@ class Checkpointer:
     ) -> tuple[float, Future[Flush] | None]:
         """Writes a checkpoint to resume from, or else one file at `path`.
 
-        Returns the seconds that such a save stalls training, and its flush if it is asynchronous.
+        Returns the seconds that such a save stalls training, and its flush if it is asynchronous. That begins at
+        `writer_thread.release`.
         """
         context, position = self._context, resume_state.position
         self._group.barrier(Call.SAVE)  # Waiting for a rank that hangs must not count as saving.
@@ -186,7 +192,8 @@ class Checkpointer:
             has_failed = not path and not self._wait()  # Then this save blocks, and fails the run if it fails too.
             resumed = time.perf_counter() - capture_seconds
             state = self._state_to_save(resume_state, captured, path)
-            flush = None if has_failed or purpose is SavePurpose.LAST else self._async.start(state)
+            timeout = math.inf if purpose is SavePurpose.FIRST else self.flush_timeouts().write
+            flush = None if has_failed or purpose is SavePurpose.LAST else self._async.start(state, timeout)
             if path and state["shards"] and path == context.folder.checkpoint_after(position.outer):
                 self._writer.write_directory(state, path := path.with_suffix(SHARDED_SUFFIX))
             elif path:
@@ -195,7 +202,7 @@ class Checkpointer:
                 path = self._writer.write(self._group, state)
                 self._latest, self._has_failed = (position, path), False
             stall = time.perf_counter() - resumed - (self._async.setup_seconds if flush else 0.0)
-            if flush and purpose is SavePurpose.FIRST and (path := self._async.wait()):
+            if flush and purpose is SavePurpose.FIRST and (path := self._async.wait(timeout)):
                 self._latest = position, path
         seconds = time.perf_counter() - start
         if path:
@@ -218,7 +225,7 @@ class Checkpointer:
 
     def _wait(self) -> bool:
         try:
-            if written := self._async.wait():
+            if written := self._async.wait(self.flush_timeouts().wait):
                 self._latest = self._writing, written
         except UsageError:  # It was reported when it happened.
             self._has_failed = True
@@ -231,6 +238,11 @@ class Checkpointer:
             context.recorder.add(EVENTS, ("save", step, start, stall, outcome.result().name))
         elif context.group.rank == 0 and isinstance(error, NonFiniteWeights):
             context.recorder.warn_once("not finite", str(error))
+        elif context.group.rank == 0 and isinstance(error, WriteTimeout):
+            log.warning(
+                f"the background save of step {step} may hang: {error}. Until it ends, training waits for each"
+                f" new save. Check the file system of {context.folder.checkpoints}."
+            )
         elif context.group.rank == 0:
             cause = str(error).removesuffix(THEN_RESUME).removesuffix(".")
             log.warning(

@@ -41,6 +41,7 @@ class Engine:
         self.loop_state = LoopState(resume_state.position if resume_state else None)
         self.fast_forward = FastForward(context, self._checkpointer, resume_state)
         self.stop_controller = make_stop_controller(context, lambda: self.loop_state.step, lambda: self._is_tracking)
+        self._checkpointer.flush_timeouts = self.stop_controller.flush_timeouts
         if resume_state and resume_state.stop_message:
             self.stop_controller.requests.add(StopReason.SCRIPT, resume_state.stop_message)
         self.loops = Loops(

@@ -279,6 +279,7 @@ class Loops:
         if decision.save:
             self._has_checked_state = True
             decision = self._controller.saved(*self._save_as_decided(decision, resume_state, captured))
+            self._context.writer_thread.release()  # Only now, or it would take the GIL from the vote.
         if decision.stop:
             if self._checkpointer.is_writing and not self._checkpointer.wait():
                 self._save_as_decided(decision, resume_state, captured or self._checkpointer.capture(source))

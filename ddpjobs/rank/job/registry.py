@@ -231,10 +231,10 @@ class StateRegistry:
             )
         if not self.found.baseline.is_taken:
             self.found.take_baseline()
-        found = self.found.capture(source)
+        found = self.found.capture(source, search := self.found.search())
         for entry in (entry for entry in found.values() if entry["kind"] == "refusal"):
             raise UsageError(entry["why"])
-        weights = weights_in(self.found.search(in_modules=False))
+        weights = weights_in(search)
         trained = {
             memory_of(w): (name, w)
             for name, w in weights.items()

@@ -183,10 +183,10 @@ class ControlPlane(Group):
     def _disconnect(self) -> None:
         """Every rank calls it, after its last collective."""
 
-    def notify_launcher(self) -> None:  # noqa: B027
+    def notify_launcher(self) -> None:
         """For a process that is about to skip its C exit handlers."""
 
-    def abort(self) -> None:  # noqa: B027
+    def abort(self) -> None:
         """Ends every rank, whatever it is waiting for. Only ranks without a supervisor need it, and those have MPI."""
 
     def affinities(self) -> list[Affinity]:

@@ -28,12 +28,10 @@ class CheckpointBackend(Protocol):
     neither a process group nor a GPU.
     """
 
-    def save(
-        self, group: SaveGroup, step: int, contents: Callable[[], Mapping[str, Any]], *, read_back: bool = False
-    ) -> Checkpoint:
-        """Writes a checkpoint. Once every rank's part is on disk, commits it with `store.checkpoints.commit`.
+    def save(self, group: SaveGroup, number: int, step: int, contents: Callable[[], Mapping[str, Any]]) -> Checkpoint:
+        """Writes a checkpoint. Once every part has been read back from disk, commits it with `checkpoints.commit`.
 
-        Only the ranks that write call `contents`. `read_back`: no one waits, so verify the parts before the commit.
+        Only the ranks that write call `contents`.
         """
 
     def damage(self, group: SaveGroup, path: Path) -> str | None:

@@ -19,11 +19,13 @@ from ddpjobs.training.checkpoint.sharded import read_sharded
 from ddpjobs.training.checkpoint.single_file import OWN_KEY, read_checkpoint, torch_save
 from ddpjobs.training.checkpoint.whole_tensors import with_whole_tensors
 from ddpjobs.training.sharding.tensors import Chunk, StoredTensor, box_in
+from ddpjobs.util import units
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.files import cannot_write, mode_of, replacing
 from ddpjobs.util.log import log
 
 _TRAINER_FILES = "weights.pt", "trained-weights.pt", "model*.safetensors", "pytorch_model*.bin"
+_WHY_LEFT_OUT = "Checkpoints leave out frozen weights, unless their module is named, as in job.track(model=model)."
 
 _T = TypeVar("_T")
 
@@ -109,15 +111,19 @@ def _of_job(checkpoint: Checkpoint) -> dict[str, Any]:
     weights = {name: state for name, state in contents.items() if _has_weights(state)}
     for key, part in own.get("unnamed", {}).items():
         entry = part["value"]
-        if key.startswith("found ") and entry["kind"] == "module":
+        if not key.startswith("found "):
+            continue
+        if entry["kind"] == "module":
             name = str(entry.get("name"))
             name = name if name.isidentifier() and name not in weights else key.removeprefix("found ")
-            weights[name] = entry["state"]
-            if entry.get("has_frozen"):
+            weights[name] = entry["state"] | entry.get("frozen", {})
+            if lacks := entry.get("lacks"):
                 log.warning(
-                    f"the checkpoint lacks the frozen weights and buffers of {name} that never changed. Load the file"
-                    " onto the initial model, with strict=False. In future runs, name the module in job.track."
+                    f"the weights of {name} cannot be whole: they lack {units.listed(lacks)}. {_WHY_LEFT_OUT} Load the"
+                    " file onto the initial model, with strict=False."
                 )
+        elif entry["kind"] == "weights" and (unchanged := entry.get("unchanged")):
+            log.warning(f"the file lacks {units.listed(unchanged)}, which training did not change. {_WHY_LEFT_OUT}")
     return weights
 
 

@@ -1,5 +1,7 @@
 """A run's checkpoints, whichever back end wrote each: which to resume from, and which to delete."""
 
+import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +27,12 @@ class RunCheckpoints:
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is not damaged. Raises if the run has checkpoints and all are damaged.
 
-        Also renames the newer ones that are damaged, and deletes the temporary files that a kill left.
+        Also renames the newer ones that are damaged, and recovers or deletes the temporary files that a kill left.
         """
+        for temporary, checkpoint in self._group.broadcast(self._uncommitted).items():
+            with suppress_and_log(UsageError):  # It cannot be read.
+                if not self._backends[checkpoint.backend].damage(self._group, temporary):
+                    self._group.broadcast(partial(self._recover, temporary, checkpoint))
         damaged: dict[Path, str] = {}
         intact = None
         for checkpoint in reversed(self._group.broadcast(self._candidates)):
@@ -59,6 +65,21 @@ class RunCheckpoints:
 
     def _backend_of(self, path: Path) -> CheckpointBackend:
         return self.sharded if path.suffix == checkpoints.SHARDED_SUFFIX else self.single_file
+
+    def _uncommitted(self) -> dict[Path, Checkpoint]:
+        """The save that a kill has cut short, by its temporary path. It may have lacked only its check."""
+        number = max((one.number for one in checkpoints.list_checkpoints(self._folder)), default=0) + 1
+        temporaries = self._folder.checkpoints.glob(f".resume-{number:06d}-*")
+        found = {path: checkpoints.named_checkpoint(path.with_name(path.stem[1:])) for path in temporaries}
+        return {path: checkpoint for path, checkpoint in found.items() if checkpoint}
+
+    def _recover(self, temporary: Path, checkpoint: Checkpoint) -> None:
+        with suppress_and_log(OSError):
+            for path in temporary.iterdir() if temporary.is_dir() else [temporary]:
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            temporary.rename(checkpoint.path)
+            checkpoints.commit(self._folder, checkpoint)
 
     def _candidates(self) -> list[Checkpoint]:
         """Without a framework's: the script trained with one before it called ddpjobs.init."""

@@ -37,8 +37,9 @@ def take_shards(states: dict[str, Any], table: ShardTable) -> dict[str, Any]:
     keys: dict[object, str] = {}
 
     def take(leaf: Any, path: tuple[Any, ...], *, in_partition: bool = False) -> Any:
-        is_value = in_partition and isinstance(leaf, torch.Tensor) and not tensors.is_sharded(leaf)
-        if not (is_value or tensors.is_sharded(leaf) or type(leaf) is PartitionedState):
+        is_dtensor = tensors.is_dtensor(leaf)
+        is_value = in_partition and isinstance(leaf, torch.Tensor) and not is_dtensor
+        if not (is_value or is_dtensor or type(leaf) is FlatShard or type(leaf) is PartitionedState):
             return leaf
         key = ".".join(map(str, path))
         while key in table["tensors"] or key in table["partitions"]:
@@ -49,10 +50,10 @@ def take_shards(states: dict[str, Any], table: ShardTable) -> dict[str, Any]:
         if not is_value and (first_rank := _first_rank(leaf)):
             key += f"{OF_OTHER_RANKS}{first_rank}"
         values = leaf.values if isinstance(leaf, FlatShard) else leaf
-        may_be_tied = tensors.is_dtensor(leaf) or (in_partition and values.numel())  # All ranks must see the same ties.
+        may_be_tied = is_dtensor or (in_partition and values.numel())  # All ranks must see the same ties.
         if may_be_tied and not is_value and (tied := keys.setdefault(memory_of(values), key)) != key:
             return MARK, tied
-        layout = tensors.layout_of(leaf) if tensors.is_dtensor(leaf) else None
+        layout = tensors.layout_of(leaf) if is_dtensor else None
         table["tensors"][key] = tuple(leaf.shape), values.dtype, layout
         if is_value or tensors.is_partial(leaf):
             table["values"][key] = tensors.local_part(leaf).detach()

@@ -1,4 +1,4 @@
-"""The checkpoint back end in which each rank writes its own part. The directory gets its name once it is complete.
+"""The checkpoint back end in which each rank writes its own part. The directory gets its name once it is checked.
 
 resume-000007-step-120.dcp/
   __0_0.distcp     a rank's shards, and
@@ -51,19 +51,16 @@ class ShardedBackend:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def save(
-        self, group: SaveGroup, step: int, contents: Callable[[], Mapping[str, Any]], *, read_back: bool = False
-    ) -> Checkpoint:
-        number = group.broadcast(lambda: checkpoints.next_number(self._folder))
+    def save(self, group: SaveGroup, number: int, step: int, contents: Callable[[], Mapping[str, Any]]) -> Checkpoint:
         path = self._folder.checkpoint(number, step).with_suffix(SHARDED_SUFFIX)
-        self.write(group, path, contents(), read_back=read_back)
+        self.write(group, path, contents())
         checkpoint = Checkpoint(number, step, path, SHARDED)
         if group.rank == 0:
             with suppress_and_log(OSError):  # The directory counts without its record.
                 checkpoints.commit(self._folder, checkpoint)
         return checkpoint
 
-    def write(self, group: SaveGroup, path: Path, contents: Mapping[str, Any], *, read_back: bool = False) -> None:
+    def write(self, group: SaveGroup, path: Path, contents: Mapping[str, Any]) -> None:
         """Only the directory, with no commit."""
         from ddpjobs.training.checkpoint.dcp_files import ChunkWriter
 
@@ -77,26 +74,29 @@ class ShardedBackend:
             with writer.files.create_stream(directory / name, "wb") as file:
                 torch_save(value, file)
 
-        def verify(names: set[str]) -> None:
-            for name in names if read_back else ():
-                if _checksum(directory / name, from_disk=True) != checksums[name]:
-                    raise OSError(f"{name} was damaged when it was read back")
-
         def write_own() -> Any:
             chunks = writer.write(table, group.rank)
             own = {"format": FORMAT, "differing": contents["differing"], "shards": without_chunks}
             save({OWN_KEY: own}, _rank_file(group.rank))
-            verify(set(checksums))
             return chunks, without_chunks, checksums
 
-        def finish() -> None:
-            (chunks, tables, of_ranks), main, verified = zip(*ranks, strict=True), contents["main"], set(checksums)
+        def write_main() -> None:
+            (chunks, tables, of_ranks), main = zip(*ranks, strict=True), contents["main"]
             writer.finish(chunks)
             save(main | {OWN_KEY: main[OWN_KEY] | {"shards": merged(tables)}}, _STATE)
-            verify(checksums.keys() - verified)
             files = {name: checksum for some in (*of_ranks, checksums) for name, checksum in some.items()}
             write_record(directory / _CHECKSUMS, _Checksums(files=files, of_files=_checksum_of_list(files)))
             checkpoints.sync_directory(directory)
+
+        def read_back() -> None:
+            """It comes after all writes, so that a kill meanwhile leaves a directory that a resume can recover."""
+            for name, checksum in checksums.items():
+                if _checksum(directory / name, from_disk=True) != checksum:
+                    raise OSError(f"{name} was damaged when it was read back")
+            if group.rank == 0 and _listed_files(directory) is None:
+                raise OSError(f"{_CHECKSUMS} was damaged when it was read back")
+
+        def rename() -> None:
             if path.exists():
                 self.delete(path)
             directory.rename(path)
@@ -106,7 +106,9 @@ class ShardedBackend:
         try:
             group.broadcast(refusing(self._folder, path)(lambda: directory.mkdir(parents=True)))
             ranks = group.gather(group.agree(refusing(self._folder, path)(write_own)))
-            group.broadcast(refusing(self._folder, path)(finish))
+            group.broadcast(refusing(self._folder, path)(write_main))
+            group.agree(refusing(self._folder, path)(read_back))
+            group.broadcast(refusing(self._folder, path)(rename))
         finally:
             if group.rank == 0:
                 shutil.rmtree(directory, ignore_errors=True)

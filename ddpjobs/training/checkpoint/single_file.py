@@ -1,4 +1,4 @@
-"""The checkpoint back end in which rank 0 writes one file. It is written atomically, and verified before a resume."""
+"""The checkpoint back end in which rank 0 writes one file. It is verified before it counts, and before a resume."""
 
 import errno
 import os
@@ -38,10 +38,8 @@ class SingleFileBackend:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def save(
-        self, group: SaveGroup, step: int, contents: Callable[[], Mapping[str, Any]], *, read_back: bool = False
-    ) -> Checkpoint:
-        return group.broadcast(lambda: self._save(step, contents(), read_back))
+    def save(self, group: SaveGroup, number: int, step: int, contents: Callable[[], Mapping[str, Any]]) -> Checkpoint:
+        return group.broadcast(lambda: self._save(number, step, contents()))
 
     def damage(self, group: SaveGroup, path: Path) -> str | None:
         return group.broadcast(lambda: _damage(path))
@@ -52,24 +50,22 @@ class SingleFileBackend:
     def delete(self, path: Path) -> None:
         path.unlink()
 
-    def _save(self, step: int, contents: Mapping[str, Any], read_back: bool) -> Checkpoint:
-        number = checkpoints.next_number(self._folder)
+    def _save(self, number: int, step: int, contents: Mapping[str, Any]) -> Checkpoint:
         checkpoint = Checkpoint(number, step, self._folder.checkpoint(number, step))
-        write_checkpoint(self._folder, checkpoint.path, contents, read_back=read_back)
+        write_checkpoint(self._folder, checkpoint.path, contents)
         with suppress_and_log(OSError):  # The file counts without its record.
             checkpoints.commit(self._folder, checkpoint)
         return checkpoint
 
 
-def write_checkpoint(folder: RunFolder, path: Path, contents: Mapping[str, Any], *, read_back: bool = False) -> None:
+def write_checkpoint(folder: RunFolder, path: Path, contents: Mapping[str, Any]) -> None:
     with refusing_failed_save(folder, path):
         folder.checkpoints.mkdir(exist_ok=True)
         with replacing(path) as temporary, temporary.open("wb") as file:
             torch_save(contents, file)
-            if read_back:
-                drop_from_cache(file)
-                if damage := _verify(temporary):
-                    raise OSError(f"the file was damaged when it was read back ({damage})")
+            drop_from_cache(file)
+            if damage := _verify(temporary):
+                raise OSError(f"the file was damaged when it was read back ({damage})")
     checkpoints.sync_directory(folder.checkpoints)
 
 

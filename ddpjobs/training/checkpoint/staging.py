@@ -38,6 +38,10 @@ class StagingBuffer:
         self._pinned: set[int] = set()
 
     @property
+    def sizes(self) -> Counter[int]:
+        return Counter({size: len(blocks) for size, blocks in self._blocks.items()})
+
+    @property
     def nbytes(self) -> int:
         return sum(size * len(blocks) for size, blocks in self._blocks.items())
 

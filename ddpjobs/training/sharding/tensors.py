@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+_SCALARS = frozenset({int, float, str, bool})
+
 
 class Chunk(NamedTuple):
     """A box of a whole tensor, as torch.distributed.checkpoint stores it."""
@@ -185,16 +187,16 @@ def map_leaves(
     path: tuple[Any, ...] = (),
 ) -> Any:
     """A copy of the containers. `change` gets each leaf that is no number or string, with the keys that lead to it."""
-    if type(value) in (int, float, str, bool):
+    kind = type(value)
+    if kind in _SCALARS:
         return value
-    if is_leaf(value) or not (isinstance(value, dict) or type(value) in (list, tuple)):
+    if is_leaf(value) or not (kind is list or kind is tuple or isinstance(value, dict)):
         return change(value, path)
-    if not isinstance(value, dict):
-        return type(value)(map_leaves(item, change, is_leaf, (*path, at)) for at, item in enumerate(value))
-    changed = copy.copy(value)
-    for key, item in value.items():
-        changed[key] = map_leaves(item, change, is_leaf, (*path, key))
-    return changed
+    changed: Any = list(value) if kind is list or kind is tuple else value.copy() if kind is dict else copy.copy(value)
+    for key, item in enumerate(value) if type(changed) is list else value.items():
+        if type(item) not in _SCALARS:
+            changed[key] = map_leaves(item, change, is_leaf, (*path, key))
+    return tuple(changed) if kind is tuple else changed
 
 
 _meshes: list[Any] = []

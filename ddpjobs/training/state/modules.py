@@ -1,8 +1,9 @@
 """Picks the modules, optimizers and weights out of a search's results, and decides which gradients to save."""
 
+import functools
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -13,11 +14,26 @@ from ddpjobs.training.state.frames import is_user_code
 from ddpjobs.training.state.kinds import kind_of
 from ddpjobs.training.state.search import StateSearch, unwrapped
 
+_T = TypeVar("_T")
+
 
 def is_named(key: str) -> bool:
     return key.startswith("job.track(")
 
 
+def _once(pick: Callable[[StateSearch], _T]) -> Callable[[StateSearch], _T]:
+    """A walk through all submodules is slow, and training waits for each while it is saved."""
+
+    @functools.wraps(pick)
+    def cached(search: StateSearch) -> _T:
+        if pick not in search.derived:
+            search.derived[pick] = pick(search)
+        return cast(_T, search.derived[pick])
+
+    return cached
+
+
+@_once
 def modules_in(search: StateSearch) -> dict[str, nn.Module]:
     """The top-level modules, unwrapped from DDP and torch.compile. Those named in job.track come first."""
     every = {key: unwrapped(obj) for key, obj in search.objects.items() if isinstance(obj, nn.Module)}
@@ -36,6 +52,7 @@ def stateful_in(search: StateSearch) -> dict[str, Any]:
     return {key: obj for key, obj in (modules_in(search) | others).items() if not is_named(key)}
 
 
+@_once
 def weights_in(search: StateSearch) -> dict[str, torch.Tensor]:
     """The modules' parameters, and then any other tensors that an optimizer trains."""
     found: dict[str, torch.Tensor] = {
@@ -77,11 +94,13 @@ def module_tensors_in(search: StateSearch) -> dict[str, torch.Tensor]:
 
 def structure_of(module: nn.Module) -> list[Any]:
     """What a `state_dict` lacks: the number of the script's hooks, and a digest of the submodules' classes."""
-    hooks = [weight._backward_hooks or {} for weight in module.parameters()]
-    for part in module.modules():
+    parts = list(module.modules())
+    weights = {id(weight): weight for part in parts for weight in part._parameters.values() if weight is not None}
+    hooks = [weight._backward_hooks or {} for weight in weights.values()]
+    for part in parts:
         hooks += [part._forward_pre_hooks, part._forward_hooks, part._backward_pre_hooks, part._backward_hooks]
     own = sum(is_user_code(getattr(hook, "__module__", None)) for some in hooks for hook in some.values())
-    classes = [getattr(type(part), "cls_to_become", None) or type(part) for part in module.modules()]
+    classes = [getattr(type(part), "cls_to_become", None) or type(part) for part in parts]
     return [own, digest([kind.__name__ for kind in classes])]
 
 

@@ -1,5 +1,6 @@
 """Captures the state that a script's loops change and that it did not name in job.track, as checkpoint entries."""
 
+import math
 import sys
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from ddpjobs.training.checkpoint.digests import memory_of
 from ddpjobs.training.checkpoint.state_dict import check_loadable, map_tensors, state_of
+from ddpjobs.training.sharding.tensors import FlatShard, local_part
 from ddpjobs.training.state import frames, modules
 from ddpjobs.training.state.baseline import Baseline
 from ddpjobs.training.state.dataloaders import EPOCH_COUNT, DataLoaderTracker
@@ -22,6 +24,7 @@ from ddpjobs.util.errors import UsageError
 WEIGHTS_KEY = "(weights)"
 """The entry that holds the gradients, and any change to `requires_grad`."""
 OPEN_EPOCHS_KEY = "(passes)"
+_FROZEN_VALUES, _FROZEN_SHARE = 1 << 16, 0.25
 _LOGGED_KINDS = "module", "stateful", "generator", "iterator", "value", "pickled"
 _UNLOGGED_SUFFIXES = EPOCH_COUNT, ".training", ".require_forward_param_sync", "sampler.epoch"
 
@@ -62,25 +65,27 @@ class ScriptState:
             if not clock_of(ref.value)
         }
 
-    def capture(self, source: object = None) -> Entries:
+    def capture(self, source: object = None, search: StateSearch | None = None) -> Entries:
         """`source` is the iterable of the open `job.steps`. It is not saved, since a resumed run reads it again."""
-        search = self.search()
+        search = search or self.search()
         self.baseline.name_tensors(search)
         weights = modules.weights_in(search)
-        entries, trained = {}, modules.trained_in(search)
+        entries, trained, unchanged = {}, modules.trained_in(search), []
         for key, obj in modules.stateful_in(search).items():
             ref = search.references.get(key)
             is_new = self.baseline.key_of(search.objects[key]) is None
             if is_new and ref and not ref.is_read:
                 continue
-            state, lacks_frozen = self._changed_state(key, obj, trained)
+            state, frozen = self._changed_state(key, obj, trained)
             if state is None:
+                if isinstance(obj, nn.Module) and list(obj.parameters()):
+                    unchanged.append(key)
                 continue
             check_loadable(state, f"{key}.state_dict()", f" If it need not be saved, call job.ignore({key!r}).")
             entry = {"kind": "module" if isinstance(obj, nn.Module) else "stateful", "state": state}
             entries[key] = entry | {"class": class_name(type(obj)), "is_new": is_new, **location_of(ref)}
             if isinstance(obj, nn.Module):
-                entries[key]["has_frozen"] = lacks_frozen
+                entries[key] |= _for_export(frozen, state)
             elif isinstance(obj, Optimizer):
                 entries[key]["weights"] = modules.weight_names(obj, weights)
             elif isinstance(getattr(obj, "optimizer", None), Optimizer):
@@ -92,7 +97,8 @@ class ScriptState:
         switched = {name: weight.requires_grad for name, weight in weights.items() if changed(name, weight)}
         gradients = self.gradients.capture(weights, is_ever_zeroed=frames.script_mentions("zero_grad", "grad"))
         entries[OPEN_EPOCHS_KEY] = {"kind": "passes", "open": self.dataloaders.open_epochs(search.keys)}
-        return entries | {WEIGHTS_KEY: {"kind": "weights", "gradients": gradients, "trained": switched}}
+        entries[WEIGHTS_KEY] = {"kind": "weights", "gradients": gradients, "trained": switched, "unchanged": unchanged}
+        return entries
 
     def capture_small(self) -> Entries:
         """Copies of the small values only, which is fast enough to do in every epoch."""
@@ -130,22 +136,22 @@ class ScriptState:
             names.append("gradients")
         return names
 
-    def _changed_state(self, key: str, obj: Any, trained: Container[int]) -> tuple[Any, bool]:
-        """The `state_dict` without a module's frozen and unchanged tensors, and whether it had any.
+    def _changed_state(self, key: str, obj: Any, trained: Container[int]) -> tuple[Any, dict[str, torch.Tensor]]:
+        """The `state_dict` without a module's frozen and unchanged tensors, and those tensors.
 
         The state is None if a module has not changed.
         """
         if not isinstance(obj, nn.Module):
-            return state_of(obj), False
+            return state_of(obj), {}
         tensors = dict((*obj.named_parameters(remove_duplicate=False), *obj.named_buffers(remove_duplicate=False)))
         same = {name for name, one in tensors.items() if id(one) not in trained and self.baseline.has_same_values(one)}
         if same == tensors.keys() and key not in self.baseline.restored:
-            return None, True
+            return None, {}
         frozen = [name for name in same if not tensors[name].requires_grad]
         gone = {memory_of(tensors[name]) for name in frozen if f"{key}/{name}" not in self.baseline.restored}
         state = state_of(obj)
         kept = {name: part for name, part in state.items() if not (torch.is_tensor(part) and memory_of(part) in gone)}
-        return kept, len(kept) < len(state)
+        return kept, {name: part for name, part in state.items() if name not in kept}
 
     def _layout_entries(self, search: StateSearch, *, small_only: bool) -> Entries:
         """The param groups, hooks and layers that the loops have added. No `state_dict` can restore those."""
@@ -174,6 +180,16 @@ class ScriptState:
                     " not found in the script's variables. Pass the model and the optimizer to job.track, as in"
                     " job.track(model=model, optimizer=optimizer)."
                 )
+
+
+def _for_export(frozen: dict[str, torch.Tensor], state: Mapping[str, Any]) -> dict[str, Any]:
+    """A resume needs no frozen tensors, but a file of weights does. So they are saved unless they are large."""
+    size = sum(one.numel() for one in frozen.values())
+    trained = sum(math.prod(one.shape) for one in state.values() if isinstance(one, torch.Tensor | FlatShard))
+    are_plain = all(type(local_part(one)) is torch.Tensor and not one.is_meta for one in frozen.values())
+    if are_plain and size <= max(_FROZEN_VALUES, _FROZEN_SHARE * trained):
+        return {"frozen": frozen}
+    return {"lacks": list(frozen)}
 
 
 def param_groups_key(optimizer: str) -> str:

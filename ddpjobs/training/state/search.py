@@ -76,6 +76,8 @@ class StateSearch:
         self.objects: dict[str, Any] = {}
         """Each object that is not a plain value, by its primary key."""
         self.keys: dict[int, str] = {}
+        self.derived: dict[object, Any] = {}
+        """What `modules.py` has picked out of the results, by its function."""
         self._queue: deque[tuple[str, Any, int, bool]] = deque()
         for name, obj in self.named.items():
             self.keys[id(obj)] = key = f"job.track({name})"

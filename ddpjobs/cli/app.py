@@ -1,5 +1,6 @@
 """The entry point of the `ddpjobs` command, and the list of its subcommands."""
 
+import codecs
 import sys
 from typing import Annotated, Any
 
@@ -75,6 +76,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
+            if codecs.lookup(stream.encoding).name == "ascii":  # As Python does in the C locale, unless told not to.
+                reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app(words, prog_name="ddpjobs", obj=script_args)
     except UsageError as error:

@@ -50,7 +50,7 @@ def _from_sbatch(script: Path, template: Path) -> None:
     try:
         template.parent.mkdir(parents=True, exist_ok=True)
         with replacing(template, durable=False, mode=mode_of(script)) as temporary:  # The script may hold secrets.
-            temporary.write_text(conversion.template, encoding="utf-8")
+            temporary.write_text(conversion.template, encoding="utf-8", errors="surrogateescape")
     except OSError as error:
         raise UsageError(f"cannot create {template}: {error.strerror}. Choose a writable directory.") from None
     lines = [f"created {template}"]

@@ -168,6 +168,14 @@ def test_secrets_are_not_shown_or_made_readable(command):
     assert Path("templates/job.toml").stat().st_mode & 0o077 == 0
 
 
+def test_an_ascii_locale_gives_the_same_template_and_command(here):
+    write("é.sh", HEADER + 'echo "démarrage ✓"\ncd données\ntorchrun t.py --name café')
+    expected = convert(Path("é.sh"), Path("templates/é.toml"))
+    strict = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert here.run("ddpjobs", "new", "--from", "é.sh", env=strict).stdout.endswith(f"{expected.command}\n")
+    assert Path("templates/é.toml").read_text("utf-8") == expected.template
+
+
 def test_bad_requests_change_nothing(refusal):
     assert "cannot read" in refusal("new", "--from", "missing.sh")
     assert "no line that starts with #SBATCH" in refusal("new", "--from", write("train.py", "import torch"))

@@ -39,7 +39,8 @@ def whole_commands(lines: Iterable[str]) -> Iterator[list[str]]:
         if not command and line.strip()[:1] in ("", "#"):
             continue
         command.append(line)
-        parsed = subprocess.run([BASH, "-n"], input="\n".join(command), capture_output=True, text=True, env={})
+        text = "\n".join(command).encode(errors="surrogateescape")
+        parsed = subprocess.run([BASH, "-n"], input=text, capture_output=True, env={})
         if not (parsed.returncode or parsed.stderr or line.endswith("\\")):
             yield command
             command = []

@@ -102,7 +102,8 @@ def unsealed(word: str) -> str:
 def shell_word(word: str) -> str:
     """For a shell to read. Only the expansions that are left in the word mean anything to it."""
     quoted = ""
-    parts = _SEALED.split(word)
+    # In an ASCII locale, Python leaves the UTF-8 in a path undecoded.
+    parts = _SEALED.split(word.encode(errors="surrogateescape").decode(errors="surrogateescape"))
     for place, part in enumerate(parts):
         if place % 2:
             expansion = re.sub(r"\\\n\s*", "", bytes.fromhex(part).decode())

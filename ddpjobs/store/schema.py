@@ -140,6 +140,7 @@ PROCESSES = Table(
     Column("waits_in", "label", "kernel function in which the main thread waits, as in `ps -o wchan`"),
     Column("anonymous_memory", "int64", "resident memory without mapped files and /dev/shm", "B"),
     Column("private_memory", "int64", "memory that no other process shares; read now and then, for one worker", "B"),
+    Column("shm_memory", "int64", "files in /dev/shm that a rank maps, read or not; read while /dev/shm fills", "B"),
 )
 LINES = Table(
     "lines",

@@ -38,22 +38,24 @@ class Growth(NamedTuple):
         return f"from {units.size(self.first)} to {units.size(self.last)} in {units.seconds(self.end - self.start)}"
 
 
-def steady_growth(times: npt.NDArray[Any], sizes: npt.NDArray[Any], min_samples: int = MIN_SAMPLES) -> Growth | None:
+def steady_growth(
+    times: npt.NDArray[Any], sizes: npt.NDArray[Any], min_samples: int = MIN_SAMPLES, min_bytes: float = MIN_BYTES
+) -> Growth | None:
     """Of all samples, or else of their second half, for a leak that begins late or follows a large start."""
     if len(sizes) > 1 and sizes[-1] < sizes[-2]:  # The process may have been exiting.
         times, sizes = times[:-1], sizes[:-1]
     if len(sizes) < min_samples:
         return None
     half = len(sizes) // 2
-    return _rise(times, sizes) or (_rise(times[half:], sizes[half:]) if half >= PARTS else None)
+    return _rise(times, sizes, min_bytes) or (_rise(times[half:], sizes[half:], min_bytes) if half >= PARTS else None)
 
 
-def _rise(times: npt.NDArray[Any], sizes: npt.NDArray[Any]) -> Growth | None:
+def _rise(times: npt.NDArray[Any], sizes: npt.NDArray[Any], min_bytes: float) -> Growth | None:
     edges = np.linspace(0, len(sizes), min(len(sizes), PARTS) + 1).astype(int)
     lowest = [start + int(sizes[start:end].argmin()) for start, end in pairwise(edges)]
     floors, moments = sizes[lowest].astype(float), times[lowest]
     grown = floors[-1] - floors[0]
-    needed = min(max(MIN_BYTES, MIN_SHARE * floors[0]), ENOUGH_BYTES)
+    needed = min(max(min_bytes, MIN_SHARE * floors[0]), ENOUGH_BYTES)
     if grown < needed * (FEW_SAMPLES_FACTOR if len(sizes) < PARTS else 1) or moments[-1] <= moments[0]:
         return None
     thirds = np.diff(np.interp(np.linspace(moments[0], moments[-1], 4), moments, floors))
@@ -62,6 +64,11 @@ def _rise(times: npt.NDArray[Any], sizes: npt.NDArray[Any]) -> Growth | None:
     # A leak's newest samples lie above the last part's lowest. A swing's may lie far above.
     last = min(float(sizes[-1]), floors[-1] + grown * (times[-1] - moments[-1]) / (moments[-1] - moments[0]))
     return Growth(float(floors[0]), float(last), float(moments[0]), float(times[-1]))
+
+
+def min_shm_bytes(total: float) -> float:
+    """In place of MIN_BYTES. A container's /dev/shm holds only 64 MB by default, and all its ranks share that."""
+    return min(MIN_BYTES, total / 32) if total > 0 else MIN_BYTES
 
 
 def process_name(role: str, rank: int) -> str:

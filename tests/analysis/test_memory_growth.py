@@ -1,6 +1,8 @@
 """Leaks are told from memory that settles or swings, both afterwards and while the job runs."""
 
+import mmap
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import ddpjobs
 from ddpjobs.observe.system.memory_watch import MemoryWatch
 from ddpjobs.observe.system.node_memory import NodeMemory
+from ddpjobs.observe.system.processes import ProcessTree
 from ddpjobs.store.journal import missing
 from ddpjobs.store.schema import GPUS, NODE_MEMORY, PROCESSES
 from ddpjobs.util.growth import steady_growth
@@ -45,9 +48,9 @@ def rising(first, rate):
     return lambda seconds: (first + rate * seconds).astype(int)
 
 
-def with_memory(run, free=8000 * MB, shm_used=0):
+def with_memory(run, free=8000 * MB, shm_used=0, shm_total=10**10):
     return sampled(
-        run, "node_memory", 1, host="node1", limit=16000 * MB, free=free, shm_used=shm_used, shm_total=10**10
+        run, "node_memory", 1, host="node1", limit=16000 * MB, free=free, shm_used=shm_used, shm_total=shm_total
     )
 
 
@@ -61,7 +64,8 @@ LEAK, FLAT = rising(500 * MB, 20 * MB), 500 * MB
         ("rank", {}, "rank", "loss.item()", 400),  # An older file has only the resident memory.
         ("worker", {"anonymous_memory": LEAK}, "worker", "cache", 400),
         ("worker", {"memory": FLAT, "anonymous_memory": FLAT, "private_memory": LEAK}, "worker", "NumPy", 200),
-        ("rank", {"anonymous_memory": FLAT}, "shm", "clone()", 446),
+        ("rank", {"anonymous_memory": FLAT}, "shm", "clone()", 400),
+        ("rank", {"memory": FLAT, "anonymous_memory": FLAT, "shm_memory": LEAK}, "shm", "clone()", 400),  # Never read.
     ],
 )
 def test_a_leak_is_named_with_its_process_and_the_time_that_is_left(role, columns, where, advice, seconds):
@@ -74,6 +78,22 @@ def test_a_leak_is_named_with_its_process_and_the_time_that_is_left(role, column
     assert finding.figures["seconds_to_limit"] == pytest.approx(seconds, rel=0.01)
     assert advice in finding.fix
     assert not explanation.healthy
+
+
+@pytest.mark.parametrize(("own", "expected"), [(rising(0, MB), [pytest.approx(35, abs=1)]), (5 * MB, [])])
+def test_a_small_dev_shm_that_fills_is_blamed_on_a_rank_only_if_its_own_part_grows(own, expected):
+    run = with_memory(Made("run").attempt(300), shm_used=rising(0, MB), shm_total=64 * MB)
+    sampled(run, "processes", 1, pid=7, role="rank", memory=FLAT, anonymous_memory=FLAT, shm_memory=own)
+    assert [one.figures["seconds_to_limit"] for one in ddpjobs.explain(run.dir).findings] == expected
+
+
+def test_a_file_in_dev_shm_counts_for_the_rank_that_maps_it_without_reading_it():
+    tree = ProcessTree({os.getpid(): 0}, {})
+    before = tree._shm_bytes(os.getpid())
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        file.truncate(1 << 20)
+        with mmap.mmap(file.fileno(), 0):
+            assert tree._shm_bytes(os.getpid()) - before == 1 << 20
 
 
 def test_reading_a_mapped_file_is_no_leak():
@@ -107,7 +127,8 @@ def warnings_of(sample, seconds_left=3600.0, seconds=900):
     for second in range(1, seconds):
         table = GPUS if "uuid" in (columns := sample(second)) else PROCESSES
         watch.take(table, row(table, time=second, rank=1, **columns))
-        watch.take(NODE_MEMORY, row(NODE_MEMORY, time=second + 0.01, host="node1", limit=64000 * MB, free=6000 * MB))
+        node = {"limit": 64000 * MB, "free": 6000 * MB, "shm_used": 10 * second * MB, "shm_total": 4000 * MB}
+        watch.take(NODE_MEMORY, row(NODE_MEMORY, time=second + 0.01, host="node1", **node))
     return said
 
 
@@ -120,6 +141,13 @@ def test_a_job_is_warned_early_and_only_if_the_memory_runs_out_before_its_time()
     assert "of rank 1" in text
     assert "64 GB on node1 in about 10m" in text
     assert warnings_of(leak, seconds_left=500) == []
+
+
+def test_a_job_is_warned_if_it_fills_dev_shm_but_not_if_another_job_does():
+    rank = {"pid": 7, "role": "rank", "anonymous_memory": FLAT}
+    _, text = warnings_of(lambda second: rank | {"shm_memory": 10 * second * MB}, seconds=30)[0]
+    assert ("rank 1 in /dev/shm" in text, "4 GB on node1 in about 6m" in text) == (True, True)
+    assert warnings_of(lambda second: rank | {"shm_memory": second % 3 * 100 * MB}, seconds=100) == []
 
 
 def test_a_job_is_warned_of_a_slow_leak_on_its_gpu():

@@ -11,7 +11,15 @@ from ddpjobs.analysis.model.table import Floats, Integers, Rows
 from ddpjobs.analysis.model.types import Finding, NotCheckable
 from ddpjobs.config.states import State
 from ddpjobs.util import units
-from ddpjobs.util.growth import MIN_BYTES, MIN_SAMPLES, WARM_UP_STEPS, Growth, process_name, steady_growth
+from ddpjobs.util.growth import (
+    MIN_BYTES,
+    MIN_SAMPLES,
+    WARM_UP_STEPS,
+    Growth,
+    min_shm_bytes,
+    process_name,
+    steady_growth,
+)
 
 MIN_SAMPLES_BEFORE_DEATH = 3
 MIN_STEPS = 10
@@ -126,14 +134,30 @@ def _process_leaks(run: RunData, attempt: int, samples: int) -> Iterator[Leak]:
             if growth := _growth(read["time"], read["private_memory"], samples):
                 workers = int(run.usual("workers", rank) or 1) * len(_neighbours(run, attempt, rank))
                 yield Leak("copied", rank, growth, times[-1], workers)
-        elif role == "rank" and is_split and (growth := _growth(times, rows["memory"] - anonymous, samples)):
-            node = run.once(_in_training, "node_memory", attempt).where(host=host_of(run, attempt, rank))
-            if _growth(node["time"], node["shm_used"], samples):
+        if role == "rank" and is_split:
+            least = run.once(_filling_shm, attempt, samples).get(host_of(run, attempt, rank))
+            if least and (growth := _growth(*_held_in_shm(rows), samples, least)):
                 yield Leak("shm", rank, growth, times[-1])
 
 
-def _growth(times: Floats, sizes: Integers, samples: int) -> Growth | None:
-    return steady_growth(times, sizes, samples) if len(sizes) and np.ptp(sizes) >= MIN_BYTES else None
+def _filling_shm(run: RunData, attempt: int, samples: int) -> dict[str, float]:
+    """For each host whose /dev/shm fills up, the growth from which a rank is to blame. Other jobs use it too."""
+    found = {}
+    for (host,), node in run.once(_in_training, "node_memory", attempt).groups("host"):
+        if _growth(node["time"], node["shm_used"], samples, least := min_shm_bytes(node["shm_total"][-1])):
+            found[host] = least
+    return found
+
+
+def _held_in_shm(rows: Rows) -> tuple[Floats, Integers]:
+    """Older files show only the pages that the rank has read."""
+    if len(mapped := rows.measured("shm_memory")):
+        return mapped["time"], mapped["shm_memory"]
+    return rows["time"], rows["memory"] - rows["anonymous_memory"]
+
+
+def _growth(times: Floats, sizes: Integers, samples: int, least: float = MIN_BYTES) -> Growth | None:
+    return steady_growth(times, sizes, samples, least) if len(sizes) and np.ptp(sizes) >= least else None
 
 
 def _step_starts(run: RunData, attempt: int) -> Floats:
@@ -179,10 +203,12 @@ def _limit(run: RunData, attempt: int, leak: Leak, leaks: list[Leak]) -> tuple[f
     recent = node["time"][max(len(node) - 3, 0)]
     if leak.seen < recent:
         return math.inf, "That memory is freed whenever the process ends, as workers do after an epoch."
-    if leak.kind == "shm":
-        total, used = float(node["shm_total"][-1]), float(node["shm_used"][-1])
-        return (total - used) / leak.growth.rate, f"the {units.size(total)} of /dev/shm on {host}"
     neighbours = set(_neighbours(run, attempt, leak.rank))
     growing = [one for one in leaks if one.rank in neighbours and one.kind != "gpu" and one.seen >= recent]
     rate = sum(one.growth.rate * one.copies for one in growing)
-    return float(node["free"][-1]) / rate, f"the limit of {units.size(node['limit'][-1])} on {host}"
+    limits = [(float(node["free"][-1]) / rate, f"the limit of {units.size(node['limit'][-1])} on {host}")]
+    if leak.kind == "shm":  # Files in /dev/shm count against the job's memory too.
+        total, used = float(node["shm_total"][-1]), float(node["shm_used"][-1])
+        rate = sum(one.growth.rate for one in growing if one.kind == "shm")
+        limits.append(((total - used) / rate, f"the {units.size(total)} of /dev/shm on {host}"))
+    return min(limits)

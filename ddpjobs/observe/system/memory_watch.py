@@ -8,7 +8,7 @@ import numpy as np
 
 from ddpjobs.store.schema import GPUS, NODE_MEMORY, PROCESSES, Row, Table
 from ddpjobs.util import units
-from ddpjobs.util.growth import MIN_BYTES, Growth, process_name, steady_growth
+from ddpjobs.util.growth import MIN_BYTES, Growth, min_shm_bytes, process_name, steady_growth
 
 HORIZON_SECONDS = 7 * 86400.0
 """For a run without a time limit."""
@@ -22,8 +22,9 @@ def _fields(table: Table, *names: str) -> Callable[[Row], Row]:
 
 
 _PROCESS = _fields(PROCESSES, "time", "rank", "pid", "role", "anonymous_memory", "private_memory")
+_IN_SHM = _fields(PROCESSES, "time", "rank", "shm_memory")
 _GPU = _fields(GPUS, "time", "rank", "uuid", "memory", "memory_total")
-_NODE = _fields(NODE_MEMORY, "time", "host", "limit", "free")
+_NODE = _fields(NODE_MEMORY, "time", "host", "limit", "free", "shm_used", "shm_total")
 
 
 class _Series:
@@ -35,7 +36,7 @@ class _Series:
         self.growth: Growth | None = None
         self.seen = 0.0
 
-    def add(self, time: float, size: int) -> None:
+    def add(self, time: float, size: int, least: float = MIN_BYTES) -> None:
         points, self.seen = self._points, time
         if self._in_last < self._stride:
             points[-1] = min(points[-1], (size, time))
@@ -48,9 +49,9 @@ class _Series:
         self._in_last = 1
         if len(points) >= (1 + _CHECK_SHARE) * self._judged:
             self._judged, self.growth = len(points), None
-            if size - points[0][0] >= MIN_BYTES:
+            if size - points[0][0] >= least:
                 sizes, times = np.array(points).T
-                self.growth = steady_growth(times, sizes)
+                self.growth = steady_growth(times, sizes, min_bytes=least)
 
 
 class MemoryWatch:
@@ -61,6 +62,8 @@ class MemoryWatch:
         self._gpus: dict[str, _Series] = defaultdict(_Series)
         self._processes: dict[tuple[str, int, int, bool], _Series] = defaultdict(_Series)
         """By role, rank, process id, and whether it is the private memory."""
+        self._shm, self._least_shm = _Series(), MIN_BYTES
+        self._shm_of_ranks: dict[int, _Series] = defaultdict(_Series)
         self._freed = 0.0
         """The most that a worker had grown to when it ended, as workers do after an epoch."""
         self._last_sample = 0.0
@@ -68,10 +71,14 @@ class MemoryWatch:
     def take(self, table: Table, row: Row) -> None:
         if table is PROCESSES:
             self._take_process(*_PROCESS(row))
+            time, rank, size = _IN_SHM(row)
+            if size >= 0:
+                self._shm_of_ranks[rank].add(time, size, self._least_shm)
         elif table is GPUS:
             self._take_gpu(*_GPU(row))
         elif table is NODE_MEMORY:
-            self._take_node(*_NODE(row))
+            self._take_node(*_NODE(row)[:4])
+            self._take_shm(*_NODE(row))
 
     def _take_process(self, time: float, rank: int, pid: int, role: str, anonymous: int, private: int) -> None:
         self._processes[role, rank, pid, False].add(time, anonymous)
@@ -104,6 +111,17 @@ class MemoryWatch:
         rate = max(own, *(workers * growth.rate * key[3] for key, growth in growing.items()))
         (role, rank, _, _), growth = max(growing.items(), key=lambda item: item[1].rate)
         self._judge(process_name(role, rank), growth, f"the limit of {units.size(limit)} on {host}", free / rate)
+
+    def _take_shm(self, time: float, host: str, limit: int, free: int, used: int, total: int) -> None:
+        """Other jobs use /dev/shm too, so a rank's own part must grow as well."""
+        self._least_shm = min_shm_bytes(total)
+        self._shm.add(time, used, self._least_shm)
+        growing = {rank: series.growth for rank, series in self._shm_of_ranks.items() if series.growth}
+        if growing and self._shm.growth:
+            rank, growth = max(growing.items(), key=lambda item: item[1].rate)
+            room, size = min((total - used, total), (free, limit))
+            limit_text = f"the limit of {units.size(size)} on {host}"
+            self._judge(f"rank {rank} in /dev/shm", growth, limit_text, room / self._shm.growth.rate)
 
     def _judge(self, subject: str, growth: Growth, limit: str, seconds: float) -> None:
         if seconds < min(self._seconds_left(), HORIZON_SECONDS):

@@ -16,8 +16,10 @@ from ddpjobs.util.log import log, suppress_and_log
 from ddpjobs.util.process import SIGNAL_PROBE_NAME, SPARE_NAME
 
 PRIVATE_MEMORY_SHARE, PRIVATE_MEMORY_SECONDS = 0.002, 0.15
-"""Reading a worker's private memory may take this share of one core, and this much more at the start."""
+"""Reading a worker's private memory may take this share of one core, and this much more at the start. So may reading
+what the ranks hold in /dev/shm."""
 
+_SHM_MAPPING = re.compile(r"(?m)^(\w+)-(\w+) .* /dev/shm/")
 _LETTERS = {"running": "R", "sleeping": "S", "disk-sleep": "D", "stopped": "T", "tracing-stop": "t", "zombie": "Z"}
 _debug_once = functools.cache(log.debug)
 
@@ -30,6 +32,7 @@ class ProcessTree:
         self._unrelated: set[int] = {os.getpid()}
         self._traffic: TcpCounters | None = TcpCounters()
         self._read_worker, self._next_read = 0, time.monotonic() - PRIVATE_MEMORY_SECONDS / PRIVATE_MEMORY_SHARE
+        self._shm_used, self._reads_shm, self._next_shm_read = 0, False, self._next_read
         self.resident_bytes = 0
         """The sum over the processes of the last sample."""
         # Since Linux 5.14 this is off by default, and each process's wait for block I/O then reads as 0.
@@ -47,6 +50,7 @@ class ProcessTree:
         except OSError as error:
             log.debug(f"TCP bytes are not counted for each process: the kernel gives no socket statistics ({error}).")
             self._traffic = None
+        self._reads_shm = self._shm_is_fuller() and time.monotonic() >= self._next_shm_read
         for pid, (process, rank) in self._members.items():
             with suppress_and_log(psutil.Error, OSError):
                 yield PROCESSES, self._row(process, rank, traffic.get(pid, (-1, -1)))
@@ -93,7 +97,22 @@ class ProcessTree:
                 *(memory.rss, cpu.user + cpu.system, queued, *switches, *disk, *traffic),
                 *(running, cpu.iowait if cpu.iowait or self._counts_delays else math.nan, waits_in),
                 *(memory.rss - memory.shared, self._private_bytes(pid) if role == "worker" else -1),
+                self._shm_bytes(pid) if role == "rank" and self._reads_shm else -1,
             )
+
+    def _shm_is_fuller(self) -> bool:
+        before = self._shm_used
+        with suppress_and_log(OSError):
+            self._shm_used = psutil.disk_usage("/dev/shm").used
+        return self._shm_used > before
+
+    def _shm_bytes(self, pid: int) -> int:
+        """A worker's batch counts as the rank's resident memory only once the rank has read it."""
+        began = time.thread_time()
+        maps = _read(f"/proc/{pid}/maps")
+        size = sum(int(end, 16) - int(start, 16) for start, end in _SHM_MAPPING.findall(maps))
+        self._next_shm_read += (time.thread_time() - began) / PRIVATE_MEMORY_SHARE
+        return size if maps else -1
 
     def _private_bytes(self, pid: int) -> int:
         """A page that a forked worker copies from its rank was resident before, so only this figure shows the copy.

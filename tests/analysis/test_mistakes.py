@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ddpjobs
-from tests.analysis.synthetic import Made, with_link, with_queues, with_weights
+from tests.analysis.synthetic import GPUS, Made, sampled, with_link, with_queues, with_weights
 from tests.analysis.test_findings import found, only
 
 
@@ -54,6 +54,85 @@ def test_a_no_sync_that_is_off_by_one_is_named():
     run = with_weights(with_link(watched(), 1e6, 1e9), [1, 2], [3, 4])
     run.add("training", name=["passes", "exchanges", "last_exchanges"], step=0, value=[4, 1, 0])
     assert "last backward pass before optimizer.step()" in only(run, "replicas-diverged", [1]).fix
+
+
+def accumulating(*, exchanges=4, last=1, sent=4, strategy="DDP", optimizers=1, network=0.03, bandwidth=1e9, hosts="aa"):
+    """Four backward passes a step, which send the gradients of a million weights `sent` times."""
+    run = with_link(watched(network=network, hosts=hosts), sent * 4e6, bandwidth)
+    run.add("training", name=["passes", "exchanges", "last_exchanges"], step=0, value=[4, exchanges, last])
+    run.add("training", name="strategy", step=0, detail=strategy)
+    return run.add("checksums", name="weights", source=np.arange(optimizers), step=0, value=1, total=10**6)
+
+
+def test_accumulating_without_no_sync_is_named_although_the_link_is_fast():
+    finding = only(accumulating(), "missing-no-sync", [0, 1])
+    assert ("model.no_sync()" in finding.fix, finding.lost_seconds) == (True, pytest.approx(50 * 0.03 * 3 / 4))
+
+
+@pytest.mark.parametrize(("network", "rest"), [(0.06, []), (0.4, ["slow-network"])])
+def test_a_slow_link_is_named_only_if_it_is_still_slow_with_no_sync(network, rest):
+    run = accumulating(network=network, bandwidth=16e6 / network, hosts="ab")
+    assert [cause for cause, _ in found(run)] == ["missing-no-sync", *rest]
+
+
+def test_a_missing_no_sync_that_costs_nothing_yet_is_a_note():
+    explanation = ddpjobs.explain(accumulating(network=0.001).dir)
+    assert (explanation.healthy, "model.no_sync()" in explanation.notes[0]) == (True, True)
+
+
+RIGHTLY_EXCHANGED = {
+    "no_sync": {"exchanges": 1, "sent": 1},
+    "two models under no_sync": {"exchanges": 2, "last": 2, "sent": 1},
+    "models with a backward pass each": {"sent": 1},
+    "a GAN": {"optimizers": 2},
+    "FSDP, which saves memory so": {"strategy": "FSDP2", "network": 0.01},
+}
+
+
+@pytest.mark.parametrize("case", RIGHTLY_EXCHANGED)
+def test_several_exchanges_in_a_step_need_not_be_a_mistake(case):
+    explanation = ddpjobs.explain(accumulating(**RIGHTLY_EXCHANGED[case]).dir)
+    assert (explanation.findings, explanation.notes) == ([], [])
+
+
+def looping(*, awake, other=0.08, steps=100, **given):
+    """`awake` is the seconds of each step in which a rank runs."""
+    run = watched(steps=steps, other=other, **given)
+    share = awake / np.mean(run.ends - run.starts)
+    for rank in range(len(run.starts)):
+        times = {"running_seconds": lambda so_far: share * so_far, "queued_seconds": 0.0}
+        sampled(run, "processes", rank, pid=100 + rank, role="rank", **times)
+        run.add("lines", rank, name="train.py:40", role="rank", phase="other", samples=9)
+    return run
+
+
+@pytest.mark.parametrize(("ranks", "every"), [(1, 1), (2, 1), (2, 10)])
+def test_a_call_that_blocks_every_rank_is_named_with_its_line(ranks, every):
+    run = looping(awake=0.095, other=0.08 * every * (np.arange(100) % every == 0), ranks=ranks)
+    finding = only(run, "slow-loop", list(range(ranks)))
+    assert finding.fix.startswith("Run train.py:40 less often")
+    assert finding.lost_seconds == pytest.approx(8, rel=0.1)
+
+
+NOT_BLOCKED = {
+    "a teacher computes": {"awake": 0.175},
+    "a teacher computes, and the rank waits for batches": {"awake": 0.175, "data": 0.02, "network": 0.03},
+    "one stall": {"awake": 0.095, "other": 8.0 * (np.arange(100) == 50)},
+    "a second in all": {"awake": 0.002, "other": 0.012, "forward": 0.001, "backward": 0.001, "optimizer": 0},
+}
+
+
+@pytest.mark.parametrize("case", NOT_BLOCKED)
+def test_time_outside_the_model_need_not_be_a_mistake(case):
+    assert found(looping(**NOT_BLOCKED[case])) == []
+
+
+@pytest.mark.parametrize(("idle", "awake", "expected"), [(0.08, 0.175, ["slow-loop"]), (0.002, 0.01, [])])
+def test_on_a_gpu_the_loop_is_slow_only_if_the_gpu_idles(idle, awake, expected):
+    run = looping(awake=awake, gpus=GPUS)
+    for rank in range(2):
+        run.add("overlap", rank, step=np.arange(100), gpu_idle=idle)
+    assert [cause for cause, _ in found(run)] == expected
 
 
 @pytest.mark.parametrize(("repeats", "expected"), [([1, 2, 3], [("repeated-data", [0])]), ([1, 1, 1], [])])

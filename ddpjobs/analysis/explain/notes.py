@@ -8,6 +8,7 @@ from ddpjobs.analysis.findings.died import earlier_deaths
 from ddpjobs.analysis.findings.fixes import fix_for, how_to
 from ddpjobs.analysis.findings.imported import imported_notes
 from ddpjobs.analysis.findings.slow_input import note_on_loading
+from ddpjobs.analysis.findings.slowdowns.missing_no_sync import note_on_no_sync
 from ddpjobs.analysis.model.energy import gpu_meters
 from ddpjobs.analysis.model.host_syncs import host_syncs
 from ddpjobs.analysis.model.run_data import RunData
@@ -24,8 +25,9 @@ LONG_START_SECONDS = 60.0
 STALL = 10
 """A step that takes this many typical steps is a stall."""
 
-_EXPLAIN_NETWORK = {"slow-network", "cpu-oversubscribed"}
+_EXPLAIN_NETWORK = {"slow-network", "missing-no-sync", "cpu-oversubscribed"}
 _EXPLAIN_WAIT = {"straggler", "uneven-data", "slow-checkpoint", "slow-input", "cpu-oversubscribed", "gpu-throttled"}
+_EXPLAIN_OTHER = {"straggler", "slow-loop", "hang", "collective-mismatch"}
 _PAUSES = {"gc-pauses", "recompiling"}
 """These stall a rank in any phase, and the other ranks with it."""
 
@@ -49,7 +51,7 @@ def large_losses(run: RunData, wall: float, time: TimeAccount, findings: list[Fi
         yield stall
     if time.eval > large:
         yield f"Evaluation took {units.share(time.eval / wall)} of the run. {fix_for(run, 'evaluate_less')}."
-    if time.other > large and not stall and not causes & {"straggler", "hang", "collective-mismatch", *_PAUSES}:
+    if time.other > large and not stall and not causes & (_EXPLAIN_OTHER | _PAUSES):
         share = units.share(time.other / wall)
         yield f"{share} of the run was spent {PHASE_WORDS['other']}.{_slowest_line(run, 'other')}"
     is_slow = steps.ranks > 1 and steps.network.mean() > max(MIN_SECONDS, LARGE_SHARE * steps.mean)
@@ -104,6 +106,8 @@ def remarks(run: RunData, findings: list[Finding], energy: EnergyAccount | None)
         yield f"Only {units.ranks(run.traced)} had a trace, so the network time may include waiting for other ranks."
     if not any("span" in finding.figures for finding in findings) and (loading := note_on_loading(run)):
         yield loading
+    if all(finding.cause != "missing-no-sync" for finding in findings) and (exchanges := note_on_no_sync(run)):
+        yield exchanges
     gpus = energy.by_gpu.values() if energy else ()
     if any((gpu.estimated_waiting_joules or 0) > NOTABLE_SHARE * gpu.joules for gpu in gpus):
         yield "A waiting GPU still draws power. NCCL busy-waits, so the GPU can even show 100% utilization."

@@ -24,10 +24,13 @@ from ddpjobs.analysis.findings.imported import imported_findings
 from ddpjobs.analysis.findings.memory_growth import memory_growth
 from ddpjobs.analysis.findings.slow_checkpoint import slow_checkpoint
 from ddpjobs.analysis.findings.slow_input import slow_input
+from ddpjobs.analysis.findings.slow_network import MIN_SHARE as MIN_NETWORK_SHARE
 from ddpjobs.analysis.findings.slow_network import slow_network
 from ddpjobs.analysis.findings.slowdowns.debug_mode import debug_mode
 from ddpjobs.analysis.findings.slowdowns.gc_pauses import gc_pauses
+from ddpjobs.analysis.findings.slowdowns.missing_no_sync import missing_no_sync
 from ddpjobs.analysis.findings.slowdowns.recompiling import recompiling
+from ddpjobs.analysis.findings.slowdowns.slow_loop import slow_loop
 from ddpjobs.analysis.findings.straggler import straggler
 from ddpjobs.analysis.findings.uneven_data import uneven_data
 from ddpjobs.analysis.findings.wrong.checksums import duplicated_data, replicas_diverged
@@ -42,6 +45,7 @@ CAUSES: dict[str, Callable[[RunData], Finding | None]] = {
     "non-finite": non_finite,
     "memory-growth": memory_growth,
     "slow-network": slow_network,
+    "missing-no-sync": missing_no_sync,
     "slow-input": slow_input,
     "straggler": straggler,
     "uneven-data": uneven_data,
@@ -53,6 +57,7 @@ CAUSES: dict[str, Callable[[RunData], Finding | None]] = {
     "shared-gpu": shared_gpu,
     "gpu-throttled": gpu_throttled,
     "slow-checkpoint": slow_checkpoint,
+    "slow-loop": slow_loop,
     "recompiling": recompiling,
     "gc-pauses": gc_pauses,
     "debug-mode": debug_mode,
@@ -67,6 +72,7 @@ _TIMING_ONLY = "slow-network", "slow-input", "straggler", "slow-checkpoint", "gc
 MIN_EXPLAINED = 0.6
 """A cause that slows one rank replaces `straggler` on that rank if it accounts for this share of the loss."""
 _SLOW_ONE_RANK = "cpu-oversubscribed", "host-sync", "shared-gpu", "gpu-throttled", "gc-pauses", "recompiling"
+_STALL_THE_LOOP = "host-sync", "gc-pauses", "recompiling"
 _ON_THE_HOST = "slow-input", "cpu-oversubscribed", "host-sync", "gc-pauses"
 """These cost only the time in which the GPU idles."""
 MIN_IDLE_SHARE = 0.05
@@ -137,6 +143,15 @@ def _drop_symptoms(run: RunData, found: dict[str, Finding]) -> None:
     # gloo's threads need cores too.
     if "cpu-oversubscribed" in found and (link := found.get("slow-network")) and not link.figures["borne_out"]:
         del found["slow-network"]
+    if (needless := found.get("missing-no-sync")) and (link := found.pop("slow-network", None)):
+        saved = needless.lost_seconds or 0
+        left = (link.lost_seconds or 0) - saved
+        if link.figures["borne_out"] and left >= MIN_NETWORK_SHARE * (run.steps.run_total(run.steps.mean) - saved):
+            found["slow-network"] = replace(link, lost_seconds=left)
+    if loop := found.get("slow-loop"):
+        causes = [found[name] for name in _STALL_THE_LOOP if name in found]
+        if any((cause.lost_seconds or 0) >= MIN_EXPLAINED * (loop.lost_seconds or 0) for cause in causes):
+            del found["slow-loop"]
 
 
 def _explains(run: RunData, cause: Finding, late: Finding) -> bool:

@@ -28,6 +28,8 @@ _FOR_PLAIN_DDP = {
     "compress": "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook;"
     " model.register_comm_hook(None, fp16_compress_hook)",
     "accumulate": "run all but the last batch under model.no_sync(), then call optimizer.step()",
+    "no_sync": "run the forward and backward passes of all but the last batch under model.no_sync()",
+    "log_less": "collect the values and send them every 50 steps",
     "evaluate": "use a DistributedSampler for the validation data, and all_reduce the sums",
     "workers": "DataLoader(..., num_workers={0}, persistent_workers=True)",
     "servers": "start more of the processes that serve the DataLoader workers",
@@ -51,6 +53,9 @@ _FOR_JOB = _FOR_PLAIN_DDP | {
     "compress": 'model = job.ddp(model, compress="fp16")',
     "accumulate": "use job.steps(loader, accumulate={0}) and job.backward(loss), step and zero the optimizer only if"
     " job.sync_gradients, and set global_batch_size to {0} x ranks x samples per forward pass",
+    "no_sync": "use job.steps(loader, accumulate={0}) and job.backward(loss), or run all but the last batch under"
+    " model.no_sync()",
+    "log_less": "use job.log, which never blocks, or send the values every 50 steps",
     "evaluate": "for batch in job.evaluate(loader)",
     "workers": "pass num_workers={0}, persistent_workers=True to the DataLoader or job.loader",
     "even": "shard = job.rebalance(shard), then job.loader(shard, global_batch_size=..., sharded=True)",

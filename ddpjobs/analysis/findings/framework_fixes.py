@@ -17,6 +17,8 @@ FOR_FRAMEWORK = {
         "compress": f"{_HOOK}; then in a TrainerCallback's on_train_begin, call"
         " trainer.model_wrapped.register_comm_hook(None, fp16_compress_hook)",
         "accumulate": _argument("gradient_accumulation_steps"),
+        "no_sync": "remove sync_each_batch from accelerator_config, and call backward only once in training_step",
+        "log_less": "raise logging_steps in TrainingArguments",
         "evaluate": "pass eval_dataset to Trainer, or call trainer.evaluate() on every rank",
         "workers": f"{_argument('dataloader_num_workers')}, with dataloader_persistent_workers=True",
         "some_workers": "raise dataloader_num_workers in TrainingArguments",
@@ -40,6 +42,9 @@ FOR_FRAMEWORK = {
     "lightning": {
         "compress": f"{_HOOK}; Trainer(..., strategy=DDPStrategy(ddp_comm_hook=fp16_compress_hook))",
         "accumulate": "Trainer(..., accumulate_grad_batches={0})",
+        "no_sync": "use Trainer(..., accumulate_grad_batches={0}), or in manual optimization run all but the last"
+        " batch under self.trainer.model.no_sync()",
+        "log_less": "raise log_every_n_steps in Trainer(...)",
         "evaluate": "evaluate in validation_step, and use self.log(..., sync_dist=True)",
         "repeat": _REPEAT,
         "even": "give every rank's DataLoader the whole dataset, with Trainer(..., use_distributed_sampler=True)",

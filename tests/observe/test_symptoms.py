@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from ddpjobs.cluster.env import RECORD_PIPE
 from ddpjobs.observe.record_pipe import RecordReceiver
+from ddpjobs.observe.steps.shuffles import will_shuffle
 from ddpjobs.observe.torch import local_gradients, slowdowns
 from ddpjobs.rank.profiling import draws
 from ddpjobs.store.schema import CHECKSUMS, SYMPTOMS
@@ -51,9 +52,60 @@ class ShuffledStream(IterableDataset):
 class OptionallyShuffledStream(ShuffledStream):
     def __iter__(self):
         samples = list(torch.arange(48.0)[:, None])
-        if self.seeds:
-            random.shuffle(samples)
+        if self.seeds is not None:
+            random.Random(next(self.seeds)).shuffle(samples)
         return iter(samples)
+
+
+class Guarded:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def by_split(self):
+        if self.config.split in ("train", "all") and not self.options["ordered"]:
+            yield from self.shuffled()
+
+    def shuffled(self):
+        return np.random.permutation(4) if self.size > 1 else range(4)
+
+    def leaves_early(self):
+        if not self.size:
+            return range(4)
+        return torch.randperm(4)
+
+    def in_both_branches(self):
+        return torch.randperm(4) if get_worker_info() else np.random.permutation(4)
+
+    def in_a_worker(self):
+        if get_worker_info():
+            yield from torch.randperm(4)
+
+    def by_property(self):
+        return torch.randperm(4) if self.computed else range(4)
+
+    @property
+    def computed(self):
+        pytest.exit("The user's code must not run.")
+
+
+@pytest.mark.parametrize(
+    ("method", "changed", "expected"),
+    [
+        ("by_split", {}, True),
+        ("by_split", {"config": Guarded(split="test")}, False),
+        ("by_split", {"options": {"ordered": True}}, False),
+        ("by_split", {"size": 1}, False),
+        ("by_split", {"size": torch.tensor(4)}, False),
+        ("leaves_early", {}, True),
+        ("leaves_early", {"size": 0}, False),
+        ("in_both_branches", {}, True),
+        ("in_a_worker", {}, False),
+        ("by_property", {}, False),
+    ],
+)
+def test_a_shuffle_inside_an_if_counts_if_the_attributes_show_that_it_runs(method, changed, expected):
+    source = Guarded(**{"config": Guarded(split="train"), "options": {"ordered": False}, "size": 4} | changed)
+    assert will_shuffle(source, method) == expected
 
 
 def epochs(dataset, before_epoch=lambda epoch: None, **options):
@@ -99,6 +151,7 @@ CASES = {
     "stream with one seed": (lambda: epochs(ShuffledStream(itertools.repeat(7))), {"same order"}),
     "stream with new seeds": (lambda: epochs(ShuffledStream(itertools.count())), set()),
     "stream told not to shuffle": (lambda: epochs(OptionallyShuffledStream(None)), set()),
+    "stream told to shuffle": (lambda: epochs(OptionallyShuffledStream(itertools.repeat(7))), {"same order"}),
     "copied generator": (lambda: epochs(own(np.random.default_rng(0)), num_workers=2), {WORKERS, EPOCHS}),
     "generator without workers": (lambda: epochs(own(random.Random(0))), {"own generator"}),
     "reseeded generator": (lambda: epochs(own(random.Random(0)), num_workers=2, worker_init_fn=reseed_own), set()),

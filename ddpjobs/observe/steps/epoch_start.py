@@ -1,16 +1,12 @@
 """How one epoch of one DataLoader begins: its first indices, batches and random draws."""
 
-import ast
-import functools
-import inspect
-import textwrap
 import weakref
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from ddpjobs.observe.steps.shuffles import will_shuffle
 from ddpjobs.util.log import suppress_and_log
 
 ORDER_LENGTH = 32
@@ -21,7 +17,6 @@ Draws = dict[str, int]
 """For each random generator that was used, a number that is equal if the draws were."""
 
 _RANDOM_SAMPLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
-_SHUFFLES = {"shuffle", "permutation", "randperm"}
 
 
 class FirstBatches:
@@ -48,9 +43,8 @@ class FirstBatches:
         self.has_set_epoch = hasattr(type(source), "set_epoch")
         own = getattr(source, "__dict__", {})
         says_so = own.get("shuffle", own.get("_shuffling", self.has_set_epoch and not self.is_stream))
-        code = getattr(getattr(type(source), "__iter__", None), "__code__", None)
-        says_so = says_so or (code is not None and _always_shuffles(code))
-        self.shuffler = type(source).__name__ if says_so or isinstance(source, _RANDOM_SAMPLERS) else ""
+        shuffles = says_so or isinstance(source, _RANDOM_SAMPLERS) or will_shuffle(source)
+        self.shuffler = type(source).__name__ if shuffles else ""
         """The class that is meant to shuffle. An order that was never meant to change is no mistake."""
 
     def wants_batch(self, number: int) -> bool:
@@ -75,27 +69,6 @@ class FirstBatches:
         """A script may make its dataset anew for each epoch."""
         is_same = (dataset := self._dataset()) is not None and dataset is other._dataset()
         return is_same or (bool(self.batches) and self.batches[:1] == other.batches[:1])
-
-
-@functools.lru_cache(64)
-def _always_shuffles(code: CodeType) -> bool:
-    """Whether an `__iter__` calls a function that shuffles, outside every `if` and before any `return`."""
-    if not _SHUFFLES.intersection(code.co_names):
-        return False
-    with suppress_and_log(Exception):  # The source may be missing, or may have changed.
-        for node in _unconditional(ast.parse(textwrap.dedent(inspect.getsource(code)))):
-            if isinstance(node, ast.If) and any(isinstance(inner, ast.Return) for inner in ast.walk(node)):
-                return False
-            if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _SHUFFLES:
-                return True
-    return False
-
-
-def _unconditional(node: ast.AST) -> Iterator[ast.AST]:
-    yield node
-    if not isinstance(node, ast.If | ast.IfExp | ast.Match):
-        for child in ast.iter_child_nodes(node):
-            yield from _unconditional(child)
 
 
 def _innermost(sampler: object) -> object:

@@ -16,7 +16,7 @@ from ddpjobs.launch.exit_reason import PREEMPTED, SCANCEL, SLURM_TIME_LIMIT, Evi
 from ddpjobs.launch.outlook import Outlook, read_outlook
 from ddpjobs.launch.restart_policy import not_requeued
 from ddpjobs.store.attempts import concluded, finalise, step_count
-from ddpjobs.store.control_files import cancel_requested, read_long_work
+from ddpjobs.store.control_files import cancel_requested, latest_progress, read_long_work
 from ddpjobs.store.live_warnings import read_live_warnings
 from ddpjobs.store.manifest import Manifest, Restart, Slot, read_manifest
 from ddpjobs.store.owner import HEARTBEAT_SECONDS
@@ -65,7 +65,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float | None
     """The time that its attempts have run. None if there was none, or if nothing saw one end."""
     goodput: float | None = None
-    """The share of that time that went into steps which were kept. None while the run is running."""
+    """The share of that time that went into steps which were kept. While the run is running, it is an estimate."""
     outlook: Outlook | None = None
     """For a run that has begun to train and has not finished."""
     restarts: list[Restart] = []
@@ -100,7 +100,7 @@ def describe(folder: RunFolder, manifest: Manifest) -> Status:
         attempts=len(manifest.attempts),
         ranks=manifest.ranks,
         seconds=round(sum(lengths), 3) if ends and all(ends) else None,
-        goodput=None if manifest.state is State.RUNNING else manifest.goodput,
+        goodput=_goodput_so_far(folder, sum(lengths)) if manifest.state is State.RUNNING else manifest.goodput,
         outlook=read_outlook(folder, manifest, time.time()),
         restarts=[
             Restart(attempt=number, time=new.start, cause=old.fault_kind, reason=secrets.in_text(old.reason))
@@ -112,6 +112,13 @@ def describe(folder: RunFolder, manifest: Manifest) -> Status:
         placement=_placement(folder) if manifest.sweep and manifest.attempts and not manifest.state.active else [],
         warnings={warning.cause: secrets.in_output(warning.message) for warning in warnings},
     )
+
+
+def _goodput_so_far(folder: RunFolder, seconds: float) -> float | None:
+    progress = latest_progress(folder)
+    if not (progress and progress.mean_step_seconds and seconds > 0):
+        return None
+    return min(1.0, progress.step * progress.mean_step_seconds / seconds)
 
 
 def _placement(folder: RunFolder) -> list[Placed]:

@@ -1,8 +1,10 @@
-"""Measures how fast an attempt advances, for the forecast in `status`."""
+"""Measures how fast an attempt advances, for the forecast and the goodput in `status`."""
 
 import math
+from collections.abc import Mapping, Sequence
 
-from ddpjobs.store.control_files import Pace
+from ddpjobs.store.control_files import Pace, Progress
+from ddpjobs.store.schema import STEPS, Row, Table
 
 MIN_SECONDS = 2.0
 """The step is read about twice a second, so a shorter time gives no useful speed."""
@@ -35,3 +37,17 @@ class PaceMeter:
                 deadline=now + seconds_left if math.isfinite(seconds_left) else None,
             )
         return self._pace
+
+
+class MeanStep:
+    """The mean of the run's kept steps. Those before this attempt's first count with the earlier attempts' mean."""
+
+    def __init__(self, earlier: Progress | None) -> None:
+        self.seconds = earlier.mean_step_seconds if earlier else None
+        self._steps: int | None = None
+
+    def read(self, tables: Mapping[Table, Sequence[Row]], _is_last: bool) -> None:
+        if rows := tables.get(STEPS):
+            before = self._steps or (rows[0][0] if self.seconds else 0)
+            self._steps = steps = before + len(rows)
+            self.seconds = (before * (self.seconds or 0) + sum(row[3] for row in rows)) / steps

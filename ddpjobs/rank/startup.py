@@ -19,7 +19,7 @@ from ddpjobs.observe.recorder import Recorder
 from ddpjobs.observe.torch.patches import Patches
 from ddpjobs.rank.context import RankContext, RankInfo
 from ddpjobs.rank.own_checkpoints.driver import OwnCheckpoints
-from ddpjobs.rank.pace_meter import PaceMeter
+from ddpjobs.rank.pace_meter import MeanStep, PaceMeter
 from ddpjobs.rank.profiling.setup import Instrumentation
 from ddpjobs.rank.runtime.binding import Placement
 from ddpjobs.rank.runtime.control_plane import ControlPlane
@@ -31,7 +31,7 @@ from ddpjobs.rank.writer_thread import WriterThread
 from ddpjobs.stopping.controller import StopController
 from ddpjobs.stopping.deadline import Deadline, JobClock
 from ddpjobs.stopping.vote import StopReason
-from ddpjobs.store.control_files import Progress, cancel_requested, write_mark, write_progress
+from ddpjobs.store.control_files import Progress, cancel_requested, latest_progress, write_mark, write_progress
 from ddpjobs.store.manifest import Manifest
 from ddpjobs.store.run_dir import RunFolder
 from ddpjobs.store.snapshot import read_snapshot, stamp_of
@@ -129,6 +129,8 @@ class RankServices:
             callbacks.append(heartbeat.check_main_thread)
         if group.rank == 0:
             callbacks += [self._write_progress, self._poll_cancel]
+            self._mean_step = MeanStep(latest_progress(folder))
+            self.context.recorder.readers.append(self._mean_step.read)
         self.context.recorder.start(self.instrumentation.sources, [*callbacks, *periodic])
 
     def start_driver(self, make: Callable[[RankContext, Instrumentation], _Driver]) -> _Driver:
@@ -203,6 +205,7 @@ class RankServices:
         logged, deadline = self.instrumentation.timeline.steps.latest.copy(), self.context.deadline
         progress.metrics = {name: v if math.isfinite(v) else None for name, v in logged.items()} | progress.metrics
         progress.pace = self._pace_meter.read(progress.step, deadline.clock(), time.time(), deadline.left())
+        progress.mean_step_seconds = self._mean_step.seconds
         written, now = self._progress, time.monotonic()
         if progress == written:
             return

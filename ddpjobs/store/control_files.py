@@ -48,6 +48,8 @@ class Progress(msgspec.Struct, kw_only=True):
     will_save: bool = False
     """Whether the ranks would save if they were asked to stop: they track something, and are in a loop."""
     pace: Pace | None = None
+    mean_step_seconds: float | None = None
+    """Of the steps that were kept, in all attempts. It excludes evaluations and saves."""
 
 
 class StopRecord(msgspec.Struct, kw_only=True):
@@ -126,13 +128,18 @@ def write_progress(folder: RunFolder, progress: Progress) -> None:
 
 
 def read_progress(folder: RunFolder, attempt: int) -> Progress | None:
-    progress = read_record(folder.progress, Progress)
+    progress = latest_progress(folder)
     return progress if progress and progress.attempt == attempt else None
+
+
+def latest_progress(folder: RunFolder) -> Progress | None:
+    """Of whichever attempt was the last to report any."""
+    return read_record(folder.progress, Progress)
 
 
 def steps_before(folder: RunFolder, attempt: int) -> int:
     """The step that the earlier attempts reached."""
-    progress = read_record(folder.progress, Progress)
+    progress = latest_progress(folder)
     return progress.step if progress and progress.attempt < attempt else 0
 
 

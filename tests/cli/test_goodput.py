@@ -1,13 +1,18 @@
 """Goodput and restarts, in status, explain and the report, for runs whose times a test dictates."""
 
 import json
+import time
 
 import pytest
 
 import ddpjobs
-from ddpjobs.config.states import Outcome
+from ddpjobs.config.states import Outcome, State
+from ddpjobs.launch.status import describe
+from ddpjobs.rank.pace_meter import MeanStep
 from ddpjobs.store.attempts import finalise
+from ddpjobs.store.control_files import Progress, write_progress
 from ddpjobs.store.manifest import Fault, editing_manifest, read_manifest
+from ddpjobs.store.schema import STEPS
 from tests.analysis.synthetic import Made
 
 SECOND = {"data": 0, "forward": 1, "backward": 0, "optimizer": 0, "other": 0, "network": 0}
@@ -43,6 +48,22 @@ def test_an_attempt_whose_end_was_never_seen_lasts_until_its_last_record():
     run = Made("run").attempt(8, state="running", **SECOND)
     run.add("events", name="save", step=5, start=run.ends[0, 4], seconds=0)
     assert run.results.goodput == pytest.approx(5 / 10)
+
+
+def test_a_running_run_has_the_goodput_of_the_steps_that_it_has_kept_so_far(monkeypatch):
+    """30 steps of 1 s, then a restart from step 20 with 10 steps of 2 s."""
+    folder, progress = restarted().folder, None
+    manifest = read_manifest(folder)
+    manifest.state = manifest.attempts[1].state = State.RUNNING
+    manifest.attempts[1].end = None
+    monkeypatch.setattr(time, "time", lambda: manifest.attempts[0].start + 80)
+    assert describe(folder, manifest).goodput is None
+    for attempt, steps, seconds, kept in (0, range(30), 1, 30), (1, range(20, 30), 2, 40):
+        mean = MeanStep(progress)
+        for step in steps:
+            mean.read({STEPS: [(step, 0, 0.0, seconds)]}, False)
+        write_progress(folder, progress := Progress(attempt=attempt, step=30, mean_step_seconds=mean.seconds))
+        assert describe(folder, manifest).goodput == pytest.approx(kept / 80)
 
 
 def test_a_run_without_steps_has_no_goodput():

@@ -9,6 +9,7 @@ import psutil
 
 from ddpjobs.cluster.env import RANK_MARK, TIME_LEFT
 from ddpjobs.util.log import suppress_and_log
+from ddpjobs.util.process import sleep_unless_it_ends
 
 TIMEOUT_SECONDS = 10.0
 """A process that waits for a disk or a driver outlasts SIGKILL."""
@@ -29,8 +30,8 @@ def kill_and_reap_descendants(sparing: Collection[int]) -> bool:
             return False
         for child in left:
             _kill(child)
-        time.sleep(0.005)
-        for child in left:
+        for child in left:  # Looking for descendants is slow, and would take a core from those that are ending.
+            sleep_unless_it_ends(child.pid, max(0.0, end - time.monotonic()))
             with suppress_and_log(ChildProcessError):
                 os.waitpid(child.pid, os.WNOHANG)
     return True

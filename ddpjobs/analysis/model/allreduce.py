@@ -22,7 +22,9 @@ class AllReduceModel:
 
     def __init__(self, run: RunData) -> None:
         run.require_multiple_ranks()
-        steps, probe = run.steps, run.latest("network")
+        steps, probe = run.steps, run.rows("network")
+        probed_in = probe.where(name="bandwidth")["attempt"]  # A restart does not measure the same link again.
+        probe = probe.where(attempt=probed_in[probed_in <= run.attempt].max(initial=0))
         rates, latencies = (probe.where(name=name)["value"] for name in ("bandwidth", "latency"))
         if not (size := run.usual("gradient_bytes", table="network")) or not len(rates):
             raise NotCheckable("gradient size and link speed were not recorded, as without DDP or with --no-watch")

@@ -70,6 +70,7 @@ class WorkerGroup:
         self._unfinished = b""
         self._long_work: list[LongWork] = []
         self._are_stacks_due = False
+        self._monitors: list[psutil.Process] = []
 
     @property
     def code(self) -> int | None:
@@ -127,11 +128,16 @@ class WorkerGroup:
         """False if the ranks have not started. It bypasses the launcher, which would follow SIGTERM with SIGKILL."""
         if not self._manifest.uses_mpiexec:
             return slurm.signal_step(self._manifest.job_id or "", step_name(self._manifest.id), number)
-        monitors = modules_below(psutil.Process(), f"ddpjobs.{RANK}")
-        for monitor in monitors:
+        for monitor in (monitors := self._find_monitors()):
             with suppress_and_log(psutil.Error):
                 monitor.send_signal(number)
         return len(monitors) == self._manifest.ranks
+
+    def _find_monitors(self) -> list[psutil.Process]:
+        """The search reads every process of the machine several times, so later restarts reuse its result."""
+        if sum(map(_is_alive, self._monitors)) != self._manifest.ranks:
+            self._monitors = modules_below(psutil.Process(), f"ddpjobs.{RANK}")
+        return self._monitors
 
     @property
     def can_restart(self) -> bool:
@@ -167,6 +173,12 @@ class WorkerGroup:
                 self._process.wait(GRACE_SECONDS)
         kill_descendants(sparing=self._from_setup)
         self._process.wait()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress_and_log(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _time_left(seconds: float) -> str:

@@ -32,7 +32,10 @@ POWER_PERIOD_SECONDS = 0.1
 
 # The shell orphans the sampler, so that a script that waits for its children, or kills them, does not find it.
 _DETACHED = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; \"$@\" &", "sh"]
-_PROGRAM = "import sys; sys.path.append(sys.argv[1]); from ddpjobs.observe.system.sampler import main; main()"
+_PROGRAM = (
+    "import sys, time; time.sleep(float(sys.argv[4])); sys.path.append(sys.argv[1]);"
+    " from ddpjobs.observe.system.sampler import main; main()"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +72,10 @@ class Task:
 class Sampler:
     """Starts and stops the sampling process, which also exits by itself when the rank does."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, delay: float = 0.0) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            words = [str(Path(__file__).parents[3]), str(theirs.fileno()), json.dumps(asdict(task))]
+            words = [str(Path(__file__).parents[3]), str(theirs.fileno()), json.dumps(asdict(task)), str(delay)]
             command = [*_DETACHED, sys.executable, "-P", "-c", _PROGRAM, *words]
             subprocess.run(command, pass_fds=[theirs.fileno()], stdout=subprocess.DEVNULL, check=True)
 

@@ -111,6 +111,9 @@ class RankMonitor:
 
     def run(self, child: int) -> NoReturn:
         os.set_blocking(self._supervisor, False)
+        # Not sigtimedwait, which in Python returns rubbish if its time runs out while the job is suspended.
+        signal.setitimer(signal.ITIMER_REAL, 0.01, self._poll_seconds)
+        process.die_with_parent(signal.SIGALRM)  # Only a cue to check: a launcher's thread ending sends it too.
         while True:
             self._liveness.watch(child)
             code = self._wait_for(child)
@@ -125,9 +128,6 @@ class RankMonitor:
 
     def _wait_for(self, child: int) -> int | None:
         """Returns the rank's exit code, which is negative for a signal. None if another rank has failed."""
-        # Not sigtimedwait, which in Python returns rubbish if its time runs out while the job is suspended.
-        signal.setitimer(signal.ITIMER_REAL, 0.01, self._poll_seconds)
-        process.die_with_parent(signal.SIGALRM)  # Only a cue to check: a launcher's thread ending sends it too.
         while True:
             info = signal.sigwaitinfo(_HANDLED_SIGNALS)
             if os.getppid() != self._launcher:

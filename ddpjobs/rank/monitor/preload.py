@@ -30,6 +30,7 @@ _OPENED_BY_GPU_RUNTIME = {"/dev/nvidia-uvm", "/dev/kfd"}
 
 Variables = dict[str, str | None]
 """Changes to the monitor's environment. None removes a variable."""
+_Place = tuple[dict[str, Any], str, bool]
 
 
 class NotedImport(NamedTuple):
@@ -85,7 +86,7 @@ class Preloader:
     def __init__(self) -> None:
         self._early_modules: set[str] | None = None
         self._drawn_words = 0
-        self._copies: list[tuple[object, list[tuple[dict[str, Any], str, bool]]]] = []
+        self._copies: list[tuple[object, list[_Place]]] = []
         """Each function with several names: their namespaces, and whether a rank would import those after patching."""
 
     def load(self, imports: list[NotedImport]) -> None:
@@ -132,11 +133,16 @@ class Preloader:
         """
         random.getrandbits(32 * self._drawn_words)
         for original, places in self._copies:
-            present = (namespace.get(name, original) for namespace, name, _ in places)
-            if patched := next((one for one in present if one is not original), None):
-                for namespace, name, is_late in places:
-                    if is_late and namespace.get(name) is original:
-                        namespace[name] = patched
+            for namespace, name, _ in places:
+                if (patched := namespace.get(name, original)) is not original:
+                    _replace_late_copies(places, original, patched)
+                    break
+
+
+def _replace_late_copies(places: list[_Place], original: object, patched: object) -> None:
+    for namespace, name, is_late in places if patched else ():
+        if is_late and namespace.get(name) is original:
+            namespace[name] = patched
 
 
 def _package_file(module: str) -> str | None:

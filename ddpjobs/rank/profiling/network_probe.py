@@ -16,7 +16,7 @@ LONG_ENOUGH_SECONDS = 0.01
 """The message grows until an all-reduce takes this long. An all-reduce of ten times that is not repeated."""
 
 
-def probe(group: dist.ProcessGroup, device: torch.device) -> Iterator[Row]:
+def probe(group: dist.ProcessGroup, device: torch.device, *, with_bandwidth: bool) -> Iterator[Row]:
     """Rows of /network. Every rank of the group must call it. Each decision follows from figures that all share."""
     ranks, backend = group.size(), _backend(group, device)
     largest, timed = partial(largest_of, group, device), partial(time_all_reduce, group)
@@ -25,6 +25,8 @@ def probe(group: dist.ProcessGroup, device: torch.device) -> Iterator[Row]:
         yield "transport", -1, float("nan"), -1, "gloo/TCP"
     word = torch.zeros(1, dtype=torch.float32, device=device)
     yield "latency", -1, statistics.median(timed(word) for _ in range(LATENCY_ROUNDS)), word.nbytes, backend
+    if not with_bandwidth:
+        return
 
     size, times = MIN_BYTES // 4, [0.0]
     while size < MAX_BYTES and times[0] < LONG_ENOUGH_SECONDS:

@@ -39,6 +39,7 @@ from ddpjobs.rank.script.child_processes import in_spawned_children
 from ddpjobs.rank.script.import_hooks import after_import
 from ddpjobs.store.control_files import Progress, steps_before
 from ddpjobs.store.live_warnings import LiveWarnings
+from ddpjobs.store.manifest import read_manifest
 from ddpjobs.store.schema import CLOCKS, LINES, NETWORK, RANKS, SYMPTOMS, Row, Table
 from ddpjobs.training.data.loader import count_samples
 from ddpjobs.util.durations import parse_period
@@ -46,6 +47,8 @@ from ddpjobs.util.growth import WARM_UP_STEPS
 from ddpjobs.util.log import suppress_and_log
 
 _NOT_SAMPLED = "Training continues, but CPU, memory and GPU usage will not be recorded."
+_SAMPLER_DELAY_SECONDS = 1.0
+"""In a restart. The sampler's imports would take a core from the ranks."""
 
 
 class Instrumentation:
@@ -58,7 +61,8 @@ class Instrumentation:
         features.start_reporting(recorder.event, logs, rank=group.rank, watch=self._is_on)
         self._sampler: Sampler | None = None
         self._has_probed = False
-        self._first_step = first_step = group.broadcast(lambda: steps_before(context.folder, context.attempt))
+        first_step, self._is_restart = group.broadcast(lambda: _earlier_training(context))
+        self._first_step = first_step
         self.timeline = Timeline(StepRows(recorder.add, first_step, has_phases=self._is_on), watching=self._is_on)
         self.callbacks = TorchCallbacks(self.timeline, count_samples)
         self.loggers = ScriptLoggers(self.timeline)
@@ -157,8 +161,9 @@ class Instrumentation:
             pins=[] if placement.local_rank else pins,
             is_allocated="SLURM_JOB_ID" in os.environ,
         )
+        delay = _SAMPLER_DELAY_SECONDS if self._is_restart else 0.0
         try:
-            self._sampler = Sampler(task) if task.whole_node or task.is_apart or task.gpus else None
+            self._sampler = Sampler(task, delay) if task.whole_node or task.is_apart or task.gpus else None
         except (OSError, subprocess.SubprocessError) as error:
             self._recorder.warn_once("sampler", f"cannot start the sampler ({error}). {_NOT_SAMPLED}")
         return own
@@ -196,7 +201,7 @@ class Instrumentation:
         if self._has_probed or os.getpid() != context.pid or not (group and group.size() == context.group.size > 1):
             return
         self._has_probed = True
-        for row in probe(group, torch.device(model.device)):
+        for row in probe(group, torch.device(model.device), with_bandwidth=not self._is_restart):
             self._recorder.add(NETWORK, row)
 
     def inferred_progress(self) -> Progress | None:
@@ -206,6 +211,12 @@ class Instrumentation:
         return Progress(
             attempt=self._context.attempt, step=steps.next_step, epoch=None if steps.epoch < 0 else steps.epoch
         )
+
+
+def _earlier_training(context: RankContext) -> tuple[int, bool]:
+    """The step that the earlier attempts reached, and whether this one goes on with their training on their nodes."""
+    step = steps_before(context.folder, context.attempt)
+    return step, step > 0 and read_manifest(context.folder).attempts[context.attempt].is_restart
 
 
 def _namespaces() -> str:

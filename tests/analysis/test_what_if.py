@@ -34,6 +34,13 @@ def test_a_replay_gives_what_the_arithmetic_does(slow, change, speedup, step):
     assert answer.extrapolates == (change in ("nodes=4", "compress=fp16 accumulate=4"))
 
 
+def test_a_restart_has_the_link_that_was_measured_before_it():
+    step = {"data": 0, "other": 0, "optimizer": 0.01, "network": 0.2}
+    run = with_link(Made("run").attempt(state="failed", **step), 1e7, 5e7).attempt(first=50, **step)
+    run.add("network", name=["gradient_bytes", "latency"], step=50, value=[1e7, 1e-4])
+    assert ddpjobs.explain(run.dir, "nodes=4").what_if.step_seconds == pytest.approx(0.4, rel=0.03)
+
+
 def test_a_faster_link_never_makes_it_slower_and_never_beats_no_exchange(slow):
     gains = [ddpjobs.explain(slow, {"bandwidth": f"{rate}Mbit"}).what_if.speedup for rate in 10 ** np.arange(1, 7)]
     assert gains == sorted(gains)

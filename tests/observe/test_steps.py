@@ -4,9 +4,11 @@ import contextlib
 import io
 import itertools
 import pickle
+import random
 import threading
 
 import cloudpickle
+import msgspec
 import pytest
 import torch
 from hypothesis import given
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from ddpjobs.observe.steps import events
 from ddpjobs.observe.steps.checksums import EpochChecksum, next_due
+from ddpjobs.observe.steps.like_steps import Marks
 from ddpjobs.observe.steps.step_rows import StepRows
 from ddpjobs.store.schema import CHECKSUMS, EVENTS, METRICS, NETWORK, PHASES, SPANS, STEPS
 
@@ -334,7 +337,7 @@ NOTES = [
     *[("ask", source) for source in (None, EpochChecksum(0, EpochChecksum, 1), EpochChecksum(1, EpochChecksum, 1))],
     *[("call", kind, 2) for kind in range(4)],
     *[("ran_out",), ("optimize",), ("update", 1), ("update", 2), ("join",), ("shadow",), None],
-    *[("backward", 1, 8, None), ("logged", [("loss", 1.0)], False)],
+    *[("backward", 1, 8, None), ("logged", False, [("loss", 1.0)])],
 ]
 
 
@@ -350,3 +353,42 @@ def test_whatever_a_script_does_no_second_is_counted_twice(history):
     assert [row[0] for row in taken] == list(range(len(taken)))
     assert all(row[3] == sum(row[5:]) and min(row[5:]) >= 0 for row in taken)
     assert sum(row[3] for row in taken) + sum(row[4] for table, row in rows if table is SPANS) <= now
+
+
+def marks_of_a_loop(draw):
+    """Loops of every kind, with something odd now and then. A note's values follow it in a list."""
+    sources = [EpochChecksum(number, EpochChecksum, 99) for number in range(2)]
+    fetch = [[("ask", one), ("got", one, 2, [lambda: [draw.randrange(99), 1]])] for one in sources]
+    train = [("call", events.TRAINING, 2), None], [("backward", 1, 8, [lambda: (draw.random(), 2, None)]), None, None]
+    update, end = [("optimize",), ("update", 1)], [("end", 0, 0, 2, [itertools.count().__next__])]
+    others = [*fetch, *train, [("call", events.NO_WEIGHTS, None)], [("sharded", events.ShardedPass(scattered=4))]]
+    is_job = draw.random() < 0.3
+    notes = [("begin", 0)] * is_job
+    for _ in range(3):
+        step = [*draw.choices(others, k=draw.randrange(6)), update, *[end] * is_job]
+        pattern = [(draw.randrange(events.SAVE), note) for part in step for note in part]
+        odd = draw.choices([*fetch[0], *NOTES[3:-2], ("ask", None)], k=draw.randrange(4))
+        notes += [*odd, *pattern * draw.randrange(12)]
+    for one in notes:
+        phase, note = one if one and isinstance(one[0], int) else (events.OTHER, one)
+        yield (phase, note[:-1], note[-1][0]()) if note and isinstance(note[-1], list) else (phase, note, None)
+
+
+def test_steps_that_are_taken_at_once_get_the_rows_that_they_would_get_one_by_one(monkeypatch):
+    def outcome(seed, size):
+        draw, rows = random.Random(seed), []
+        steps = StepRows(lambda table, row: rows.append((table.name, repr(row))))
+        columns = [*zip(*marks_of_a_loop(draw), strict=True)] or [()] * 3
+        times, *on_gpu = ([float(draw.randrange(1, 9)) for _ in columns[0]] for _ in range(3))
+        columns += [list(itertools.accumulate(times)), *on_gpu * (seed % 2)]
+        for at in range(0, len(times), size):
+            steps.feed_all(Marks(*(column[at : at + size] for column in columns)))
+        steps.finish()
+        starts = [(note[1].start.order, note[1].start.fetched) for note in columns[1] if note and note[0] == "got"]
+        return sorted(rows), msgspec.structs.replace(steps.position(), last_skip=0), steps.latest, starts
+
+    at_once, write = [], StepRows._write_like_steps
+    monkeypatch.setattr(StepRows, "_write_like_steps", lambda *args: at_once.append(write(*args)))
+    for seed in range(150):
+        assert outcome(seed, 1) == outcome(seed, 50 + seed), seed
+    assert len(at_once) > 50

@@ -5,13 +5,13 @@ import math
 import time
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ddpjobs.observe.steps.epoch_start import FirstBatches
+from ddpjobs.observe.steps.epoch_start import ORDER_LENGTH, FirstBatches
 from ddpjobs.observe.steps.events import Attachment
 from ddpjobs.store.schema import CHECKSUMS, SYMPTOMS, Row, Table
 
@@ -153,8 +153,11 @@ class EpochChecksum:
         self._indices = self._drawn = self._first_samples = self._first_samples_drawn = 0
         self._taken = 0
         self.start = FirstBatches(iterator)
-        self.reads_contents = True
-        self._is_early = number < EPOCHS_WITH_CONTENTS
+        self.is_starting = True
+        """Whether the next batch is for `take_contents`, whatever its indices."""
+        self.is_in_order = bool(getattr(iterator, "_in_order", True))
+        self.is_early = number < EPOCHS_WITH_CONTENTS
+        """Whether a batch that has one of the first samples is for `take_contents`."""
 
     @property
     def is_over(self) -> bool:
@@ -163,10 +166,10 @@ class EpochChecksum:
     def take_contents(self, batch: object, samples: int, indices: list[int] | None) -> None:
         """For the training thread, before the script can change the batch."""
         number, self._taken = self._taken, self._taken + 1
+        self.is_starting = self.is_early and number < len(self.start.worker_pids)
         if not number:
             self.start.take_draws()
-            self.reads_contents = self._is_early
-        if not self._is_early:
+        if not self.is_early:
             return
         if self.start.wants_batch(number) and (fields := list(_fields(batch))):
             self.start.batches.append(checksum := _of_contents(fields))
@@ -180,11 +183,20 @@ class EpochChecksum:
                 self._first_samples += _of_contents([field[place : place + 1] for field in fields])
                 self._first_samples_drawn += 1
 
-    def take_indices(self, indices: list[int] | None) -> None:
+    def take_indices(self, indices: list[int] | None = None) -> None:
         self.start.take_indices(indices)
         if indices:
             self._indices += sum(map(hash, zip(indices, indices, strict=True)))  # A number's own hash is itself.
             self._drawn += len(indices)
+
+    def take_many_indices(self, batches: Sequence[list[int] | None]) -> None:
+        """The start of an epoch needs its first batches one by one, and of the others only their number."""
+        first = 0 if len(self.start.order) >= ORDER_LENGTH else ORDER_LENGTH
+        for indices in batches[:first]:
+            self.take_indices(indices)
+        if rest := batches[first:]:
+            self.take_indices(list(itertools.chain.from_iterable(filter(None, rest))))
+            self.start.fetched += len(rest) - 1
 
     def opening_rows(self, step: int) -> Iterator[Row]:
         had_fed, self.has_fed = self.has_fed, True

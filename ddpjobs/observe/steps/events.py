@@ -1,22 +1,23 @@
 """The marks that the training thread leaves for the recorder's thread. They are cheap to make, and are read later.
 
 A mark says that from a moment on the rank is in a phase. It may carry a note: a tuple of a name and some values.
+What changes from step to step is kept apart, as the mark's value, and stands in brackets here.
 
 | Note | Left when |
 |---|---|
 | ask, EPOCH | a batch is requested. EPOCH, an `EpochChecksum`, is None while the DataLoader starts |
-| got, EPOCH, SAMPLES, INDICES / ran_out | the batch has arrived, or the DataLoader is exhausted |
+| got, EPOCH, SAMPLES [INDICES] / ran_out | the batch has arrived, or the DataLoader is exhausted |
 | call, KIND, SAMPLES | an outermost module is called |
 | inferred | a module that was called without gradients has returned |
-| backward, EXCHANGES, BYTES, LOSS | a backward pass begins, in which so many DDP models exchange so many bytes |
-| logged, VALUES, IS_APART | the script has given these names and values to its logger |
+| backward, EXCHANGES, BYTES [LOSS] | a backward pass begins, in which so many DDP models exchange so many bytes |
+| logged, IS_APART [VALUES] | the script has given these names and values to its logger |
 | sharded, COUNTS | a backward pass of FSDP has ended. COUNTS is a `ShardedPass` |
 | optimize / update, KEY | an optimizer's step begins, and ends |
 | join / shadow | the rank begins to wait in `Join`, and has matched one of the others' exchanges |
 | saved, FILE | the script has saved |
 | set_up | a DDP model or an optimizer has been made |
 | attach, ROWS | there are rows that need the number of this step |
-| begin, LOOP / end, LOOP, STEP, EPOCH, SAMPLES / leave, LOOP | `job.steps` begins a step, ends one, and is over |
+| begin, LOOP / end, LOOP, EPOCH, SAMPLES [STEP] / leave, LOOP | `job.steps` begins a step, ends one, and is over |
 | infer, STEP, EPOCH / stop_inferring | a `Job` script enters `Join`, and leaves it |
 | number, STEP, EPOCH / settle | a framework begins a step, and has ended its training. EPOCH is None after its first |
 | pause / resume | `Job` evaluates or saves, and records that itself |

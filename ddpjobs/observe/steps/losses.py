@@ -1,20 +1,15 @@
 """The loss of a step, from the losses of its backward passes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 UNWEIGHTED, WEIGHTED = 0, -1
 
-
-class PassLoss(NamedTuple):
-    value: float | torch.Tensor
-    """A tensor is a copy from the GPU, which has arrived once the GPU has reached the pass's mark."""
-    divisor: int = UNWEIGHTED
-    """The whole number that the script last divided the loss by. WEIGHTED stands for any other factor."""
-    items: float | None = None
-    """The items that the loss is the mean of, if the script has told `job.backward`."""
+PassLoss = tuple[float | torch.Tensor, int, float | None]
+"""The loss, of which a tensor is a copy from the GPU that has arrived once the GPU has reached the pass's mark. Then
+the whole number that the script last divided it by, or WEIGHTED for any other factor. Then the items that it is the
+mean of, if the script has told `job.backward`."""
 
 
 def on_host(value: torch.Tensor) -> float | torch.Tensor:
@@ -29,11 +24,15 @@ class StepLosses:
 
     def combine(self, passes: Sequence[PassLoss], samples: int) -> tuple[float, int] | None:
         """The mean over the micro-batches, and its weight among the ranks. None if all of them were filler."""
-        if passes[0].items is not None:
-            counted = [(float(one.value), one.items) for one in passes if one.items]
+        if len(passes) == 1 and not self._accumulation:  # As in most steps. It gives the same, sooner.
+            value, _, items = passes[0]
+            if items is None:
+                return (float(value), samples if samples > 0 else 1) if samples else None
+        if passes[0][2] is not None:
+            counted = [(float(value), items) for value, _, items in passes if items]
             items = sum(count for _, count in counted)
             return (sum(value * count for value, count in counted) / items, round(items) or 1) if counted else None
-        total, divisors = sum(float(one.value) for one in passes), {one.divisor for one in passes}
+        total, divisors = sum(float(one[0]) for one in passes), {one[1] for one in passes}
         if divisors == {len(passes)} != {1}:
             self._accumulation = len(passes)
         if UNWEIGHTED in divisors:

@@ -1,13 +1,34 @@
 """The seconds in each phase of a step or an evaluation, with its batches and backward passes."""
 
+from operator import itemgetter
+
 from ddpjobs.observe.steps.checksums import EpochChecksum
-from ddpjobs.observe.steps.events import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, SAVE, SYNC, Attachment, ShardedPass
+from ddpjobs.observe.steps.events import (
+    BACKWARD,
+    DATA,
+    FORWARD,
+    OPTIMIZER,
+    OTHER,
+    SAVE,
+    SYNC,
+    Attachment,
+    Note,
+    ShardedPass,
+)
 from ddpjobs.observe.steps.losses import PassLoss
 
 OVERLAP_PARTS = GPU_IDLE, HIDDEN_DATA, FORWARD_SYNC, GRADIENT_SYNC, OPTIMIZER_SYNC = range(SAVE + 1, SAVE + 6)
 """The columns of /overlap. They follow the phases in `PhaseTotals.seconds`."""
 _MAX_LOSSES = 10_000
 """A script that never takes a step must not fill the memory."""
+_SYNC_IN = {FORWARD: FORWARD_SYNC, BACKWARD: GRADIENT_SYNC, OPTIMIZER: OPTIMIZER_SYNC}
+IN_SCHEMA_ORDER = itemgetter(DATA, FORWARD, BACKWARD, SYNC, OPTIMIZER, OTHER)
+"""Saves are left out."""
+
+
+def sync_part(interrupted: int, note: Note | None) -> int | None:
+    """What a `sync` also counts as, which follows from the phase that it interrupts."""
+    return GRADIENT_SYNC if note == ("join",) else _SYNC_IN.get(interrupted)
 
 
 class PhaseTotals:
@@ -36,11 +57,9 @@ class PhaseTotals:
         """Of its last backward pass."""
 
     def phases(self) -> tuple[float, ...]:
-        """In the order of the schema. Saves are left out."""
-        seconds = self.seconds
-        return seconds[DATA], seconds[FORWARD], seconds[BACKWARD], seconds[SYNC], seconds[OPTIMIZER], seconds[OTHER]
+        return IN_SCHEMA_ORDER(self.seconds)
 
-    def note_backward(self, exchanges: int, size: int, loss: PassLoss | None) -> None:
+    def note_backward(self, exchanges: int, size: int, loss: PassLoss | None = None) -> None:
         if loss and len(self.losses) < _MAX_LOSSES:
             self.losses.append(loss)
         self.backwards += 1

@@ -18,11 +18,24 @@ _MAX_BATCHES = 10_000
 
 
 class _Stretch(PhaseTotals):
-    __slots__ = ("evaluates", "fetched", "infers", "inputs", "ran_out", "shadows", "so_far", "trains", "updates")
+    __slots__ = (
+        "evaluates",
+        "fetched",
+        "infers",
+        "inputs",
+        "ran_out",
+        "shadows",
+        "so_far",
+        "took_over",
+        "trains",
+        "updates",
+    )
 
     def __init__(self, start: float) -> None:
         super().__init__(start)
         self.fetched = self.ran_out = self.trains = self.infers = self.evaluates = False
+        self.took_over = False
+        """Whether it got batches that were set aside."""
         self.inputs: int | None = None
         """The samples that its forward passes were given."""
         self.updates: set[int] = set()
@@ -48,6 +61,8 @@ class StepDetector:
         """Batches that were fetched before another DataLoader began, such as an evaluation's."""
         self._exchanges_per_step = 1
         self._has_stepped = False
+        self._is_steady = False
+        """Whether the last step used as many batches as it fetched."""
 
     @property
     def current(self) -> PhaseTotals | None:
@@ -79,7 +94,7 @@ class StepDetector:
         if source:
             stretch.batches.setdefault(source, [])
 
-    def got(self, now: float, source: EpochChecksum, samples: int, indices: list[int] | None) -> None:
+    def got(self, now: float, source: EpochChecksum, samples: int, indices: list[int] | None = None) -> None:
         source.take_indices(indices)
         if len(sizes := self._open(now).batches.setdefault(source, [])) < _MAX_BATCHES:
             sizes.append(samples)
@@ -108,7 +123,7 @@ class StepDetector:
         if self._stretch:
             self._stretch.so_far = self._stretch.seconds.copy()
 
-    def backward(self, now: float, exchanges: int, size: int, loss: PassLoss | None) -> None:
+    def backward(self, now: float, exchanges: int, size: int, loss: PassLoss | None = None) -> None:
         stretch = self._open(now)
         stretch.trains = True
         stretch.note_backward(exchanges, size, loss)
@@ -148,6 +163,11 @@ class StepDetector:
     def end_held_step(self) -> None:
         if self.steps_held:
             self._end_step()
+
+    def end_steady_step(self) -> bool:
+        """Right after an update, when a step like it is known to follow. True if that one will have as many samples."""
+        self.end_held_step()
+        return self._is_steady
 
     def finish(self) -> None:
         stretch, step = self._stretch, self._step
@@ -197,7 +217,7 @@ class StepDetector:
             if self._has_stepped or not stretch.batches:
                 for source, sizes in self._set_aside.items():
                     stretch.batches[source] = sizes + stretch.batches.get(source, [])
-            self._set_aside = {}
+            self._set_aside, stretch.took_over = {}, True
         step = self._step
         if step and step.updates and (stretch.fetched or step.shadows or stretch.updates & step.updates):
             self._end_step()
@@ -245,7 +265,7 @@ class StepDetector:
                 del waiting[:-count]
             used += waiting[:count]
             ahead[source] = waiting[count:]
-        self._ahead = ahead
+        self._is_steady, self._ahead = ahead == self._ahead and not step.took_over, ahead
         if used and min(used) >= 0:
             return sum(used)
         return -1 if step.inputs is None else step.inputs

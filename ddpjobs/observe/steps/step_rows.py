@@ -2,32 +2,23 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import SupportsFloat
 
 from ddpjobs.observe.steps.checksums import EpochChecksum
-from ddpjobs.observe.steps.events import (
-    BACKWARD,
-    DATA,
-    FORWARD,
-    OPTIMIZER,
-    OTHER,
-    SAVE,
-    SYNC,
-    Attachment,
-    Note,
-    ShardedPass,
-    unmeasured,
-)
+from ddpjobs.observe.steps.events import DATA, OTHER, SAVE, SYNC, Attachment, Note, ShardedPass, unmeasured
+from ddpjobs.observe.steps.like_steps import LikeSteps, Marks, steps_like_the_last
 from ddpjobs.observe.steps.loop_counts import LoopCounts
-from ddpjobs.observe.steps.losses import StepLosses
+from ddpjobs.observe.steps.losses import PassLoss, StepLosses
 from ddpjobs.observe.steps.phase_totals import (
     FORWARD_SYNC,
     GPU_IDLE,
-    GRADIENT_SYNC,
     HIDDEN_DATA,
+    IN_SCHEMA_ORDER,
     OPTIMIZER_SYNC,
     PhaseTotals,
+    sync_part,
 )
 from ddpjobs.observe.steps.repeats import Repeats
 from ddpjobs.observe.steps.step_detector import StepDetector
@@ -48,7 +39,7 @@ from ddpjobs.store.schema import (
     Table,
 )
 
-_SYNC_IN = {FORWARD: FORWARD_SYNC, BACKWARD: GRADIENT_SYNC, OPTIMIZER: OPTIMIZER_SYNC}
+_SHARD_FACTS = "forward_gathers", "forward_gathered", "backward_gathered", "gradient_width"
 _MAX_WAITING_LOGS = 100_000
 """A script that never takes a step must not fill the memory."""
 
@@ -71,7 +62,8 @@ class StepRows:
         self._counting: tuple[PhaseTotals, ...] = ()
         """Where time goes now."""
         self._sync_part: int | None = None
-        """What the present `sync` also counts as, which follows from the phase that it interrupts."""
+        """What the present `sync` also counts as."""
+        self._last_row: Row = ()
         self._is_on_gpu = self._is_sharded = False
         self._save_began = 0.0
         self._bytes = 0
@@ -96,6 +88,79 @@ class StepRows:
     def position(self, *, has_left: bool = False) -> LoopPosition:
         return self._counts.position(self.finished_steps, infers_steps=self.infers, has_left=has_left)
 
+    def feed_all(self, marks: Marks) -> None:
+        """Gives the same rows as `feed` for each mark. Steps that are like the one before them are taken at once."""
+        self._is_on_gpu |= bool(marks.idle)
+        at, closed = 0, None
+        while at < len(marks.notes):
+            self._feed_mark(marks, at)
+            if (note := marks.notes[at]) and note[0] == ("end" if self._marked else "update"):
+                like = closed is not None and self._records_all() and steps_like_the_last(marks, closed, at)
+                closed = at = self._skip_over(like, at) if like else at
+            at += 1
+
+    def _records_all(self) -> bool:
+        has_steps = len(self._marked) == 1 if self._marked else self.infers
+        return has_steps and self._has_phases and not (self._pauses or unmeasured)
+
+    def _feed_mark(self, marks: Marks, at: int) -> None:
+        if marks.idle:
+            self._count_overlap(marks, at)
+        note, value = marks.notes[at], marks.values[at]
+        self.feed(marks.phases[at], marks.times[at], note if note is None or value is None else (*note, value))
+
+    def _count_overlap(self, marks: Marks, at: int) -> None:
+        for totals in self._counting if marks.idle and self._phase not in (SYNC, SAVE) else ():
+            totals.seconds[GPU_IDLE] += marks.idle[at]
+            if self._phase == DATA:
+                totals.seconds[HIDDEN_DATA] += marks.hidden[at]
+
+    def _skip_over(self, like: LikeSteps, at: int) -> int:
+        """The mark `at` was the last to be fed. Returns the last that has been taken."""
+        marks = like.marks
+        if self._marked:
+            self._write_like_steps(like)
+            self._now = marks.times[like.end]
+            self._counting[0].start = self._now
+            return like.end
+        for between in range(at + 1, like.first):
+            self._feed_mark(marks, between)
+        self._count_overlap(marks, like.first)
+        self.feed(self._phase, marks.times[like.first], None)
+        is_steady, self._counting = self._detector.end_steady_step(), ()
+        if not is_steady:
+            return like.first - 1
+        self._write_like_steps(like)
+        return like.end - 1
+
+    def _write_like_steps(self, like: LikeSteps) -> None:
+        """They have the epoch, the samples and the facts of the last row."""
+        steps: Sequence[int] = range(self.next_step, self.next_step + like.count)
+        epoch, samples, passes, counts = self._last_row[1], self._last_row[4], [], []
+        drawn: dict[EpochChecksum, list[Sequence[list[int] | None]]] = {}
+        for (name, *fixed), values in like.notes():
+            if count := self._counts.takers.get(name):
+                counts.append((count, fixed))
+            if name == "backward":
+                passes.append(values)
+            elif name == "got":
+                drawn.setdefault(fixed[0], []).append(values)
+        for source, columns in drawn.items():
+            source.take_many_indices(list(chain.from_iterable(zip(*columns, strict=True))))
+            self._feeding[source] = source.start.last_step = steps[-1]
+        for step in steps:
+            for count, fixed in counts:
+                count(step, *fixed)
+        add, seconds = self._add, like.seconds(self._sync_part)
+        starts, phases = like.column(like.marks.times, 0), zip(*IN_SCHEMA_ORDER(seconds), strict=True)
+        for step, start, its in zip(steps, starts, phases, strict=True):
+            add(STEPS, (step, epoch, start + self.to_unix, sum(its), samples, *its))
+        for step, *its_seconds in zip(steps, *seconds, strict=True) if self._is_on_gpu or self._is_sharded else ():
+            self._write_overlap(step, its_seconds)
+        for step, losses in zip(steps, zip(*passes, strict=True), strict=False):
+            self._write_loss(step, list(filter(None, losses)), samples)
+        self.next_step = steps[-1] + 1
+
     def feed(self, phase: int, now: float, note: Note | None) -> None:
         elapsed, before = now - self._now, self._phase
         self._phase, self._now = phase, now
@@ -104,7 +169,7 @@ class StepRows:
             if before == SYNC and self._sync_part:
                 totals.seconds[self._sync_part] += elapsed
         if phase == SYNC != before:
-            self._sync_part = GRADIENT_SYNC if note == ("join",) else _SYNC_IN.get(before)
+            self._sync_part = sync_part(before, note)
         if phase == SAVE != before:
             self._save_began = now
         if note is None:
@@ -122,14 +187,6 @@ class StepRows:
             getattr(self._detector, note[0])(now, *note[1:])
         current = self._detector.current
         self._counting = () if self._pauses else (*self._marked.values(),) or ((current,) if current else ())
-
-    def feed_overlap(self, now: float, idle: float, on_host: float) -> None:
-        """Comes before `feed`, for a mark on the GPU. Since the last mark, the host has taken `on_host` seconds."""
-        self._is_on_gpu = True
-        for totals in self._counting if self._phase not in (SYNC, SAVE) else ():
-            totals.seconds[GPU_IDLE] += idle
-            if self._phase == DATA:
-                totals.seconds[HIDDEN_DATA] += max(on_host - (now - self._now), 0)
 
     def finish(self) -> None:
         self._detector.finish()
@@ -152,7 +209,7 @@ class StepRows:
         self._detector.finish()
         self._marked[loop] = PhaseTotals(self._now)
 
-    def _end(self, loop: int, step: int, epoch: int, samples: int) -> None:
+    def _end(self, loop: int, epoch: int, samples: int, step: int) -> None:
         if totals := self._marked.get(loop):
             self._write_step(totals, step, epoch, samples)
         self._marked[loop] = PhaseTotals(self._now)
@@ -193,7 +250,7 @@ class StepRows:
         for totals in self._counting[:1]:
             totals.attachments.append(rows)
 
-    def _logged(self, logged: list[tuple[str, SupportsFloat]], is_apart: bool) -> None:
+    def _logged(self, is_apart: bool, logged: list[tuple[str, SupportsFloat]]) -> None:
         """What follows a step's update, such as its loss or the epoch's accuracy, belongs to that step."""
         values, done = {name: float(value) for name, value in logged}, self.finished_steps
         self.latest |= values
@@ -220,7 +277,7 @@ class StepRows:
 
     def _note_in_marked_steps(self, note: Note) -> None:
         if note[0] == "got":
-            note[1].take_indices(note[3])
+            note[1].take_indices(*note[3:])
         for totals in self._counting:
             if note[0] == "backward":
                 totals.note_backward(*note[1:])
@@ -243,17 +300,17 @@ class StepRows:
 
     def _write_step(self, totals: PhaseTotals, step: int, epoch: int, samples: int) -> None:
         phases = totals.phases()
-        row = step, epoch, totals.start + self.to_unix, sum(phases), samples
+        self._last_row = row = step, epoch, totals.start + self.to_unix, sum(phases), samples
         if unmeasured or not self._has_phases:
             known = [self._has_phases and phase.name not in unmeasured for phase in PHASES]
             phases = tuple(seconds if is_known else math.nan for seconds, is_known in zip(phases, known, strict=True))
         self._add(STEPS, row + phases)
-        self._write_overlap(totals, step)
+        for name in _SHARD_FACTS if totals.sharded else ():
+            self._record_fact(name, step, getattr(totals.sharded, name))
+        self._is_sharded |= bool(totals.sharded or totals.seconds[OPTIMIZER_SYNC])
+        self._write_overlap(step, totals.seconds)
         self.next_step, self._early = step + 1, None
-        if totals.losses and (loss := self._losses.combine(totals.losses, samples)):
-            self._add(LOSSES, (step, *loss))
-            if not self._logs_loss:
-                self.latest[LOSS] = loss[0]
+        self._write_loss(step, totals.losses, samples)
         if totals.bytes and totals.bytes != self._bytes:
             self._bytes = totals.bytes
             self._add(NETWORK, ("gradient_bytes", step, totals.bytes, -1, ""))
@@ -272,15 +329,17 @@ class StepRows:
         for source in totals.batches:
             self._feeding[source] = source.start.last_step = step
 
-    def _write_overlap(self, totals: PhaseTotals, step: int) -> None:
+    def _write_loss(self, step: int, passes: list[PassLoss], samples: int) -> None:
+        if passes and (loss := self._losses.combine(passes, samples)):
+            self._add(LOSSES, (step, *loss))
+            if not self._logs_loss:
+                self.latest[LOSS] = loss[0]
+
+    def _write_overlap(self, step: int, seconds: list[float]) -> None:
         """On a CPU, only a sharded model or optimizer has anything to record."""
-        if counts := totals.sharded:
-            for name in ("forward_gathers", "forward_gathered", "backward_gathered", "gradient_width"):
-                self._record_fact(name, step, getattr(counts, name))
-        self._is_sharded |= bool(counts or totals.seconds[OPTIMIZER_SYNC])
         if (self._is_on_gpu or self._is_sharded) and self._has_phases and not unmeasured & {"data", "sync"}:
-            on_gpu = totals.seconds[GPU_IDLE:FORWARD_SYNC] if self._is_on_gpu else (math.nan, math.nan)
-            self._add(OVERLAP, (step, *on_gpu, *totals.seconds[FORWARD_SYNC:]))
+            on_gpu = seconds[GPU_IDLE:FORWARD_SYNC] if self._is_on_gpu else (math.nan, math.nan)
+            self._add(OVERLAP, (step, *on_gpu, *seconds[FORWARD_SYNC:]))
 
     def _change_epochs(self, totals: PhaseTotals, step: int) -> None:
         for source in [source for source in self._feeding if source not in totals.batches and source.is_over]:

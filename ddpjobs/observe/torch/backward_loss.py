@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ddpjobs.observe.dynamo import methods_never_compiled
 from ddpjobs.observe.steps.losses import UNWEIGHTED, WEIGHTED, PassLoss, on_host
 from ddpjobs.observe.torch.features import BACKWARD_LOSS
 
+_WEIGHTING = "DivBackward0", "MulBackward0"
 _UNSCALED = "_ddpjobs_unscaled"
 """The attribute that a result of `GradScaler.scale` gets."""
 
@@ -33,30 +35,39 @@ class BackwardLoss:
             if type(result) is torch.Tensor and loss is not None:
                 vars(result)[_UNSCALED] = loss
 
-    def read(self, roots: Sequence[Any]) -> PassLoss | None:
-        """None if the pass does not start from one real number, as in a pipeline's stage."""
+    def read(self, roots: Sequence[Any], node: object) -> PassLoss | None:
+        """None if the pass does not start from one real number, as in a pipeline's stage. `node` is its first."""
         try:
-            return self._read(roots) if BACKWARD_LOSS.is_on and len(roots) == 1 else None
+            if not BACKWARD_LOSS.is_on or len(roots) != 1:
+                return None
+            loss, items = self.given or (roots[0], None)
+            if type(loss) is not Tensor or loss.numel() != 1:
+                return None
+            if torch.cuda.is_current_stream_capturing() if (is_cuda := loss.is_cuda) else not loss.is_cpu:
+                return None
+            if not (is_cuda or self._scaler):
+                if type(value := loss.item()) is not float:
+                    return None
+            elif not loss.is_floating_point():
+                return None
+            elif items is None and self._scaler:
+                return self._unscaled(loss, self._scaler())
+            else:
+                value = on_host(loss)
+            is_weighted = items is None and type(node).__name__ in _WEIGHTING
+            return value, _divisor(node) if is_weighted else UNWEIGHTED, items
         except Exception as error:
             BACKWARD_LOSS.fail(error)
             return None
 
-    def _read(self, roots: Sequence[Any]) -> PassLoss | None:
-        loss, items = self.given or (roots[0], None)
-        if type(loss) is not torch.Tensor or loss.numel() != 1 or not loss.is_floating_point():
-            return None
-        if torch.cuda.is_current_stream_capturing() if loss.is_cuda else not loss.is_cpu:
-            return None
-        if items is not None:
-            return PassLoss(on_host(loss), items=items)
-        scaler = self._scaler and self._scaler()
+    def _unscaled(self, loss: Tensor, scaler: Any) -> PassLoss:
         may_be_scaled, self._has_scaled = self._has_scaled is not False, self._has_scaled and False
         if (unscaled := vars(loss).get(_UNSCALED)) is not None:
             loss = unscaled
         elif may_be_scaled and scaler and scaler._scale is not None:
             scale = scaler._scale.to(loss.device, non_blocking=True)
-            return PassLoss(on_host(loss.detach() / scale), _divisor(_before_scaling(loss.grad_fn)))
-        return PassLoss(on_host(loss), _divisor(loss.grad_fn))
+            return on_host(loss.detach() / scale), _divisor(_before_scaling(loss.grad_fn)), None
+        return on_host(loss), _divisor(loss.grad_fn), None
 
 
 def _before_scaling(node: Any) -> Any:

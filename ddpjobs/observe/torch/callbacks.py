@@ -14,11 +14,12 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled
 from torch.optim import Optimizer
 
 from ddpjobs.observe.dynamo import methods_never_compiled, never_compiled
 from ddpjobs.observe.steps import checksums, events
-from ddpjobs.observe.steps.checksums import EpochChecksum
+from ddpjobs.observe.steps.checksums import FIRST_SAMPLES, EpochChecksum
 from ddpjobs.observe.steps.events import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, SAVE, SYNC, TRAINING
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch import features
@@ -32,8 +33,7 @@ from ddpjobs.util.log import log, suppress_and_log
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 
-_EPOCH, _INDICES = "_ddpjobs_pass", "_ddpjobs_drawn"
-"""Attributes that each iterator of a DataLoader gets."""
+_CALLS = [("call", kind, None) for kind in range(4)]
 _MAX_PREFETCHED = 4096
 _EXCHANGES_TO_SETTLE = 4
 _MAX_WITHOUT_A_STEP = 64
@@ -55,6 +55,7 @@ class TorchCallbacks:
         self._host_syncs = HostSyncs()
         self._ddp_info = DdpInfo()
         self._gradients = LocalGradients()
+        self._loss_hooks = {0: self._queue_computed}
         self._epoch_numbers = itertools.count()
         self._counts_inputs = self._has_no_batch = self._backward_updates = True
         self._has_updated = False
@@ -99,48 +100,57 @@ class TorchCallbacks:
 
     def drew_indices(self, indices: object, iterator: Any) -> None:
         """A DataLoader has chosen the samples of a batch, which may arrive much later."""
-        if (drawn := vars(iterator).get(_INDICES)) is None:
-            drawn = vars(iterator)[_INDICES] = deque(maxlen=_MAX_PREFETCHED)
-        drawn.append(indices)
+        try:
+            iterator._ddpjobs_drawn.append(indices)
+        except AttributeError:
+            iterator._ddpjobs_drawn = deque([indices], _MAX_PREFETCHED)
 
     def forget_indices(self, iterator: Any, *args: object, **kwargs: object) -> None:
-        vars(iterator).pop(_INDICES, None)
+        iterator._ddpjobs_drawn = deque(maxlen=_MAX_PREFETCHED)
 
     def begin_fetch(self, iterator: Any) -> None:
-        source = vars(iterator).get(_EPOCH)
+        """The iterator gets attributes. `vars` would make Python's access to all its others slower."""
+        source = getattr(iterator, "_ddpjobs_epoch", None)
         if source is None or not iterator._num_yielded:
-            if source:
-                source.has_ended = True
-            length = -1
-            with suppress_and_log(Exception):  # The length of a stream may be costly, and is no count of indices.
-                length = -1 if iterator._dataset_kind else len(iterator._dataset)
-            source = vars(iterator)[_EPOCH] = EpochChecksum(next(self._epoch_numbers), iterator, length)
+            source = self._begin_epoch(iterator, source)
         self.is_fetching = True
         self.timeline.enter(DATA, ("ask", source))
 
+    def _begin_epoch(self, iterator: Any, last: EpochChecksum | None) -> EpochChecksum:
+        if last:
+            last.has_ended = True
+        if not hasattr(iterator, "_ddpjobs_drawn"):
+            self.forget_indices(iterator)
+        length = -1
+        with suppress_and_log(Exception):  # The length of a stream may be costly, and is no count of indices.
+            length = -1 if iterator._dataset_kind else len(iterator._dataset)
+        iterator._ddpjobs_epoch = source = EpochChecksum(next(self._epoch_numbers), iterator, length)
+        return source
+
     def end_fetch(self, iterator: Any, batch: object, before: int) -> None:
-        own, self.is_fetching = vars(iterator), False
-        source, drawn, samples = own[_EPOCH], own.get(_INDICES), -1
-        indices: Any = drawn.popleft() if drawn else None
-        is_plain = isinstance(indices, list) and indices and type(indices[0]) is int and own.get("_in_order", True)
-        indices = indices[:] if is_plain else None  # A sampler may fill the same list again.
+        self.is_fetching = False
+        source, drawn, samples = iterator._ddpjobs_epoch, iterator._ddpjobs_drawn, -1
+        indices = drawn.popleft() if drawn else None
+        if isinstance(indices, list) and indices and type(indices[0]) is int and source.is_in_order:
+            indices, samples = indices.copy(), len(indices)  # A sampler may fill the same list again.
+        else:
+            indices = None
         try:
-            samples = len(indices) if indices else -1
             if samples <= 1:  # One index may stand for a batch that was made beforehand.
                 samples = self._count_samples(batch) or samples
-            if source.reads_contents:
+            if source.is_starting or (source.is_early and indices and min(indices) < FIRST_SAMPLES):
                 source.take_contents(batch, samples, indices)
         except Exception as error:
             features.SAMPLE_CHECKSUMS.fail(error)
         self._counts_inputs = self._has_no_batch = samples < 0
-        self.timeline.enter(before, ("got", source, samples, indices))
+        self.timeline.enter(before, ("got", source, samples), indices)
 
     def fetch_raised(self, iterator: Any, error: BaseException, before: int) -> None:
         self.is_fetching = False
         if ran_out := isinstance(error, StopIteration):
-            source = vars(iterator)[_EPOCH]
+            source = iterator._ddpjobs_epoch
             source.has_ended = source.start.ran_out = self._counts_inputs = self._has_no_batch = True
-        elif drawn := vars(iterator).get(_INDICES):
+        elif drawn := iterator._ddpjobs_drawn:
             drawn.popleft()
         self.timeline.enter(before, ("ran_out",) if ran_out else None)
 
@@ -148,7 +158,7 @@ class TorchCallbacks:
         own, samples = vars(module), None
         if not (own.get("_modules") or own.get("_parameters")):
             kind = events.NO_WEIGHTS
-        elif torch.is_grad_enabled():
+        elif is_grad_enabled():
             kind = TRAINING if module.training else events.INFERENCE
             if self.timeline.gpu and kind == TRAINING:
                 self.timeline.gpu.follow_current_stream()
@@ -158,7 +168,7 @@ class TorchCallbacks:
             kind = events.EVALUATION if self._is_being_evaluated(module) else events.INFERENCE
             if kind == events.EVALUATION:  # Its batch may have been the only one from a DataLoader.
                 self._counts_inputs = self._has_no_batch = True
-        self.timeline.enter(FORWARD, ("call", kind, samples))
+        self.timeline.enter(FORWARD, _CALLS[kind] if samples is None else ("call", kind, samples))
 
     def _count_inputs(self, args: _Args, kwargs: _Kwargs) -> int | None:
         try:
@@ -182,7 +192,7 @@ class TorchCallbacks:
 
     def begin_ddp_forward(self, args: _Args, _: _Kwargs) -> int | None:
         """In its first forward passes, DDP may wait for the other ranks to agree on its buckets."""
-        if get_ident() != self.timeline.thread or not torch.is_grad_enabled():
+        if get_ident() != self.timeline.thread or not is_grad_enabled():
             return None
         if (model := args[0]).require_backward_grad_sync:
             self._armed[id(model)] = self._gradient_bytes.get(id(model), 0)
@@ -191,8 +201,8 @@ class TorchCallbacks:
 
     def begin_backward(self, args: _Args, kwargs: _Kwargs) -> tuple[int, int, Any, bool] | None:
         """DDP queues its wait for the end of the pass. A callback that is queued earlier tells where computing ends."""
-        timeline, depth, note, handle = self.timeline, self._backward_depth, None, None
-        if timeline.phase == FORWARD or not self.is_training_thread():
+        timeline, depth, note, handle, loss = self.timeline, self._backward_depth, None, None, None
+        if timeline.phase == FORWARD or not (get_ident() == timeline.thread or self.is_training_thread()):
             return None
         first: Any = args[0][0] if args[0] else None
         if timeline.gpu is None and getattr(first, "is_cuda", False):
@@ -200,18 +210,19 @@ class TorchCallbacks:
         if timeline.gpu and not depth:
             timeline.gpu.follow_current_stream()
         if accumulates := kwargs["accumulate_grad"]:
-            if self._armed and (node := getattr(first, "grad_fn", None)) is not None:
+            node = getattr(first, "grad_fn", None)
+            if self._armed and node is not None:
                 keeps_graph = len(args) < 3 or args[2]
-                if keeps_graph or type(first) is not torch.Tensor or first._backward_hooks is not None:
+                if keeps_graph or type(first) is not Tensor or first._backward_hooks is not None:
                     handle = node.register_prehook(self._queue_computed)
                 else:  # The same as `register_hook` does, without the handle, which costs more than all the rest.
-                    first._backward_hooks = {0: self._queue_computed}
+                    first._backward_hooks = self._loss_hooks
                     node._register_hook_dict(first)
                     first._backward_hooks = None
             if not depth:
-                note = "backward", len(self._armed), sum(self._armed.values()), self.loss.read(args[0])
+                note, loss = ("backward", len(self._armed), sum(self._armed.values())), self.loss.read(args[0], node)
         self._backward_depth = depth + 1
-        return timeline.enter(BACKWARD, note), depth, handle, accumulates
+        return timeline.enter(BACKWARD, note, loss), depth, handle, accumulates
 
     @never_compiled
     def _queue_computed(self, _: object) -> None:

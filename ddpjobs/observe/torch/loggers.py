@@ -120,7 +120,7 @@ class ScriptLoggers(Patcher):
         if self.job_log:
             self.job_log(values)
         elif values:
-            self._timeline.note("logged", [(name, self._copy(value)) for name, value in values.items()], is_apart)
+            self._timeline.note("logged", is_apart, value=[(name, self._copy(one)) for name, one in values.items()])
 
     def _copy(self, value: Any) -> float | torch.Tensor:
         if not isinstance(value, torch.Tensor):

@@ -25,6 +25,9 @@ _Describe = Callable[..., tuple[object, int]]
 
 
 class SaveListener(Protocol):
+    is_open: bool
+    """Whether the process has saved since its last step."""
+
     def begin(self, path: str, contents: int) -> int | None:
         """Returns a number for `end`, or None for a file of no interest."""
 
@@ -44,33 +47,39 @@ class SavePatches(Patcher):
         self._watch(LIBRARY_CHECKPOINTS, need, _LIBRARIES[need.rpartition(":")[2]])
 
     def watch_steps(self, before_backward: Function, before_update: Function) -> None:
-        """Both are called on this thread only. An `Action` that either returns may raise into the script."""
-        thread = get_ident()
+        """Both are called on this thread only. An `Action` that either returns may raise into the script.
 
-        @never_compiled
-        def call(callback: Function) -> None:
-            action = None
-            try:
-                if SCRIPT_CHECKPOINTS.is_on and get_ident() == thread and torch._C._current_graph_task_id() == -1:
-                    action = callback()
-            except Exception as error:
-                SCRIPT_CHECKPOINTS.fail(error)
-            if action:
-                action()
+        After the first update, `before_backward` is called only while a save is open.
+        """
+        thread, listener, has_updated = get_ident(), self._listener, False
+
+        def calling(callback: Function, *, is_update: bool) -> Function:
+            def call(*_: object) -> None:
+                nonlocal has_updated
+                action = None
+                try:
+                    if SCRIPT_CHECKPOINTS.is_on and get_ident() == thread and torch._C._current_graph_task_id() == -1:
+                        has_updated |= is_update
+                        action = callback()
+                except Exception as error:
+                    SCRIPT_CHECKPOINTS.fail(error)
+                if action:
+                    action()
+
+            return call
 
         def make_wrapper(original: Function) -> Function:
+            call = never_compiled(calling(before_backward, is_update=False))
+
             def backward(*args: Any, **kwargs: Any) -> Any:
-                if not is_compiling() and kwargs.get("accumulate_grad"):
-                    call(before_backward)
+                if (listener.is_open or not has_updated) and not is_compiling() and kwargs.get("accumulate_grad"):
+                    call()
                 return original(*args, **kwargs)
 
             return backward
 
-        @never_traced
-        def before_step(*_: object) -> None:
-            call(before_update)
-
         self.wrap(SCRIPT_CHECKPOINTS, "_engine_run_backward", make_wrapper)
+        before_step = never_traced(calling(before_update, is_update=True))
         self.add_hook(SCRIPT_CHECKPOINTS, "register_optimizer_step_pre_hook", before_step)
 
     def _watch(self, feature: Feature, name: str, describe: _Describe) -> None:

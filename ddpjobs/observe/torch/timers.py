@@ -13,7 +13,14 @@ from ddpjobs.observe.steps.step_rows import StepRows
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch import features
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
-from ddpjobs.observe.torch.features import COLLECTIVE_TIMING, DATA_TIMING, FORWARD_TIMING, OPTIMIZER_TIMING, Feature
+from ddpjobs.observe.torch.features import (
+    COLLECTIVE_TIMING,
+    DATA_TIMING,
+    FORWARD_TIMING,
+    OPTIMIZER_TIMING,
+    SAMPLE_CHECKSUMS,
+    Feature,
+)
 from ddpjobs.observe.torch.side_streams import SideStreams
 from ddpjobs.observe.torch.wrapping import Function, Patcher
 
@@ -48,8 +55,8 @@ class Timers(Patcher):
         self.after(OPTIMIZER_TIMING, "Optimizer.__init__", lambda *_: features.WRAPPED_MODELS.check())
         self.after(features.DDP_TIMING, "__init__", calls.made_ddp)
         self.after(features.DDP_TIMING, "_match_all_reduce_for_bwd_pass", calls.shadowed)
-        self.after(features.SAMPLE_CHECKSUMS, "_next_index", calls.drew_indices)
-        self.before(features.SAMPLE_CHECKSUMS, "_reset", calls.forget_indices)
+        self._wrap_indices()
+        self.before(SAMPLE_CHECKSUMS, "_reset", calls.forget_indices)
         self.before(features.SHARD_TRAFFIC, "all_gather_single", calls.shard_traffic.gathering)
         self.before(features.SHARD_TRAFFIC, "reduce_scatter_single", calls.shard_traffic.scattering)
 
@@ -161,6 +168,23 @@ class Timers(Patcher):
             return fetch
 
         self.wrap(DATA_TIMING, "__next__", make_wrapper)
+
+    def _wrap_indices(self) -> None:
+        drew_indices = self._callbacks.drew_indices
+
+        def make_wrapper(original: Function) -> Function:
+            def draw(self: Any) -> Any:
+                indices = original(self)
+                if not is_dynamo_compiling() and SAMPLE_CHECKSUMS.is_on:
+                    try:
+                        drew_indices(indices, self)
+                    except Exception as error:
+                        SAMPLE_CHECKSUMS.fail(error)
+                return indices
+
+            return draw
+
+        self.wrap(SAMPLE_CHECKSUMS, "_next_index", make_wrapper)
 
     def _wrap_collectives(self, heartbeat: Heartbeat) -> None:
         """A blocking collective ends in Work.wait, or on NCCL in its own call. `waits` knows this method by name."""

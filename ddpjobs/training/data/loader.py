@@ -308,7 +308,9 @@ def check_integer(what: str, value: object, least: int) -> None:
 
 def count_samples(batch: object) -> int | None:
     """The size of any batch: the first dimension of its first tensor or array."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return len(batch) if batch.ndim else None
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next((count for part in parts if (count := count_samples(part)) is not None), None)
+    if isinstance(batch, (torch.Tensor, np.ndarray)):
+        return shape[0] if (shape := batch.shape) else None
+    for part in batch if isinstance(batch, (list, tuple)) else batch.values() if isinstance(batch, Mapping) else ():
+        if (count := count_samples(part)) is not None:
+            return count
+    return None

@@ -153,7 +153,6 @@ FAULTS = [
     *[(TorchCallbacks, name, features.OPTIMIZER_TIMING) for name in ("end_update", "made_optimizer")],
     *[(TorchCallbacks, name, features.DDP_TIMING) for name in ("made_ddp", "begin_ddp_forward", "begin_join")],
     *[(TorchCallbacks, name, features.SAVE_TIMING) for name in ("begin_save", "end_save")],
-    (TorchCallbacks, "drew_indices", features.SAMPLE_CHECKSUMS),
     (checksums.EpochChecksum, "take_contents", features.SAMPLE_CHECKSUMS),
     (checksums, "of_weights", features.WEIGHT_CHECKSUMS),
     (DdpInfo, "changes", features.DDP_BUCKETS),

@@ -155,6 +155,7 @@ class StepRows:
         starts, phases = like.column(like.marks.times, 0), zip(*IN_SCHEMA_ORDER(seconds), strict=True)
         for step, start, its in zip(steps, starts, phases, strict=True):
             add(STEPS, (step, epoch, start + self.to_unix, sum(its), samples, *its))
+        self._is_sharded |= any(seconds[OPTIMIZER_SYNC])
         for step, *its_seconds in zip(steps, *seconds, strict=True) if self._is_on_gpu or self._is_sharded else ():
             self._write_overlap(step, its_seconds)
         for step, losses in zip(steps, zip(*passes, strict=True), strict=False):

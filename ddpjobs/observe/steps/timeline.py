@@ -51,8 +51,6 @@ class Timeline:
         # A loop that only replays CUDA graphs leaves no other marks.
         if self.gpu and self.thread and note[0] in ("begin", "end"):
             self.gpu.follow_current_stream()
-        if note[0] == "end":
-            note, value = note[:2] + note[3:], note[2]
         self.enter(self.phase, note, value)
 
     def use_gpu(self, device: torch.device) -> None:

@@ -20,6 +20,8 @@ PRIVATE_MEMORY_SHARE, PRIVATE_MEMORY_SECONDS = 0.002, 0.15
 what the ranks hold in /dev/shm."""
 
 _SHM_MAPPING = re.compile(r"(?m)^(\w+)-(\w+) .* /dev/shm/")
+_LIST_EVERY = 5
+"""While the node starts no process, they are listed at every fifth sample. A container may fake the newest id."""
 _LETTERS = {"running": "R", "sleeping": "S", "disk-sleep": "D", "stopped": "T", "tracing-stop": "t", "zombie": "Z"}
 _debug_once = functools.cache(log.debug)
 
@@ -30,6 +32,8 @@ class ProcessTree:
         self._ranks, self._monitors = ranks, monitors
         self._members: dict[int, tuple[psutil.Process, int]] = {}
         self._unrelated: set[int] = {os.getpid()}
+        self._newest, self._unlisted = "", 0
+        """The id that the kernel gave out last, and the samples since the processes were listed."""
         self._traffic: TcpCounters | None = TcpCounters()
         self._read_worker, self._next_read = 0, time.monotonic() - PRIVATE_MEMORY_SECONDS / PRIVATE_MEMORY_SHARE
         self._shm_used, self._reads_shm, self._next_shm_read = 0, False, self._next_read
@@ -57,6 +61,10 @@ class ProcessTree:
 
     def find_new_processes(self) -> None:
         """Only new ids are looked at, since a shared node may have thousands of processes."""
+        before, self._newest = self._newest, _read("/proc/loadavg").rpartition(" ")[2]
+        self._unlisted = (self._unlisted + 1) % _LIST_EVERY if self._newest == before != "" else 0
+        if self._unlisted:
+            return
         alive = set(psutil.pids())
         self._unrelated &= alive
         self._members = {pid: member for pid, member in self._members.items() if pid in alive}

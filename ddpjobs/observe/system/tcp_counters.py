@@ -23,32 +23,44 @@ class TcpCounters:
         """Each socket's process and TCP family, by inode."""
         self._seen: dict[int, tuple[int, int]] = {}
         self._totals: dict[int, tuple[int, int]] = {}
+        self._families: set[int] = set()
+        self._outline: object = None
+        """The processes' descriptors and the node's connections. While neither changes, the owners are as they were."""
 
     def update(self, pids: Iterable[int]) -> dict[int, tuple[int, int]]:
         """The bytes sent and received so far. Parents must come before their children. May raise OSError."""
         self._totals = {pid: self._totals.get(pid, (0, 0)) for pid in pids}
-        earlier, self._open = self._open, {}
-        for pid in self._totals:
-            for inode, path in _sockets_of(pid):
-                if inode not in self._open:
-                    known = earlier.get(inode)
-                    self._open[inode] = known if known and known[0] in self._totals else (pid, _family_of(inode, path))
-        self._seen = {inode: seen for inode, seen in self._seen.items() if inode in self._open}
-        for family in {family for _, family in self._open.values() if family}:
-            for inode, sent, received in _counters(family):
-                if inode in self._open:
-                    pid, seen = self._open[inode][0], self._seen.get(inode, (0, 0))
-                    total = self._totals[pid]
-                    self._totals[pid] = total[0] + sent - seen[0], total[1] + received - seen[1]
-                    self._seen[inode] = sent, received
+        files, counters = {pid: _descriptors_of(pid) for pid in self._totals}, self._read_counters()
+        if (outline := (files, counters.keys())) != self._outline:
+            self._outline, families = outline, self._families
+            self._find_sockets(files)
+            if self._families != families:
+                counters = self._read_counters()
+        for inode, (pid, _) in self._open.items():
+            if now := counters.get(inode):
+                seen, total = self._seen.get(inode, (0, 0)), self._totals[pid]
+                self._totals[pid] = total[0] + now[0] - seen[0], total[1] + now[1] - seen[1]
+                self._seen[inode] = now
         return self._totals
 
+    def _read_counters(self) -> dict[int, tuple[int, int]]:
+        return {inode: (sent, received) for family in self._families for inode, sent, received in _counters(family)}
 
-def _sockets_of(pid: int) -> Iterator[tuple[int, str]]:
+    def _find_sockets(self, files: dict[int, list[str]]) -> None:
+        earlier, self._open = self._open, {}
+        for pid, names in files.items():
+            for path in (f"/proc/{pid}/fd/{name}" for name in names):
+                if (inode := _socket_at(path)) is not None and inode not in self._open:
+                    known = earlier.get(inode)
+                    self._open[inode] = known if known and known[0] in files else (pid, _family_of(inode, path))
+        self._seen = {inode: seen for inode, seen in self._seen.items() if inode in self._open}
+        self._families = {family for _, family in self._open.values() if family}
+
+
+def _descriptors_of(pid: int) -> list[str]:
     with suppress_and_log(OSError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            if (inode := _socket_at(path := f"/proc/{pid}/fd/{name}")) is not None:
-                yield inode, path
+        return os.listdir(f"/proc/{pid}/fd")
+    return []
 
 
 def _socket_at(path: str) -> int | None:

@@ -98,13 +98,6 @@ class TorchCallbacks:
     def begin_loader(self, *_: object) -> int | None:
         return self.timeline.enter(DATA, ("ask", None)) if get_ident() == self.timeline.thread else None
 
-    def drew_indices(self, indices: object, iterator: Any) -> None:
-        """A DataLoader has chosen the samples of a batch, which may arrive much later."""
-        try:
-            iterator._ddpjobs_drawn.append(indices)
-        except AttributeError:
-            iterator._ddpjobs_drawn = deque([indices], _MAX_PREFETCHED)
-
     def forget_indices(self, iterator: Any, *args: object, **kwargs: object) -> None:
         iterator._ddpjobs_drawn = deque(maxlen=_MAX_PREFETCHED)
 
@@ -120,7 +113,7 @@ class TorchCallbacks:
         if last:
             last.has_ended = True
         if not hasattr(iterator, "_ddpjobs_drawn"):
-            self.forget_indices(iterator)
+            iterator._ddpjobs_drawn = deque(maxlen=_MAX_PREFETCHED)
         length = -1
         with suppress_and_log(Exception):  # The length of a stream may be costly, and is no count of indices.
             length = -1 if iterator._dataset_kind else len(iterator._dataset)

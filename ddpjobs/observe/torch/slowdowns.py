@@ -21,6 +21,8 @@ from ddpjobs.store.schema import SYMPTOMS, Row, Table
 MIN_PAUSE_SECONDS = 0.002
 _MAX_COLLECTIONS = 10_000
 _MAX_REASON = 200
+_FIRST_LOOKS, _LATER_STRIDE = 32, 8
+"""The debugging switches are read at each of the first writes, and then at every eighth."""
 
 
 class GcPauses:
@@ -83,11 +85,13 @@ class DebugSwitches:
     def __init__(self, add: Callable[[Table, Row], None], steps: Callable[[], int]) -> None:
         self._add, self._steps, self._step = add, steps, steps()
         self._on: Counter[str] = Counter()
-        self._samples = 0
+        self._samples = self._looks = 0
 
     def collect(self, *, wait: bool, last: bool) -> None:
         before, self._step = self._step, self._steps()
-        if has_stepped := self._step != before and features.DEBUG_SWITCHES.is_on:
+        self._looks += self._step != before
+        is_due = self._looks <= _FIRST_LOOKS or not self._looks % _LATER_STRIDE
+        if has_stepped := self._step != before and is_due and features.DEBUG_SWITCHES.is_on:
             self._samples += 1
             with features.DEBUG_SWITCHES.guard():
                 self._on.update(name for name, is_on in _switches().items() if is_on)

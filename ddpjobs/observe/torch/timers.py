@@ -55,7 +55,7 @@ class Timers(Patcher):
         self.after(OPTIMIZER_TIMING, "Optimizer.__init__", lambda *_: features.WRAPPED_MODELS.check())
         self.after(features.DDP_TIMING, "__init__", calls.made_ddp)
         self.after(features.DDP_TIMING, "_match_all_reduce_for_bwd_pass", calls.shadowed)
-        self._wrap_indices()
+        self.wrap(SAMPLE_CHECKSUMS, "_next_index", _keeping_indices)
         self.before(SAMPLE_CHECKSUMS, "_reset", calls.forget_indices)
         self.before(features.SHARD_TRAFFIC, "all_gather_single", calls.shard_traffic.gathering)
         self.before(features.SHARD_TRAFFIC, "reduce_scatter_single", calls.shard_traffic.scattering)
@@ -169,23 +169,6 @@ class Timers(Patcher):
 
         self.wrap(DATA_TIMING, "__next__", make_wrapper)
 
-    def _wrap_indices(self) -> None:
-        drew_indices = self._callbacks.drew_indices
-
-        def make_wrapper(original: Function) -> Function:
-            def draw(self: Any) -> Any:
-                indices = original(self)
-                if not is_dynamo_compiling() and SAMPLE_CHECKSUMS.is_on:
-                    try:
-                        drew_indices(indices, self)
-                    except Exception as error:
-                        SAMPLE_CHECKSUMS.fail(error)
-                return indices
-
-            return draw
-
-        self.wrap(SAMPLE_CHECKSUMS, "_next_index", make_wrapper)
-
     def _wrap_collectives(self, heartbeat: Heartbeat) -> None:
         """A blocking collective ends in Work.wait, or on NCCL in its own call. `waits` knows this method by name."""
         shared, callbacks, timeline = heartbeat.bytes, self._callbacks, self._callbacks.timeline
@@ -249,6 +232,18 @@ class Timers(Patcher):
 
         self.add_hook(OPTIMIZER_TIMING, "register_optimizer_step_pre_hook", before_step)
         self.add_hook(OPTIMIZER_TIMING, "register_optimizer_step_post_hook", after_step)
+
+
+def _keeping_indices(original: Function) -> Function:
+    """A DataLoader chooses the samples of a batch long before the batch arrives."""
+
+    def draw(self: Any) -> Any:
+        indices = original(self)
+        if not is_dynamo_compiling() and (drawn := getattr(self, "_ddpjobs_drawn", None)) is not None:
+            drawn.append(indices)
+        return indices
+
+    return draw
 
 
 def watch_heartbeat_only(heartbeat: Heartbeat) -> None:

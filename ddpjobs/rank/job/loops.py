@@ -234,7 +234,7 @@ class Loops:
                     state.current = None
                     self._models.restore_sync()
                 if item.is_last and (finished or item.was_used):  # A `break` may come before the work, or after it.
-                    timeline.note("end", key, state.step, epoch, -1 if step.samples is None else step.samples)
+                    timeline.note("end", key, epoch, -1 if step.samples is None else step.samples, value=state.step)
                     state.step += 1
                     heartbeat[BEAT] = heartbeat[STARTED] = 1
             if not item.is_last:

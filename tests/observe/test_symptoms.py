@@ -57,6 +57,22 @@ class OptionallyShuffledStream(ShuffledStream):
         return iter(samples)
 
 
+class FewFiles(IterableDataset):
+    """Its shuffle happens to leave the first file in place."""
+
+    def __init__(self, generator):
+        self.generator, self.epoch = generator, 0
+
+    def __iter__(self):
+        first, *others = torch.arange(48.0).reshape(3, 16, 1)
+        self.generator(self.epoch).shuffle(others)
+        yield from torch.cat([first, *others])
+
+
+def counting_epochs(stream):
+    return epochs(stream, lambda epoch: setattr(stream, "epoch", epoch))
+
+
 class Guarded:
     def __init__(self, **attributes):
         vars(self).update(attributes)
@@ -152,6 +168,8 @@ CASES = {
     "stream with new seeds": (lambda: epochs(ShuffledStream(itertools.count())), set()),
     "stream told not to shuffle": (lambda: epochs(OptionallyShuffledStream(None)), set()),
     "stream told to shuffle": (lambda: epochs(OptionallyShuffledStream(itertools.repeat(7))), {"same order"}),
+    "few files, drawn anew": (lambda: epochs(FewFiles(lambda _: np.random)), set()),
+    "few files, seeded by the epoch": (lambda: counting_epochs(FewFiles(random.Random)), set()),
     "copied generator": (lambda: epochs(own(np.random.default_rng(0)), num_workers=2), {WORKERS, EPOCHS}),
     "generator without workers": (lambda: epochs(own(random.Random(0))), {"own generator"}),
     "reseeded generator": (lambda: epochs(own(random.Random(0)), num_workers=2, worker_init_fn=reseed_own), set()),

@@ -42,6 +42,8 @@ class FirstBatches:
         source = dataset if self.is_stream else _innermost(getattr(iterator, "_index_sampler", None))
         self.has_set_epoch = hasattr(type(source), "set_epoch")
         own = getattr(source, "__dict__", {})
+        self.number = own["epoch"] if type(own.get("epoch")) is int else None
+        """What the script has told the sampler or the stream."""
         says_so = own.get("shuffle", own.get("_shuffling", self.has_set_epoch and not self.is_stream))
         shuffles = says_so or isinstance(source, _RANDOM_SAMPLERS) or will_shuffle(source)
         self.shuffler = type(source).__name__ if shuffles else ""

@@ -65,7 +65,9 @@ class Repeats:
 
     def _compare_epochs(self, before: FirstBatches, epoch: FirstBatches) -> None:
         if epoch.is_stream:
-            is_same = bool(epoch.batches) and before.batches[:1] == epoch.batches[:1]
+            # A stream that shuffles a few files anew may begin with the same one by chance.
+            is_reseeded = before.number != epoch.number or _differ(before.draws[0], epoch.draws[0])
+            is_same = bool(epoch.batches) and before.batches[:1] == epoch.batches[:1] and not is_reseeded
         else:
             is_same = before.order[:ORDER_LENGTH] == epoch.order[:ORDER_LENGTH]
         is_shuffled = len(set(epoch.order)) >= MIN_ORDER_LENGTH and epoch.order != sorted(epoch.order)
@@ -90,6 +92,10 @@ class Repeats:
         self._comparisons[name] += 1
         if self._repeats[name] and (total := self._comparisons[name]) <= MAX_COMPARISONS:
             self._add(SYMPTOMS, (name, time.time(), math.nan, self._repeats[name], total, subject, detail))
+
+
+def _differ(one: Draws, other: Draws) -> bool:
+    return any(other.get(generator, fingerprint) != fingerprint for generator, fingerprint in one.items())
 
 
 def _shared_generator(one: Draws, other: Draws) -> str:

@@ -18,7 +18,7 @@ from benchmarks.common import BIN, spread
 
 RANKS, STEPS = 1024, 10_000
 SIZES = {"a tenth of the ranks": (RANKS // 10, STEPS), "a tenth of the steps": (RANKS, STEPS // 10)}
-MAX_SECONDS = {"build": 30, "explain": 10}
+MAX_SECONDS = {"build": 30, "explain": 3, "report": 8}
 MAX_MEMORY, MAX_REPORT = 1e9, 5e6
 ROUNDS_FOR_A_TURN = 3
 
@@ -26,9 +26,11 @@ ROUNDS_FOR_A_TURN = 3
 WRITE_RUN = "import sys; from benchmarks.many_ranks import *; write_run(Path(sys.argv[1]), *map(int, sys.argv[2:]))"
 _BUILD = """\
 import sys
-from ddpjobs.store import folder, hdf5, manifest
-run = folder.RunFolder.at(sys.argv[1])
-hdf5.build_results(run, manifest.read_manifest(run), run.results)
+from ddpjobs.store.hdf5.write import build_results
+from ddpjobs.store.manifest import read_manifest
+from ddpjobs.store.run_dir import RunFolder
+run = RunFolder.at(sys.argv[1])
+build_results(run, read_manifest(run), run.results)
 """
 
 

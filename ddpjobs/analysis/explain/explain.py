@@ -25,8 +25,9 @@ def explain_run(run: RunData, what_if: Mapping[str, object] | Iterable[str] | st
     prediction = _what_if(run, as_typed(what_if))
     wall, time, time_by_rank = time_breakdown(run)
     steps = run.steady
-    samples = int(dense["samples"].sum(where=dense["samples"] > 0)) if steps and steps.mean_samples else None
+    samples = steps.all_samples if steps and steps.mean_samples else None
     energy = energy_account(run, samples)
+    goodput = results.goodput  # Before the findings, while a long run's steps are still in memory.
     findings, not_checked = find_causes(run)
     concerns = [*notes.large_losses(run, wall, time, findings), *notes.missing_measurements(run)]
     too_short = not steps or steps.are_few
@@ -41,7 +42,7 @@ def explain_run(run: RunData, what_if: Mapping[str, object] | Iterable[str] | st
         steady_steps=steps.count if steps else 0,
         samples=samples,
         wall_seconds=wall,
-        goodput=results.goodput,
+        goodput=goodput,
         restarts=restarts_with_losses(run),
         step_seconds=steps.mean if steps else None,
         samples_per_second=steps.mean_samples / steps.mean if steps and steps.mean_samples else None,

@@ -9,6 +9,7 @@ from ddpjobs.analysis.model import gpus
 from ddpjobs.analysis.model.energy import gpu_meters
 from ddpjobs.analysis.model.host_syncs import host_syncs
 from ddpjobs.analysis.model.run_data import RunData
+from ddpjobs.analysis.model.table import Rows
 from ddpjobs.analysis.model.types import Finding, NotCheckable
 from ddpjobs.util import units
 from ddpjobs.util.log import suppress_and_log
@@ -24,7 +25,7 @@ def gpu_throttled(run: RunData) -> Finding | None:
     if not len(samples := gpus.with_clocks(run.once(gpus.gpu_samples))):
         raise gpus.no_gpu_data(run, gpus.NO_CLOCKS)
     throttled = {}
-    for (uuid,), own in samples.groups("uuid"):
+    for (uuid,), own in samples.groups("uuid") if _may_be_throttled(samples) else ():
         gpu = gpus.Throttling(own, float(np.fmax(own["max_sm_clock"], own["sm_clock"]).max()))
         is_used = own.first("rank") >= 0 or run.is_imported
         if is_used and (gpu.cut >= MIN_CUT_BY_POWER or gpu.cut_by_faults >= MIN_CUT):
@@ -38,7 +39,7 @@ def gpu_throttled(run: RunData) -> Finding | None:
     evidence, fix = worst.describe(), units.sentence(worst.request)
     if len(throttled) > 1:
         evidence += f" Throttling also slowed {counted(len(throttled) - 1, 'other GPU')}."
-    if worst.is_power_limit and len(throttled) >= len(set(samples["uuid"].tolist()) & set(pinned or throttled)):
+    if worst.is_power_limit and len(throttled) >= len(set(samples.distinct("uuid")) & set(pinned or throttled)):
         speedup = None  # Every GPU is at its limit, so another node would be no faster.
     elif hosts := ",".join(dict.fromkeys(gpu.host for gpu in throttled.values() if gpu.host)):
         fix = f'Add exclude = "{hosts}" under [sbatch] in the template, and {worst.request}'
@@ -50,6 +51,13 @@ def gpu_throttled(run: RunData) -> Finding | None:
         figures={"gpus": list(throttled), "max_sm_clock": worst.full_clock} | worst.figures,
         predicted_speedup=speedup,
     )
+
+
+def _may_be_throttled(samples: Rows) -> bool:
+    """A mean cut needs a sample with that cut. This is much quicker than judging a thousand GPUs."""
+    clocks = samples.passing("throttle", lambda bits: bits & gpus.ANY_REASON > 0)["sm_clock"]
+    full = np.fmax.reduce(samples["max_sm_clock"], initial=samples["sm_clock"].max())
+    return bool(clocks.min(initial=np.inf) < (1 - MIN_CUT / 2) * max(full, 1))
 
 
 def host_sync(run: RunData) -> Finding | None:
@@ -121,13 +129,21 @@ def shared_gpu(run: RunData) -> Finding | None:
 def _idle_gpus(run: RunData, used: list[gpus.GpuUsers]) -> list[str]:
     """The GPUs with no process. If NVML could not be read, the GPUs from Slurm to which no rank was pinned."""
     if len(samples := run.once(gpus.gpu_samples)):
-        busy = {users.gpu for users in used} | set(gpus.gpu_samples(run, "gpu_processes")["uuid"].tolist())
-        pinned, last_ranks = run.per_rank("gpu_uuid"), dict(zip(samples["uuid"], samples["rank"], strict=True))
+        busy = {users.gpu for users in used} | set(gpus.gpu_samples(run, "gpu_processes").distinct("uuid"))
+        if not (
+            unused := [
+                uuid for uuid in samples.passing("mig", lambda mig: mig != 1).distinct("uuid") if uuid not in busy
+            ]
+        ):
+            return []
+        pinned = run.per_rank("gpu_uuid")
+        samples = samples.passing("uuid", lambda uuids: np.isin(uuids, unused))
+        last_ranks = dict(zip(samples["uuid"], samples["rank"], strict=True))
         # Outside Slurm, a GPU is no longer sampled once its rank's script has chosen another.
         busy |= {
             uuid for uuid, rank in last_ranks.items() if 0 <= rank < len(pinned) and pinned[rank] not in ("", uuid)
         }
-        return [uuid for uuid in dict.fromkeys(samples["uuid"][samples["mig"] != 1].tolist()) if uuid not in busy]
+        return [uuid for uuid in unused if uuid not in busy]
     pinned, visible = run.per_rank("gpu"), run.per_rank("visible_gpus")
     return [
         f"GPU {device} of {host}"

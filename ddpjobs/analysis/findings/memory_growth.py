@@ -116,7 +116,11 @@ def find_leaks(run: RunData, attempt: int) -> list[Leak]:
     leaks = list(_process_leaks(run, attempt, samples))
     gpus = run.once(_in_training, "gpus", attempt).measured("memory")
     for (_, rank), rows in gpus.groups("uuid", "rank"):
-        if rank >= 0 and (growth := steady_growth(rows["time"], rows["memory"], samples)):
+        if (
+            rank >= 0
+            and np.ptp(sizes := rows["memory"]) >= MIN_BYTES
+            and (growth := steady_growth(rows["time"], sizes, samples))
+        ):
             leaks.append(Leak("gpu", rank, growth, growth.end))
     return sorted(leaks, key=lambda leak: -leak.growth.rate)
 
@@ -124,7 +128,7 @@ def find_leaks(run: RunData, attempt: int) -> list[Leak]:
 def _process_leaks(run: RunData, attempt: int, samples: int) -> Iterator[Leak]:
     """Mapped files are left out: their pages count as resident once they are read, but the kernel can drop them."""
     processes = run.once(_in_training, "processes", attempt)
-    for (rank, _), rows in processes.take(processes["memory"] > 0).groups("rank", "pid"):
+    for (rank, _), rows in processes.passing("memory", lambda sizes: sizes > 0).groups("rank", "pid"):
         times, role, anonymous = rows["time"], rows["role"][-1], rows["anonymous_memory"]
         is_split = anonymous[0] >= 0  # Older files have only the sum.
         if growth := _growth(times, anonymous if is_split else rows["memory"], samples):
@@ -170,7 +174,7 @@ def _in_training(run: RunData, table: str, attempt: int) -> Rows:
     if len(starts) < MIN_STEPS:
         return rows.take(slice(0))
     end = starts[-1] + UNRECORDED_SECONDS * (run.attempts["state"][attempt] == State.FAILED)
-    return rows.take((rows["time"] >= starts[WARM_UP_STEPS]) & (rows["time"] <= end))
+    return rows.between("time", starts[WARM_UP_STEPS], end)
 
 
 def _most_samples(run: RunData, attempt: int) -> int:

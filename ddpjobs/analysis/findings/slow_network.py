@@ -28,6 +28,8 @@ ACCUMULATE = 4
 def slow_network(run: RunData) -> Finding | None:
     run.require_multiple_ranks()
     steps, strategy, link = run.steps, overlap.strategy(run), None
+    if not steps.often_lose(steps.network, MIN_SHARE):
+        return None
     with suppress_and_log(NotCheckable):
         link = run.once(AllReduceModel)
     exchange, nodes = float(steps.network.mean()), len(run.hosts)
@@ -35,7 +37,7 @@ def slow_network(run: RunData) -> Finding | None:
     is_confirmed = not link or link.expected_seconds >= MIN_CONFIRMED * gradients
     if nodes == 1 and link and link.wire_bytes / link.probed < MIN_CONFIRMED * gradients:
         return None
-    if not steps.often_lose(steps.network, MIN_SHARE if is_confirmed and nodes != 1 else MIN_DOUBTFUL_SHARE):
+    if (not is_confirmed or nodes == 1) and not steps.often_lose(steps.network, MIN_DOUBTFUL_SHARE):
         return None
 
     evidence = _describe_time(run, exchange, gradients) + _describe_link(run, link, is_confirmed=is_confirmed)

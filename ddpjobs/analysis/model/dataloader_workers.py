@@ -51,7 +51,7 @@ def worker_usage(run: RunData, workers: int) -> WorkerUsage | None:
         own, others = spans.take(is_rank), spans.take(~is_rank)
         data_ends = steps.start + steps["data"]  # A step begins with the wait for its first batch.
         data_starts = steps.start - run.once(hidden_loading)[:, None]
-        loading = own.take(own.inside(lambda rank: Intervals.union(data_starts[rank], data_ends[rank])))
+        loading = own.take(own.inside(lambda rank, at: Intervals.union(data_starts[rank], data_ends[rank]).holds(at)))
     if not len(loading):  # The script may load in its own process pool.
         loading, others = others, others.take(np.s_[:0])
     if not len(loading):

@@ -5,7 +5,7 @@ spent waiting in it, weighted by power where a fit shows that waiting and workin
 """
 
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -26,10 +26,11 @@ class GpuMeter:
         self.attempt = int(samples.first("attempt"))
         self.uuid, self.host, self.name = (str(samples.first(name)) for name in ("uuid", "host", "name"))
         self._times = samples["time"]
-        self._used = np.diff(samples["energy"])
-        self.joules = float(samples["energy"].max())
+        self._energy = samples["energy"]
+        self.joules = float(self._energy.max())
         self.seconds = float(np.ptp(self._times))
-        pinned = np.flatnonzero(run.rank_table["gpu_uuid"][self.attempt] == self.uuid).tolist()
+        self._steps = run.phases.steps_of.get(self.attempt, slice(0))
+        pinned = run.once(_pinned_ranks, self.attempt).get(self.uuid)
         sampled_by = int(samples.first("rank"))
         self.ranks: list[int] = pinned or ([sampled_by] if sampled_by >= 0 else [])
 
@@ -38,46 +39,57 @@ class GpuMeter:
         """Seconds and joules. A GPU waits only while all its ranks do. None if a step's waits were not measured."""
         if not self.ranks:
             return None
-        dense, rank = self._run.dense, self.ranks[0]
-        recorded = (dense["attempt"] == self.attempt) & np.isfinite(dense["seconds"][rank])
-        if not recorded.any() or np.isnan(dense["sync"][rank] + dense["data"][rank])[recorded].any():
+        waits = [self._of("sync", rank) + self._of("data", rank) for rank in self.ranks]
+        recorded = np.isfinite(self._of("seconds", self.ranks[0]))
+        if not recorded.any() or (np.isnan(waits[0]) & recorded).any():
             return None
-        seconds = np.min([self._waits_of(rank) for rank in self.ranks], axis=0)
+        seconds = reduce(np.minimum, map(self._waits_of, self.ranks, waits))
         return float(seconds.sum()), self.joules_in(seconds)
 
-    def _waits_of(self, rank: int) -> Floats:
-        dense = self._run.dense
-        waits = self.by_interval(rank, dense["sync"][rank] + dense["data"][rank])
+    def _of(self, column: str, rank: int) -> Floats:
+        return np.asarray(self._run.dense[column][rank, self._steps])
+
+    def _waits_of(self, rank: int, by_step: Floats) -> Floats:
+        waits = self._spread(rank, by_step)
         if (barriers := self._run.once(_barriers).get((self.attempt, rank))) is None:
             return waits
-        return waits + barriers.cover.within(self._training_times[:-1], self._training_times[1:])
+        return waits + np.diff(barriers.cover.before(self._training_times))
 
     def by_interval(self, rank: int, amounts: Floats) -> Floats:
         """Spreads an amount for each step of the file evenly over that step, and sums it between samples."""
-        dense = self._run.dense
-        own = (dense["attempt"] == self.attempt) & np.isfinite(amounts)
-        if not own.any():
-            return np.zeros(len(self._used))
-        starts, sums = dense["start"][rank, own], np.cumsum(amounts[own])
-        moments = np.maximum.accumulate(np.column_stack([starts, starts + dense["seconds"][rank, own]]).ravel())
-        so_far = np.column_stack([sums - amounts[own], sums]).ravel()
-        return np.asarray(np.diff(np.interp(self._times, moments, so_far)))
+        return self._spread(rank, amounts[self._steps])
+
+    def _spread(self, rank: int, amounts: Floats) -> Floats:
+        starts, seconds = self._of("start", rank), self._of("seconds", rank)
+        if not (known := np.isfinite(amounts)).all():
+            starts, seconds, amounts = starts[known], seconds[known], amounts[known]
+        if not len(amounts):
+            return np.zeros(len(self._times) - 1)
+        moments, so_far = np.empty((2, 2 * len(amounts)))
+        moments[::2], moments[1::2] = starts, starts + seconds
+        np.subtract(np.cumsum(amounts, out=so_far[1::2]), amounts, out=so_far[::2])
+        return np.asarray(np.diff(np.interp(self._times, np.maximum.accumulate(moments), so_far)))
 
     def joules_in(self, waited: Floats) -> float:
         """`waited` has a value for each interval."""
-        training = np.diff(self._training_times)
-        waited = np.clip(waited, 0, training)
-        parts = np.column_stack([waited, training - waited, np.diff(self._times) - training])
-        expected = parts * _powers(parts[training > 0], self._used[training > 0])
-        return float((self._used * expected[:, 0] / np.maximum(expected.sum(axis=1), 1e-12)).sum())
+        training, used = np.diff(self._training_times), np.diff(self._energy)
+        waited = np.minimum(np.maximum(waited, 0), training)
+        parts = np.array([waited, training - waited, np.diff(self._times) - training])
+        expected = parts * _powers(parts.compress(training > 0, axis=1).T, used[training > 0])[:, None]
+        return float((used * expected[0] / np.maximum(expected.sum(axis=0), 1e-12)).sum())
 
     @cached_property
     def _training_times(self) -> Floats:
         """The times of the samples, clipped to the start of the first step and the end of the last."""
-        dense = self._run.dense
-        own = self.ranks[0], dense["attempt"] == self.attempt
-        starts = dense["start"][own]
-        return np.asarray(self._times.clip(np.nanmin(starts), np.nanmax(starts + dense["seconds"][own])))
+        starts, seconds = self._of("start", self.ranks[0]), self._of("seconds", self.ranks[0])
+        return np.asarray(self._times.clip(np.fmin.reduce(starts), np.fmax.reduce(starts + seconds)))
+
+
+def _pinned_ranks(run: RunData, attempt: int) -> dict[str, list[int]]:
+    ranks = defaultdict(list)
+    for rank, uuid in enumerate(run.rank_table["gpu_uuid"][attempt].tolist()):
+        ranks[uuid].append(rank)
+    return ranks
 
 
 def _barriers(run: RunData) -> dict[tuple[int, ...], Rows]:

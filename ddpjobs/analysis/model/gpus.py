@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from ddpjobs.util import units
 POWER_CAP = 0x4
 REASONS = {POWER_CAP: "its power limit", 0x8: "a hardware slowdown", 0x60: "heat", 0x80: "the power brake"}
 """By the bits of NVML's clock throttle reasons."""
-_ANY = sum(REASONS)
-_FAULTS = _ANY - POWER_CAP
+ANY_REASON = sum(REASONS)
+_FAULTS = ANY_REASON - POWER_CAP
 MIN_REASON_SHARE = 0.2
 """A reason is named if it was given for this share of the lost clock. A GPU at full load has stray bits of others."""
 MIN_PRESENCE = 0.5
@@ -34,8 +34,13 @@ def gpu_samples(run: RunData, table: str = "gpus") -> Rows:
 
 def gpu_of_rank(run: RunData, rank: int) -> Rows:
     """The samples of the rank's GPU."""
-    samples, uuid = run.once(gpu_samples), run.per_rank("gpu_uuid")[rank]
-    return samples.where(uuid=uuid) if uuid else samples.where(rank=rank)
+    uuid = run.rank_table["gpu_uuid"][run.attempt, rank]
+    found = run.once(_samples_by, "uuid" if uuid else "rank").get((uuid or rank,))
+    return found or run.once(gpu_samples).take(np.s_[:0])
+
+
+def _samples_by(run: RunData, column: str) -> dict[tuple[Any, ...], Rows]:
+    return dict(run.once(gpu_samples).groups(column))
 
 
 def utilization(run: RunData, rank: int) -> float:
@@ -64,11 +69,13 @@ class Throttling:
 
     def __init__(self, samples: Rows, full_clock: float) -> None:
         self._samples = samples
-        self._is_throttled = samples["throttle"] & _ANY > 0
+        self._is_throttled = samples["throttle"] & ANY_REASON > 0
         self.full_clock = full_clock
         lost = (1 - samples["sm_clock"] / max(full_clock, 1)).clip(0)
-        cuts = {bits: float((lost * (samples["throttle"] & bits > 0)).mean()) for bits in (*REASONS, _ANY, _FAULTS)}
-        self.cut = cuts[_ANY]
+        cuts = {
+            bits: float((lost * (samples["throttle"] & bits > 0)).mean()) for bits in (*REASONS, ANY_REASON, _FAULTS)
+        }
+        self.cut = cuts[ANY_REASON]
         """The mean share of the clock that was lost."""
         self.cut_by_faults = cuts[_FAULTS]
         """The part of `cut` that was lost for another reason than the power limit."""
@@ -119,8 +126,8 @@ class GpuUsers(NamedTuple):
 def gpu_users(run: RunData) -> list[GpuUsers]:
     """For each GPU that has a rank. A rank is on the GPU where NVML saw it, or else on the one it was pinned to."""
     gpus, processes = run.once(gpu_samples), gpu_samples(run, "gpu_processes")
-    sample_counts = Counter(gpus["uuid"].tolist())
-    with_mig = set(gpus.where(mig=1)["uuid"].tolist())
+    sample_counts = Counter(gpus.distinct("uuid"))
+    with_mig = gpus.where(mig=1).distinct("uuid")
     seen_on, foreign = defaultdict(list), Counter[str]()
     for (uuid, rank, _), own in processes.groups("uuid", "rank", "pid"):
         if len(own) >= MIN_PRESENCE * sample_counts[uuid]:
@@ -136,7 +143,7 @@ def gpu_users(run: RunData) -> list[GpuUsers]:
             ranks_on[seen_on[rank][0]].append(rank)
         elif uuid or devices[rank]:
             ranks_on[uuid or f"GPU {devices[rank]} of {host}"].append(rank)
-    if run.is_on_gpus and not (processes["rank"] >= 0).any():
+    if run.is_on_gpus and not len(processes.measured("rank")):
         # In a container NVML reports the host's process ids, so the run's own processes look foreign.
         foreign.subtract({gpu: len(ranks) for gpu, ranks in ranks_on.items()})
     return [GpuUsers(gpu, ranks, 0 if gpu in with_mig else max(0, foreign[gpu])) for gpu, ranks in ranks_on.items()]

@@ -51,9 +51,10 @@ class Intervals:
 
     def within(self, starts: Times, ends: Times) -> Times:
         """How much of the set lies in each of those windows."""
-        return self._before(ends) - self._before(starts)
+        return self.before(ends) - self.before(starts)
 
-    def _before(self, times: Times) -> Times:
+    def before(self, times: Times) -> Times:
+        """How much of the set lies before each of those times."""
         begun = np.searchsorted(self.starts, times, "right")
         sums = np.append(0.0, np.cumsum(self.ends - self.starts))
         still_to_come = np.maximum(np.append(-np.inf, self.ends)[begun] - times, 0)

@@ -22,10 +22,13 @@ def network_share(run: RunData, column: str) -> float | None:
     rows, network = run.once(_steady_rows), float(run.steps.network.mean())
     if not len(rows) or not network:
         return None
-    steps, places = np.unique(rows["step"], return_inverse=True)
-    least = np.full(len(steps), np.inf)
-    np.minimum.at(least, places, rows[column])
-    return min(float(least.mean()) / network, 1.0) if np.isfinite(least).all() else None
+    steps, least = [], []
+    for numbers, values in rows.blocks("step", column):  # results.h5 has its rows in the order of their steps.
+        firsts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
+        steps.append(numbers[firsts])
+        least.append(np.minimum.reduceat(values, firsts))
+    by_step = np.minimum.reduceat(np.concatenate(least), np.unique(np.concatenate(steps), return_index=True)[1])
+    return min(float(by_step.mean()) / network, 1.0) if np.isfinite(by_step).all() else None
 
 
 def gradient_share(run: RunData) -> float:
@@ -61,13 +64,16 @@ def gain_of_a_faster_host(run: RunData) -> float | None:
 
 def _steady_rows(run: RunData) -> Rows:
     """None of them, if they cover too few of the steps to stand for all."""
-    dense, rows = run.dense, run.latest("overlap").measured("rank")
-    numbers = dense["step"][np.isin(dense["start"][0], run.steps.starts) & (dense["attempt"] == run.attempt)]
-    rows = rows.take(np.isin(rows["step"], numbers))
+    rows, numbers = run.latest("overlap"), run.dense["step"][run.steps.indices]
+    numbers = numbers[run.dense["attempt"][run.steps.indices] == run.attempt]
+    masks = [np.isin(steps, numbers) & (ranks >= 0) for steps, ranks in rows.blocks("step", "rank")]
+    rows = rows.take(np.concatenate(masks)) if masks else rows
     return rows if len(rows) >= 0.9 * len(numbers) * run.steps.ranks else rows.take(np.s_[:0])
 
 
 def _mean_by_rank(run: RunData, column: str) -> Floats:
-    rows, ranks = run.once(_steady_rows), run.steps.ranks
-    counts = np.bincount(rows["rank"], minlength=ranks)[:ranks]
-    return np.asarray(np.bincount(rows["rank"], rows[column], ranks)[:ranks] / np.where(counts, counts, np.nan))
+    counts, sums = np.zeros((2, ranks := run.steps.ranks))
+    for own, values in run.once(_steady_rows).blocks("rank", column):
+        counts += np.bincount(own, minlength=ranks)[:ranks]
+        sums += np.bincount(own, values, ranks)[:ranks]
+    return np.asarray(sums / np.where(counts, counts, np.nan))

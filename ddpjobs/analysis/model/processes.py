@@ -39,9 +39,13 @@ class Processes:
     """The samples of a group of processes, such as one rank's DataLoader workers."""
 
     def __init__(self, rows: Rows) -> None:
-        self.rows = rows = rows.take(np.argsort(rows["pid"], kind="stable"))
-        self._follows: Mask = np.diff(rows["pid"]) == 0
-        self.seconds = float(np.diff(rows["time"])[self._follows].sum())
+        pids = rows["pid"]
+        if (pids[1:] < pids[:-1]).any():
+            rows = rows.take(order := np.argsort(pids, kind="stable"))
+            pids = pids[order]
+        self.rows, self._gaps = rows, np.diff(rows["time"])
+        self._follows: Mask = pids[1:] == pids[:-1]
+        self.seconds = float(self._gaps[self._follows].sum())
         """The time between samples, summed over the processes."""
 
     def __len__(self) -> int:
@@ -51,7 +55,7 @@ class Processes:
         """The counter's growth per second, in the mean process. NaN if it was not measured."""
         values = self.rows[counter]
         known = self._follows & (values[1:] >= 0) & (values[:-1] >= 0)
-        seconds = float(np.diff(self.rows["time"])[known].sum())
+        seconds = float(self._gaps[known].sum())
         return float(np.diff(values)[known].sum()) / seconds if seconds else math.nan
 
     @property
@@ -108,7 +112,7 @@ def samples_by_rank(run: RunData, *, widen: bool = False) -> Iterator[tuple[int,
             times = rows["time"][rows["role"] == "rank"]
             if np.count_nonzero((times >= start) & (times <= end)) < 2:
                 first, last = times[times < start].max(initial=-np.inf), times[times > end].min(initial=np.inf)
-        yield rank, rows.take((rows["time"] >= first) & (rows["time"] <= last))
+        yield rank, rows.between("time", first, last)
 
 
 def too_few_samples(run: RunData) -> NotCheckable:
@@ -121,8 +125,10 @@ def cpu_usage(run: RunData) -> dict[int, CpuUsage]:
     """For each rank that was sampled at least twice during the steady steps."""
     found = {}
     for rank, rows in samples_by_rank(run):
-        is_main = rows["role"] == "rank"
-        main, children = Processes(rows.take(is_main)), Processes(rows.take(~is_main))
+        main, children = (
+            Processes(rows.where(role="rank")),
+            Processes(rows.passing("role", lambda role: role != "rank")),
+        )
         if main.seconds and 0 <= rank < run.ranks:
             count = children.seconds / main.seconds
             cpu, queued = (children.rate(name) * count if count else 0.0 for name in ("cpu_seconds", "queued_seconds"))

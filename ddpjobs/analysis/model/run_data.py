@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from ddpjobs.analysis.model.intervals import Intervals
-from ddpjobs.analysis.model.steady_steps import Setup, SteadySteps, choose_steps, why_unmeasured
+from ddpjobs.analysis.model.steady_steps import PhaseTimes, Setup, SteadySteps, choose_steps, why_unmeasured
 from ddpjobs.analysis.model.table import Floats, Mask, Rows, summed
 from ddpjobs.analysis.model.types import NotCheckable
 from ddpjobs.store.results import Results
@@ -39,7 +38,8 @@ class RunData:
         traced = np.flatnonzero(np.isfinite(self.dense["seconds"]).any(axis=1)).tolist() if self.is_imported else []
         if 0 < len(traced) < len(self.dense["rank"]):
             self._keep_only(traced)
-        self.steady = choose_steps(self.dense, self.setup_of, skip_warm_up=not self.is_imported)
+        self.phases = PhaseTimes(self.dense)
+        self.steady = choose_steps(self.dense, self.phases, self.setup_of, skip_warm_up=not self.is_imported)
         self.is_too_short = not self.steady or (self.steady.are_few and not self.is_imported)
         self.attempt = max(self.steady.windows) if self.steady else len(self.attempts) - 1
         """The attempt that `latest`, `per_rank` and `usual` describe."""
@@ -164,6 +164,9 @@ class RunData:
 
     def usual(self, name: str, rank: int | None = None, table: str = "training") -> float | None:
         """The value, such as of "workers", that held for the most steps: on `rank`, or the first rank with one."""
+        return self.once(RunData._usual, name, rank, table)
+
+    def _usual(self, name: str, rank: int | None, table: str) -> float | None:
         rows = self.latest(table).where(name=name).measured("value")
         if not len(rows := rows.where(rank=rows["rank"].min(initial=self.ranks) if rank is None else rank)):
             return None
@@ -186,9 +189,12 @@ class RunData:
         spans, dense = self.rows("spans").where(barrier=1), self.dense
         evaluating = {rank: own.cover for (rank,), own in self.evaluations.groups("rank")}
 
-        def busy(rank: int) -> Intervals:
-            stepping = Intervals.union(dense["start"][rank], dense["start"][rank] + dense["seconds"][rank])
-            return stepping | evaluating[rank] if rank in evaluating else stepping
+        def busy(rank: int, times: Floats) -> Mask:
+            """At a time inside a step, more steps have begun than have ended."""
+            ends = dense["start"][rank] + dense["seconds"][rank]
+            starts = np.where(np.isnan(ends), ends, dense["start"][rank])
+            begun, ended = (np.sort(edges, kind="stable").searchsorted(times, "right") for edges in (starts, ends))
+            return (begun > ended) | (rank in evaluating and evaluating[rank].holds(times))
 
         return spans.take(~spans.inside(busy))
 
@@ -204,9 +210,9 @@ class RunData:
 
     def busiest_line(self, ranks: list[int], **where: str) -> SampledLine | None:
         """The source line at which the stack sampler saw these ranks' processes most often."""
-        lines = self.latest("lines").where(**where)
+        lines = self.latest("lines").passing("rank", lambda rank: np.isin(rank, ranks)).where(**where)
         lines = lines.take(~(lines["start"] > self.steady.windows[self.attempt][1])) if self.steady else lines
-        lines = lines.take(np.isin(lines["rank"], ranks) & (lines["name"] != "(idle)"))
+        lines = lines.passing("name", lambda name: name != "(idle)")
         if not (sums := summed(lines["samples"], by=lines["name"])):
             return None
         return SampledLine(next(iter(sums)), round(max(sums.values())), round(sum(sums.values())))

@@ -1,5 +1,6 @@
 """The steps that a run is judged by: after warm-up, recorded on every rank, and from attempts with equal settings."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ddpjobs.analysis.model.table import Floats, Integers, Mask
 from ddpjobs.analysis.model.types import NotCheckable
+from ddpjobs.store.hdf5.read import rank_blocks, rows_of
 from ddpjobs.store.journal import ColumnsView
 from ddpjobs.util import units
 
@@ -49,6 +51,48 @@ MIN_SECONDS = 0.002
 """Per step. Any DataLoader or all-reduce costs up to this much."""
 
 
+class PhaseTimes:
+    """Reads the phases of /steps. A long run's do not all fit in memory, so each is summed while it is sampled."""
+
+    def __init__(self, dense: ColumnsView) -> None:
+        self._dense = dense
+        self._sums: dict[str, dict[int, Floats]] = {}
+        self.steps_of: dict[int, slice] = {}
+        """Where each attempt's steps are in the file. An attempt that kept none is absent."""
+        for attempt in np.unique(dense["attempt"]).tolist():
+            first, last = np.flatnonzero(dense["attempt"] == attempt)[[0, -1]].tolist()
+            self.steps_of[attempt] = slice(first, last + 1)
+
+    def sums(self, phase: str, attempt: int) -> Floats:
+        """The seconds that each rank spent in the phase."""
+        if phase not in self._sums:
+            self.sample(phase, np.array([], np.int64))
+        return self._sums[phase][attempt]
+
+    def sample(self, phase: str, indices: Integers) -> Floats:
+        """Rank x step, for these steps."""
+        # The energy of each GPU needs all of `data` and `sync` afterwards.
+        parts = (
+            [self._dense[phase]]
+            if phase in ("data", "sync")
+            else (rows_of(self._dense, phase, ranks) for ranks in rank_blocks(self._dense))
+        )
+        sample, sums = [], defaultdict(list)
+        for part in parts:
+            sample.append(part[:, indices])
+            for attempt, steps in self.steps_of.items():
+                sums[attempt].append(_nansum_by_rank(part[:, steps]))
+        self._sums[phase] = {attempt: np.concatenate(each) for attempt, each in sums.items()}
+        return np.concatenate(sample, dtype=np.float64)
+
+
+def _nansum_by_rank(seconds: Floats) -> Floats:
+    sums: Floats = seconds.sum(axis=1)
+    for rank in np.flatnonzero(np.isnan(sums)):  # np.nansum would copy them all.
+        sums[rank] = np.nansum(seconds[rank])
+    return sums
+
+
 class SteadySteps:
     """Times are in seconds. Arrays are rank x step, or have one value per step.
 
@@ -56,12 +100,12 @@ class SteadySteps:
     everything derived from that phase, so no NaN reaches a finding.
     """
 
-    def __init__(self, dense: ColumnsView, indices: Integers) -> None:
+    def __init__(self, dense: ColumnsView, indices: Integers, phases: PhaseTimes) -> None:
         """`indices` selects the steps in `dense`."""
         self.ranks = ranks = int(dense["world_size"][indices[0]])
         self.all_periods: Floats = dense["seconds"][:ranks].mean(axis=0)
         """The duration of every step in the file. NaN if a rank did not record the step."""
-        self.count = len(indices)
+        self.indices, self.count = indices, len(indices)
         self.are_few = self.count < MIN_STEPS
         self.mean = float(self.all_periods[indices].mean())
         self.total = self.mean * self.count
@@ -79,15 +123,17 @@ class SteadySteps:
         samples = dense["samples"][:ranks].sum(axis=0)[indices]
         self.mean_samples = float(samples[counted].mean()) if counted.mean() > 0.9 else None
         """Per step, summed over the ranks."""
+        self.all_samples = sum(int(own.clip(0).sum()) for own in dense["samples"])
+        """Of every step and rank in the file."""
 
         kept = _subsample(indices, MAX_CELLS // ranks)
         self.attempt: Integers = dense["attempt"][kept]
         self.opens_epoch: Mask = np.r_[False, np.diff(dense["epoch"]) != 0][kept]
         self.samples: Integers = dense["samples"][:ranks, kept]
         self.period: Floats = self.all_periods[kept]
+        self._phases = {name: phases.sample(name, kept)[:ranks] for name in PHASES}
         self.start = np.asarray(dense["start"][:ranks, kept], np.float64)
         self.seconds = np.asarray(dense["seconds"][:ranks, kept], np.float64)
-        self._phases = {name: np.asarray(dense[name][:ranks, kept], np.float64) for name in PHASES}
         self.unmeasured = [name for name in PHASES if not np.isfinite(self._phases[name]).all()]
         self.is_watched = len(self.unmeasured) < len(PHASES)
 
@@ -142,19 +188,20 @@ def deviation(seconds: Floats) -> float:
     return float(np.median(np.abs(np.diff(seconds, axis=1)))) / 0.954 if seconds.shape[1] > 1 else 0.0
 
 
-def choose_steps(dense: ColumnsView, setup_of: Callable[[int], Setup], *, skip_warm_up: bool) -> SteadySteps | None:
+def choose_steps(
+    dense: ColumnsView, phases: PhaseTimes, setup_of: Callable[[int], Setup], *, skip_warm_up: bool
+) -> SteadySteps | None:
     """Groups the attempts by `setup_of`, and takes the latest group that has enough steps."""
     by_setup: dict[Hashable, Integers] = {}
-    for attempt in np.unique(dense["attempt"]).tolist():
-        first, last = np.flatnonzero(dense["attempt"] == attempt)[[0, -1]]
-        ranks = int(dense["world_size"][first])
-        periods = dense["seconds"][:ranks, first : last + 1].mean(axis=0)
+    for attempt, steps in phases.steps_of.items():
+        ranks = int(dense["world_size"][steps.start])
+        periods = dense["seconds"][:ranks, steps].mean(axis=0)
         if len(complete := np.flatnonzero(periods > 0)):
-            steady = first + complete[_warm_up_steps(periods[complete]) if skip_warm_up else 0 :]
+            steady = steps.start + complete[_warm_up_steps(periods[complete]) if skip_warm_up else 0 :]
             setup = ranks, *setup_of(attempt).values()
             by_setup[setup] = np.r_[by_setup.pop(setup, steady[:0]), steady]
     choices = [indices for indices in by_setup.values() if len(indices) >= MIN_STEPS] or list(by_setup.values())
-    return SteadySteps(dense, choices[-1]) if choices else None
+    return SteadySteps(dense, choices[-1], phases) if choices else None
 
 
 def _warm_up_steps(periods: Floats) -> int:

@@ -134,10 +134,13 @@ def _of_attempt(run: RunData, attempt: int) -> Floats:
         if not run.is_imported:
             account["startup"] = firsts - start
         account["startup"] -= seconds_of(run.evaluations, until=began) + seconds_of(run.saves, until=began)
-        sums = {name: np.nansum(dense[name][own], axis=1) for name in ("data", "forward", "backward", "optimizer")}
-        account["data"], account["compute"] = sums.pop("data"), np.sum(list(sums.values()), axis=0)
+        sums = {
+            name: run.phases.sums(name, attempt)[:ranks]
+            for name in ("data", "forward", "backward", "optimizer", "sync")
+        }
+        account["data"], account["compute"] = sums["data"], sums["forward"] + sums["backward"] + sums["optimizer"]
         network = np.nansum(dense["sync"][own].min(axis=0))
-        account["wait"] = np.nansum(dense["sync"][own], axis=1) - network + seconds_of(run.barriers, began)
+        account["wait"] = sums["sync"] - network + seconds_of(run.barriers, began)
         if _communicates(run, ranks):
             account["network"] += network
         account["startup"] += kept_until - left

@@ -1,6 +1,6 @@
 """Works out what each rank was doing in each time bin of a timeline."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,6 +11,7 @@ from ddpjobs.analysis.model.time_breakdown import attempt_times
 from ddpjobs.analysis.report.charts import LegendEntry
 from ddpjobs.analysis.report.children import Children
 from ddpjobs.analysis.report.clock import BINS, RunClock, filled
+from ddpjobs.store.hdf5.read import rank_blocks, rows_of
 from ddpjobs.store.schema import PHASES
 
 KEYS = (
@@ -29,6 +30,7 @@ KEYS = (
     LegendEntry("unsplit", "unmeasured phases"),
 )
 _ORDER = ("data", "forward", "backward", "wait", "network", "optimizer", "other")
+_COLUMNS = ("start", "seconds", *(phase.name for phase in PHASES))
 
 Shares = dict[str, Floats]
 """For each kind of activity, the share of each bin that it fills, as rank x bin."""
@@ -41,54 +43,65 @@ class Activity:
         self.clock = RunClock(run.results)
         self.children = Children(run.results, self.clock)
         self.steps = run.results.dense_steps
-        self.ranks = len(self.steps["seconds"])
+        self.ranks = len(self.steps["rank"])
         self.edges = np.linspace(0, self.clock.seconds, BINS + 1)
         self._network = np.fmin.reduce(self.steps["sync"], axis=0, initial=np.nan)
         self._is_alone = (self.steps["world_size"] == 1) & (not run.is_imported)
-        recorded = np.isfinite(self.steps["seconds"])
-        counts = {phase.name: np.isfinite(self.steps[phase.name]).sum() for phase in PHASES if phase.name != "other"}
+        self._stepping: Shares = defaultdict(lambda: np.zeros((self.ranks, BINS), np.float32))
+        counts = Counter[str]()
+        for ranks in rank_blocks(self.steps):
+            for rank, own in enumerate(self._records(ranks, slice(None)), ranks.start):
+                counts.update({name: np.count_nonzero(np.isfinite(own[name])) for name in _COLUMNS[1:-1]})
+                if self.clock.seconds > 0:
+                    self._spread(rank, *self._steps_of(own, slice(None)))
+        recorded = counts.pop("seconds", 0)
         self.measured = [name for name, count in counts.items() if count]
         """The phases that were measured in any step."""
-        self.unmeasured = [name for name, count in counts.items() if count < recorded.sum()]
+        self.unmeasured = [name for name, count in counts.items() if count < recorded]
         """The phases that are missing from any recorded step."""
 
     def whole_run(self) -> Shares:
         """Spreads a step's phases evenly over the step, which assumes nothing about their order."""
-        stepping: Shares = defaultdict(lambda: np.zeros((self.ranks, BINS), np.float32))
-        for rank, (start, seconds, phases) in enumerate(self._steps_of(slice(None), slice(None))):
-            phases["compute"] = phases.pop("forward") + phases.pop("backward") + phases.pop("optimizer")
-            if len(start):
-                phases = _with_unsplit(phases, seconds)
-                latest = np.maximum(np.searchsorted(start, self.edges, side="right") - 1, 0)
-                total = np.maximum(np.sum(list(phases.values()), axis=0), 1e-12)
-                ahead = 1 - np.clip((self.edges - start[latest]) / total[latest], 0, 1)
-                for kind, spent in phases.items():
-                    stepping[kind][rank] = np.diff(spent.cumsum()[latest] - ahead * spent[latest]) / self.edges[1]
         outside = {} if self._run.is_imported else self._outside_steps()
-        return self._layered(range(self.ranks), self.edges, outside, stepping)
+        return self._layered(range(self.ranks), self.edges, outside, self._stepping)
+
+    def _spread(self, rank: int, start: Floats, seconds: Floats, phases: dict[str, Floats]) -> None:
+        if not len(start):
+            return
+        phases["compute"] = phases.pop("forward") + phases.pop("backward") + phases.pop("optimizer")
+        phases = _with_unsplit(phases, seconds)
+        latest = np.maximum(np.searchsorted(start, self.edges, side="right") - 1, 0)
+        at_edges = {kind: spent[latest] for kind, spent in phases.items()}
+        ahead = 1 - np.clip((self.edges - start[latest]) / np.maximum(sum(at_edges.values()), 1e-12), 0, 1)
+        for kind, spent in phases.items():
+            self._stepping[kind][rank] = np.diff(spent.cumsum()[latest] - ahead * at_edges[kind]) / self.edges[1]
 
     def close_up(self, ranks: list[int], steps: slice, edges: Floats) -> Shares:
         """Lays out a step's phases in their usual order. The result has a row for each of `ranks`."""
         stepping: Shares = defaultdict(lambda: np.zeros((len(ranks), len(edges) - 1), np.float32))
-        for row, (start, seconds, phases) in enumerate(self._steps_of(ranks, steps)):
+        for row, rank in enumerate(ranks):
+            (own,) = self._records(slice(rank, rank + 1), steps)
+            start, seconds, phases = self._steps_of(own, steps)
             for kind, spent in _with_unsplit(phases, seconds).items():
                 stepping[kind][row] = filled(np.zeros(len(start), int), start, start + spent, 1.0, 1, edges)[0]
                 start = start + spent
         return self._layered(ranks, edges, stepping)
 
-    def _steps_of(self, ranks: list[int] | slice, steps: slice) -> Iterator[tuple[Floats, Floats, dict[str, Floats]]]:
-        """For each rank: the start, duration and phases of its recorded steps. An unmeasured phase is NaN."""
-        names = "start", "seconds", *(phase.name for phase in PHASES)
-        for row in zip(*(self.steps[name][ranks, steps] for name in names), strict=True):
-            own = dict(zip(names, row, strict=True))
-            start = self.clock(own["start"], self.steps["attempt"][steps])
-            known = np.flatnonzero(np.isfinite(start + own["seconds"]))
-            known = known[np.argsort(start[known], kind="stable")]
-            own["wait"] = own["sync"] - self._network[steps]
-            own["network"] = np.minimum(own["sync"], self._network[steps])
-            alone = own["network"] * self._is_alone[steps]  # A single rank uses no network.
-            own |= {"network": own["network"] - alone, "other": own["other"] + alone}
-            yield start[known], own["seconds"][known], {name: own[name][known] for name in _ORDER}
+    def _records(self, ranks: slice, steps: slice) -> Iterator[dict[str, Floats]]:
+        """The columns of each of these ranks."""
+        for row in zip(*(rows_of(self.steps, name, ranks)[:, steps] for name in _COLUMNS), strict=True):
+            yield dict(zip(_COLUMNS, row, strict=True))
+
+    def _steps_of(self, own: dict[str, Floats], steps: slice) -> tuple[Floats, Floats, dict[str, Floats]]:
+        """The start, duration and phases of a rank's recorded steps. An unmeasured phase is NaN."""
+        start = self.clock(own["start"], self.steps["attempt"][steps])
+        known = np.flatnonzero(np.isfinite(start + own["seconds"]))
+        known = known[np.argsort(start[known], kind="stable")]
+        own["wait"] = own["sync"] - self._network[steps]
+        own["network"] = np.minimum(own["sync"], self._network[steps])
+        alone = own["network"] * self._is_alone[steps]  # A single rank uses no network.
+        own |= {"network": own["network"] - alone, "other": own["other"] + alone}
+        return start[known], own["seconds"][known], {name: own[name][known] for name in _ORDER}
 
     def _layered(self, ranks: Sequence[int], edges: Floats, *layers: Shares) -> Shares:
         """Fills each bin with saves and evaluations, then `layers`, then barriers. So a save during start-up shows."""
@@ -128,4 +141,4 @@ class Activity:
 def _with_unsplit(phases: dict[str, Floats], seconds: Floats) -> dict[str, Floats]:
     """Adds the kind `unsplit`: the part of each step that no measured phase covers."""
     measured = {kind: np.fmax(spent, 0) for kind, spent in phases.items()}
-    return measured | {"unsplit": (seconds - np.sum(list(measured.values()), axis=0)).clip(0)}
+    return measured | {"unsplit": (seconds - sum(measured.values())).clip(0)}

@@ -30,8 +30,7 @@ class Children:
         spans = spans[(spans["barrier"] != 1) & (spans["name"] != "evaluate") & (spans["rank"] >= 0)]
         spans = spans.assign(start=clock(spans["start"], spans["attempt"])).dropna(subset=["start", "seconds"])
         spans = spans.assign(end=spans["start"] + spans["seconds"])
-        rows = Rows(results.arrays("processes")).measured("rank")
-        rows = rows.take(rows["role"] != "rank")
+        rows = Rows(results.arrays("processes")).passing("role", lambda role: role != "rank").measured("rank")
         samples = pd.DataFrame({name: rows[name] for name in (*_PROCESS, "role", "time", "cpu_seconds")})
         samples = samples.assign(end=clock(samples["time"], samples["attempt"])).dropna(subset="end")
 

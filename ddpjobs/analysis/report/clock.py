@@ -14,7 +14,9 @@ class RunClock:
         attempts = results.attempts
         steps = results.dense_steps
         step_starts = np.fmin.reduce(steps["start"], axis=0, initial=np.nan)
-        step_ends = np.fmax.reduce(steps["start"] + steps["seconds"], axis=0, initial=np.nan)
+        step_ends = np.full(len(step_starts), np.nan)
+        for starts, seconds in zip(steps["start"], steps["seconds"], strict=True):  # By rank, to need no copy.
+            np.fmax(step_ends, starts + seconds, out=step_ends)
         records = [(steps["attempt"], step_starts, step_ends)]
         for rows in map(results.arrays, ("spans", "events")):
             records.append((rows["attempt"], rows["start"], rows["start"] + np.nan_to_num(rows["seconds"])))
@@ -22,8 +24,9 @@ class RunClock:
             records.append((rows["attempt"], rows["time"], rows["time"]))
         first, last = np.full((2, len(attempts)), np.nan)
         for attempt, start, end in records:
-            np.fmin.at(first, attempt, start)
-            np.fmax.at(last, attempt, end)
+            changes = np.flatnonzero(np.diff(attempt, prepend=-1))
+            np.fmin.at(first, attempt[changes], np.fmin.reduceat(start, changes))
+            np.fmax.at(last, attempt[changes], np.fmax.reduceat(end, changes))
 
         began, ended = attempts["start"].to_numpy(), attempts["end"].to_numpy()
         # The launcher's clock is not rank 0's. Where they contradict each other, trust the records.

@@ -26,6 +26,7 @@ from ddpjobs.analysis.report.charts import MAX_SINGLE, Lane, Plot, grouped, rank
 from ddpjobs.analysis.report.metrics import metrics_plot, metrics_table
 from ddpjobs.analysis.report.overlay import overlay
 from ddpjobs.analysis.report.power import power
+from ddpjobs.store.hdf5.read import release
 from ddpjobs.store.metrics.best_values import directions, is_diagnostic
 from ddpjobs.store.results import Results
 from ddpjobs.util import units
@@ -141,8 +142,10 @@ def _plots(run: RunData, explanation: Explanation, plotted_runs: int) -> dict[st
     named = (rank for finding in explanation.findings if len(finding.ranks) <= MAX_SINGLE for rank in finding.ranks)
     singled_out = list(dict.fromkeys(named))[:MAX_SINGLED_OUT]
 
+    release(run.results.dense_steps)  # A large run's report needs the memory, and mostly other columns.
     activity = Activity(run)
     metrics = list(run.results.curves.items())
+    release(run.results.dense_steps)
     plots: dict[str, object] = {
         "metrics": metrics_plot(metrics, metric_charts),
         "metrics_table": metrics_table(metrics[:table_rows]),

@@ -7,6 +7,8 @@ Plain h5py takes 4 times the CPU time to write (at gzip level 1), which makes a 
 
 import math
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import h5py
@@ -25,6 +27,8 @@ MAX_GIGABYTES = 16
 _HARMLESS_BYTES = 16 << 20
 _BEST_RATIO = 1100
 """gzip cannot compress more than 1,032 to 1."""
+_UNIFORM_RATIO = 50
+"""A dataset that has a single value compresses better than this."""
 _OTHER_FILTERS_BYTES = 1024
 """The most that other filters add to a chunk before gzip."""
 _ZLIB_HEAD = b"\x78\x01"
@@ -51,14 +55,33 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
     return dataset
 
 
-def read_numbers(dataset: h5py.Dataset) -> npt.NDArray[Any]:
-    """Reads a dataset that has passed `check_size`. Raises OSError if it is damaged."""
+def read_numbers(dataset: h5py.Dataset, rows: slice = slice(None)) -> npt.NDArray[Any]:
+    """Reads a dataset that has passed `check_size`, or some consecutive rows. Raises OSError if it is damaged."""
     if dataset.compression != "gzip" or not dataset.size:
-        return np.asarray(dataset[...])
-    try:
-        return _read_gzip(dataset)
-    except (isal_zlib.error, RuntimeError, ValueError) as error:  # type: ignore[misc]
-        raise OSError(str(error)) from None
+        return np.asarray(dataset[rows])
+    with _damage_as_os_error():
+        return _read_gzip(dataset, range(len(dataset))[rows])
+
+
+def read_uniform(dataset: h5py.Dataset) -> npt.NDArray[Any] | None:
+    """If all values are the same, as `attempt` often is, a read-only array of them that takes no memory."""
+    if dataset.size <= CHUNK_VALUES or dataset.nbytes < _UNIFORM_RATIO * dataset.id.get_storage_size():
+        return None
+    with _damage_as_os_error():
+        if dataset.compression != "gzip" or not _is_ours(dataset):
+            return None
+        chunks, first = _Chunks(dataset), None
+        seen: set[tuple[int, bytes, tuple[int, ...]]] = set()
+        for box in dataset.iter_chunks():
+            shape = tuple(part.stop - part.start for part in box)
+            if (chunk := (*dataset.id.read_direct_chunk([part.start for part in box]), shape)) not in seen:
+                seen.add(chunk)
+                chunks.read(box, values := np.empty(shape, dataset.dtype))
+                first = values.ravel()[:1].copy() if first is None else first
+                if values.tobytes() != first.tobytes() * values.size:
+                    return None
+        assert first is not None
+        return np.broadcast_to(first, dataset.shape)
 
 
 def check_size(dataset: h5py.Dataset) -> None:
@@ -75,39 +98,67 @@ def check_size(dataset: h5py.Dataset) -> None:
         )
 
 
-def _read_gzip(dataset: h5py.Dataset) -> npt.NDArray[Any]:
-    shape = dataset.chunks
-    stored = dataset.id
-    name = dataset.name
-    values = np.empty(dataset.shape, dataset.dtype)
-    by_byte = values.view("u1").reshape(*values.shape, values.itemsize)
-    most = math.prod(shape) * values.itemsize + _OTHER_FILTERS_BYTES
+@contextmanager
+def _damage_as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except (isal_zlib.error, RuntimeError, ValueError) as error:  # type: ignore[misc]
+        raise OSError(str(error)) from None
 
-    def unpacked(data: bytes) -> bytes:
+
+class _Chunks:
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        self._dataset, self._name, self._shape = dataset, dataset.name, dataset.chunks
+        self._most = math.prod(self._shape) * dataset.dtype.itemsize + _OTHER_FILTERS_BYTES
+
+    def unpacked(self, data: bytes) -> bytes:
         unpacker = isal_zlib.decompressobj()
-        content = unpacker.decompress(data, most)
+        content: bytes = unpacker.decompress(data, self._most)
         if not unpacker.eof:
-            raise OSError(f"a chunk of {name} " + ("ends early" if len(content) < most else "inflates past its size"))
+            fault = "ends early" if len(content) < self._most else "inflates past its size"
+            raise OSError(f"a chunk of {self._name} {fault}")
         return content
 
-    def inflate(box: _Box) -> None:
-        skipped, data = stored.read_direct_chunk([part.start for part in box])
+    def read(self, box: _Box, target: npt.NDArray[Any]) -> None:
+        """`box` begins where a chunk does, and ends inside it."""
+        skipped, data = self._dataset.id.read_direct_chunk([part.start for part in box])
         if skipped:
-            values[box] = dataset[box]
+            target[...] = self._dataset[box]
             return
-        target = by_byte[box]
-        for place, plane in enumerate(np.frombuffer(unpacked(data), "u1").reshape(values.itemsize, *shape)):
-            target[..., place] = plane[_corner(values[box])]
+        planes = np.frombuffer(self.unpacked(data), "u1").reshape(target.itemsize, math.prod(self._shape))
+        target[...] = planes[:, 0].copy().view(target.dtype)  # Most values share their high bytes.
+        by_byte, corner = target[..., None].view("u1"), _corner(target)
+        for place, plane in enumerate(planes):
+            if plane[-1] != plane[0] or (plane != plane[0]).any():
+                by_byte[..., place] = plane.reshape(self._shape)[corner]
 
-    all_chunks = math.prod(math.ceil(end / step) for end, step in zip(values.shape, shape, strict=True))
-    if stored.get_num_chunks() >= all_chunks and dataset.shuffle and stored.get_create_plist().get_nfilters() == 2:
-        list(thread_map(inflate, list(dataset.iter_chunks())))
-        return values
-    for number in range(stored.get_num_chunks()):  # HDF5 would inflate a chunk to any size.
-        skipped, data = stored.read_direct_chunk(stored.get_chunk_info(number).chunk_offset)
-        if not skipped:
-            unpacked(data)
-    return np.asarray(dataset[...])
+
+def _is_ours(dataset: h5py.Dataset) -> bool:
+    """Whether a dataset with gzip has all its chunks, and is filtered as by `write_numbers`."""
+    stored = dataset.id
+    all_chunks = math.prod(math.ceil(end / step) for end, step in zip(dataset.shape, dataset.chunks, strict=True))
+    return bool(
+        stored.get_num_chunks() >= all_chunks and dataset.shuffle and stored.get_create_plist().get_nfilters() == 2
+    )
+
+
+def _read_gzip(dataset: h5py.Dataset, rows: range) -> npt.NDArray[Any]:
+    chunks, stored = _Chunks(dataset), dataset.id
+    if not (rows and _is_ours(dataset)):
+        for number in range(stored.get_num_chunks()):  # HDF5 would inflate a chunk to any size.
+            skipped, data = stored.read_direct_chunk(stored.get_chunk_info(number).chunk_offset)
+            if not skipped:
+                chunks.unpacked(data)
+        return np.asarray(dataset[rows.start : rows.stop])
+    top = rows.start - rows.start % dataset.chunks[0]
+    values = np.empty((rows.stop - top, *dataset.shape[1:]), dataset.dtype)
+
+    def inflate(box: _Box) -> None:
+        chunks.read(box, values[box[0].start - top : box[0].stop - top, *box[1:]])
+
+    boxes = dataset.iter_chunks((slice(top, rows.stop), *(slice(0, end) for end in dataset.shape[1:])))
+    list(thread_map(inflate, list(boxes)))
+    return values[rows.start - top :] if rows.start > top else values
 
 
 def _deflate(planes: npt.NDArray[np.uint8]) -> bytes:

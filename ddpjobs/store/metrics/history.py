@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from ddpjobs.store.hdf5.read import coded, is_uniform
 from ddpjobs.store.journal import Columns, ColumnsView, missing
 
 LOSS = "loss"
@@ -23,19 +24,15 @@ class Curve(NamedTuple):
 
 def curves_of(metrics: ColumnsView, losses: ColumnsView) -> dict[str, Curve]:
     """In the order of first logging. A value that was logged between two steps belongs to the earlier one."""
-    import pandas as pd  # It is slow to import.
-
-    codes, names = pd.factorize(metrics["name"])
-    ends = np.bincount(codes, minlength=len(names)).cumsum()
-    rows_by_name = np.split(np.argsort(codes, kind="stable"), ends[:-1])
-    del codes
+    rows_by_name = _rows_by_name(metrics)
     curves = {}
-    if LOSS not in names and len(losses["step"]):
+    if LOSS not in rows_by_name and len(losses["step"]):
         curves[LOSS] = _mean(losses["step"], losses["value"], losses["count"])
-    steps, values, counts = metrics["step"], metrics["value"], metrics["count"]
-    for name, rows in zip(names, rows_by_name, strict=False):
-        inside, between = rows[counts[rows] >= 0], rows[counts[rows] < 0]
-        parts = [_mean(steps[inside], values[inside], counts[inside])] if len(inside) else []
+    for name, rows in rows_by_name.items():
+        steps, values, counts = (metrics[column][rows] for column in ("step", "value", "count"))
+        between = np.flatnonzero(counts < 0)
+        inside = counts >= 0 if len(between) else slice(None)
+        parts = [_mean(steps[inside], values[inside], counts[inside])] if len(between) < len(steps) else []
         if len(between):
             mean = _mean(steps[between], values[between], np.ones(len(between)))
             after, before_training = mean.steps > 0, mean.steps <= 0
@@ -43,6 +40,19 @@ def curves_of(metrics: ColumnsView, losses: ColumnsView) -> dict[str, Curve]:
             parts.append(Curve(mean.steps[before_training], mean.values[before_training]))
         curves[name] = _first_of_each_step(parts)
     return curves
+
+
+def _rows_by_name(metrics: ColumnsView) -> dict[str, npt.NDArray[Any] | slice]:
+    values, texts = coded(metrics, "name")
+    if is_uniform(values):
+        return {metrics["name"][0]: slice(None)}
+    import pandas as pd  # It is slow to import.
+
+    codes, names = pd.factorize(values)
+    ends = np.bincount(codes, minlength=len(names)).cumsum()
+    codes = codes.astype(np.min_scalar_type(len(names)))  # Small types sort by radix.
+    rows = np.split(np.argsort(codes, kind="stable"), ends[:-1])
+    return dict(zip(names if texts is None else texts[names], rows, strict=False))
 
 
 def _mean(steps: npt.NDArray[Any], values: npt.NDArray[Any], counts: npt.NDArray[Any]) -> Curve:

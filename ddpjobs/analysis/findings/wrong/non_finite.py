@@ -18,7 +18,7 @@ _RECENT_STEPS = 50
 
 def non_finite(run: RunData) -> Finding | None:
     sums, logged = run.rows("checksums"), _logged_losses(run)
-    losses = (rows := run.rows("losses")).take(rows["count"] != 0)
+    losses = _with_samples(run.rows("losses"))
     if not (len(sums.where(name="weights")) or logged or len(losses)):
         raise NotCheckable("no weight checksums or logged loss")
     # Only the last attempt counts, because it may have resumed from before the fault.
@@ -85,21 +85,25 @@ def _fix(run: RunData, first: str | None, ranks: list[int], step: int) -> str:
 def _logged_losses(run: RunData) -> dict[str, Rows]:
     """Each logged loss, without the rows of a rank that had no samples in the step, whose mean may be NaN."""
     logged = run.rows("metrics")
-    names = [name for name in set(logged["name"].tolist()) if "loss" in name.lower() and "best" not in name.lower()]
-    return {name: (rows := logged.where(name=name)).take(rows["count"] != 0) for name in sorted(names)}
+    names = [name for name in logged.labels("name") if "loss" in name.lower() and "best" not in name.lower()]
+    return {name: _with_samples(logged.where(name=name)) for name in sorted(names)}
+
+
+def _with_samples(rows: Rows) -> Rows:
+    return rows.passing("count", lambda counts: counts != 0)
 
 
 def _bad_end(losses: Rows) -> Rows:
     """The rows after the last step in which all were finite. A script may skip one bad step and recover."""
-    steps, is_bad = losses["step"], ~np.isfinite(losses["value"])
-    if not is_bad.any():
+    if all(np.isfinite(values).all() for (values,) in losses.blocks("value")):
         return losses.take(np.s_[:0])
+    steps, is_bad = losses["step"], ~np.isfinite(losses["value"])
     return losses.take(is_bad & (steps > steps[~np.isin(steps, steps[is_bad])].max(initial=-1)))
 
 
 def _is_lasting(losses: Rows, bad_end: Rows) -> bool:
     """Whether the bad steps at the end are clearly more than any from which the run has recovered."""
-    if (length := len(np.unique(bad_end["step"]))) < MIN_BAD_STEPS:
+    if not len(bad_end) or (length := len(np.unique(bad_end["step"]))) < MIN_BAD_STEPS:
         return False
     earlier = np.unique(losses["step"][~np.isfinite(losses["value"])])[:-length]
     spells = np.unique(earlier - np.arange(len(earlier)), return_counts=True)[1]

@@ -78,7 +78,7 @@ def _tables(rank: int, ranks: int, seconds: Any, ends: Any) -> Iterator[tuple[Ta
     facts = {"name": list(TRAINING), "value": list(TRAINING.values())}
     yield (
         schema.TRAINING,
-        facts | {"at": BEGINNING, "step": 0, "detail": np.where(np.less(facts["value"], 0), "DDP", "")},
+        facts | {"at": BEGINNING, "step": 0, "detail": np.where(np.less(list(TRAINING.values()), 0), "DDP", "")},
     )
     syncs = {"name": "train.py:61", "inside": "main (train.py)", "step": 10, "steps": 8, "count": 8}
     yield schema.HOST_SYNCS, syncs | {"at": BEGINNING + START_UP}
@@ -115,10 +115,14 @@ def _tables(rank: int, ranks: int, seconds: Any, ends: Any) -> Iterator[tuple[Ta
         return (rate * draw.uniform(0.9, 1.1, len(time))).cumsum().round(digits)
 
     process = {"pid": pid, "parent": 900 + rank, "role": "rank", "name": "python", "state": "R", "threads": 20}
-    process |= {"memory": counter(4096) + 4e9, "cpu_seconds": counter(1, 2), "queued_seconds": counter(0.01, 9)}
+    process |= {
+        "memory": (memory := counter(4096) + 4e9),
+        "cpu_seconds": counter(1, 2),
+        "queued_seconds": counter(0.01, 9),
+    }
     process |= {"voluntary_switches": counter(50), "involuntary_switches": counter(5), "read_bytes": counter(1e6)}
     process |= {"sent_bytes": counter(1e3), "received_bytes": counter(1e3), "running_seconds": counter(0.9, 9)}
-    process |= {"written_bytes": counter(1e4), "anonymous_memory": process["memory"] - 1e9}
+    process |= {"written_bytes": counter(1e4), "anonymous_memory": memory - 1e9}
     yield schema.PROCESSES, sample | process
     gpu = {"uuid": uuid, "host": host, "name": "A GPU", "mig": 0, "energy": counter(500, 3), "power_limit": 700}
     gpu |= {"power": draw.normal(500, 20, len(time)).round(3), "utilization": draw.integers(90, 101, len(time))}
@@ -144,8 +148,8 @@ def _checksums(draw: np.random.Generator, ranks: int, ends: Any) -> Known:
         step = next_due(step + 1) - 1
     for epoch, step in enumerate(range(0, len(ends), EPOCH_STEPS)):
         last = min(step + EPOCH_STEPS, len(ends)) - 1
-        rows.append((step, "first batch", epoch, draw.integers(2**32), BATCH_SIZE, length))
-        rows.append((last, "indices", epoch, draw.integers(2**62), length // ranks, length))
+        rows.append((step, "first batch", epoch, int(draw.integers(2**32)), BATCH_SIZE, length))
+        rows.append((last, "indices", epoch, int(draw.integers(2**62)), length // ranks, length))
     known = dict(
         zip(("step", "name", "source", "value", "count", "total"), zip(*sorted(rows), strict=True), strict=True)
     )

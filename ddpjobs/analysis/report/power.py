@@ -70,7 +70,7 @@ def _watts(activity: Activity) -> tuple[list[_Gpu], Floats, Floats]:
             own = np.flatnonzero(is_known & (ranks == rank))
             gpu = _Gpu(rank, samples.first("name"), samples.first("host"), uuid)
             key = (False, rank, "", "") if rank >= 0 else (True, rank, gpu.host, uuid)
-            for total, weight in zip(bins[key], (watts[own], 1.0), strict=True):
+            for total, weight in zip(bins[key], (watts[own], np.ones(len(own))), strict=True):
                 total += filled(np.zeros_like(own), moments[own], moments[own + 1], weight, 1, activity.edges)[0]
             seen = float(times[own[-1] + 1]), gpu
             last_seen[key] = max(last_seen.get(key, seen), seen)

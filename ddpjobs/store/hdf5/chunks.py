@@ -58,7 +58,7 @@ def write_numbers(group: h5py.Group, name: str, values: npt.NDArray[Any]) -> h5p
 def read_numbers(dataset: h5py.Dataset, rows: slice = slice(None)) -> npt.NDArray[Any]:
     """Reads a dataset that has passed `check_size`, or some consecutive rows. Raises OSError if it is damaged."""
     if dataset.compression != "gzip" or not dataset.size:
-        return np.asarray(dataset[rows])
+        return np.asarray(dataset[rows if dataset.shape else ...])
     with _damage_as_os_error():
         return _read_gzip(dataset, range(len(dataset))[rows])
 
@@ -71,7 +71,7 @@ def read_uniform(dataset: h5py.Dataset) -> npt.NDArray[Any] | None:
         if dataset.compression != "gzip" or not _is_ours(dataset):
             return None
         chunks, first = _Chunks(dataset), None
-        seen: set[tuple[int, bytes, tuple[int, ...]]] = set()
+        seen: set[tuple[object, ...]] = set()
         for box in dataset.iter_chunks():
             shape = tuple(part.stop - part.start for part in box)
             if (chunk := (*dataset.id.read_direct_chunk([part.start for part in box]), shape)) not in seen:

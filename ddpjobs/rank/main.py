@@ -151,7 +151,9 @@ class LaunchedRank(RankProcess):
             failure.summary += f". {hint}"
         self._fail_and_limit_cleanup(failure)
         with suppress_and_log(OSError, ValueError):
-            if isinstance(error, UsageError):
+            if isinstance(error, UsageError) and failure.kind == "own":
+                log.error(f"rank {self._rank} on {socket.gethostname()} {failure.summary}")
+            elif isinstance(error, UsageError):
                 print_usage_error(error)
             elif failure.kind == "disconnected" and (cause := self._peer_failure()):
                 log.error(f"rank {self._rank} lost its connection to rank {cause.rank}{user_line(error, ', ')}")

@@ -7,9 +7,11 @@ from ddpjobs.config.states import Outcome, State
 from ddpjobs.launch.exit_reason import Evidence, judge
 from ddpjobs.launch.restart_policy import AttemptEnd, FaultFacts, RestartFacts, decide_restart, out_of_attempts
 from ddpjobs.launch.supervisor.failing_nodes import can_run_without, failing_nodes
+from ddpjobs.rank.runtime.errors import failure_of
 from ddpjobs.store.control_files import Failure
 from ddpjobs.store.manifest import Attempt, Fault, read_manifest
 from ddpjobs.store.restarts import fault_kind
+from ddpjobs.util.errors import UsageError
 from tests.support import made_run, write
 
 PAUSED, TIMEOUT, FAILED = (Outcome(state, "why") for state in (State.PAUSED, State.TIMEOUT, State.FAILED))
@@ -101,6 +103,15 @@ def test_a_run_is_restarted_only_while_that_can_get_it_further(interruption, aft
 )
 def test_only_a_failure_that_need_not_be_the_scripts_is_a_fault(summary, kind):
     assert fault_kind(Failure(rank=0, summary=summary)) == kind
+
+
+def test_a_loader_worker_that_dies_during_a_save_is_a_fault_and_a_full_disk_is_not():
+    def failure(cause):
+        return failure_of(0, UsageError(f"cannot save step-7.dcp: {cause}. The last checkpoint is intact."))
+
+    dead = "DataLoader worker (pid 7) is killed by signal: Killed."
+    assert failure(dead).summary == f"exited with code 1: RuntimeError: {dead}"
+    assert [fault_kind(failure(cause)) for cause in (dead, "No space left on device")] == ["loader-worker", None]
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,8 @@ def test_by_default_saves_come_as_often_as_half_a_percent_of_the_run_allows(stal
         (Costs(save=60, save_cost=60), 3600),
         (Costs(save=600, save_cost=600), 12_000),
         (Costs(save=2), 500),
+        (Costs(save=0.3, save_cost=0.0625, flush=0.25, seconds_per_fault=32), 2),
+        (Costs(save=0.002, save_cost=0.002, seconds_per_fault=86_400), 5),
     ],
 )
 def test_the_default_interval_spares_the_file_system_and_risks_an_hour_at_most_if_it_can(costs, seconds):

@@ -27,6 +27,8 @@ _FILE_CALLS = [
 _LOST_PEER = re.compile(
     f"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|{RANK_EXITED}", re.IGNORECASE
 )
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid \d+\) (is killed by signal: [^.]*|exited unexpectedly[^.]*)\.")
+"""torch raises this from a signal handler, so at any line. Inside a save, it would pass for the save's own error."""
 _INNER_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?: .*\n)+)(?=\S)")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _MAX_ERROR, _MAX_FRAMES = 1500, 100
@@ -37,6 +39,8 @@ class Paused(SystemExit):
 
 
 def failure_of(rank: int, error: BaseException) -> Failure:
+    if isinstance(error, UsageError) and (dead := _DEAD_WORKER.search(str(error))):
+        error = RuntimeError(dead[0]).with_traceback(error.__traceback__)
     if isinstance(error, UsageError):
         return Failure(rank=rank, summary=str(error), kind="refusal")
     text = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()

@@ -4,6 +4,7 @@ Between its turns, every process of a job is stopped. So its threads, samplers a
 """
 
 import random
+import shutil
 import socket
 import statistics
 import subprocess
@@ -19,7 +20,7 @@ from benchmarks.common import BIN, interval
 STEP_SECONDS, WIDTH, TURNS = 0.01, 128, 32
 STEPS_IN_A_TURN = 90
 """Just under a second. A sampler's time is up whenever a turn begins, so in a longer turn it would run twice."""
-SCRIPT = """\
+SETUP = """\
 import contextlib, itertools, os, socket, sys, time
 import torch
 import torch.distributed as dist
@@ -48,17 +49,23 @@ if variant.startswith("codecarbon="):
     sys.path.append(variant.partition("=")[2])
     from codecarbon import OfflineEmissionsTracker
     OfflineEmissionsTracker(country_iso_code="FRA", measure_power_secs=1, log_level="error").start()
+if variant == "least hooks":
+    import least_hooks
 
+def train(steps):
+    for _ in range(steps):
+        batch = next(batches)
+        optimizer.zero_grad()
+        backward(model(batch).square().mean())
+        optimizer.step()
+"""
+TAKE_TURNS = """
 line = socket.socket(socket.AF_UNIX)
 line.connect(address)
 while line.recv(1):
     with torch.profiler.profile() if variant == "profiler" else contextlib.nullcontext():
         start = time.perf_counter()
-        for _ in range(steps):
-            batch = next(batches)
-            optimizer.zero_grad()
-            backward(model(batch).square().mean())
-            optimizer.step()
+        train(steps)
         seconds = time.perf_counter() - start
     line.sendall(f"{seconds / steps:<32}".encode())
 os._exit(0)
@@ -117,6 +124,11 @@ class Contender:
                 process.resume()
 
 
+def write_script(folder: Path, text: str) -> None:
+    (folder / "turns.py").write_text(text)
+    shutil.copy(Path(__file__).with_name("least_hooks.py"), folder)
+
+
 def under_torchrun(ranks: int, variant: str = "plain") -> Way:
     return [BIN / "torchrun", "--standalone", "--nproc-per-node", str(ranks), "turns.py"], variant
 
@@ -138,7 +150,7 @@ def one_launch(
     folder: Path, ways: Mapping[str, Way], shape: Sequence[int], ranks: int, turns: int, rare: Collection[str] = ()
 ) -> list[Round]:
     """The order is drawn anew for each round. The `rare` ways, which are easy to tell apart, get every fourth turn."""
-    (folder / "turns.py").write_text(SCRIPT)
+    write_script(folder, SETUP + TAKE_TURNS)
     with ExitStack() as stack:
         jobs = {}
         for name, (launcher, variant) in random.sample(list(ways.items()), len(ways)):

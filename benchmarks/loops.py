@@ -63,5 +63,5 @@ def job_and_watching(folder: Path, rounds: int) -> bool:
     print("A watched Job loop beside a hand-written one under bare torchrun, on two ranks")
     ways, shape = {"torchrun": under_torchrun(2), "Job": under_ddpjobs(2, "job")}, shape_of_10_ms(folder)
     added = added_to_torchrun([one_launch(folder, ways, shape, 2, TURNS) for _ in range(rounds)])
-    print("  the target is 2% at most")
-    return added["Job"] <= 0.02
+    print("  the target is 1.5% at most")
+    return added["Job"] <= 0.015

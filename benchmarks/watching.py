@@ -2,9 +2,11 @@
 
 overhead: a DataLoader feeds a four-layer network under DDP, sized to 10 ms a step. The jobs alternate as interleaved.py
 describes, so each pays for its own threads and launcher. The interval is Student's, over launches. The profiler's start
-and export are not timed. empty-step is the same with one weight and one sample.
+and export are not timed. empty-step is the same with one weight and one sample. "least hooks" is the floor that
+least_hooks.py describes.
 """
 
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,26 +27,31 @@ for epoch in range(1000):
 """
 
 
-def compare(folder: Path, shape: Sequence[int], ranks: int, launches: int, turns: int) -> dict[str, float]:
+def compare(folder: Path, shape: Sequence[int], ranks: int, launches: int, turns: int) -> tuple[float, float]:
+    """What ddpjobs adds to a step: as a share of it, and in seconds."""
     others = {
         "torch.profiler": under_torchrun(ranks, "profiler"),
         "CodeCarbon": under_torchrun(ranks, f"codecarbon={peers.packages()}"),
     }
     ways = {"torchrun": under_torchrun(ranks), "ddpjobs": under_ddpjobs(ranks), **others}
-    return added_to_torchrun([one_launch(folder, ways, shape, ranks, turns, others) for _ in range(launches)])
+    ways["least hooks"] = under_torchrun(ranks, "least hooks")
+    timings = [one_launch(folder, ways, shape, ranks, turns, others) for _ in range(launches)]
+    share = added_to_torchrun(timings)["ddpjobs"]
+    return share, share * statistics.mean(one["torchrun"] for launch in timings for one in launch)
 
 
 def overhead(folder: Path, rounds: int) -> bool:
     print("Watching a 10 ms step of a four-layer network, on two ranks")
-    cost = compare(folder, shape_of_10_ms(folder), 2, rounds, TURNS)["ddpjobs"]
+    cost, _ = compare(folder, shape_of_10_ms(folder), 2, rounds, TURNS)
     print("  the target is 1% at most")
     return cost <= 0.01
 
 
 def empty_step(folder: Path, rounds: int) -> bool:
     print("Watching an empty step, on one rank")
-    added = compare(folder, [1, 0, 1500], 1, rounds, TURNS // 2)
-    return added["ddpjobs"] < added["torch.profiler"]
+    _, seconds = compare(folder, [1, 0, 1500], 1, rounds, TURNS // 2)
+    print("  the target is 50 us at most")
+    return seconds <= 50e-6
 
 
 def memory(folder: Path, rounds: int) -> bool:

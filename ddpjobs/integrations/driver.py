@@ -122,9 +122,18 @@ class FrameworkDriver:
             self.stop_controller.at_boundary(services.step, 0, continues=False)  # It reads a vote that is under way.
             self.stop_controller.requests.release_signals()
 
+    @property
+    def step(self) -> int:
+        assert self._services
+        return self._services.step
+
+    @property
+    def will_save(self) -> bool:
+        return bool((call := self._current) and call.can_save)
+
     def progress(self) -> Progress:
         assert self._services
-        services, call = self._services, self._current
+        services = self._services
         metrics = services.metrics.latest.copy()
         return Progress(
             attempt=self.parts.attempt,
@@ -132,7 +141,7 @@ class FrameworkDriver:
             total_steps=services.total_steps,
             epoch=services.epoch,
             metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
-            will_save=bool(call and call.can_save),
+            will_save=self.will_save,
         )
 
     def script_returned(self) -> bool:

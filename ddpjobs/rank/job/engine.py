@@ -91,6 +91,14 @@ class Engine:
         if not self.fast_forward.is_active:
             self.stop_controller.requests.add(StopReason.SCRIPT, message)
 
+    @property
+    def step(self) -> int:
+        return self.loop_state.step
+
+    @property
+    def will_save(self) -> bool:
+        return self._is_tracking and self.loops.are_open
+
     def progress(self) -> Progress:
         return Progress(
             attempt=self.context.attempt,
@@ -98,7 +106,7 @@ class Engine:
             total_steps=self.loop_state.expected_steps,
             epoch=self.loop_state.open_epoch(),
             metrics={name: v if math.isfinite(v) else None for name, v in self.metrics.latest.copy().items()},
-            will_save=self._is_tracking and self.loops.are_open,
+            will_save=self.will_save,
         )
 
     def script_returned(self) -> bool:

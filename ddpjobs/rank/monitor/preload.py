@@ -47,7 +47,7 @@ class ImportWatcher:
 
     def __init__(self) -> None:
         self._variables = dict(os.environ)
-        self._asked_for: dict[str, tuple[Variables, bool]] = {}
+        self.asked_for: dict[str, tuple[Variables, bool]] = {}
         self._random_at_start: object = None
         self._left_out: set[str] = set()
         """Those that another library was the first to import, as one does that patches them."""
@@ -70,11 +70,11 @@ class ImportWatcher:
                 return
         changed = os.environ.items() ^ self._variables.items()
         variables = {variable: os.environ.get(variable) for variable, _value in changed}
-        self._asked_for[name] = variables, random.getstate() == self._random_at_start
+        self.asked_for[name] = variables, random.getstate() == self._random_at_start
 
     def take(self) -> list[NotedImport]:
         """The modules that have been imported since the last call."""
-        asked_for, self._asked_for = self._asked_for, {}
+        asked_for, self.asked_for = self.asked_for, {}
         for name in LIBRARIES if asked_for else ():
             if (file := _package_file(name)) and not is_library(file):  # Even if a library has imported it.
                 asked_for.setdefault(name, ({}, False))

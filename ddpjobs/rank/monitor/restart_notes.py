@@ -65,17 +65,17 @@ class RestartNotes:
     def step_counter(self, services: "RankServices") -> Callable[[int], None]:
         """Returns what the rank must call before each update, with the count of the script's updates so far."""
         context, delay = services.context, max(SPARE_AFTER_SECONDS, SPARE_AFTER_STARTUPS * process_age())
+        resumes_script = context.settings.resumes_script
 
         def note_step(updates: int) -> None:
-            progress = services.driver.progress() if services.driver else None
-            is_resumable = context.settings.resumes_script or bool(progress and progress.will_save)
-            if is_resumable and self._spare_due == math.inf:
+            driver, is_waiting = services.driver, self._spare_due < math.inf
+            if not is_waiting and (resumes_script or (driver and driver.will_save)):
                 self._spare_due = time.monotonic() + delay
                 if context.group.rank == 0:
                     write_mark(context.folder, context.attempt, 0, "resumable")
-            has_waited = time.monotonic() > self._spare_due
-            _STATE.pack_into(self._state, 0, (progress.step if progress else updates) + 1, has_waited)
-            if imports := self._watcher.take():
+            has_waited = self._wants_spare or (is_waiting and time.monotonic() > self._spare_due)
+            _STATE.pack_into(self._state, 0, (driver.step if driver else updates) + 1, has_waited)
+            if self._watcher.asked_for and (imports := self._watcher.take()):
                 with suppress_and_log(OSError):
                     self._ranks_end.send(pickle.dumps(imports), socket.MSG_DONTWAIT)
             if has_waited and not self._wants_spare:

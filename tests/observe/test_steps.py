@@ -330,6 +330,7 @@ def test_checksums_tell_the_same_samples_in_another_order_from_other_samples(wat
 @given(st.integers(0, 10**7), st.integers(0, 10**7))
 def test_ranks_that_have_missed_some_checksums_still_agree_on_the_next(mine, yours):
     assert mine < next_due(mine) <= mine + 256
+    assert mine < next_due(mine, 1e-3) == next_due(next_due(mine, 1e-3) - 1) <= mine + 1024
     assert next_due(yours) == next_due(mine) or not mine <= yours < next_due(mine)
 
 

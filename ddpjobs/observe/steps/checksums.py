@@ -19,6 +19,8 @@ TENSORS, WEIGHTS_PER_TENSOR = 16, 256
 """What one checksum of the weights reads, at most. The next takes other tensors."""
 MAX_GAP = 256
 """In gradient exchanges, between two checksums of the weights."""
+MIN_GAP_SECONDS, MAX_SHORT_GAP = 1.0, 4096
+"""With steps so short that MAX_GAP of them take less time, the gap may double up to this."""
 FIRST_SAMPLES = 4
 """The samples with the lowest indices, whose contents are summed wherever in an epoch they come."""
 EPOCHS_WITH_CONTENTS = 8
@@ -29,9 +31,15 @@ _MASK = 2**63 - 1
 _ZERO_IN_FLOAT16 = 2**-25
 
 
-def next_due(exchanges: int) -> int:
-    """When the next checksum of the weights is due: at once early on, then ever more rarely, and alike on all ranks."""
-    gap = min(1 << max(exchanges.bit_length() - 3, 0), MAX_GAP)
+def next_due(exchanges: int, step_seconds: float = math.inf) -> int:
+    """When the next checksum of the weights is due: at once early on, then ever more rarely.
+
+    Gaps are powers of two, so ranks whose steps are short and not quite equal still share all of the rarer checksums.
+    """
+    most = MAX_GAP
+    while most * step_seconds < MIN_GAP_SECONDS and most < MAX_SHORT_GAP:
+        most *= 2
+    gap = min(1 << max(exchanges.bit_length() - 3, 0), most)
     return (exchanges // gap + 1) * gap
 
 

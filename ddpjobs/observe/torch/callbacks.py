@@ -4,8 +4,10 @@ The methods that run in every step do as little as they can.
 """
 
 import itertools
+import math
 import os
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -68,6 +70,8 @@ class TorchCallbacks:
         self._exchanges = 0
         """Includes those that the rank has shadowed under `Join`, so that all ranks count alike."""
         self._checksums_due: dict[int, int] = {}
+        self._checked: dict[int, tuple[float, int]] = {}
+        """For each optimizer, the time and the exchanges of its last checksum."""
         self._kept_weights: tuple[list[torch.Tensor], int] = [], 0
         """For the final check for NaN, with the number of their optimizer."""
 
@@ -283,11 +287,15 @@ class TorchCallbacks:
 
     def _check_weights(self, optimizer: Optimizer, key: int) -> None:
         is_first = key not in self._checksums_due
-        self._checksums_due[key] = due = checksums.next_due(self._exchanges)
+        then, exchanges = self._checked.get(key, (-math.inf, 0))
+        self._checked[key] = (now := time.monotonic()), self._exchanges
+        step_seconds = (now - then) / max(self._exchanges - exchanges, 1)
+        self._checksums_due[key] = checksums.next_due(self._exchanges, step_seconds)
         self._track_optimizer(optimizer)
         with features.WEIGHT_CHECKSUMS.guard():
             self._use_gpu_of(next((group["params"] for group in optimizer.param_groups), []))
             is_capturing = self.timeline.gpu and torch.cuda.is_current_stream_capturing()
+            due = checksums.next_due(self._exchanges)  # It is the same on all ranks.
             offset = hash((due, due))  # A multiple of 256 would always choose the same tensors.
             source = list(self._checksums_due).index(key)
             is_possible = features.WEIGHT_CHECKSUMS.is_on and not is_capturing

@@ -33,6 +33,7 @@ from benchmarks import (
     watching,
     what_ifs,
 )
+from benchmarks.time_to_loss import timing
 
 BENCHMARKS = {
     "start-up": launching.start_up,
@@ -54,6 +55,8 @@ BENCHMARKS = {
     "memory": watching.memory,
     "rebalance": remedies.rebalance,
     "slow-link": remedies.slow_link,
+    "time-to-loss": timing.time_to_loss,
+    "sync-every-what-if": timing.sync_every_what_if,
     "job-loop": loops.job_loop,
     "job-and-watching": loops.job_and_watching,
     "causes": causes.causes,

@@ -54,8 +54,8 @@ def rebalance(folder: Path, rounds: int) -> bool:
 
 
 @contextmanager
-def throttled(megabits: int) -> Iterator[None]:
-    subprocess.run([CLUSTER, "throttle", f"{megabits}mbit"], check=True)
+def throttled(megabits: int, burst: str = "256kb") -> Iterator[None]:
+    subprocess.run([CLUSTER, "throttle", f"{megabits}mbit", burst], check=True)
     try:
         yield
     finally:

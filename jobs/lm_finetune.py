@@ -1,7 +1,7 @@
 """Fine-tunes a masked language model on a text file. The gradients are large, so the network is the bottleneck.
 
     ddpjobs run lm-finetune -n 2 -- --small
-    ddpjobs submit lm-finetune -N 2 --wait -- --text corpus.txt --compress fp16 --accumulate 4
+    ddpjobs submit lm-finetune -N 2 --wait -- --text corpus.txt --compress fp16 --sync-every 32
 
 The model comes from the Hugging Face Hub, or from a directory. If your nodes have no internet access, first run this
 on the login node: hf download FacebookAI/roberta-base
@@ -69,7 +69,7 @@ def main() -> None:
     train = Masked(sequences[:-count], tokenizer)
 
     torch.manual_seed(args.seed + 1 + job.rank)  # Dropout differs by rank.
-    model = job.ddp(network.train(), compress=args.compress)
+    model = job.ddp(network.train(), compress=args.compress, sync_every=args.sync_every)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr or (1e-3 if args.small else 5e-5))
     batch_size = args.batch * job.world_size
     train_loader = job.loader(train, global_batch_size=batch_size * args.accumulate, seed=args.seed)
@@ -122,6 +122,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=positive, default=8, help="sequences per rank and forward pass (default: 8)")
     parser.add_argument("--accumulate", type=positive, default=1, help="batches per optimizer step (default: 1)")
     parser.add_argument("--compress", choices=["fp16", "bf16"], help="send gradients in 16 bits (default: 32 bits)")
+    parser.add_argument("--sync-every", type=positive, help="steps that each node trains by itself (default: none)")
     parser.add_argument("--epochs", type=positive, default=1, help="default: 1")
     parser.add_argument("--max-steps", type=positive, help="stop after this many steps (default: no limit)")
     parser.add_argument("--lr", type=float, help="learning rate (default: 5e-5, or 1e-3 with --small)")

@@ -64,7 +64,17 @@ def test_a_slow_link_is_named_with_its_transport_and_whether_one_node_would_be_f
     assert finding.lost_seconds == pytest.approx(50 * network)
     assert (finding.figures["gradient_bytes"], finding.figures["one_node_is_faster"]) == (1e7, is_faster)
     assert "NET/Socket" in finding.evidence
-    assert ("-N 1" if is_faster else "fp16_compress_hook") in finding.fix.split(". Or ")[0]
+    remedies = finding.fix.partition(". If the nodes")[0].split(". Or ")
+    assert ("sync_every=32" if is_faster else "fp16_compress_hook") in remedies[0]
+    assert ("-N 1" in finding.fix) == is_faster
+    assert all("changes the training" in remedy for remedy in remedies)
+
+
+@pytest.mark.parametrize("hook", ["LocalSgd.average_within_node", "post_localSGD_hook"])
+def test_local_sgd_on_a_slow_link_is_told_to_share_less_often(hook):
+    run = with_link(Made("run").attempt(network=0.4 * (np.arange(50) % 4 == 3)), 1e7, 2.5e7)
+    run.add("training", name="hook", step=0, detail=hook)
+    assert only(run, "slow-network", [0, 1]).fix.startswith("Share the weights less often")
 
 
 def test_a_straggler_is_named_with_its_host_phase_and_line_and_not_those_that_wait():

@@ -21,6 +21,8 @@ def slow(tmp_path_factory):
         ("bandwidth=600Mbit", 1.25, 0.24),
         ("compress=fp16", 0.3 / 0.203, 0.203),
         ("accumulate=4", 1.2 / 0.57, 0.57),
+        ("sync_every=4", 2, 0.15),
+        ("sync_every=20", 0.3 / 0.11, 0.11),
         ("nodes=1", 1.5, 0.1),
         ("nodes=4", 1.5, 0.4),
         ("stragglers=none", 1, 0.3),
@@ -52,9 +54,10 @@ def test_the_backward_pass_hides_the_first_buckets_on_a_slower_link():
     assert ddpjobs.explain(run.dir, "bandwidth=2.1Gbit").what_if.step_seconds == pytest.approx(0.101, rel=0.02)
 
 
-def test_gradients_that_travel_in_16_bits_gain_nothing_more():
+@pytest.mark.parametrize("hook", ["fp16_compress_hook", "_CompressionHook.compressed", "_Exchange.compressed"])
+def test_gradients_that_travel_in_16_bits_gain_nothing_more(hook):
     run = with_link(Made("run").attempt(network=0.1), 1e7, 5e7)
-    run.add("training", name="hook", step=0, detail="fp16_compress_hook")
+    run.add("training", name="hook", step=0, detail=hook)
     explanation = ddpjobs.explain(run.dir, "compress=fp16")
     assert explanation.what_if.speedup == pytest.approx(1, abs=0.01)
     assert "compress" not in explanation.findings[0].fix

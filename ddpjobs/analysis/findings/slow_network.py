@@ -3,6 +3,7 @@
 from ddpjobs.analysis.findings.fixes import fix_for
 from ddpjobs.analysis.model import overlap
 from ddpjobs.analysis.model.allreduce import AllReduceModel
+from ddpjobs.analysis.model.local_sgd import uses_local_sgd
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.stragglers import has_uneven_shards
 from ddpjobs.analysis.model.types import Figures, Finding, NotCheckable
@@ -23,6 +24,22 @@ MOSTLY_GRADIENTS = 0.5
 MIN_SPEEDUP = 1.05
 """For a fix to be suggested."""
 ACCUMULATE = 4
+SYNC_EVERY = 32
+LOCAL_SGD_MARGIN = 1.25
+"""Local SGD needs more samples for the same loss, so it comes first only if it gains this many times as much."""
+_LESS_OFTEN = (
+    "Share the weights less often (changes the training): double sync_every, or the period of PyTorch's averager"
+)
+_EFFECTS = {
+    "compress": "changes the training only by rounding",
+    "one_node": "changes the training if the global batch shrinks",
+    "accumulate": "changes the training, since the batch grows",
+    "sync_every": "changes the training, so check the loss",
+    "reshard": "does not change the training",
+    "plain_optimizer": "does not change the training",
+    "hybrid": "does not change the training",
+    "larger_batch": "changes the training",
+}
 
 
 def slow_network(run: RunData) -> Finding | None:
@@ -52,19 +69,22 @@ def slow_network(run: RunData) -> Finding | None:
 
     # `accumulate` usually gains most, but it changes the batch size, so it comes last.
     helpful = {name: (fix, gain) for name, (fix, gain) in remedies.items() if gain and gain >= MIN_SPEEDUP}
-    if ranked := sorted(helpful, key=lambda name: (name == "accumulate", -helpful[name][1])):
+    margins = {"sync_every": LOCAL_SGD_MARGIN}
+    if ranked := sorted(helpful, key=lambda name: (name == "accumulate", -helpful[name][1] / margins.get(name, 1))):
         (fix, speedup), *others = (helpful[name] for name in ranked)
         fix += "".join(f". Or ({units.times(gain)}) {units.clause(other)}" for other, gain in others)
     elif strategy in overlap.FSDP:
-        fix, speedup = fix_for(run, "larger_batch"), None
+        fix, speedup = _fix(run, "larger_batch"), None
         if remedies["reshard"][1] is None:
             fix += f". Or {units.clause(remedies['reshard'][0])}"
+    elif uses_local_sgd(run):
+        fix, speedup = _LESS_OFTEN, None
     elif gradients < MOSTLY_GRADIENTS * exchange and strategy != "ZeRO":
         fix, speedup = "Put the ranks that share those other collectives on one node, or send less data in them", None
     else:
         fix, speedup = remedies["accumulate"]
     if strategy in overlap.FSDP and nodes > 1:
-        fix += f". If the model fits on one node, {units.clause(fix_for(run, 'hybrid'))}"
+        fix += f". If the model fits on one node, {units.clause(_fix(run, 'hybrid'))}"
     if any("Socket" in name for name in run.transports):
         fix += (
             ". If the nodes have InfiniBand or EFA, NCCL is not using it: check NCCL_IB_HCA and NCCL's network plugin"
@@ -88,6 +108,8 @@ def _describe_time(run: RunData, exchange: float, gradients: float) -> str:
             text += f" Each step gathers {units.size(sent.weight_bytes)} of weights, and scatters"
             text += f" {units.size(sent.gradient_bytes)} of gradients."
         return text
+    if uses_local_sgd(run):
+        return f"Communication, such as sharing the weights between nodes, takes {part}."
     if gradients >= ALL_GRADIENTS * exchange:
         return f"Averaging gradients takes {part}."
     rest = "ZeRO's broadcast of the updated weights" if strategy == "ZeRO" else "other collectives"
@@ -109,6 +131,11 @@ def _describe_link(run: RunData, link: AllReduceModel | None, *, is_confirmed: b
     return text
 
 
+def _fix(run: RunData, kind: str, value: object = "") -> str:
+    goal, colon, how = fix_for(run, kind, value).partition(": ")
+    return f"{goal} ({_EFFECTS[kind]}){colon}{how}"
+
+
 def _remedies(run: RunData, link: AllReduceModel | None) -> dict[str, tuple[str, float | None]]:
     """Each fix with its speed-up, which is None if it cannot be predicted or does not apply."""
     passes, strategy = int(run.usual("passes") or 1), overlap.strategy(run)
@@ -118,17 +145,22 @@ def _remedies(run: RunData, link: AllReduceModel | None) -> dict[str, tuple[str,
     may_compress = not (link and link.is_compressed)
     may_accumulate = strategy in (*overlap.FSDP, "ZeRO") or overlap.gradient_share(run) > 1 - ALL_GRADIENTS
     remedies = {
-        "compress": (fix_for(run, "compress"), speedup_if(run, compress="fp16") if may_compress else None),
-        "one_node": ("Run on one node: -N 1", speedup_if(run, nodes=1) if may_shrink else None),
+        "compress": (_fix(run, "compress"), speedup_if(run, compress="fp16") if may_compress else None),
+        "one_node": (
+            f"Run on one node ({_EFFECTS['one_node']}): -N 1",
+            speedup_if(run, nodes=1) if may_shrink else None,
+        ),
         "accumulate": (
-            fix_for(run, "accumulate", accumulate),
+            _fix(run, "accumulate", accumulate),
             speedup_if(run, accumulate=accumulate) if may_accumulate else None,
         ),
     }
+    if not run.framework and (gain := speedup_if(run, sync_every=SYNC_EVERY)):
+        remedies["sync_every"] = _fix(run, "sync_every", SYNC_EVERY), gain
     if strategy in overlap.FSDP:
-        remedies["reshard"] = fix_for(run, "reshard"), speedup_if(run, reshard="false")
+        remedies["reshard"] = _fix(run, "reshard"), speedup_if(run, reshard="false")
     if strategy == "ZeRO" and (share := run.once(overlap.network_share, "optimizer_sync")):
         steps = run.steps  # Each rank would update all weights, and not only its share.
         gain = share * steps.network.mean() - steps["optimizer"].mean() * (steps.ranks - 1)
-        remedies["plain_optimizer"] = fix_for(run, "plain_optimizer"), run.speedup(float(gain))
+        remedies["plain_optimizer"] = _fix(run, "plain_optimizer"), run.speedup(float(gain))
     return remedies

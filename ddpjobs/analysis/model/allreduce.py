@@ -3,9 +3,11 @@
 import numpy as np
 
 from ddpjobs.analysis.model import overlap
+from ddpjobs.analysis.model.local_sgd import uses_local_sgd
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Floats
 from ddpjobs.analysis.model.types import NotCheckable
+from ddpjobs.util import comm_hooks
 
 PAYLOAD_SHARE = 0.956
 """The share of Ethernet's bit rate that TCP leaves for data."""
@@ -30,10 +32,13 @@ class AllReduceModel:
             raise NotCheckable("gradient size and link speed were not recorded, as without DDP or with --no-watch")
         if overlap.strategy(run) in overlap.FSDP:
             raise NotCheckable("FSDP does not all-reduce its gradients")
-        hooks = " ".join(run.latest("training").where(name="hook")["detail"].tolist()).lower()
+        if uses_local_sgd(run):
+            raise NotCheckable("with local SGD, the nodes exchange no gradients")
+        names = run.latest("training").where(name="hook")["detail"].tolist()
+        hooks = " ".join(names).lower()
         is_halved = "16" in hooks and "compress" in hooks
         # Job records gradient bytes after compression. DDP records its buckets before any hook.
-        is_from_job = "_exchange.compressed" in hooks
+        is_from_job = not comm_hooks.JOB_COMPRESSION.isdisjoint(names)
         self.is_compressed = is_halved or is_from_job
         self.gradient_bytes = size
         self.wire_bytes = size * ring_share(steps.ranks) / (2 if is_halved else 1)

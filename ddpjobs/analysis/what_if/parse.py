@@ -9,7 +9,13 @@ from ddpjobs.util.errors import UsageError, did_you_mean
 
 _RATE = re.compile(r"(\d{1,12}(?:\.\d*)?|\.\d+) *([kKmMgGtT]?)((?i:bits?(?:/s)?|byte/s)|b(?:ps|/s)?|B(?:/s)?|bE)")
 _WORDS = {"compress": ("fp16", "bf16"), "stragglers": ("none",), "reshard": ("false",)}
-_RANGES = {"accumulate": (1, 65_536), "workers": (0, 1024), "servers": (1, 1024), "nodes": (1, 65_536)}
+_RANGES = {
+    "accumulate": (1, 65_536),
+    "workers": (0, 1024),
+    "servers": (1, 1024),
+    "nodes": (1, 65_536),
+    "sync_every": (1, 65_536),
+}
 _ALIASES = {
     "samplers": "workers",
     "num_workers": "workers",
@@ -28,6 +34,7 @@ class WhatIfChanges:
     """The link's rate, in bytes per second."""
     compress: str | None = None
     accumulate: int | None = None
+    sync_every: int | None = None
     workers: int | None = None
     servers: int | None = None
     stragglers: str | None = None

@@ -14,6 +14,7 @@ from ddpjobs.analysis.model import overlap
 from ddpjobs.analysis.model.allreduce import PAYLOAD_SHARE, AllReduceModel, ring_share
 from ddpjobs.analysis.model.dataloader import LoaderModel
 from ddpjobs.analysis.model.duplicates import is_duplicated
+from ddpjobs.analysis.model.local_sgd import uses_local_sgd
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import deviation
 from ddpjobs.analysis.model.stragglers import has_uneven_shards, stragglers
@@ -41,6 +42,7 @@ MAX_GROUPS = 4
 TESTED_RANKS = 2
 TESTED_WORKERS = 6
 TESTED_PASSES = 8
+TESTED_PERIODS = 4, 64
 TESTED_RATES = 280e6 / 8, 700e6 / 8
 
 
@@ -104,6 +106,10 @@ class _Replay:
         self._is_fsdp = overlap.strategy(run) in overlap.FSDP
         if changes.reshard and not self._is_fsdp:
             raise NotCheckable("its model was not sharded with FSDP")
+        if changes.sync_every and overlap.strategy(run) != "DDP":
+            raise NotCheckable("sync_every needs DDP, without a sharded model or optimizer")
+        if changes.sync_every and (changes.nodes or self._nodes) == 1:
+            raise NotCheckable("sync_every changes only the traffic between nodes, so it needs at least two")
         self._passes = run.usual("passes") or 1
         self.merged = (changes.accumulate or self._passes) / self._passes
 
@@ -184,7 +190,7 @@ class _Replay:
 
     def _smoothed(self, work: Floats) -> Floats:
         """Random delays average out between two exchanges. FSDP has one in every pass."""
-        if (size := round(self.merged)) < 2 or self._is_fsdp:
+        if (size := round(self.merged * (self._changes.sync_every or 1))) < 2 or self._is_fsdp:
             return work
         firsts = np.arange(0, work.shape[1], size)
         lengths = np.diff(firsts, append=work.shape[1])
@@ -194,7 +200,13 @@ class _Replay:
         if not self._changes.compress or self.ranks == 1 or self._is_fsdp or self._gradients.is_compressed:
             return 0.0
         rate = CAST_SECONDS_PER_BYTE["gpu" if self._run.is_on_gpus else "cpu"]
-        return float(self._gradients.gradient_bytes * rate * 3**-optimism * self._exchange_ratio)
+        return float(
+            self._gradients.gradient_bytes
+            * rate
+            * 3**-optimism
+            * self._exchange_ratio
+            / (self._changes.sync_every or 1)
+        )
 
     @property
     def _gradients(self) -> AllReduceModel | FsdpModel:
@@ -222,16 +234,29 @@ class _Replay:
             steps.network * (run.once(overlap.network_share, "optimizer_sync") or 0), steps.network - gradients
         )
         others = steps.network - gradients - weights
-        if is_resized:
+        if is_resized or changes.sync_every or (changes.accumulate and uses_local_sgd(run)):
             link = run.once(AllReduceModel)
             delay = link.latency * link.exchanges
             recorded = link.wire_bytes / max(link.seconds - delay, link.seconds / 10, 1e-9)
             rate = self._rate(recorded, optimism)
             size = link.wire_bytes * ring_share(self.ranks) / ring_share(steps.ranks)
             size /= 2 if changes.compress and not link.is_compressed else 1
+            if changes.sync_every:  # No backward pass hides the exchange of the weights.
+                between = (size / rate + delay * (self.ranks - 1) / (steps.ranks - 1)) / link.exchanges
+                within = self._within_a_node(link, optimism) * self._exchange_ratio
+                return np.asarray(between / changes.sync_every / self.merged + within + others)
             gradients = link.replay(size / rate + delay * (self.ranks - 1) / (steps.ranks - 1))
             weights = weights * recorded / rate
         return np.asarray(gradients * self._exchange_ratio + weights / self.merged + others)
+
+    def _within_a_node(self, link: AllReduceModel, optimism: float) -> Floats | float:
+        """The time for averaging the gradients of one node's ranks."""
+        if (ranks := self._steps.ranks / max(self._nodes, 1)) <= 1:
+            return 0.0
+        return link.replay(link.gradient_bytes * ring_share(round(ranks)) / self._ceiling(optimism))
+
+    def _ceiling(self, optimism: float) -> float:
+        return (NVLINK_BYTES_PER_SECOND if self._run.is_on_gpus else GLOO_BYTES_PER_SECOND) * 2**optimism
 
     def _fsdp_network(self, optimism: float) -> Floats:
         model, changes, network = self._run.once(FsdpModel), self._changes, self._steps.network
@@ -247,7 +272,7 @@ class _Replay:
     def _rate(self, recorded: float, optimism: float) -> float:
         """The link's bytes per second after the change."""
         changes, run = self._changes, self._run
-        ceiling = (NVLINK_BYTES_PER_SECOND if run.is_on_gpus else GLOO_BYTES_PER_SECOND) * 2**optimism
+        ceiling = self._ceiling(optimism)
         if changes.nodes == 1 and self._nodes > 1:
             return max(recorded, ceiling)
         if changes.bandwidth:
@@ -261,6 +286,8 @@ class _Replay:
         changes, notes = self._changes, []
         if (batch := self.merged * self.rank_ratio) != 1:
             notes.append(f"The global batch would be {units.figure(batch)}x as large, so check the learning rate.")
+        if changes.sync_every:
+            notes.append("This counts samples per second. sync_every changes the training, so check the held-out loss.")
         if changes.compress and min(self._steps.ranks, self.ranks) > 1 and self._gradients.is_compressed:
             notes.append("The gradients are already sent in 16 bits.")
         if (changes.nodes or 0) > 1 == self._nodes and not changes.bandwidth:
@@ -286,6 +313,8 @@ class _Replay:
             and not TESTED_RATES[0] <= changes.bandwidth <= TESTED_RATES[1],
             "from a run on one node": (changes.bandwidth or (changes.nodes or 0) > 1) and self._nodes < 2,
             f"with accumulate above {TESTED_PASSES}": (changes.accumulate or 0) > TESTED_PASSES,
+            "with sync_every outside 4 to 64": changes.sync_every
+            and not TESTED_PERIODS[0] <= changes.sync_every <= TESTED_PERIODS[1],
             "with less accumulation than the run had": self.merged < 1,
             f"with more than {TESTED_WORKERS} workers": (changes.workers or 0) > TESTED_WORKERS,
             "with CPU-bound loading": is_busy,

@@ -21,6 +21,8 @@ from ddpjobs.rank.profiling.setup import Instrumentation
 from ddpjobs.rank.stop_setup import make_stop_controller
 from ddpjobs.stopping.vote import StopReason
 from ddpjobs.store.control_files import Progress
+from ddpjobs.store.schema import TRAINING
+from ddpjobs.training.ddp.local_sgd import LocalRounds, LocalSgd
 from ddpjobs.training.ddp.models import DdpModels
 from ddpjobs.training.sharding import fsdp1
 from ddpjobs.util.errors import UsageError
@@ -32,6 +34,7 @@ class Engine:
         self.metrics = Metrics(context.recorder)
         self.models = DdpModels()
         """Every DDP model, also those that the script wraps by itself."""
+        self._rounds = LocalRounds()
         self._timeline = instrumentation.timeline
         self._is_tracking = False
 
@@ -52,21 +55,32 @@ class Engine:
             self._checkpointer,
             self.fast_forward,
             self.models,
+            self._rounds,
         )
-        self.evaluations = Evaluations(self.loop_state, self._timeline, context.group)
+        self.evaluations = Evaluations(self.loop_state, self._timeline, context.group, self._rounds)
         fsdp1.watch_wrappers()
         self.patches = Patches()
         self.patches.after_ddp_is_made(self.models.add)
         if context.settings.watch:
             self.patches.around_join(self._infer_steps, self._count_inferred_steps)
 
+    def start_local_sgd(self, model: DistributedDataParallel, period: int, wire: torch.dtype | None) -> None:
+        if not self._rounds.count:
+            self.patches.around_updates(self._rounds.check_optimizer, lambda: None)
+        self._rounds.add(model, period, self.context.group.all_gather(self.context.placement.host), wire)
+        hook = LocalSgd.average_within_node.__qualname__  # It tells the checks that the nodes will differ.
+        self.context.recorder.add(TRAINING, ("hook", self.loop_state.step, -1, hook))
+        if self._is_tracking:
+            self.track({})
+
     def track(self, things: Mapping[str, Any]) -> None:
         features.EXACT_RESUME.require()
         features.ZERO_RESUME.require()
         require_fsdp_support()
+        rounds = {name: one for name, one in self._rounds.live().items() if name not in self.registry.named}
         with self.context.heartbeat.saving():
-            missing = self.registry.add(things, self.loop_state.outer)
-        for name in missing:
+            missing = self.registry.add({**things, **rounds}, self.loop_state.outer)
+        for name in filter(things.__contains__, missing):
             self.context.log_on_main(f"{name!r} is not in the checkpoint, so it keeps its initial state.")
         if not self._is_tracking:
             self._is_tracking = True
@@ -85,7 +99,8 @@ class Engine:
         if not self._is_tracking:
             raise UsageError("job.save has nothing to save. Call job.track() first.")
         if not self.fast_forward.is_active:  # Otherwise it would overwrite an earlier attempt's with later weights.
-            self._checkpointer.save(self.fast_forward.resume_state(self.loop_state.position()), path)
+            with self._rounds.shared_weights():
+                self._checkpointer.save(self.fast_forward.resume_state(self.loop_state.position()), path)
 
     def stop(self, message: str) -> None:
         if not self.fast_forward.is_active:

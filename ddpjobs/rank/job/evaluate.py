@@ -13,6 +13,7 @@ from ddpjobs.rank.job.fsdp_support import require_fsdp_support
 from ddpjobs.rank.job.loop_state import LoopState
 from ddpjobs.rank.runtime.control_plane import ControlPlane
 from ddpjobs.training.data.loader import Loader
+from ddpjobs.training.ddp.local_sgd import LocalRounds
 from ddpjobs.training.ddp.models import DdpModels, broadcast_buffers, evaluating
 from ddpjobs.training.sharding import fsdp1, fsdp2
 from ddpjobs.training.state.frames import is_closed_by_break
@@ -20,7 +21,8 @@ from ddpjobs.util.errors import UsageError
 
 
 class Evaluations:
-    def __init__(self, loop_state: LoopState, timeline: Timeline, group: ControlPlane) -> None:
+    def __init__(self, loop_state: LoopState, timeline: Timeline, group: ControlPlane, rounds: LocalRounds) -> None:
+        self._rounds = rounds
         self._loop_state, self._timeline, self._group = loop_state, timeline, group
         self.models = DdpModels()
         """Those from `job.ddp`."""
@@ -59,6 +61,7 @@ class Evaluations:
             self._modes.enter_context(self._timeline.paused())
             self._modes.callback(setattr, self._loop_state, "current", self._loop_state.current)
             self._loop_state.current = None  # An evaluation may interrupt a step, and has samples of its own.
+            self._modes.enter_context(self._rounds.shared_weights())
             sharded = fsdp2.roots()
             self._modes.enter_context(evaluating(models, [*sharded, *fsdp1.wrappers()]))
             self._gathers = fsdp2.SharedGathers(sharded, group.size, group.announce_unshard)

@@ -20,6 +20,7 @@ from ddpjobs.rank.process import RankProcess
 from ddpjobs.rank.standalone import StandaloneRank
 from ddpjobs.training.data.loader import Loader, check_indexable, check_integer
 from ddpjobs.training.ddp.comm_hook import compress_gradients, compression_dtype
+from ddpjobs.training.ddp.local_sgd import check_combination
 from ddpjobs.training.ddp.models import rebuild_buckets
 from ddpjobs.training.ddp.weighted_backward import weighted_backward
 from ddpjobs.training.state.frames import mark_as_user_code
@@ -118,17 +119,26 @@ class Job:
         comm: MPI.Intracomm = self._group.user_comm
         return comm
 
-    def ddp(self, module: torch.nn.Module, compress: str | None = None, **ddp_kwargs: Any) -> DistributedDataParallel:
+    def ddp(
+        self, module: torch.nn.Module, compress: str | None = None, *, sync_every: int | None = None, **ddp_kwargs: Any
+    ) -> DistributedDataParallel:
         """Moves the module to `device`, and wraps it in DistributedDataParallel.
 
-        `compress="fp16"` or `"bf16"` sends gradients in 16 bits, and uses DDP's only comm hook. Other keywords go to
-        DistributedDataParallel.
+        `compress="fp16"` or `"bf16"` sends gradients in 16 bits, and uses DDP's only comm hook. With `sync_every`,
+        each node trains by itself, and the nodes share their weights after that many steps of `steps`, and at the end
+        of each such loop. Other keywords go to DistributedDataParallel.
         """
         wire = compression_dtype(compress)
+        if sync_every is not None:
+            features.EXACT_RESUME.require()
+            check_integer("job.ddp's sync_every", sync_every, 1)
+            check_combination(module, ddp_kwargs)
         self._group.barrier()  # It sleeps, where NCCL would spin while a rank loads its data.
         device_ids = [self.device] if self.device.type == "cuda" else None
         model = DistributedDataParallel(module.to(self.device), **{"device_ids": device_ids, **ddp_kwargs})
-        if wire and model.process_group.size() > 1:
+        if sync_every is not None:
+            self._rank_engine.start_local_sgd(model, int(sync_every), wire)
+        elif wire and model.process_group.size() > 1:
             compress_gradients(model, wire)
             self._rank_engine.instrumentation.callbacks.count_gradient_bytes(model, wire.itemsize)
         if features.EXACT_RESUME.is_on:

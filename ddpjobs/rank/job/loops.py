@@ -28,6 +28,7 @@ from ddpjobs.stopping.vote import Decision, StopReason
 from ddpjobs.training.data.epoch_iterator import EpochIterator, EpochStart, LoaderIterator, shard_sizes_checksum
 from ddpjobs.training.data.loader import Loader
 from ddpjobs.training.data.padded_iterator import PaddedIterator
+from ddpjobs.training.ddp.local_sgd import LocalRounds
 from ddpjobs.training.ddp.models import DdpModels, broadcast_buffers, rebuild_buckets
 from ddpjobs.training.rng import Stage
 from ddpjobs.training.sharding import fsdp1, fsdp2
@@ -53,10 +54,11 @@ class Loops:
         checkpointer: Checkpointer,
         fast_forward: FastForward,
         models: DdpModels,
+        rounds: LocalRounds,
     ) -> None:
         self._context, self._timeline, self._state = context, timeline, state
         self._controller, self._checkpointer = controller, checkpointer
-        self._fast_forward, self._models = fast_forward, models
+        self._fast_forward, self._models, self._rounds = fast_forward, models, rounds
         self._has_checked_state = False
         self._empty_loops = 0
         self._keys = itertools.count()
@@ -202,6 +204,11 @@ class Loops:
             state.expected_steps = self._expected_steps(items, max_steps)
             self._newest = items
             yield from self._take_steps(items, loop, key)
+            self._rounds.end_round()
+        except GeneratorExit:
+            if self._rounds.count and self._newest is items and not sys.is_finalizing() and is_closed_by_break():
+                self._rounds.end_round()
+            raise
         finally:
             self._timeline.note("leave", key)
             self._newest = None
@@ -215,15 +222,20 @@ class Loops:
         state, timeline, controller = self._state, self._timeline, self._controller
         heartbeat = self._context.heartbeat.bytes
         epoch = -1 if state.epochs is None else state.epoch
-        first = True
+        first, rounds = True, self._rounds
+        rounds.resume()
         for batch, item in timeline.fetching(items):
             state.current, step, finished = item, item.step, False
             try:
                 if not item.is_last:
                     self._models.disable_sync()
                 self._yielded += 1
+                if rounds.count:
+                    rounds.begin_step()
                 yield batch
                 finished = True
+                if rounds.count and item.is_last:
+                    rounds.end_step()
                 if item.samples == 0 and not item.backward_calls:
                     self._warn_of_filler()
                 if step.buffers_from and item.is_last:
@@ -273,7 +285,7 @@ class Loops:
     ) -> bool:
         """Saves and stops as decided, and returns whether the loops continue. `items` is the open loop, if any."""
         resume_state = self._fast_forward.resume_state(position)
-        captured = self._checkpointer.capture(source) if decision.save else None  # The next line may read ahead.
+        captured = self._capture(source) if decision.save else None  # The next line may read ahead.
         if items is not None and not (self._fast_forward.is_tracked(items.source) or items.has_more()):
             return True  # The next boundary decides again. Resumed here, the script would run a loop of no steps.
         if decision.save:
@@ -282,9 +294,13 @@ class Loops:
             self._context.writer_thread.release()  # Only now, or it would take the GIL from the vote.
         if decision.stop:
             if self._checkpointer.is_writing and not self._checkpointer.wait():
-                self._save_as_decided(decision, resume_state, captured or self._checkpointer.capture(source))
+                self._save_as_decided(decision, resume_state, captured or self._capture(source))
             self._controller.confirm_stop()
         return self._may_continue()
+
+    def _capture(self, source: object) -> Captured | UsageError:
+        with self._rounds.shared_weights(only_if_finite=True):
+            return self._checkpointer.capture(source)
 
     def _save_as_decided(
         self, decision: Decision, resume_state: ResumeState, captured: Captured | UsageError | None
@@ -306,7 +322,9 @@ class Loops:
         purpose: SavePurpose = SavePurpose.LAST,
     ) -> tuple[float, Future[Flush] | None]:
         message = self._controller.requests.messages.get(StopReason.SCRIPT)
-        return self._checkpointer.save(resume_state._replace(stop_message=message), captured=captured, purpose=purpose)
+        resume_state = resume_state._replace(stop_message=message)
+        with self._rounds.shared_weights(only_if_finite=True):
+            return self._checkpointer.save(resume_state, captured=captured, purpose=purpose)
 
     def _save_after_break(self, position: Position) -> None:
         if not self._controller.stopped and self._controller.should_save_after_break(position.step):

@@ -10,7 +10,8 @@ from ddpjobs.store.control_files import read_record, write_record
 from ddpjobs.store.live_warnings import LiveWarnings
 from ddpjobs.store.repeats import REPEATS, describe_repeat
 from ddpjobs.store.run_dir import RunFolder
-from ddpjobs.store.schema import CHECKSUMS, LOSSES, NETWORK, STEPS, SYMPTOMS, Row, Table
+from ddpjobs.store.schema import CHECKSUMS, LOSSES, NETWORK, STEPS, SYMPTOMS, TRAINING, Row, Table
+from ddpjobs.util import comm_hooks
 from ddpjobs.util.log import suppress_and_log
 
 BAD_LOSSES = 10
@@ -36,12 +37,13 @@ class LiveChecks:
         self._samples: _Checksums = {}
         self._published: _Checksums = {}
         self._differing: list[int] = []
-        self._has_ddp = self._were_equal = self._has_compared_samples = False
+        self._has_ddp = self._is_local_sgd = self._were_equal = self._has_compared_samples = False
         self._seconds = self._sync_seconds = 0.0
         self._began = self._compared = time.monotonic()
 
     def read(self, tables: Mapping[Table, Sequence[Row]], is_last: bool) -> None:
         self._has_ddp |= any(row[0] == "latency" for row in tables.get(NETWORK, ()))
+        self._is_local_sgd |= any(row[-1] in comm_hooks.LOCAL_SGD for row in tables.get(TRAINING, ()))
         for row in tables.get(STEPS, ())[-8:]:
             self._seconds += row[3]
             self._sync_seconds += row[_SYNC]
@@ -95,7 +97,7 @@ class LiveChecks:
             self._differing = [] if value == theirs[key] else [*self._differing[:1], step]
             # Without DDP, ranks that communicate may each hold a different part of the model.
             are_replicas = self._has_ddp or self._were_equal or self._sync_seconds < self._seconds / 100
-            if len(self._differing) > 1 and are_replicas:
+            if len(self._differing) > 1 and are_replicas and not self._is_local_sgd:
                 self._warn(
                     "replicas-diverged",
                     f"The weights on ranks 0 and {self._rank} have differed since step {self._differing[0]}, so the"

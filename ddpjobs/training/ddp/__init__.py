@@ -1,1 +1,1 @@
-"""What `job.ddp` adds to DistributedDataParallel: weighted gradients, compression and evaluation."""
+"""What `job.ddp` adds to DistributedDataParallel: weighted gradients, compression, local SGD and evaluation."""

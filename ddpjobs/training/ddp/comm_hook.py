@@ -1,6 +1,7 @@
 """The DDP comm hook behind `compress`: gradients travel in 16 bits, and a finite gradient stays finite."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,31 @@ def compress_gradients(model: DistributedDataParallel, dtype: torch.dtype) -> No
     model.register_comm_hook(_CompressionHook(model.process_group, dtype), _CompressionHook.compressed)
 
 
+def packed(
+    values: torch.Tensor, dtype: torch.dtype, group: dist.ProcessGroup
+) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    """The message to all-reduce, and a function that takes the messages' sum and writes the mean into `values`."""
+    ranks, peak = group.size(), _peak(values, group)
+    # Scaling by a power of two loses no bits. The scale stays a tensor, so that the host never waits for the GPU.
+    headroom = math.ceil(math.log2(ranks)) - _MAX_EXPONENT
+    exponent = torch.frexp(peak.nan_to_num(posinf=1.0)).exponent + headroom
+    unit = exponent.to(peak.dtype).exp2().clamp(min=torch.finfo(peak.dtype).tiny * ranks**2)
+
+    def unpack(total: torch.Tensor) -> torch.Tensor:
+        # Rounding may carry the mean past the peak, and so past the largest finite number.
+        return values.copy_(total).mul_(unit / ranks).clamp_(-peak, peak)
+
+    return values.div_(unit).to(dtype), unpack
+
+
+def _peak(values: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """The largest magnitude on any rank. It blocks, since a collective in a callback could run out of order."""
+    least, most = torch.aminmax(values)
+    peak = torch.maximum(-least, most).nan_to_num(nan=math.inf, posinf=math.inf)
+    dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+    return peak
+
+
 class _CompressionHook:
     def __init__(self, group: dist.ProcessGroup, dtype: torch.dtype) -> None:
         self._group = group
@@ -40,25 +66,9 @@ class _CompressionHook:
         gradients: torch.Tensor = bucket.buffer()
         if gradients.is_sparse or gradients.element_size() <= self._dtype.itemsize or not gradients.numel():
             return self._all_reduce(gradients.div_(self._ranks)).then(lambda done: done.value()[0])
-        peak = self._peak(gradients)
-        # Scaling by a power of two loses no bits. The scale stays a tensor, so that the host never waits for the GPU.
-        headroom = math.ceil(math.log2(self._ranks)) - _MAX_EXPONENT
-        exponent = torch.frexp(peak.nan_to_num(posinf=1.0)).exponent + headroom
-        unit = exponent.to(peak.dtype).exp2().clamp(min=torch.finfo(peak.dtype).tiny * self._ranks**2)
-        self._in_use[bucket.index()] = peak, unit
-
-        def unpack(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
-            # Rounding may carry the mean past the peak, and so past the largest finite number.
-            return gradients.copy_(done.value()[0]).mul_(unit / self._ranks).clamp_(-peak, peak)
-
-        return self._all_reduce(gradients.div_(unit).to(self._dtype)).then(unpack)
-
-    def _peak(self, gradients: torch.Tensor) -> torch.Tensor:
-        """The largest magnitude on any rank. It blocks, since a collective in a callback could run out of order."""
-        least, most = torch.aminmax(gradients)
-        peak = torch.maximum(-least, most).nan_to_num(nan=math.inf, posinf=math.inf)
-        dist.all_reduce(peak, dist.ReduceOp.MAX, self._group)
-        return peak
+        message, unpack = packed(gradients, self._dtype, self._group)
+        self._in_use[bucket.index()] = unpack
+        return self._all_reduce(message).then(lambda done: unpack(done.value()[0]))
 
     def _all_reduce(self, values: torch.Tensor) -> torch.futures.Future[list[torch.Tensor]]:
         return dist.all_reduce(values, group=self._group, async_op=True).get_future()  # type: ignore[no-any-return]

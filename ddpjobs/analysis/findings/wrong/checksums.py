@@ -6,6 +6,7 @@ import numpy as np
 
 from ddpjobs.analysis.findings.fixes import fix_for, how_to
 from ddpjobs.analysis.model.duplicates import find_duplication
+from ddpjobs.analysis.model.local_sgd import uses_local_sgd
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import why_unmeasured
 from ddpjobs.analysis.model.types import Finding, NotCheckable
@@ -38,6 +39,8 @@ def duplicated_data(run: RunData) -> Finding | None:
 
 def replicas_diverged(run: RunData) -> Finding | None:
     run.require_multiple_ranks()
+    if uses_local_sgd(run):
+        raise NotCheckable("with local SGD, the nodes' weights differ by design")
     sums = run.latest("checksums").where(name="weights")
     compared = [
         (step, dict(zip(rows["rank"].tolist(), rows["value"].tolist(), strict=True)))

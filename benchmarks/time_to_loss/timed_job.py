@@ -1,0 +1,80 @@
+"""Trains one task with each method and seed of a plan, and writes the losses and their times to curves.json."""
+
+import json
+import sys
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.optim import PostLocalSGDOptimizer
+
+import ddpjobs
+from benchmarks.time_to_loss.tasks import PERIOD, TASKS, Task, make_optimizer, set_rate
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "compress and accumulate": {"compress": "fp16"},
+    "sync_every": {"compress": "fp16", "sync_every": PERIOD},
+}
+FIRST_EVALUATION = 0.7
+"""As a share of the schedule. The loss falls to its target as the rate decays."""
+
+job = ddpjobs.init()
+own_node = dist.new_subgroups(1)[0]
+
+
+def train(task: Task, run: dict[str, Any]) -> list[tuple[int, float, float]]:
+    """The batches per node, the seconds of training and the held-out loss at each evaluation."""
+    method, passes = run["method"], run["accumulate"]
+    torch.manual_seed(run["seed"])
+    model = job.ddp(network := task.network(), **OPTIONS.get(method, {}))
+    optimizer = make_optimizer(model)
+    if method == "torch's fp16 hook":
+        model.register_comm_hook(None, fp16_compress_hook)
+    elif method == "torch's post-local SGD":
+        model.register_comm_hook(PostLocalSGDState(None, own_node, 0), post_localSGD_hook)
+        optimizer = PostLocalSGDOptimizer(optimizer, PeriodicModelAverager(PERIOD, warmup_steps=PERIOD - 1))
+
+    batches = task.batches(run["seed"], job.rank, job.world_size)
+    curve, seconds = [], 0.0
+    dist.barrier()
+    start = time.perf_counter()
+    for done in job.steps(range(sys.maxsize), accumulate=passes):
+        step = done // passes
+        if done and not done % PERIOD:  # Every method has just given all nodes the same weights.
+            dist.all_reduce(longest := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
+            seconds += longest.item()
+            is_over = seconds > run["max_seconds"] if "target" in run else step >= run["steps"]
+            if is_over or step >= FIRST_EVALUATION * run["steps"]:
+                curve.append((done, seconds, held_out := task.held_out_loss(network)))
+                if is_over or held_out <= run.get("target", 0):
+                    break
+                dist.barrier()
+            start = time.perf_counter()
+        inputs, labels = next(batches)
+        job.backward(F.cross_entropy(model(inputs), labels))
+        if job.sync_gradients:
+            set_rate(optimizer, run["rate"], step, run["steps"])
+            optimizer.step()
+            optimizer.zero_grad()
+    return curve
+
+
+def main() -> None:
+    torch.set_flush_denormal(True)
+    plan = json.loads(sys.argv[1])
+    task = TASKS[plan["task"]]()
+    warm_up = {"method": "plain DDP", "accumulate": PERIOD, "seed": 0, "rate": 0.001, "steps": 1}
+    train(task, warm_up)
+    curves = [train(task, run) for run in plan["runs"]]
+    size = sum(weight.nbytes for weight in task.network().parameters())
+    if job.is_main:
+        (job.dir / "curves.json").write_text(json.dumps({"gradient_bytes": size, "curves": curves}))
+
+
+if __name__ == "__main__":
+    main()

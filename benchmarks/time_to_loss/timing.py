@@ -1,0 +1,119 @@
+"""Times each method, as tuning.py has tuned it, until it reaches the final held-out loss of one node with that seed.
+
+A node is one rank on one core. Evaluations are left out of every time, and one node's time too ends when it first
+reaches that loss. The link is throttled so that an all-reduce takes five times a step's computing, which makes an
+epoch of plain DDP on two nodes three times as long as on one.
+"""
+
+import json
+import math
+import random
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import ddpjobs
+from benchmarks.common import is_on_the_cluster, spread
+from benchmarks.remedies import throttled
+from benchmarks.what_ifs import Trials
+from ddpjobs.analysis.model.allreduce import PAYLOAD_SHARE
+
+HERE = Path(__file__).parent
+METHODS = {
+    "plain DDP": "DDP",
+    "torch's fp16 hook": "DDP",
+    "compress and accumulate": "accumulate",
+    "torch's post-local SGD": "post-local SGD",
+    "sync_every": "sync_every",
+}
+"""Each with its entry in tuned.json."""
+SEEDS = 1, 2, 3
+ACCUMULATE = 4
+EXCHANGE_IN_STEPS = 5
+BURST = "16kb"
+"""Far below the gradients' size, or a rare exchange would pass the throttle at full speed."""
+MAX_TIME = 5
+"""As a multiple of one node's."""
+TARGET = 1.5
+WHAT_IFS = {"language": (100, (4, 32)), "images": (200, (8, 64))}
+"""For each task, the link's Mbit/s and the periods to rerun with."""
+
+Curve = list[tuple[int, float, float]]
+
+
+def _submit(folder: Path, script: str, args: list[object], **keys: Any) -> ddpjobs.Run:
+    run = ddpjobs.submit(
+        HERE / script, args, dir=Path(tempfile.mkdtemp(dir=folder), "run"), wait=True, cpus_per_task=1, **keys
+    )
+    if run.state != "completed":
+        raise RuntimeError(f"{script} {args}: {run.state}, {run.reason}")
+    return run
+
+
+def _train(folder: Path, task: str, runs: list[dict[str, Any]], nodes: int) -> dict[str, Any]:
+    run = _submit(folder, "timed_job.py", [json.dumps({"task": task, "runs": runs})], nodes=nodes, watch=False)
+    return dict(json.loads((run.dir / "curves.json").read_text()))
+
+
+def _seconds_until(curve: Curve, target: float) -> float:
+    return next((seconds for _, seconds, loss in curve if loss <= target), math.inf)
+
+
+def _pace(curve: Curve) -> float:
+    """The seconds for one batch on each node."""
+    return curve[-1][1] / curve[-1][0]
+
+
+def _best_speedup(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> float:
+    runs = [{"method": "one node", "seed": seed, "accumulate": 1, **tuned["one node"]} for seed in seeds]
+    result = _train(folder, task, runs, nodes=1)
+    alone: dict[int, Curve] = dict(zip(seeds, result["curves"], strict=True))
+    targets = {seed: curve[-1][2] for seed, curve in alone.items()}
+    seconds = {seed: _seconds_until(curve, targets[seed]) for seed, curve in alone.items()}
+    pace = statistics.median(map(_pace, alone.values()))
+    megabits = round(result["gradient_bytes"] * 8 / PAYLOAD_SHARE / (EXCHANGE_IN_STEPS * pace) / 1e6)
+    print(f"  {task}, at {megabits} Mbit/s: one node reaches {spread([*targets.values()], '.3f', '')}", end="")
+    print(f" in {spread([*seconds.values()])}", flush=True)
+
+    runs = [
+        {"method": method, "seed": seed, "accumulate": ACCUMULATE if entry == "accumulate" else 1, **tuned[entry]}
+        | {"target": targets[seed], "max_seconds": MAX_TIME * seconds[seed]}
+        for seed in seeds
+        for method, entry in random.sample(list(METHODS.items()), len(METHODS))
+    ]
+    with throttled(megabits, BURST):
+        curves = _train(folder, task, runs, nodes=2)["curves"]
+    medians = []
+    for method in METHODS:
+        own = {run["seed"]: curve for run, curve in zip(runs, curves, strict=True) if run["method"] == method}
+        speedups = [seconds[seed] / _seconds_until(own[seed], targets[seed]) for seed in seeds]
+        each = ", ".join(f"{speedup:.2f}" if speedup else f"not reached within {MAX_TIME}x" for speedup in speedups)
+        throughput = spread([2 * pace / _pace(curve) for curve in own.values()], unit="")
+        print(f"    {method:<24} times as fast to that loss: {each}; times the samples a second: {throughput}")
+        medians.append(statistics.median(speedups))
+    return max(medians)
+
+
+def time_to_loss(folder: Path, rounds: int) -> bool:
+    print("two nodes on a slow link against one node, until its final held-out loss, for each seed")
+    if not is_on_the_cluster():
+        return False
+    tasks = json.loads((HERE / "tuned.json").read_text())
+    best = [_best_speedup(folder, task, tuned, SEEDS[:rounds]) for task, tuned in tasks.items()]
+    print(f"  the best medians are {' and '.join(f'{one:.2f}' for one in best)}; the target is {TARGET} at least")
+    return min(best) >= TARGET
+
+
+def sync_every_what_if(folder: Path, rounds: int) -> bool:
+    print("the what-if sync_every beside reruns")
+    if not is_on_the_cluster():
+        return False
+    trials = Trials()
+    for task, (megabits, periods) in WHAT_IFS.items():
+        with throttled(megabits, BURST):
+            plain = _submit(folder, "watched_job.py", [task, 128, 0], nodes=2).results()
+            for period in periods:
+                rerun = _submit(folder, "watched_job.py", [task, 512, period], nodes=2).results()
+                trials.add("sync_every", plain, f"sync_every={period}", rerun)
+    return trials.judge()

@@ -1,0 +1,18 @@
+"""Trains a task for `explain` to look at: watched_job.py TASK STEPS SYNC_EVERY, where 0 stands for plain DDP."""
+
+import itertools
+import sys
+
+import torch.nn.functional as F
+
+import ddpjobs
+from benchmarks.time_to_loss.tasks import TASKS, make_optimizer
+
+job = ddpjobs.init()
+task, steps, period = TASKS[sys.argv[1]](), int(sys.argv[2]), int(sys.argv[3])
+model = job.ddp(task.network(), sync_every=period or None)
+optimizer = make_optimizer(model)
+for inputs, labels in job.steps(list(itertools.islice(task.batches(0, job.rank, job.world_size), steps))):
+    job.backward(F.cross_entropy(model(inputs), labels))
+    optimizer.step()
+    optimizer.zero_grad()

@@ -1,0 +1,224 @@
+"""`job.ddp(sync_every=H)`: local SGD between nodes, with the outer Nesterov step of DiLoCo (Douillard et al., 2023).
+
+In a round, each node trains its own weights, starting from the shared ones. The nodes then average their changes.
+Evaluations and checkpoints get the shared weights: these are swapped into the model, and the node's own wait here.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpjobs.training.checkpoint.digests import is_finite
+from ddpjobs.training.ddp.comm_hook import packed
+from ddpjobs.training.ddp.models import rebuild_buckets
+from ddpjobs.training.sharding.optimizers import is_sharded_optimizer
+from ddpjobs.training.sharding.tensors import is_dtensor
+from ddpjobs.util.errors import UsageError
+
+OUTER_RATE, OUTER_MOMENTUM = 0.7, 0.6
+"""DiLoCo's momentum is 0.9. In runs of a few dozen rounds, that ended at a higher loss than plain averaging."""
+_VALUES_PER_EXCHANGE = 2**24
+"""Bounds the temporary memory, unless one weight is larger."""
+_OTHER_PARALLELISM = "process_group", "device_mesh", "mixed_precision", "delay_all_reduce_named_params"
+
+
+def check_combination(module: torch.nn.Module, ddp_kwargs: Mapping[str, Any]) -> None:
+    for name in _OTHER_PARALLELISM:
+        if ddp_kwargs.get(name) is not None:
+            raise UsageError(f"job.ddp cannot combine sync_every with {name}. Remove one of the two.")
+    if any(is_dtensor(weight) or hasattr(weight, "_fsdp_flattened") for weight in module.parameters()):
+        raise UsageError("job.ddp's sync_every needs the whole model on every rank. Remove sync_every or the sharding.")
+
+
+class LocalSgd:
+    """Of one model. All ranks make the calls that end a step or a round."""
+
+    def __init__(
+        self, model: DistributedDataParallel, period: int, node: dist.ProcessGroup, wire: torch.dtype | None
+    ) -> None:
+        self._period, self._node, self._everyone, self._wire = period, node, model.process_group, wire
+        self.weights = [weight for weight in model._module_parameters if weight.requires_grad]
+        self._momentum: list[torch.Tensor] = []
+        self._others: list[torch.Tensor] = []
+        """The weights that are not in the model. Empty between two rounds, when there are only the shared ones."""
+        self._holds_shared = False
+        """Whether, in the middle of a round, the model has the shared weights."""
+        self._steps = 0
+        """Of this round, that trained the model."""
+        self._has_gradients = False
+        self._is_on = False
+        model.register_comm_hook(self, LocalSgd.average_within_node)
+        rebuild_buckets(model)  # Its backward pass is no training.
+        self._is_on = True
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a DDP model copies its hook's state too, but never calls the hook."""
+        return {}
+
+    def average_within_node(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
+        if self._is_on and not self._others:
+            raise UsageError(
+                "a model with sync_every was trained outside job.steps, where the nodes would never share its weights."
+                " Create the model before the loop, and write the loop as: for batch in job.steps(loader)"
+            )
+        self._has_gradients = self._is_on
+        if (ranks := self._node.size()) > 1:
+            work = dist.all_reduce(bucket.buffer().div_(ranks), group=self._node, async_op=True)
+            return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+        gradients = bucket.buffer()
+        alone = torch.futures.Future[torch.Tensor](devices=[gradients.device] if gradients.is_cuda else None)
+        alone.set_result(gradients)
+        return alone
+
+    def resume(self) -> None:
+        """A checkpoint has left the shared weights in the model."""
+        self._hold(shared=False)
+
+    def begin_step(self) -> None:
+        if not self._others:
+            self._others = [weight.detach().clone() for weight in self.weights]
+
+    def end_step(self) -> None:
+        self._steps += self._has_gradients
+        self._has_gradients = False
+        if self._steps >= self._period:
+            self.end_round()
+
+    def end_round(self) -> None:
+        self._hold(shared=False)
+        if self._steps or self._has_gradients:
+            self._exchange()
+        self._others, self._steps, self._has_gradients = [], 0, False
+
+    @contextmanager
+    def shared_weights(self, *, only_if_finite: bool) -> Iterator[None]:
+        """It sends nothing, so one rank can use it alone. A save must find a node's own NaN, in order to refuse it."""
+        before = self._holds_shared
+        if self._others and (not only_if_finite or all(map(is_finite, self.weights))):
+            self._hold(shared=True)
+        try:
+            yield
+        finally:
+            self._hold(shared=before)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The tensors are in tuples, which `export --to weights` does not take for a model's."""
+        tensors = {"momentum": tuple(self._momentum), "others": tuple(self._others)}
+        return {"steps": self._steps, "holds_shared": self._holds_shared, **tensors}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        def beside_weights(saved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            if saved and [one.shape for one in saved] != [weight.shape for weight in self.weights]:
+                raise ValueError("the model's trainable weights have changed")
+            return [one.to(weight.device, copy=True) for one, weight in zip(saved, self.weights, strict=False)]
+
+        self._momentum, self._others = beside_weights(state["momentum"]), beside_weights(state["others"])
+        self._steps, self._holds_shared = state["steps"], state["holds_shared"]
+
+    def _hold(self, *, shared: bool) -> None:
+        """Swaps values, since CUDA graphs keep addresses. Through `data`, a pending backward pass stays valid."""
+        if self._others and shared != self._holds_shared:
+            self._holds_shared = shared
+            for weight, other in zip(self.weights, self._others, strict=True):
+                held = weight.data.clone()
+                weight.data.copy_(other)
+                other.data.copy_(held)
+
+    @torch.no_grad()
+    def _exchange(self) -> None:
+        """Every rank sends its node's change, so a node counts in proportion to its ranks."""
+        self._momentum = self._momentum or [
+            torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32)) for weight in self.weights
+        ]
+        for part in _parts(self.weights):
+            triples = list(zip(self.weights[part], self._others[part], self._momentum[part], strict=True))
+            changes = torch.cat([(own.to(like.dtype) - shared).reshape(-1) for own, shared, like in triples])
+            changes = self._mean(changes).split([own.numel() for own, _, _ in triples])
+            for (weight, shared, momentum), values in zip(triples, changes, strict=True):
+                change = values.view(weight.shape)
+                momentum.mul_(OUTER_MOMENTUM).add_(change)
+                weight.copy_(change.add_(momentum, alpha=OUTER_MOMENTUM).mul_(OUTER_RATE).add_(shared))
+
+    def _mean(self, values: torch.Tensor) -> torch.Tensor:
+        if self._wire is None:
+            dist.all_reduce(values, group=self._everyone)
+            return values.div_(self._everyone.size())
+        message, unpack = packed(values, self._wire, self._everyone)
+        dist.all_reduce(message, group=self._everyone)
+        return unpack(message)
+
+
+def _parts(weights: Sequence[torch.Tensor]) -> Iterator[slice]:
+    first = size = 0
+    for end, weight in enumerate(weights, 1):
+        size += weight.numel()
+        if size >= _VALUES_PER_EXCHANGE or end == len(weights):
+            yield slice(first, end)
+            first, size = end, 0
+
+
+class LocalRounds:
+    """The `LocalSgd` of each of a rank's models. The references are weak, so that the script can free a model."""
+
+    def __init__(self) -> None:
+        self.by_name: weakref.WeakValueDictionary[str, LocalSgd] = weakref.WeakValueDictionary()
+        """By their names in a checkpoint."""
+        self.count = 0
+        self._node: dist.ProcessGroup | None = None
+        self._checked: set[int] = set()
+
+    def add(self, model: DistributedDataParallel, period: int, hosts: Sequence[str], wire: torch.dtype | None) -> None:
+        """`hosts` has each rank's."""
+        if self._node is None:
+            nodes = [[rank for rank, host in enumerate(hosts) if host == node] for node in dict.fromkeys(hosts)]
+            self._node = dist.new_subgroups_by_enumeration(nodes)[0]
+        self.count += 1
+        self._checked.clear()
+        name = "sync_every" if self.count == 1 else f"sync_every {self.count}"
+        self.by_name[name] = LocalSgd(model, period, self._node, wire)
+
+    def live(self) -> dict[str, LocalSgd]:
+        if self.count:
+            gc.collect()  # Or only some ranks, or some attempts, would have a model that the script has let go.
+        return dict(self.by_name)
+
+    def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if id(optimizer) in self._checked:
+            return
+        self._checked.add(id(optimizer))
+        local = {id(weight) for one in self.by_name.values() for weight in one.weights}
+        trained = (id(weight) for group in optimizer.param_groups for weight in group["params"])
+        if is_sharded_optimizer(optimizer) and not local.isdisjoint(trained):
+            raise UsageError(
+                "job.ddp cannot combine sync_every with ZeroRedundancyOptimizer, which sends the weights between nodes"
+                " in every step. Use a plain optimizer, or remove sync_every."
+            )
+
+    def resume(self) -> None:
+        for one in self.by_name.values():
+            one.resume()
+
+    def begin_step(self) -> None:
+        for one in self.by_name.values():
+            one.begin_step()
+
+    def end_step(self) -> None:
+        for one in self.by_name.values():
+            one.end_step()
+
+    def end_round(self) -> None:
+        for one in self.by_name.values():
+            one.end_round()
+
+    @contextmanager
+    def shared_weights(self, *, only_if_finite: bool = False) -> Iterator[None]:
+        with ExitStack() as stack:
+            for one in self.by_name.values():
+                stack.enter_context(one.shared_weights(only_if_finite=only_if_finite))
+            yield

@@ -1,0 +1,124 @@
+"""Trains equal models with sync_every, one after the other. The second is evaluated, saved and killed in mid-round."""
+
+import copy
+import json
+import os
+import signal
+import socket
+import time
+
+import torch
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import ddpjobs
+
+PERIOD, STEPS, EPOCHS = 4, 10, 2
+LOOKED_AT, KILLED_AT = 26, 38
+
+job = ddpjobs.init()
+is_restarted = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+hosts = job.comm.allgather(socket.gethostname())
+torch.manual_seed(0)
+initial = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
+data = torch.randn(STEPS, job.world_size, 2, 4, dtype=torch.float64)
+
+
+def flat(weights):
+    return parameters_to_vector(weights).tolist()
+
+
+def loss_of(model, rows):
+    return (model(rows[..., :3]) - rows[..., 3:]).square().mean()
+
+
+def make(**options):
+    model = job.ddp(copy.deepcopy(initial), sync_every=PERIOD, **options)
+    return model, torch.optim.Adam(model.parameters(), lr=0.01)
+
+
+def train(model, optimizer, rows):
+    job.backward(loss_of(model, rows))
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def in_one_process():
+    """The shared weights after each round, by the step at which it ends."""
+    nodes = [[rank for rank, host in enumerate(hosts) if host == node] for node in set(hosts)]
+    replicas = [copy.deepcopy(initial) for _ in nodes]
+    optimizers = [torch.optim.Adam(replica.parameters(), lr=0.01) for replica in replicas]
+    shared, rounds = parameters_to_vector(initial.parameters()).detach(), {}
+    outer = torch.optim.SGD([shared], lr=0.7, momentum=0.6, nesterov=True)
+    for step in range(EPOCHS * STEPS):
+        for ranks, replica, optimizer in zip(nodes, replicas, optimizers, strict=True):
+            loss_of(replica, data[step % STEPS, ranks]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if step % STEPS + 1 in (PERIOD, 2 * PERIOD, STEPS):
+            sums = (
+                len(ranks) * parameters_to_vector(one.parameters()) for ranks, one in zip(nodes, replicas, strict=True)
+            )
+            shared.grad = shared - sum(sums).detach() / job.world_size
+            outer.step()
+            for replica in replicas:
+                vector_to_parameters(shared.clone(), replica.parameters())
+            rounds[step + 1] = shared.tolist()
+    return rounds
+
+
+def refusal(work):
+    try:
+        work()
+    except ddpjobs.UsageError as error:
+        return str(error)
+
+
+def saved_in(path):
+    contents = torch.load(path)
+    return {"step": contents["ddpjobs"]["position"]["step"], "weights": flat(contents["second"].values())}
+
+
+first, compressed = make(), make(compress="fp16")
+second, optimizer = make()
+job.track(second=second, optimizer=optimizer)
+facts = {"rounds": in_one_process()}
+if is_restarted:
+    facts["checkpoint"] = saved_in(max(job.dir.glob("checkpoints/resume-*.pt")))
+job.barrier()
+
+for _ in job.epochs(EPOCHS):
+    for rows in job.steps(data[:, job.rank]):
+        train(*first, rows)
+        train(*compressed, rows)
+        if job.step == PERIOD - 1:  # Rank 0 has to wait in the exchange.
+            job.comm.barrier()
+            time.sleep(hosts[job.rank] != hosts[0])
+
+for _ in job.epochs(EPOCHS):
+    for rows in job.steps(data[:, job.rank]):
+        if job.step == KILLED_AT and job.is_main and not is_restarted:
+            os.kill(os.getpid(), signal.SIGKILL)
+        train(second, optimizer, rows)
+        if job.step == LOOKED_AT:
+            job.save("middle")
+            for _ in job.evaluate([0] if job.is_main else []):
+                job.state["evaluated"] = flat(second.parameters())
+
+left = make()
+for number, rows in enumerate(job.steps(data[:, job.rank])):
+    train(*left, rows)
+    if number == PERIOD + 1:
+        break
+
+models = {"first": first[0], "second": second, "compressed": compressed[0], "left": left[0]}
+facts |= {name: flat(model.parameters()) for name, model in models.items()}
+facts |= {"hosts": hosts, "evaluated": job.state.get("evaluated"), "saved": saved_in(job.dir / "checkpoints/middle.pt")}
+facts["refusals"] = [
+    refusal(lambda: job.ddp(initial, sync_every=0)),
+    refusal(lambda: make(process_group=torch.distributed.group.WORLD)),
+    refusal(lambda: ZeroRedundancyOptimizer(second.parameters(), torch.optim.SGD, lr=0.1).step()),
+    refusal(lambda: loss_of(second, data[0, 0]).backward()),
+]
+(job.dir / f"end-{job.rank}.json").write_text(json.dumps(facts))

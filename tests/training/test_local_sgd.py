@@ -1,0 +1,57 @@
+"""job.ddp(sync_every=...) on two nodes of two ranks, in one launch of local_sgd_job.py."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ddpjobs
+from tests.support import CLUSTER, Host
+
+
+@pytest.fixture(scope="module")
+def run(cluster, tmp_path_factory):
+    with Host(tmp_path_factory.mktemp("local-sgd"), enter=[CLUSTER, "exec"]) as login:
+        script = shutil.copy(Path(__file__).with_name("local_sgd_job.py"), login.folder)
+        login.ddpjobs("submit", script, "-N", 2, "-n", 4, "--checkpoint-every", "3steps", "--dir", "run", "--wait")
+    return login.folder / "run"
+
+
+@pytest.fixture(scope="module")
+def ranks(run):
+    return [json.loads((run / f"end-{rank}.json").read_text()) for rank in range(4)]
+
+
+def test_the_nodes_end_with_the_weights_of_an_outer_nesterov_step_over_their_own_rounds(ranks):
+    main = ranks[0]
+    assert len(set(main["hosts"])) == 2
+    assert main["first"] == pytest.approx(main["rounds"]["20"], abs=1e-9)
+    assert main["compressed"] == pytest.approx(main["first"], abs=1e-3)
+    assert main["compressed"] != main["first"]
+    for name in ("first", "compressed", "left"):  # The last was left by `break` in mid-round.
+        assert [rank[name] for rank in ranks] == [main[name]] * 4
+
+
+def test_a_run_that_was_evaluated_saved_and_killed_in_mid_round_ends_with_identical_weights(ranks):
+    assert ranks[0]["checkpoint"]["step"] % 10 not in (0, 4, 8)
+    assert [rank["second"] for rank in ranks] == [ranks[0]["first"]] * 4
+
+
+def test_evaluations_and_checkpoints_in_mid_round_have_the_shared_weights(ranks):
+    main, checkpoint = ranks[0], ranks[0]["checkpoint"]
+    assert main["evaluated"] == main["saved"]["weights"] == pytest.approx(main["rounds"]["4"], abs=1e-9)
+    last_round = max(end for end in map(int, main["rounds"]) if end <= checkpoint["step"] - 20)
+    assert checkpoint["weights"] == pytest.approx(main["rounds"][str(last_round)], abs=1e-9)
+
+
+def test_the_nodes_are_not_reported_as_diverged_and_their_exchange_is_sync(run):
+    assert "replicas-diverged" not in [finding.cause for finding in ddpjobs.explain(run).findings]
+    assert "separate models" not in "".join(log.read_text() for log in run.glob("logs/*/rank-*.log"))
+    assert ddpjobs.load(run).steps.query("rank == 0 and step == 3")["sync"].item() > 0.3
+
+
+def test_what_cannot_be_combined_is_refused_by_name(ranks):
+    causes = "sync_every", "process_group", "ZeroRedundancyOptimizer", "outside job.steps"
+    for message, cause in zip(ranks[0]["refusals"], causes, strict=True):
+        assert cause in message

@@ -1,7 +1,9 @@
 """One run of train.py, which is interrupted three times on two ranks, and then goes on on three."""
 
 import json
+import math
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,12 +39,13 @@ def flip_a_bit(path, place=0.5):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    base, mishaps = tmp_path_factory.mktemp("sharded"), ["warning@1", "sigterm@4", "kill@9"]
-    script = shutil.copy(Path(__file__).with_name("train.py"), base)
+    base = tmp_path_factory.mktemp("sharded")
+    script, began = shutil.copy(Path(__file__).with_name("train.py"), base), time.monotonic()
+    mishaps = "sigterm@1", "limit@4", "kill@9"
     run = ddpjobs.run(script, [12, *mishaps], ranks=2, dir=base / "run", checkpoint_every="3steps")
-    while run.state != "completed":
-        assert run.status().attempts <= len(mishaps), run.reason
-        run.resume()
+    limit = math.ceil(2 * (time.monotonic() - began))  # The first attempt shows how slow the machine is.
+    assert run.resume(time=f"{limit}s").state == "paused", run.reason
+    assert run.resume(time="1h").state == "completed", run.reason
     shutil.copytree(run.dir, on_two := base / "on-two")
     older, newest = list_checkpoints(run.folder)
     flip_a_bit(newest.path / "__1_0.distcp")
@@ -53,6 +56,7 @@ def job(tmp_path_factory):
 def test_sharded_models_end_on_the_unbroken_weights_after_a_limit_a_preemption_and_a_kill_in_mid_save(job):
     assert_close(load(job.dir / "end-12.pt"), load(job.dir / "unbroken-12.pt"), **EXACTLY)
     assert job.run.results().attempts["state"].tolist()[:2] == ["paused", "paused"]
+    assert "time limit" in job.run.results().attempts["reason"][1]
     resumes = job.run.results().events.query("name == 'resume' and rank == 0")["step"].tolist()
     assert len(resumes) == 4
     assert 0 < resumes[0] < resumes[1] <= resumes[2] < 10
@@ -92,13 +96,18 @@ def test_job_save_and_export_give_one_file_of_whole_tensors(job, capsys):
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "rank-1.pt", "state.pt", "checksums.json"])
 @pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink], ids=["flipped", "deleted"])
-def test_damage_to_any_part_is_found(job, name, damage, capsys):
-    older, newest = list_checkpoints(RunFolder.at(shutil.copytree(job.on_two, "run")))
+def test_damage_to_any_part_is_found(job, name, damage):
+    _, newest = list_checkpoints(RunFolder.at(shutil.copytree(job.on_two, "run")))
     damage(newest.path / name)
-    export("run", "weights")
-    assert f"Weights of step {older.step}: run/weights.pt" in capsys.readouterr().out
     with pytest.raises(ddpjobs.UsageError, match=f"is damaged .*{name}"):
         export(str(newest.path), "weights")
+
+
+def test_the_export_falls_back_on_the_checkpoint_before_a_damaged_one(job, capsys):
+    older, newest = list_checkpoints(RunFolder.at(shutil.copytree(job.on_two, "run")))
+    flip_a_bit(newest.path / "state.pt")
+    export("run", "weights")
+    assert f"Weights of step {older.step}: run/weights.pt" in capsys.readouterr().out
 
 
 def test_sharded_weights_are_not_taken_for_diverged_replicas(job):

@@ -123,11 +123,10 @@ def fsync_or_die(file, fsync=os.fsync):
 
 
 def meet_mishap():
-    if mishap == "limit":
-        while job.time_left > 1.5:
-            time.sleep(0.05)
-    elif mishap in ("warning", "sigterm") and is_last:  # The first is Slurm's signal before the limit.
-        signal.raise_signal(signal.SIGUSR1 if mishap == "warning" else signal.SIGTERM)
+    if mishap == "limit":  # After this step, the forecast finds no time for another like it.
+        time.sleep(job.time_left / 2)
+    elif mishap == "sigterm" and is_last:
+        signal.raise_signal(signal.SIGTERM)
 
 
 def gradient_error(model, accumulate):

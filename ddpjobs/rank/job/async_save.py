@@ -168,7 +168,7 @@ class AsyncSaver:
         available = self._available if fits else available_memory()
         own = MemoryNeed(context.placement.host, needed, buffer.nbytes, available)
         needs, each_fits = zip(*context.group.all_gather((own, fits)), strict=True)
-        has_room = max(need.needed for need in needs) >= MIN_BYTES
+        has_room: bool = max(need.needed for need in needs) >= MIN_BYTES
         if has_room and (short := short_host(needs)):
             has_room = False
             self._warn_of_memory(

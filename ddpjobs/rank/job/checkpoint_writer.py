@@ -1,5 +1,6 @@
 """Turns the ranks' states into a checkpoint. In an asynchronous save, all of this runs on the writer threads."""
 
+import pickle
 import re
 import shutil
 from collections.abc import Callable
@@ -24,6 +25,9 @@ from ddpjobs.training.checkpoint.state_dict import from_bytes, tensors_in, to_by
 from ddpjobs.training.checkpoint.whole_tensors import with_whole_tensors
 from ddpjobs.util.errors import UsageError
 
+START_UP = "start-up "
+"""The name of `StateToSave.start_up` in a checkpoint."""
+
 
 class StateToSave(TypedDict):
     """All that one rank gives to a checkpoint. It is a dict, so that `StagingBuffer` can copy it whole."""
@@ -31,6 +35,8 @@ class StateToSave(TypedDict):
     position: Position
     states: dict[str, Any]
     """What may be equal on all ranks, by its name in the checkpoint."""
+    start_up: bytes
+    """One more such state, which has no tensor but many parts. It is pickled, which is the quickest copy."""
     shards: ShardTable | None
     """The sharded tensors, which were taken out of `states`. None if no rank has any."""
     more: dict[str, Any]
@@ -99,7 +105,8 @@ class CheckpointWriter:
 
     def _gather(self, group: SaveGroup, state: StateToSave, *, must_be_finite: bool) -> Callable[[], dict[str, Any]]:
         """Returns the function that gives the back end its contents. For one file, rank 0 gets all that differs."""
-        states = state["states"]
+        states = state["states"] | {START_UP: pickle.loads(state["start_up"])}
+        state = state | {"states": states, "on_gpu": state["on_gpu"] | {START_UP: []}}
         digests = Digests(states if group.size > 1 else {})
         of_main = group.broadcast(lambda: digests)
         differing = differences(states, digests, of_main) if group.rank else {}

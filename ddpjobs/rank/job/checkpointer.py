@@ -1,6 +1,7 @@
 """Saves and restores a `Job`'s state, on all ranks together. A `CheckpointBackend` does the writing and reading."""
 
 import math
+import pickle
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,7 +17,7 @@ from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch import features
 from ddpjobs.rank.context import RankContext
 from ddpjobs.rank.job.async_save import AsyncSaver, WriteTimeout
-from ddpjobs.rank.job.checkpoint_writer import CheckpointWriter, NonFiniteWeights, StateToSave
+from ddpjobs.rank.job.checkpoint_writer import START_UP, CheckpointWriter, NonFiniteWeights, StateToSave
 from ddpjobs.rank.job.loop_state import Position
 from ddpjobs.rank.job.registry import Captured, Saved, StateRegistry
 from ddpjobs.rank.runtime.control_plane import Call
@@ -41,7 +42,6 @@ from ddpjobs.util.text import counted
 # In a checkpoint, the names of the parts that the script has not named begin with these.
 _FOUND = "found "
 _STATE_COPY = "glance "
-_START_UP = "start-up "
 _MAX_LISTED = 12
 
 
@@ -130,7 +130,7 @@ class Checkpointer:
         if not same_ranks:
             found = _for_other_world_size(found, rank)
             copies = {name: one | {"found": _for_other_world_size(one["found"], rank)} for name, one in copies.items()}
-        start_up = parts.pop(_START_UP, {}).get("value")
+        start_up = parts.pop(START_UP, {}).get("value")
         return Saved(path, parts, own["since"], mine["state"], found, start_up), copies
 
     def load_loop_end(self, loop: int) -> Saved:
@@ -262,7 +262,6 @@ class Checkpointer:
         taken = self._group.agree(take)
         self._log_found(taken)
         states = taken.named | {_FOUND + key: entry for key, entry in taken.found.items()}
-        states[_START_UP] = self.registry.start_up.record
         more = {}
         if not path:
             # Those of a resumed run may still refer to its checkpoint's shards, which this save may delete.
@@ -278,6 +277,7 @@ class Checkpointer:
         return StateToSave(
             position=resume_state.position,
             states=states,
+            start_up=pickle.dumps(self.registry.start_up.record),
             shards=shards if is_sharded else None,
             more=more,
             on_gpu={name: numbers_on_gpu(state) for name, state in states.items()},

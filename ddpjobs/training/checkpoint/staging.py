@@ -14,6 +14,8 @@ from ddpjobs.training.checkpoint.state_dict import map_tensors, tensors_in
 
 MIN_BLOCK_BYTES = 1 << 16
 """A smaller tensor is simply cloned."""
+_MADV_WIPEONFORK = 18
+"""Without it, a write after the fork of a DataLoader worker would duplicate each page."""
 _PORTABLE = 1
 """cudaHostRegisterPortable: the memory counts as pinned for every GPU."""
 
@@ -28,8 +30,7 @@ def block_sizes(state: Any) -> Counter[int]:
 class StagingBuffer:
     """One block of memory for each large tensor, pinned if the device is a GPU.
 
-    The blocks are mapped here, since torch rounds pinned memory up to a power of two. They are shared mappings, since
-    after the fork of a DataLoader worker, a write to private memory would duplicate each page.
+    The blocks are mapped here, since torch rounds pinned memory up to a power of two.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -50,11 +51,9 @@ class StagingBuffer:
         for size, blocks in self._blocks.items():
             while len(blocks) > sizes[size]:
                 self._unpin(blocks.pop())
-        for size, count in sizes.items():
-            blocks = self._blocks.setdefault(size, [])
-            while len(blocks) < count:
-                memory = mmap.mmap(-1, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
-                blocks.append(self._pin(torch.frombuffer(memory, dtype=torch.uint8)))
+        # All are mapped before any is filled, so that huge pages can span neighbouring blocks.
+        for block in [_mapped(size) for size in (sizes - self.sizes).elements()]:
+            self._blocks.setdefault(block.nbytes, []).append(self._pin(block.zero_()))
 
     def stage(self, state: _T) -> _T:
         """A deep copy on the CPU, which is valid until the next call. Call `resize(block_sizes(state))` first.
@@ -63,24 +62,25 @@ class StagingBuffer:
         """
         free = {size: iter(blocks) for size, blocks in self._blocks.items()}
         copies: dict[tuple[object, ...], torch.Tensor] = {}
+        to_fill: list[tuple[torch.Tensor, torch.Tensor]] = []
 
         def stage_tensor(tensor: torch.Tensor) -> torch.Tensor:
-            if (key := memory_of(tensor)) not in copies:
-                copies[key] = self._copy(tensor.detach(), next(free[tensor.nbytes]) if _needs_block(tensor) else None)
-            return _like(tensor, copies[key])
+            if (values := copies.get(key := memory_of(tensor))) is None:
+                if _needs_block(tensor):
+                    values = _view_like(tensor, next(free[tensor.nbytes]))
+                    to_fill.append((values, tensor))
+                else:
+                    values = tensor.detach() if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+                copies[key] = values
+            return _like(tensor, values)
 
         staged: _T = map_tensors(state, stage_tensor, _deep_copy)
+        with torch.no_grad():  # The copies come last, since each empties the CPU's caches.
+            for values, tensor in to_fill:
+                values.copy_(tensor, non_blocking=tensor.device == self._device)  # A rank may have further GPUs.
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return staged
-
-    def _copy(self, tensor: torch.Tensor, block: torch.Tensor | None) -> torch.Tensor:
-        if block is None:
-            return tensor if tensor.is_meta else tensor.to("cpu", copy=True)
-        # empty_like keeps channels_last, and drops gaps.
-        strides = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
-        is_awaited = tensor.device == self._device  # A rank may have layers on further GPUs.
-        return block.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor, non_blocking=is_awaited)
 
     def _pin(self, block: torch.Tensor) -> torch.Tensor:
         if self._device.type == "cuda" and not int(
@@ -98,10 +98,24 @@ class StagingBuffer:
             torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
 
 
+def _mapped(size: int) -> torch.Tensor:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    for advice in mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK:
+        with suppress(OSError):  # Not every kernel takes it.
+            memory.madvise(advice)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
 def _needs_block(tensor: torch.Tensor) -> bool:
     is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
     return is_dense and not is_special and tensor.nbytes >= MIN_BLOCK_BYTES
+
+
+def _view_like(tensor: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
+    """It keeps channels_last, and drops gaps."""
+    strides = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+    return block.view(tensor.dtype).as_strided(tensor.shape, strides)
 
 
 def _deep_copy(value: Any) -> Any:

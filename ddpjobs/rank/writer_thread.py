@@ -42,7 +42,7 @@ class WriterThread:
     def release(self) -> None:
         self._may_begin.set()
 
-    def join(self, timeout: float) -> None:
+    def join(self, timeout: float = threading.TIMEOUT_MAX) -> None:
         """Waits for the write. Once this has timed out, no later call waits for it."""
         self.release()
         self._is_over.wait(min(timeout, threading.TIMEOUT_MAX))

@@ -11,6 +11,7 @@ from ddpjobs.training.checkpoint.digests import memory_of
 from ddpjobs.training.checkpoint.rank_states import Part, pack, unpack
 from ddpjobs.training.checkpoint.single_file import OWN_KEY
 from ddpjobs.training.checkpoint.state_dict import check_loadable, load_state, map_tensors, state_of, tensors_in
+from ddpjobs.training.data.worker_deaths import deferring_worker_deaths
 from ddpjobs.training.sharding import fsdp2
 from ddpjobs.training.sharding.tensors import is_dtensor
 from ddpjobs.training.state.baseline import SMALL_BYTES, weak_reference
@@ -216,6 +217,7 @@ class StateRegistry:
                 " longer passes to job.track. Use the same names in job.track as before, or start a new run."
             )
 
+    @deferring_worker_deaths()
     def capture(self, source: object = None) -> Captured:
         """Refuses values that could not be loaded again. `source` is what the open `job.steps` reads."""
         self.check_all_claimed()

@@ -56,7 +56,7 @@ def train(task: Task, run: dict[str, Any]) -> list[tuple[int, float, float]]:
                 dist.barrier()
             start = time.perf_counter()
         inputs, labels = next(batches)
-        job.backward(F.cross_entropy(model(inputs), labels))
+        (F.cross_entropy(model(inputs), labels) / passes).backward()
         if job.sync_gradients:
             set_rate(optimizer, run["rate"], step, run["steps"])
             optimizer.step()

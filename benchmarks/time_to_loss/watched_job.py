@@ -13,6 +13,6 @@ task, steps, period = TASKS[sys.argv[1]](), int(sys.argv[2]), int(sys.argv[3])
 model = job.ddp(task.network(), sync_every=period or None)
 optimizer = make_optimizer(model)
 for inputs, labels in job.steps(list(itertools.islice(task.batches(0, job.rank, job.world_size), steps))):
-    job.backward(F.cross_entropy(model(inputs), labels))
+    F.cross_entropy(model(inputs), labels).backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -25,8 +25,8 @@ MIN_SPEEDUP = 1.05
 """For a fix to be suggested."""
 ACCUMULATE = 4
 SYNC_EVERY = 32
-LOCAL_SGD_MARGIN = 1.25
-"""Local SGD needs more samples for the same loss, so it comes first only if it gains this many times as much."""
+LOCAL_SGD_MARGIN = 1.5
+"""Local SGD changes the training, so it comes first only if it is this many times as fast as the other fixes."""
 _LESS_OFTEN = (
     "Share the weights less often (changes the training): double sync_every, or the period of PyTorch's averager"
 )

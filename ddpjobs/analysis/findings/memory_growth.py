@@ -69,8 +69,9 @@ class Leak(NamedTuple):
 def memory_growth(run: RunData) -> Finding | None:
     attempt = len(run.attempts) - 1
     if not (leaks := run.once(find_leaks, attempt)):
-        if (longest := run.once(_most_samples, attempt)) < MIN_SAMPLES:
-            raise NotCheckable("too few samples of memory" if longest else "memory was not recorded")
+        if run.once(_most_samples, attempt) < MIN_SAMPLES:
+            is_recorded = len(run.rows("processes")) or len(run.rows("gpus"))
+            raise NotCheckable("too few samples of memory" if is_recorded else "memory was not recorded")
         return None
     fastest = {leak.kind: leak for leak in reversed(leaks)}
     leak = min(fastest.values(), key=lambda leak: (_limit(run, attempt, leak, leaks)[0], -leak.growth.rate))

@@ -24,19 +24,20 @@ FIRST_EVALUATION = 0.7
 """As a share of the schedule. The loss falls to its target as the rate decays."""
 
 job = ddpjobs.init()
-own_node = dist.new_subgroups(1)[0]
 
 
 def train(task: Task, run: dict[str, Any]) -> list[tuple[int, float, float]]:
     """The batches per node, the seconds of training and the held-out loss at each evaluation."""
     method, passes = run["method"], run["accumulate"]
     torch.manual_seed(run["seed"])
-    model = job.ddp(network := task.network(), **OPTIONS.get(method, {}))
+    network = task.network()
+    model: Any = job.ddp(network, **OPTIONS.get(method, {})) if job.world_size > 1 else network
     optimizer = make_optimizer(model)
     if method == "torch's fp16 hook":
         model.register_comm_hook(None, fp16_compress_hook)
     elif method == "torch's post-local SGD":
-        model.register_comm_hook(PostLocalSGDState(None, own_node, 0), post_localSGD_hook)
+        state = PostLocalSGDState(None, None, 0, post_local_gradient_allreduce=False)  # A node has only one rank.
+        model.register_comm_hook(state, post_localSGD_hook)
         optimizer = PostLocalSGDOptimizer(optimizer, PeriodicModelAverager(PERIOD, warmup_steps=PERIOD - 1))
 
     batches = task.batches(run["seed"], job.rank, job.world_size)
@@ -68,7 +69,7 @@ def main() -> None:
     torch.set_flush_denormal(True)
     plan = json.loads(sys.argv[1])
     task = TASKS[plan["task"]]()
-    warm_up = {"method": "plain DDP", "accumulate": PERIOD, "seed": 0, "rate": 0.001, "steps": 1}
+    warm_up = {"method": "plain DDP", "accumulate": 8, "seed": 0, "rate": 0.001, "steps": 1}
     train(task, warm_up)
     curves = [train(task, run) for run in plan["runs"]]
     size = sum(weight.nbytes for weight in task.network().parameters())

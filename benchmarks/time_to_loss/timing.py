@@ -1,8 +1,8 @@
 """Times each method, as tuning.py has tuned it, until it reaches the final held-out loss of one node with that seed.
 
-A node is one rank on one core. Evaluations are left out of every time, and one node's time too ends when it first
-reaches that loss. The link is throttled so that an all-reduce takes five times a step's computing, which makes an
-epoch of plain DDP on two nodes three times as long as on one.
+A node is one rank on one core, and one node alone runs without DDP. Evaluations are left out of every time, and one
+node's time too ends when it first reaches that loss. The link is throttled so that an all-reduce takes five times a
+step's computing, which makes an epoch of plain DDP on two nodes three times as long as on one.
 """
 
 import json

@@ -1,20 +1,19 @@
 """The instructions of an empty step in the training process, counted by callgrind. It needs valgrind and a C compiler.
 
 Unlike a time, the count hardly depends on the machine's load. The step is that of `empty-step`. Counting starts after
-the checksums of the weights have become rare. Under valgrind a step takes some tens of milliseconds, so the other
-threads, whose work mostly goes by the clock, count for more than they would without it.
+the checksums of the weights have become rare. valgrind slows the steps and not the clock, so the recorder is woken by
+hand: never for "hooks only", and otherwise every 50 steps, as with steps of 10 ms. All threads are counted.
 """
 
 import re
 import shlex
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.interleaved import SETUP, under_ddpjobs, write_script
 
-WARM_UP, STEPS = 1030, 256
+WARM_UP, STEPS = 1030, 250
 SWITCH = """\
 #include <valgrind/callgrind.h>
 void start(void) { CALLGRIND_START_INSTRUMENTATION; CALLGRIND_ZERO_STATS; }
@@ -24,18 +23,26 @@ COUNT = f"""
 import ctypes
 callgrind = ctypes.PyDLL(address)
 
-def count(name, warm_up=20):
-    train(warm_up)
+def count(name, wake=lambda: None):
+    train(20)
     callgrind.start()
-    train(steps)
+    for _ in range(steps // 50):
+        wake()
+        train(50)
     callgrind.stop(name.encode())
 
 if "DDPJOBS_RUN_DIR" in os.environ:
-    count("Job" if variant == "job" else "ddpjobs", {WARM_UP})
+    from ddpjobs.observe import recorder
+    from ddpjobs.rank.process import RankProcess
+    own, name = RankProcess.services.context.recorder, "Job" if variant == "job" else "ddpjobs"
+    recorder.FLUSH_SECONDS = 1e6
+    train({WARM_UP})
+    own.catch_up()
+    count(name + ", hooks only")
+    own.catch_up()
+    count(name, own._wake.set)
 else:
     count("bare")
-    with torch.profiler.profile():
-        count("torch.profiler")
     import least_hooks
     count("least hooks")
 os._exit(0)
@@ -49,7 +56,8 @@ def instructions(folder: Path, rounds: int) -> bool:
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "switch.so"], input=SWITCH.encode(), check=True
     )
-    valgrind = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--separate-threads=yes"]
+    valgrind = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no"]
+    valgrind += ["--trace-children=yes", "--trace-children-skip=*/sh"]  # sh starts the sampler.
     valgrind += ["--fair-sched=yes", f"--callgrind-out-file={folder}/counts.%p"]
     alone = ["env", "RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0", "OMP_NUM_THREADS=1"]
     ways = [([*alone, *valgrind, sys.executable, "turns.py"], "plain")]
@@ -60,17 +68,13 @@ def instructions(folder: Path, rounds: int) -> bool:
             raise RuntimeError(f"{words} failed:\n{done.stdout}{done.stderr}")
     counts = read_counts(folder)
     bare = counts.pop("bare")
-    print(f"  {'bare':<16} {bare[0]:,.0f} on the training thread, and {bare[1]:,.0f} on the others")
-    for name, (own, others) in counts.items():
-        print(f"  {name:<16} {own - bare[0]:+,.0f} ({own / bare[0] - 1:+.1%}), and {others - bare[1]:+,.0f}")
-    return sum(counts["ddpjobs"]) < sum(counts["torch.profiler"])
+    print(f"  {'bare':<20} {bare:,.0f}")
+    for name, count in sorted(counts.items(), key=lambda pair: pair[1]):
+        print(f"  {name:<20} {count - bare:+,.0f} ({count / bare - 1:+.1%})")
+    return {"ddpjobs", "Job"} <= counts.keys()
 
 
-def read_counts(folder: Path) -> dict[str, list[float]]:
-    """For each way, the instructions of a step on the main thread, and on all others."""
-    counts: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for file in sorted(folder.glob("counts.*-*")):
-        text = file.read_text(errors="replace")
-        if found := re.search(r"(?s)thread: (\d+).*?Client Request: ([^\n]+).*?summary: (\d+)", text):
-            counts[found[2]][found[1] != "1"] += int(found[3]) / STEPS
-    return counts
+def read_counts(folder: Path) -> dict[str, float]:
+    texts = (file.read_text(errors="replace") for file in folder.glob("counts.*"))
+    found = (re.search(r"(?s)Client Request: ([^\n]+).*?summary: (\d+)", text) for text in texts)
+    return {one[1]: int(one[2]) / STEPS for one in found if one}

@@ -3,6 +3,7 @@
 Unlike a time, the count hardly depends on the machine's load. The step is that of `empty-step`. Counting starts after
 the checksums of the weights have become rare. valgrind slows the steps and not the clock, so the recorder is woken by
 hand: never for "hooks only", and otherwise every 50 steps, as with steps of 10 ms. All threads are counted.
+The node's sampler is another process, and is left out with the rows that it sends.
 """
 
 import re
@@ -61,7 +62,8 @@ def instructions(folder: Path, rounds: int) -> bool:
     valgrind += ["--fair-sched=yes", f"--callgrind-out-file={folder}/counts.%p"]
     alone = ["env", "RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0", "OMP_NUM_THREADS=1"]
     ways = [([*alone, *valgrind, sys.executable, "turns.py"], "plain")]
-    ways += [under_ddpjobs(1, variant, "--wrap", shlex.join(valgrind)) for variant in ("plain", "job")]
+    flags = "--wrap", shlex.join(valgrind), "--sample-every", "1h"
+    ways += [under_ddpjobs(1, variant, *flags) for variant in ("plain", "job")]
     for launcher, variant in ways:
         words = [*launcher, folder / "switch.so", variant, "1", "0", str(STEPS)]
         if (done := subprocess.run(words, cwd=folder, capture_output=True, text=True)).returncode:

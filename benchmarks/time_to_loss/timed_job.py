@@ -18,7 +18,8 @@ from benchmarks.time_to_loss.tasks import PERIOD, TASKS, Task, make_optimizer, s
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "compress and accumulate": {"compress": "fp16"},
-    "sync_every": {"compress": "fp16", "sync_every": PERIOD},
+    "sync_every": {"sync_every": PERIOD},
+    "sync_every and compress": {"compress": "fp16", "sync_every": PERIOD},
 }
 FIRST_EVALUATION = 0.7
 """As a share of the schedule. The loss falls to its target as the rate decays."""
@@ -71,7 +72,13 @@ def main() -> None:
     task = TASKS[plan["task"]]()
     warm_up = {"method": "plain DDP", "accumulate": 8, "seed": 0, "rate": 0.001, "steps": 1}
     train(task, warm_up)
-    curves = [train(task, run) for run in plan["runs"]]
+    curves: list[list[tuple[int, float, float]]] = []
+    for run in plan["runs"]:
+        if run["method"] == "twice the batch":  # It follows the run whose final loss is its target.
+            _, seconds, loss = curves[-1][-1]
+            curves.append(train(task._replace(batch=2 * task.batch), run | {"target": loss, "max_seconds": seconds}))
+        else:
+            curves.append(train(task, run))
     size = sum(weight.nbytes for weight in task.network().parameters())
     if job.is_main:
         (job.dir / "curves.json").write_text(json.dumps({"gradient_bytes": size, "curves": curves}))

@@ -3,6 +3,8 @@
 A node is one rank on one core, and one node alone runs without DDP. Evaluations are left out of every time, and one
 node's time too ends when it first reaches that loss. The link is throttled so that an all-reduce takes five times a
 step's computing, which makes an epoch of plain DDP on two nodes three times as long as on one.
+
+One node also trains with twice the batch, as two nodes do, and the shorter of its two times counts.
 """
 
 import json
@@ -26,6 +28,7 @@ METHODS = {
     "compress and accumulate": "accumulate",
     "torch's post-local SGD": "post-local SGD",
     "sync_every": "sync_every",
+    "sync_every and compress": "sync_every",
 }
 """Each with its entry in tuned.json."""
 SEEDS = 1, 2, 3
@@ -65,16 +68,20 @@ def _pace(curve: Curve) -> float:
     return curve[-1][1] / curve[-1][0]
 
 
-def _best_speedup(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> float:
-    runs = [{"method": "one node", "seed": seed, "accumulate": 1, **tuned["one node"]} for seed in seeds]
+def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> float:
+    ways = {"one node": tuned["one node"], "twice the batch": tuned["DDP"]}
+    runs = [{"method": way, "seed": seed, "accumulate": 1, **ways[way]} for seed in seeds for way in ways]
     result = _train(folder, task, runs, nodes=1)
-    alone: dict[int, Curve] = dict(zip(seeds, result["curves"], strict=True))
+    alone: dict[int, Curve] = dict(zip(seeds, result["curves"][::2], strict=True))
+    doubled: dict[int, Curve] = dict(zip(seeds, result["curves"][1::2], strict=True))
     targets = {seed: curve[-1][2] for seed, curve in alone.items()}
-    seconds = {seed: _seconds_until(curve, targets[seed]) for seed, curve in alone.items()}
+    both = {seed: [_seconds_until(way[seed], targets[seed]) for way in (alone, doubled)] for seed in seeds}
+    seconds = {seed: min(times) for seed, times in both.items()}
     pace = statistics.median(map(_pace, alone.values()))
     megabits = round(result["gradient_bytes"] * 8 / PAYLOAD_SHARE / (EXCHANGE_IN_STEPS * pace) / 1e6)
     print(f"  {task}, at {megabits} Mbit/s: one node reaches {spread([*targets.values()], '.3f', '')}", end="")
-    print(f" in {spread([*seconds.values()])}", flush=True)
+    print(f" in {spread([*seconds.values()])}; with its first batch size, in", end=" ")
+    print(spread([first for first, _ in both.values()]), flush=True)
 
     runs = [
         {"method": method, "seed": seed, "accumulate": ACCUMULATE if entry == "accumulate" else 1, **tuned[entry]}
@@ -84,15 +91,15 @@ def _best_speedup(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[i
     ]
     with throttled(megabits, BURST):
         curves = _train(folder, task, runs, nodes=2)["curves"]
-    medians = []
+    medians = {}
     for method in METHODS:
         own = {run["seed"]: curve for run, curve in zip(runs, curves, strict=True) if run["method"] == method}
         speedups = [seconds[seed] / _seconds_until(own[seed], targets[seed]) for seed in seeds]
         each = ", ".join(f"{speedup:.2f}" if speedup else f"not reached within {MAX_TIME}x" for speedup in speedups)
         throughput = spread([2 * pace / _pace(curve) for curve in own.values()], unit="")
         print(f"    {method:<24} times as fast to that loss: {each}; times the samples a second: {throughput}")
-        medians.append(statistics.median(speedups))
-    return max(medians)
+        medians[method] = statistics.median(speedups)
+    return medians["sync_every and compress"]
 
 
 def time_to_loss(folder: Path, rounds: int) -> bool:
@@ -100,9 +107,10 @@ def time_to_loss(folder: Path, rounds: int) -> bool:
     if not is_on_the_cluster():
         return False
     tasks = json.loads((HERE / "tuned.json").read_text())
-    best = [_best_speedup(folder, task, tuned, SEEDS[:rounds]) for task, tuned in tasks.items()]
-    print(f"  the best medians are {' and '.join(f'{one:.2f}' for one in best)}; the target is {TARGET} at least")
-    return min(best) >= TARGET
+    gains = [_compare(folder, task, tuned, SEEDS[:rounds]) for task, tuned in tasks.items()]
+    medians = " and ".join(f"{gain:.2f}" for gain in gains)
+    print(f"  with sync_every and compress, the medians are {medians}; the target is {TARGET} at least")
+    return min(gains) >= TARGET
 
 
 def sync_every_what_if(folder: Path, rounds: int) -> bool:

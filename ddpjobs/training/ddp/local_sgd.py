@@ -52,6 +52,8 @@ class LocalSgd:
         self._steps = 0
         """Of this round, that trained the model."""
         self._has_gradients = False
+        self._is_replayed = False
+        """Whether the backward pass is in a CUDA graph, which does not call the hook again."""
         self._is_on = False
         model.register_comm_hook(self, LocalSgd.average_within_node)
         rebuild_buckets(model)  # Its backward pass is no training.
@@ -67,11 +69,11 @@ class LocalSgd:
                 "a model with sync_every was trained outside job.steps, where the nodes would never share its weights."
                 " Create the model before the loop, and write the loop as: for batch in job.steps(loader)"
             )
-        self._has_gradients = self._is_on
+        gradients, self._has_gradients = bucket.buffer(), self._is_on
+        self._is_replayed |= gradients.is_cuda and torch.cuda.is_current_stream_capturing()
         if (ranks := self._node.size()) > 1:
-            work = dist.all_reduce(bucket.buffer().div_(ranks), group=self._node, async_op=True)
+            work = dist.all_reduce(gradients.div_(ranks), group=self._node, async_op=True)
             return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
-        gradients = bucket.buffer()
         alone = torch.futures.Future[torch.Tensor](devices=[gradients.device] if gradients.is_cuda else None)
         alone.set_result(gradients)
         return alone
@@ -85,7 +87,7 @@ class LocalSgd:
             self._others = [weight.detach().clone() for weight in self.weights]
 
     def end_step(self) -> None:
-        self._steps += self._has_gradients
+        self._steps += self._has_gradients or self._is_replayed
         self._has_gradients = False
         if self._steps >= self._period:
             self.end_round()

@@ -186,6 +186,7 @@ def test_a_profiler_that_stops_is_no_finding(count, expected):
     [
         ({"other": [[0.08], [0.001]]}, (0.5, 0.5), ["straggler", "cpu-oversubscribed"]),
         ({"other": [[0.08], [0.001]]}, (0.5, 0.05), ["cpu-oversubscribed"]),
+        ({"forward": 0.03 + 0.055 * (np.arange(50) % 2 == [[0], [1]])}, (0.2, 0.2), ["straggler"]),
         ({"data": 0.025}, (0.6, 0.6), ["cpu-oversubscribed"]),
         ({"data": 0.2}, (0.6, 0.6), ["slow-input", "cpu-oversubscribed"]),
     ],

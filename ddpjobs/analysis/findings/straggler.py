@@ -5,6 +5,7 @@ import numpy as np
 from ddpjobs.analysis.findings.fixes import fix_for
 from ddpjobs.analysis.findings.slow_input import advise_on_workers, where_loading_goes
 from ddpjobs.analysis.model import overlap
+from ddpjobs.analysis.model.processes import slowed_by_others
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.steady_steps import MIN_STEPS, OWN_PHASES, PHASE_WORDS
 from ddpjobs.analysis.model.stragglers import StragglerStats, stragglers
@@ -14,6 +15,8 @@ from ddpjobs.util import units
 
 MIN_SHARE_IF_VARYING = 0.2
 """Of a step, for the mean wait when no rank is consistently late."""
+MAX_DISCOUNTED = 0.25
+"""Waiting for other processes' cores lengthens a step, so up to this share of the step does not count."""
 SIMILAR_SLOWDOWN = 0.5
 """A rank whose forward and backward slow-downs are within this ratio is slower at everything."""
 
@@ -101,7 +104,9 @@ def _varying_straggler(run: RunData, found: StragglerStats) -> Finding | None:
     steps = run.steps
     saves = run.per_step(run.saves)
     wait = steps.wait[:, found.comparable]
-    if not steps.often_lose(wait.mean(axis=0) - (saves.max() - saves.mean()), MIN_SHARE_IF_VARYING):
+    queued = max((usage.queued for usage in run.once(slowed_by_others).values()), default=0.0)
+    share = MIN_SHARE_IF_VARYING * (1 - min(queued, MAX_DISCOUNTED))
+    if not steps.often_lose(wait.mean(axis=0) - (saves.max() - saves.mean()), share):
         return None
     last, columns = steps.wait.argmin(axis=0), np.arange(len(steps.period))
     excess = {

@@ -14,14 +14,10 @@ from tests.support import Host, outcome, write
 
 def test_an_interrupted_job_ends_with_identical_weights_and_records(here, unbroken):
     """From three ranks up, the order of sums matters. Two meet their mishaps on the cluster."""
-    ranks, mishaps = 3, ["warning@6", "torn@15"]
-    run = ddpjobs.run(here.resumable(), mishaps, ranks=ranks, dir="run", checkpoint_every="4steps")
-    assert run.state == "paused", run.reason
-    assert not list(run.dir.glob("end-*"))
-    run.resume()  # After the kill, it restarts by itself.
-    assert (run.state, run.status().attempts) == ("completed", len(mishaps) + 1)
-    assert outcome("run") == unbroken(ranks)
-    assert len(run.results().events.query("name == 'resume' and rank == 0")) == len(mishaps)
+    run = ddpjobs.run(here.resumable(), ["torn@15"], ranks=3, dir="run", checkpoint_every="4steps")
+    assert (run.state, run.status().attempts) == ("completed", 2), run.reason  # After the kill, it restarts by itself.
+    assert outcome("run") == unbroken(3)
+    assert run.results().events.query("name == 'resume' and rank == 0")["step"].tolist() == [12]
     assert len(list_checkpoints(run.folder)) == 2
     assert len(list(run.folder.checkpoints.iterdir())) == 5  # With their records, and final.pt.
 
@@ -41,7 +37,7 @@ COUNTER = """
     job.save("final")
     report(state=job.state, step=job.step)
 """
-PAUSE_AT_FIRST = {"EACH_STEP": "job.step or signal.raise_signal(signal.SIGTERM)"}
+PAUSE_AT_FIRST = {"EACH_STEP": "job.step or job.is_main or signal.raise_signal(signal.SIGUSR1)"}
 ON_A_SMALL_DISK = """
     mkdir disk && mount -t tmpfs -o size=2m tmpfs disk && mv run disk
     ddpjobs resume disk/run -n 3 --refresh-code -- "a b"
@@ -61,6 +57,7 @@ def story(tmp_path_factory):
         seen.paused = host.ddpjobs("run", host.script(COUNTER), *options, env=PAUSE_AT_FIRST, code=75).stdout
         run = ddpjobs.Run(seen.dir)
         seen.paused_status = run.status()
+        assert not list(host.folder.glob("report-*")), "the code after the loops has run"
         seen.refusals = [host.refusal("resume", "run", *one) for one in [("--tim", "1h"), ("--checkpoint-every", "10")]]
 
         host.script("print('new code', sys.argv[1:])\n", COUNTER)

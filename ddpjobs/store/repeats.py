@@ -26,7 +26,9 @@ def describe_repeat(name: str, subject: str, detail: str) -> tuple[str, str]:
         )
     if name == "same order":
         fix = "Seed once before training, and not in each epoch or evaluation, or add the epoch to the seed"
-        if detail:
+        if detail == "persistent_workers":
+            fix = f"Use persistent_workers=False. The new epoch does not reach such workers' copies of {subject}"
+        elif detail:
             fix = f"Call set_epoch(epoch) on the {subject} before each epoch, ahead of the loop over the DataLoader"
         return f"{subject} gives the samples in the same order as in the epoch before.", fix
     is_global = not subject.startswith("the ")

@@ -69,8 +69,8 @@ class FewFiles(IterableDataset):
         yield from torch.cat([first, *others])
 
 
-def counting_epochs(stream):
-    return epochs(stream, lambda epoch: setattr(stream, "epoch", epoch))
+def counting_epochs(stream, **options):
+    return epochs(stream, lambda epoch: setattr(stream, "epoch", epoch), **options)
 
 
 class Guarded:
@@ -170,6 +170,10 @@ CASES = {
     "stream told to shuffle": (lambda: epochs(OptionallyShuffledStream(itertools.repeat(7))), {"same order"}),
     "few files, drawn anew": (lambda: epochs(FewFiles(lambda _: np.random)), set()),
     "few files, seeded by the epoch": (lambda: counting_epochs(FewFiles(random.Random)), set()),
+    "workers that never learn the epoch": (
+        lambda: counting_epochs(FewFiles(random.Random), num_workers=1, persistent_workers=True),
+        {"same order"},
+    ),
     "copied generator": (lambda: epochs(own(np.random.default_rng(0)), num_workers=2), {WORKERS, EPOCHS}),
     "generator without workers": (lambda: epochs(own(random.Random(0))), {"own generator"}),
     "reseeded generator": (lambda: epochs(own(random.Random(0)), num_workers=2, worker_init_fn=reseed_own), set()),
@@ -229,3 +233,15 @@ def test_collections_are_timed_and_those_that_the_script_asks_for_are_marked(mon
     assert [[] for _ in range(2 * gc.get_threshold()[0])]
     pauses.collect(wait=False, last=True)
     assert [row[-1] for row in rows[:2]] == ["gc.collect", ""]
+
+
+@pytest.mark.parametrize(("steps_on", "share"), [(range(30), 0.1), (range(30, 300), 0.9), (range(7, 300, 8), 0.125)])
+def test_a_debugging_switch_counts_for_its_share_of_the_whole_run(steps_on, share):
+    rows, done = [], []
+    switches = slowdowns.DebugSwitches(lambda _, row: rows.append(row), done.__len__)
+    for step in range(300):
+        done.append(step)
+        with torch.autograd.set_detect_anomaly(step in steps_on):
+            switches.collect(wait=False, last=step == 299)
+    count, total = next(row[3:5] for row in reversed(rows) if row[5] == "detect_anomaly")
+    assert count / total == pytest.approx(share, abs=0.03)

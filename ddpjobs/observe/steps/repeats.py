@@ -64,15 +64,19 @@ class Repeats:
                 self._count("own generator", True, generator, "")
 
     def _compare_epochs(self, before: FirstBatches, epoch: FirstBatches) -> None:
+        detail = "set_epoch" if epoch.has_set_epoch else ""
         if epoch.is_stream:
+            is_told = before.number != epoch.number
+            if is_told and epoch.worker_pids and epoch.worker_pids == before.worker_pids:
+                is_told, detail = False, "persistent_workers"  # Their copies of the stream keep the first number.
             # A stream that shuffles a few files anew may begin with the same one by chance.
-            is_reseeded = before.number != epoch.number or _differ(before.draws[0], epoch.draws[0])
+            is_reseeded = is_told or _differ(before.draws[0], epoch.draws[0])
             is_same = bool(epoch.batches) and before.batches[:1] == epoch.batches[:1] and not is_reseeded
         else:
             is_same = before.order[:ORDER_LENGTH] == epoch.order[:ORDER_LENGTH]
         is_shuffled = len(set(epoch.order)) >= MIN_ORDER_LENGTH and epoch.order != sorted(epoch.order)
         if epoch.shuffler and (is_shuffled or (epoch.is_stream and epoch.batches)):
-            self._count("same order", is_same, epoch.shuffler, "set_epoch" if epoch.has_set_epoch else "")
+            self._count("same order", is_same, epoch.shuffler, detail)
         # Without workers, a dataset that seeds each sample by its index looks the same, as long as the order is.
         if before.draws[0] and epoch.draws[0] and (epoch.worker_pids or not is_same):
             generator = _shared_generator(before.draws[0], epoch.draws[0])

@@ -21,8 +21,9 @@ from ddpjobs.store.schema import SYMPTOMS, Row, Table
 MIN_PAUSE_SECONDS = 0.002
 _MAX_COLLECTIONS = 10_000
 _MAX_REASON = 200
-_FIRST_LOOKS, _LATER_STRIDE = 32, 8
-"""The debugging switches are read at each of the first writes, and then at every eighth."""
+_FIRST_LOOKS, _LATER_STRIDE = 32, 11
+"""The debugging switches are read at each of the first writes, and then at every eleventh, which counts for all eleven.
+A prime seldom falls in step with a profiler's schedule."""
 
 
 class GcPauses:
@@ -85,19 +86,20 @@ class DebugSwitches:
     def __init__(self, add: Callable[[Table, Row], None], steps: Callable[[], int]) -> None:
         self._add, self._steps, self._step = add, steps, steps()
         self._on: Counter[str] = Counter()
-        self._samples = self._looks = 0
+        self._samples = self._looks = self._counted_looks = 0
 
     def collect(self, *, wait: bool, last: bool) -> None:
         before, self._step = self._step, self._steps()
         self._looks += self._step != before
-        is_due = self._looks <= _FIRST_LOOKS or not self._looks % _LATER_STRIDE
+        is_due = self._looks <= _FIRST_LOOKS or self._looks - self._counted_looks >= _LATER_STRIDE
         if has_stepped := self._step != before and is_due and features.DEBUG_SWITCHES.is_on:
             self._samples += 1
+            weight, self._counted_looks = self._looks - self._counted_looks, self._looks
             with features.DEBUG_SWITCHES.guard():
-                self._on.update(name for name, is_on in _switches().items() if is_on)
+                self._on.update({name: weight for name, is_on in _switches().items() if is_on})
         if last or (has_stepped and self._samples.bit_count() == 1):
             for name, count in self._on.items():
-                self._add(SYMPTOMS, ("debug", time.time(), math.nan, count, self._samples, name, ""))
+                self._add(SYMPTOMS, ("debug", time.time(), math.nan, count, self._counted_looks, name, ""))
 
 
 def _switches() -> dict[str, bool]:

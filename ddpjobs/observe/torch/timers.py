@@ -239,7 +239,8 @@ def _keeping_indices(original: Function) -> Function:
 
     def draw(self: Any) -> Any:
         indices = original(self)
-        if not is_dynamo_compiling() and (drawn := getattr(self, "_ddpjobs_drawn", None)) is not None:
+        is_watched = not is_dynamo_compiling() and SAMPLE_CHECKSUMS.is_on
+        if is_watched and (drawn := getattr(self, "_ddpjobs_drawn", None)) is not None:
             drawn.append(indices)
         return indices
 

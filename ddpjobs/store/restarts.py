@@ -45,6 +45,8 @@ def fault_kind(failure: Failure | None) -> FaultKind | None:
         return None
     if timed_out(failure):
         return "hang"
+    if _lost_a_batch(failure):
+        return "loader-worker"
     if failure.kind == "disconnected":
         return "network"
     if kind := next((kind for kind, pattern in _FAULTS.items() if pattern.search(failure.summary)), None):
@@ -54,6 +56,12 @@ def fault_kind(failure: Failure | None) -> FaultKind | None:
     if known is BY_NAME["peer-lost"] and re.search(BY_NAME["nccl"].pattern, text):  # And not, say, a download's peer.
         return "network"
     return _BY_KNOWN_ERROR.get(known.name) if known else None
+
+
+def _lost_a_batch(failure: Failure) -> bool:
+    """A worker hands a batch over through a socket. If it dies just then, torch raises the socket's own error."""
+    is_receiving = {"_try_get_data", "rebuild_storage_fd"} <= {frame.function for frame in failure.stack}
+    return is_receiving and failure.error.startswith(("EOFError", "Connection", "BrokenPipe", "FileNotFound"))
 
 
 def write_order(folder: RunFolder, order: RestartOrder) -> None:

@@ -12,6 +12,7 @@ from ddpjobs.store.control_files import Failure
 from ddpjobs.store.manifest import Attempt, Fault, read_manifest
 from ddpjobs.store.restarts import fault_kind
 from ddpjobs.util.errors import UsageError
+from ddpjobs.util.faulthandler_dumps import Frame
 from tests.support import made_run, write
 
 PAUSED, TIMEOUT, FAILED = (Outcome(state, "why") for state in (State.PAUSED, State.TIMEOUT, State.FAILED))
@@ -103,6 +104,12 @@ def test_a_run_is_restarted_only_while_that_can_get_it_further(interruption, aft
 )
 def test_only_a_failure_that_need_not_be_the_scripts_is_a_fault(summary, kind):
     assert fault_kind(Failure(rank=0, summary=summary)) == kind
+
+
+@pytest.mark.parametrize(("function", "kind"), [("rebuild_storage_fd", "loader-worker"), ("load", None)])
+def test_a_loader_worker_that_dies_while_it_hands_a_batch_over_is_a_fault(function, kind):
+    stack = Frame("dataloader.py", 1, "_try_get_data"), Frame("other.py", 1, function)
+    assert fault_kind(Failure(rank=0, summary="exited with code 1: EOFError", error="EOFError", stack=stack)) == kind
 
 
 def test_a_loader_worker_that_dies_during_a_save_is_a_fault_and_a_full_disk_is_not():

@@ -32,11 +32,12 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 
 def will_shuffle(source: object, method: str = "__iter__", depth: int = 0) -> bool:
     """Whether the method reaches a call that shuffles, given the object's attributes. In doubt, it does not."""
-    function = inspect.getattr_static(type(source), method, None)
+    kind: type = type(source)
+    function = inspect.getattr_static(kind, method, None)
     if type(function) is not FunctionType or depth == _MAX_DEPTH:
         return False
     with suppress_and_log(Exception):  # The source may be missing, or may have changed.
-        if _may_shuffle(type(source), function.__code__):
+        if _may_shuffle(kind, function.__code__):
             return _Method(source, function, depth).shuffles(_parsed(function.__code__).body)
     return False
 
@@ -87,8 +88,8 @@ class _Method:
     def _value(self, node: ast.expr) -> Any:
         """Raises LookupError or AttributeError unless constants and plain attributes decide it."""
         match node:
-            case ast.Constant(value=value):
-                return value
+            case ast.Constant():
+                return node.value
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 return list(map(self._value, parts))
             case ast.UnaryOp(op=ast.Not(), operand=operand):
@@ -96,9 +97,9 @@ class _Method:
             case ast.BoolOp(op=kind, values=parts):
                 return (all if isinstance(kind, ast.And) else any)(map(self._value, parts))
             case ast.Compare(ops=[ast.Is() | ast.IsNot() as kind], comparators=[ast.Constant(value=None)]):
-                value = self._object(node.left)
-                if not hasattr(type(value), "__get__"):  # A property's value is not known.
-                    return (value is None) == isinstance(kind, ast.Is)
+                subject = self._object(node.left)
+                if not hasattr(type(subject), "__get__"):  # A property's value is not known.
+                    return (subject is None) == isinstance(kind, ast.Is)
             case ast.Compare(left=left, ops=[kind], comparators=[right]):
                 return _COMPARISONS[type(kind)](self._value(left), self._value(right))
         value = self._object(node)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.interleaved import SETUP, under_ddpjobs, write_script
+from benchmarks.interleaved import SETUP, Way, under_ddpjobs, write_script
 
 WARM_UP, STEPS = 1030, 250
 SWITCH = """\
@@ -61,11 +61,11 @@ def instructions(folder: Path, rounds: int) -> bool:
     valgrind += ["--trace-children=yes", "--trace-children-skip=*/sh"]  # sh starts the sampler.
     valgrind += ["--fair-sched=yes", f"--callgrind-out-file={folder}/counts.%p"]
     alone = ["env", "RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0", "OMP_NUM_THREADS=1"]
-    ways = [([*alone, *valgrind, sys.executable, "turns.py"], "plain")]
+    ways: list[Way] = [([*alone, *valgrind, sys.executable, "turns.py"], "plain")]
     flags = "--wrap", shlex.join(valgrind), "--sample-every", "1h"
     ways += [under_ddpjobs(1, variant, *flags) for variant in ("plain", "job")]
     for launcher, variant in ways:
-        words = [*launcher, folder / "switch.so", variant, "1", "0", str(STEPS)]
+        words: list[str | Path] = [*launcher, folder / "switch.so", variant, "1", "0", str(STEPS)]
         if (done := subprocess.run(words, cwd=folder, capture_output=True, text=True)).returncode:
             raise RuntimeError(f"{words} failed:\n{done.stdout}{done.stderr}")
     counts = read_counts(folder)

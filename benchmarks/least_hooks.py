@@ -56,7 +56,7 @@ def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
 
 HOOKS = {0: lambda _: engine.queue_callback(mark)}
 _BaseDataLoaderIter.__next__ = fetch  # type: ignore[method-assign]
-torch.nn.Module.__call__ = call_module
+torch.nn.Module.__call__ = call_module  # type: ignore[method-assign]
 vars(torch.autograd)["_engine_run_backward"] = backward
 sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(mark)
 sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(mark)

@@ -57,7 +57,7 @@ class PhaseTotals:
         """Of its last backward pass."""
 
     def phases(self) -> tuple[float, ...]:
-        return IN_SCHEMA_ORDER(self.seconds)
+        return tuple(IN_SCHEMA_ORDER(self.seconds))
 
     def note_backward(self, exchanges: int, size: int, loss: PassLoss | None = None) -> None:
         if loss and len(self.losses) < _MAX_LOSSES:

@@ -65,8 +65,10 @@ class StepRows(StepWriter):
             except Exception as error:  # It must not cost the marks that follow.
                 faults.append(error)
             if (note := marks.notes[at]) and note[0] == ("end" if self._marked else "update"):
-                like = closed is not None and self._records_all() and steps_like_the_last(marks, closed, at)
-                closed = at = self._skip_over(like, at) if like and not faults else at
+                if closed is not None and not faults and self._records_all():
+                    like = steps_like_the_last(marks, closed, at)
+                    at = self._skip_over(like, at) if like else at
+                closed = at
             at += 1
         if faults:
             raise faults[0]

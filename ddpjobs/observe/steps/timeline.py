@@ -113,7 +113,8 @@ class Timeline:
         self._taken = taken[end:]
         if times:
             self._now, self.steps.to_unix = times[-1], time.time() - time.perf_counter() + self._gpu_lead
-            self.steps.feed_all(Marks(*(taken[slot:end:_SLOTS] for slot in range(3)), times, idle, hidden))
+            phases, notes, values = (taken[slot:end:_SLOTS] for slot in range(3))
+            self.steps.feed_all(Marks(phases, notes, values, times, idle, hidden))
         return not self._taken
 
     def _read_stamps(self, stamps: list[Stamp]) -> tuple[list[float], list[float], list[float]]:

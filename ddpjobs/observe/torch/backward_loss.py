@@ -46,7 +46,8 @@ class BackwardLoss:
             if torch.cuda.is_current_stream_capturing() if (is_cuda := loss.is_cuda) else not loss.is_cpu:
                 return None
             if not (is_cuda or self._scaler):
-                if type(value := loss.item()) is not float:
+                value: float | Tensor = loss.item()
+                if type(value) is not float:
                     return None
             elif not loss.is_floating_point():
                 return None

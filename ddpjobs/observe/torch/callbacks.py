@@ -57,7 +57,7 @@ class TorchCallbacks:
         self._host_syncs = HostSyncs()
         self._ddp_info = DdpInfo()
         self._gradients = LocalGradients()
-        self._loss_hooks = {0: self._queue_computed}
+        self._loss_hooks: dict[int, Any] = {0: self._queue_computed}
         self._epoch_numbers = itertools.count()
         self._counts_inputs = self._has_no_batch = self._backward_updates = True
         self._has_updated = False

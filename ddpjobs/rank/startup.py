@@ -42,8 +42,8 @@ _MAX_STARTUP_SECONDS = 20.0
 _MAX_PROGRESS_GAP_SECONDS = 2.0
 """Between two writes of the progress file. A write costs as much as watching twenty steps."""
 _FLUSH_TIMEOUT_SECONDS = 10.0
-_EXIT_SECONDS = 1.0
 """How long a rank whose script has failed waits for the checkpoint that is being written."""
+_EXIT_SECONDS = 1.0
 _UNUSED_TAG = 2**31 - 1
 
 

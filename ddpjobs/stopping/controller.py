@@ -17,7 +17,7 @@ from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 from ddpjobs.stopping.deadline import Deadline
-from ddpjobs.stopping.forecast import WORK_PER_SAVE, Costs, Flush, Policy, SavePurpose, Segment, Timings
+from ddpjobs.stopping.forecast import SLACK, WORK_PER_SAVE, Costs, Flush, Policy, SavePurpose, Segment, Timings
 from ddpjobs.stopping.requests import StopRequests
 from ddpjobs.stopping.vote import Decision, StopReason, StopVote, VoteChannel
 from ddpjobs.util.durations import Interval
@@ -316,7 +316,9 @@ class StopController:
         first = not tally.costs.save and (policy.every is None or tally.time_left < math.inf)
         due = first or step >= self._next_save_step() or tally.unsaved >= policy.save_seconds(tally.costs)
         save = self.can_save() and bool(stop or due or worth_saving)
-        if stop or worth_saving:
+        # A flush would be given up at the stop that follows, and then share the disk with a second write.
+        is_near_limit = not first and tally.time_left < needed + SLACK * tally.costs.save
+        if stop or worth_saving or is_near_limit:
             self.save_purpose = SavePurpose.LAST
         else:
             self.save_purpose = SavePurpose.FIRST if first else SavePurpose.PERIODIC

@@ -119,6 +119,17 @@ def test_a_flush_that_hangs_leaves_time_for_the_last_checkpoint(flush, hangs_aft
     assert loop.flush_end <= loop.now < hangs_after + more - 0.5
 
 
+@pytest.mark.parametrize("limit", range(900, 1500, 50))
+def test_a_healthy_flush_is_not_given_up_near_the_limit(limit):
+    """A second write of the same state would halve its speed, and neither might finish."""
+    loop = Loop(1, 200, limit=limit, timings=Timings(save=201), checkpoint_every="600steps")
+    waits, wait = [], loop.wait
+    loop.wait = lambda: waits.append(wait()) or waits[-1]
+    loop.train(steps=2000, step_seconds=1)
+    assert all(waits)
+    assert loop.now < limit
+
+
 def test_after_preemption_a_flush_that_hangs_is_not_awaited_for_long():
     loop = Loop(0.1, 1, hangs_after=-1, timings=Timings(save=1), checkpoint_every="5steps")
     assert loop.controller.after_step(5).save

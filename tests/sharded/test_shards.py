@@ -113,6 +113,14 @@ def test_a_kill_during_the_check_costs_no_checkpoint_and_a_torn_one_is_deleted(m
     assert not list(folder.checkpoints.glob(".*"))
 
 
+def test_a_second_write_of_a_checkpoint_deletes_the_first_only_once_it_has_taken_its_place(monkeypatch):
+    path, rmtree, was_there = save_shards({"step": torch.tensor(7.0)}), shutil.rmtree, []
+    monkeypatch.setattr(shutil, "rmtree", lambda one, **keys: was_there.append(path.exists()) or rmtree(one, **keys))
+    save_shards({"step": torch.tensor(7.0)})
+    assert set(was_there) == {True}
+    assert not list(path.parent.glob(".*"))
+
+
 def test_an_unnamed_module_is_exported_whole_or_the_export_says_why_not(caplog):
     masked, adapted, teacher = torch.nn.Linear(2, 2), torch.nn.Linear(300, 300), torch.nn.Linear(2, 2)
     masked.register_buffer("mask", torch.ones(2))

@@ -97,10 +97,12 @@ class ShardedBackend:
                 raise OSError(f"{_CHECKSUMS} was damaged when it was read back")
 
         def rename() -> None:
-            if path.exists():
-                self.delete(path)
+            """A write that was left behind may find the same checkpoint there, and the rank may exit at any moment."""
+            replaced = path.rename(_temporary_name(path)) if path.exists() else None
             directory.rename(path)
             checkpoints.sync_directory(path.parent)
+            if replaced:
+                shutil.rmtree(replaced, ignore_errors=True)
 
         refusing = refusing_failed_save
         try:

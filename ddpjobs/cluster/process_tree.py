@@ -31,9 +31,10 @@ def kill_and_reap_descendants(sparing: Collection[int]) -> bool:
         for child in left:
             _kill(child)
         for child in left:  # Looking for descendants is slow, and would take a core from those that are ending.
-            sleep_unless_it_ends(child.pid, max(0.0, end - time.monotonic()))
             with suppress_and_log(ChildProcessError):
-                os.waitpid(child.pid, os.WNOHANG)
+                if not os.waitpid(child.pid, os.WNOHANG)[0]:  # Before Linux 5.3, each sleep lasts 50 ms.
+                    sleep_unless_it_ends(child.pid, max(0.0, end - time.monotonic()))
+                    os.waitpid(child.pid, os.WNOHANG)
     return True
 
 

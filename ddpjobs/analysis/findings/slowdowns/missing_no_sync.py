@@ -9,7 +9,7 @@ from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
 
 MIN_SHARE = 0.03
-"""Of a step. The exchanges are counted and the fix has no drawback, so a small loss is enough."""
+"""Of a step. The exchanges are counted, so a small loss is enough."""
 MIN_BYTES_PER_WEIGHT = 6
 """Sent in a step. One exchange of float32 gradients sends 4."""
 
@@ -49,15 +49,16 @@ def _needless_rounds(run: RunData) -> int:
         return 0
     weights = run.latest("checksums").where(name="weights")
     sent = run.usual("gradient_bytes", table="network") or 0
-    if len(weights) and (np.ptp(weights["source"]) or sent < MIN_BYTES_PER_WEIGHT * weights["total"][-1]):
+    if not len(weights) or np.ptp(weights["source"]) or sent < MIN_BYTES_PER_WEIGHT * weights["total"][-1]:
         return 0
-    return int(exchanges // last) - 1 if sent else 0
+    return int(exchanges // last) - 1
 
 
 def _describe_rounds(run: RunData, rounds: int) -> str:
     return (
         f"Each step accumulates {run.usual('passes')} backward passes, and DDP averages the gradients {rounds + 1}"
-        " times. Averaging them only after the last pass gives the same result."
+        " times. Averaging them only after the last pass gives the same result, unless the script reads them between"
+        " the passes, as SAM does."
     )
 
 

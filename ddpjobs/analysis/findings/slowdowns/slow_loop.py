@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ddpjobs.analysis.findings.fixes import how_to
 from ddpjobs.analysis.model import overlap, processes
 from ddpjobs.analysis.model.run_data import RunData
@@ -23,7 +25,7 @@ def slow_loop(run: RunData) -> Finding | None:
         return None
     gpu_idle = overlap.gain_of_a_faster_host(run)
     if gpu_idle is not None:
-        idle = gpu_idle - float(steps["data"].mean())
+        idle = min(gpu_idle - float(steps["data"].mean()), _host_seconds(run))
     else:  # A rank also sleeps while its GPU computes.
         idle = 0.0 if run.is_on_gpus or run.is_imported else _blocked_seconds(run)
     lost = min(float(common.mean()), idle)
@@ -44,6 +46,14 @@ def slow_loop(run: RunData) -> Finding | None:
         figures={"idle_seconds": lost} | ({"line": line.name} if line else {}),
         predicted_speedup=run.speedup(lost),
     )
+
+
+def _host_seconds(run: RunData) -> float:
+    """Per step, what the host spends in `other`. That phase's own time is the GPU's, which may be computing a loss."""
+    lines = run.latest("lines").where(role="rank").passing("phase", lambda phase: np.isin(phase, list(PHASE_WORDS)))
+    if not (samples := lines["samples"].sum()):
+        return math.inf
+    return float(run.steps.mean * lines.where(phase="other")["samples"].sum() / samples)
 
 
 def _blocked_seconds(run: RunData) -> float:

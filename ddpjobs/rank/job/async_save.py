@@ -117,7 +117,6 @@ class AsyncSaver:
 
         def write() -> None:
             cpu_before = time.process_time()
-            self._available = available_memory()
             result = self._write(group, staged, save)
             save.end(result, self._slowdown(time.process_time() - cpu_before))
 
@@ -144,6 +143,7 @@ class AsyncSaver:
 
     def _write(self, group: WriterGroup, state: StateToSave, save: _Save) -> Path | UsageError:
         try:
+            self._available = available_memory()
             return self._writer.write(group, state, is_given_up=save.outcome.done)
         except UsageError as error:
             return error

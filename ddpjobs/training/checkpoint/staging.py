@@ -14,6 +14,7 @@ from ddpjobs.training.checkpoint.state_dict import map_tensors, tensors_in
 
 MIN_BLOCK_BYTES = 1 << 16
 """A smaller tensor is simply cloned."""
+_MADV_HUGEPAGE = 14  # A Python that was built for older kernels lacks the name.
 _MADV_WIPEONFORK = 18
 """Without it, a write after the fork of a DataLoader worker would duplicate each page."""
 _PORTABLE = 1
@@ -100,7 +101,7 @@ class StagingBuffer:
 
 def _mapped(size: int) -> torch.Tensor:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    for advice in mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK:
+    for advice in _MADV_HUGEPAGE, _MADV_WIPEONFORK:
         with suppress(OSError):  # Not every kernel takes it.
             memory.madvise(advice)
     return torch.frombuffer(memory, dtype=torch.uint8)

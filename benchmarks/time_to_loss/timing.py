@@ -38,6 +38,8 @@ BURST = "16kb"
 """Far below the gradients' size, or a rare exchange would pass the throttle at full speed."""
 MAX_TIME = 5
 """As a multiple of one node's."""
+MARGIN = 1.1
+"""Lengthens each schedule that was fitted to one seed's target, so that it does not end above another seed's."""
 TARGET = 1.5
 WHAT_IFS = {"language": (100, (4, 32)), "images": (200, (8, 64))}
 """For each task, the link's Mbit/s and the periods to rerun with."""
@@ -69,7 +71,8 @@ def _pace(curve: Curve) -> float:
 
 
 def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> float:
-    ways = {"one node": tuned["one node"], "twice the batch": tuned["DDP"]}
+    longer = {name: one | {"steps": round(one["steps"] * MARGIN)} for name, one in tuned.items()}
+    ways = {"one node": tuned["one node"], "twice the batch": longer["DDP"]}
     runs = [{"method": way, "seed": seed, "accumulate": 1, **ways[way]} for seed in seeds for way in ways]
     result = _train(folder, task, runs, nodes=1)
     alone: dict[int, Curve] = dict(zip(seeds, result["curves"][::2], strict=True))
@@ -84,7 +87,7 @@ def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, .
     print(spread([first for first, _ in both.values()]), flush=True)
 
     runs = [
-        {"method": method, "seed": seed, "accumulate": ACCUMULATE if entry == "accumulate" else 1, **tuned[entry]}
+        {"method": method, "seed": seed, "accumulate": ACCUMULATE if entry == "accumulate" else 1, **longer[entry]}
         | {"target": targets[seed], "max_seconds": MAX_TIME * seconds[seed]}
         for seed in seeds
         for method, entry in random.sample(list(METHODS.items()), len(METHODS))

@@ -85,7 +85,7 @@ second, optimizer = make()
 job.track(second=second, optimizer=optimizer)
 facts = {"rounds": in_one_process()}
 if is_restarted:
-    facts["checkpoint"] = saved_in(max(job.dir.glob("checkpoints/resume-*.pt")))
+    facts["checkpoint"] = saved_in(max(job.dir.glob("checkpoints/*-step-*.pt")))
 job.barrier()
 
 for _ in job.epochs(EPOCHS):
@@ -115,6 +115,10 @@ for number, rows in enumerate(job.steps(data[:, job.rank])):
 models = {"first": first[0], "second": second, "compressed": compressed[0], "left": left[0]}
 facts |= {name: flat(model.parameters()) for name, model in models.items()}
 facts |= {"hosts": hosts, "evaluated": job.state.get("evaluated"), "saved": saved_in(job.dir / "checkpoints/middle.pt")}
+for rows in job.steps(data[:, job.rank].repeat(100, 1, 1)):
+    train(second, optimizer, rows)
+    job.stop()
+facts["stopped"] = flat(second.parameters()), saved_in(max(job.dir.glob("checkpoints/*-step-*.pt")))["weights"]
 facts["refusals"] = [
     refusal(lambda: job.ddp(initial, sync_every=0)),
     refusal(lambda: make(process_group=torch.distributed.group.WORLD)),

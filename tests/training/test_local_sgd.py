@@ -45,6 +45,11 @@ def test_evaluations_and_checkpoints_in_mid_round_have_the_shared_weights(ranks)
     assert checkpoint["weights"] == pytest.approx(main["rounds"][str(last_round)], abs=1e-9)
 
 
+def test_the_checkpoint_of_job_stop_has_the_weights_that_the_script_ends_with(ranks):
+    ended, saved = ranks[0]["stopped"]
+    assert ended == saved != ranks[0]["second"]
+
+
 def test_the_nodes_are_not_reported_as_diverged_and_their_exchange_is_sync(run):
     assert "replicas-diverged" not in [finding.cause for finding in ddpjobs.explain(run).findings]
     assert "separate models" not in "".join(log.read_text() for log in run.glob("logs/*/rank-*.log"))

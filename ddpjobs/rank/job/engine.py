@@ -128,6 +128,11 @@ class Engine:
         outlived_signals = self.stop_controller.requests.ignore_signals()
         if self.fast_forward.is_active and not self.stop_controller.stopped:
             raise self.fast_forward.loop_not_reached()
+        if self._rounds.have_unshared_steps:
+            self.context.log_on_main(
+                "the nodes did not share their last steps, because the script left a job.steps loop that a variable"
+                " still held. Each node ended with its own weights. End the loop with max_steps or job.stop."
+            )
         return outlived_signals
 
     def _note_backward(self) -> None:

@@ -32,7 +32,7 @@ from ddpjobs.training.ddp.local_sgd import LocalRounds
 from ddpjobs.training.ddp.models import DdpModels, broadcast_buffers, rebuild_buckets
 from ddpjobs.training.rng import Stage
 from ddpjobs.training.sharding import fsdp1, fsdp2
-from ddpjobs.training.state.frames import is_closed_by_break, user_frames
+from ddpjobs.training.state.frames import is_closed_by_break, is_closed_by_loop_end, user_frames
 from ddpjobs.training.state.iterators import advance_enumerates, refuse_counting_wrappers
 from ddpjobs.util.errors import UsageError
 
@@ -206,7 +206,7 @@ class Loops:
             yield from self._take_steps(items, loop, key)
             self._rounds.end_round()
         except GeneratorExit:
-            if self._rounds.count and self._newest is items and not sys.is_finalizing() and is_closed_by_break():
+            if self._rounds.count and self._newest is items and not sys.is_finalizing() and is_closed_by_loop_end():
                 self._rounds.end_round()
             raise
         finally:
@@ -284,6 +284,8 @@ class Loops:
         self, decision: Decision, position: Position, source: object, items: EpochIterator | None = None
     ) -> bool:
         """Saves and stops as decided, and returns whether the loops continue. `items` is the open loop, if any."""
+        if decision.stop is StopReason.SCRIPT:  # Training is over, and its last checkpoint must have all its steps.
+            self._rounds.end_round()
         resume_state = self._fast_forward.resume_state(position)
         captured = self._capture(source) if decision.save else None  # The next line may read ahead.
         if items is not None and not (self._fast_forward.is_tracked(items.source) or items.has_more()):
@@ -292,6 +294,10 @@ class Loops:
             self._has_checked_state = True
             decision = self._controller.saved(*self._save_as_decided(decision, resume_state, captured))
             self._context.writer_thread.release()  # Only now, or it would take the GIL from the vote.
+        if decision.stop is StopReason.SCRIPT and self._rounds.have_unshared_steps:  # It came during that save.
+            self._rounds.end_round()
+            self._save_as_decided(decision, resume_state, captured := self._capture(source))
+            self._context.writer_thread.release()
         if decision.stop:
             if self._checkpointer.is_writing and not self._checkpointer.wait():
                 self._save_as_decided(decision, resume_state, captured or self._capture(source))

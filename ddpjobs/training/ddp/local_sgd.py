@@ -78,6 +78,10 @@ class LocalSgd:
         alone.set_result(gradients)
         return alone
 
+    @property
+    def has_unshared_steps(self) -> bool:
+        return bool(self._steps or self._has_gradients) and not self._holds_shared
+
     def resume(self) -> None:
         """A checkpoint has left the shared weights in the model."""
         self._hold(shared=False)
@@ -184,6 +188,10 @@ class LocalRounds:
         self._checked.clear()
         name = "sync_every" if self.count == 1 else f"sync_every {self.count}"
         self.by_name[name] = LocalSgd(model, period, self._node, wire)
+
+    @property
+    def have_unshared_steps(self) -> bool:
+        return any(one.has_unshared_steps for one in self.by_name.values())
 
     def live(self) -> dict[str, LocalSgd]:
         if self.count:

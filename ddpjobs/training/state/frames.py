@@ -68,8 +68,17 @@ def _drop_locals_copy(frame: FrameType) -> None:
 
 def is_closed_by_break() -> bool:
     """Call it in a generator that is being closed. True for `break` or `return`, and False for an exception."""
+    return _scripts_instruction() in ("POP_TOP", "POP_ITER")
+
+
+def is_closed_by_loop_end() -> bool:
+    """The same, but also True if a wrapper around the generator, such as `islice` or `zip`, has ended the loop."""
+    return is_closed_by_break() or _scripts_instruction() in ("FOR_ITER", "END_FOR")
+
+
+def _scripts_instruction() -> str | None:
     frames = user_frames()
-    return bool(frames) and dis.opname[frames[-1].f_code.co_code[frames[-1].f_lasti]] in ("POP_TOP", "POP_ITER")
+    return dis.opname[frames[-1].f_code.co_code[frames[-1].f_lasti]] if frames else None
 
 
 class VariableUse(NamedTuple):

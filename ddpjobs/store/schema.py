@@ -87,6 +87,8 @@ METRICS = Table(
     Column("value", "float64", "logged value", "unknown"),
     Column("count", "int64", "the rank's samples in the step, for weighted means; -1 if logged between steps", "1"),
 )
+LOSS = "loss"
+"""The name of the loss that the script calls `backward` on, unless the script logs a metric of this name."""
 LOSSES = Table(
     "losses",
     Column("step", "int64", "optimizer step"),

@@ -16,9 +16,9 @@ from ddpjobs.observe.steps.phase_totals import (
 from ddpjobs.observe.steps.step_detector import StepDetector
 from ddpjobs.observe.steps.step_writer import StepWriter
 from ddpjobs.store.hang_records import LoopPosition
-from ddpjobs.store.metrics.history import LOSS
 from ddpjobs.store.schema import (
     EVENTS,
+    LOSS,
     METRICS,
     SPANS,
     Row,

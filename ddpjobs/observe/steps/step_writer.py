@@ -16,9 +16,9 @@ from ddpjobs.observe.steps.phase_totals import (
     PhaseTotals,
 )
 from ddpjobs.observe.steps.repeats import Repeats
-from ddpjobs.store.metrics.history import LOSS
 from ddpjobs.store.schema import (
     CHECKSUMS,
+    LOSS,
     LOSSES,
     NETWORK,
     OVERLAP,

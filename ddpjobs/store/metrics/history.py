@@ -8,9 +8,8 @@ import numpy.typing as npt
 
 from ddpjobs.store.hdf5.read import coded, is_uniform
 from ddpjobs.store.journal import Columns, ColumnsView, missing
+from ddpjobs.store.schema import LOSS
 
-LOSS = "loss"
-"""The name of the loss that the script calls `backward` on, unless the script logs a metric of this name."""
 STEP_COLUMNS = "step", "epoch", "time", "seconds"
 
 _ROWS_AT_ONCE = 1 << 18

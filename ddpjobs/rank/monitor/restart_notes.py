@@ -19,8 +19,11 @@ from ddpjobs.util.process import WAKE_UP, process_age
 if TYPE_CHECKING:
     from ddpjobs.rank.startup import RankServices
 
-SPARE_AFTER_SECONDS, SPARE_AFTER_STARTUPS = 5.0, 2
-"""A rank gets its spare once it has trained for both, so a short run never pays for a second import."""
+SPARE_AFTER_SECONDS, SPARE_AFTER_STARTUPS = 30.0, 2
+"""A rank gets its spare once it has trained for both, so a short run never pays for a second import.
+
+Without a free core, that import halves the speed for some seconds. Any earlier, that would become a finding.
+"""
 _STATE = struct.Struct("q?")
 _MAX_NOTE_BYTES = 1 << 20
 

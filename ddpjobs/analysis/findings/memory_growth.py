@@ -117,11 +117,7 @@ def find_leaks(run: RunData, attempt: int) -> list[Leak]:
     leaks = list(_process_leaks(run, attempt, samples))
     gpus = run.once(_in_training, "gpus", attempt).measured("memory")
     for (_, rank), rows in gpus.groups("uuid", "rank"):
-        if (
-            rank >= 0
-            and np.ptp(sizes := rows["memory"]) >= MIN_BYTES
-            and (growth := steady_growth(rows["time"], sizes, samples))
-        ):
+        if rank >= 0 and (growth := _growth(rows["time"], rows["memory"], samples)):
             leaks.append(Leak("gpu", rank, growth, growth.end))
     return sorted(leaks, key=lambda leak: -leak.growth.rate)
 

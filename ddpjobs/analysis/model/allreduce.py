@@ -3,7 +3,7 @@
 import numpy as np
 
 from ddpjobs.analysis.model import overlap
-from ddpjobs.analysis.model.local_sgd import uses_local_sgd
+from ddpjobs.analysis.model.local_sgd import hook_names, uses_local_sgd
 from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.analysis.model.table import Floats
 from ddpjobs.analysis.model.types import NotCheckable
@@ -34,7 +34,7 @@ class AllReduceModel:
             raise NotCheckable("FSDP does not all-reduce its gradients")
         if uses_local_sgd(run):
             raise NotCheckable("with local SGD, the nodes exchange no gradients")
-        names = run.latest("training").where(name="hook")["detail"].tolist()
+        names = hook_names(run)
         hooks = " ".join(names).lower()
         is_halved = "16" in hooks and "compress" in hooks
         # Job records gradient bytes after compression. DDP records its buckets before any hook.

@@ -4,5 +4,9 @@ from ddpjobs.analysis.model.run_data import RunData
 from ddpjobs.util import comm_hooks
 
 
+def hook_names(run: RunData) -> list[str]:
+    return list(run.latest("training").where(name="hook")["detail"].tolist())
+
+
 def uses_local_sgd(run: RunData) -> bool:
-    return not comm_hooks.LOCAL_SGD.isdisjoint(run.latest("training").where(name="hook")["detail"].tolist())
+    return not comm_hooks.LOCAL_SGD.isdisjoint(hook_names(run))

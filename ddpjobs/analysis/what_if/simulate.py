@@ -241,11 +241,12 @@ class _Replay:
             rate = self._rate(recorded, optimism)
             size = link.wire_bytes * ring_share(self.ranks) / ring_share(steps.ranks)
             size /= 2 if changes.compress and not link.is_compressed else 1
+            seconds = size / rate + delay * (self.ranks - 1) / (steps.ranks - 1)
             if changes.sync_every:  # No backward pass hides the exchange of the weights.
-                between = (size / rate + delay * (self.ranks - 1) / (steps.ranks - 1)) / link.exchanges
+                between = seconds / link.exchanges
                 within = self._within_a_node(link, optimism) * self._exchange_ratio
                 return np.asarray(between / changes.sync_every / self.merged + within + others)
-            gradients = link.replay(size / rate + delay * (self.ranks - 1) / (steps.ranks - 1))
+            gradients = link.replay(seconds)
             weights = weights * recorded / rate
         return np.asarray(gradients * self._exchange_ratio + weights / self.merged + others)
 

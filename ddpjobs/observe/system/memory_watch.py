@@ -77,8 +77,9 @@ class MemoryWatch:
         elif table is GPUS:
             self._take_gpu(*_GPU(row))
         elif table is NODE_MEMORY:
-            self._take_node(*_NODE(row)[:4])
-            self._take_shm(*_NODE(row))
+            time, host, limit, free, shm_used, shm_total = _NODE(row)
+            self._take_node(time, host, limit, free)
+            self._take_shm(time, host, limit, free, shm_used, shm_total)
 
     def _take_process(self, time: float, rank: int, pid: int, role: str, anonymous: int, private: int) -> None:
         self._processes[role, rank, pid, False].add(time, anonymous)

@@ -135,11 +135,12 @@ def test_on_a_gpu_the_loop_is_slow_only_if_the_gpu_idles(idle, awake, expected):
     assert [cause for cause, _ in found(run)] == expected
 
 
-def test_a_gpu_that_idles_while_the_host_launches_the_model_is_not_blamed_on_a_heavy_loss():
+@pytest.mark.parametrize("phase", ["forward", "sync"])
+def test_a_gpu_that_idles_while_the_host_is_in_another_phase_is_not_blamed_on_a_heavy_loss(phase):
     run = looping(awake=0.175, gpus=GPUS)
     for rank in range(2):
         run.add("overlap", rank, step=np.arange(100), gpu_idle=0.08)
-        run.add("lines", rank, name="train.py:30", role="rank", phase="forward", samples=200)
+        run.add("lines", rank, name="train.py:30", role="rank", phase=phase, samples=200)
     assert found(run) == []
 
 

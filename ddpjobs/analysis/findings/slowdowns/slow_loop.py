@@ -7,7 +7,7 @@ import numpy as np
 from ddpjobs.analysis.findings.fixes import how_to
 from ddpjobs.analysis.model import overlap, processes
 from ddpjobs.analysis.model.run_data import RunData
-from ddpjobs.analysis.model.steady_steps import PHASE_WORDS
+from ddpjobs.analysis.model.steady_steps import PHASE_WORDS, PHASES
 from ddpjobs.analysis.model.types import Finding
 from ddpjobs.util import units
 
@@ -50,7 +50,7 @@ def slow_loop(run: RunData) -> Finding | None:
 
 def _host_seconds(run: RunData) -> float:
     """Per step, what the host spends in `other`. That phase's own time is the GPU's, which may be computing a loss."""
-    lines = run.latest("lines").where(role="rank").passing("phase", lambda phase: np.isin(phase, list(PHASE_WORDS)))
+    lines = run.latest("lines").where(role="rank").passing("phase", lambda phase: np.isin(phase, PHASES))
     if not (samples := lines["samples"].sum()):
         return math.inf
     return float(run.steps.mean * lines.where(phase="other")["samples"].sum() / samples)

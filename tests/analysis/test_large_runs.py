@@ -85,5 +85,12 @@ def test_rows_are_filtered_and_grouped_as_by_pandas(whole, in_parts, seed):
     found = [(key, own["seconds"].tolist(), own.first("inside")) for key, own in rows.groups(*keys)]
     groups = frame.groupby(keys, sort=False)
     assert found == [(key, own["seconds"].tolist(), own["inside"].iloc[0]) for key, own in groups]
-    assert np.concatenate([part for (part,) in rows.blocks("samples")]).tolist() == frame["samples"].tolist()
-    assert rows.labels("name") == set(frame["name"])
+    assert rows.read("samples").tolist() == frame["samples"].tolist()
+    assert rows.distinct(keys[0]) == frame[keys[0]].value_counts().to_dict()
+    totals = {key: total for key, total in rows.totals("samples", keys[0]).items() if total}
+    assert totals == frame.groupby(keys[0])["samples"].sum().to_dict()
+    ranges, least = groups["samples"].transform(np.ptp), draw.integers(1, 8)
+    varying = rows.varying("samples", "attempt", within=tuple(keys), by_at_least=least)
+    assert varying["seconds"].tolist() == frame["seconds"][ranges >= least].tolist()
+    limits = draw.choice(frame["start"], 4)
+    assert rows.count_below("start", limits).tolist() == frame["start"].searchsorted(limits).tolist()

@@ -116,6 +116,7 @@ def find_leaks(run: RunData, attempt: int) -> list[Leak]:
     samples = MIN_SAMPLES_BEFORE_DEATH if has_failed else MIN_SAMPLES
     leaks = list(_process_leaks(run, attempt, samples))
     gpus = run.once(_in_training, "gpus", attempt).measured("memory")
+    gpus = gpus.varying("memory", within=("uuid", "rank"), by_at_least=MIN_BYTES)
     for (_, rank), rows in gpus.groups("uuid", "rank"):
         if rank >= 0 and (growth := _growth(rows["time"], rows["memory"], samples)):
             leaks.append(Leak("gpu", rank, growth, growth.end))
@@ -124,8 +125,11 @@ def find_leaks(run: RunData, attempt: int) -> list[Leak]:
 
 def _process_leaks(run: RunData, attempt: int, samples: int) -> Iterator[Leak]:
     """Mapped files are left out: their pages count as resident once they are read, but the kernel can drop them."""
-    processes = run.once(_in_training, "processes", attempt)
-    for (rank, _), rows in processes.passing("memory", lambda sizes: sizes > 0).groups("rank", "pid"):
+    processes = run.once(_in_training, "processes", attempt).passing("memory", lambda sizes: sizes > 0)
+    if not (filling := _filling_shm(run, attempt, samples)):
+        kinds = "memory", "anonymous_memory", "private_memory"
+        processes = processes.varying(*kinds, within=("rank", "pid"), by_at_least=MIN_BYTES)
+    for (rank, _), rows in processes.groups("rank", "pid"):
         times, role, anonymous = rows["time"], rows["role"][-1], rows["anonymous_memory"]
         is_split = anonymous[0] >= 0  # Older files have only the sum.
         if growth := _growth(times, anonymous if is_split else rows["memory"], samples):
@@ -136,7 +140,7 @@ def _process_leaks(run: RunData, attempt: int, samples: int) -> Iterator[Leak]:
                 workers = int(run.usual("workers", rank) or 1) * len(_neighbours(run, attempt, rank))
                 yield Leak("copied", rank, growth, times[-1], workers)
         if role == "rank" and is_split:
-            least = run.once(_filling_shm, attempt, samples).get(host_of(run, attempt, rank))
+            least = filling.get(host_of(run, attempt, rank))
             if least and (growth := _growth(*_held_in_shm(rows), samples, least)):
                 yield Leak("shm", rank, growth, times[-1])
 

@@ -40,8 +40,8 @@ class GpuMeter:
         if not self.ranks:
             return None
         waits = [self._of("sync", rank) + self._of("data", rank) for rank in self.ranks]
-        recorded = np.isfinite(self._of("seconds", self.ranks[0]))
-        if not recorded.any() or (np.isnan(waits[0]) & recorded).any():
+        is_unknown = np.isnan(waits[0])
+        if is_unknown.all() or not np.isnan(self._of("seconds", self.ranks[0])[is_unknown]).all():
             return None
         seconds = reduce(np.minimum, map(self._waits_of, self.ranks, waits))
         return float(seconds.sum()), self.joules_in(seconds)
@@ -65,24 +65,25 @@ class GpuMeter:
             starts, seconds, amounts = starts[known], seconds[known], amounts[known]
         if not len(amounts):
             return np.zeros(len(self._times) - 1)
-        moments, so_far = np.empty((2, 2 * len(amounts)))
-        moments[::2], moments[1::2] = starts, starts + seconds
-        np.subtract(np.cumsum(amounts, out=so_far[1::2]), amounts, out=so_far[::2])
-        return np.asarray(np.diff(np.interp(self._times, np.maximum.accumulate(moments), so_far)))
+        step = starts[1:].searchsorted(self._times)
+        ahead = (1 - (self._times - starts[step]) / np.maximum(seconds[step], 1e-12)).clip(0, 1)
+        return np.asarray(np.diff(amounts.cumsum()[step] - amounts[step] * ahead))
 
     def joules_in(self, waited: Floats) -> float:
         """`waited` has a value for each interval."""
         training, used = np.diff(self._training_times), np.diff(self._energy)
-        waited = np.minimum(np.maximum(waited, 0), training)
+        waited = waited.clip(0, training)
         parts = np.array([waited, training - waited, np.diff(self._times) - training])
-        expected = parts * _powers(parts.compress(training > 0, axis=1).T, used[training > 0])[:, None]
-        return float((used * expected[0] / np.maximum(expected.sum(axis=0), 1e-12)).sum())
+        powers = _powers(parts * (trains := training > 0), used * trains, np.count_nonzero(trains))
+        return float(powers[0] * (used * waited / np.maximum(powers @ parts, 1e-12)).sum())
 
     @cached_property
     def _training_times(self) -> Floats:
         """The times of the samples, clipped to the start of the first step and the end of the last."""
         starts, seconds = self._of("start", self.ranks[0]), self._of("seconds", self.ranks[0])
-        return np.asarray(self._times.clip(np.fmin.reduce(starts), np.fmax.reduce(starts + seconds)))
+        if np.isnan(starts[0] + seconds[-1]):  # The rank has not recorded its attempt's first or last step.
+            starts, seconds = starts[known := np.isfinite(seconds)], seconds[known]
+        return np.asarray(self._times.clip(starts[0], starts[-1] + seconds[-1]))
 
 
 def _pinned_ranks(run: RunData, attempt: int) -> dict[str, list[int]]:
@@ -96,19 +97,25 @@ def _barriers(run: RunData) -> dict[tuple[int, ...], Rows]:
     return dict(run.barriers.groups("attempt", "rank"))
 
 
-def _powers(seconds: Floats, joules: Floats) -> Floats:
-    """The relative power of waiting, working, and the time outside training. Equal unless the fit is significant."""
+def _powers(seconds: Floats, joules: Floats, intervals: int) -> Floats:
+    """The relative power of waiting, working, and the time outside training. Equal unless the fit is significant.
+
+    `seconds` has a row for each of the three. The normal equations are far quicker than `lstsq` for a thousand GPUs.
+    """
     equal = np.ones(3)
-    seconds = seconds if seconds[:, 2].any() else seconds[:, :2]
-    if (spare := len(joules) - seconds.shape[1]) < MIN_SPARE_INTERVALS:
+    seconds = seconds if seconds[2].any() else seconds[:2]
+    if (spare := intervals - len(seconds)) < MIN_SPARE_INTERVALS:
         return equal
-    powers, _, rank, _ = np.linalg.lstsq(seconds, joules, rcond=1e-6)
-    if rank < seconds.shape[1] or powers[:2].min() <= 0:
+    sizes, axes = np.linalg.eigh(np.einsum("in,jn->ij", seconds, seconds))
+    if not sizes[0] > 1e-12 * sizes[-1]:
         return equal
-    covariance = np.linalg.inv(seconds.T @ seconds) * np.square(joules - seconds @ powers).sum() / spare
+    inverse = axes / sizes @ axes.T
+    if (powers := inverse @ (seconds @ joules))[:2].min() <= 0:
+        return equal
+    covariance = inverse * np.square(joules - powers @ seconds).sum() / spare
     error = np.sqrt(max(covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1], 0))
     is_significant = abs(powers[0] - powers[1]) > MIN_STANDARD_ERRORS * error
-    return np.maximum(np.r_[powers, powers[1]][:3], 0) if is_significant else equal
+    return np.maximum(np.append(powers, powers[1])[:3], 0) if is_significant else equal
 
 
 def gpu_meters(run: RunData) -> list[GpuMeter]:

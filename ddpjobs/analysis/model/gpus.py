@@ -28,8 +28,11 @@ NO_PROCESSES = "GPU processes were not recorded"
 
 def gpu_samples(run: RunData, table: str = "gpus") -> Rows:
     """The samples during the steady steps, or all samples if the GPUs were not sampled then."""
-    rows = run.latest(table)
-    return run.in_training(rows, "time") if len(run.in_training(run.latest("gpus"), "time")) else rows
+    return run.once(_in_training, table) if len(run.once(_in_training, "gpus")) else run.latest(table)
+
+
+def _in_training(run: RunData, table: str) -> Rows:
+    return run.in_training(run.latest(table), "time")
 
 
 def gpu_of_rank(run: RunData, rank: int) -> Rows:
@@ -43,10 +46,17 @@ def _samples_by(run: RunData, column: str) -> dict[tuple[Any, ...], Rows]:
     return dict(run.once(gpu_samples).groups(column))
 
 
-def utilization(run: RunData, rank: int) -> float:
-    """Of the rank's GPU, from 0 to 1. NaN if it was not measured."""
-    samples = gpu_of_rank(run, rank).measured("utilization")
-    return float(samples["utilization"].mean()) / 100 if len(samples) else math.nan
+def utilization(run: RunData, rank: int, min_samples: int = 1) -> float:
+    """Of the rank's GPU, from 0 to 1. NaN if it was not measured that often."""
+    uuid = run.rank_table["gpu_uuid"][run.attempt, rank]
+    share, samples = run.once(_utilizations, "uuid" if uuid else "rank").get(uuid or rank, (math.nan, 0))
+    return share if samples >= min_samples else math.nan
+
+
+def _utilizations(run: RunData, by: str) -> dict[Any, tuple[float, int]]:
+    samples = run.once(gpu_samples).measured("utilization")
+    percents = samples.totals("utilization", by)
+    return {gpu: (percents[gpu] / count / 100, count) for gpu, count in samples.distinct(by).items()}
 
 
 def no_gpu_data(run: RunData, reason: str) -> NotCheckable:

@@ -1,6 +1,9 @@
 """From /overlap: how long the GPU is busy in a steady step, what its work hides, and what `sync` consists of."""
 
+from typing import Any
+
 import numpy as np
+import numpy.typing as npt
 
 from ddpjobs.analysis.model import gpus
 from ddpjobs.analysis.model.run_data import RunData
@@ -19,15 +22,10 @@ def strategy(run: RunData) -> str:
 
 def network_share(run: RunData, column: str) -> float | None:
     """The share of the steps' `network` that is this part of `sync`. None if the parts were not recorded."""
-    rows, network = run.once(_steady_rows), float(run.steps.network.mean())
-    if not len(rows) or not network:
+    steps, network = run.once(_steady_column, "step"), float(run.steps.network.mean())
+    if not len(steps) or not network:
         return None
-    steps, least = [], []
-    for numbers, values in rows.blocks("step", column):  # results.h5 has its rows in the order of their steps.
-        firsts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
-        steps.append(numbers[firsts])
-        least.append(np.minimum.reduceat(values, firsts))
-    by_step = np.minimum.reduceat(np.concatenate(least), np.unique(np.concatenate(steps), return_index=True)[1])
+    by_step = np.minimum.reduceat(_steady_column(run, column), np.unique(steps, return_index=True)[1])
     return min(float(by_step.mean()) / network, 1.0) if np.isfinite(by_step).all() else None
 
 
@@ -48,8 +46,7 @@ def gpu_busy_seconds(run: RunData) -> Floats | None:
     steps, idle = run.steps, _mean_by_rank(run, "gpu_idle")
     # The recorded idle time includes the time in which the CPU only just keeps ahead. The driver's figure does not.
     for rank in range(steps.ranks) if run.is_on_gpus and not run.is_imported else ():
-        if len(gpus.gpu_of_rank(run, rank).measured("utilization")) >= MIN_GPU_SAMPLES:
-            unused = (1 - gpus.utilization(run, rank)) * run.cycle_seconds
+        if (unused := (1 - gpus.utilization(run, rank, MIN_GPU_SAMPLES)) * run.cycle_seconds) >= 0:
             idle[rank] = np.fmin(idle[rank], max(unused, steps["data"][rank].mean()))
     busy = (steps.seconds - steps["sync"]).mean(axis=1) - idle
     return np.asarray(busy.clip(0)) if np.isfinite(busy).all() else None
@@ -62,18 +59,21 @@ def gain_of_a_faster_host(run: RunData) -> float | None:
     return max(float(run.steps.period.mean() - run.steps.network.mean() - busy.max()), 0.0)
 
 
-def _steady_rows(run: RunData) -> Rows:
-    """None of them, if they cover too few of the steps to stand for all."""
-    rows, numbers = run.latest("overlap"), run.dense["step"][run.steps.indices]
-    numbers = numbers[run.dense["attempt"][run.steps.indices] == run.attempt]
-    masks = [np.isin(steps, numbers) & (ranks >= 0) for steps, ranks in rows.blocks("step", "rank")]
-    rows = rows.take(np.concatenate(masks)) if masks else rows
-    return rows if len(rows) >= 0.9 * len(numbers) * run.steps.ranks else rows.take(np.s_[:0])
+def _steady_rows(run: RunData) -> list[Rows]:
+    """For each unbroken stretch of the sampled steps. There are none if they cover too few steps to stand for all."""
+    rows, numbers = run.latest("overlap"), run.steps.numbers[run.steps.attempt == run.attempt]
+    stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1) if len(rows) else []
+    limits = np.array([(one[0], one[-1] + 1) for one in stretches], np.int64)
+    parts = [rows.take(slice(*edges)) for edges in rows.count_below("step", limits).tolist()]
+    parts = [part.take(part.read("rank") >= 0) for part in parts if len(part)]
+    return parts if sum(map(len, parts)) >= 0.9 * len(numbers) * run.steps.ranks else []
+
+
+def _steady_column(run: RunData, name: str) -> npt.NDArray[Any]:
+    return np.concatenate([part.read(name) for part in run.once(_steady_rows)] or [np.array([], int)])
 
 
 def _mean_by_rank(run: RunData, column: str) -> Floats:
-    counts, sums = np.zeros((2, ranks := run.steps.ranks))
-    for own, values in run.once(_steady_rows).blocks("rank", column):
-        counts += np.bincount(own, minlength=ranks)[:ranks]
-        sums += np.bincount(own, values, ranks)[:ranks]
+    own, ranks = run.once(_steady_column, "rank"), run.steps.ranks
+    counts, sums = (np.bincount(own, weights, ranks)[:ranks] for weights in (None, _steady_column(run, column)))
     return np.asarray(sums / np.where(counts, counts, np.nan))

@@ -123,10 +123,11 @@ class SteadySteps:
         samples = dense["samples"][:ranks].sum(axis=0)[indices]
         self.mean_samples = float(samples[counted].mean()) if counted.mean() > 0.9 else None
         """Per step, summed over the ranks."""
-        self.all_samples = sum(int(own.clip(0).sum()) for own in dense["samples"])
+        self.all_samples = int(dense["samples"].sum(where=dense["samples"] > 0))
         """Of every step and rank in the file."""
 
         kept = _subsample(indices, MAX_CELLS // ranks)
+        self.numbers: Integers = dense["step"][kept]
         self.attempt: Integers = dense["attempt"][kept]
         self.opens_epoch: Mask = np.r_[False, np.diff(dense["epoch"]) != 0][kept]
         self.samples: Integers = dense["samples"][:ranks, kept]

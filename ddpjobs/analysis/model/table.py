@@ -5,7 +5,8 @@ steps, `explain` with DataFrames took twice the CPU time, and 1.7 GB of memory i
 added 0.25 s to the 0.4 s that the verdict takes at the end of a small run.
 """
 
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from ddpjobs.analysis.model.intervals import Intervals
 from ddpjobs.store.hdf5.read import BLOCK_VALUES, Coded, coded, is_uniform, rows_of
 from ddpjobs.store.hdf5.spooled_table import Interner
 from ddpjobs.store.journal import ColumnsView
+from ddpjobs.util.process import thread_map
 
 Floats = npt.NDArray[np.float64]
 Integers = npt.NDArray[np.int64]
@@ -55,28 +57,30 @@ class Rows:
             return columns.firsts[name][columns.group_at[indices.start]]
         return self.take(np.s_[:1])[name][0]
 
-    def blocks(self, *names: str) -> Iterator[tuple[npt.NDArray[Any], ...]]:
-        """Columns of numbers, a part at a time. For a table that is too long to keep, with a row per rank and step."""
-        columns = self._columns
-        for first in range(0, len(self), BLOCK_VALUES):
-            part = self.take(np.s_[first : first + BLOCK_VALUES])
-            if isinstance(columns, _Grouped):
-                yield tuple(part[name] for name in names)
-            elif isinstance(rows := part._indices, slice):
-                yield tuple(rows_of(columns, name, rows) for name in names)
-            else:
-                around = slice(int(rows.min()), int(rows.max()) + 1)
-                yield tuple(rows_of(columns, name, around)[rows - around.start] for name in names)
+    def read(self, name: str) -> npt.NDArray[Any]:
+        """`self[name]` for a few close rows of a long column of numbers. The rest of the column stays in the file."""
+        columns, rows = self._columns, self._indices
+        if isinstance(columns, _Grouped) or not len(self):
+            return self[name]
+        if isinstance(rows, slice):
+            return rows_of(columns, name, rows)
+        around = slice(int(rows.min()), int(rows.max()) + 1)
+        return np.asarray(rows_of(columns, name, around)[rows - around.start])
 
-    def labels(self, name: str) -> set[str]:
-        """The texts that occur in a column."""
-        values, texts = self.coded(name)
-        values = values[:1] if is_uniform(values) else values
-        return set((values if texts is None else texts[np.flatnonzero(np.bincount(values))]).tolist())
+    def count_below(self, name: str, limits: npt.NDArray[Any]) -> Integers:
+        """For a long, sorted column of numbers: `self[name].searchsorted(limits)`, without keeping the column."""
+        parts = (self.take(np.s_[first : first + BLOCK_VALUES]) for first in range(0, len(self), BLOCK_VALUES))
+        return sum((part.read(name).searchsorted(limits) for part in parts), np.zeros(limits.shape, np.int64))
 
     def distinct(self, name: str) -> dict[Any, int]:
-        """Each value, in order of appearance, with the number of its rows."""
-        return {value: len(rows) for (value,), rows in self.groups(name)}
+        """Each value, in sorted order, with the number of its rows."""
+        values, texts = self.coded(name)
+        if is_uniform(values):
+            return {self.take(np.s_[:1])[name].tolist()[0]: len(values)}
+        if texts is None:
+            return dict(sorted(Counter(values.tolist()).items()))
+        counts = np.bincount(values, minlength=len(texts)).tolist()
+        return dict(sorted((text, count) for text, count in zip(texts.tolist(), counts, strict=True) if count))
 
     def take(self, which: npt.NDArray[Any] | slice) -> "Rows":
         """Consecutive rows, such as those of a span of time, stay views of their columns."""
@@ -127,6 +131,26 @@ class Rows:
         for label, rows in zip(labels, grouped.slices, strict=True):
             yield label, Rows(grouped, rows)
 
+    def totals(self, name: str, by: str) -> dict[Any, float]:
+        """The sum of a column for each value of `by`. It is several times quicker than `groups`."""
+        values, texts = self.coded(by)
+        if texts is None:
+            return summed(self[name], values)
+        return dict(zip(texts.tolist(), np.bincount(values, self[name], len(texts)).tolist(), strict=True))
+
+    def varying(self, *names: str, within: tuple[str, ...], by_at_least: float) -> "Rows":
+        """The rows of each group in which one of these columns, which have no NaN, has such a range."""
+        if not len(self):
+            return self
+        keys = _keys([self.coded(name).values for name in within])
+        varies = np.zeros(keys.max() + 1, bool)
+        for values in itertools.filterfalse(is_uniform, map(self.__getitem__, names)):
+            least, most = (np.full(len(varies), start) for start in (values.max(), values.min()))
+            np.minimum.at(least, keys, values)
+            np.maximum.at(most, keys, values)
+            varies |= most - least >= by_at_least
+        return self.take(varies[keys])
+
     def inside(self, holds: Callable[[int, Floats], Mask]) -> Mask:
         """For each row, what `holds(rank, times)` says of its midpoint."""
         columns = {"attempt": self["attempt"], "rank": self["rank"], "row": np.arange(len(self))}
@@ -162,7 +186,10 @@ class _Grouped:
         self._rows, self._columns = rows, dict[str, Coded]()
         counts = np.bincount(keys)
         firsts = np.full(len(counts), len(keys))
-        np.minimum.at(firsts, keys, np.arange(len(keys)))
+        for first in range(0, len(keys), _SORTED_AT_ONCE):  # Most groups have begun after the first rows.
+            np.minimum.at(firsts, part := keys[first : first + _SORTED_AT_ONCE], np.arange(first, first + len(part)))
+            if np.count_nonzero(firsts < len(keys)) == np.count_nonzero(counts):
+                break
         groups = np.argsort(firsts)[: np.count_nonzero(counts)]
         ends = counts.cumsum()[groups]
         self._keys = keys.astype(np.min_scalar_type(len(counts)))  # Small types sort by radix.
@@ -175,13 +202,16 @@ class _Grouped:
     @cached_property
     def _places(self) -> Integers:
         """Where each row goes. Ranks take turns in a table, so scattering is five times as fast as gathering."""
-        places, free = np.empty(len(self._keys), np.int64), self._starts.copy()
-        for first in range(0, len(places), size := max(_SORTED_AT_ONCE, len(free))):
-            keys = self._keys[first : first + size]
-            counts = np.bincount(keys, minlength=len(free))
-            free += counts
-            own = np.arange(len(keys)) + np.repeat(free - counts.cumsum(), counts)
-            places[first:][np.argsort(keys, kind="stable")] = own
+        places, size = np.empty(len(self._keys), np.int64), max(_SORTED_AT_ONCE, len(self._starts))
+        parts = [slice(first, first + size) for first in range(0, len(places), size)]
+        counts = np.array([np.bincount(self._keys[part], minlength=len(self._starts)) for part in parts])
+        shifts = self._starts + counts.cumsum(axis=0) - counts.cumsum(axis=1)
+
+        def place(number: int) -> None:
+            order = np.argsort(self._keys[parts[number]], kind="stable")
+            places[parts[number]][order] = np.arange(len(order)) + np.repeat(shifts[number], counts[number])
+
+        list(thread_map(place, range(len(parts))))
         return places
 
     def coded(self, name: str) -> Coded:

@@ -22,10 +22,8 @@ def goodput(tables: Tables, state: State) -> float | None:
     steps, events = tables(STEPS.name), tables(EVENTS.name)
     if not len(steps["step"]):
         return None
-    total, ranks = np.zeros(len(steps["step"])), np.zeros(len(steps["step"]))
-    for seconds in steps["seconds"]:  # By rank, so that a large run needs no second copy.
-        total += np.nan_to_num(seconds)
-        ranks += np.isfinite(seconds)
+    is_recorded = np.isfinite(seconds := steps["seconds"])
+    total, ranks = seconds.sum(axis=0, where=is_recorded), np.count_nonzero(is_recorded, axis=0)
     kept = ranks > 0
     if state.died:
         kept &= steps["step"] < events["step"][np.isin(events["name"], ["save", "resume"])].max(initial=0)

@@ -14,6 +14,8 @@ MIN_BAD_STEPS = 3
 RISE = 10.0
 """A loss that grew by this factor before it became NaN has diverged."""
 _RECENT_STEPS = 50
+_LAST_ROWS = 100_000
+"""They hold every rank's last step. A long run's other rows need not be read."""
 
 
 def non_finite(run: RunData) -> Finding | None:
@@ -85,7 +87,7 @@ def _fix(run: RunData, first: str | None, ranks: list[int], step: int) -> str:
 def _logged_losses(run: RunData) -> dict[str, Rows]:
     """Each logged loss, without the rows of a rank that had no samples in the step, whose mean may be NaN."""
     logged = run.rows("metrics")
-    names = [name for name in logged.labels("name") if "loss" in name.lower() and "best" not in name.lower()]
+    names = [name for name in logged.distinct("name") if "loss" in name.lower() and "best" not in name.lower()]
     return {name: _with_samples(logged.where(name=name)) for name in sorted(names)}
 
 
@@ -95,7 +97,7 @@ def _with_samples(rows: Rows) -> Rows:
 
 def _bad_end(losses: Rows) -> Rows:
     """The rows after the last step in which all were finite. A script may skip one bad step and recover."""
-    if all(np.isfinite(values).all() for (values,) in losses.blocks("value")):
+    if np.isfinite(losses.take(np.s_[-_LAST_ROWS:]).read("value")).all():
         return losses.take(np.s_[:0])
     steps, is_bad = losses["step"], ~np.isfinite(losses["value"])
     return losses.take(is_bad & (steps > steps[~np.isin(steps, steps[is_bad])].max(initial=-1)))

@@ -53,6 +53,9 @@ class Heartbeat:
     def beat(self) -> None:
         self.bytes[BEAT] = 1
 
+    def note_module_call(self) -> None:
+        self.bytes[BEAT] = self.bytes[STARTED] = self.reads[0] = 1
+
     def set_ending(self, ending: bool) -> None:
         """A script's exit handlers, such as one that uploads its logs, get as much time as its start."""
         self.bytes[STARTED] = not ending

@@ -23,6 +23,7 @@ from ddpjobs import UsageError
 from ddpjobs.observe.steps import checksums
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch import features, host_syncs, workers
+from ddpjobs.observe.torch.backward_loss import BackwardLoss
 from ddpjobs.observe.torch.callbacks import TorchCallbacks
 from ddpjobs.observe.torch.ddp_info import DdpInfo
 from ddpjobs.store.schema import HOST_SYNCS, PHASES, STEPS
@@ -145,13 +146,11 @@ def test_a_library_is_checked_once_the_script_has_imported_it(watched, monkeypat
 
 
 FAULTS = [
-    *[(TorchCallbacks, name, features.DATA_TIMING) for name in ("begin_loader", "begin_fetch", "end_fetch")],
-    (TorchCallbacks, "fetch_raised", features.DATA_TIMING),
-    (TorchCallbacks, "begin_forward", features.FORWARD_TIMING),
-    *[(TorchCallbacks, name, features.BACKWARD_TIMING) for name in ("begin_backward", "end_backward")],
+    *[(TorchCallbacks, name, features.DATA_TIMING) for name in ("begin_loader", "begin_epoch", "fetch_raised")],
+    (BackwardLoss, "read", features.BACKWARD_TIMING),
     *[(TorchCallbacks, name, features.OPTIMIZER_TIMING) for name in ("begin_scaled_update", "begin_update")],
     *[(TorchCallbacks, name, features.OPTIMIZER_TIMING) for name in ("end_update", "made_optimizer")],
-    *[(TorchCallbacks, name, features.DDP_TIMING) for name in ("made_ddp", "begin_ddp_forward", "begin_join")],
+    *[(TorchCallbacks, name, features.DDP_TIMING) for name in ("made_ddp", "begin_join")],
     *[(TorchCallbacks, name, features.SAVE_TIMING) for name in ("begin_save", "end_save")],
     (checksums.EpochChecksum, "take_contents", features.SAMPLE_CHECKSUMS),
     (checksums, "of_weights", features.WEIGHT_CHECKSUMS),
@@ -196,12 +195,14 @@ def test_a_fault_at_any_mark_of_the_timeline_leaves_the_training_as_it_was(expec
         failed.update(off)
         off[0].is_on = True
         features.unmeasured.clear()
-    assert {feature for _, _, feature in FAULTS if "timing" in feature.name} | {features.COLLECTIVE_TIMING} <= failed
+    assert {feature for _, _, feature in FAULTS if "timing" in feature.name} <= failed
+    assert {features.FORWARD_TIMING, features.COLLECTIVE_TIMING} <= failed
 
 
 def test_the_scripts_own_exception_arrives_as_it_was_beside_a_fault(monkeypatch, watch):
-    for name in ("begin_forward", "begin_fetch", "fetch_raised", "begin_backward", "begin_save"):
+    for name in ("begin_forward", "begin_epoch", "fetch_raised", "begin_save"):
         monkeypatch.setattr(TorchCallbacks, name, fail)
+    monkeypatch.setattr(BackwardLoss, "read", fail)
     watch()
     for error, call in [
         (NotImplementedError, nn.Module()),

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ddpjobs.observe.dynamo import never_compiled
 from ddpjobs.observe.steps.epoch_start import ORDER_LENGTH, FirstBatches
 from ddpjobs.observe.steps.events import Attachment
 from ddpjobs.store.schema import CHECKSUMS, SYMPTOMS, Row, Table
@@ -163,7 +164,6 @@ class EpochChecksum:
         self.start = FirstBatches(iterator)
         self.is_starting = True
         """Whether the next batch is for `take_contents`, whatever its indices."""
-        self.is_in_order = bool(getattr(iterator, "_in_order", True))
         self.is_early = number < EPOCHS_WITH_CONTENTS
         """Whether a batch that has one of the first samples is for `take_contents`."""
 
@@ -171,6 +171,7 @@ class EpochChecksum:
     def is_over(self) -> bool:
         return self.has_ended or self._iterator() is None
 
+    @never_compiled
     def take_contents(self, batch: object, samples: int, indices: list[int] | None) -> None:
         """For the training thread, before the script can change the batch."""
         number, self._taken = self._taken, self._taken + 1

@@ -1,7 +1,6 @@
 """Reads the loss that a script calls `backward` on, without a GradScaler's scale and without waiting for the GPU."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from ddpjobs.observe.dynamo import methods_never_compiled
 from ddpjobs.observe.steps.losses import UNWEIGHTED, WEIGHTED, PassLoss, on_host
 from ddpjobs.observe.torch.features import BACKWARD_LOSS
 
-_WEIGHTING = "DivBackward0", "MulBackward0"
+_WEIGHTING = {getattr(torch._C._functions, name, None) for name in ("DivBackward0", "MulBackward0")}
 _UNSCALED = "_ddpjobs_unscaled"
 """The attribute that a result of `GradScaler.scale` gets."""
 
@@ -35,15 +34,13 @@ class BackwardLoss:
             if type(result) is torch.Tensor and loss is not None:
                 vars(result)[_UNSCALED] = loss
 
-    def read(self, roots: Sequence[Any], node: object) -> PassLoss | None:
-        """None if the pass does not start from one real number, as in a pipeline's stage. `node` is its first."""
+    def read(self, root: Any, node: object, is_cuda: bool) -> PassLoss | None:
+        """None if the pass does not start from one real number, as in a pipeline's stage. `node` is the root's."""
         try:
-            if not BACKWARD_LOSS.is_on or len(roots) != 1:
+            loss, items = self.given or (root, None)
+            if not BACKWARD_LOSS.is_on or type(loss) is not Tensor or loss.numel() != 1:
                 return None
-            loss, items = self.given or (roots[0], None)
-            if type(loss) is not Tensor or loss.numel() != 1:
-                return None
-            if torch.cuda.is_current_stream_capturing() if (is_cuda := loss.is_cuda) else not loss.is_cpu:
+            if torch.cuda.is_current_stream_capturing() if is_cuda else not loss.is_cpu:
                 return None
             if not (is_cuda or self._scaler):
                 value: float | Tensor = loss.item()
@@ -55,8 +52,7 @@ class BackwardLoss:
                 return self._unscaled(loss, self._scaler())
             else:
                 value = on_host(loss)
-            is_weighted = items is None and type(node).__name__ in _WEIGHTING
-            return value, _divisor(node) if is_weighted else UNWEIGHTED, items
+            return value, _divisor(node) if type(node) in _WEIGHTING and items is None else UNWEIGHTED, items
         except Exception as error:
             BACKWARD_LOSS.fail(error)
             return None

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import torch
 
-from ddpjobs.observe.dynamo import skip_or_raise
+from ddpjobs.observe.dynamo import never_compiled, skip_or_raise
 from ddpjobs.observe.steps.events import unmeasured
 from ddpjobs.util.errors import UsageError
 from ddpjobs.util.log import log, suppress_and_log
@@ -63,6 +63,7 @@ class Feature:
         (need,) = (need for need in self.needs if need.endswith(name))
         return locate(need) if self.is_on else []
 
+    @never_compiled
     def fail(self, error: Exception) -> None:
         """Call it from the `except` around the feature's own code. It raises only a refusal, which is no fault."""
         if isinstance(error, UsageError) and self.kind != "watches":

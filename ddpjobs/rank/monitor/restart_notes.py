@@ -5,7 +5,6 @@ import mmap
 import os
 import pickle
 import socket
-import struct
 import sys
 import time
 from collections.abc import Callable
@@ -24,7 +23,7 @@ SPARE_AFTER_SECONDS, SPARE_AFTER_STARTUPS = 30.0, 2
 
 Without a free core, that import halves the speed for some seconds. Any earlier, that would become a finding.
 """
-_STATE = struct.Struct("q?")
+_STEP, _WANTS_SPARE = range(2)
 _MAX_NOTE_BYTES = 1 << 20
 
 
@@ -33,23 +32,23 @@ class RestartNotes:
 
     def __init__(self) -> None:
         self._monitor, self._watcher = os.getpid(), ImportWatcher()
-        self._state = mmap.mmap(-1, _STATE.size)
+        self._state = memoryview(mmap.mmap(-1, 16)).cast("q")
         self._monitors_end, self._ranks_end = socket.socketpair(type=socket.SOCK_DGRAM)
         self._imports: dict[str, NotedImport] = {}
-        self._spare_due = math.inf
-        self._wants_spare = False
+        self._spare_due = 0.0
+        """Zero until the script can be resumed."""
 
     def clear(self) -> None:
-        _STATE.pack_into(self._state, 0, 0, False)
+        self._state[_STEP] = self._state[_WANTS_SPARE] = 0
 
     @property
     def step(self) -> int:
         """For the monitor: the step of the rank's last update, from 1. Zero if it has made none."""
-        return int(_STATE.unpack(self._state)[0])
+        return self._state[_STEP]
 
     @property
     def wants_spare(self) -> bool:
-        return bool(_STATE.unpack(self._state)[1])
+        return bool(self._state[_WANTS_SPARE])
 
     def imports(self) -> list[NotedImport]:
         """For the monitor, in the order of the imports."""
@@ -71,18 +70,18 @@ class RestartNotes:
         resumes_script = context.settings.resumes_script
 
         def note_step(updates: int) -> None:
-            driver, is_waiting = services.driver, self._spare_due < math.inf
-            if not is_waiting and (resumes_script or (driver and driver.will_save)):
-                self._spare_due = time.monotonic() + delay
-                if context.group.rank == 0:
-                    write_mark(context.folder, context.attempt, 0, "resumable")
-            has_waited = self._wants_spare or (is_waiting and time.monotonic() > self._spare_due)
-            _STATE.pack_into(self._state, 0, (driver.step if driver else updates) + 1, has_waited)
+            driver = services.driver
+            self._state[_STEP] = (driver.step if driver else updates) + 1
             if self._watcher.asked_for and (imports := self._watcher.take()):
                 with suppress_and_log(OSError):
                     self._ranks_end.send(pickle.dumps(imports), socket.MSG_DONTWAIT)
-            if has_waited and not self._wants_spare:
-                self._wants_spare = True
+            if not self._spare_due:
+                if resumes_script or (driver and driver.will_save):
+                    self._spare_due = time.monotonic() + delay
+                    if context.group.rank == 0:
+                        write_mark(context.folder, context.attempt, 0, "resumable")
+            elif time.monotonic() > self._spare_due:
+                self._spare_due, self._state[_WANTS_SPARE] = math.inf, 1
                 os.kill(self._monitor, WAKE_UP)
 
         return note_step

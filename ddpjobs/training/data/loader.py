@@ -308,6 +308,8 @@ def check_integer(what: str, value: object, least: int) -> None:
 
 def count_samples(batch: object) -> int | None:
     """The size of any batch: the first dimension of its first tensor or array."""
+    if type(batch) is list and batch and type(batch[0]) is torch.Tensor and (shape := batch[0].shape):
+        return shape[0]  # The usual case, sooner.
     if isinstance(batch, (torch.Tensor, np.ndarray)):
         return shape[0] if (shape := batch.shape) else None
     for part in batch if isinstance(batch, (list, tuple)) else batch.values() if isinstance(batch, Mapping) else ():

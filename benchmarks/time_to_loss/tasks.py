@@ -16,6 +16,8 @@ CONTEXT = 8
 WARM_UP, FINAL_RATE = 0.05, 0.1
 PERIOD = 32
 """The steps between two exchanges of local SGD."""
+ALONE = {"one node": 1, "one node, twice the batch": 2}
+"""The methods that send nothing, with the multiples of the task's batch."""
 
 Samples = tuple[torch.Tensor, torch.Tensor]
 

@@ -14,7 +14,8 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 
 import ddpjobs
-from benchmarks.time_to_loss.tasks import PERIOD, TASKS, Task, make_optimizer, set_rate
+from benchmarks.time_to_loss.tasks import ALONE, PERIOD, TASKS, Task, make_optimizer, set_rate
+from ddpjobs.util.comm_hooks import overlapped_steps
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "compress and accumulate": {"compress": "fp16"},
@@ -30,9 +31,11 @@ job = ddpjobs.init()
 def train(task: Task, run: dict[str, Any]) -> list[tuple[int, float, float]]:
     """The batches per node, the seconds of training and the held-out loss at each evaluation."""
     method, passes = run["method"], run["accumulate"]
+    is_alone, options = method in ALONE, OPTIONS.get(method, {})
+    task = task._replace(batch=task.batch * ALONE.get(method, 1))
     torch.manual_seed(run["seed"])
     network = task.network()
-    model: Any = job.ddp(network, **OPTIONS.get(method, {})) if job.world_size > 1 else network
+    model: Any = network if is_alone else job.ddp(network, **options)
     optimizer = make_optimizer(model)
     if method == "torch's fp16 hook":
         model.register_comm_hook(None, fp16_compress_hook)
@@ -41,18 +44,21 @@ def train(task: Task, run: dict[str, Any]) -> list[tuple[int, float, float]]:
         model.register_comm_hook(state, post_localSGD_hook)
         optimizer = PostLocalSGDOptimizer(optimizer, PeriodicModelAverager(PERIOD, warmup_steps=PERIOD - 1))
 
-    batches = task.batches(run["seed"], job.rank, job.world_size)
+    batches = task.batches(run["seed"], *((0, 1) if is_alone else (job.rank, job.world_size)))
+    lag = overlapped_steps(options.get("sync_every", 0))
     curve, seconds = [], 0.0
     dist.barrier()
     start = time.perf_counter()
     for done in job.steps(range(sys.maxsize), accumulate=passes):
         step = done // passes
-        if done and not done % PERIOD:  # Every method has just given all nodes the same weights.
-            dist.all_reduce(longest := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
-            seconds += longest.item()
+        if done >= PERIOD and done % PERIOD == lag:  # No exchange is under way, so none gains from the pause.
+            own = torch.tensor(time.perf_counter() - start)
+            dist.all_reduce(own, dist.ReduceOp.SUM if is_alone else dist.ReduceOp.MAX)
+            seconds += own.item() / (job.world_size if is_alone else 1)
             is_over = seconds > run["max_seconds"] if "target" in run else step >= run["steps"]
             if is_over or step >= FIRST_EVALUATION * run["steps"]:
-                curve.append((done, seconds, held_out := task.held_out_loss(network)))
+                (held_out,) = [task.held_out_loss(network) for _ in job.evaluate([0])]
+                curve.append((done, seconds, held_out))
                 if is_over or held_out <= run.get("target", 0):
                     break
                 dist.barrier()
@@ -73,12 +79,11 @@ def main() -> None:
     warm_up = {"method": "plain DDP", "accumulate": 8, "seed": 0, "rate": 0.001, "steps": 1}
     train(task, warm_up)
     curves: list[list[tuple[int, float, float]]] = []
+    goal: dict[str, float] = {}
     for run in plan["runs"]:
-        if run["method"] == "twice the batch":  # It follows the run whose final loss is its target.
-            _, seconds, loss = curves[-1][-1]
-            curves.append(train(task._replace(batch=2 * task.batch), run | {"target": loss, "max_seconds": seconds}))
-        else:
-            curves.append(train(task, run))
+        curves.append(train(task, run if run["method"] == "one node" else run | goal))
+        if run["method"] == "one node":  # Its final loss is the target of the runs that follow.
+            goal = {"target": curves[-1][-1][2], "max_seconds": plan["max_time"] * curves[-1][-1][1]}
     size = sum(weight.nbytes for weight in task.network().parameters())
     if job.is_main:
         (job.dir / "curves.json").write_text(json.dumps({"gradient_bytes": size, "curves": curves}))

@@ -1,10 +1,9 @@
 """Times each method, as tuning.py has tuned it, until it reaches the final held-out loss of one node with that seed.
 
-A node is one rank on one core, and one node alone runs without DDP. Evaluations are left out of every time, and one
-node's time too ends when it first reaches that loss. The link is throttled so that an all-reduce takes five times a
-step's computing, which makes an epoch of plain DDP on two nodes three times as long as on one.
-
-One node also trains with twice the batch, as two nodes do, and the shorter of its two times counts.
+A node is one rank on one core, and one node alone runs without DDP. The two cores slow each other down, so both run it,
+and the mean of their times counts. Evaluations are left out of every time, and one node's time too ends when it first
+reaches that loss. The link is throttled so that an all-reduce takes five times a step's computing, which makes an epoch
+of plain DDP on two nodes three times as long as on one. All methods take turns in one launch.
 """
 
 import json
@@ -12,6 +11,7 @@ import math
 import random
 import statistics
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from ddpjobs.analysis.model.allreduce import PAYLOAD_SHARE
 
 HERE = Path(__file__).parent
 METHODS = {
+    "one node, twice the batch": "DDP",
     "plain DDP": "DDP",
     "torch's fp16 hook": "DDP",
     "compress and accumulate": "accumulate",
@@ -33,10 +34,12 @@ METHODS = {
 """Each with its entry in tuned.json."""
 SEEDS = 1, 2, 3
 ACCUMULATE = 4
+TRIAL_STEPS = 640
+"""Of one node, to set the link by."""
 EXCHANGE_IN_STEPS = 5
 BURST = "16kb"
 """Far below the gradients' size, or a rare exchange would pass the throttle at full speed."""
-MAX_TIME = 5
+MAX_TIME = 6
 """As a multiple of one node's."""
 MARGIN = 1.1
 """Lengthens each schedule that was fitted to one seed's target, so that it does not end above another seed's."""
@@ -56,8 +59,9 @@ def _submit(folder: Path, script: str, args: list[object], **keys: Any) -> ddpjo
     return run
 
 
-def _train(folder: Path, task: str, runs: list[dict[str, Any]], nodes: int) -> dict[str, Any]:
-    run = _submit(folder, "timed_job.py", [json.dumps({"task": task, "runs": runs})], nodes=nodes, watch=False)
+def _train(folder: Path, task: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
+    plan = json.dumps({"task": task, "runs": runs, "max_time": MAX_TIME})
+    run = _submit(folder, "timed_job.py", [plan], nodes=2, watch=False)
     return dict(json.loads((run.dir / "curves.json").read_text()))
 
 
@@ -71,36 +75,32 @@ def _pace(curve: Curve) -> float:
 
 
 def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> float:
-    longer = {name: one | {"steps": round(one["steps"] * MARGIN)} for name, one in tuned.items()}
-    ways = {"one node": tuned["one node"], "twice the batch": longer["DDP"]}
-    runs = [{"method": way, "seed": seed, "accumulate": 1, **ways[way]} for seed in seeds for way in ways]
-    result = _train(folder, task, runs, nodes=1)
-    alone: dict[int, Curve] = dict(zip(seeds, result["curves"][::2], strict=True))
-    doubled: dict[int, Curve] = dict(zip(seeds, result["curves"][1::2], strict=True))
-    targets = {seed: curve[-1][2] for seed, curve in alone.items()}
-    both = {seed: [_seconds_until(way[seed], targets[seed]) for way in (alone, doubled)] for seed in seeds}
-    seconds = {seed: min(times) for seed, times in both.items()}
-    pace = statistics.median(map(_pace, alone.values()))
-    megabits = round(result["gradient_bytes"] * 8 / PAYLOAD_SHARE / (EXCHANGE_IN_STEPS * pace) / 1e6)
-    print(f"  {task}, at {megabits} Mbit/s: one node reaches {spread([*targets.values()], '.3f', '')}", end="")
-    print(f" in {spread([*seconds.values()])}; with its first batch size, in", end=" ")
-    print(spread([first for first, _ in both.values()]), flush=True)
-
-    runs = [
-        {"method": method, "seed": seed, "accumulate": ACCUMULATE if entry == "accumulate" else 1, **longer[entry]}
-        | {"target": targets[seed], "max_seconds": MAX_TIME * seconds[seed]}
-        for seed in seeds
-        for method, entry in random.sample(list(METHODS.items()), len(METHODS))
+    one_node = {"method": "one node", "accumulate": 1, **tuned["one node"]}
+    trial = _train(folder, task, [one_node | {"seed": 0, "steps": TRIAL_STEPS}])
+    exchange = EXCHANGE_IN_STEPS * _pace(trial["curves"][0])
+    megabits = round(trial["gradient_bytes"] * 8 / PAYLOAD_SHARE / exchange / 1e6)
+    others = [
+        {"method": method, "accumulate": ACCUMULATE if entry == "accumulate" else 1}
+        | {"rate": tuned[entry]["rate"], "steps": round(tuned[entry]["steps"] * MARGIN)}
+        for method, entry in METHODS.items()
     ]
+    runs = [run | {"seed": seed} for seed in seeds for run in (one_node, *random.sample(others, len(others)))]
     with throttled(megabits, BURST):
-        curves = _train(folder, task, runs, nodes=2)["curves"]
+        curves = _train(folder, task, runs)["curves"]
+    by_method: dict[str, list[Curve]] = defaultdict(list)
+    for run, curve in zip(runs, curves, strict=True):
+        by_method[run["method"]].append(curve)
+    alone = by_method["one node"]
+    targets, pace = [curve[-1][2] for curve in alone], statistics.median(map(_pace, alone))
+    seconds = list(map(_seconds_until, alone, targets))
+    print(f"  {task}, at {megabits} Mbit/s: one node reaches {spread(targets, '.3f', '')} in {spread(seconds)}")
     medians = {}
     for method in METHODS:
-        own = {run["seed"]: curve for run, curve in zip(runs, curves, strict=True) if run["method"] == method}
-        speedups = [seconds[seed] / _seconds_until(own[seed], targets[seed]) for seed in seeds]
+        own = map(_seconds_until, by_method[method], targets)
+        speedups = [theirs / ours for theirs, ours in zip(seconds, own, strict=True)]
         each = ", ".join(f"{speedup:.2f}" if speedup else f"not reached within {MAX_TIME}x" for speedup in speedups)
-        throughput = spread([2 * pace / _pace(curve) for curve in own.values()], unit="")
-        print(f"    {method:<24} times as fast to that loss: {each}; times the samples a second: {throughput}")
+        throughput = spread([2 * pace / _pace(curve) for curve in by_method[method]], unit="")
+        print(f"    {method:<26} times as fast to that loss: {each}; times the samples a second: {throughput}")
         medians[method] = statistics.median(speedups)
     return medians["sync_every and compress"]
 

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 
 from benchmarks.time_to_loss.tasks import PERIOD, TASKS, Task, make_optimizer, set_rate
 from ddpjobs.training.ddp.local_sgd import OUTER_MOMENTUM, OUTER_RATE
+from ddpjobs.util.comm_hooks import overlapped_steps
 
 SEED = 0
 RATES = [0.001 * 2**power for power in range(8)]
@@ -31,11 +32,13 @@ class Recipe(NamedTuple):
     """That one optimizer step averages."""
     outer: tuple[float, float] | None = None
     """For local SGD: the outer rate and momentum."""
+    lag: int = 0
+    """The steps until an exchange takes effect."""
 
 
 RECIPES = {
     "post-local SGD": Recipe(0.64, outer=(1.0, 0.0)),
-    "sync_every": Recipe(0.64, outer=(OUTER_RATE, OUTER_MOMENTUM)),
+    "sync_every": Recipe(0.64, outer=(OUTER_RATE, OUTER_MOMENTUM), lag=overlapped_steps(PERIOD)),
     "accumulate": Recipe(0.2, batches=8),
     "DDP": Recipe(0.56, batches=2),
 }
@@ -48,6 +51,7 @@ def final_loss(task: Task, recipe: Recipe, rate: float, steps: int) -> float:
     optimizers, batches = list(map(make_optimizer, replicas)), task.batches(SEED, 0, 1)
     outer_rate, momentum = recipe.outer or (1.0, 0.0)
     outer = torch.optim.SGD(shared.parameters(), outer_rate, momentum, nesterov=momentum > 0)
+    sent: list[list[torch.Tensor]] = []
     for step in range(steps):
         for replica, optimizer in zip(replicas, optimizers, strict=True):
             inputs, labels = map(torch.cat, zip(*(next(batches) for _ in range(recipe.batches)), strict=True))
@@ -56,12 +60,15 @@ def final_loss(task: Task, recipe: Recipe, rate: float, steps: int) -> float:
             optimizer.step()
             optimizer.zero_grad()
         if recipe.outer and (step + 1) % PERIOD == 0:
-            for weight, *own in zip(*(model.parameters() for model in (shared, *replicas)), strict=True):
-                weight.grad = (weight - torch.stack(own).mean(0)).detach()
+            sent = [[weight.detach().clone() for weight in replica.parameters()] for replica in replicas]
+            for weight, *own in zip(shared.parameters(), *sent, strict=True):
+                weight.grad = weight.detach() - torch.stack(own).mean(0)
             outer.step()
-            for replica in replicas:
-                replica.load_state_dict(shared.state_dict())
-    return task.held_out_loss(replicas[0])
+        if sent and (step + 1) % PERIOD == recipe.lag:
+            for replica, earlier in zip(replicas, sent, strict=True):
+                for weight, new, old in zip(replica.parameters(), shared.parameters(), earlier, strict=True):
+                    weight.data = new.data + (weight.data - old)
+    return task.held_out_loss(shared if recipe.outer else replicas[0])
 
 
 def tune(task: Task, name: str, recipe: Recipe, start: float, target: float | None) -> dict[str, float]:

@@ -21,8 +21,9 @@ def slow(tmp_path_factory):
         ("bandwidth=600Mbit", 1.25, 0.24),
         ("compress=fp16", 0.3 / 0.203, 0.203),
         ("accumulate=4", 1.2 / 0.57, 0.57),
-        ("sync_every=4", 2, 0.15),
-        ("sync_every=20", 0.3 / 0.11, 0.11),
+        ("sync_every=2", 1.5, 0.2),
+        ("sync_every=4", 0.3 / 0.125, 0.125),
+        ("sync_every=20", 3, 0.1),
         ("nodes=1", 1.5, 0.1),
         ("nodes=4", 1.5, 0.4),
         ("stragglers=none", 1, 0.3),
@@ -33,7 +34,7 @@ def test_a_replay_gives_what_the_arithmetic_does(slow, change, speedup, step):
     answer = ddpjobs.explain(slow, change).what_if
     assert (answer.speedup, answer.step_seconds) == pytest.approx((speedup, step), rel=0.03)
     assert answer.low < answer.speedup < answer.high
-    assert answer.extrapolates == (change in ("nodes=4", "compress=fp16 accumulate=4"))
+    assert answer.extrapolates == (change in ("sync_every=2", "nodes=4", "compress=fp16 accumulate=4"))
 
 
 def test_a_restart_has_the_link_that_was_measured_before_it():

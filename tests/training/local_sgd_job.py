@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from tqdm import tqdm
 
 import ddpjobs
 
-PERIOD, STEPS, EPOCHS = 4, 10, 2
-LOOKED_AT, KILLED_AT = 26, 38
+PERIOD, LAG, STEPS, EPOCHS = 8, 2, 12, 2
+LOOKED_AT, SAVED_AT, KILLED_AT = 32, 45, 47
 
 job = ddpjobs.init()
 is_restarted = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
@@ -56,15 +57,15 @@ def in_one_process():
             loss_of(replica, data[step % STEPS, ranks]).backward()
             optimizer.step()
             optimizer.zero_grad()
-        if step % STEPS + 1 in (PERIOD, 2 * PERIOD, STEPS):
-            sums = (
-                len(ranks) * parameters_to_vector(one.parameters()) for ranks, one in zip(nodes, replicas, strict=True)
-            )
-            shared.grad = shared - sum(sums).detach() / job.world_size
+        done, owns = step % STEPS + 1, [parameters_to_vector(one.parameters()).detach() for one in replicas]
+        if done in (PERIOD, STEPS):
+            sent = owns
+            shared.grad = shared - sum(len(ranks) * own for ranks, own in zip(nodes, owns, strict=True)) / len(hosts)
             outer.step()
-            for replica in replicas:
-                vector_to_parameters(shared.clone(), replica.parameters())
             rounds[step + 1] = shared.tolist()
+        if done in (PERIOD + LAG, STEPS):
+            for replica, own, earlier in zip(replicas, owns, sent, strict=True):
+                vector_to_parameters(shared + own - earlier, replica.parameters())
     return rounds
 
 
@@ -99,6 +100,8 @@ for _ in job.epochs(EPOCHS):
 for _ in job.epochs(EPOCHS):
     for rows in job.steps(data[:, job.rank]):
         if job.step == KILLED_AT and job.is_main and not is_restarted:
+            while not any(job.dir.glob(f"checkpoints/*-step-*{SAVED_AT}.pt")):
+                time.sleep(0.05)
             os.kill(os.getpid(), signal.SIGKILL)
         train(second, optimizer, rows)
         if job.step == LOOKED_AT:
@@ -106,13 +109,18 @@ for _ in job.epochs(EPOCHS):
             for _ in job.evaluate([0] if job.is_main else []):
                 job.state["evaluated"] = flat(second.parameters())
 
-left = make()
+left, held = make(), make()
 for number, rows in enumerate(job.steps(data[:, job.rank])):
     train(*left, rows)
-    if number == PERIOD + 1:
+    if number == PERIOD:
         break
+with tqdm(job.steps(data[:, job.rank]), disable=not job.is_main) as bar:
+    for number, rows in enumerate(bar):
+        train(*held, rows)
+        if number == PERIOD:
+            break
 
-models = {"first": first[0], "second": second, "compressed": compressed[0], "left": left[0]}
+models = {"first": first[0], "second": second, "compressed": compressed[0], "left": left[0], "held": held[0]}
 facts |= {name: flat(model.parameters()) for name, model in models.items()}
 facts |= {"hosts": hosts, "evaluated": job.state.get("evaluated"), "saved": saved_in(job.dir / "checkpoints/middle.pt")}
 for rows in job.steps(data[:, job.rank].repeat(100, 1, 1)):

@@ -26,22 +26,26 @@ def ranks(run):
 def test_the_nodes_end_with_the_weights_of_an_outer_nesterov_step_over_their_own_rounds(ranks):
     main = ranks[0]
     assert len(set(main["hosts"])) == 2
-    assert main["first"] == pytest.approx(main["rounds"]["20"], abs=1e-9)
+    assert main["first"] == pytest.approx(main["rounds"]["24"], abs=1e-9)
     assert main["compressed"] == pytest.approx(main["first"], abs=1e-3)
     assert main["compressed"] != main["first"]
     for name in ("first", "compressed", "left"):  # The last was left by `break` in mid-round.
         assert [rank[name] for rank in ranks] == [main[name]] * 4
 
 
+def test_a_break_shares_the_last_steps_even_if_a_variable_holds_the_loop(ranks):
+    assert [rank["held"] for rank in ranks] == [ranks[0]["left"]] * 4
+
+
 def test_a_run_that_was_evaluated_saved_and_killed_in_mid_round_ends_with_identical_weights(ranks):
-    assert ranks[0]["checkpoint"]["step"] % 10 not in (0, 4, 8)
+    assert ranks[0]["checkpoint"]["step"] == 45, "one step after an exchange began, and one before it takes effect"
     assert [rank["second"] for rank in ranks] == [ranks[0]["first"]] * 4
 
 
 def test_evaluations_and_checkpoints_in_mid_round_have_the_shared_weights(ranks):
     main, checkpoint = ranks[0], ranks[0]["checkpoint"]
-    assert main["evaluated"] == main["saved"]["weights"] == pytest.approx(main["rounds"]["4"], abs=1e-9)
-    last_round = max(end for end in map(int, main["rounds"]) if end <= checkpoint["step"] - 20)
+    assert main["evaluated"] == main["saved"]["weights"] == pytest.approx(main["rounds"]["8"], abs=1e-9)
+    last_round = max(end for end in map(int, main["rounds"]) if end <= checkpoint["step"] - 24)
     assert checkpoint["weights"] == pytest.approx(main["rounds"][str(last_round)], abs=1e-9)
 
 
@@ -53,7 +57,7 @@ def test_the_checkpoint_of_job_stop_has_the_weights_that_the_script_ends_with(ra
 def test_the_nodes_are_not_reported_as_diverged_and_their_exchange_is_sync(run):
     assert "replicas-diverged" not in [finding.cause for finding in ddpjobs.explain(run).findings]
     assert "separate models" not in "".join(log.read_text() for log in run.glob("logs/*/rank-*.log"))
-    assert ddpjobs.load(run).steps.query("rank == 0 and step == 3")["sync"].item() > 0.3
+    assert ddpjobs.load(run).steps.query("rank == 0 and step == 7")["sync"].item() > 0.3
 
 
 def test_what_cannot_be_combined_is_refused_by_name(ranks):

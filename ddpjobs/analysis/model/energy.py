@@ -74,7 +74,7 @@ class GpuMeter:
         training, used = np.diff(self._training_times), np.diff(self._energy)
         waited = waited.clip(0, training)
         parts = np.array([waited, training - waited, np.diff(self._times) - training])
-        powers = _powers(parts * (trains := training > 0), used * trains, np.count_nonzero(trains))
+        powers = _powers(parts * (trains := training > 0), used * trains, int(trains.sum()))
         return float(powers[0] * (used * waited / np.maximum(powers @ parts, 1e-12)).sum())
 
     @cached_property

@@ -23,6 +23,7 @@ from ddpjobs.analysis.model.types import NotCheckable, WhatIf
 from ddpjobs.analysis.what_if.fsdp import FsdpModel
 from ddpjobs.analysis.what_if.parse import WhatIfChanges
 from ddpjobs.util import units
+from ddpjobs.util.comm_hooks import overlapped_steps
 
 MIN_DRIFT = 0.16
 MAX_DRIFT = 0.25
@@ -242,10 +243,11 @@ class _Replay:
             size = link.wire_bytes * ring_share(self.ranks) / ring_share(steps.ranks)
             size /= 2 if changes.compress and not link.is_compressed else 1
             seconds = size / rate + delay * (self.ranks - 1) / (steps.ranks - 1)
-            if changes.sync_every:  # No backward pass hides the exchange of the weights.
-                between = seconds / link.exchanges
-                within = self._within_a_node(link, optimism) * self._exchange_ratio
-                return np.asarray(between / changes.sync_every / self.merged + within + others)
+            if changes.sync_every:  # The next few steps hide the exchange of the weights, or a part of it.
+                within = self._within_a_node(link, optimism) * self._exchange_ratio + others
+                step = float((steps.compute + steps["data"] + within).mean()) * self.merged
+                between = max(seconds / link.exchanges - overlapped_steps(changes.sync_every) * step, 0)
+                return np.asarray(between / changes.sync_every / self.merged + within)
             gradients = link.replay(seconds)
             weights = weights * recorded / rate
         return np.asarray(gradients * self._exchange_ratio + weights / self.merged + others)

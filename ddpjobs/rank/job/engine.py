@@ -130,8 +130,8 @@ class Engine:
             raise self.fast_forward.loop_not_reached()
         if self._rounds.have_unshared_steps:
             self.context.log_on_main(
-                "the nodes did not share their last steps, because the script left a job.steps loop that a variable"
-                " still held. Each node ended with its own weights. End the loop with max_steps or job.stop."
+                "the nodes did not share their last steps, because the script never finished its last job.steps loop."
+                " Each node ended with its own weights. End the loop with max_steps or job.stop."
             )
         return outlived_signals
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -15,6 +15,7 @@ from ddpjobs.observe.heartbeat import BEAT, STARTED
 from ddpjobs.observe.steps.timeline import Timeline
 from ddpjobs.observe.torch.workers import STOP_SIGNALS, shield_workers
 from ddpjobs.rank.context import RankContext
+from ddpjobs.rank.job.breakable import BreakableSteps
 from ddpjobs.rank.job.checkpoint_writer import NonFiniteWeights
 from ddpjobs.rank.job.checkpointer import Checkpointer, ResumeState
 from ddpjobs.rank.job.fast_forward import FastForward
@@ -32,7 +33,7 @@ from ddpjobs.training.ddp.local_sgd import LocalRounds
 from ddpjobs.training.ddp.models import DdpModels, broadcast_buffers, rebuild_buckets
 from ddpjobs.training.rng import Stage
 from ddpjobs.training.sharding import fsdp1, fsdp2
-from ddpjobs.training.state.frames import is_closed_by_break, is_closed_by_loop_end, user_frames
+from ddpjobs.training.state.frames import is_closed_by_break, user_frames
 from ddpjobs.training.state.iterators import advance_enumerates, refuse_counting_wrappers
 from ddpjobs.util.errors import UsageError
 
@@ -70,6 +71,7 @@ class Loops:
         """One for each `job.steps` of this epoch."""
         self._newest: object = None
         """The `job.steps` that began last, while it is open."""
+        self._last_made: object = None
 
     @property
     def are_open(self) -> bool:
@@ -83,6 +85,16 @@ class Loops:
         return self._as_outermost(self._epochs(n, interruptible), in_epochs=True)
 
     def steps(self, iterable: Iterable[Any], accumulate: int, max_steps: float) -> Iterator[Any]:
+        def end_round() -> None:
+            if self._newest is not None and self._last_made is made:  # The collector may close an older loop.
+                self._rounds.end_round()
+
+        made = self._last_made = object()
+        steps = self._steps_in_place(iterable, accumulate, max_steps)
+        return BreakableSteps(steps, end_round) if self._rounds.count else steps
+
+    def _steps_in_place(self, iterable: Iterable[Any], accumulate: int, max_steps: float) -> Generator[Any, None, None]:
+        """As the outermost loop, or inside `epochs`."""
         require_fsdp_support()
         state = self._state
         if state.epochs is None:
@@ -205,10 +217,6 @@ class Loops:
             self._newest = items
             yield from self._take_steps(items, loop, key)
             self._rounds.end_round()
-        except GeneratorExit:
-            if self._rounds.count and self._newest is items and not sys.is_finalizing() and is_closed_by_loop_end():
-                self._rounds.end_round()
-            raise
         finally:
             self._timeline.note("leave", key)
             self._newest = None

@@ -25,19 +25,22 @@ def compress_gradients(model: DistributedDataParallel, dtype: torch.dtype) -> No
     model.register_comm_hook(_CompressionHook(model.process_group, dtype), _CompressionHook.compressed)
 
 
-def packed(
-    values: torch.Tensor, dtype: torch.dtype, group: dist.ProcessGroup
-) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
-    """The message to all-reduce, and a function that takes the messages' sum and writes the mean into `values`."""
+Unpack = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
+"""From the sum of the messages, the mean of the values: in the second argument, or else in a new tensor."""
+
+
+def packed(values: torch.Tensor, dtype: torch.dtype, group: dist.ProcessGroup) -> tuple[torch.Tensor, Unpack]:
+    """The message to all-reduce, and how to read the result. It overwrites `values`."""
     ranks, peak = group.size(), _peak(values, group)
     # Scaling by a power of two loses no bits. The scale stays a tensor, so that the host never waits for the GPU.
     headroom = math.ceil(math.log2(ranks)) - _MAX_EXPONENT
     exponent = torch.frexp(peak.nan_to_num(posinf=1.0)).exponent + headroom
     unit = exponent.to(peak.dtype).exp2().clamp(min=torch.finfo(peak.dtype).tiny * ranks**2)
 
-    def unpack(total: torch.Tensor) -> torch.Tensor:
+    def unpack(total: torch.Tensor, target: torch.Tensor | None) -> torch.Tensor:
+        mean = total.to(peak.dtype) if target is None else target.copy_(total)
         # Rounding may carry the mean past the peak, and so past the largest finite number.
-        return values.copy_(total).mul_(unit / ranks).clamp_(-peak, peak)
+        return mean.mul_(unit / ranks).clamp_(-peak, peak)
 
     return values.div_(unit).to(dtype), unpack
 
@@ -68,7 +71,7 @@ class _CompressionHook:
             return self._all_reduce(gradients.div_(self._ranks)).then(lambda done: done.value()[0])
         message, unpack = packed(gradients, self._dtype, self._group)
         self._in_use[bucket.index()] = unpack
-        return self._all_reduce(message).then(lambda done: unpack(done.value()[0]))
+        return self._all_reduce(message).then(lambda done: unpack(done.value()[0], gradients))
 
     def _all_reduce(self, values: torch.Tensor) -> torch.futures.Future[list[torch.Tensor]]:
         return dist.all_reduce(values, group=self._group, async_op=True).get_future()  # type: ignore[no-any-return]

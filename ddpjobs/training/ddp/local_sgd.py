@@ -1,6 +1,9 @@
 """`job.ddp(sync_every=H)`: local SGD between nodes, with the outer Nesterov step of DiLoCo (Douillard et al., 2023).
 
-In a round, each node trains its own weights, starting from the shared ones. The nodes then average their changes.
+In a round, each node trains its own weights, starting from the shared ones. The nodes then average their changes,
+and train on meanwhile. A fixed number of steps later, each node moves its weights by the gap between what it sent and
+the new shared weights. So the result does not depend on when the average arrives.
+
 Evaluations and checkpoints get the shared weights: these are swapped into the model, and the node's own wait here.
 """
 
@@ -8,23 +11,24 @@ import gc
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.training.checkpoint.digests import is_finite
-from ddpjobs.training.ddp.comm_hook import packed
+from ddpjobs.training.ddp.comm_hook import Unpack, packed
 from ddpjobs.training.ddp.models import rebuild_buckets
 from ddpjobs.training.sharding.optimizers import is_sharded_optimizer
 from ddpjobs.training.sharding.tensors import is_dtensor
+from ddpjobs.util.comm_hooks import overlapped_steps
 from ddpjobs.util.errors import UsageError
 
 OUTER_RATE, OUTER_MOMENTUM = 0.7, 0.6
 """DiLoCo's momentum is 0.9. In runs of a few dozen rounds, that ended at a higher loss than plain averaging."""
 _VALUES_PER_EXCHANGE = 2**24
-"""Bounds the temporary memory, unless one weight is larger."""
+"""Bounds the memory for computing a message, unless one weight is larger."""
 _OTHER_PARALLELISM = "process_group", "device_mesh", "mixed_precision", "delay_all_reduce_named_params"
 
 
@@ -36,19 +40,38 @@ def check_combination(module: torch.nn.Module, ddp_kwargs: Mapping[str, Any]) ->
         raise UsageError("job.ddp's sync_every needs the whole model on every rank. Remove sync_every or the sharding.")
 
 
+class _Exchange(NamedTuple):
+    """Of some of the weights, while it is under way."""
+
+    part: slice
+    message: torch.Tensor
+    unpack: Unpack | None
+    work: dist.Work
+
+
 class LocalSgd:
     """Of one model. All ranks make the calls that end a step or a round."""
 
     def __init__(
-        self, model: DistributedDataParallel, period: int, node: dist.ProcessGroup, wire: torch.dtype | None
+        self,
+        model: DistributedDataParallel,
+        period: int,
+        node: dist.ProcessGroup,
+        between_nodes: dist.ProcessGroup,
+        wire: torch.dtype | None,
     ) -> None:
-        self._period, self._node, self._everyone, self._wire = period, node, model.process_group, wire
+        """`between_nodes` has all ranks. In the model's own group, other collectives would queue behind an exchange."""
+        self._period, self._lag, self._wire = period, overlapped_steps(period), wire
+        self._node, self._between_nodes, self._everyone = node, between_nodes, model.process_group
         self.weights = [weight for weight in model._module_parameters if weight.requires_grad]
         self._momentum: list[torch.Tensor] = []
         self._others: list[torch.Tensor] = []
-        """The weights that are not in the model. Empty between two rounds, when there are only the shared ones."""
+        """The weights that are not in the model. Empty between two loops, when there are only the shared ones."""
+        self._exchanges: list[_Exchange] = []
+        self._shifts: list[torch.Tensor] = []
+        """What the node's weights have yet to move by. Until the exchange is read, the weights that were sent."""
         self._holds_shared = False
-        """Whether, in the middle of a round, the model has the shared weights."""
+        """Whether, in the middle of a loop, the model has the shared weights."""
         self._steps = 0
         """Of this round, that trained the model."""
         self._has_gradients = False
@@ -80,7 +103,7 @@ class LocalSgd:
 
     @property
     def has_unshared_steps(self) -> bool:
-        return bool(self._steps or self._has_gradients) and not self._holds_shared
+        return bool(self._steps or self._has_gradients or self._shifts) and not self._holds_shared
 
     def resume(self) -> None:
         """A checkpoint has left the shared weights in the model."""
@@ -93,14 +116,22 @@ class LocalSgd:
     def end_step(self) -> None:
         self._steps += self._has_gradients or self._is_replayed
         self._has_gradients = False
-        if self._steps >= self._period:
+        if self._steps >= self._lag:
+            self._catch_up()
+        if self._steps >= self._period and self._lag:
+            self._send()
+        elif self._steps >= self._period:
             self.end_round()
 
     def end_round(self) -> None:
+        """Leaves the shared weights in the model, with all steps so far."""
         self._hold(shared=False)
+        has_trained = self.has_unshared_steps
+        self._catch_up()
         if self._steps or self._has_gradients:
-            self._exchange()
-        self._others, self._steps, self._has_gradients = [], 0, False
+            self._send()
+        self._hold(shared=has_trained)
+        self._others, self._shifts, self._holds_shared = [], [], False
 
     @contextmanager
     def shared_weights(self, *, only_if_finite: bool) -> Iterator[None]:
@@ -115,7 +146,8 @@ class LocalSgd:
 
     def state_dict(self) -> dict[str, Any]:
         """The tensors are in tuples, which `export --to weights` does not take for a model's."""
-        tensors = {"momentum": tuple(self._momentum), "others": tuple(self._others)}
+        self._receive()
+        tensors = {"momentum": tuple(self._momentum), "others": tuple(self._others), "shifts": tuple(self._shifts)}
         return {"steps": self._steps, "holds_shared": self._holds_shared, **tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -125,11 +157,13 @@ class LocalSgd:
             return [one.to(weight.device, copy=True) for one, weight in zip(saved, self.weights, strict=False)]
 
         self._momentum, self._others = beside_weights(state["momentum"]), beside_weights(state["others"])
+        self._shifts, self._exchanges = beside_weights(state["shifts"]), []
         self._steps, self._holds_shared = state["steps"], state["holds_shared"]
 
     def _hold(self, *, shared: bool) -> None:
         """Swaps values, since CUDA graphs keep addresses. Through `data`, a pending backward pass stays valid."""
         if self._others and shared != self._holds_shared:
+            self._receive()
             self._holds_shared = shared
             for weight, other in zip(self.weights, self._others, strict=True):
                 held = weight.data.clone()
@@ -137,27 +171,43 @@ class LocalSgd:
                 other.data.copy_(held)
 
     @torch.no_grad()
-    def _exchange(self) -> None:
+    def _send(self) -> None:
         """Every rank sends its node's change, so a node counts in proportion to its ranks."""
+        self._hold(shared=False)
         self._momentum = self._momentum or [
             torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32)) for weight in self.weights
         ]
+        self._shifts, self._steps, self._has_gradients = [weight.clone() for weight in self.weights], 0, False
         for part in _parts(self.weights):
-            triples = list(zip(self.weights[part], self._others[part], self._momentum[part], strict=True))
+            triples = zip(self.weights[part], self._others[part], self._momentum[part], strict=True)
             changes = torch.cat([(own.to(like.dtype) - shared).reshape(-1) for own, shared, like in triples])
-            changes = self._mean(changes).split([own.numel() for own, _, _ in triples])
-            for (weight, shared, momentum), values in zip(triples, changes, strict=True):
-                change = values.view(weight.shape)
-                momentum.mul_(OUTER_MOMENTUM).add_(change)
-                weight.copy_(change.add_(momentum, alpha=OUTER_MOMENTUM).mul_(OUTER_RATE).add_(shared))
+            message, unpack = packed(changes, self._wire, self._everyone) if self._wire else (changes, None)
+            work = dist.all_reduce(message, group=self._between_nodes, async_op=True)
+            self._exchanges.append(_Exchange(part, message, unpack, work))
 
-    def _mean(self, values: torch.Tensor) -> torch.Tensor:
-        if self._wire is None:
-            dist.all_reduce(values, group=self._everyone)
-            return values.div_(self._everyone.size())
-        message, unpack = packed(values, self._wire, self._everyone)
-        dist.all_reduce(message, group=self._everyone)
-        return unpack(message)
+    @torch.no_grad()
+    def _receive(self) -> None:
+        """Takes the outer step. The node's own weights stay as they are, so any rank may call it at any time."""
+        while self._exchanges:
+            part, total, unpack, work = self._exchanges.pop(0)
+            work.wait()
+            momenta = self._momentum[part]
+            mean = unpack(total, None) if unpack else total.div_(self._everyone.size())
+            changes = mean.split([momentum.numel() for momentum in momenta])
+            tensors = self._others[part], self._shifts[part], momenta, changes
+            for shared, sent, momentum, values in zip(*tensors, strict=True):
+                change = values.view(shared.shape)
+                momentum.mul_(OUTER_MOMENTUM).add_(change)
+                shared.copy_(change.add_(momentum, alpha=OUTER_MOMENTUM).mul_(OUTER_RATE).add_(shared))
+                sent.neg_().add_(shared)
+
+    @torch.no_grad()
+    def _catch_up(self) -> None:
+        if self._shifts:
+            self._hold(shared=False)
+            self._receive()
+            torch._foreach_add_(self.weights, self._shifts)
+            self._shifts = []
 
 
 def _parts(weights: Sequence[torch.Tensor]) -> Iterator[slice]:
@@ -176,18 +226,18 @@ class LocalRounds:
         self.by_name: weakref.WeakValueDictionary[str, LocalSgd] = weakref.WeakValueDictionary()
         """By their names in a checkpoint."""
         self.count = 0
-        self._node: dist.ProcessGroup | None = None
+        self._groups: tuple[dist.ProcessGroup, dist.ProcessGroup] | None = None
         self._checked: set[int] = set()
 
     def add(self, model: DistributedDataParallel, period: int, hosts: Sequence[str], wire: torch.dtype | None) -> None:
         """`hosts` has each rank's."""
-        if self._node is None:
+        if self._groups is None:
             nodes = [[rank for rank, host in enumerate(hosts) if host == node] for node in dict.fromkeys(hosts)]
-            self._node = dist.new_subgroups_by_enumeration(nodes)[0]
+            self._groups = dist.new_subgroups_by_enumeration(nodes)[0], dist.new_group()
         self.count += 1
         self._checked.clear()
         name = "sync_every" if self.count == 1 else f"sync_every {self.count}"
-        self.by_name[name] = LocalSgd(model, period, self._node, wire)
+        self.by_name[name] = LocalSgd(model, period, *self._groups, wire)
 
     @property
     def have_unshared_steps(self) -> bool:

@@ -1,7 +1,7 @@
 """How soon a job answers a crash or a stop request, and what the vote costs.
 
 crash: from the fault in one of two ranks, each with a DataLoader worker, until the command has exited and its output is
-closed. stop: from job.stop or SIGTERM on one of two ranks until its loop has ended.
+closed. stop: from job.stop or SIGTERM on one of two ranks until it has saved and its loop has ended.
 """
 
 import statistics
@@ -34,14 +34,17 @@ job = ddpjobs.init()
 how, step_seconds, seed = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
 model = job.ddp(torch.nn.Linear(8, 1))
 when = 3 + int(random.Random(seed).uniform(1, 2) / step_seconds)
-for step in job.steps(itertools.count()):
-    if step == when and job.rank == 1:
-        asked = time.time()
-        job.stop() if how == "job.stop" else os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(step_seconds)
-    model(torch.ones(8)).sum().backward()
-if job.rank == 1:
-    job.log(seconds=time.time() - asked, steps=job.step - when)
+job.track(model=model)
+try:
+    for step in job.steps(itertools.count()):
+        if step == when and job.rank == 1:
+            asked = time.time()
+            job.stop() if how == "job.stop" else os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(step_seconds)
+        model(torch.ones(8)).sum().backward()
+finally:
+    if job.rank == 1:
+        job.log(seconds=time.time() - asked, steps=job.step - when)
 """
 
 VOTING = """\
@@ -108,7 +111,7 @@ def crash(folder: Path, rounds: int) -> bool:
 def _logged(folder: Path, script: str, *args: object) -> dict[str, list[float]]:
     (file := folder / "measured.py").write_text(script)
     run = ddpjobs.run(file, args, ranks=2, device="cpu", time="1h", dir=folder / f"run-{time.time_ns()}")
-    if run.state.exit_code:
+    if run.state.died:
         raise RuntimeError(run.reason)
     return {str(name): rows["value"].tolist() for name, rows in run.results().metrics.groupby("name")}
 

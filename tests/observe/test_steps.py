@@ -393,3 +393,13 @@ def test_steps_that_are_taken_at_once_get_the_rows_that_they_would_get_one_by_on
     for seed in range(150):
         assert outcome(seed, 1) == outcome(seed, 50 + seed), seed
     assert len(at_once) > 50
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_frozen_script_module_is_no_forward_pass_and_no_fault(watched, parts):
+    model, prepare = parts.model(), torch.jit.freeze(torch.jit.script(nn.Linear(2, 2).eval()))
+    optimizer = parts.optimizer(model)
+    for batch in parts.loader(8):
+        model(prepare(batch)).sum().backward()
+        optimizer.step()
+    assert watched.at_the_end(STEPS)["forward"].tolist() == [FORWARD] * 2

@@ -73,14 +73,14 @@ class Rows:
         return sum((part.read(name).searchsorted(limits) for part in parts), np.zeros(limits.shape, np.int64))
 
     def distinct(self, name: str) -> dict[Any, int]:
-        """Each value, in sorted order, with the number of its rows."""
+        """Each value, with the number of its rows."""
         values, texts = self.coded(name)
         if is_uniform(values):
             return {self.take(np.s_[:1])[name].tolist()[0]: len(values)}
         if texts is None:
-            return dict(sorted(Counter(values.tolist()).items()))
+            return Counter(values.tolist())
         counts = np.bincount(values, minlength=len(texts)).tolist()
-        return dict(sorted((text, count) for text, count in zip(texts.tolist(), counts, strict=True) if count))
+        return {text: count for text, count in zip(texts.tolist(), counts, strict=True) if count}
 
     def take(self, which: npt.NDArray[Any] | slice) -> "Rows":
         """Consecutive rows, such as those of a span of time, stay views of their columns."""

@@ -150,9 +150,9 @@ class TorchCallbacks:
         except Exception:
             return False
 
-    def follow_gpu(self, device: torch.device) -> None:
+    def follow_gpu(self, loss: Any) -> None:
         if self.timeline.gpu is None:
-            self.timeline.use_gpu(device)
+            self.timeline.use_gpu(loss.device)
         if self.timeline.gpu and not self.backward_depth:
             self.timeline.gpu.follow_current_stream()
 

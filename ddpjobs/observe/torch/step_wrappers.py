@@ -35,7 +35,8 @@ def keeping_indices(original: Function) -> Function:
 
     def draw(self: Any) -> Any:
         indices = original(self)
-        if not is_dynamo_compiling() and (drawn := getattr(self, "_ddpjobs_drawn", None)) is not None:
+        is_watched = not is_dynamo_compiling() and SAMPLE_CHECKSUMS.is_on
+        if is_watched and (drawn := getattr(self, "_ddpjobs_drawn", None)) is not None:
             drawn.append(indices)
         return indices
 
@@ -73,7 +74,8 @@ def timed_fetch(calls: TorchCallbacks, heartbeat: Heartbeat, original: Function)
             raise
         try:
             calls.is_fetching = False
-            if (drawn := self._ddpjobs_drawn) and type(own := drawn.popleft()) is list and own and type(own[0]) is int:
+            own = drawn.popleft() if (drawn := self._ddpjobs_drawn) else None
+            if isinstance(own, list) and own and type(own[0]) is int:
                 samples = len(indices := own.copy())  # A sampler may fill the same list again.
             else:
                 samples, indices = -1, None
@@ -107,7 +109,7 @@ def timed_module_call(calls: TorchCallbacks, heartbeat: Heartbeat) -> Function:
             result = call(*args, **kwargs)
         else:
             try:
-                trains = is_grad_enabled() and self.training and self._modules
+                trains = is_grad_enabled() and self._modules and self.training  # A frozen script has neither.
                 if trains and not (calls.counts_inputs or timeline.gpu):
                     timeline.enter(FORWARD, _TRAINING_CALL)
                 else:
@@ -183,8 +185,8 @@ def timed_backward(calls: TorchCallbacks, original: Function) -> Function:
         depth, note, handle, loss = calls.backward_depth, None, None, None
         try:
             first = roots[0] if (roots := args[0]) else None
-            if is_cuda := getattr(first, "is_cuda", False):
-                calls.follow_gpu(first.device)  # type: ignore[union-attr]
+            if (is_cuda := getattr(first, "is_cuda", False)) or timeline.gpu:
+                calls.follow_gpu(first)
             if kwargs["accumulate_grad"]:
                 node = getattr(first, "grad_fn", None)
                 if armed and node is not None:

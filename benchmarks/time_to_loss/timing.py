@@ -44,7 +44,7 @@ MAX_TIME = 6
 MARGIN = 1.1
 """Lengthens each schedule that was fitted to one seed's target, so that it does not end above another seed's."""
 TARGET = 1.5
-WHAT_IFS = {"language": (100, (4, 32)), "images": (200, (8, 64))}
+WHAT_IFS = {"language": (40, (4, 16, 32)), "images": (50, (8, 16, 64))}
 """For each task, the link's Mbit/s and the periods to rerun with."""
 
 Curve = list[tuple[int, float, float]]
@@ -74,7 +74,8 @@ def _pace(curve: Curve) -> float:
     return curve[-1][1] / curve[-1][0]
 
 
-def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> float:
+def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> dict[str, float]:
+    """Each method's median speed-up."""
     one_node = {"method": "one node", "accumulate": 1, **tuned["one node"]}
     trial = _train(folder, task, [one_node | {"seed": 0, "steps": TRIAL_STEPS}])
     exchange = EXCHANGE_IN_STEPS * _pace(trial["curves"][0])
@@ -102,7 +103,7 @@ def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, .
         throughput = spread([2 * pace / _pace(curve) for curve in by_method[method]], unit="")
         print(f"    {method:<26} times as fast to that loss: {each}; times the samples a second: {throughput}")
         medians[method] = statistics.median(speedups)
-    return medians["sync_every and compress"]
+    return medians
 
 
 def time_to_loss(folder: Path, rounds: int) -> bool:
@@ -110,10 +111,12 @@ def time_to_loss(folder: Path, rounds: int) -> bool:
     if not is_on_the_cluster():
         return False
     tasks = json.loads((HERE / "tuned.json").read_text())
-    gains = [_compare(folder, task, tuned, SEEDS[:rounds]) for task, tuned in tasks.items()]
-    medians = " and ".join(f"{gain:.2f}" for gain in gains)
-    print(f"  with sync_every and compress, the medians are {medians}; the target is {TARGET} at least")
-    return min(gains) >= TARGET
+    medians = [_compare(folder, task, tuned, SEEDS[:rounds]) for task, tuned in tasks.items()]
+    gains = [one["sync_every and compress"] for one in medians]
+    listed = " and ".join(f"{gain:.2f}" for gain in gains)
+    print(f"  with sync_every and compress, the medians are {listed}")
+    print(f"  the target is {TARGET} at least, and more than compress and accumulate")
+    return min(gains) >= TARGET and all(one["sync_every"] > one["compress and accumulate"] for one in medians)
 
 
 def sync_every_what_if(folder: Path, rounds: int) -> bool:
@@ -123,8 +126,8 @@ def sync_every_what_if(folder: Path, rounds: int) -> bool:
     trials = Trials()
     for task, (megabits, periods) in WHAT_IFS.items():
         with throttled(megabits, BURST):
-            plain = _submit(folder, "watched_job.py", [task, 128, 0], nodes=2).results()
+            plain = _submit(folder, "watched_job.py", [task, 48, 0], nodes=2).results()
             for period in periods:
-                rerun = _submit(folder, "watched_job.py", [task, 512, period], nodes=2).results()
+                rerun = _submit(folder, "watched_job.py", [task, 256, period], nodes=2).results()
                 trials.add("sync_every", plain, f"sync_every={period}", rerun)
     return trials.judge()

@@ -61,7 +61,7 @@ def test_gradients_that_travel_in_16_bits_gain_nothing_more(hook):
     run.add("training", name="hook", step=0, detail=hook)
     explanation = ddpjobs.explain(run.dir, "compress=fp16")
     assert explanation.what_if.speedup == pytest.approx(1, abs=0.01)
-    assert "compress" not in explanation.findings[0].fix
+    assert "Send the gradients in fp16" not in explanation.findings[0].fix
 
 
 def test_without_stragglers_a_step_is_as_long_as_the_others_need():

@@ -122,6 +122,13 @@ with tqdm(job.steps(data[:, job.rank]), disable=not job.is_main) as bar:
 
 models = {"first": first[0], "second": second, "compressed": compressed[0], "left": left[0], "held": held[0]}
 facts |= {name: flat(model.parameters()) for name, model in models.items()}
+try:
+    for rows in job.steps(data[:, job.rank]):
+        train(*left, rows)
+        for _ in map(int, ["no number"]):  # Such an error may come on one rank alone, which must not exchange.
+            pass
+except ValueError:
+    facts["after an error"] = flat(left[0].parameters())
 facts |= {"hosts": hosts, "evaluated": job.state.get("evaluated"), "saved": saved_in(job.dir / "checkpoints/middle.pt")}
 for rows in job.steps(data[:, job.rank].repeat(100, 1, 1)):
     train(second, optimizer, rows)

@@ -37,6 +37,10 @@ def test_a_break_shares_the_last_steps_even_if_a_variable_holds_the_loop(ranks):
     assert [rank["held"] for rank in ranks] == [ranks[0]["left"]] * 4
 
 
+def test_an_error_in_the_loop_starts_no_exchange(ranks):
+    assert len({tuple(rank["after an error"]) for rank in ranks}) == 2
+
+
 def test_a_run_that_was_evaluated_saved_and_killed_in_mid_round_ends_with_identical_weights(ranks):
     assert ranks[0]["checkpoint"]["step"] == 45, "one step after an exchange began, and one before it takes effect"
     assert [rank["second"] for rank in ranks] == [ranks[0]["first"]] * 4

@@ -29,8 +29,8 @@ _FOR_PLAIN_DDP = {
     "compress": "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook;"
     " model.register_comm_hook(None, fp16_compress_hook)",
     "accumulate": "run all but the last batch under model.no_sync(), then call optimizer.step()",
-    "sync_every": "use PyTorch's post_localSGD_hook with PostLocalSGDOptimizer(optimizer, PeriodicModelAverager({0})),"
-    " or in a job.steps loop, job.ddp(model, sync_every={0})",
+    "sync_every": 'in a job.steps loop, model = job.ddp(model, sync_every={0}, compress="fp16"). PyTorch\'s own'
+    " post_localSGD_hook with PostLocalSGDOptimizer(optimizer, PeriodicModelAverager({0})) gains nearly as much",
     "no_sync": "run the forward and backward passes of all but the last batch under model.no_sync()",
     "log_less": "collect the values and send them every 50 steps",
     "evaluate": "use a DistributedSampler for the validation data, and all_reduce the sums",
@@ -56,7 +56,7 @@ _FOR_JOB = _FOR_PLAIN_DDP | {
     "compress": 'model = job.ddp(model, compress="fp16")',
     "accumulate": "use job.steps(loader, accumulate={0}) and job.backward(loss), step and zero the optimizer only if"
     " job.sync_gradients, and set global_batch_size to {0} x ranks x samples per forward pass",
-    "sync_every": "model = job.ddp(model, sync_every={0})",
+    "sync_every": 'model = job.ddp(model, sync_every={0}, compress="fp16")',
     "no_sync": "use job.steps(loader, accumulate={0}) and job.backward(loss), or run all but the last batch under"
     " model.no_sync()",
     "log_less": "use job.log, which never blocks, or send the values every 50 steps",
@@ -86,7 +86,11 @@ _BY_STRATEGY = {
 """ZeroRedundancyOptimizer trains a DDP model, so it also has DDP's fixes."""
 _EXAMPLE_JOB_FLAGS = {
     "uneven-mnist": {"even": "--strategy rebalance"},
-    "lm-finetune": {"compress": "--compress fp16", "accumulate": "--accumulate {0}", "sync_every": "--sync-every {0}"},
+    "lm-finetune": {
+        "compress": "--compress fp16",
+        "accumulate": "--accumulate {0}",
+        "sync_every": "--sync-every {0} --compress fp16",
+    },
     "graphsage": {"workers": "--samplers {0}", "servers": "--servers {0}"},
 }
 _SCRIPT_FLAGS = {

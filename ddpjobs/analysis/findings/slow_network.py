@@ -155,7 +155,7 @@ def _remedies(run: RunData, link: AllReduceModel | None) -> dict[str, tuple[str,
             speedup_if(run, accumulate=accumulate) if may_accumulate else None,
         ),
     }
-    if not run.framework and (gain := speedup_if(run, sync_every=SYNC_EVERY)):
+    if not run.framework and (gain := speedup_if(run, sync_every=SYNC_EVERY, compress="fp16")):
         remedies["sync_every"] = _fix(run, "sync_every", SYNC_EVERY), gain
     if strategy in overlap.FSDP:
         remedies["reshard"] = _fix(run, "reshard"), speedup_if(run, reshard="false")

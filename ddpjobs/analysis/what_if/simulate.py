@@ -44,6 +44,8 @@ TESTED_RANKS = 2
 TESTED_WORKERS = 6
 TESTED_PASSES = 8
 TESTED_PERIODS = 4, 64
+TESTED_COMPUTE_SECONDS = 0.01
+"""A CPU that has waited for the network computes a millisecond longer, and the run does not show that."""
 TESTED_RATES = 280e6 / 8, 700e6 / 8
 
 
@@ -318,6 +320,8 @@ class _Replay:
             f"with accumulate above {TESTED_PASSES}": (changes.accumulate or 0) > TESTED_PASSES,
             "with sync_every outside 4 to 64": changes.sync_every
             and not TESTED_PERIODS[0] <= changes.sync_every <= TESTED_PERIODS[1],
+            "with sync_every on steps that compute for under 10 ms": changes.sync_every
+            and self._steps.compute.mean() < TESTED_COMPUTE_SECONDS,
             "with less accumulation than the run had": self.merged < 1,
             f"with more than {TESTED_WORKERS} workers": (changes.workers or 0) > TESTED_WORKERS,
             "with CPU-bound loading": is_busy,

@@ -71,7 +71,7 @@ class Loops:
         """One for each `job.steps` of this epoch."""
         self._newest: object = None
         """The `job.steps` that began last, while it is open."""
-        self._last_made: object = None
+        self._newest_key = -1
 
     @property
     def are_open(self) -> bool:
@@ -86,26 +86,27 @@ class Loops:
 
     def steps(self, iterable: Iterable[Any], accumulate: int, max_steps: float) -> Iterator[Any]:
         def end_round() -> None:
-            if self._newest is not None and self._last_made is made:  # The collector may close an older loop.
+            if self._newest is not None and self._newest_key == key:  # The collector may close an older loop.
                 self._rounds.end_round()
 
-        made = self._last_made = object()
-        steps = self._steps_in_place(iterable, accumulate, max_steps)
+        steps = self._steps_in_place(iterable, accumulate, max_steps, key := next(self._keys))
         return BreakableSteps(steps, end_round) if self._rounds.count else steps
 
-    def _steps_in_place(self, iterable: Iterable[Any], accumulate: int, max_steps: float) -> Generator[Any, None, None]:
+    def _steps_in_place(
+        self, iterable: Iterable[Any], accumulate: int, max_steps: float, key: int
+    ) -> Generator[Any, None, None]:
         """As the outermost loop, or inside `epochs`."""
         require_fsdp_support()
         state = self._state
         if state.epochs is None:
-            yield from self._as_outermost(self._steps(iterable, accumulate, max_steps, 0), in_epochs=False)
+            yield from self._as_outermost(self._steps(iterable, accumulate, max_steps, 0, key), in_epochs=False)
         elif self._may_begin_loop():
             loop, state.loops = state.loops, state.loops + 1
             self._max_steps.append(max_steps)
             if self._controller.can_save():
                 self._fast_forward.loop_begins(state.position())
             try:
-                yield from self._steps(iterable, accumulate, max_steps, loop)
+                yield from self._steps(iterable, accumulate, max_steps, loop, key)
             finally:
                 self._mark("after-loop", loop)
 
@@ -186,7 +187,7 @@ class Loops:
         finally:
             state.epochs, self._interruptible = None, True
 
-    def _steps(self, iterable: Iterable[Any], accumulate: int, max_steps: float, loop: int) -> Iterator[Any]:
+    def _steps(self, iterable: Iterable[Any], accumulate: int, max_steps: float, loop: int, key: int) -> Iterator[Any]:
         state, fast_forward = self._state, self._fast_forward
         outermost = state.epochs is None
         if (target := fast_forward.target) and target.loop is None:  # It was saved after this loop's end.
@@ -210,11 +211,11 @@ class Loops:
 
         self._models.restore_sync()  # The script may still hold a loop that it has left in mid-step.
         self._controller.loop_begins()
-        self._timeline.note("begin", key := next(self._keys))
+        self._timeline.note("begin", key)
         try:
             items = fast_forward.resume_loop(iterable, make_iterator) if target else make_iterator(EpochStart())
             state.expected_steps = self._expected_steps(items, max_steps)
-            self._newest = items
+            self._newest, self._newest_key = items, key
             yield from self._take_steps(items, loop, key)
             self._rounds.end_round()
         finally:

@@ -110,11 +110,12 @@ class LocalSgd:
         self._hold(shared=False)
 
     def begin_step(self) -> None:
+        self._has_gradients |= self._is_replayed
         if not self._others:
             self._others = [weight.detach().clone() for weight in self.weights]
 
     def end_step(self) -> None:
-        self._steps += self._has_gradients or self._is_replayed
+        self._steps += self._has_gradients
         self._has_gradients = False
         if self._steps >= self._lag:
             self._catch_up()

@@ -71,14 +71,23 @@ def is_closed_by_break() -> bool:
     return _scripts_instruction() in ("POP_TOP", "POP_ITER")
 
 
-def is_closed_by_loop_end() -> bool:
-    """The same, but also True if a wrapper around the generator, such as `islice` or `zip`, has ended the loop."""
-    return is_closed_by_break() or _scripts_instruction() in ("FOR_ITER", "END_FOR")
+def is_closed_by_end_of(loop: tuple[CodeType, int] | None) -> bool:
+    """The same, but also True if a wrapper around the generator, such as `islice` or `zip`, has ended the loop.
+
+    `loop` is the `script_place` that asked for the first item. At another loop's head, a fetch has raised.
+    """
+    instruction = _scripts_instruction()
+    return is_closed_by_break() or instruction == "END_FOR" or (instruction == "FOR_ITER" and script_place() == loop)
+
+
+def script_place() -> tuple[CodeType, int] | None:
+    """The script's innermost code, and the offset of the instruction that it is at."""
+    frames = user_frames()
+    return (frames[-1].f_code, frames[-1].f_lasti) if frames else None
 
 
 def _scripts_instruction() -> str | None:
-    frames = user_frames()
-    return dis.opname[frames[-1].f_code.co_code[frames[-1].f_lasti]] if frames else None
+    return dis.opname[place[0].co_code[place[1]]] if (place := script_place()) else None
 
 
 class VariableUse(NamedTuple):

@@ -163,12 +163,13 @@ class _Replay:
         return LoaderModel(self._run)
 
     def _undisturbed(self) -> Floats | float:
-        """The compute time that one CPU rank would save without all-reduces, which use its cores and caches.
+        """The compute time that a CPU rank would save without each step's all-reduce, which uses its cores and caches.
 
         The rank is assumed to compute as fast as in its quickest recorded steps.
         """
         steps = self._steps
-        if self.ranks > 1 or steps.ranks == 1 or self._run.is_on_gpus or not steps.compute.any():
+        is_alone = self.ranks == 1 or (self._changes.sync_every and self._nodes == steps.ranks)
+        if not is_alone or steps.ranks == 1 or self._run.is_on_gpus or not steps.compute.any():
             return 0.0
         share = 1 - float(np.quantile(steps.compute, QUICK_QUANTILE)) / float(steps.compute.mean())
         return steps.compute * float(np.clip(share, 0, MAX_DISTURBED))

@@ -37,7 +37,7 @@ class Plan:
     steps: int = 50
     """Forward passes of each rank in an epoch."""
     epochs: int = 2
-    reserved_space: int = 0
+    ballast: int = 0
     """Further weights, which cost little but their exchange."""
     workers: int = 0
     load: float = 0.0
@@ -106,7 +106,7 @@ class Network(nn.Module):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.kind = plan.model
-        self.reserved_space = nn.Parameter(torch.zeros(plan.reserved_space + 1))
+        self.ballast = nn.Parameter(torch.zeros(plan.ballast + 1))
         self.body: nn.Module
         if plan.model == "cnn":
             layers = nn.Conv2d(1, 24, 5, padding=2), nn.ReLU(), nn.Conv2d(24, 24, 5, 2), nn.ReLU(), nn.MaxPool2d(2)
@@ -121,7 +121,7 @@ class Network(nn.Module):
         self.head = nn.Linear(64, CLASSES)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        features = self.body(inputs + self.reserved_space[0])
+        features = self.body(inputs + self.ballast[0])
         features = features[0] if isinstance(features, tuple) else features
         if self.kind == "offloaded":
             time.sleep(0.0003 * len(inputs))
@@ -169,7 +169,9 @@ class Training:
 
     def run(self) -> None:
         plan, loader = self.plan, self.loader()
-        for _ in range(plan.epochs):
+        for epoch in range(plan.epochs):
+            if isinstance(loader.sampler, DistributedSampler):
+                loader.sampler.set_epoch(epoch)
             joining: AbstractContextManager[Any] = Join([self.model]) if plan.shares and plan.joins else nullcontext()
             with joining:
                 for place, (inputs, labels) in enumerate(loader, 1):

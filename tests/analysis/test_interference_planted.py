@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ddpjobs
+from benchmarks import causes, planted_job
 from tests.doubles.nvml import Driver
 from tests.support import ROOT
 
@@ -75,3 +77,10 @@ def test_slower_syncs_in_state_d_are_no_disk_wait(here, train, baseline):
     printed = here.ddpjobs("compare", baseline.dir, slower.dir).stdout
     assert ("host-sync" in causes(baseline, slower), "disk-wait" in causes(baseline, slower)) == (True, False)
     assert f"at {Path(slower.results().attrs['script']).name}:" in printed.partition("Slow-down")[2]
+
+
+@pytest.mark.parametrize("cause", causes.PLANTS)
+def test_the_planted_job_takes_each_plan_of_the_benchmark(cause):
+    case = causes.healthy_case(draw := random.Random(0))
+    causes.PLANTS[cause](case, draw, 1.0, 0.03)
+    assert case.plan.items() <= vars(planted_job.Plan(**case.plan)).items()

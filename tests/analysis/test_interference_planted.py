@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import ddpjobs
-from benchmarks import causes, planted_job
+from benchmarks.causes import PLANTS, healthy_case
+from benchmarks.planted_job import Plan
 from tests.doubles.nvml import Driver
 from tests.support import ROOT
 
@@ -79,8 +80,8 @@ def test_slower_syncs_in_state_d_are_no_disk_wait(here, train, baseline):
     assert f"at {Path(slower.results().attrs['script']).name}:" in printed.partition("Slow-down")[2]
 
 
-@pytest.mark.parametrize("cause", causes.PLANTS)
+@pytest.mark.parametrize("cause", PLANTS)
 def test_the_planted_job_takes_each_plan_of_the_benchmark(cause):
-    case = causes.healthy_case(draw := random.Random(0))
-    causes.PLANTS[cause](case, draw, 1.0, 0.03)
-    assert case.plan.items() <= vars(planted_job.Plan(**case.plan)).items()
+    case = healthy_case(draw := random.Random(0))
+    PLANTS[cause](case, draw, 1.0, 0.03)
+    assert case.plan.items() <= vars(Plan(**case.plan)).items()

@@ -26,10 +26,11 @@ import torch, torch.distributed as dist
 
 step_seconds, save_seconds, steps, started, out = *map(float, sys.argv[1:5]), sys.argv[5]
 draws = random.Random(os.environ["RANK"])
+trained_until = 0
 
 class SlowDisk:
     def state_dict(self):
-        time.sleep(save_seconds)
+        time.sleep(save_seconds if trained_until else 0)  # job.track also looks at the state before the first step.
         return {}
     def load_state_dict(self, state):
         pass

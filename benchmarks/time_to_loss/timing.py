@@ -80,7 +80,7 @@ def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, .
     trial = _train(folder, task, [one_node | {"seed": 0, "steps": TRIAL_STEPS}])
     exchange = EXCHANGE_IN_STEPS * _pace(trial["curves"][0])
     megabits = round(trial["gradient_bytes"] * 8 / PAYLOAD_SHARE / exchange / 1e6)
-    others = [
+    others: list[dict[str, Any]] = [
         {"method": method, "accumulate": ACCUMULATE if entry == "accumulate" else 1}
         | {"rate": tuned[entry]["rate"], "steps": round(tuned[entry]["steps"] * MARGIN)}
         for method, entry in METHODS.items()

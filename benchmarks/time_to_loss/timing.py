@@ -76,7 +76,7 @@ def _pace(curve: Curve) -> float:
 
 def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> dict[str, float]:
     """Each method's median speed-up."""
-    one_node = {"method": "one node", "accumulate": 1, **tuned["one node"]}
+    one_node: dict[str, Any] = {"method": "one node", "accumulate": 1, **tuned["one node"]}
     trial = _train(folder, task, [one_node | {"seed": 0, "steps": TRIAL_STEPS}])
     exchange = EXCHANGE_IN_STEPS * _pace(trial["curves"][0])
     megabits = round(trial["gradient_bytes"] * 8 / PAYLOAD_SHARE / exchange / 1e6)

@@ -76,11 +76,11 @@ def _pace(curve: Curve) -> float:
 
 def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, ...]) -> dict[str, float]:
     """Each method's median speed-up."""
-    one_node: dict[str, Any] = {"method": "one node", "accumulate": 1, **tuned["one node"]}
+    one_node = {"method": "one node", "accumulate": 1, **tuned["one node"]}
     trial = _train(folder, task, [one_node | {"seed": 0, "steps": TRIAL_STEPS}])
     exchange = EXCHANGE_IN_STEPS * _pace(trial["curves"][0])
     megabits = round(trial["gradient_bytes"] * 8 / PAYLOAD_SHARE / exchange / 1e6)
-    others: list[dict[str, Any]] = [
+    others = [
         {"method": method, "accumulate": ACCUMULATE if entry == "accumulate" else 1}
         | {"rate": tuned[entry]["rate"], "steps": round(tuned[entry]["steps"] * MARGIN)}
         for method, entry in METHODS.items()
@@ -90,7 +90,7 @@ def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, .
         curves = _train(folder, task, runs)["curves"]
     by_method: dict[str, list[Curve]] = defaultdict(list)
     for run, curve in zip(runs, curves, strict=True):
-        by_method[run["method"]].append(curve)
+        by_method[str(run["method"])].append(curve)
     alone = by_method["one node"]
     targets, pace = [curve[-1][2] for curve in alone], statistics.median(map(_pace, alone))
     seconds = list(map(_seconds_until, alone, targets))

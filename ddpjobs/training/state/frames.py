@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ddpjobs.util.resources import is_library
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_AT_A_BREAK = "POP_TOP", "POP_ITER"
 _ON_VARIABLES = {name for name in dis.opname if any(kind in name for kind in ("_FAST", "_NAME", "_GLOBAL", "_DEREF"))}
 _READ_ANYTHING = {"locals", "vars", "globals", "eval", "exec"}
 
@@ -68,7 +69,7 @@ def _drop_locals_copy(frame: FrameType) -> None:
 
 def is_closed_by_break() -> bool:
     """Call it in a generator that is being closed. True for `break` or `return`, and False for an exception."""
-    return _scripts_instruction() in ("POP_TOP", "POP_ITER")
+    return _instruction_at(script_place()) in _AT_A_BREAK
 
 
 def is_closed_by_end_of(loop: tuple[CodeType, int] | None) -> bool:
@@ -76,8 +77,8 @@ def is_closed_by_end_of(loop: tuple[CodeType, int] | None) -> bool:
 
     `loop` is the `script_place` that asked for the first item. At another loop's head, a fetch has raised.
     """
-    instruction = _scripts_instruction()
-    return is_closed_by_break() or instruction == "END_FOR" or (instruction == "FOR_ITER" and script_place() == loop)
+    instruction = _instruction_at(place := script_place())
+    return instruction in (*_AT_A_BREAK, "END_FOR") or (instruction == "FOR_ITER" and place == loop)
 
 
 def script_place() -> tuple[CodeType, int] | None:
@@ -86,8 +87,8 @@ def script_place() -> tuple[CodeType, int] | None:
     return (frames[-1].f_code, frames[-1].f_lasti) if frames else None
 
 
-def _scripts_instruction() -> str | None:
-    return dis.opname[place[0].co_code[place[1]]] if (place := script_place()) else None
+def _instruction_at(place: tuple[CodeType, int] | None) -> str | None:
+    return dis.opname[place[0].co_code[place[1]]] if place else None
 
 
 class VariableUse(NamedTuple):

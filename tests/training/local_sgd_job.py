@@ -120,6 +120,17 @@ with tqdm(job.steps(data[:, job.rank]), disable=not job.is_main) as bar:
         if number == PERIOD:
             break
 
+initial.register_buffer("owner", torch.zeros(1))
+buffered, owners = make(), {"trained": [], "evaluated": []}
+for rows in job.steps(data[:, job.rank]):
+    owner = buffered[0].module.owner.fill_(job.rank)
+    for _ in job.evaluate(job.loader(data[0], global_batch_size=job.world_size)):
+        owners["evaluated"].append(owner.item())
+    owner.fill_(job.rank)
+    train(*buffered, rows)
+    owners["trained"].append(owner.item())
+facts["owners"] = owners
+
 models = {"first": first[0], "second": second, "compressed": compressed[0], "left": left[0], "held": held[0]}
 facts |= {name: flat(model.parameters()) for name, model in models.items()}
 try:

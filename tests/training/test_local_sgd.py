@@ -37,6 +37,12 @@ def test_a_break_shares_the_last_steps_even_if_a_variable_holds_the_loop(ranks):
     assert [rank["held"] for rank in ranks] == [ranks[0]["left"]] * 4
 
 
+def test_buffers_cross_nodes_once_in_a_round_and_for_each_evaluation(ranks):
+    owners = ranks[3]["owners"]
+    assert [step for step, owner in enumerate(owners["trained"]) if owner == 0] == [0, 2, 10]
+    assert owners["evaluated"] == [0] * 12
+
+
 def test_an_error_in_the_loop_starts_no_exchange(ranks):
     assert len({tuple(rank["after an error"]) for rank in ranks}) == 2
 

@@ -77,6 +77,7 @@ class LocalSgd:
         self._has_gradients = False
         self._is_replayed = False
         """Whether the backward pass is in a CUDA graph, which does not call the hook again."""
+        self._model = weakref.ref(model)
         self._is_on = False
         model.register_comm_hook(self, LocalSgd.average_within_node)
         rebuild_buckets(model)  # Its backward pass is no training.
@@ -113,6 +114,9 @@ class LocalSgd:
         self._has_gradients |= self._is_replayed
         if not self._others:
             self._others = [weight.detach().clone() for weight in self.weights]
+        # DDP would send rank 0's buffers to all nodes in every step. Once in a round, no exchange is in their way.
+        if (self._shifts or self._steps not in (0, self._lag)) and (model := self._model()) is not None:
+            model.require_forward_param_sync = False
 
     def end_step(self) -> None:
         self._steps += self._has_gradients

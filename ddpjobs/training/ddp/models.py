@@ -51,8 +51,8 @@ class DdpModels:
 def broadcast_buffers(models: Sequence[DistributedDataParallel], source: int = 0) -> None:
     """Gives every rank the buffers of rank `source`, as DDP does with rank 0's before a forward pass."""
     for model in models:
-        if model.will_sync_module_buffers():
-            model._assign_modules_buffers()
+        model._assign_modules_buffers()
+        if model.broadcast_buffers and model.modules_buffers:
             model._default_broadcast_coalesced(authoritative_rank=source)
 
 

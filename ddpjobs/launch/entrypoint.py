@@ -16,6 +16,7 @@ _NEEDED_BY_JOB = {
     "uneven-mnist": ("mlxtend",),
     "lm-finetune": ("transformers",),
     "trainer-finetune": ("transformers", "accelerate"),
+    "lightning-mnist": ("lightning", "mlxtend"),
     "time-limit": ("mlxtend",),
     "graphsage": ("pymetis", "scipy"),
 }

@@ -2,13 +2,16 @@
 
 The loss after a number of steps does not depend on the link, so one process plays both nodes, without rounding to 16
 bits. Every method climbs the same ladder of rates until both neighbours are worse. Its schedule is then as long as it
-needs to end at one node's loss, by the line through two runs. The timed runs have other seeds.
+needs to end at one node's loss, by the line through two lengths. Each loss is the mean over three seeds, and the timed
+runs have other seeds.
 """
 
 import copy
 import functools
 import json
 import math
+import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,8 +22,8 @@ from benchmarks.time_to_loss.tasks import PERIOD, TASKS, Task, make_optimizer, s
 from ddpjobs.training.ddp.local_sgd import OUTER_MOMENTUM, OUTER_RATE
 from ddpjobs.util.comm_hooks import overlapped_steps
 
-SEED = 0
-RATES = [0.001 * 2**power for power in range(8)]
+SEEDS = 10, 11, 12
+RATES = [round(0.001 * 2 ** (power / 2), 4) for power in range(15)]
 SECOND_LENGTH = 1.4
 """The second run is this many times longer or shorter than the first."""
 
@@ -44,11 +47,11 @@ RECIPES = {
 }
 
 
-def final_loss(task: Task, recipe: Recipe, rate: float, steps: int) -> float:
-    torch.manual_seed(SEED)
+def final_loss(task: Task, recipe: Recipe, rate: float, steps: int, seed: int) -> float:
+    torch.manual_seed(seed)
     shared = task.network()
     replicas = [copy.deepcopy(shared) for _ in range(2 if recipe.outer else 1)]
-    optimizers, batches = list(map(make_optimizer, replicas)), task.batches(SEED, 0, 1)
+    optimizers, batches = list(map(make_optimizer, replicas)), task.batches(seed, 0, 1)
     outer_rate, momentum = recipe.outer or (1.0, 0.0)
     outer = torch.optim.SGD(shared.parameters(), outer_rate, momentum, nesterov=momentum > 0)
     sent: list[list[torch.Tensor]] = []
@@ -74,8 +77,8 @@ def final_loss(task: Task, recipe: Recipe, rate: float, steps: int) -> float:
 def tune(task: Task, name: str, recipe: Recipe, start: float, target: float | None) -> dict[str, float]:
     @functools.cache
     def loss_at(rate: float, steps: int) -> float:
-        loss = final_loss(task, recipe, rate, steps)
-        print(f"  {name:<15} rate {rate:<6g} {steps:5} steps: {loss:.4f}", flush=True)
+        loss = statistics.mean(final_loss(task, recipe, rate, steps, seed) for seed in SEEDS)
+        print(f"{name:<26} rate {rate:<6g} {steps:5} steps: {loss:.4f}", flush=True)
         return loss
 
     def whole_rounds(steps: float) -> int:
@@ -97,17 +100,18 @@ def tune(task: Task, name: str, recipe: Recipe, start: float, target: float | No
     return {"rate": rate, "steps": whole_rounds(steps * math.exp(growth))}
 
 
-def main() -> None:
+def tune_all(task_name: str) -> dict[str, dict[str, float]]:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    tuned = {}
-    for task_name, make_task in TASKS.items():
-        print(task_name, flush=True)
-        one_node = tune(task := make_task(), "one node", Recipe(1.0), 0.008, None)
-        target = one_node.pop("loss")
-        tuned[task_name] = {"one node": one_node}
-        for name, recipe in RECIPES.items():
-            tuned[task_name][name] = tune(task, name, recipe, one_node["rate"], target)
+    one_node = tune(task := TASKS[task_name](), f"{task_name}, one node", Recipe(1.0), 0.008, None)
+    target, start = one_node.pop("loss"), one_node["rate"]
+    others = {name: tune(task, f"{task_name}, {name}", recipe, start, target) for name, recipe in RECIPES.items()}
+    return {"one node": one_node, **others}
+
+
+def main() -> None:
+    with ProcessPoolExecutor(len(TASKS)) as pool:
+        tuned = dict(zip(TASKS, pool.map(tune_all, TASKS), strict=True))
     Path(__file__).with_name("tuned.json").write_text(json.dumps(tuned, indent=2) + "\n")
 
 

@@ -35,11 +35,16 @@ def _in_training(run: RunData, table: str) -> Rows:
     return run.in_training(run.latest(table), "time")
 
 
+def _gpu_key(run: RunData, rank: int) -> tuple[str, str | int]:
+    """The column and the value that select the samples of the rank's GPU."""
+    uuid = run.rank_table["gpu_uuid"][run.attempt, rank]
+    return ("uuid", uuid) if uuid else ("rank", rank)
+
+
 def gpu_of_rank(run: RunData, rank: int) -> Rows:
     """The samples of the rank's GPU."""
-    uuid = run.rank_table["gpu_uuid"][run.attempt, rank]
-    found = run.once(_samples_by, "uuid" if uuid else "rank").get((uuid or rank,))
-    return found or run.once(gpu_samples).take(np.s_[:0])
+    column, value = _gpu_key(run, rank)
+    return run.once(_samples_by, column).get((value,)) or run.once(gpu_samples).take(np.s_[:0])
 
 
 def _samples_by(run: RunData, column: str) -> dict[tuple[Any, ...], Rows]:
@@ -48,8 +53,8 @@ def _samples_by(run: RunData, column: str) -> dict[tuple[Any, ...], Rows]:
 
 def utilization(run: RunData, rank: int, min_samples: int = 1) -> float:
     """Of the rank's GPU, from 0 to 1. NaN if it was not measured that often."""
-    uuid = run.rank_table["gpu_uuid"][run.attempt, rank]
-    share, samples = run.once(_utilizations, "uuid" if uuid else "rank").get(uuid or rank, (math.nan, 0))
+    column, value = _gpu_key(run, rank)
+    share, samples = run.once(_utilizations, column).get(value, (math.nan, 0))
     return share if samples >= min_samples else math.nan
 
 

@@ -54,6 +54,7 @@ def causes(baseline, slower):
     return {cause.cause: cause for cause in ddpjobs.compare(baseline, slower).runs[1].slowdown.causes}
 
 
+@pytest.mark.release
 def test_busy_processes_on_its_core(train, baseline):
     assert "cores" in causes(baseline, train("cores", core=CORE, spinners=8, model="cnn"))
 

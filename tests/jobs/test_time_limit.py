@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 import ddpjobs
 from ddpjobs.store.control_files import read_progress
 from ddpjobs.store.run_dir import RunFolder
@@ -7,6 +9,7 @@ from tests.manual import commands
 from tests.support import wait_until
 
 
+@pytest.mark.release
 def test_it_pauses_and_then_stops_in_time_for_its_final_evaluation(here):
     """A signal stands in for the first time limit. The reserve leaves 15 seconds, and a slow machine cannot overrun."""
     swaps = {"-n 1 -t 1m": "-n 1 -c 1 -t 10m", "--on-limit stop": "--on-limit stop --reserve 9m45s"}

@@ -88,6 +88,7 @@ def test_in_a_terminal_on_a_node_python_is_one_rank_and_run_takes_the_allocation
     assert ddpjobs.load("together").ranks["host"].tolist() == ["node1", "node2"]
 
 
+@pytest.mark.release
 def test_cancelling_a_run_spares_the_allocation(login):
     script = login.script(SLEEPER)
     batch = write("job.sh", f"#!/bin/bash\nddpjobs run {script} --dir run\nsrun hostname >afterwards")

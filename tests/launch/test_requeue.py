@@ -30,6 +30,7 @@ def limited(cluster, tmp_path_factory):
         yield login.folder
 
 
+@pytest.mark.release
 def test_a_running_job_and_the_command_that_waits_for_it_leave_slurm_alone(login):
     calls = login.folder / "calls"
     shim = f'#!/bin/sh\n[ -e {login.folder}/began ] && echo "$*" >>{calls}\nexec {shutil.which("squeue")} "$@"'

@@ -138,6 +138,7 @@ def test_scancel_is_told_from_a_kill_and_both_keep_their_results(login):
     assert manifest().step == ddpjobs.load("run").steps["step"].max() + 1 >= seen - 1
 
 
+@pytest.mark.release
 def test_a_job_submitted_from_inside_a_job_is_unaffected(login):
     inner = login.script("report(host=os.uname().nodename, gpus=os.environ['CUDA_VISIBLE_DEVICES'])", name="inner.py")
     outer = login.script(f"import ddpjobs; ddpjobs.submit({inner!r}, nodes=2, dir='inner')")

@@ -182,6 +182,7 @@ def test_another_jobs_lack_of_memory_is_not_given_as_the_reason(here, small_memo
     assert here.status()["reason"].endswith("<Signals.SIGKILL: 9>.")
 
 
+@pytest.mark.release
 def test_only_an_error_about_a_lost_process_is_blamed_on_memory(here, small_memory):
     hog = "import subprocess; subprocess.run([sys.executable, '-c', 'bytearray(b\"x\") * 2**32'], check={})\n"
     script = here.script("import sys\n", hog.format("sys.argv[1] == 'lost'"), "raise ValueError('a typo')")

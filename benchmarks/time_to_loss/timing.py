@@ -42,7 +42,7 @@ BURST = "16kb"
 MAX_TIME = 6
 """As a multiple of one node's."""
 MARGIN = 1.1
-"""Lengthens each schedule, which was fitted to the mean loss, so that it does not end above half of the seeds' targets."""
+"""A schedule that is fitted to the mean loss would end above the targets of half of the seeds."""
 TARGET = 1.5
 WHAT_IFS = {"language": (40, (4, 16, 32)), "images": (50, (8, 16, 64))}
 """For each task, the link's Mbit/s and the periods to rerun with."""

@@ -38,7 +38,7 @@ class Trials:
         self.by_name: dict[str, list[Trial]] = defaultdict(list)
 
     def add(self, name: str, before: ddpjobs.Results, change: str, after: ddpjobs.Results) -> None:
-        answer = ddpjobs.explain(before, change).what_if
+        answer = ddpjobs.explain(before, change.split()).what_if
         assert answer
         real = samples_per_second(after) / samples_per_second(before)
         self.by_name[name].append(Trial(answer.speedup, answer.low, answer.high, real))

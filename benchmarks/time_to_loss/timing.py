@@ -19,6 +19,7 @@ import ddpjobs
 from benchmarks.common import is_on_the_cluster, spread
 from benchmarks.remedies import throttled
 from benchmarks.what_ifs import Trials
+from ddpjobs.analysis.findings.slow_network import SYNC_EVERY
 from ddpjobs.analysis.model.allreduce import PAYLOAD_SHARE
 
 HERE = Path(__file__).parent
@@ -33,6 +34,7 @@ METHODS = {
 }
 """Each with its entry in tuned.json."""
 SEEDS = 1, 2, 3
+"""The rounds take them in turn."""
 ACCUMULATE = 4
 TRIAL_STEPS = 640
 """Of one node, to set the link by."""
@@ -45,7 +47,7 @@ MARGIN = 1.1
 """A schedule that is fitted to the mean loss would end above the targets of half of the seeds."""
 TARGET = 1.5
 WHAT_IFS = {"language": (40, (4, 16, 32)), "images": (50, (8, 16, 64))}
-"""For each task, the link's Mbit/s and the periods to rerun with."""
+"""For each task, the link's Mbit/s and the periods to rerun with. The fix that `explain` gives is rerun too."""
 
 Curve = list[tuple[int, float, float]]
 
@@ -101,17 +103,18 @@ def _compare(folder: Path, task: str, tuned: dict[str, Any], seeds: tuple[int, .
         speedups = [theirs / ours for theirs, ours in zip(seconds, own, strict=True)]
         each = ", ".join(f"{speedup:.2f}" if speedup else f"not reached within {MAX_TIME}x" for speedup in speedups)
         throughput = spread([2 * pace / _pace(curve) for curve in by_method[method]], unit="")
-        print(f"    {method:<26} times as fast to that loss: {each}; times the samples a second: {throughput}")
+        print(f"    {method:<26} times as fast to that loss: {spread(speedups, unit='')}, from {each}")
+        print(f"    {'':<26} times the samples a second: {throughput}")
         medians[method] = statistics.median(speedups)
     return medians
 
 
 def time_to_loss(folder: Path, rounds: int) -> bool:
-    print("two nodes on a slow link against one node, until its final held-out loss, for each seed")
+    print("two nodes on a slow link against one node, until its final held-out loss, for each round")
     if not is_on_the_cluster():
         return False
     tasks = json.loads((HERE / "tuned.json").read_text())
-    medians = [_compare(folder, task, tuned, SEEDS[:rounds]) for task, tuned in tasks.items()]
+    medians = [_compare(folder, task, tuned, (SEEDS * rounds)[:rounds]) for task, tuned in tasks.items()]
     gains = [one["sync_every and compress"] for one in medians]
     listed = " and ".join(f"{gain:.2f}" for gain in gains)
     print(f"  with sync_every and compress, the medians are {listed}")
@@ -130,4 +133,6 @@ def sync_every_what_if(folder: Path, rounds: int) -> bool:
             for period in periods:
                 rerun = _submit(folder, "watched_job.py", [task, 256, period], nodes=2).results()
                 trials.add("sync_every", plain, f"sync_every={period}", rerun)
+            rerun = _submit(folder, "watched_job.py", [task, 256, SYNC_EVERY, "fp16"], nodes=2).results()
+            trials.add("sync_every", plain, f"sync_every={SYNC_EVERY} compress=fp16", rerun)
     return trials.judge()

@@ -34,8 +34,8 @@ def loss_of(model, rows):
     return (model(rows[..., :3]) - rows[..., 3:]).square().mean()
 
 
-def make(**options):
-    model = job.ddp(copy.deepcopy(initial), sync_every=PERIOD, **options)
+def make(module=initial, **options):
+    model = job.ddp(copy.deepcopy(module), sync_every=PERIOD, **options)
     return model, torch.optim.Adam(model.parameters(), lr=0.01)
 
 
@@ -83,7 +83,10 @@ def saved_in(path):
 
 first, compressed = make(), make(compress="fp16")
 second, optimizer = make()
-job.track(second=second, optimizer=optimizer)
+with_buffers = copy.deepcopy(initial)
+nn.utils.parametrizations.spectral_norm(with_buffers[0])  # Its buffers change the training.
+normed, resumed = make(with_buffers), make(with_buffers)
+job.track(second=second, optimizer=optimizer, resumed=resumed[0], its_optimizer=resumed[1])
 facts = {"rounds": in_one_process()}
 if is_restarted:
     facts["checkpoint"] = saved_in(max(job.dir.glob("checkpoints/*-step-*.pt")))
@@ -93,6 +96,7 @@ for _ in job.epochs(EPOCHS):
     for rows in job.steps(data[:, job.rank]):
         train(*first, rows)
         train(*compressed, rows)
+        train(*normed, rows)
         if job.step == PERIOD - 1:  # Rank 0 has to wait in the exchange.
             job.comm.barrier()
             time.sleep(hosts[job.rank] != hosts[0])
@@ -104,6 +108,7 @@ for _ in job.epochs(EPOCHS):
                 time.sleep(0.05)
             os.kill(os.getpid(), signal.SIGKILL)
         train(second, optimizer, rows)
+        train(*resumed, rows)
         if job.step == LOOKED_AT:
             job.save("middle")
             for _ in job.evaluate([0] if job.is_main else []):
@@ -127,9 +132,16 @@ for rows in job.steps(data[:, job.rank]):
     for _ in job.evaluate(job.loader(data[0], global_batch_size=job.world_size)):
         owners["evaluated"].append(owner.item())
     owner.fill_(job.rank)
+    loss_of(buffered[0], rows)  # As when a discriminator sees a real batch and then a fake one.
     train(*buffered, rows)
     owners["trained"].append(owner.item())
 facts["owners"] = owners
+facts["with buffers"] = [flat(model.state_dict().values()) for model, _ in (normed, resumed)]
+
+cached = job.ddp(nn.Linear(3, 1))
+cached.module.register_buffer("mask", torch.full([1], job.rank))
+list(job.evaluate(job.loader(data[0], global_batch_size=job.world_size)))
+facts["cached"] = cached.module.mask.item()
 
 models = {"first": first[0], "second": second, "compressed": compressed[0], "left": left[0], "held": held[0]}
 facts |= {name: flat(model.parameters()) for name, model in models.items()}

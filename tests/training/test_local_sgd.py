@@ -43,6 +43,15 @@ def test_buffers_cross_nodes_once_in_a_round_and_for_each_evaluation(ranks):
     assert owners["evaluated"] == [0] * 12
 
 
+def test_a_model_whose_buffers_change_the_training_resumes_exactly(ranks):
+    unbroken, resumed = zip(*(rank["with buffers"] for rank in ranks), strict=True)
+    assert resumed == unbroken
+
+
+def test_evaluation_leaves_alone_the_buffers_that_ddp_would_not_broadcast(ranks):
+    assert [rank["cached"] for rank in ranks] == [0, 1, 2, 3]
+
+
 def test_an_error_in_the_loop_starts_no_exchange(ranks):
     assert len({tuple(rank["after an error"]) for rank in ranks}) == 2
 

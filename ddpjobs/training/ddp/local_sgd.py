@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpjobs.training.checkpoint.digests import is_finite
 from ddpjobs.training.ddp.comm_hook import Unpack, packed
-from ddpjobs.training.ddp.models import rebuild_buckets
+from ddpjobs.training.ddp.models import rebuild_buckets, suspend_buffer_broadcast
 from ddpjobs.training.sharding.optimizers import is_sharded_optimizer
 from ddpjobs.training.sharding.tensors import is_dtensor
 from ddpjobs.util.comm_hooks import overlapped_steps
@@ -115,8 +115,7 @@ class LocalSgd:
         if not self._others:
             self._others = [weight.detach().clone() for weight in self.weights]
         # DDP would send rank 0's buffers to all nodes in every step. Once in a round, no exchange is in their way.
-        if (self._shifts or self._steps not in (0, self._lag)) and (model := self._model()) is not None:
-            model.require_forward_param_sync = False
+        self._hold_back_buffers(bool(self._shifts) or self._steps not in (0, self._lag))
 
     def end_step(self) -> None:
         self._steps += self._has_gradients
@@ -137,6 +136,7 @@ class LocalSgd:
             self._send()
         self._hold(shared=has_trained)
         self._others, self._shifts, self._holds_shared = [], [], False
+        self._hold_back_buffers(False)
 
     @contextmanager
     def shared_weights(self, *, only_if_finite: bool) -> Iterator[None]:
@@ -164,6 +164,10 @@ class LocalSgd:
         self._momentum, self._others = beside_weights(state["momentum"]), beside_weights(state["others"])
         self._shifts, self._exchanges = beside_weights(state["shifts"]), []
         self._steps, self._holds_shared = state["steps"], state["holds_shared"]
+
+    def _hold_back_buffers(self, is_held: bool) -> None:
+        if (model := self._model()) is not None:
+            suspend_buffer_broadcast(model, is_held)
 
     def _hold(self, *, shared: bool) -> None:
         """Swaps values, since CUDA graphs keep addresses. Through `data`, a pending backward pass stays valid."""

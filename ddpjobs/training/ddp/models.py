@@ -51,9 +51,21 @@ class DdpModels:
 def broadcast_buffers(models: Sequence[DistributedDataParallel], source: int = 0) -> None:
     """Gives every rank the buffers of rank `source`, as DDP does with rank 0's before a forward pass."""
     for model in models:
-        model._assign_modules_buffers()
         if model.broadcast_buffers and model.modules_buffers:
+            model._assign_modules_buffers()
             model._default_broadcast_coalesced(authoritative_rank=source)
+
+
+def suspend_buffer_broadcast(model: DistributedDataParallel, is_suspended: bool) -> None:
+    """DDP's own flag would last for one forward pass, and a step may have several."""
+    if is_suspended:
+        vars(model)["will_sync_module_buffers"] = _never
+    else:
+        vars(model).pop("will_sync_module_buffers", None)
+
+
+def _never() -> bool:
+    return False
 
 
 @contextmanager

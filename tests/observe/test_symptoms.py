@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
@@ -209,6 +210,18 @@ def test_the_step_in_which_the_ranks_own_gradient_became_nan_is_recorded(watched
         if part:
             optimizer.step()
     assert watched.at_the_end(CHECKSUMS).query("name == 'nan gradients'")["step"].min() == 33
+
+
+def test_no_finite_gradient_outlives_its_step_in_host_memory(watched, group, monkeypatch):
+    monkeypatch.setattr(local_gradients, "MIN_STEP_SECONDS", 0)
+    optimizer = torch.optim.SGD((model := DistributedDataParallel(nn.Linear(2, 2))).parameters(), lr=0.01)
+    storages = []
+    model.module.weight.register_hook(lambda gradient: storages.append(StorageWeakRef(gradient.untyped_storage())))
+    for _ in range(39):
+        model(torch.ones(1, 2)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert [storage.expired() for storage in storages] == [True] * 39
 
 
 @pytest.mark.parametrize(

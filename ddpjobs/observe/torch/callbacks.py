@@ -177,7 +177,9 @@ class TorchCallbacks:
     def end_update(self, optimizer: Any) -> None:
         if self._stepping == (key := id(optimizer)):
             self._stepping, weights = None, self._weights
-            weights.gradients.kept.append(None)
+            weights.gradients.steps += 1
+            if weights.gradients.arrived:
+                weights.gradients.sort_out()
             if self.exchanges >= weights.due.get(key, 0):
                 self._track_optimizer(optimizer)
                 weights.check(optimizer, self.exchanges)

@@ -307,14 +307,14 @@ class _Replay:
     def extrapolations(self) -> list[str]:
         """The ways in which this question goes beyond the reruns in docs/benchmarks.md."""
         run, changes, loading = self._run, self._changes, self._loading
-        asked = [value for value in vars(changes).values() if value is not None]
+        asked = {name for name, value in vars(changes).items() if value is not None}
         is_busy = bool(loading and changes.workers and loading.busy > loading.load.mean() / 2)
         workers = loading.workers if loading else 0
         reasons = {
             "on GPUs": run.is_on_gpus,
             "on imported traces": run.is_imported,
             f"with more than {TESTED_RANKS} ranks": max(self.ranks, run.ranks) > TESTED_RANKS,
-            "with several changes at once": len(asked) > 1,
+            "with several changes at once": len(asked) > 1 and asked != {"sync_every", "compress"},
             "outside 280 to 700 Mbit/s": changes.bandwidth
             and not TESTED_RATES[0] <= changes.bandwidth <= TESTED_RATES[1],
             "from a run on one node": (changes.bandwidth or (changes.nodes or 0) > 1) and self._nodes < 2,

@@ -24,6 +24,7 @@ def slow(tmp_path_factory):
         ("sync_every=2", 1.5, 0.2),
         ("sync_every=4", 0.3 / 0.125, 0.125),
         ("sync_every=20", 3, 0.1),
+        ("sync_every=20 compress=fp16", 3, 0.1),
         ("nodes=1", 1.5, 0.1),
         ("nodes=4", 1.5, 0.4),
         ("stragglers=none", 1, 0.3),

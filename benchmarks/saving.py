@@ -3,8 +3,8 @@
 save: saving_job.py has 400 MB of weights on two ranks. In one launch, it takes turns between a periodic save of
 ddpjobs, a blocking `torch.save` with fsync on rank 0, and torch's `async_save`. The script itself times each stall, on
 the slower rank. Memory is the rise of a rank's peak resident size over three saves, before any peer has run.
-tracked-step: beside 0.1.0, which did not search for the state or save so often. The first 40 s are left out, since the
-spare process imports torch then. That happens once in a job, and is reported apart.
+tracked-step: beside 0.1.0, which did not search for the state or save so often. The first turns are left out, since
+the spare process imports torch then. That happens once in a job, and is reported apart.
 """
 
 import json
@@ -15,11 +15,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.common import BIN, interval, spread
-from benchmarks.interleaved import STEPS_IN_A_TURN, TURNS, one_launch, shape_of_10_ms, under_ddpjobs
+from benchmarks.interleaved import STEP_SECONDS, STEPS_IN_A_TURN, TURNS, one_launch, shape_of_10_ms, under_ddpjobs
+from ddpjobs.rank.monitor.restart_notes import SPARE_AFTER_SECONDS
 
 RELEASE = "ed43430"
 JOB = Path(__file__).with_name("saving_job.py")
-EARLY_TURNS = 22
+EARLY_TURNS = round((SPARE_AFTER_SECONDS + 10) / (2 * STEPS_IN_A_TURN * STEP_SECONDS))
+"""Of each of the two jobs, until the spares have started and had 10 s for their imports."""
 MEMORY_SLACK_BYTES = 16e6
 """For the writer thread, its connection and the buffers of its files."""
 
